@@ -1,0 +1,48 @@
+"""Sample the solution space of perceptrons, and predict what the samples look like.
+
+Names are imported on first use, so that `jaxsl --help` does not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxsl._version import __version__
+
+if TYPE_CHECKING:
+    from jaxsl._api import *
+
+__all__ = [
+    "Binary",
+    "CrossEntropy",
+    "ErrorCount",
+    "Factor",
+    "Instance",
+    "LogBarrier",
+    "Margin",
+    "Model",
+    "Potential",
+    "Prior",
+    "Result",
+    "Spherical",
+    "Teacher",
+    "TunedSchedule",
+    "UniformSchedule",
+    "Window",
+    "__version__",
+    "amp",
+    "load_instance",
+    "load_result",
+    "localize",
+    "random_instance",
+    "sample",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxsl' has no attribute {name!r}")
+    return getattr(importlib.import_module("jaxsl._api"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

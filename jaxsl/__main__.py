@@ -1,0 +1,5 @@
+"""`python -m jaxsl` is the `jaxsl` command."""
+
+from jaxsl.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `jaxsl` command. It parses, calls the library and prints."""

@@ -1,0 +1,40 @@
+"""The command's entry point. JAX is imported only once a subcommand runs."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from jaxsl._version import __version__
+from jaxsl.cli.output import reporting_errors
+from jaxsl.cli.sample import sample
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (sample,):
+    app.command()(reporting_errors(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"jaxsl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Sample and predict the solution space of perceptrons.
+
+    Exit status: 0 for success, 1 if nothing was solved or it did not converge, 2 for bad input.
+    """
+
+
+def main() -> None:
+    """Run the command."""
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a legacy code page has no α
+            stream.reconfigure(errors="replace")
+    app()

@@ -1,0 +1,50 @@
+"""What the commands print, and how they end."""
+
+import functools
+import json
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import typer
+
+FAILED, BAD_INPUT = 1, 2
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN, infinity or arrays."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
+
+
+def finish(text: str, fields: dict[str, Any], as_json: bool, success: bool) -> NoReturn:
+    """Print the answer, and exit with 0 or 1."""
+    print(json.dumps(_plain(fields), allow_nan=False) if as_json else text)
+    raise typer.Exit(0 if success else FAILED)
+
+
+def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn bad input into one line on standard error, and exit status 2."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except (ValueError, OSError, MemoryError) as error:
+            message = str(error)
+            if isinstance(error, OSError) and error.filename:
+                message = f"{error.filename}: {error.strerror}."
+            print(f"error: {message}", file=sys.stderr)
+            if options.get("as_json"):
+                print(json.dumps({"error": message}))
+            raise typer.Exit(BAD_INPUT) from None
+
+    return run

@@ -1,0 +1,117 @@
+"""`jaxsl sample`."""
+
+import dataclasses
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxsl
+from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_flag_groups
+from jaxsl.cli.output import finish
+
+_DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
+Method = StrEnum("Method", ["auto", "amp", "vamp"])
+Entries = StrEnum("Entries", ["gaussian", "binary"])
+ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
+VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
+
+
+@dataclasses.dataclass(frozen=True)
+class FileFlags:
+    """How to read a data file."""
+
+    label_column: Annotated[str | None, option("File", "The labels' name, or index from 0.")] = None
+    no_labels: Annotated[bool, option("File", "Every column is a feature.", "--no-labels")] = False
+    decimal: Annotated[str | None, option("File", "The decimal mark, where it is in doubt.")] = None
+
+    def read(self, file: Path) -> "jaxsl.Instance":
+        return jaxsl.load_instance(
+            file, self.label_column, labeled=not self.no_labels, decimal=self.decimal
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomFlags:
+    """The shape of a random instance."""
+
+    n: Annotated[int | None, option("Random instance", f"Weights; {_DEFAULT_N} by default.")] = None
+    alpha: Annotated[
+        float | None, option("Random instance", f"M/N; {_DEFAULT_ALPHA} by default.")
+    ] = None
+    entries: Annotated[Entries | None, option("Random instance", "Gaussian by default, or ±1.")] = (
+        None
+    )
+
+    def draw(self, key: Any, teacher: "jaxsl.Teacher | None") -> "jaxsl.Instance":
+        n = _DEFAULT_N if self.n is None else self.n
+        alpha = _DEFAULT_ALPHA if self.alpha is None else self.alpha
+        entries: Any = str(self.entries or "gaussian")
+        return jaxsl.random_instance(key, n, alpha, teacher, entries)
+
+
+def _refuse_given(group: Any, why: str) -> None:
+    for field in dataclasses.fields(group):
+        if getattr(group, field.name) is not field.default:
+            raise ValueError(f"--{field.name.replace('_', '-')} {why}")
+
+
+@with_flag_groups
+def sample(
+    *,
+    file: Annotated[
+        Path | None,
+        typer.Argument(help="Patterns, one a row: CSV, NPY or NPZ. Random if left out."),
+    ] = None,
+    model: ModelFlags,
+    reading: FileFlags,
+    random: RandomFlags,
+    labels: TeacherFlags,
+    chains: Annotated[int, option("Run", "Independent samples to draw.")] = 128,
+    seed: Annotated[int, option("Run", "Seeds the chains, and a random instance.")] = 0,
+    method: Annotated[Method, option("Run", "auto tests the patterns and chooses.")] = Method.auto,
+    effort: Annotated[float, option("Run", "Multiplies the steps: slower, less biased.")] = 1.0,
+    schedule: Annotated[
+        ScheduleName, option("Run", "uniform is the paper's.")
+    ] = ScheduleName.tuned,
+    variances: Annotated[VarianceKind, option("Run", "site is the paper's.")] = VarianceKind.scalar,
+    out: Annotated[Path | None, option("Output", "Save the run to this NPZ file.")] = None,
+    as_json: AsJson = False,
+    progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
+) -> None:
+    """Draw independent samples of the weights, and say whether to trust them."""
+    import jax
+
+    from jaxsl.io.archive import check_writable
+
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+    if out is not None:
+        check_writable(out)
+        if file is not None and out.exists() and out.samefile(file):
+            raise ValueError(f"--out {out} is the input file, which would be lost.")
+    instance_key, run_key = jax.random.split(jax.random.key(seed))
+    built = model.build()
+    if file is None:
+        _refuse_given(reading, "describes a file, and none was given.")
+        instance = random.draw(instance_key, labels.build())
+    else:
+        for group in (random, labels):
+            _refuse_given(group, "describes a random instance, and cannot go with a file.")
+        instance = reading.read(file)
+
+    names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
+    names = {name: choice.value for name, choice in names.items()}
+    result = jaxsl.sample(
+        run_key, built, instance, chains, effort=effort, progress=progress, **names
+    )
+    if out is not None:
+        result.save(out)
+    summary = result.summary()
+    if as_json:
+        for warning in summary.warnings:
+            print(f"warning: {warning}", file=sys.stderr)
+    fields = summary.as_dict() | {"seed": seed, "out": None if out is None else str(out)}
+    finish(str(summary), fields, as_json, success=summary.ok > 0 and summary.converged)

@@ -1,0 +1,33 @@
+"""Two classes, however they are written, as −1 and +1."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxsl.io.table import is_number
+
+
+def _key(label: str) -> tuple[int, float, str]:
+    """What makes two labels the same class, and orders them: 1 is 1.0, and Yes is yes."""
+    return (
+        (0, float(label.replace(",", ".")), "") if is_number(label) else (1, 0.0, label.casefold())
+    )
+
+
+def _shown(key: tuple[int, float, str]) -> str:
+    return key[2] if key[0] else f"{key[1]:.12g}"
+
+
+def to_signs(labels: Sequence[str], where: str) -> tuple[np.ndarray, tuple[str, str]]:
+    """The labels as ±1, and the two classes. The lesser number or word becomes −1."""
+    keys = {label: _key(label) for label in set(labels)}
+    if any(np.isnan(key[1]) for key in keys.values()):
+        raise ValueError(f"the labels in {where} hold NaN.")
+    classes = sorted(set(keys.values()))
+    if len(classes) != 2:
+        shown = ", ".join(map(_shown, classes[:10])) + (", ..." if len(classes) > 10 else "")
+        raise ValueError(
+            f"the labels must be exactly two classes, but {where} holds {len(classes)}: {shown}."
+        )
+    signs = np.array([1.0 if keys[label] == classes[1] else -1.0 for label in labels])
+    return signs, (_shown(classes[0]), _shown(classes[1]))

@@ -1,0 +1,1 @@
+"""Priors, factors, and the instances that they are applied to."""

@@ -1,0 +1,94 @@
+"""What a factor on one stability has to provide, and what it gets for free."""
+
+import abc
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.models.parameters import Parameter, describe
+from jaxsl.numerics.convolution import NODES, log_convolution
+from jaxsl.numerics.derivatives import slope_and_curvature
+
+
+def _bound(value: Parameter) -> Parameter | None:
+    return None if value is None or (isinstance(value, float) and math.isinf(value)) else value
+
+
+class Factor(eqx.Module):
+    """The weight ψ(s) that one pattern gives to its stability s.
+
+    A subclass defines `log_weight`, and `support` if ψ vanishes somewhere. If ψ jumps or has a
+    kink inside its support, it also lists those points in `breaks`. Closed forms of
+    `log_partition` and `response` are optional, and only make it faster.
+    """
+
+    @abc.abstractmethod
+    def log_weight(self, s: Array) -> Array:
+        """log ψ(s), elementwise. It is only called on the support."""
+
+    @property
+    def support(self) -> tuple[Parameter, Parameter]:
+        """The closed interval outside which ψ = 0. An open end is `-math.inf` or `math.inf`."""
+        return -math.inf, math.inf
+
+    @property
+    def breaks(self) -> tuple[Parameter, ...]:
+        """The points inside the support where ψ jumps or bends sharply, in increasing order."""
+        return ()
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        """log Z(ω, V) = log ∫ N(s; ω, V) ψ(s) ds, elementwise."""
+        return integrate(self, omega, variance)
+
+    def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        """g = ∂ log Z/∂ω and ∂g/∂ω, elementwise."""
+        return slope_and_curvature(lambda x: self.log_partition(x, variance), omega)
+
+    def is_error(self, s: Any) -> Any:
+        """Whether a stability is on the wrong side of the margin, for NumPy or JAX arrays.
+
+        That is outside the support, or below 0 if the support is the whole line.
+        """
+        return ~allows(self, s) if is_hard(self) else ~(s >= 0)
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+def panels(factor: Factor) -> tuple[Parameter | None, ...]:
+    """The ends of the support (None for infinity), with the breaks between them."""
+    lower, upper = factor.support
+    return _bound(lower), *factor.breaks, _bound(upper)
+
+
+def edges(factor: Factor) -> tuple[Parameter, ...]:
+    """The points near which log Z(·, V) changes within a width √V."""
+    return tuple(point for point in panels(factor) if point is not None)
+
+
+def is_hard(factor: Factor) -> bool:
+    """Whether the factor forbids some stabilities."""
+    return any(_bound(end) is not None for end in factor.support)
+
+
+def has_closed_form(factor: Factor) -> bool:
+    """Whether the factor has its own `log_partition`, and so needs no quadrature."""
+    return type(factor).log_partition is not Factor.log_partition
+
+
+def allows(factor: Factor, s: Any) -> Any:
+    """Whether s is on the support, in the precision of s. False for NaN."""
+    lower, *_, upper = panels(factor)
+    return (s >= (-math.inf if lower is None else lower)) & (
+        s <= (math.inf if upper is None else upper)
+    )
+
+
+def integrate(factor: Factor, omega: Array, variance: Array, nodes: int = NODES) -> Array:
+    """log Z(ω, V) by quadrature, whether or not the factor has a closed form."""
+    omega = jnp.asarray(omega, jnp.result_type(omega, float))
+    variance = jnp.asarray(variance, omega.dtype)
+    return log_convolution(factor.log_weight, panels(factor), omega, variance, nodes)

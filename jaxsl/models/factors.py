@@ -1,0 +1,182 @@
+"""The built-in factors. Θ(0) = 1: a stability exactly on a margin is allowed."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jaxsl.models.factor import Factor
+from jaxsl.models.parameters import Parameter, describe, non_negative, parameter, positive
+from jaxsl.numerics.tails import log_cdf, log_interval, truncated
+
+
+class Margin(Factor):
+    """ψ(s) = Θ(s − κ): the flat measure over solutions with margin κ."""
+
+    kappa: Parameter
+
+    def __init__(self, kappa: ArrayLike = 0.0) -> None:
+        self.kappa = parameter("kappa", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return jnp.zeros_like(s)
+
+    @property
+    def support(self) -> tuple[Parameter, Parameter]:
+        return self.kappa, math.inf
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        return log_cdf((omega - self.kappa) / jnp.sqrt(variance))
+
+    def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        scale = 1 / jnp.sqrt(variance)
+        tail = truncated((omega - self.kappa) * scale)
+        g = tail.mean * scale
+        return g, -g * tail.excess * scale
+
+    __repr__ = describe
+
+
+class Window(Factor):
+    """ψ(s) = Θ(κ − |s|): the symmetric perceptron."""
+
+    kappa: Parameter
+
+    def __init__(self, kappa: ArrayLike) -> None:
+        self.kappa = positive("the kappa of a Window", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return jnp.zeros_like(s)
+
+    @property
+    def support(self) -> tuple[Parameter, Parameter]:
+        return -self.kappa, self.kappa
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        deviation = jnp.sqrt(variance)
+        return log_interval((-self.kappa - omega) / deviation, (self.kappa - omega) / deviation)
+
+    __repr__ = describe
+
+
+class ErrorCount(Factor):
+    """ψ(s) = exp(−β Θ(κ − s)): each pattern below the margin costs β."""
+
+    beta: Parameter
+    kappa: Parameter
+
+    def __init__(self, beta: ArrayLike, kappa: ArrayLike = 0.0) -> None:
+        self.beta = non_negative("beta", beta)
+        self.kappa = parameter("kappa", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return -self.beta * (s < self.kappa).astype(s.dtype)
+
+    @property
+    def breaks(self) -> tuple[Parameter, ...]:
+        return (self.kappa,)
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        x = (omega - self.kappa) / jnp.sqrt(variance)
+        return jnp.logaddexp(log_cdf(x), log_cdf(-x) - self.beta)
+
+    def is_error(self, s: Any) -> Any:
+        return ~(s >= self.kappa)
+
+    __repr__ = describe
+
+
+class CrossEntropy(Factor):
+    """ψ(s) = (1 + exp(−2γs))^(−β/γ), times Θ(s) if `hard`.
+
+    Demyanenko et al., arXiv 2502.16292, eqs. 35 and 36.
+    """
+
+    beta: Parameter
+    gamma: Parameter
+    hard: bool = eqx.field(static=True)
+
+    def __init__(self, beta: ArrayLike, gamma: ArrayLike, hard: bool = False) -> None:
+        self.beta = non_negative("beta", beta)
+        self.gamma = positive("gamma", gamma)
+        self.hard = bool(hard)
+
+    def log_weight(self, s: Array) -> Array:
+        return -self.beta / self.gamma * jax.nn.softplus(-2 * self.gamma * s)
+
+    @property
+    def support(self) -> tuple[Parameter, Parameter]:
+        return 0.0 if self.hard else -math.inf, math.inf
+
+    @property
+    def breaks(self) -> tuple[Parameter, ...]:
+        return () if self.hard else (0.0,)  # the bend has width 1/γ, which may be small
+
+    __repr__ = describe
+
+
+class LogBarrier(Factor):
+    """ψ(s) = Θ(s − κ)(s − κ)^β, which keeps samples off the edges of the constraints.
+
+    The barrier comes from later versions of Demyanenko et al., arXiv 2502.16292.
+    """
+
+    beta: Parameter
+    kappa: Parameter
+
+    def __init__(self, beta: ArrayLike, kappa: ArrayLike = 0.0) -> None:
+        self.beta = non_negative("beta", beta)
+        self.kappa = parameter("kappa", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return jax.scipy.special.xlogy(self.beta, s - self.kappa)
+
+    @property
+    def support(self) -> tuple[Parameter, Parameter]:
+        return self.kappa, math.inf
+
+    __repr__ = describe
+
+
+class _Function(eqx.Module):
+    """A plain function in a static field, so that a model's leaves are all arrays."""
+
+    fn: Callable[[Array], Array] = eqx.field(static=True)
+
+    def __call__(self, s: Array) -> Array:
+        return self.fn(s)
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.fn, "__name__", type(self.fn).__name__)
+
+
+class Potential(Factor):
+    """ψ(s) = exp(−fn(s)), times Θ(s − κ) if κ is given.
+
+    `fn` takes one stability to one number, in JAX operations, and should be smooth. It is a
+    function, or an `equinox.Module` whose array leaves can be trained. A new function object
+    compiles anew, so keep numbers that change in a module.
+    """
+
+    fn: Callable[[Array], Array]
+    kappa: Parameter | None
+
+    def __init__(self, fn: Callable[[Array], Array], kappa: ArrayLike | None = None) -> None:
+        if not callable(fn):
+            raise TypeError(f"A Potential needs a function of the stability, not {fn!r}.")
+        self.fn = _Function(fn) if jax.tree_util.all_leaves([fn]) else fn
+        self.kappa = None if kappa is None else parameter("kappa", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return -jnp.asarray(jax.vmap(self.fn)(s.ravel()), s.dtype).reshape(s.shape)
+
+    @property
+    def support(self) -> tuple[Parameter, Parameter]:
+        return -math.inf if self.kappa is None else self.kappa, math.inf
+
+    __repr__ = describe

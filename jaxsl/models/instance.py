@@ -1,0 +1,151 @@
+"""Patterns with their labels, and the teacher that may have made the labels."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import ArrayLike
+
+from jaxsl.models.layout import Layout
+from jaxsl.models.parameters import Parameter, describe, is_traced, non_negative, parameter
+
+# Rows are checked in blocks of this many entries, so that no copy of the patterns is made.
+_BLOCK_ENTRIES = 1 << 20
+# The sampler squares and sums entries in float32.
+_LARGEST_ENTRY = 1e15
+
+
+class Teacher(eqx.Module):
+    """The rule y = sign(x·w₀/√N + noise·z), with z standard normal.
+
+    A share `density` of the weights w₀ is non-zero: Gaussian, or ±1 if `binary`. They are scaled
+    to unit mean square.
+    """
+
+    density: Parameter
+    noise: Parameter
+    binary: bool = eqx.field(static=True)
+
+    def __init__(
+        self, density: ArrayLike = 1.0, noise: ArrayLike = 0.0, binary: bool = False
+    ) -> None:
+        self.density = parameter("density", density, "in (0, 1]", lambda x: 0 < x <= 1)
+        self.noise = non_negative("noise", noise)
+        self.binary = bool(binary)
+
+    __repr__ = describe
+
+
+def row_blocks(patterns: Any) -> list[slice]:
+    """Slices that cover the rows in pieces of a few megabytes."""
+    m, n = patterns.shape
+    rows = max(1, _BLOCK_ENTRIES // n)
+    return [slice(start, start + rows) for start in range(0, m, rows)]
+
+
+def _real_array(name: str, values: Any) -> Any:
+    if not isinstance(values, jax.Array):
+        if np.ma.is_masked(values):
+            raise ValueError(f"The {name} have masked entries. Fill them, or drop their rows.")
+        try:
+            values = np.asarray(values)
+            if values.dtype.kind == "O":
+                values = values.astype(np.float64)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"The {name} are not a rectangular array of numbers.") from error
+    if not any(jax.dtypes.issubdtype(values.dtype, k) for k in (np.floating, np.integer, np.bool_)):
+        raise ValueError(f"The {name} must be real numbers, not of type {values.dtype}.")
+    return values
+
+
+def _check_entries(patterns: np.ndarray) -> None:
+    for rows in row_blocks(patterns):
+        block = patterns[rows]
+        if not -_LARGEST_ENTRY < float(block.min()) <= float(block.max()) < _LARGEST_ENTRY:
+            row, column = np.argwhere(~(np.abs(block.astype(np.float64)) < _LARGEST_ENTRY))[0]
+            value = block[row, column]
+            raise ValueError(
+                f"patterns[{rows.start + row}, {column}] is {'NaN' if np.isnan(value) else value}. "
+                f"Every entry must be a finite number, smaller than {_LARGEST_ENTRY:g}."
+            )
+
+
+def _check_labels(labels: np.ndarray) -> None:
+    if not np.isin(labels, (-1, 1)).all():
+        found = np.unique(labels)
+        shown = ", ".join(f"{value:g}" for value in found[:6]) + (", ..." if found.size > 6 else "")
+        raise ValueError(
+            f"The labels must be two classes, written as +1 and -1, but they hold {shown}. "
+            "Convert them with numpy.where(labels == positive_class, 1, -1)."
+        )
+
+
+class Instance(eqx.Module):
+    """M patterns in N dimensions, with labels ±1. Both are used as given, and not copied.
+
+    Attributes:
+        patterns: (M, N), with entries of order one.
+        labels: (M,), +1 by default.
+        teacher_weights: (N,), if a teacher made the labels.
+        teacher: that teacher.
+        layout: how the file was read, for an instance from `load_instance`.
+    """
+
+    patterns: Any
+    labels: Any
+    teacher_weights: Any
+    teacher: Teacher | None
+    layout: Layout | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        patterns: Any,
+        labels: Any = None,
+        *,
+        teacher_weights: Any = None,
+        teacher: Teacher | None = None,
+        layout: Layout | None = None,
+    ) -> None:
+        patterns = _real_array("patterns", patterns)
+        if patterns.ndim != 2:
+            raise ValueError(
+                f"The patterns must have shape (M, N), one pattern a row, not {patterns.shape}."
+            )
+        m, n = patterns.shape
+        if m == 0 or n == 0:
+            raise ValueError(f"The patterns are empty: their shape is {patterns.shape}.")
+        labels = np.ones(m, np.float32) if labels is None else _real_array("labels", labels)
+        if labels.shape != (m,):
+            raise ValueError(
+                f"The patterns have shape {patterns.shape}, so the labels must have shape ({m},), "
+                f"one for each row, not {labels.shape}."
+            )
+        if teacher_weights is not None and np.shape(teacher_weights) != (n,):
+            raise ValueError(
+                f"The teacher's weights must have shape ({n},), not {np.shape(teacher_weights)}."
+            )
+        if not is_traced(patterns):
+            _check_entries(np.asarray(patterns))
+        if not is_traced(labels):
+            _check_labels(np.asarray(labels))
+        self.patterns = patterns
+        self.labels = labels.astype(np.float32)
+        self.teacher_weights = teacher_weights
+        self.teacher = teacher
+        self.layout = layout
+
+    @property
+    def n(self) -> int:
+        """The number of weights."""
+        return int(self.patterns.shape[-1])
+
+    @property
+    def m(self) -> int:
+        """The number of patterns."""
+        return int(self.patterns.shape[-2])
+
+    @property
+    def alpha(self) -> float:
+        """The load M/N."""
+        return self.m / self.n

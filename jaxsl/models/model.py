@@ -1,0 +1,23 @@
+"""A model: a prior on one weight, and a factor on one stability."""
+
+import equinox as eqx
+
+from jaxsl.models.factor import Factor
+from jaxsl.models.prior import Prior
+
+
+class Model(eqx.Module):
+    """The measure ∏ᵢ prior(wᵢ) ∏_μ ψ(s_μ), with s_μ = y_μ x_μ·w/√N."""
+
+    prior: Prior
+    factor: Factor
+
+    def __check_init__(self) -> None:
+        if not (isinstance(self.prior, Prior) and isinstance(self.factor, Factor)):
+            raise TypeError(
+                "A Model takes a prior and then a factor, as in Model(Spherical(), Margin(0.0)), "
+                f"not {self.prior!r} and {self.factor!r}."
+            )
+
+    def __repr__(self) -> str:
+        return f"Model({self.prior!r}, {self.factor!r})"

@@ -1,0 +1,81 @@
+"""How models store their numbers, check them, and change precision."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+Tree = TypeVar("Tree")
+# A NumPy float64 0-d array when concrete, and a JAX array under a transformation.
+Parameter = Any
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf belongs to a `jit`, `grad` or `vmap` in progress."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def parameter(
+    name: str,
+    value: Any,
+    expected: str = "a finite number",
+    accept: Callable[[float], bool] = math.isfinite,
+) -> Parameter:
+    """Check a scalar parameter, and store it as a float64 leaf.
+
+    Equinox would treat a Python float as static, and `jnp.asarray` would round it to float32.
+    """
+    if np.ndim(value) != 0:
+        raise ValueError(
+            f"{name} must be one number, not an array of shape {np.shape(value)}. "
+            "For several values, build the model inside jax.vmap."
+        )
+    if is_traced(value):
+        return value.astype(jnp.result_type(value, float))
+    if np.asarray(value).dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be {expected}, not {value!r}.")
+    if not accept(float(value)):
+        raise ValueError(f"{name} must be {expected}, not {float(value)}.")
+    return np.array(value, dtype=np.float64)
+
+
+def positive(name: str, value: Any) -> Parameter:
+    """A parameter in (0, ∞)."""
+    return parameter(name, value, "positive and finite", lambda x: 0 < x < math.inf)
+
+
+def non_negative(name: str, value: Any) -> Parameter:
+    """A parameter in [0, ∞)."""
+    return parameter(name, value, "zero or positive, and finite", lambda x: 0 <= x < math.inf)
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    """Check a whole number, such as a size."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)
+
+
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
+    """The same tree with every floating-point array as a JAX array of `dtype`."""
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def describe(module: eqx.Module) -> str:
+    """A module as the call that would build it, such as `Margin(kappa=-2.1)`."""
+    shown = []
+    for name, value in vars(module).items():
+        if eqx.is_array(value) and value.ndim == 0 and not is_traced(value):
+            shown.append(f"{name}={float(value):.12g}")
+        elif isinstance(value, bool | int | float | str):
+            shown.append(f"{name}={value!r}")
+        elif value is not None and not name.startswith("_"):
+            shown.append(f"{name}={getattr(value, '__name__', type(value).__name__)}")
+    return f"{type(module).__name__}({', '.join(shown)})"

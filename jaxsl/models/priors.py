@@ -1,0 +1,47 @@
+"""The built-in priors."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsl.models.prior import Prior
+from jaxsl.numerics.tails import LOG_SQRT_2PI
+
+
+class Spherical(Prior):
+    """Uniform on the sphere ‖w‖² = N."""
+
+    def log_partition(self, precision: Array, field: Array) -> Array:
+        return field**2 / (2 * precision) - 0.5 * jnp.log(precision) + LOG_SQRT_2PI
+
+    def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
+        variance = 1 / precision
+        return field * variance, jnp.broadcast_to(variance, jnp.shape(field))
+
+    def total_precision(self, precision: Array, field: Float[Array, " n"]) -> Array:
+        if jnp.ndim(precision) > 0:
+            return super().total_precision(precision, field)
+        # The positive root a = A + λ of mean(B²)/a² + 1/a = 1.
+        return 0.5 + jnp.sqrt(0.25 + jnp.mean(field**2))
+
+
+class Binary(Prior):
+    """Each weight is +1 or −1."""
+
+    on_sphere: ClassVar[bool] = False
+    discrete: ClassVar[bool] = True
+
+    def log_partition(self, precision: Array, field: Array) -> Array:
+        return jnp.logaddexp(field, -field) - precision / 2
+
+    def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
+        # 1 − tanh² would round to 0 long before the variance is negligible.
+        decay = jnp.exp(-2 * jnp.abs(field))
+        return jnp.tanh(field), 4 * decay / (1 + decay) ** 2
+
+    def project(self, mean: Float[Array, " n"]) -> Float[Array, " n"]:
+        return jnp.where(mean == 0, 1, jnp.sign(mean))
+
+    def contains(self, weights: Any) -> Any:
+        return (abs(weights) == 1).all(axis=-1)

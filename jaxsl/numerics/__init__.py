@@ -1,0 +1,1 @@
+"""Quadrature, Gaussian tails and iteration drivers. Nothing here knows about perceptrons."""

@@ -1,0 +1,110 @@
+"""The Gaussian convolution of a function known only through its log, by adaptive quadrature."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsl.numerics.quadrature import clustered, hermite_window
+from jaxsl.numerics.tails import log_pdf
+
+# The integrand is cut where it is this many e-folds under its peak: 1e-14.
+DEPTH = 32.0
+# Nodes a panel. Gives about 1e-10 for the built-in factors; see tests/numerics/test_convolution.py.
+NODES = 64
+# The first search for the peak, in standard deviations: dense near 0, and out to ±1000.
+_FIRST_PROBES = np.sinh(np.linspace(-7.6, 7.6, 33))
+_ZOOM_PROBES = np.linspace(0.0, 1.0, 17)
+_ZOOMS = 2
+
+
+def _bracket(log_f: Callable[[Array], Array], probes: Array) -> tuple[Array, Array]:
+    """The probes just outside those where `log_f` is within `DEPTH` of its largest value."""
+    values = log_f(probes)
+    values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
+    high = values >= values.max() - DEPTH
+    before = jnp.concatenate([probes[:1], probes[:-1]])
+    after = jnp.concatenate([probes[1:], probes[-1:]])
+    return jnp.where(high, before, jnp.inf).min(), jnp.where(high, after, -jnp.inf).max()
+
+
+def _log_panel(
+    log_f: Callable[[Array], Array],
+    lower: Array | None,
+    upper: Array | None,
+    nodes: int,
+    mean: Float[Array, ""],
+    deviation: Float[Array, ""],
+) -> Array:
+    """log ∫ N(s; mean, deviation²) f(s) ds between two bounds, where f is smooth."""
+    dtype = mean.dtype
+    # Nodes are s = anchor + deviation·z, about the point of the panel nearest to the mean. Taking
+    # the Gaussian's value there out of the sum keeps the precision when the mean is far outside.
+    anchor = mean
+    if lower is not None:
+        anchor = jnp.where(anchor < lower, lower, anchor)
+    if upper is not None:
+        anchor = jnp.where(anchor > upper, upper, anchor)
+    shift = (anchor - mean) / deviation
+    z_lower = -jnp.inf if lower is None else (lower - anchor) / deviation
+    z_upper = jnp.inf if upper is None else (upper - anchor) / deviation
+
+    def log_integrand(z: Array) -> Array:
+        s = anchor + deviation * z
+        # A node that rounds onto a bound would meet the pole of a barrier.
+        if lower is not None:
+            s = jnp.maximum(s, lower + _clearance(lower))
+        if upper is not None:
+            s = jnp.minimum(s, upper - _clearance(upper))
+        return log_f(s).astype(dtype) - z * (shift + z / 2)
+
+    probes = jnp.asarray(_FIRST_PROBES, dtype) / (1 + jnp.abs(shift))
+    start, stop = _bracket(log_integrand, stop_gradient(jnp.clip(probes, z_lower, z_upper)))
+    for _ in range(_ZOOMS):
+        probes = start + (stop - start) * jnp.asarray(_ZOOM_PROBES, dtype)
+        start, stop = _bracket(log_integrand, probes.at[-1].set(stop))
+    # An end of the window that lies on a bound has to move with it under differentiation.
+    start = jnp.where(_reaches(start, z_lower, stop - start), z_lower, start)
+    stop = jnp.where(_reaches(stop, z_upper, stop - start), z_upper, stop)
+
+    table = hermite_window(nodes) if lower is None and upper is None else clustered(nodes)
+    z = start + (stop - start) * jnp.asarray(table.nodes, dtype)
+    terms = log_integrand(z) + jnp.asarray(np.log(table.weights), dtype)
+    return log_pdf(shift) + jnp.log(stop - start) + jax.nn.logsumexp(terms)
+
+
+def _clearance(bound: Array) -> Array:
+    eps = float(jnp.finfo(bound.dtype).eps)
+    return stop_gradient(eps * (jnp.abs(bound) + eps))
+
+
+def _reaches(end: Array, bound: ArrayLike, length: Array) -> Array:
+    return jnp.abs(end - bound) < 1e-3 * length
+
+
+def log_convolution(
+    log_f: Callable[[Array], Array],
+    bounds: Sequence[ArrayLike | None],
+    mean: Array,
+    variance: Array,
+    nodes: int = NODES,
+) -> Array:
+    """log ∫ N(s; mean, variance) f(s) ds, elementwise in `mean` and `variance`.
+
+    `bounds` increase from the start to the end of the range (None for infinity), and f is smooth
+    between neighbours. Each panel is searched for the window that holds its mass, so f may be far
+    narrower than the Gaussian, or pull it far off its mean. The whole line takes Gauss–Hermite
+    nodes. A panel with an end takes Gauss–Legendre nodes, clustered at the ends.
+    """
+    mean, deviation = jnp.broadcast_arrays(mean, jnp.sqrt(variance))
+    ends = [None if bound is None else jnp.asarray(bound, mean.dtype) for bound in bounds]
+
+    def at(mean: Array, deviation: Array) -> Array:
+        panels = [_log_panel(log_f, a, b, nodes, mean, deviation) for a, b in pairwise(ends)]
+        return panels[0] if len(panels) == 1 else jax.nn.logsumexp(jnp.stack(panels))
+
+    return jax.vmap(at)(mean.ravel(), deviation.ravel()).reshape(mean.shape)

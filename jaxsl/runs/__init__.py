@@ -1,0 +1,1 @@
+"""The eager front end: input checks, choice of method, progress, results and summaries."""

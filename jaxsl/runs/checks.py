@@ -1,0 +1,54 @@
+"""Checks of a model that need its numbers, and so are made before a run and outside any trace."""
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.models.factor import Factor, allows, panels
+from jaxsl.models.parameters import cast
+
+# log ψ is probed densely where stabilities lie, and then far out.
+_NEAR = np.linspace(-12, 12, 2401) + 1e-4
+_FAR = np.array([-400.0, -200.0, 200.0, 400.0])
+# Distances from a hard edge, at which the power of ψ there is read.
+_CLOSE = np.array([1e-3, 1e-5])
+
+
+@eqx.filter_jit
+def _log_weight(factor: Factor, s: Array) -> Array:
+    return factor.log_weight(s)
+
+
+def check_factor(factor: Factor) -> None:
+    """Refuse a factor that gives NaN, or whose integral against a Gaussian diverges."""
+    lower, *_, upper = panels(factor)
+    if lower is not None and upper is not None and not lower < upper:
+        raise ValueError(f"The support of {factor!r} is empty: it is [{lower}, {upper}].")
+    ends = [(float(end), side) for end, side in ((lower, 1), (upper, -1)) if end is not None]
+    s = np.concatenate([_FAR, *(end + side * _CLOSE for end, side in ends), _NEAR])
+    inside = allows(factor, s)
+    values = np.asarray(_log_weight(cast(factor, jnp.float32), jnp.asarray(s, jnp.float32)))
+    if values.shape != s.shape:
+        raise ValueError(f"log_weight of {factor!r} must return one value for each stability.")
+
+    bad = (inside & ~np.isfinite(values))[_FAR.size :]
+    if bad.any():
+        index = _FAR.size + np.flatnonzero(bad)[np.argmin(np.abs(s[_FAR.size :][bad]))]
+        if not values[index] < 0 or abs(s[index]) < 4:  # far out, ψ may underflow to 0
+            raise ValueError(
+                f"{factor!r} gives log ψ = {'NaN' if np.isnan(values[index]) else values[index]} "
+                f"at s = {s[index]:.3g}, inside its support. If ψ vanishes or is undefined there, "
+                "give the support (for a Potential, kappa)."
+            )
+    for outer, inner in ((0, 1), (3, 2)):
+        growth = (values[outer] - s[outer] ** 2 / 2, values[inner] - s[inner] ** 2 / 2)
+        if inside[outer] and (growth[0] == np.inf or growth[0] >= growth[1] - 1 > -np.inf):
+            raise ValueError(
+                f"The integral of {factor!r} against a Gaussian diverges: log ψ grows as fast as "
+                f"s²/2 as s → {'+' if outer else '-'}∞."
+            )
+    for k, (end, _) in enumerate(ends):
+        near, nearer = values[_FAR.size + 2 * k :][:2]
+        if nearer - near > 0.98 * np.log(_CLOSE[0] / _CLOSE[1]):
+            raise ValueError(f"The integral of {factor!r} diverges at the edge s = {end:g}.")

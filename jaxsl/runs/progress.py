@@ -1,0 +1,38 @@
+"""A progress bar for long runs. It stays out of the pure core, and on standard error."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+# By default a bar appears once a run has taken this many seconds.
+_PATIENCE = 3.0
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, show: bool | None) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with the share of the work done.
+
+    With `show=None`, the bar appears for a long run in a terminal or a notebook.
+    """
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), TimeElapsedColumn()
+    bar = Progress(
+        *columns, console=console, transient=show is None, redirect_stdout=False, auto_refresh=False
+    )
+    task = bar.add_task(title, total=1.0)
+    interactive = console.is_terminal or console.is_jupyter
+    began = time.monotonic()
+
+    def report(share: float) -> None:
+        if show or (show is None and interactive and time.monotonic() - began > _PATIENCE):
+            bar.start()
+            bar.update(task, completed=share, refresh=True)
+
+    try:
+        yield report
+    finally:
+        if bar.live.is_started:
+            bar.stop()

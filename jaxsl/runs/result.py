@@ -1,0 +1,137 @@
+"""The result of a run, and its file."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxsl.io import records
+from jaxsl.io.archive import PathLike, read_archive, write_archive
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.runs.summary import Summary, summarize
+from jaxsl.sampling.diagnostics import exact_stabilities
+from jaxsl.sampling.localization import Trajectory
+from jaxsl.sampling.methods import SCHEDULES
+
+_PER_CHAIN = ("weights", "ok", "errors", "converged")
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What a run noted about itself, beyond its arrays. `Summary` puts it into words."""
+
+    reason: str  # for the choice of method
+    independent: bool  # the patterns look independent
+    collapsed: int  # chains whose variance collapsed
+    held: int  # chains in which a precision had to be held in range
+    seconds: float
+    versions: dict[str, str]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """One sample a chain, in NumPy arrays.
+
+    `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run.
+
+    Attributes:
+        weights: (chains, N), in float32. Use only the rows that are `ok`.
+        stabilities: (chains, M), recomputed from the weights in float64.
+        ok: (chains,) finite, on the prior's support, and every hard constraint met.
+        errors: (chains,) the number of patterns on the wrong side of the margin.
+        converged: (chains,) the drift converged all along, so the sample should also be fair.
+        trajectory: `.times`, with the `.overlap` ‖m‖²/N, `.iterations` and `.converged` at each.
+        settings: the keyword arguments of the run, with every default resolved.
+    """
+
+    weights: np.ndarray
+    stabilities: np.ndarray
+    ok: np.ndarray
+    errors: np.ndarray
+    converged: np.ndarray
+    trajectory: Trajectory
+    key: PRNGKeyArray
+    model: Model
+    instance: Instance
+    settings: dict[str, Any]
+    _report: Report
+
+    @property
+    def solved(self) -> np.ndarray:
+        """(chains,) `ok`, with no errors."""
+        return self.ok & (self.errors == 0)
+
+    @property
+    def method(self) -> str:
+        """The method that was used."""
+        return str(self.settings["method"])
+
+    def summary(self) -> Summary:
+        """The overlap with its error, the solved share, convergence, cost and warnings."""
+        return summarize(self)
+
+    def save(self, path: PathLike) -> None:
+        """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""
+        instance, arrays = records.pack_instance(self.instance)
+        arrays |= {name: getattr(self, name) for name in _PER_CHAIN}
+        arrays |= {f"trajectory_{name}": x for name, x in self.trajectory._asdict().items()}
+        arrays["key"] = np.asarray(jax.random.key_data(self.key))
+        header = {
+            "model": records.to_record(self.model),
+            "instance": instance,
+            "generator": str(jax.random.key_impl(self.key)),
+            "settings": settings_record(self.settings),
+            "report": dataclasses.asdict(self._report),
+        }
+        write_archive(path, "run", header, arrays)
+
+    def __repr__(self) -> str:
+        chains, n = self.weights.shape
+        return f"Result({chains} chains, N = {n}, {self.ok.sum()} ok, {self.solved.sum()} solved)"
+
+
+def settings_record(settings: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings as plain data."""
+    schedule = settings["schedule"]
+    kind = next(name for name, kind in SCHEDULES.items() if isinstance(schedule, kind))
+    fields = {name: np.asarray(value).tolist() for name, value in vars(schedule).items()}
+    return settings | {"schedule": {"kind": kind, **fields}}
+
+
+def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    fields = dict(record["schedule"])
+    return record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}
+
+
+def load_result(path: PathLike, model: Model | None = None) -> Result:
+    """Read a file written by `Result.save` or `jaxsl sample --out`. Nothing is unpickled.
+
+    A file holds no code, so a run with a prior, factor or potential of your own needs `model`.
+    """
+    header, arrays = read_archive(path, "run")
+    if model is None:
+        try:
+            model = records.from_record(header["model"])
+        except records.NeedsCodeError as error:
+            raise ValueError(
+                f"{path}: {error}. Pass the model: load_result(path, model)."
+            ) from None
+    elif records.to_record(model) != header["model"]:
+        raise ValueError(
+            f"{path}: it was made with another model than {model!r}: {header['model']}"
+        )
+    instance = records.unpack_instance(header["instance"], arrays)
+    return Result(
+        **{name: arrays[name] for name in _PER_CHAIN},
+        stabilities=exact_stabilities(instance, arrays["weights"]),
+        trajectory=Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields),
+        key=jax.random.wrap_key_data(jnp.asarray(arrays["key"]), impl=header["generator"]),
+        model=model,
+        instance=instance,
+        settings=_settings(header["settings"]),
+        _report=Report(**header["report"]),
+    )

@@ -1,0 +1,111 @@
+"""A run in a few lines, with a warning for each reason not to trust it."""
+
+import dataclasses
+import math
+import textwrap
+from typing import TYPE_CHECKING, Any
+
+from jaxsl.runs.cautions import cautions
+from jaxsl.sampling.diagnostics import mean_overlap
+
+if TYPE_CHECKING:
+    from jaxsl.runs.result import Result
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What a run found, and whether to trust it. Print it, or read its fields.
+
+    Attributes:
+        ok, solved: counts of chains.
+        converged: whether the drift converged all along, in every chain that is `ok`.
+        overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
+            error from the chains. NaN if there are too few.
+        mean_errors: patterns on the wrong side of the margin, per `ok` sample.
+        iterations: of the drift, on the whole batch.
+        seconds: wall time, with compilation if there was any.
+        notes: how the input was read.
+    """
+
+    model: str
+    n: int
+    m: int
+    chains: int
+    method: str
+    method_reason: str
+    ok: int
+    solved: int
+    converged: bool
+    overlap: float
+    overlap_error: float
+    mean_errors: float
+    iterations: int
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, with None for NaN."""
+        return {
+            name: None if isinstance(value, float) and math.isnan(value) else value
+            for name, value in dataclasses.asdict(self).items()
+        }
+
+    def __repr__(self) -> str:
+        solved = f"{self.solved} of {self.chains} chains"
+        if self.ok != self.solved:
+            solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
+        overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
+        if not math.isnan(self.overlap_error):
+            overlap += f" ± {self.overlap_error:.4f}"
+        rows = [
+            ("model", self.model),
+            ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
+            *(("note", note) for note in self.notes),
+            ("method", f"{self.method} ({self.method_reason})"),
+            ("solved", solved),
+            ("overlap", overlap),
+            ("converged", "yes" if self.converged else "no"),
+            ("cost", f"{self.iterations} iterations, {self.seconds:.3g} s"),
+            *(("WARNING", warning) for warning in self.warnings),
+        ]
+        return "\n".join(
+            textwrap.fill(text, 100, initial_indent=f"{name:<11}", subsequent_indent=" " * 11)
+            for name, text in rows
+        )
+
+
+def _notes(result: "Result") -> tuple[str, ...]:
+    layout = result.instance.layout
+    if layout is None:
+        return ()
+    if layout.classes is not None:
+        negative, positive = layout.classes
+        labels = f"labels from {layout.label_column!r}: {negative} is -1, {positive} is +1"
+    else:
+        labels = "every pattern is labelled +1"
+    return labels, *layout.notes
+
+
+def summarize(result: "Result") -> Summary:
+    """The summary of a result."""
+    ok = result.ok
+    overlap, error = mean_overlap(result.weights[ok])
+    return Summary(
+        model=repr(result.model),
+        n=result.instance.n,
+        m=result.instance.m,
+        chains=len(ok),
+        method=result.method,
+        method_reason=result._report.reason,
+        ok=int(ok.sum()),
+        solved=int(result.solved.sum()),
+        converged=bool(result.converged[ok].all() if ok.any() else result.converged.all()),
+        overlap=overlap,
+        overlap_error=error,
+        mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
+        iterations=int(result.trajectory.iterations[1:].sum()),
+        seconds=result._report.seconds,
+        notes=_notes(result),
+        warnings=tuple(cautions(result, overlap, error)),
+    )

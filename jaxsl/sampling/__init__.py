@@ -1,0 +1,1 @@
+"""Pure samplers: message passing, the localization loop, and diagnostics."""

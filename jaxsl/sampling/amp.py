@@ -1,0 +1,86 @@
+"""Approximate message passing: algorithm 1 of Demyanenko et al., arXiv 2502.16292."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsl.models.model import Model
+from jaxsl.sampling.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
+from jaxsl.sampling.patterns import Patterns, product
+
+
+class Messages(NamedTuple):
+    """What AMP remembers. With damping, each is a running average."""
+
+    force: Float[Array, " m"]  # g
+    variance: Array  # the v that V is made from
+    mean: Float[Array, " n"]  # the m that enters B
+
+
+class Amp(Drift):
+    """AMP with one variance for all weights: two matrix products an iteration.
+
+        V = ‖X_μ‖² v                ω = X m − V g
+        g = ∂_ω log Z(ω, V)         A = −Σ_μ ‖X_μ‖² ∂_ω g / N
+        B = Xᵀg + A m               m, v = the prior's moments at (A + t, B + y)
+
+    It assumes patterns with independent entries. Damping follows Rangan et al., arXiv 1402.3210:
+    ω is built from the undamped mean.
+    """
+
+    patterns: Patterns
+
+    def initial_variance(self) -> Array:
+        return jnp.ones((), self.patterns.matrix.dtype)
+
+    def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
+        return self.patterns.norms * variance
+
+    def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
+        matrix, signs = self.patterns.matrix, self.patterns.signs
+        return -product(curvature, jnp.where(signs == 0, 0, self.patterns.norms)) / matrix.shape[1]
+
+    def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
+        """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
+        return self.patterns.forward(belief.mean) - variance * belief.messages.force
+
+    def start(self, model: Model) -> Belief:
+        m, n = self.patterns.matrix.shape
+        variance = self.initial_variance()
+        zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
+        return blank_belief(n, variance, Messages(zeros[0], variance, zeros[1]))
+
+    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
+        old = belief.messages
+        weight_variance = damp(old.variance, belief.variance, damping)
+        variance = self.cavity_variance(weight_variance)
+        force, curvature = model.factor.response(self.cavity_mean(belief, variance), variance)
+        force = damp(old.force, force, damping)
+        precision = damp(belief.precision, self.cavity_precision(curvature), damping)
+        mean = damp(old.mean, belief.mean, damping)
+        belief = belief._replace(
+            precision=precision,
+            field=self.patterns.backward(force) + precision * mean,
+            messages=Messages(force, weight_variance, mean),
+        )
+        return denoise(model.prior, belief, tilt)
+
+
+class SiteAmp(Amp):
+    """AMP with the paper's variance for each weight: four products, and a squared matrix."""
+
+    squares: Float[Array, "m n"]
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns = patterns
+        self.squares = (patterns.signs[:, None] * patterns.matrix) ** 2
+
+    def initial_variance(self) -> Array:
+        return jnp.ones(self.squares.shape[1], self.squares.dtype)
+
+    def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
+        return jnp.where(self.patterns.signs == 0, 1, product(variance, self.squares.T))
+
+    def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
+        return -product(curvature, self.squares)

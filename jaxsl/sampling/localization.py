@@ -1,0 +1,190 @@
+"""The stochastic localization loop, for any drift and schedule.
+
+Each step is written for one chain and mapped over the batch, and one loop runs around the batch.
+So the chains share their matrix products and their stopping rule.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.models.model import Model
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.sampling.drift import Belief, Drift, Tilt, collapsed, denoise, diverged
+from jaxsl.sampling.schedule import Schedule, Stages
+
+# A chain counts for at most this many tolerances in a step's stopping rule, so that one that
+# oscillates cannot hold up the batch. At the final time, this is how far out any chain may be.
+_OUTLIER = 10.0
+
+
+class Trajectory(NamedTuple):
+    """The run at t = 0, after each step, and after the last iterations at the final time."""
+
+    times: Float[Array, " stages"]
+    overlap: Float[Array, " stages"]  # ‖m‖²/N, averaged over the chains still alive
+    iterations: Int[Array, " stages"]
+    converged: Bool[Array, " stages"]
+
+
+class Chains(NamedTuple):
+    """The state of a batch. Every array has the chains on its first axis."""
+
+    belief: Belief
+    field: Float[Array, "chains n"]  # y
+    collapsed: Bool[Array, " chains"]
+    held: Bool[Array, " chains"]
+    settled: Bool[Array, " chains"]  # in the latest stage
+
+
+class Run(NamedTuple):
+    """Everything that changes as a run goes on."""
+
+    chains: Chains
+    trajectory: Trajectory
+    time_unit: Float[Array, ""]
+
+
+def chain_keys(key: PRNGKeyArray, indices: Int[Array, " chains"]) -> PRNGKeyArray:
+    """Each chain's key, from the run's key and the chain's index alone."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
+
+
+def _noise(keys: PRNGKeyArray, step: Array, n: int) -> Float[Array, "chains n"]:
+    return jax.vmap(
+        lambda key: jax.random.normal(jax.random.fold_in(key, step), (n,), jnp.float32)
+    )(keys)
+
+
+def _alive(belief: Belief, was_collapsed: Array, time: Array) -> Bool[Array, " chains"]:
+    return ~(was_collapsed | jax.vmap(collapsed, (0, None))(belief, time) | diverged(belief))
+
+
+def _mean_over(alive: Array, values: Array) -> Array:
+    return jnp.sum(jnp.where(alive, values, 0)) / jnp.maximum(
+        jnp.sum(alive.astype(values.dtype)), 1
+    )
+
+
+def _relax(
+    model: Model, drift: Drift, chains: Chains, stage: Stages
+) -> tuple[Chains, Trajectory, Array]:
+    """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
+    kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
+    allowed = stage.absolute + stage.relative * kick
+
+    def step(belief: Belief) -> Belief:
+        return jax.vmap(lambda b, y: drift.step(model, b, Tilt(y, stage.stop), stage.damping))(
+            belief, chains.field
+        )
+
+    def finished(belief: Belief, iterations: Array) -> Array:
+        alive = _alive(belief, chains.collapsed, stage.stop)
+        excess = jnp.minimum(belief.change / allowed, _OUTLIER)
+        everyone = ~jnp.any(alive & (excess >= _OUTLIER)) | (stage.stop > stage.start)
+        done = (_mean_over(alive, excess) <= 1) & everyone & (iterations >= stage.min_iterations)
+        return done | ~jnp.any(alive)
+
+    belief, iterations, done = iterate(step, finished, chains.belief, stage.max_iterations)
+    alive = _alive(belief, chains.collapsed, stage.stop)
+    chains = chains._replace(
+        belief=belief,
+        collapsed=chains.collapsed | jax.vmap(collapsed, (0, None))(belief, stage.stop),
+        held=chains.held | belief.held,
+        settled=alive & (belief.change < _OUTLIER * allowed),
+    )
+    overlap = jnp.where(jnp.any(alive), _mean_over(alive, jnp.mean(belief.mean**2, 1)), jnp.nan)
+    # Successive moves of AMP are orthogonal and shrink by a factor ρ in mean square. With k
+    # iterations a step, the last move over the kick is ρᵏ/(1 − ρᵏ), which is also their mean age.
+    lag = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
+    return chains, Trajectory(stage.stop, overlap, iterations, done & jnp.any(alive)), lag
+
+
+def _step(
+    model: Model, drift: Drift, schedule: Schedule, chains: Chains, stage: Stages, noise: Array
+) -> tuple[Chains, Trajectory]:
+    dt, before = stage.stop - stage.start, chains.belief
+
+    def move(chains: Chains, increment: Array) -> Chains:
+        field = chains.field + increment
+        belief = jax.vmap(lambda b, y: denoise(model.prior, b, Tilt(y, stage.stop)))(
+            chains.belief, field
+        )
+        return chains._replace(belief=belief, field=field)
+
+    tilted = move(chains, dt * before.mean + jnp.sqrt(dt) * noise)
+    chains, record, lag = _relax(model, drift, tilted, stage)
+    correction = jax.vmap(lambda v, means: schedule.correction(dt, jnp.mean(v), lag, means))(
+        before.variance, (before.mean, tilted.belief.mean, chains.belief.mean)
+    )
+    return chains if correction is None else move(chains, correction), record
+
+
+@eqx.filter_jit
+def begin(model: Model, drift: Drift, schedule: Schedule, chains: int) -> Run:
+    """Find the fixed point at t = 0 once, and start every chain from it."""
+    belief = drift.start(model)
+    flag = jnp.array(False)
+    one = Chains(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
+    one, record, _ = _relax(
+        model, drift, jax.tree.map(lambda x: x[None], one), schedule.first_stage()
+    )
+    # Only a fixed point that had to be held is of concern, not the way there.
+    one = one._replace(held=one.held & ~record.converged)
+    variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one))
+    remaining = schedule.stages().stop.size
+    return Run(
+        jax.tree.map(lambda x: jnp.repeat(x, chains, axis=0), one),
+        jax.tree.map(lambda x: jnp.pad(jnp.asarray(x)[None], (0, remaining)), record),
+        schedule.time_unit(variance, model.prior.discrete),
+    )
+
+
+def _cautious(one: Chains) -> Array:
+    """The variance of an iteration that did not converge, kept to a range that is plausible."""
+    return jnp.clip(jnp.nan_to_num(jnp.mean(one.belief.variance), nan=1.0), 1e-2, 1)
+
+
+@eqx.filter_jit
+def advance(
+    model: Model,
+    drift: Drift,
+    schedule: Schedule,
+    keys: PRNGKeyArray,
+    run: Run,
+    start: Int[Array, ""],
+    stop: Int[Array, ""],
+) -> Run:
+    """Do the stages from `start` up to `stop`. The result is the same however a run is cut up."""
+    stages = jax.tree.map(jnp.asarray, schedule.stages())
+    stages = stages._replace(start=stages.start * run.time_unit, stop=stages.stop * run.time_unit)
+    n = run.chains.field.shape[1]
+
+    def do_stage(index: Array, run: Run) -> Run:
+        stage = jax.tree.map(lambda x: x[index], stages)
+        chains, record = _step(model, drift, schedule, run.chains, stage, _noise(keys, index, n))
+        trajectory = jax.tree.map(lambda x, v: x.at[index + 1].set(v), run.trajectory, record)
+        return run._replace(chains=chains, trajectory=trajectory)
+
+    return jax.lax.fori_loop(start, stop, do_stage, run)
+
+
+class Outcome(NamedTuple):
+    """The end of a run, before its weights are checked against the patterns."""
+
+    weights: Float[Array, "chains n"]
+    settled: Bool[Array, " chains"]
+    collapsed: Bool[Array, " chains"]
+    held: Bool[Array, " chains"]
+    trajectory: Trajectory
+
+
+@eqx.filter_jit
+def finish(model: Model, run: Run) -> Outcome:
+    """Round each chain's mean onto the prior's support."""
+    chains = run.chains
+    weights = jax.vmap(model.prior.project)(chains.belief.mean)
+    return Outcome(weights, chains.settled, chains.collapsed, chains.held, run.trajectory)

@@ -1,0 +1,120 @@
+"""The pure sampler, which callers can `jit` and `vmap`."""
+
+from typing import Literal, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast, count, positive
+from jaxsl.models.random import as_key
+from jaxsl.sampling.amp import Amp, SiteAmp
+from jaxsl.sampling.diagnostics import judge
+from jaxsl.sampling.drift import Drift
+from jaxsl.sampling.localization import Outcome, Trajectory, advance, begin, chain_keys, finish
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.schedule import Schedule, TunedSchedule, UniformSchedule
+from jaxsl.sampling.tabulated import with_fast_response
+from jaxsl.sampling.vamp import Vamp
+
+Variances = Literal["scalar", "site"]
+SCHEDULES = {"tuned": TunedSchedule, "uniform": UniformSchedule}
+
+
+class Samples(NamedTuple):
+    """One sample a chain, judged in float32. The fields are those of `Result`."""
+
+    weights: Float[Array, "chains n"]
+    stabilities: Float[Array, "chains m"]
+    ok: Bool[Array, " chains"]
+    errors: Int[Array, " chains"]
+    converged: Bool[Array, " chains"]
+    trajectory: Trajectory
+
+
+def check_choice(name: str, value: object, options: tuple[str, ...]) -> None:
+    """Refuse a value that is not among the options, and list them."""
+    if not (isinstance(value, str) and value in options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def check_problem(model: Model, instance: Instance) -> None:
+    """Refuse arguments that are of the wrong kind, or in the wrong order."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
+    if not isinstance(instance, Instance):
+        raise TypeError(
+            f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
+        )
+
+
+def make_drift(method: str, variances: Variances, patterns: Patterns) -> Drift:
+    """The drift of the given name on these patterns."""
+    check_choice("method", method, ("amp", "vamp"))
+    check_choice("variances", variances, ("scalar", "site"))
+    if method == "amp":
+        return Amp(patterns) if variances == "scalar" else SiteAmp(patterns)
+    if variances == "site":
+        raise ValueError('VAMP has scalar variances only. Use variances="site" with method="amp".')
+    return Vamp(patterns)
+
+
+def make_schedule(schedule: Schedule | str, method: str, model: Model, effort: float) -> Schedule:
+    """The schedule, or the one of that name, completed for this drift and prior."""
+    if not isinstance(schedule, Schedule):
+        check_choice("schedule", schedule, tuple(SCHEDULES))
+    chosen: Schedule = SCHEDULES[schedule]() if isinstance(schedule, str) else schedule
+    return chosen.completed(method, model.prior.discrete, float(positive("effort", effort)))
+
+
+def chains_converged(outcome: Outcome) -> Bool[Array, " chains"]:
+    """Whether the drift converged at every stage, and each chain settled at the end."""
+    return outcome.settled & outcome.trajectory.converged.all()
+
+
+@eqx.filter_jit
+def _localize(
+    key: PRNGKeyArray,
+    model: Model,
+    drift: Drift,
+    patterns: Patterns,
+    schedule: Schedule,
+    chains: int,
+) -> Samples:
+    fast = with_fast_response(model, patterns.norms)
+    keys = chain_keys(key, jnp.arange(chains, dtype=jnp.uint32))
+    stages = jnp.int32(0), jnp.int32(schedule.stages().stop.size)
+    run = advance(fast, drift, schedule, keys, begin(fast, drift, schedule, chains), *stages)
+    outcome = finish(fast, run)
+    stabilities = jax.vmap(patterns.forward)(outcome.weights)
+    ok, errors = judge(model, outcome.weights, stabilities)
+    return Samples(
+        outcome.weights, stabilities, ok, errors, chains_converged(outcome), outcome.trajectory
+    )
+
+
+def localize(
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    chains: int = 128,
+    *,
+    method: Literal["amp", "vamp"] = "amp",
+    effort: float = 1.0,
+    schedule: Schedule | str = "tuned",
+    variances: Variances = "scalar",
+) -> Samples:
+    """Stochastic localization as a pure function of `key`, `model` and `instance`.
+
+    The other arguments are those of `sample`, and are static. This does not test the patterns
+    for independence, so choose `method="vamp"` for real data.
+    """
+    check_problem(model, instance)
+    patterns = Patterns(instance)
+    drift = make_drift(method, variances, patterns)
+    schedule = make_schedule(schedule, method, model, effort)
+    model = cast(model, jnp.float32)
+    return _localize(as_key(key), model, drift, patterns, schedule, count("chains", chains))

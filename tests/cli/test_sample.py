@@ -1,0 +1,84 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import jaxsl
+from jaxsl.cli.app import app
+from tests.cases import digits
+
+SMALL = "sample --n 60 --alpha 1 --chains 16"
+
+
+def run(line):
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+def test_json_and_the_saved_file(tmp_path):
+    done = run(f"{SMALL} --kappa -0.2 --seed 3 --json --out {tmp_path}/run.npz")
+    fields = json.loads(done.stdout)
+    assert done.exit_code == 0
+    assert [fields[name] for name in ("n", "m", "chains", "solved")] == [60, 60, 16, 16]
+    saved = jaxsl.load_result(tmp_path / "run.npz")
+    assert saved.summary().overlap == fields["overlap"]
+    assert saved.model.factor.kappa == -0.2
+    assert (
+        json.loads(run(f"{SMALL} --kappa -0.2 --seed 3 --json").stdout)["overlap"]
+        == fields["overlap"]
+    )
+
+
+def test_raw_digits_from_a_csv_file(tmp_path):
+    instance = digits(scaled=False)
+    table = np.column_stack([instance.patterns, np.where(instance.labels > 0, 8, 3)])
+    header = ",".join([*(f"pixel_{k}" for k in range(64)), "label"])
+    np.savetxt(tmp_path / "digits.csv", table, "%d", ",", header=header, comments="")
+    done = run(
+        f"sample {tmp_path}/digits.csv --label-column label --kappa 0 --out {tmp_path}/run.npz"
+    )
+    assert done.exit_code == 0
+    assert "128 of 128" in done.stdout
+    assert "vamp (the patterns are correlated" in done.stdout
+    weights = np.load(tmp_path / "run.npz")["weights"]
+    assert (weights @ instance.patterns.T * instance.labels >= 0).all()
+
+
+def test_a_run_that_solves_nothing_exits_with_one():
+    done = run(f"{SMALL} --kappa 3 --json")
+    assert done.exit_code == 1
+    assert json.loads(done.stdout)["overlap"] is None
+    assert "capacity" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--chains 0", "chains must be at least 1"),
+        ("--alpha nan", "alpha must be positive"),
+        ("--factor log-barrier", "needs --beta"),
+        ("--beta 2", "--beta has no meaning"),
+        ("--label-column y", "none was given"),
+        ("{0}/empty.csv", "empty"),
+        ("{0}/empty.csv --n 5", "cannot go with a file"),
+        ("{0}/empty.csv --out {0}/empty.csv", "is the input file"),
+        ("{0}/missing.csv", "No such file"),
+        ("--out {0}/missing/run.npz", "Cannot write"),
+        ("--out {0}", "folder"),
+    ],
+)
+def test_bad_input_gets_one_line(tmp_path, line, message):
+    (tmp_path / "empty.csv").touch()
+    done = run("sample " + line.format(tmp_path))
+    assert done.exit_code == 2
+    assert message in done.stderr
+    assert done.stderr.count("\n") == 1
+
+
+def test_help_does_not_import_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxsl", "sample", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "--kappa" in done.stdout
+    assert "jaxlib" not in done.stderr
