@@ -11,12 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# NumPy's BLAS threads keep spinning after a product, and would slow the next contestant.
+_PAUSE = 0.25
+
 
 def alternate(contestants: dict[str, Callable[[], Any]], rounds: int) -> dict[str, np.ndarray]:
     """Seconds for each contestant: first the call that compiles, then one a round, in turns."""
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
     for _ in range(rounds + 1):
         for name, run in contestants.items():
+            time.sleep(_PAUSE)
             began = time.perf_counter()
             jax.block_until_ready(run())
             seconds[name].append(time.perf_counter() - began)

@@ -58,9 +58,10 @@ def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     variance = jnp.maximum(variance.astype(field.dtype), LEAST_VARIANCE)
     # A move at the level of rounding counts as none, however small the variance is.
     scale = jnp.mean(variance) + (1e3 * float(jnp.finfo(mean.dtype).eps)) ** 2
-    return belief._replace(
-        mean=mean, variance=variance, change=jnp.mean((mean - belief.mean) ** 2) / scale
-    )
+    # The variance counts too: beyond capacity the mean settles while the variance still falls.
+    shrinking = jnp.mean(variance - belief.variance) / (scale + jnp.mean(belief.variance))
+    change = jnp.mean((mean - belief.mean) ** 2) / scale + shrinking**2
+    return belief._replace(mean=mean, variance=variance, change=change)
 
 
 def blank_belief(n: int, variance: Array, messages: Any) -> Belief:

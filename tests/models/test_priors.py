@@ -27,7 +27,7 @@ def test_the_multiplier_holds_the_weights_to_the_sphere(scale, precision):
 def test_the_generic_multiplier_matches_the_closed_form():
     prior, arguments = jaxsl.Spherical(), (jnp.float32(2), jnp.asarray(30 * FIELD))
     assert jaxsl.Prior.total_precision(prior, *arguments) == pytest.approx(
-        prior.total_precision(*arguments), rel=1e-5
+        float(prior.total_precision(*arguments)), rel=1e-5
     )
 
 
