@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxsl._version import __version__
 
 if TYPE_CHECKING:
+    from jaxsl import plots, theory
     from jaxsl._api import *
 
 __all__ = [
@@ -33,14 +34,18 @@ __all__ = [
     "load_instance",
     "load_result",
     "localize",
+    "plots",
     "random_instance",
     "sample",
+    "theory",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'jaxsl' has no attribute {name!r}")
+    if name in ("plots", "theory"):
+        return importlib.import_module(f"jaxsl.{name}")
     return getattr(importlib.import_module("jaxsl._api"), name)
 
 

@@ -13,6 +13,10 @@ def sphere(kappa=0.0):
     return jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(kappa))
 
 
+def binary(kappa=0.0):
+    return jaxsl.Model(jaxsl.Binary(), jaxsl.Margin(kappa))
+
+
 def small_instance(seed=0, **options):
     return jaxsl.random_instance(key(seed), 60, 1.0, **options)
 
@@ -33,5 +37,5 @@ def digits(first=3, second=8, centred=False, scaled=True):
     return jaxsl.Instance(x, np.where(y == second, 1, -1))
 
 
-def warned(result, words):
-    return any(words in warning for warning in result.summary().warnings)
+def warned(result, words, theory=False):
+    return any(words in warning for warning in result.summary(theory).warnings)

@@ -75,6 +75,12 @@ class ModelFlags:
             _build(_named(self.factor), f"--factor {self.factor}", numbers),
         )
 
+    def along(self, name: str) -> Callable[[Any], "jaxsl.Model"]:
+        """The model as a function of one of its numbers."""
+        if getattr(self, name) is not None:
+            raise ValueError(f"--{name} is the parameter that varies; give --start and --stop.")
+        return lambda value: dataclasses.replace(self, **{name: value}).build()
+
 
 @dataclasses.dataclass(frozen=True)
 class TeacherFlags:

@@ -77,6 +77,7 @@ def sample(
         ScheduleName, option("Run", "uniform is the paper's.")
     ] = ScheduleName.tuned,
     variances: Annotated[VarianceKind, option("Run", "site is the paper's.")] = VarianceKind.scalar,
+    theory: Annotated[bool, option("Output", "Compare with the replica prediction.")] = True,
     out: Annotated[Path | None, option("Output", "Save the run to this NPZ file.")] = None,
     as_json: AsJson = False,
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
@@ -109,7 +110,7 @@ def sample(
     )
     if out is not None:
         result.save(out)
-    summary = result.summary()
+    summary = result.summary(theory)
     if as_json:
         for warning in summary.warnings:
             print(f"warning: {warning}", file=sys.stderr)

@@ -39,6 +39,8 @@ def to_record(value: Any) -> Any:
     """A module as plain data. Of the user's own code, only the name and the numbers are kept."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if isinstance(value, tuple):
+        return [to_record(item) for item in value]
     if eqx.is_array(value):
         return np.asarray(value).tolist()
     if _BUILT_IN.get(type(value).__name__) is type(value):

@@ -1,7 +1,7 @@
 """The built-in factors. Θ(0) = 1: a stability exactly on a margin is allowed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -158,19 +158,26 @@ class _Function(eqx.Module):
 class Potential(Factor):
     """ψ(s) = exp(−fn(s)), times Θ(s − κ) if κ is given.
 
-    `fn` takes one stability to one number, in JAX operations, and should be smooth. It is a
-    function, or an `equinox.Module` whose array leaves can be trained. A new function object
-    compiles anew, so keep numbers that change in a module.
+    `fn` takes one stability to one number, in JAX operations, and is smooth except at `breaks`.
+    It is a function, or an `equinox.Module` whose array leaves can be trained. A new function
+    object compiles anew, so keep numbers that change in a module.
     """
 
     fn: Callable[[Array], Array]
     kappa: Parameter | None
+    breaks: tuple[Parameter, ...] = ()
 
-    def __init__(self, fn: Callable[[Array], Array], kappa: ArrayLike | None = None) -> None:
+    def __init__(
+        self,
+        fn: Callable[[Array], Array],
+        kappa: ArrayLike | None = None,
+        breaks: Sequence[ArrayLike] = (),
+    ) -> None:
         if not callable(fn):
             raise TypeError(f"A Potential needs a function of the stability, not {fn!r}.")
         self.fn = _Function(fn) if jax.tree_util.all_leaves([fn]) else fn
         self.kappa = None if kappa is None else parameter("kappa", kappa)
+        self.breaks = tuple(parameter("a break", point) for point in breaks)
 
     def log_weight(self, s: Array) -> Array:
         return -jnp.asarray(jax.vmap(self.fn)(s.ravel()), s.dtype).reshape(s.shape)

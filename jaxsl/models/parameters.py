@@ -76,6 +76,6 @@ def describe(module: eqx.Module) -> str:
             shown.append(f"{name}={float(value):.12g}")
         elif isinstance(value, bool | int | float | str):
             shown.append(f"{name}={value!r}")
-        elif value is not None and not name.startswith("_"):
+        elif value is not None and not isinstance(value, tuple) and not name.startswith("_"):
             shown.append(f"{name}={getattr(value, '__name__', type(value).__name__)}")
     return f"{type(module).__name__}({', '.join(shown)})"

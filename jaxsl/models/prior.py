@@ -53,6 +53,13 @@ class Prior(eqx.Module):
         lower, upper = (jnp.asarray(end, field.dtype) for end in _LOG_PRECISION_RANGE)
         return excess + jnp.exp(jax.lax.fori_loop(0, _MULTIPLIER_STEPS, bisect, (lower, upper))[1])
 
+    def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
+        """Each field B near which log ζ(A, ·) bends, with the width of the bend.
+
+        The theory puts its quadrature nodes there. Only a Gaussian has none.
+        """
+        return ((jnp.zeros_like(precision), jnp.sqrt(jnp.maximum(precision, 1))),)
+
     def project(self, mean: Float[Array, " n"]) -> Float[Array, " n"]:
         """The point of the support nearest to a posterior mean that has localized."""
         return mean / jnp.sqrt(jnp.mean(mean**2))

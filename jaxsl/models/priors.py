@@ -25,6 +25,9 @@ class Spherical(Prior):
         # The positive root a = A + λ of mean(B²)/a² + 1/a = 1.
         return 0.5 + jnp.sqrt(0.25 + jnp.mean(field**2))
 
+    def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
+        return ()
+
 
 class Binary(Prior):
     """Each weight is +1 or −1."""
@@ -39,6 +42,9 @@ class Binary(Prior):
         # 1 − tanh² would round to 0 long before the variance is negligible.
         decay = jnp.exp(-2 * jnp.abs(field))
         return jnp.tanh(field), 4 * decay / (1 + decay) ** 2
+
+    def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
+        return ((jnp.zeros_like(precision), jnp.ones_like(precision)),)
 
     def project(self, mean: Float[Array, " n"]) -> Float[Array, " n"]:
         return jnp.where(mean == 0, 1, jnp.sign(mean))

@@ -24,12 +24,30 @@ _ZOOMS = 2
 
 def _bracket(log_f: Callable[[Array], Array], probes: Array) -> tuple[Array, Array]:
     """The probes just outside those where `log_f` is within `DEPTH` of its largest value."""
-    values = log_f(probes)
+    values = stop_gradient(log_f(probes))
     values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
     high = values >= values.max() - DEPTH
     before = jnp.concatenate([probes[:1], probes[:-1]])
     after = jnp.concatenate([probes[1:], probes[-1:]])
     return jnp.where(high, before, jnp.inf).min(), jnp.where(high, after, -jnp.inf).max()
+
+
+def window(
+    log_f: Callable[[Array], Array],
+    unit: Float[Array, ""],
+    lower: ArrayLike = -np.inf,
+    upper: ArrayLike = np.inf,
+) -> tuple[Array, Array]:
+    """The interval that holds the mass of f, searched for within 1000 `unit`s of 0.
+
+    It is a constant under differentiation.
+    """
+    probes = stop_gradient(jnp.clip(jnp.asarray(_FIRST_PROBES, unit.dtype) * unit, lower, upper))
+    start, stop = _bracket(log_f, probes)
+    for _ in range(_ZOOMS):
+        probes = start + (stop - start) * jnp.asarray(_ZOOM_PROBES, unit.dtype)
+        start, stop = _bracket(log_f, probes.at[-1].set(stop))
+    return start, stop
 
 
 def _log_panel(
@@ -62,11 +80,7 @@ def _log_panel(
             s = jnp.minimum(s, upper - _clearance(upper))
         return log_f(s).astype(dtype) - z * (shift + z / 2)
 
-    probes = jnp.asarray(_FIRST_PROBES, dtype) / (1 + jnp.abs(shift))
-    start, stop = _bracket(log_integrand, stop_gradient(jnp.clip(probes, z_lower, z_upper)))
-    for _ in range(_ZOOMS):
-        probes = start + (stop - start) * jnp.asarray(_ZOOM_PROBES, dtype)
-        start, stop = _bracket(log_integrand, probes.at[-1].set(stop))
+    start, stop = window(log_integrand, 1 / (1 + jnp.abs(shift)), z_lower, z_upper)
     # An end of the window that lies on a bound has to move with it under differentiation.
     start = jnp.where(_reaches(start, z_lower, stop - start), z_lower, start)
     stop = jnp.where(_reaches(stop, z_upper, stop - start), z_upper, stop)

@@ -1,12 +1,17 @@
 """Grids for tabulating a function that has thin layers at known points."""
 
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 # Halvings that place a grid point to float64 rounding, inside a layer 1e-6 wide.
 _BISECTIONS = 72
+# Points that each piece of an interpolant passes through.
+_STENCIL = 12
 
 
 class GradedGrid(eqx.Module):
@@ -42,3 +47,25 @@ class GradedGrid(eqx.Module):
             return jnp.where(grid.position(x) < index, x + move, x - move), move / 2
 
         return jax.lax.fori_loop(0, _BISECTIONS, halve, (0 * index, grid.reach / 2))[0]
+
+
+def interpolant(grid: GradedGrid, values: Float[Array, " size"]) -> Callable[[Array], Array]:
+    """A piecewise polynomial through `values` at the grid's points, good for two derivatives."""
+    cells = grid.size - _STENCIL + 1
+    offsets = np.arange(_STENCIL) - (_STENCIL - 1) / 2
+    others = [np.delete(offsets, k) for k in range(_STENCIL)]
+    lagrange = np.stack(
+        [np.poly(rest) / np.prod(x - rest) for x, rest in zip(offsets, others, strict=True)]
+    )
+    coefficients = values[np.arange(cells)[:, None] + np.arange(_STENCIL)] @ lagrange
+
+    def at(x: Array) -> Array:
+        position = jnp.clip(grid.position(x), 0, grid.size - 1) - (_STENCIL - 1) / 2
+        cell = jnp.clip(jnp.round(position), 0, cells - 1)
+        rows, offset = coefficients[cell.astype(jnp.int32)], position - cell
+        total = rows[..., 0]
+        for k in range(1, _STENCIL):
+            total = total * offset + rows[..., k]
+        return total
+
+    return at

@@ -47,3 +47,15 @@ def clustered(count: int) -> Table:
     """Gauss–Legendre through x²(3 − 2x), for an f that may go as a power at either end."""
     x, weights = gauss_legendre(count)
     return _frozen(x**2 * (3 - 2 * x), weights * 6 * x * (1 - x))
+
+
+@cache
+def hermite_variance_series(count: int) -> np.ndarray:
+    """Rows c_j such that Σ_j (τ − 1)^j c_j are weights on the Gauss–Hermite nodes for N(0, τ).
+
+    The rule is exact below degree `count` for every τ, and polynomial in τ through 0.
+    """
+    nodes, weights = gauss_hermite(count)
+    orders = np.arange(count // 2)[:, None]
+    series = special.eval_hermitenorm(2 * orders, nodes) / (2.0**orders * special.factorial(orders))
+    return _frozen(nodes, series * weights).weights

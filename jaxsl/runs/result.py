@@ -44,7 +44,8 @@ class Result:
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
         converged: (chains,) the drift converged all along, so the sample should also be fair.
-        trajectory: `.times`, with the `.overlap` ‖m‖²/N, `.iterations` and `.converged` at each.
+        trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
+            and whether they `.converged`.
         settings: the keyword arguments of the run, with every default resolved.
     """
 
@@ -70,9 +71,13 @@ class Result:
         """The method that was used."""
         return str(self.settings["method"])
 
-    def summary(self) -> Summary:
-        """The overlap with its error, the solved share, convergence, cost and warnings."""
-        return summarize(self)
+    def summary(self, theory: bool = True) -> Summary:
+        """The overlap with its error, the solved share, convergence, cost and warnings.
+
+        With `theory`, patterns that look random are also compared with the replica prediction.
+        That compiles for some seconds, the first time for each kind of model.
+        """
+        return summarize(self, theory)
 
     def save(self, path: PathLike) -> None:
         """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""

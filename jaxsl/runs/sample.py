@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxsl._version import __version__
+from jaxsl.models.checks import check_factor
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, is_traced
 from jaxsl.models.random import as_key
-from jaxsl.runs.checks import check_factor
 from jaxsl.runs.choice import choose_method
 from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Report, Result

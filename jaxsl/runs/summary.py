@@ -6,6 +6,7 @@ import textwrap
 from typing import TYPE_CHECKING, Any
 
 from jaxsl.runs.cautions import cautions
+from jaxsl.runs.expectation import predict
 from jaxsl.sampling.diagnostics import mean_overlap
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ class Summary:
         converged: whether the drift converged all along, in every chain that is `ok`.
         overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
             error from the chains. NaN if there are too few.
+        predicted_overlap, sl_threshold: from the replica theory; NaN where it does not apply.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
         seconds: wall time, with compilation if there was any.
@@ -38,6 +40,8 @@ class Summary:
     converged: bool
     overlap: float
     overlap_error: float
+    predicted_overlap: float
+    sl_threshold: float
     mean_errors: float
     iterations: int
     seconds: float
@@ -58,6 +62,14 @@ class Summary:
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
+        predicted = [
+            f"{name} {value:{form}}"
+            for name, value, form in (
+                ("overlap", self.predicted_overlap, ".4f"),
+                ("SL threshold α =", self.sl_threshold, ".5g"),
+            )
+            if not math.isnan(value)
+        ]
         rows = [
             ("model", self.model),
             ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
@@ -65,6 +77,7 @@ class Summary:
             ("method", f"{self.method} ({self.method_reason})"),
             ("solved", solved),
             ("overlap", overlap),
+            *([("predicted", ", ".join(predicted))] if predicted else []),
             ("converged", "yes" if self.converged else "no"),
             ("cost", f"{self.iterations} iterations, {self.seconds:.3g} s"),
             *(("WARNING", warning) for warning in self.warnings),
@@ -87,10 +100,11 @@ def _notes(result: "Result") -> tuple[str, ...]:
     return labels, *layout.notes
 
 
-def summarize(result: "Result") -> Summary:
+def summarize(result: "Result", theory: bool) -> Summary:
     """The summary of a result."""
     ok = result.ok
     overlap, error = mean_overlap(result.weights[ok])
+    prediction = predict(result.model, result.instance, result._report.independent and theory)
     return Summary(
         model=repr(result.model),
         n=result.instance.n,
@@ -103,9 +117,11 @@ def summarize(result: "Result") -> Summary:
         converged=bool(result.converged[ok].all() if ok.any() else result.converged.all()),
         overlap=overlap,
         overlap_error=error,
+        predicted_overlap=prediction.overlap,
+        sl_threshold=prediction.threshold,
         mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
         iterations=int(result.trajectory.iterations[1:].sum()),
         seconds=result._report.seconds,
         notes=_notes(result),
-        warnings=tuple(cautions(result, overlap, error)),
+        warnings=(*cautions(result, overlap, error), *prediction.warnings),
     )

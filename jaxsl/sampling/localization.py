@@ -26,6 +26,7 @@ class Trajectory(NamedTuple):
 
     times: Float[Array, " stages"]
     overlap: Float[Array, " stages"]  # ‖m‖²/N, averaged over the chains still alive
+    error: Float[Array, " stages"]  # its standard error
     iterations: Int[Array, " stages"]
     converged: Bool[Array, " stages"]
 
@@ -96,11 +97,15 @@ def _relax(
         held=chains.held | belief.held,
         settled=alive & (belief.change < _OUTLIER * allowed),
     )
-    overlap = jnp.where(jnp.any(alive), _mean_over(alive, jnp.mean(belief.mean**2, 1)), jnp.nan)
+    squares = jnp.mean(belief.mean**2, axis=1)
+    overlap = jnp.where(jnp.any(alive), _mean_over(alive, squares), jnp.nan)
+    error = jnp.sqrt(
+        _mean_over(alive, (squares - overlap) ** 2) / jnp.sum(alive, dtype=squares.dtype)
+    )
     # Successive moves of AMP are orthogonal and shrink by a factor ρ in mean square. With k
     # iterations a step, the last move over the kick is ρᵏ/(1 − ρᵏ), which is also their mean age.
     lag = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
-    return chains, Trajectory(stage.stop, overlap, iterations, done & jnp.any(alive)), lag
+    return chains, Trajectory(stage.stop, overlap, error, iterations, done & jnp.any(alive)), lag
 
 
 def _step(

@@ -15,7 +15,7 @@ def test_a_saved_run_opens_whole_and_repeats(tmp_path):
         np.testing.assert_array_equal(plain["weights"], small_run().weights)
         assert plain["ok"].all()
     loaded = jaxsl.load_result(tmp_path / "run.npz")
-    assert loaded.summary() == small_run().summary()
+    assert loaded.summary().as_dict() == small_run().summary().as_dict()
     np.testing.assert_array_equal(loaded.stabilities, small_run().stabilities)
     again = jaxsl.sample(loaded.key, loaded.model, loaded.instance, **loaded.settings)
     np.testing.assert_array_equal(again.weights, loaded.weights)

@@ -47,7 +47,7 @@ def test_the_exact_sampler_matches_rejection():
 def test_defaults_match_exact_samples(kappa, alpha, seed):
     instance, result, draws = case(kappa, alpha, seed) if seed else case(kappa, alpha)
     assert result.ok.all()
-    assert result.summary().warnings == ()
+    assert result.summary(theory=False).warnings == ()
     assert accurate(instance, result.weights, draws)
 
 

@@ -1,11 +1,13 @@
 """Checks of a model that need its numbers, and so are made before a run and outside any trace."""
 
+from itertools import pairwise
+
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, allows, panels
+from jaxsl.models.factor import Factor, allows, edges, panels
 from jaxsl.models.parameters import cast
 
 # log ψ is probed densely where stabilities lie, and then far out.
@@ -23,8 +25,11 @@ def _log_weight(factor: Factor, s: Array) -> Array:
 def check_factor(factor: Factor) -> None:
     """Refuse a factor that gives NaN, or whose integral against a Gaussian diverges."""
     lower, *_, upper = panels(factor)
-    if lower is not None and upper is not None and not lower < upper:
-        raise ValueError(f"The support of {factor!r} is empty: it is [{lower}, {upper}].")
+    points = [float(point) for point in edges(factor)]
+    if any(a >= b for a, b in pairwise(points)):
+        raise ValueError(
+            f"The support and the breaks of {factor!r} must increase, but are {points}."
+        )
     ends = [(float(end), side) for end, side in ((lower, 1), (upper, -1)) if end is not None]
     s = np.concatenate([_FAR, *(end + side * _CLOSE for end, side in ends), _NEAR])
     inside = allows(factor, s)

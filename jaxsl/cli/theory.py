@@ -1,0 +1,107 @@
+"""`jaxsl solve`, `jaxsl threshold` and `jaxsl boundary`."""
+
+import dataclasses
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import jaxsl
+from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_flag_groups
+from jaxsl.cli.output import finish
+
+Kind = StrEnum("Kind", ["sl", "capacity", "dat", "dynamical", "kauzmann", "recovery", "spinodal"])
+Varied = StrEnum("Varied", ["kappa", "beta", "gamma"])
+Alpha = Annotated[float, option("Model", "The load M/N.")]
+KindFlag = Annotated[Kind, option("Theory", "Which threshold.")]
+Resolution = Annotated[float, option("Theory", "Multiplies the quadrature nodes.")]
+
+
+@dataclasses.dataclass(frozen=True)
+class RangeFlags:
+    """A range of one parameter of the model."""
+
+    parameter: Annotated[Varied, option("Range", "The parameter that varies.")] = Varied.kappa
+    start: Annotated[float, option("Range", "Its first value.")] = -3.0
+    stop: Annotated[float, option("Range", "Its last value.")] = -0.05
+    points: Annotated[int, option("Range", "At least about this many points.")] = 50
+
+
+def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
+    values = {
+        k: v for k, v in vars(result).items() if k[0] != "_" and k != "order" and v is not None
+    }
+    fields = given | values | {"converged": result.converged, "reason": result.reason}
+    text = "\n".join(f"{name:<22}{value}" for name, value in fields.items())
+    finish(text, fields, as_json, bool(result.converged))
+
+
+@with_flag_groups
+def solve(
+    *,
+    model: ModelFlags,
+    alpha: Alpha,
+    labels: TeacherFlags,
+    start: Annotated[float | None, option("Theory", "An overlap to start from.")] = None,
+    resolution: Resolution = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Predict the overlap, the free entropy and the stability at one load."""
+    built = model.build()
+    point = jaxsl.theory.solve(built, alpha, labels.build(), start=start, resolution=resolution)
+    _report(point, {"model": repr(built), "alpha": alpha}, as_json)
+
+
+@with_flag_groups
+def threshold(
+    *,
+    model: ModelFlags,
+    kind: KindFlag = Kind.sl,
+    labels: TeacherFlags,
+    resolution: Resolution = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Find the load at which sampling fails, or another threshold."""
+    built = model.build()
+    found = jaxsl.theory.threshold(built, kind.value, labels.build(), resolution=resolution)  # type: ignore[arg-type]
+    _report(found, {"model": repr(built), "kind": kind.value}, as_json)
+
+
+def trace(
+    model: ModelFlags, kind: Any, span: RangeFlags, labels: TeacherFlags, resolution: float = 1.0
+) -> Any:
+    """The boundary that these flags describe."""
+    return jaxsl.theory.phase_boundary(
+        model.along(span.parameter.value),
+        kind.value,
+        span.start,
+        span.stop,
+        labels.build(),
+        points=span.points,
+        resolution=resolution,
+    )
+
+
+@with_flag_groups
+def boundary(
+    *,
+    model: ModelFlags,
+    kind: KindFlag = Kind.sl,
+    span: RangeFlags,
+    labels: TeacherFlags,
+    resolution: Resolution = 1.0,
+    out: Annotated[Path | None, option("Output", "Also write the points to this CSV file.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Trace a threshold along a parameter of the model."""
+    from jaxsl.io.archive import FORMAT_VERSION, check_writable, replacing
+
+    if out is not None:
+        check_writable(out)
+    line = trace(model, kind, span, labels, resolution)
+    rows = zip(line.parameter, line.alpha, line.slope, strict=True)
+    table = [f"{span.parameter},alpha,slope", *(",".join(f"{x:.10g}" for x in row) for row in rows)]
+    text = "\n".join([f"# {kind} threshold; {line.reason}", *table])
+    if out is not None:
+        with replacing(out) as file:
+            file.write(f"# format_version {FORMAT_VERSION}\n{text}\n".encode())
+    finish(text, {"kind": kind.value, **vars(line)}, as_json, line.converged)

@@ -1,0 +1,157 @@
+"""Gaussian averages of functions with thin layers, differentiable in the mean and the variance.
+
+Three rules share the work:
+
+- Without layers, Gauss–Hermite.
+- With layers, Gauss–Legendre panels that start at each layer, graded from its width up to the
+  Gaussian's. Gauss–Hermite would need nodes as dense as the layer everywhere.
+- At a variance near 0, fixed Gauss–Hermite nodes whose weights are polynomial in the variance.
+  Nodes that move as its square root have no derivative at 0.
+
+Where the nodes lie is a constant under differentiation, in units of the standard deviation.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsl.numerics import quadrature
+from jaxsl.numerics.convolution import window
+from jaxsl.numerics.tails import log_pdf
+
+# A point where a function changes fast, and the width over which it does.
+Layer = tuple[Array, Array]
+
+REACH = 9.0  # standard deviations: the mass beyond is 2e-19
+_NARROW_NODES = 16
+# A Gaussian is narrow when its deviation is under this share of the function's own scale.
+_NARROW_SHARE = 0.04
+# Nodes start out evenly spaced over this many widths of a layer.
+_LAYER_WIDTHS = 3.0
+
+
+class Rule(NamedTuple):
+    """Σ weights·f(nodes) is the average of f. Weights may be negative."""
+
+    nodes: Float[Array, " k"]
+    weights: Float[Array, " k"]
+
+    def average(self, values: Float[Array, " k"]) -> Float[Array, ""]:
+        return jnp.sum(self.weights * values)
+
+
+def graded_rule(lower: Array, upper: Array, layers: Sequence[Layer], nodes: int) -> Rule:
+    """The rule for ∫ f over an interval at whose ends f has decayed. `nodes` is for each panel."""
+    lower, upper, layers = stop_gradient((lower, upper, layers))
+    if not layers:
+        x, w = quadrature.hermite_window(nodes)
+        return Rule(lower + (upper - lower) * x, (upper - lower) * w)
+    positions, widths = (jnp.stack(column) for column in zip(*layers, strict=True))
+    starts = jnp.clip(positions if len(layers) == 1 else jnp.sort(positions), lower, upper)
+    bulk = (upper - lower) / REACH
+    widths = jnp.min(_LAYER_WIDTHS * widths[None] + jnp.abs(starts[:, None] - positions[None]), 1)
+    cuts = jnp.concatenate([lower[None], (starts[1:] + starts[:-1]) / 2, upper[None]])
+    lengths = jnp.concatenate([cuts[:-1] - starts, cuts[1:] - starts])[:, None]
+    ratio = jnp.tile(jnp.minimum(widths / bulk, 1), 2)[:, None]
+
+    # The distance from a layer is bulk·asinh(ratio·sinh ξ): even, then geometric, then even again.
+    x, w = quadrature.gauss_legendre(nodes)
+    extent = jnp.arcsinh(jnp.sinh(jnp.abs(lengths) / bulk) / ratio)
+    growth = jnp.exp(extent * x[None])
+    u = ratio * (growth - 1 / growth) / 2
+    root = jnp.sqrt(1 + u * u)
+    points = jnp.tile(starts, 2)[:, None] + jnp.sign(lengths) * bulk * jnp.log(u + root)
+    weights = extent * w[None] * bulk * ratio * (growth + 1 / growth) / (2 * root)
+    return Rule(points.ravel(), weights.ravel())
+
+
+def _narrow_rule(variance: Array, unit: Array, size: int) -> Rule:
+    """The rule for N(0, variance) on nodes of spacing `unit`, padded to `size`."""
+    excess = variance / unit**2 - 1
+    # Rounding may leave a variance just below 0; any further, and the series means nothing.
+    excess = jnp.where(excess < -3, jnp.nan, excess)
+    series = quadrature.hermite_variance_series(_NARROW_NODES)
+    weights = jnp.asarray(series[-1])
+    for row in series[-2::-1]:
+        weights = weights * excess + row
+    nodes = unit * quadrature.gauss_hermite(_NARROW_NODES).nodes
+    return Rule(*(jnp.pad(x, (0, size - _NARROW_NODES)) for x in (nodes, weights)))
+
+
+def _standardized(layers: Sequence[Layer], centre: Array, deviation: Array) -> list[Layer]:
+    return [((position - centre) / deviation, width / deviation) for position, width in layers]
+
+
+def gaussian_rule(
+    mean: ArrayLike,
+    variance: Array,
+    layers: Sequence[Layer],
+    scale: Array,
+    nodes: int,
+    reach: ArrayLike = REACH,
+) -> Rule:
+    """The rule for E f(x), x ~ N(mean, variance). f is smooth on the length `scale`."""
+    unit = stop_gradient(_NARROW_SHARE * scale)
+    narrow = variance < unit**2
+    mean, reach = jnp.asarray(mean, variance.dtype), jnp.asarray(reach, variance.dtype)
+    deviation = jnp.sqrt(jnp.where(narrow, unit**2, variance))
+    z, w = graded_rule(-reach, reach, _standardized(layers, mean, deviation), nodes)
+    close = _narrow_rule(jnp.where(narrow, variance, 0), unit, z.size)
+    return Rule(
+        mean + jnp.where(narrow, close.nodes, deviation * z),
+        jnp.where(narrow, close.weights, w * jnp.exp(log_pdf(z))),
+    )
+
+
+class Tilted(NamedTuple):
+    """The measure N(x; mean, variance)·f(x)."""
+
+    log_mass: Float[Array, ""]
+    mean_log: Float[Array, ""]  # the average of log f under it
+
+
+def tilted_average(
+    log_f: Callable[[Array], Array],
+    mean: Float[Array, ""],
+    variance: Float[Array, ""],
+    response: tuple[Array, Array],
+    layers: Sequence[Layer],
+    scale: Array,
+    nodes: int,
+) -> Tilted:
+    """The mass of N(x; mean, variance)·f(x), and the average of log f under it.
+
+    `response` estimates the first two derivatives of the log mass in the mean. They place the
+    nodes, which matters when f pulls x many standard deviations away.
+    """
+    slope, curvature = stop_gradient(response)
+    unit = stop_gradient(_NARROW_SHARE * scale)
+    narrow = variance < unit**2
+    centre = mean + variance * slope
+    wide = jnp.where(narrow, unit**2, variance)
+    deviation = jnp.sqrt(wide * jnp.maximum(1 + wide * curvature, 1e-6))
+
+    def log_gaussian(x: Array) -> Array:
+        return log_pdf((x - mean) * jax.lax.rsqrt(wide)) + jnp.log(deviation * jax.lax.rsqrt(wide))
+
+    def log_integrand(z: Array) -> Array:
+        return log_gaussian(centre + deviation * z) + log_f(centre + deviation * z)
+
+    ends = window(log_integrand, jnp.ones_like(deviation))
+    z, w = graded_rule(*ends, _standardized(layers, centre, deviation), nodes)
+    close = _narrow_rule(jnp.where(narrow, variance, 0), unit, z.size)
+
+    x = centre + jnp.where(narrow, close.nodes, deviation * z)
+    values = log_f(x)
+    # N(x; mean, variance) = N(x; centre, variance)·exp(−slope·(x − mean) + variance·slope²/2).
+    exponent = values + jnp.where(
+        narrow, slope * (variance * slope / 2 + mean - x), log_gaussian(x)
+    )
+    peak = stop_gradient(jnp.max(exponent))
+    masses = jnp.where(narrow, close.weights, w) * jnp.exp(exponent - peak)
+    total = jnp.sum(masses)
+    return Tilted(peak + jnp.log(total), jnp.sum(masses * values) / total)

@@ -1,0 +1,63 @@
+"""Figures of samples, beside the theory where it applies."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxsl import theory
+from jaxsl.plots.style import COLOURS, axes
+from jaxsl.runs.expectation import fits_the_ensemble
+from jaxsl.runs.result import Result
+
+
+def _has_theory(result: Result) -> bool:
+    if not result.ok.any():
+        raise ValueError("No chain of this run is ok, so there is nothing to draw.")
+    return result._report.independent and fits_the_ensemble(result.instance)
+
+
+def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
+    """The histogram of the `ok` samples' stabilities, with the predicted density.
+
+    Error bars are standard errors, from the chains and from the finite number of patterns.
+    """
+    predicted, instance = _has_theory(result), result.instance
+    ax = axes(ax, "stability $s$", "density")
+    values = result.stabilities[result.ok]
+    edges = np.linspace(values.min(), np.quantile(values, 0.9999), bins + 1)
+    index = np.minimum(np.searchsorted(edges, values, side="right") - 1, bins)
+    counts = np.zeros((instance.m, bins + 1))
+    np.add.at(counts, (np.arange(instance.m)[None], index), 1)
+    shares = counts[:, :bins] / (len(values) * np.diff(edges))
+    ax.errorbar(
+        (edges[1:] + edges[:-1]) / 2,
+        shares.mean(axis=0),
+        shares.std(axis=0) / np.sqrt(instance.m),
+        fmt="o",
+        ms=3,
+        color=COLOURS[0],
+        label=f"{len(values)} samples, $N = {instance.n}$",
+    )
+    if predicted:
+        s = np.linspace(edges[0], edges[-1], 300)
+        density = theory.stability_density(result.model, instance.alpha, s, instance.teacher)
+        ax.plot(s, density, color="black", lw=1, label="replica theory")
+    ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")
+    return ax
+
+
+def trajectory(result: Result, ax: Axes | None = None) -> Axes:
+    """The overlap along the run, with the prediction. Error bars are from the chains."""
+    predicted, instance = _has_theory(result), result.instance
+    ax = axes(ax, "time $t$", "overlap $q$")
+    times, overlap, error = (
+        getattr(result.trajectory, x)[1:-1] for x in ("times", "overlap", "error")
+    )
+    ax.errorbar(
+        times, overlap, error, fmt="o", ms=3, color=COLOURS[0], label=f"SL, $N = {instance.n}$"
+    )
+    if predicted and instance.teacher is None:
+        expected = theory.sl_overlap(result.model, instance.alpha, times).overlap
+        ax.plot(times, expected, color="black", lw=1, label="replica theory")
+    ax.set_xscale("log")
+    ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")
+    return ax

@@ -1,0 +1,145 @@
+"""The replica-symmetric branch: its coordinates, its equations, and walks along it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.numerics.continuation import Ending, Walk, follow
+from jaxsl.numerics.newton import Vector, implicit
+from jaxsl.theory.precision import constant
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.replica import Order, replica_free_entropy
+from jaxsl.theory.status import Status, first_of
+
+# A walk gives up where 1 − q or the sphere's multiplier falls under these: float64 can no longer
+# tell the equations apart there. One that gets stuck within `_NEAR` times of them is put down to it.
+LEAST_VARIANCE, _LEAST_PRECISION, _NEAR = 1e-8, 1e-13, 1e4
+# With a teacher, m/q is 0/0 at α = 0. Smaller loads are solved as this one.
+_LEAST_TEACHER_ALPHA = 1e-9
+# Thresholds are looked for up to this load.
+GREATEST_ALPHA = 1e15
+
+
+class Point(NamedTuple):
+    """A point of the branch, in coordinates that keep every order parameter in its range."""
+
+    coordinates: Vector  # −log(1 − q), log(1 + q̂), then log A, −log(1 − m), asinh m̂ if present
+    alpha: Array
+
+
+def to_order(problem: Problem, x: Vector) -> Order:
+    """The order parameters at these coordinates. Any that follow them in `x` are ignored."""
+    order = Order(-jnp.expm1(-x[0]), jnp.expm1(x[1]))
+    k = 2 + problem.model.prior.on_sphere
+    if problem.model.prior.on_sphere:
+        order = order._replace(precision=jnp.exp(x[2]))
+    if problem.teacher is not None:
+        order = order._replace(
+            teacher_overlap=-jnp.expm1(-x[k]), teacher_conjugate=jnp.sinh(x[k + 1])
+        )
+    return order
+
+
+def to_coordinates(problem: Problem, order: Order) -> Vector:
+    """The inverse of `to_order`."""
+    x = [-jnp.log1p(-order.overlap), jnp.log1p(order.conjugate)]
+    if problem.model.prior.on_sphere:
+        x += [jnp.log(order.precision)]
+    if problem.teacher is not None:
+        x += [-jnp.log1p(-order.teacher_overlap), jnp.arcsinh(order.teacher_conjugate)]
+    return jnp.stack(x)
+
+
+def stationarity(problem: Problem, alpha: Array, order: Order) -> Vector:
+    """The gradient of φ, with each entry scaled so that Newton's method sees nearly linear equations.
+
+    φ holds each order parameter in a product with its partner, so an entry of the gradient is the
+    gap between the partner and the value that it should have. The gap is taken in the log.
+    """
+    slope = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
+    gaps = [-2 * slope.overlap / (1 + order.conjugate), 2 * slope.conjugate / (1 - order.overlap)]
+    if order.precision is not None:
+        gaps += [-2 * slope.precision]
+    if order.teacher_overlap is not None:
+        gaps += [
+            slope.teacher_overlap / (1 + jnp.abs(order.teacher_conjugate)),
+            slope.teacher_conjugate / (1 + order.teacher_overlap),
+        ]
+    return jnp.log1p(jnp.stack(gaps))
+
+
+def solvable_alpha(problem: Problem, alpha: Array) -> Array:
+    """The load at which the equations are solved, with the derivatives of `alpha`."""
+    if problem.teacher is None:
+        return alpha
+    return alpha + jax.lax.stop_gradient(jnp.maximum(_LEAST_TEACHER_ALPHA - alpha, 0))
+
+
+def origin(problem: Problem, alpha: Any = 1.0) -> Point:
+    """A guess at the start of the branch, at a load no more than `alpha`."""
+    small = (
+        jnp.zeros((), jnp.float64) if problem.teacher is None else 1e-3 * jnp.minimum(alpha, 1.0)
+    )
+    order = Order(small, small, jnp.ones(()), small, small)
+    return Point(to_coordinates(problem, order), small)
+
+
+def walk_in_alpha(
+    problem: Problem,
+    start: Point,
+    alpha: Any,
+    event: Callable[[Array, Order, Vector], Array] | None = None,
+    least_variance: float = LEAST_VARIANCE,
+    **options: Any,
+) -> tuple[Point, Walk]:
+    """Follow the branch to the load `alpha`, or to a zero of `event(α, order, tangent)`."""
+    walk = follow(
+        lambda x: stationarity(problem, jnp.expm1(x[-1]), to_order(problem, x)),
+        jnp.append(start.coordinates, jnp.log1p(start.alpha)),
+        jnp.log1p(alpha),
+        allowed=lambda x: inside(problem, x, least_variance) & (x[-1] > -1e-9),
+        event=event and (lambda x, tangent: event(jnp.expm1(x[-1]), to_order(problem, x), tangent)),
+        **options,
+    )
+    return Point(walk.point[:-1], jnp.expm1(walk.point[-1])), walk
+
+
+def inside(problem: Problem, x: Vector, least_variance: float = LEAST_VARIANCE) -> Array:
+    """Whether the equations can still be resolved at these coordinates."""
+    return (x[0] < -jnp.log(least_variance)) & ~_condensing(problem, x, _LEAST_PRECISION)
+
+
+def _condensing(problem: Problem, x: Vector, limit: float) -> Array:
+    return x[2] < jnp.log(limit) if problem.model.prior.on_sphere else jnp.array(False)
+
+
+def why_ended(problem: Problem, walk: Walk, no_room: Status = Status.NO_ROOM) -> Array:
+    """The reason that a walk did not get where it was going."""
+    x = walk.point
+    return first_of(
+        (_condensing(problem, x, 1e3 * _NEAR * _LEAST_PRECISION), Status.CONDENSED),
+        ((walk.turns % 2 == 1) & (walk.tangent[-1] < -1e-4), Status.TURNED_BACK),
+        (x[0] > -jnp.log(_NEAR * LEAST_VARIANCE), no_room),
+        otherwise=Status.FAILED,
+    )
+
+
+def _at_load(parameters: tuple[Problem, Array], x: Vector) -> Vector:
+    return stationarity(*parameters, to_order(parameters[0], x))
+
+
+def find_saddle(problem: Problem, alpha: Array, guess: Vector | None = None) -> tuple[Order, Array]:
+    """The saddle point, differentiable in `problem` and `alpha`, and its status.
+
+    Without a guess, it is the one connected to α = 0.
+    """
+    alpha = solvable_alpha(problem, alpha)
+    fixed, load = constant((problem, alpha))
+    start = origin(fixed, load) if guess is None else Point(constant(guess), load)
+    point, walk = walk_in_alpha(fixed, start, load)
+    status = first_of((walk.ending != int(Ending.ARRIVED), why_ended(fixed, walk)))
+    x = implicit(_at_load, (problem, alpha), point.coordinates)
+    return to_order(problem, x), status

@@ -1,0 +1,74 @@
+"""Float64 for the theory, without touching the caller's settings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from jaxsl.models.parameters import is_traced
+from jaxsl.theory.compiling import Arguments, Value, being_compiled
+
+
+def _only_mapped(leaf: Any) -> bool:
+    """Whether a leaf is concrete, or traced by nothing but `vmap`."""
+    while type(leaf).__name__ == "BatchTracer":
+        leaf = leaf.val
+    return not is_traced(leaf)
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+
+
+def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+    """Run a function with x64 on, and return NumPy arrays, which keep their precision after it."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+        leaves = jax.tree.leaves((args, kwargs))
+        if not jax.config.read("jax_enable_x64") and (
+            being_compiled() or not all(map(_only_mapped, leaves))
+        ):
+            raise RuntimeError(
+                f"theory.{function.__name__} needs float64, which it cannot turn on under jit or "
+                'grad. Call jax.config.update("jax_enable_x64", True) at the start of the program.'
+            )
+        with jax.enable_x64(True):
+            return jax.tree.map(_to_numpy, function(*args, **kwargs))
+
+    return wrapped
+
+
+def as_float64(name: str, value: ArrayLike, least: float = -np.inf) -> Array:
+    """An argument as a float64 array. Where its numbers are known, they are checked."""
+    if not is_traced(value):
+        value = np.asarray(value, np.float64)
+        bad = ~((value >= least) & (value < np.inf))
+        if bad.any():
+            limit = "" if least == -np.inf else f" and at least {least:g}"
+            raise ValueError(f"{name} must be finite{limit}, not {value[bad].flat[0]}.")
+    return jnp.asarray(value, jnp.float64)
+
+
+def constant(tree: Value) -> Value:
+    """The tree with no derivatives. Searches run on constants; `implicit` restores derivatives."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+
+
+def known(flag: Any) -> bool:
+    """Whether a flag is certainly true. Work that it makes needless can then be skipped."""
+    return not is_traced(flag) and bool(flag)
+
+
+def elementwise(function: Callable[..., Value], *arrays: Array) -> Value:
+    """Apply a function of scalars to arrays that broadcast, one element after another."""
+    arrays = tuple(jnp.broadcast_arrays(*arrays))
+    if arrays[0].ndim == 0:
+        return function(*arrays)
+    mapped = jax.lax.map(lambda row: function(*row), tuple(x.ravel() for x in arrays))
+    return jax.tree.map(lambda x: x.reshape(arrays[0].shape + x.shape[1:]), mapped)

@@ -1,0 +1,60 @@
+"""A model with its source of labels, as the theory's pure functions take it."""
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.models.checks import check_factor
+from jaxsl.models.factor import edges, has_closed_form, integrate
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast, is_traced, positive
+from jaxsl.numerics.averages import Layer
+from jaxsl.numerics.convolution import NODES
+from jaxsl.theory.compiling import being_compiled
+
+# Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
+_PANEL_NODES = 48
+
+
+class Problem(eqx.Module):
+    """A model and a teacher in float64, with the size of the quadrature."""
+
+    model: Model
+    teacher: Teacher | None
+    resolution: float = eqx.field(static=True)
+
+    def nodes(self, usual: int = _PANEL_NODES) -> int:
+        """A number of nodes, scaled to this resolution."""
+        return max(16, round(usual * self.resolution))
+
+    def scaled(self, factor: float) -> "Problem":
+        """The same problem with `factor` times the nodes."""
+        return Problem(self.model, self.teacher, factor * self.resolution)
+
+    def log_z(self, omega: Array, variance: Array) -> Array:
+        """The factor's log Z(ω, V)."""
+        factor = self.model.factor
+        if has_closed_form(factor):
+            return factor.log_partition(omega, variance)
+        return integrate(factor, omega, variance, self.nodes(NODES))
+
+    def factor_layers(self, variance: Array) -> list[Layer]:
+        """Where log Z(·, V) bends."""
+        return [(jnp.asarray(x, jnp.float64), jnp.sqrt(variance)) for x in edges(self.model.factor)]
+
+    def factor_nodes(self, layers: list[Layer]) -> int:
+        """Nodes in a panel. Without layers there is one panel, and features may lie anywhere."""
+        return self.nodes() if layers else 2 * self.nodes()
+
+
+def make_problem(model: Model, teacher: Teacher | None, resolution: float) -> Problem:
+    """Check the arguments of a public function, and convert them."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
+    if teacher is not None and not isinstance(teacher, Teacher):
+        raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
+    if not (has_closed_form(model.factor) or is_traced(model) or being_compiled()):
+        check_factor(model.factor)
+    resolution = float(positive("resolution", resolution))
+    return Problem(cast(model, jnp.float64), cast(teacher, jnp.float64), resolution)

@@ -1,0 +1,176 @@
+"""Thresholds that are properties of the curve of stationary points of φ_t.
+
+Each is where a ratio first reaches 1 somewhere along the curve, and each ratio starts from γ₁γ₂
+at q = r. With t = λ − pull:
+
+    SL          d pull/dλ     t stops increasing
+    dynamical   pull/λ        t returns to 0
+    Kauzmann    gain/cost     φ₀ is as high as at q = r
+"""
+
+import abc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
+from jaxsl.models.factor import panels
+from jaxsl.numerics.newton import Vector
+from jaxsl.numerics.peaks import highest_peak
+from jaxsl.theory.branch import (
+    GREATEST_ALPHA,
+    Point,
+    inside,
+    origin,
+    stationarity,
+    to_order,
+    walk_in_alpha,
+)
+from jaxsl.theory.branch_conditions import search_status
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.condition import Condition, Located
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.replica import Order
+from jaxsl.theory.stability import replicon
+from jaxsl.theory.status import Status, first_of, succeeded
+from jaxsl.theory.tilted import Curve
+
+# The ratio is scanned at these shares of the greatest depth. They are dense near 0, where a peak
+# is born as the transition turns discontinuous.
+_SCAN = np.concatenate([[0.001, 0.003], np.linspace(0, 1, 23)[1:] ** 1.5])
+# The greatest depth leaves 1 − q at about 1e-7 for discrete weights, and at least 2e-6 otherwise.
+_DISCRETE_DEPTH, _CONTINUOUS_DEPTH, _LEAST_TILTED_VARIANCE = 3.0, 6.0, 2e-6
+# Below this 1 − r, rounding swamps the ratios. Only convex problems get there without a threshold.
+_LEAST_VARIANCE = 1e-4
+# Peaks of the scan above this are refined. An optimised potential has several, almost equal.
+_CONTENDER = 0.95
+# A peak is where the ratio is equal at depths ± this. That moves α by about 1e-8.
+_HALF_WIDTH = 3e-4
+# A line is followed to this depth, and extrapolated from there to where it meets the dAT line.
+_END_DEPTH = 2e-2
+
+
+def always_peaked(problem: Problem) -> Bool[Array, ""]:
+    """Whether φ_t has a peak at q = 1 at every α > 0.
+
+    If ψ goes as |s − edge|^β, the pull grows as (1 − q)^((β − 1)/2), with β = 0 for a jump. For
+    discrete weights λ grows only as −2 log(1 − q), so it loses when β < 1.
+    """
+    factor = problem.model.factor
+    lower, *breaks, upper = panels(factor)
+    found = jnp.array(False)
+    if not problem.model.prior.discrete:
+        return found
+    for edge, side in ((lower, 1), (upper, -1)):
+        if edge is not None:
+            near, far = factor.log_weight(edge + side * jnp.array([1e-9, 1e-8]))
+            found |= (far - near) / np.log(10) < 1 - 1e-5
+    for edge in breaks:
+        steps = jnp.abs(jnp.diff(factor.log_weight(edge + jnp.array([-1e-8, -1e-11, 1e-11, 1e-8]))))
+        found |= steps[1] > 1e-12 + steps[0] + steps[2]
+    return found
+
+
+def greatest_depth(problem: Problem, order: Order) -> Array:
+    """How deep the ratios are scanned."""
+    if problem.model.prior.discrete:
+        return jnp.array(_DISCRETE_DEPTH)
+    return jnp.clip(jnp.log((1 - order.overlap) / _LEAST_TILTED_VARIANCE), 1, _CONTINUOUS_DEPTH)
+
+
+class TiltedCondition(Condition):
+    """The first α at which `ratio` reaches 1. A root is (branch coordinates, depth, log(1 + α)).
+
+    With the status CONTINUOUS the depth is pinned to 0, and the root is the dAT point.
+    """
+
+    continuous = False  # whether the dAT point counts as this threshold
+
+    @abc.abstractmethod
+    def ratio(self, curve: Curve, depth: Array) -> Array:
+        """Below 1 at every depth while α is under the threshold."""
+
+    def highest(self, problem: Problem, alpha: Array, order: Order) -> tuple[Array, Array]:
+        """The greatest value of the ratio, and its depth."""
+        curve = Curve(problem, alpha, order)
+        return highest_peak(
+            lambda depth: self.ratio(curve, depth),
+            np.append(0, _SCAN) * greatest_depth(problem, order),
+            1 - replicon(problem, alpha, order),
+            _CONTENDER,
+        )
+
+    def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
+        order, depth, alpha = to_order(problem, root), root[-2], jnp.expm1(root[-1])
+        curve, pinned = Curve(problem, alpha, order), status == int(Status.CONTINUOUS)
+        depths = depth + jnp.where(pinned, 0, _HALF_WIDTH) * jnp.array([-1.0, 1.0])
+        before, after = jax.lax.map(lambda depth: self.ratio(curve, depth), depths)
+        flat = jnp.where(pinned, depth, (after - before) / (2 * _HALF_WIDTH))
+        return jnp.append(
+            stationarity(problem, alpha, order), jnp.stack([flat, (before + after) / 2 - 1])
+        )
+
+    @compiled
+    def _search(self, problem: Problem, start: Point, stop: Array) -> tuple[Located, Array]:
+        """Walk the branch until the ratio reaches 1. Also returns the log of its last value."""
+
+        def event(alpha: Array, order: Order, _: Vector) -> Array:
+            ratio, depth = self.highest(problem, alpha, order)
+            return jnp.stack([-jnp.log(jnp.maximum(ratio, 1e-30)), depth])
+
+        _, walk = walk_in_alpha(
+            problem, start, stop, event, _LEAST_VARIANCE, extras=1, event_tolerance=1e-9
+        )
+        status, depth = search_status(problem, walk), walk.values[1]
+        status = first_of(
+            (~succeeded(status), status),
+            (depth >= greatest_depth(problem, to_order(problem, walk.point)), Status.AT_THE_EDGE),
+            (depth == 0, Status.CONTINUOUS if self.continuous else Status.DAT_COMES_FIRST),
+        )
+        return Located(jnp.insert(walk.point, walk.point.size - 1, depth), status), -walk.values[0]
+
+    def locate(self, problem: Problem) -> Located:
+        return self._search(problem, origin(problem), jnp.float64(GREATEST_ALPHA))[0]
+
+    def resolved(self, problem: Problem, root: Vector) -> Array:
+        deepest = greatest_depth(problem, to_order(problem, root))
+        return inside(problem, root, _LEAST_VARIANCE) & (root[-2] < deepest)
+
+    def margin(self, problem: Problem, root: Vector, status: Array) -> Array:
+        stable = replicon(problem, jnp.expm1(root[-1]), to_order(problem, root))
+        return jnp.where(
+            status == int(Status.CONTINUOUS), 1, jnp.minimum(root[-2] - _END_DEPTH, stable)
+        )
+
+    def is_first(self, problem: Problem, root: Vector) -> bool:
+        here = Point(jnp.asarray(root[:-2]), jnp.float64(np.expm1(root[-1])))
+        return bool(self._search(problem, here, here.alpha)[1] < 1e-6)
+
+    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
+        return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else jnp.zeros(())
+
+
+class Sl(TiltedCondition):
+    """φ_t has a second maximum at some time."""
+
+    continuous = True
+
+    def ratio(self, curve: Curve, depth: Array) -> Array:
+        rise = jax.jvp(lambda depth: curve.at(depth).pull, (depth,), (jnp.ones(()),))[1]
+        return rise / (curve.unit * jnp.exp(depth))
+
+
+class Dynamical(TiltedCondition):
+    """φ₀ has a second maximum."""
+
+    def ratio(self, curve: Curve, depth: Array) -> Array:
+        return curve.at(depth).pull / curve.conjugate(depth)
+
+
+class Kauzmann(TiltedCondition):
+    """The second maximum of φ₀ is as high as the first."""
+
+    def ratio(self, curve: Curve, depth: Array) -> Array:
+        point = curve.at(depth)
+        return point.gain / point.cost

@@ -1,0 +1,49 @@
+import json
+
+import numpy as np
+import pytest
+from matplotlib.image import imread
+
+from tests.cases import small_run
+from tests.cli.test_sample import run
+
+
+def test_solve_and_threshold():
+    point = json.loads(run("solve --kappa -2.1 --alpha 20 --json").stdout)
+    assert point["overlap"] == pytest.approx(0.04518286825)
+    taught = json.loads(run("solve --alpha 2 --teacher --json").stdout)
+    assert taught["teacher_overlap"] == pytest.approx(0.728298174)
+    assert "269.73595" in run("threshold --kappa -2.5").stdout
+
+
+@pytest.mark.parametrize("line", ["solve --alpha 3", "threshold --kind dat --kappa 1"])
+def test_no_solution_exits_with_one_and_says_why(line):
+    done = run(f"{line} --json")
+    assert done.exit_code == 1
+    assert json.loads(done.stdout)["overlap"] is None
+    assert "capacity" in json.loads(done.stdout)["reason"]
+
+
+def test_a_boundary_as_csv(tmp_path):
+    assert (
+        run(f"boundary --kind capacity --start -1 --stop 0 --out {tmp_path}/line.csv").exit_code
+        == 0
+    )
+    assert np.loadtxt(tmp_path / "line.csv", delimiter=",", skiprows=3)[-1, :2].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "free-entropy --kappa -2.5 --alpha 278 --time 0.036",
+        "time-diagram --kappa -2.5 --start 265 --stop 290 --points 4",
+        "phase-diagram --kind capacity",
+        "stabilities {}/run.npz",
+        "trajectory {}/run.npz",
+    ],
+)
+def test_plots_are_written(tmp_path, line):
+    small_run().save(tmp_path / "run.npz")
+    assert run(f"plot {line.format(tmp_path)} --out {tmp_path}/figure.png").exit_code == 0
+    image = imread(tmp_path / "figure.png")
+    assert (image[..., 2] - image[..., 0] > 0.1).sum() > 100  # something blue was drawn

@@ -1,0 +1,119 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsl
+from jaxsl import theory
+from tests.cases import binary, sphere
+
+slow = pytest.mark.slow
+TEACHER = jaxsl.Teacher(binary=True)
+
+
+class Tilt(eqx.Module):
+    slope: jax.Array
+
+    def __call__(self, s):
+        return self.slope * jnp.tanh(s)
+
+
+def tilted_sphere(slope):
+    return jaxsl.Model(jaxsl.Spherical(), jaxsl.Potential(Tilt(jnp.asarray(slope)), kappa=-2.5))
+
+
+def barrier(beta):
+    return jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(beta))
+
+
+def case(*values, quick=False):
+    return pytest.param(
+        *values, marks=() if quick else slow, id=f"{values[0].__name__}-{values[1:3]}"
+    )
+
+
+CASES = [
+    case(sphere, -2.5, "sl", None, quick=True),
+    case(sphere, -1.0, "sl", None, quick=True),
+    case(sphere, -2.5, "dat", None, quick=True),
+    case(sphere, -2.5, "capacity", None, quick=True),
+    case(sphere, -2.5, "dynamical", None),
+    case(sphere, -2.5, "kauzmann", None),
+    case(binary, 0.3, "capacity", None),
+    case(binary, 0.3, "kauzmann", None),
+    case(binary, -0.1, "recovery", TEACHER),
+    case(binary, -0.01, "spinodal", TEACHER),
+    case(barrier, 2.0, "sl", None),
+    case(barrier, 2.0, "capacity", None),
+    *(case(tilted_sphere, 0.01, kind, None) for kind in ("sl", "dat", "dynamical", "kauzmann")),
+]
+
+
+@pytest.mark.parametrize(("model_of", "value", "kind", "teacher"), CASES)
+def test_gradients_match_central_differences(x64, model_of, value, kind, teacher):
+    def alpha(value):
+        return theory.threshold(model_of(value), kind, teacher).alpha
+
+    expected = (alpha(value + 1e-4) - alpha(value - 1e-4)) / 2e-4
+    assert float(jax.grad(alpha)(value)) == pytest.approx(expected, rel=1e-5)
+
+
+@slow
+@pytest.mark.parametrize(("model_of", "value", "kind", "teacher"), CASES)
+def test_doubling_the_quadrature_changes_nothing(x64, model_of, value, kind, teacher):
+    usual, doubled = (
+        theory.threshold(model_of(value), kind, teacher, resolution=r) for r in (1, 2)
+    )
+    assert usual.alpha == pytest.approx(doubled.alpha, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        jaxsl.Margin(0),
+        jaxsl.Window(1),
+        jaxsl.ErrorCount(1),
+        jaxsl.CrossEntropy(10, 2, hard=True),
+        jaxsl.LogBarrier(0.9),
+    ],
+    ids=repr,
+)
+def test_an_abrupt_edge_cannot_be_sampled_with_binary_weights(factor):
+    for kind in ("sl", "dynamical"):
+        found = theory.threshold(jaxsl.Model(jaxsl.Binary(), factor), kind)
+        assert found.alpha == 0
+        assert found.converged
+
+
+@slow
+def test_a_zero_threshold_has_a_zero_gradient_under_jit(x64):
+    assert jax.jit(jax.value_and_grad(lambda k: theory.threshold(binary(k), "sl").alpha))(0.0) == (
+        0,
+        0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "kind", "teacher", "words"),
+    [
+        (sphere(0.0), "sl", None, "at capacity"),
+        (sphere(0.5), "dat", None, "at capacity"),
+        (sphere(-2.04), "dynamical", None, "continuously"),
+        (sphere(-1.0), "kauzmann", None, "continuously"),
+        (sphere(0.0), "capacity", jaxsl.Teacher(), "teacher is a solution"),
+        (jaxsl.Model(jaxsl.Spherical(), jaxsl.ErrorCount(1)), "capacity", None, "soft"),
+        (binary(), "recovery", jaxsl.Teacher(noise=0.1, binary=True), "noiseless"),
+    ],
+    ids=str,
+)
+def test_a_threshold_that_does_not_exist_says_so(model, kind, teacher, words):
+    found = theory.threshold(model, kind, teacher)
+    assert not found.converged
+    assert np.isnan(found.alpha)
+    assert "does not exist" in found.reason
+    assert words in found.reason
+
+
+def test_the_gradient_of_a_missing_threshold_is_nan(x64):
+    assert np.isnan(jax.grad(lambda k: theory.threshold(sphere(k), "dat").alpha)(0.5))
