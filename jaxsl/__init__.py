@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Binary",
     "CrossEntropy",
+    "Diluted",
     "ErrorCount",
     "Factor",
     "Instance",

@@ -1,6 +1,7 @@
 """Where each public name of `jaxsl` is defined."""
 
 from jaxsl.io.load import load_instance
+from jaxsl.models.diluted import Diluted
 from jaxsl.models.factor import Factor
 from jaxsl.models.factors import CrossEntropy, ErrorCount, LogBarrier, Margin, Potential, Window
 from jaxsl.models.instance import Instance, Teacher

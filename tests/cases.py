@@ -17,6 +17,10 @@ def binary(kappa=0.0):
     return jaxsl.Model(jaxsl.Binary(), jaxsl.Margin(kappa))
 
 
+def diluted(h, p=1.0):
+    return jaxsl.Model(jaxsl.Diluted(h, p), jaxsl.Margin(0))
+
+
 def small_instance(seed=0, **options):
     return jaxsl.random_instance(key(seed), 60, 1.0, **options)
 

@@ -23,6 +23,7 @@ AsJson = Annotated[bool, option("Output", "Print one JSON object, and nothing el
 class PriorName(StrEnum):
     SPHERICAL = "spherical"
     BINARY = "binary"
+    DILUTED = "diluted"
 
 
 class FactorName(StrEnum):
@@ -60,6 +61,8 @@ class ModelFlags:
     """A model, as flags."""
 
     prior: Annotated[PriorName, option("Model", "The prior on the weights.")] = PriorName.SPHERICAL
+    h: Annotated[float | None, option("Model", "The dilution field; inf in the theory.")] = None
+    p: Annotated[float | None, option("Model", "The power of the dilution; 1 by default.")] = None
     factor: Annotated[FactorName, option("Model", "The factor on each stability.")] = (
         FactorName.MARGIN
     )
@@ -71,7 +74,7 @@ class ModelFlags:
     def build(self) -> "jaxsl.Model":
         numbers = {name: getattr(self, name) for name in ("kappa", "beta", "gamma", "hard")}
         return jaxsl.Model(
-            _build(_named(self.prior), f"--prior {self.prior}", {}),
+            _build(_named(self.prior), f"--prior {self.prior}", {"h": self.h, "p": self.p}),
             _build(_named(self.factor), f"--factor {self.factor}", numbers),
         )
 

@@ -1,6 +1,7 @@
 """`jaxsl plot`."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,10 +10,27 @@ import typer
 
 import jaxsl
 from jaxsl.cli.options import ModelFlags, TeacherFlags, option, with_flag_groups
-from jaxsl.cli.theory import Alpha, Kind, RangeFlags, trace
+from jaxsl.cli.theory import Alpha, Kind, Power, RangeFlags, trace
 
 Out = Annotated[Path, option("Output", "The image: .png, .pdf or .svg.")]
 Run = Annotated[Path, typer.Argument(help="A file from `jaxsl sample --out`.")]
+# The teacher of the diluted perceptron paper, which is drawn unless another is described.
+_PAPER_DENSITY = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadFlags:
+    """A range of α."""
+
+    start: Annotated[float, option("Range", "The least α.")] = 0.1
+    stop: Annotated[float, option("Range", "The greatest α.")] = 1.9
+    points: Annotated[int, typer.Option(min=2, help="Values of α.", rich_help_panel="Range")] = 30
+
+    def loads(self) -> list[float]:
+        return [
+            self.start + (self.stop - self.start) * k / (self.points - 1)
+            for k in range(self.points)
+        ]
 
 
 @contextlib.contextmanager
@@ -56,11 +74,9 @@ def time_diagram(
     out: Out,
 ) -> None:
     """The maxima of φ_t over the (α, t) plane."""
-    import numpy as np
-
     with _figure(out) as ax:
-        loads, times = np.linspace(start, stop, points), np.linspace(0, time, 300)
-        jaxsl.plots.time_diagram(model.build(), list(loads), list(times), ax)
+        times = [time * k / 300 for k in range(301)]
+        jaxsl.plots.time_diagram(model.build(), LoadFlags(start, stop, points).loads(), times, ax)
 
 
 @with_flag_groups
@@ -78,7 +94,9 @@ def phase_diagram(
         lines = {name.value: trace(model, name, span, labels) for name in kinds}
         for name, found in lines.items():
             print(f"{name}: {found.reason}")
-        jaxsl.plots.phase_diagram(lines, rf"$\{span.parameter}$", ax)
+        jaxsl.plots.phase_diagram(
+            lines, "$h$" if span.parameter == "h" else rf"$\{span.parameter}$", ax
+        )
 
 
 def stabilities(run: Run, out: Out) -> None:
@@ -93,4 +111,54 @@ def trajectory(run: Run, out: Out) -> None:
         jaxsl.plots.trajectory(jaxsl.load_result(run), ax)
 
 
-PLOTS = (free_entropy, time_diagram, phase_diagram, stabilities, trajectory)
+def _sources(labels: TeacherFlags) -> dict[str, Any]:
+    return {"random labels": None, "teacher": labels.build() or jaxsl.Teacher(_PAPER_DENSITY)}
+
+
+@with_flag_groups
+def replicon(*, model: ModelFlags, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
+    """The replicon against α, for random labels and a teacher."""
+    with _figure(out) as ax:
+        jaxsl.plots.against_load("replicon", model.build(), span.loads(), _sources(labels), ax)
+
+
+@with_flag_groups
+def overlap(*, model: ModelFlags, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
+    """The overlap against α, for random labels and a teacher."""
+    with _figure(out) as ax:
+        jaxsl.plots.against_load("overlap", model.build(), span.loads(), _sources(labels), ax)
+
+
+@with_flag_groups
+def critical_dilution(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
+    """h_c against α, for random labels and a teacher."""
+    with _figure(out) as ax:
+        lines = {
+            name: jaxsl.theory.dilution_boundary(
+                p, span.start, span.stop, teacher, points=span.points
+            )
+            for name, teacher in _sources(labels).items()
+        }
+        for name, found in lines.items():
+            print(f"{name}: {found.reason}")
+        jaxsl.plots.critical_dilution(lines, ax)
+
+
+@with_flag_groups
+def generalization(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
+    """The generalization error against α, at h = 0, h_c and infinity."""
+    with _figure(out) as ax:
+        jaxsl.plots.generalization(p, span.loads(), _sources(labels)["teacher"], ax)
+
+
+PLOTS = (
+    free_entropy,
+    time_diagram,
+    phase_diagram,
+    stabilities,
+    trajectory,
+    replicon,
+    overlap,
+    critical_dilution,
+    generalization,
+)

@@ -10,8 +10,9 @@ from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_fla
 from jaxsl.cli.output import finish
 
 Kind = StrEnum("Kind", ["sl", "capacity", "dat", "dynamical", "kauzmann", "recovery", "spinodal"])
-Varied = StrEnum("Varied", ["kappa", "beta", "gamma"])
+Varied = StrEnum("Varied", ["kappa", "beta", "gamma", "h"])
 Alpha = Annotated[float, option("Model", "The load M/N.")]
+Power = Annotated[float, option("Model", "The power of the dilution.")]
 KindFlag = Annotated[Kind, option("Theory", "Which threshold.")]
 Resolution = Annotated[float, option("Theory", "Multiplies the quadrature nodes.")]
 
@@ -105,3 +106,20 @@ def boundary(
         with replacing(out) as file:
             file.write(f"# format_version {FORMAT_VERSION}\n{text}\n".encode())
     finish(text, {"kind": kind.value, **vars(line)}, as_json, line.converged)
+
+
+@with_flag_groups
+def critical_dilution(
+    *,
+    alpha: Alpha,
+    p: Power = 1.0,
+    kappa: Annotated[float, option("Model", "The margin κ.")] = 0.0,
+    labels: TeacherFlags,
+    resolution: Resolution = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Find the dilution h at which replica symmetry breaks."""
+    found = jaxsl.theory.critical_dilution(
+        p, alpha, labels.build(), factor=jaxsl.Margin(kappa), resolution=resolution
+    )
+    _report(found, {"alpha": alpha, "p": p}, as_json)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsl.models import factors, priors
+from jaxsl.models.diluted import Diluted
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model
@@ -21,6 +22,7 @@ _BUILT_IN = {
         Teacher,
         priors.Spherical,
         priors.Binary,
+        Diluted,
         factors.Margin,
         factors.Window,
         factors.ErrorCount,
@@ -44,7 +46,11 @@ def to_record(value: Any) -> Any:
     if eqx.is_array(value):
         return np.asarray(value).tolist()
     if _BUILT_IN.get(type(value).__name__) is type(value):
-        fields = {f.name: to_record(getattr(value, f.name)) for f in dataclasses.fields(value)}
+        fields = {
+            f.name: to_record(getattr(value, f.name))
+            for f in dataclasses.fields(value)
+            if f.name[0] != "_"
+        }
         return {"class": type(value).__name__, **fields}
     leaves = [np.asarray(x).tolist() for x in jax.tree.leaves(value) if eqx.is_array_like(x)]
     return {"custom": getattr(value, "__name__", type(value).__name__), "leaves": leaves}

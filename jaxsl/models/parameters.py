@@ -74,7 +74,7 @@ def describe(module: eqx.Module) -> str:
     for name, value in vars(module).items():
         if eqx.is_array(value) and value.ndim == 0 and not is_traced(value):
             shown.append(f"{name}={float(value):.12g}")
-        elif isinstance(value, bool | int | float | str):
+        elif isinstance(value, bool | int | float | str) and not name.startswith("_"):
             shown.append(f"{name}={value!r}")
         elif value is not None and not isinstance(value, tuple) and not name.startswith("_"):
             shown.append(f"{name}={getattr(value, '__name__', type(value).__name__)}")

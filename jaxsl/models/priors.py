@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, gaussian_precision
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 
 
@@ -22,8 +22,7 @@ class Spherical(Prior):
     def total_precision(self, precision: Array, field: Float[Array, " n"]) -> Array:
         if jnp.ndim(precision) > 0:
             return super().total_precision(precision, field)
-        # The positive root a = A + λ of mean(B²)/a² + 1/a = 1.
-        return 0.5 + jnp.sqrt(0.25 + jnp.mean(field**2))
+        return gaussian_precision(field)
 
     def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
         return ()
@@ -34,6 +33,7 @@ class Binary(Prior):
 
     on_sphere: ClassVar[bool] = False
     discrete: ClassVar[bool] = True
+    _even: ClassVar[bool] = True
 
     def log_partition(self, precision: Array, field: Array) -> Array:
         return jnp.logaddexp(field, -field) - precision / 2

@@ -93,13 +93,22 @@ def gaussian_rule(
     scale: Array,
     nodes: int,
     reach: ArrayLike = REACH,
+    even: bool = False,
 ) -> Rule:
-    """The rule for E f(x), x ~ N(mean, variance). f is smooth on the length `scale`."""
+    """The rule for E f(x), x ~ N(mean, variance). f is smooth on the length `scale`.
+
+    If f is `even` about the mean, with layers in increasing order, half the nodes suffice.
+    """
     unit = stop_gradient(_NARROW_SHARE * scale)
     narrow = variance < unit**2
     mean, reach = jnp.asarray(mean, variance.dtype), jnp.asarray(reach, variance.dtype)
     deviation = jnp.sqrt(jnp.where(narrow, unit**2, variance))
-    z, w = graded_rule(-reach, reach, _standardized(layers, mean, deviation), nodes)
+    layers = _standardized(layers, mean, deviation)
+    if even and layers:
+        z, w = graded_rule(0 * reach, reach, layers[len(layers) // 2 :], nodes)
+        w = 2 * w
+    else:
+        z, w = graded_rule(-reach, reach, layers, nodes)
     close = _narrow_rule(jnp.where(narrow, variance, 0), unit, z.size)
     return Rule(
         mean + jnp.where(narrow, close.nodes, deviation * z),

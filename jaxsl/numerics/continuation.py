@@ -61,7 +61,7 @@ def follow(
     target: ArrayLike,
     *,
     allowed: Callable[[Vector], Array],
-    event: Callable[[Vector, Vector], Array] | None = None,
+    event: Callable[[Vector], Array] | None = None,
     extras: int = 0,
     event_tolerance: float = 1e-10,
     heading: Vector | None = None,
@@ -75,7 +75,7 @@ def follow(
 
     Args:
         allowed: where the curve may go.
-        event: a function of a point and its tangent. The walk stops at its first change of sign.
+        event: a function of a point. The walk stops at its first change of sign.
         extras: how many more numbers the event function returns after its value.
         heading: the way to set out; by default, towards the target.
         longest_step, longest_stride: the most that one step covers along the curve, and in the
@@ -108,7 +108,7 @@ def follow(
         point = root.value
         tangent = jnp.linalg.solve(root.jacobian, last)
         tangent *= jnp.where(tangent @ walk.tangent < 0, -1, 1) / jnp.linalg.norm(tangent)
-        values = jnp.ones(1) if event is None else jnp.atleast_1d(event(point, tangent))
+        values = jnp.ones(1) if event is None else jnp.atleast_1d(event(point))
         value, previous = values[0], walk.values[0]
         drift = jnp.linalg.norm(point - guess) / (jnp.abs(length) + 1e-2)
         smooth = (drift < _MOST_DRIFT) & (tangent @ walk.tangent > _LEAST_COSINE)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxsl.numerics.bracketing import bisect
+
 # Halvings that place a grid point to float64 rounding, inside a layer 1e-6 wide.
 _BISECTIONS = 72
 # Points that each piece of an interpolant passes through.
@@ -41,12 +43,25 @@ class GradedGrid(eqx.Module):
         """The grid. It is a constant under differentiation."""
         grid = jax.lax.stop_gradient(self)
         index = jnp.arange(self.size, dtype=self.reach.dtype)
+        ends = jnp.full_like(index, grid.reach)
+        return bisect(lambda x: grid.position(x) < index, -ends, ends, _BISECTIONS)
 
-        def halve(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            x, move = carry
-            return jnp.where(grid.position(x) < index, x + move, x - move), move / 2
 
-        return jax.lax.fori_loop(0, _BISECTIONS, halve, (0 * index, grid.reach / 2))[0]
+def bilinear(table: Float[Array, "rows columns"], row: Array, column: Array) -> Array:
+    """The table at fractional indices, which broadcast. Beyond its edges it is extrapolated."""
+    rows, columns = table.shape
+    row, column = jnp.broadcast_arrays(row, column)
+    top = jnp.clip(row.astype(jnp.int32), 0, rows - 2)
+    left = jnp.clip(column.astype(jnp.int32), 0, columns - 2)
+    a, b, c, d = (
+        table.ravel()
+        .at[top * columns + left + k]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        for k in (0, 1, columns, columns + 1)
+    )
+    right = column - left.astype(column.dtype)
+    upper, lower = a + right * (b - a), c + right * (d - c)
+    return upper + (row - top.astype(row.dtype)) * (lower - upper)
 
 
 def interpolant(grid: GradedGrid, values: Float[Array, " size"]) -> Callable[[Array], Array]:

@@ -42,7 +42,9 @@ def predict(model: Model, instance: Instance, independent: bool) -> Expectation:
     if not (independent and fits_the_ensemble(instance)):
         return Expectation()
     alpha, point = instance.alpha, theory.solve(model, instance.alpha, instance.teacher)
-    threshold = math.nan if instance.teacher else float(theory.threshold(model, "sl").alpha)
+    # The tilted theory is for random labels, and takes minutes for a prior that needs a quadrature.
+    skipped = instance.teacher is not None or model.prior._strength is not None
+    threshold = math.nan if skipped else float(theory.threshold(model, "sl").alpha)
     warnings = []
     if threshold == 0:
         warnings.append(

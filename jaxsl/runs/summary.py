@@ -5,6 +5,8 @@ import math
 import textwrap
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from jaxsl.runs.cautions import cautions
 from jaxsl.runs.expectation import predict
 from jaxsl.sampling.diagnostics import mean_overlap
@@ -23,6 +25,7 @@ class Summary:
         overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
             error from the chains. NaN if there are too few.
         predicted_overlap, sl_threshold: from the replica theory; NaN where it does not apply.
+        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
         seconds: wall time, with compilation if there was any.
@@ -42,6 +45,7 @@ class Summary:
     overlap_error: float
     predicted_overlap: float
     sl_threshold: float
+    generalization_error: float
     mean_errors: float
     iterations: int
     seconds: float
@@ -62,6 +66,7 @@ class Summary:
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
+        error = self.generalization_error
         predicted = [
             f"{name} {value:{form}}"
             for name, value, form in (
@@ -77,6 +82,7 @@ class Summary:
             ("method", f"{self.method} ({self.method_reason})"),
             ("solved", solved),
             ("overlap", overlap),
+            *([] if math.isnan(error) else [("error", f"{error:.4f} on fresh labels")]),
             *([("predicted", ", ".join(predicted))] if predicted else []),
             ("converged", "yes" if self.converged else "no"),
             ("cost", f"{self.iterations} iterations, {self.seconds:.3g} s"),
@@ -100,6 +106,16 @@ def _notes(result: "Result") -> tuple[str, ...]:
     return labels, *layout.notes
 
 
+def _generalization_error(result: "Result") -> float:
+    teacher, truth = result.instance.teacher, result.instance.teacher_weights
+    if truth is None or not result.ok.any():
+        return math.nan
+    truth = np.asarray(truth, np.float64)
+    overlaps = result.weights[result.ok] @ truth / np.sqrt(truth.size * truth @ truth)
+    noise = 0.0 if teacher is None else float(teacher.noise)
+    return float(np.mean(np.arccos(np.clip(overlaps / math.hypot(1, noise), -1, 1))) / math.pi)
+
+
 def summarize(result: "Result", theory: bool) -> Summary:
     """The summary of a result."""
     ok = result.ok
@@ -119,6 +135,7 @@ def summarize(result: "Result", theory: bool) -> Summary:
         overlap_error=error,
         predicted_overlap=prediction.overlap,
         sl_threshold=prediction.threshold,
+        generalization_error=_generalization_error(result),
         mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
         iterations=int(result.trajectory.iterations[1:].sum()),
         seconds=result._report.seconds,

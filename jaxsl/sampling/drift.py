@@ -76,6 +76,11 @@ def collapsed(belief: Belief, time: Array) -> Bool[Array, ""]:
     return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 + time)
 
 
+def condensed(belief: Belief) -> Bool[Array, ""]:
+    """Whether no multiplier could bring one chain's weights out to the sphere."""
+    return jnp.mean(belief.mean**2 + belief.variance) < 0.99
+
+
 def diverged(belief: Belief) -> Bool[Array, ""]:
     """Whether one chain has produced NaN."""
     return jnp.isnan(belief.change)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.models.model import Model
 from jaxsl.numerics.fixed_point import iterate
-from jaxsl.sampling.drift import Belief, Drift, Tilt, collapsed, denoise, diverged
+from jaxsl.sampling.drift import Belief, Drift, Tilt, collapsed, condensed, denoise, diverged
 from jaxsl.sampling.schedule import Schedule, Stages
 
 # A chain counts for at most this many tolerances in a step's stopping rule, so that one that
@@ -94,7 +94,7 @@ def _relax(
     chains = chains._replace(
         belief=belief,
         collapsed=chains.collapsed | jax.vmap(collapsed, (0, None))(belief, stage.stop),
-        held=chains.held | belief.held,
+        held=chains.held | belief.held | (model.prior.on_sphere & jax.vmap(condensed)(belief)),
         settled=alive & (belief.change < _OUTLIER * allowed),
     )
     squares = jnp.mean(belief.mean**2, axis=1)
@@ -137,8 +137,6 @@ def begin(model: Model, drift: Drift, schedule: Schedule, chains: int) -> Run:
     one, record, _ = _relax(
         model, drift, jax.tree.map(lambda x: x[None], one), schedule.first_stage()
     )
-    # Only a fixed point that had to be held is of concern, not the way there.
-    one = one._replace(held=one.held & ~record.converged)
     variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one))
     remaining = schedule.stages().stop.size
     return Run(

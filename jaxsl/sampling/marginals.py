@@ -13,7 +13,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, is_traced, non_negative, positive
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.amp import Amp
-from jaxsl.sampling.drift import Belief, Tilt, collapsed, denoise, diverged
+from jaxsl.sampling.drift import Belief, Tilt, collapsed, condensed, denoise, diverged
 from jaxsl.sampling.methods import Variances, check_problem, make_drift
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.schedule import check_damping
@@ -25,6 +25,7 @@ _REASONS = (
     "may be past replica symmetry, or the patterns correlated.",
     "The variance collapsed to zero: the constraints leave no room, as beyond capacity.",
     "AMP diverged to NaN. The patterns may be correlated.",
+    "No multiplier brings the weights out to the sphere: the norm condenses on a few of them.",
 )
 
 
@@ -85,7 +86,7 @@ def _solve(
     max_iterations: Array,
 ) -> FixedPoint:
     fast = with_fast_response(model, drift.patterns.norms)
-    belief = drift.start(model) if start is None else denoise(model.prior, start, tilt)
+    belief = drift.start(fast) if start is None else denoise(model.prior, start, tilt)
 
     def finished(belief: Belief, iterations: Array) -> Array:
         # Damping shortens each move, by as much as it slows the approach.
@@ -95,13 +96,20 @@ def _solve(
     belief, iterations, done = iterate(
         lambda belief: drift.step(fast, belief, tilt, damping), finished, belief, max_iterations
     )
-    status = jnp.select([collapsed(belief, tilt.time), diverged(belief), ~done], [2, 3, 1], 0)
-    field = belief.field + tilt.field
-    precision = model.prior.total_precision(belief.precision + tilt.time, field)
-    mean, variance = (
-        jnp.where(status < 2, x, jnp.nan) for x in model.prior.moments(precision, field)
+    short = model.prior.on_sphere & condensed(belief)
+    status = jnp.select(
+        [collapsed(belief, tilt.time), diverged(belief), short, ~done], [2, 3, 4, 1]
     )
-    free_entropy = jnp.where(status == 0, bethe_free_entropy(model, drift, belief, tilt), jnp.nan)
+    field = belief.field + tilt.field
+    precision = fast.prior.total_precision(belief.precision + tilt.time, field)
+    mean, variance = (
+        jnp.where(status < 2, x, jnp.nan) for x in fast.prior.moments(precision, field)
+    )
+    free_entropy = jnp.where(
+        status == 0,
+        bethe_free_entropy(Model(fast.prior, model.factor), drift, belief, tilt),
+        jnp.nan,
+    )
     return FixedPoint(mean, variance, free_entropy, status == 0, iterations, status, belief)
 
 
@@ -121,7 +129,7 @@ def amp(
     *,
     tilt: tuple[ArrayLike, ArrayLike] | None = None,
     start: FixedPoint | None = None,
-    damping: float = 0.2,
+    damping: float | None = None,
     tolerance: float = 1e-8,
     max_iterations: int = 1000,
     variances: Variances = "scalar",
@@ -131,11 +139,14 @@ def amp(
     Args:
         tilt: (y, t), to weight the measure by exp(y·w − t‖w‖²/2).
         start: an earlier result on this instance, for a warm start.
-        damping: the weight of the old messages in each iteration, in [0, 1).
+        damping: the weight of the old messages in each iteration, in [0, 1). By default 0.2,
+            or 0.5 for a diluted prior, whose iteration tends to oscillate.
         tolerance: on an iteration's mean square move of the mean, over the variance.
         variances: "scalar", or "site" for the paper's variance for each weight.
     """
     check_problem(model, instance)
+    if damping is None:
+        damping = 0.2 if model.prior._strength is None else 0.5
     check_damping(damping)
     drift = make_drift("amp", variances, Patterns(instance))
     assert isinstance(drift, Amp)

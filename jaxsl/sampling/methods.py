@@ -49,6 +49,8 @@ def check_problem(model: Model, instance: Instance) -> None:
         raise TypeError(
             f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
         )
+    if model.prior._infinite is not None:
+        raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
 
 
 def make_drift(method: str, variances: Variances, patterns: Patterns) -> Drift:

@@ -8,7 +8,8 @@ from jaxtyping import Array, Float
 from jaxsl.models.factor import Factor, edges, has_closed_form
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
-from jaxsl.numerics.grid import GradedGrid
+from jaxsl.numerics.grid import GradedGrid, bilinear
+from jaxsl.sampling.tabulated_prior import tabulate_prior
 
 # Bilinear interpolation on this many values of √V and of ω gives g to about 0.2%.
 _DEVIATIONS, _MEANS = 96, 640
@@ -23,8 +24,8 @@ class Tabulated(Factor):
     factor: Factor
     grid: GradedGrid
     log_variances: Float[Array, " deviations"]
-    forces: Float[Array, " cells"]
-    curvatures: Float[Array, " cells"]
+    forces: Float[Array, "deviations means"]
+    curvatures: Float[Array, "deviations means"]
 
     def __init__(self, factor: Factor, norms: Float[Array, " m"]) -> None:
         longest = jnp.sqrt(jnp.max(norms))
@@ -40,8 +41,7 @@ class Tabulated(Factor):
             force, curvature = factor.response(means, variance)
             return jnp.sqrt(variance) * force, variance * curvature
 
-        forces, curvatures = jax.lax.map(row, jnp.exp(self.log_variances))
-        self.forces, self.curvatures = forces.ravel(), curvatures.ravel()
+        self.forces, self.curvatures = jax.lax.map(row, jnp.exp(self.log_variances))
 
     def log_weight(self, s: Array) -> Array:
         return self.factor.log_weight(s)
@@ -57,29 +57,12 @@ class Tabulated(Factor):
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
         first, last = self.log_variances[0], self.log_variances[-1]
         variance = jnp.clip(variance, jnp.exp(first), jnp.exp(last))
-        row, down = _cell(
-            (jnp.log(variance) - first) / (last - first) * (_DEVIATIONS - 1), _DEVIATIONS
-        )
-        column, right = _cell(self.grid.position(omega), _MEANS)
-        corner = row * _MEANS + column
-
-        def read(table: Array, right: Array) -> Array:
-            a, b, c, d = (
-                table.at[corner + offset].get(mode="promise_in_bounds", wrap_negative_indices=False)
-                for offset in (0, 1, _MEANS, _MEANS + 1)
-            )
-            upper, lower = a + right * (b - a), c + right * (d - c)
-            return upper + down * (lower - upper)
-
+        row = (jnp.log(variance) - first) / (last - first) * (_DEVIATIONS - 1)
+        column = self.grid.position(omega)
         return (
-            read(self.forces, right) * jax.lax.rsqrt(variance),
-            read(self.curvatures, jnp.clip(right, 0, 1)) / variance,
+            bilinear(self.forces, row, column) * jax.lax.rsqrt(variance),
+            bilinear(self.curvatures, row, jnp.clip(column, 0, _MEANS - 1)) / variance,
         )
-
-
-def _cell(position: Array, size: int) -> tuple[Array, Array]:
-    index = jnp.clip(position.astype(jnp.int32), 0, size - 2)
-    return index, position - index.astype(position.dtype)
 
 
 @eqx.filter_jit
@@ -88,7 +71,9 @@ def _tabulate(factor: Factor, norms: Float[Array, " m"]) -> Tabulated:
 
 
 def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:
-    """The model, with its factor tabulated unless it has a closed form."""
-    if has_closed_form(model.factor):
-        return model
-    return Model(model.prior, _tabulate(model.factor, norms))
+    """The model, with a table for each part that would otherwise need a quadrature."""
+    prior, factor = model.prior, model.factor
+    return Model(
+        prior if prior._strength is None else tabulate_prior(prior),
+        factor if has_closed_form(factor) else _tabulate(factor, norms),
+    )

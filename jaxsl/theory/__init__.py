@@ -6,6 +6,8 @@ or under `vmap`, a function turns float64 on for itself; `jit` and `grad` need `
 
 from jaxsl.theory.boundary import phase_boundary
 from jaxsl.theory.density import stability_density
+from jaxsl.theory.dilution import critical_dilution, dilution_boundary
+from jaxsl.theory.hessian import gardner_hessian
 from jaxsl.theory.landscape import sl_free_entropy, sl_landscape, sl_overlap
 from jaxsl.theory.replica import Order
 from jaxsl.theory.saddle import free_entropy, solve
@@ -13,7 +15,10 @@ from jaxsl.theory.thresholds import threshold
 
 __all__ = [
     "Order",
+    "critical_dilution",
+    "dilution_boundary",
     "free_entropy",
+    "gardner_hessian",
     "phase_boundary",
     "sl_free_entropy",
     "sl_landscape",

@@ -91,20 +91,69 @@ def walk_in_alpha(
     problem: Problem,
     start: Point,
     alpha: Any,
-    event: Callable[[Array, Order, Vector], Array] | None = None,
+    event: Callable[[Array, Order], Array] | None = None,
     least_variance: float = LEAST_VARIANCE,
     **options: Any,
-) -> tuple[Point, Walk]:
-    """Follow the branch to the load `alpha`, or to a zero of `event(α, order, tangent)`."""
-    walk = follow(
+) -> Walk:
+    """Follow the branch to the load `alpha`, or to a zero of `event(α, order)`."""
+    return follow(
         lambda x: stationarity(problem, jnp.expm1(x[-1]), to_order(problem, x)),
         jnp.append(start.coordinates, jnp.log1p(start.alpha)),
         jnp.log1p(alpha),
         allowed=lambda x: inside(problem, x, least_variance) & (x[-1] > -1e-9),
-        event=event and (lambda x, tangent: event(jnp.expm1(x[-1]), to_order(problem, x), tangent)),
+        event=event and (lambda x: event(jnp.expm1(x[-1]), to_order(problem, x))),
         **options,
     )
-    return Point(walk.point[:-1], jnp.expm1(walk.point[-1])), walk
+
+
+def walk_from_rest(
+    problem: Problem, alpha: Array, event: Callable[[Problem, Array, Order], Array] | None = None
+) -> tuple[Walk, Array]:
+    """Raise α on the plain sphere, and then the prior's deformation, up to any zero of `event`.
+
+    Also returns whether the event was already negative on the plain sphere. The two legs share one
+    compiled walk. The last coordinate is log(1 + α) on the first, and log(1 + h) on the second.
+    """
+
+    def place(second: Array, x: Vector) -> tuple[Problem, Array, Order]:
+        moving = jnp.expm1(x[-1])
+        here = problem.with_strength(jnp.where(second, moving, 0))
+        return here, jnp.where(second, alpha, moving), to_order(problem, x)
+
+    def leg(point: Vector, second: Array) -> tuple[Vector, Walk]:
+        def watch(x: Vector) -> Array:
+            assert event is not None
+            value = event(*place(second, x))
+            return jnp.stack([jnp.where(second, value, 1), value])
+
+        walk = follow(
+            lambda x: stationarity(*place(second, x)),
+            point,
+            jnp.log1p(jnp.where(second, problem.model.prior._strength, alpha)),
+            allowed=lambda x: inside(problem, x),
+            event=event and watch,
+            extras=int(event is not None),
+        )
+        return jnp.where(
+            walk.ending == int(Ending.ARRIVED), walk.point.at[-1].set(0), jnp.nan
+        ), walk
+
+    start = origin(problem, alpha)
+    _, walks = jax.lax.scan(
+        leg, jnp.append(start.coordinates, jnp.log1p(start.alpha)), jnp.array([False, True])
+    )
+    arrived = walks.ending[0] == int(Ending.ARRIVED)
+    return jax.tree.map(lambda x: x[arrived.astype(jnp.int32)], walks), arrived & (
+        walks.values[0, -1] < 0
+    )
+
+
+def first_point(problem: Problem) -> Point:
+    """Where a search along α begins."""
+    start = origin(problem)
+    if problem.model.prior._strength is None:
+        return start
+    return Point(walk_from_rest(problem, start.alpha)[0].point[:-1], start.alpha)
 
 
 def inside(problem: Problem, x: Vector, least_variance: float = LEAST_VARIANCE) -> Array:
@@ -138,8 +187,11 @@ def find_saddle(problem: Problem, alpha: Array, guess: Vector | None = None) -> 
     """
     alpha = solvable_alpha(problem, alpha)
     fixed, load = constant((problem, alpha))
-    start = origin(fixed, load) if guess is None else Point(constant(guess), load)
-    point, walk = walk_in_alpha(fixed, start, load)
+    if guess is None and problem.model.prior._strength is not None:
+        walk, _ = walk_from_rest(fixed, load)
+    else:
+        start = origin(fixed, load) if guess is None else Point(constant(guess), load)
+        walk = walk_in_alpha(fixed, start, load)
     status = first_of((walk.ending != int(Ending.ARRIVED), why_ended(fixed, walk)))
-    x = implicit(_at_load, (problem, alpha), point.coordinates)
+    x = implicit(_at_load, (problem, alpha), walk.point[:-1])
     return to_order(problem, x), status

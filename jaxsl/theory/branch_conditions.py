@@ -12,11 +12,14 @@ from jaxsl.numerics.continuation import EXACT, Ending, Walk
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.newton import Vector, newton
-from jaxsl.numerics.tails import log_cdf, log_pdf
+from jaxsl.numerics.tails import log_pdf
 from jaxsl.theory.branch import (
     GREATEST_ALPHA,
-    origin,
+    Point,
+    find_saddle,
+    first_point,
     stationarity,
+    to_coordinates,
     to_order,
     walk_in_alpha,
     why_ended,
@@ -24,10 +27,10 @@ from jaxsl.theory.branch import (
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.condition import Condition, Located
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.replica import Order, cavity_rule, replica_free_entropy
+from jaxsl.theory.replica import Order, cavity_rule, hard_limit, replica_free_entropy
 from jaxsl.theory.saddle import quadrature_fails
 from jaxsl.theory.stability import longitudinal, replicon
-from jaxsl.theory.status import Status, first_of
+from jaxsl.theory.status import Status, first_of, succeeded
 
 
 def search_status(problem: Problem, walk: Walk) -> Array:
@@ -60,8 +63,8 @@ class BranchCondition(Condition):
 
     @compiled
     def locate(self, problem: Problem) -> Located:
-        _, walk = walk_in_alpha(
-            problem, origin(problem), GREATEST_ALPHA, lambda a, o, _: self.excess(problem, a, o)
+        walk = walk_in_alpha(
+            problem, first_point(problem), GREATEST_ALPHA, lambda a, o: self.excess(problem, a, o)
         )
         obstacle = self.obstacle(problem)
         return Located(walk.point, jnp.where(obstacle > 0, obstacle, search_status(problem, walk)))
@@ -76,6 +79,29 @@ class Dat(BranchCondition):
 
     def excess(self, problem: Problem, alpha: Array, order: Order) -> Array:
         return replicon(problem, alpha, order)
+
+    def locate(self, problem: Problem) -> Located:
+        if problem.model.prior._strength is None:
+            return super().locate(problem)
+        return self._locate_diluted(problem)
+
+    @compiled
+    def _locate_diluted(self, problem: Problem) -> Located:
+        """A diluted prior may be unstable, or condensed, at small α as well as at large α.
+
+        So the search starts from a moderate load. It goes up, and if it finds nothing, down.
+        """
+        alpha = jnp.minimum(0.5, 0.25 / hard_limit(problem, jnp.zeros(()))[0])
+        order, status = find_saddle(problem, alpha)
+
+        def search(stop: Array) -> Located:
+            start = Point(to_coordinates(problem, order), alpha)
+            walk = walk_in_alpha(problem, start, stop, lambda a, o: replicon(problem, a, o))
+            return Located(walk.point, search_status(problem, walk))
+
+        found = jax.lax.map(search, jnp.array([GREATEST_ALPHA, 1e-3]))
+        root, code = (x[jnp.argmax(succeeded(found.status))] for x in found)
+        return Located(root, jnp.where(succeeded(status), code, status))
 
 
 class Spinodal(BranchCondition):
@@ -147,17 +173,7 @@ class SphereCapacity(Condition):
     """
 
     def _limit(self, problem: Problem, x: Array, alpha: Array) -> Array:
-        lower, *_, upper = panels(problem.model.factor)
-        layers, m = problem.factor_layers(jnp.ones(())), jnp.tanh(x)
-        gain = jnp.zeros(())
-        if problem.teacher is not None:
-            gain = m / jnp.sqrt(1 / jnp.cosh(x) ** 2 + problem.teacher.noise**2)
-        layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
-        reach = REACH + sum(jnp.abs(position) for position, _ in layers)
-        omega, weights = graded_rule(-reach, reach, layers, problem.nodes())
-        distance = omega - jnp.clip(omega, lower, upper)
-        density = 2 * jnp.exp(log_pdf(omega) + log_cdf(gain * omega))
-        return jnp.log(1 - m**2) - jnp.log(alpha * jnp.sum(weights * density * distance**2))
+        return -jnp.log(alpha * hard_limit(problem, x)[0] * jnp.cosh(x) ** 2)
 
     def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
         return jnp.stack(jax.value_and_grad(self._limit, 1)(problem, root[0], jnp.expm1(root[1])))

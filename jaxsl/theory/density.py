@@ -34,10 +34,10 @@ def _density(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
 
     present = allows(factor, s) & (jnp.abs(s) < _FARTHEST)
     lower, *_, upper = panels(factor)
-    somewhere = (
-        jnp.clip(0.5, lower, upper) if lower is None or upper is None else (lower + upper) / 2
+    lower, upper = (-_FARTHEST if lower is None else lower), (_FARTHEST if upper is None else upper)
+    safe = jnp.where(
+        present, s, jnp.clip(0, lower + (upper - lower) / 100, upper - (upper - lower) / 100)
     )
-    safe = jnp.where(present, s, somewhere + (lower is not None and upper is None))
     zero = jnp.zeros(())
     resolution = layers, jnp.sqrt(variance), problem.factor_nodes(layers)
     mass = tilted_average(log_f, q * safe, q * variance, (zero, zero), *resolution).log_mass

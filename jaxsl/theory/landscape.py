@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 from scipy.integrate import cumulative_trapezoid
 
 from jaxsl.models.model import Model
-from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.bracketing import rising_root
 from jaxsl.numerics.newton import implicit
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.precision import as_float64, constant, elementwise, in_float64
@@ -18,7 +18,7 @@ from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.replica import Order
 from jaxsl.theory.saddle import SaddlePoint, solve_problem
 from jaxsl.theory.status import Solved, Status, first_of, or_nan, succeeded
-from jaxsl.theory.tilted import Curve, Stationary
+from jaxsl.theory.tilted import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted_conditions import always_peaked
 
 # t(q) is computed at these shares of the greatest depth, and interpolated by cubics between them.
@@ -27,7 +27,6 @@ _SUBDIVISIONS = 64
 # The curve ends where 1 − q is about 1e-10 for discrete weights, and 1e-7 otherwise.
 _DISCRETE_DEPTH, _GREATEST_CONJUGATE = 3.45, 1e7
 MOST_MAXIMA = 4
-_QUADRATURE_TOLERANCE = 1e-5
 # A q this far under the untilted overlap is taken to be it, rounded.
 _ROUNDING = 1e-6
 
@@ -74,24 +73,6 @@ def _height(base: _Base, point: Stationary, time: Array) -> Array:
     return time * (point.overlap - base.order.overlap) / 2 + point.gain - point.cost
 
 
-def _rising_root(
-    f: Callable[[Array], Array], lower: Array, upper: Array, guess: Array, wanted: Array
-) -> tuple[Array, Array]:
-    """The zero of f inside a bracket, by Newton steps that bisect when they would leave it."""
-
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        lower, upper, x, _ = state
-        value, slope = jax.jvp(f, (x,), (jnp.ones(()),))
-        lower, upper = jnp.where(value < 0, x, lower), jnp.where(value < 0, upper, x)
-        new = x - value / slope
-        new = jnp.where((new >= lower) & (new <= upper), new, (lower + upper) / 2)
-        return lower, upper, new, jnp.abs(new - x) + 0 * value
-
-    state = (lower, upper, guess, jnp.where(wanted, jnp.inf, 0))
-    end = iterate(step, lambda state, _: state[3] < 1e-8, state, 60)
-    return end.state[2], end.finished
-
-
 def _time_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
     return (parameters[0].curve().at(depth[0]).time - parameters[1])[None]
 
@@ -132,8 +113,8 @@ def _maxima(
             depths[jnp.maximum(cell - 1, 0)],
             depths[jnp.minimum(cell + 2, crossings.size)],
         )
-        depth, found = _rising_root(
-            lambda d: fixed_curve.at(d).time - now, lower - 1e-7, upper, depths[cell], inner
+        depth, found = rising_root(
+            lambda d: fixed_curve.at(d).time - now, lower - 1e-7, upper, depths[cell], wanted=inner
         )
         depth = jnp.where(inner, implicit(_time_gap, (base, time), depth[None])[0], depths[-1])
         point = curve.at(depth)
@@ -143,7 +124,7 @@ def _maxima(
         height = _height(base, point, time) + time * (overlap - point.overlap) / 2
         if not base.problem.model.prior.discrete:
             height += jnp.where(inner, 0, jnp.log(rest) / 2)
-        return overlap, height, found & (~inner | (point.error < _QUADRATURE_TOLERANCE))
+        return overlap, height, found & (~inner | (point.error < QUADRATURE_TOLERANCE))
 
     overlaps, heights, fine_enough = jax.lax.map(refine, cells)
     return overlaps, heights, cells >= 0, fine_enough.all() & (cells[0] >= 0)
@@ -201,7 +182,7 @@ def _free_entropy(
             q = jnp.where(in_range & (overlap < last), overlap, last)
             fixed = constant((base, q))
             guess = jnp.clip(jnp.log((1 - fixed[0].order.overlap) / (1 - fixed[1])), 0, deepest)
-            depth, found = _rising_root(
+            depth, found = rising_root(
                 lambda d: _overlap_gap(fixed, d[None])[0],
                 jnp.array(-1e-3),
                 deepest,
@@ -213,7 +194,7 @@ def _free_entropy(
             height = _height(base, stationary, time) + time * (overlap - q) / 2
             if not problem.model.prior.discrete:  # past the last q, only the volume still changes
                 height += (jnp.log1p(-overlap) - jnp.log1p(-q)) / 2
-            good = in_range & found & (stationary.error < _QUADRATURE_TOLERANCE)
+            good = in_range & found & (stationary.error < QUADRATURE_TOLERANCE)
             return height * jnp.where(good, 1, jnp.nan)
 
         return elementwise(at, time, overlap)

@@ -30,7 +30,14 @@ class Problem(eqx.Module):
 
     def scaled(self, factor: float) -> "Problem":
         """The same problem with `factor` times the nodes."""
-        return Problem(self.model, self.teacher, factor * self.resolution)
+        resolution = factor * self.resolution
+        model = Model(self.model.prior._refined(resolution), self.model.factor)
+        return Problem(model, self.teacher, resolution)
+
+    def with_strength(self, strength: Array) -> "Problem":
+        """The same problem, with its prior deformed by this much."""
+        model = Model(self.model.prior._with_strength(strength), self.model.factor)
+        return Problem(model, self.teacher, self.resolution)
 
     def log_z(self, omega: Array, variance: Array) -> Array:
         """The factor's log Z(ω, V)."""
@@ -48,13 +55,17 @@ class Problem(eqx.Module):
         return self.nodes() if layers else 2 * self.nodes()
 
 
-def make_problem(model: Model, teacher: Teacher | None, resolution: float) -> Problem:
-    """Check the arguments of a public function, and convert them."""
+def make_problem(
+    model: Model, teacher: Teacher | None, resolution: float, limit: bool = False
+) -> Problem:
+    """Check the arguments of a public function, and convert them. `limit` admits h = ∞."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
     if not (has_closed_form(model.factor) or is_traced(model) or being_compiled()):
         check_factor(model.factor)
+    if model.prior._infinite is not None and not limit:
+        raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))
-    return Problem(cast(model, jnp.float64), cast(teacher, jnp.float64), resolution)
+    return Problem(cast(model, jnp.float64), cast(teacher, jnp.float64), 1.0).scaled(resolution)

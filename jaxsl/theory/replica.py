@@ -10,11 +10,13 @@ Off the sphere, A and the last term are absent. This is eq. 6 of Lage-Castellano
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule
-from jaxsl.numerics.tails import log_cdf
+from jaxsl.models.factor import panels
+from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule
+from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.problem import Problem
 
 # Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
@@ -51,10 +53,15 @@ def field_rule(problem: Problem, order: Order) -> Rule:
     layers, scale, nodes = prior_resolution(problem, total_precision(order))
 
     def component(share: Any, mean: Any, variance: Array) -> Rule:
+        even = problem.model.prior._even and isinstance(mean, float)
         # A few weights beyond a distant layer can carry the norm, so the rule reaches past it.
         far = [(position - mean) ** 2 / jnp.maximum(variance, 1e-30) for position, _ in layers]
         reach = jnp.sqrt(REACH**2 + jnp.minimum(jnp.max(jnp.array([0.0, *far])), REACH**2))
-        rule = gaussian_rule(mean, variance, layers, scale, nodes, reach)
+        # Near the mean, log ζ is smooth over a good part of the way to the nearest layer.
+        clear = [width + jnp.abs(position - mean) / 4 for position, width in layers]
+        rule = gaussian_rule(
+            mean, variance, layers, jnp.min(jnp.array(clear or [scale])), nodes, reach, even
+        )
         return Rule(rule.nodes, share * rule.weights)
 
     teacher = problem.teacher
@@ -63,7 +70,8 @@ def field_rule(problem: Problem, order: Order) -> Rule:
     signal = order.teacher_conjugate / jnp.sqrt(teacher.density)
     parts = [component(1 - teacher.density, 0.0, order.conjugate)]
     if teacher.binary:
-        parts += [component(teacher.density / 2, s, order.conjugate) for s in (signal, -signal)]
+        signals = [signal] if problem.model.prior._even else [signal, -signal]
+        parts += [component(teacher.density / len(signals), s, order.conjugate) for s in signals]
     else:
         parts += [component(teacher.density, 0.0, order.conjugate + signal**2)]
     return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
@@ -102,3 +110,21 @@ def replica_free_entropy(problem: Problem, alpha: Array, order: Order) -> Float[
     if problem.teacher is not None:
         phi -= order.teacher_overlap * order.teacher_conjugate
     return phi
+
+
+def hard_limit(problem: Problem, x: Array) -> tuple[Array, Array]:
+    """E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = 1 and m = tanh x.
+
+    d is the distance from ω to the factor's support: as q → 1, log Z tends to −d²/(2(1 − q)).
+    """
+    lower, *_, upper = panels(problem.model.factor)
+    layers, gain = problem.factor_layers(jnp.ones(())), jnp.zeros(())
+    if problem.teacher is not None:
+        gain = jnp.tanh(x) / jnp.sqrt(1 / jnp.cosh(x) ** 2 + problem.teacher.noise**2)
+    layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
+    reach = jnp.asarray(REACH + sum(jnp.abs(position) for position, _ in layers))
+    omega, weights = graded_rule(-reach, reach, layers, problem.nodes())
+    omega += layers[0][0] - jax.lax.stop_gradient(layers[0][0])  # the panels move with the edge
+    distance = omega - jnp.clip(omega, lower, upper)
+    weights *= 2 * jnp.exp(log_pdf(omega) + log_cdf(gain * omega))
+    return jnp.sum(weights * distance**2), jnp.sum(jnp.where(distance != 0, weights, 0))

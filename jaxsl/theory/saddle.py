@@ -13,11 +13,12 @@ from jaxsl.theory.compiling import compiled
 from jaxsl.theory.precision import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.replica import Order, replica_free_entropy
+from jaxsl.theory.sparse_limit import solve_limit
 from jaxsl.theory.stability import gammas, longitudinal
 from jaxsl.theory.status import Solved, Status, first_of, or_nan, succeeded
 
 # A result is refused if finer quadrature moves φ by more than this share of 1 + |φ|.
-QUADRATURE_TOLERANCE = 1e-5
+_QUADRATURE_TOLERANCE = 1e-5
 
 
 class SaddlePoint(Solved):
@@ -32,6 +33,8 @@ class SaddlePoint(Solved):
         teacher_overlap: m, of a sample with the teacher.
         generalization_error: of one sample on a fresh label, arccos(m/√(1 + noise²))/π.
         order: all the order parameters, as `free_entropy` takes them.
+        nonzero_fraction: the share of non-zero weights at h = ∞; None otherwise. In that limit
+            there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
     """
 
     overlap: Any
@@ -39,16 +42,17 @@ class SaddlePoint(Solved):
     replicon: Any
     gamma_1: Any
     gamma_2: Any
-    longitudinal: Any
     teacher_overlap: Any
     generalization_error: Any
-    order: Order
+    longitudinal: Any = None
+    order: Any = None
+    nonzero_fraction: Any = None
 
 
 def quadrature_fails(problem: Problem, alpha: Array, order: Order, phi: Array) -> Array:
     """Whether φ changes on a finer rule, as it does when a factor has a kink that it did not list."""
     finer = replica_free_entropy(problem.scaled(1.5), alpha, order)
-    return ~(jnp.abs(finer - phi) <= QUADRATURE_TOLERANCE * (1 + jnp.abs(phi)))
+    return ~(jnp.abs(finer - phi) <= _QUADRATURE_TOLERANCE * (1 + jnp.abs(phi)))
 
 
 def generalization_error(teacher: Teacher | None, overlap: Array) -> Array | None:
@@ -71,6 +75,12 @@ def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
 
 
 def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
+    if problem.model.prior._infinite is not None:
+        values, status = solve_limit(problem, alpha)
+        values["generalization_error"] = generalization_error(
+            problem.teacher, values["teacher_overlap"]
+        )
+        return SaddlePoint(status, **or_nan(status, values))
     alpha = solvable_alpha(problem, alpha)
     order, status = find_saddle(
         problem, alpha, None if start is None else _guess(problem, alpha, start)
@@ -135,7 +145,7 @@ def solve(
             from. By default the branch is the one connected to α = 0.
         resolution: multiplies the number of quadrature nodes.
     """
-    problem = make_problem(model, teacher, resolution)
+    problem = make_problem(model, teacher, resolution, limit=True)
     guess: Any = start.order if isinstance(start, SaddlePoint) else start
     if guess is not None:
         guess = (

@@ -31,6 +31,7 @@ class Status(IntEnum):
     NO_CAPACITY = 18
     NO_RECOVERY = 19
     AT_THE_EDGE = 20
+    UNSTABLE_UNDILUTED = 21
 
 
 _REASONS = {
@@ -80,6 +81,7 @@ _REASONS = {
         "this threshold does not exist: perfect recovery needs discrete weights, and a noiseless "
         "teacher that is itself a solution"
     ),
+    Status.UNSTABLE_UNDILUTED: "this threshold does not exist: replica symmetry is unstable at h = 0",
     Status.AT_THE_EDGE: (
         "did not converge: the threshold is set closer to q = 1 than float64 can resolve"
     ),

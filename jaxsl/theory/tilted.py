@@ -28,6 +28,8 @@ from jaxsl.theory.stability import sites
 _TABLE_POINTS = 512
 # For discrete weights 1 − q falls as exp(−λ/2), on a scale of λ that does not depend on r.
 _DISCRETE_UNIT = 1.5
+# A point whose `error` is above this is refused.
+QUADRATURE_TOLERANCE = 1e-5
 
 
 class _Side(NamedTuple):

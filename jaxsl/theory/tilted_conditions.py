@@ -21,8 +21,8 @@ from jaxsl.numerics.peaks import highest_peak
 from jaxsl.theory.branch import (
     GREATEST_ALPHA,
     Point,
+    first_point,
     inside,
-    origin,
     stationarity,
     to_order,
     walk_in_alpha,
@@ -33,8 +33,8 @@ from jaxsl.theory.condition import Condition, Located
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.replica import Order
 from jaxsl.theory.stability import replicon
-from jaxsl.theory.status import Status, first_of, succeeded
-from jaxsl.theory.tilted import Curve
+from jaxsl.theory.status import Status, first_of, or_nan, succeeded
+from jaxsl.theory.tilted import QUADRATURE_TOLERANCE, Curve, Stationary
 
 # The ratio is scanned at these shares of the greatest depth. They are dense near 0, where a peak
 # is born as the transition turns discontinuous.
@@ -115,11 +115,11 @@ class TiltedCondition(Condition):
     def _search(self, problem: Problem, start: Point, stop: Array) -> tuple[Located, Array]:
         """Walk the branch until the ratio reaches 1. Also returns the log of its last value."""
 
-        def event(alpha: Array, order: Order, _: Vector) -> Array:
+        def event(alpha: Array, order: Order) -> Array:
             ratio, depth = self.highest(problem, alpha, order)
             return jnp.stack([-jnp.log(jnp.maximum(ratio, 1e-30)), depth])
 
-        _, walk = walk_in_alpha(
+        walk = walk_in_alpha(
             problem, start, stop, event, _LEAST_VARIANCE, extras=1, event_tolerance=1e-9
         )
         status, depth = search_status(problem, walk), walk.values[1]
@@ -131,7 +131,7 @@ class TiltedCondition(Condition):
         return Located(jnp.insert(walk.point, walk.point.size - 1, depth), status), -walk.values[0]
 
     def locate(self, problem: Problem) -> Located:
-        return self._search(problem, origin(problem), jnp.float64(GREATEST_ALPHA))[0]
+        return self._search(problem, first_point(problem), jnp.float64(GREATEST_ALPHA))[0]
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
         deepest = greatest_depth(problem, to_order(problem, root))
@@ -151,13 +151,18 @@ class TiltedCondition(Condition):
         return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else jnp.zeros(())
 
 
+def _accurate(point: Stationary) -> Stationary:
+    """The point, or NaN if its quadrature failed. The search then ends with no threshold."""
+    return or_nan(first_of((point.error > QUADRATURE_TOLERANCE, Status.QUADRATURE)), point)
+
+
 class Sl(TiltedCondition):
     """φ_t has a second maximum at some time."""
 
     continuous = True
 
     def ratio(self, curve: Curve, depth: Array) -> Array:
-        rise = jax.jvp(lambda depth: curve.at(depth).pull, (depth,), (jnp.ones(()),))[1]
+        rise = jax.jvp(lambda depth: _accurate(curve.at(depth)).pull, (depth,), (jnp.ones(()),))[1]
         return rise / (curve.unit * jnp.exp(depth))
 
 
@@ -165,12 +170,12 @@ class Dynamical(TiltedCondition):
     """φ₀ has a second maximum."""
 
     def ratio(self, curve: Curve, depth: Array) -> Array:
-        return curve.at(depth).pull / curve.conjugate(depth)
+        return _accurate(curve.at(depth)).pull / curve.conjugate(depth)
 
 
 class Kauzmann(TiltedCondition):
     """The second maximum of φ₀ is as high as the first."""
 
     def ratio(self, curve: Curve, depth: Array) -> Array:
-        point = curve.at(depth)
+        point = _accurate(curve.at(depth))
         return point.gain / point.cost

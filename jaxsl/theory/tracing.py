@@ -173,7 +173,7 @@ class _Tracer:
 def _walk(line: Line, frame: Array, point: Vector, heading: Vector, status: Array) -> Walk:
     start, unit, target, stride = frame
 
-    def event(x: Vector, _: Vector) -> Array:
+    def event(x: Vector) -> Array:
         room_behind = _LENGTH + 1e-9 - jnp.abs(x[-1] - target)
         return jnp.minimum(line.margin(start + unit * x[-1], x[:-1], status), room_behind)
 

@@ -24,6 +24,17 @@ def test_no_solution_exits_with_one_and_says_why(line):
     assert "capacity" in json.loads(done.stdout)["reason"]
 
 
+def test_the_diluted_prior():
+    point = json.loads(run("solve --prior diluted --h 3 --p 1 --alpha 0.5 --json").stdout)
+    assert point["overlap"] == pytest.approx(0.548204344)
+    assert json.loads(run("critical-dilution --alpha 1 --json").stdout)["h"] == pytest.approx(
+        5.54934408
+    )
+    limit = json.loads(run("solve --prior diluted --h inf --p 0 --alpha 1 --json").stdout)
+    assert limit["replicon"] == "-inf"
+    assert "p = 0.1" in run("solve --prior diluted --h 3 --p 0 --alpha 1").stderr
+
+
 def test_a_boundary_as_csv(tmp_path):
     assert (
         run(f"boundary --kind capacity --start -1 --stop 0 --out {tmp_path}/line.csv").exit_code
@@ -38,6 +49,10 @@ def test_a_boundary_as_csv(tmp_path):
         "free-entropy --kappa -2.5 --alpha 278 --time 0.036",
         "time-diagram --kappa -2.5 --start 265 --stop 290 --points 4",
         "phase-diagram --kind capacity",
+        "replicon --points 3",
+        pytest.param("replicon --prior diluted --h inf --points 3", marks=pytest.mark.slow),
+        pytest.param("critical-dilution --points 3", marks=pytest.mark.slow),
+        pytest.param("generalization --points 3", marks=pytest.mark.slow),
         "stabilities {}/run.npz",
         "trajectory {}/run.npz",
     ],

@@ -43,7 +43,7 @@ def computed(record):
     return getattr(theory.solve(model, alpha), quantity)
 
 
-@pytest.mark.parametrize("record", map(marked, RECORDS))
+@pytest.mark.parametrize("record", [marked(record) for record in RECORDS])
 def test_independent_values(record):
     assert computed(record) == pytest.approx(record["value"], rel=1e-6)
 
@@ -99,7 +99,7 @@ def test_teacher_and_student():
 
 @pytest.mark.parametrize(
     ("kappa", "loads", "overlaps"),
-    [(-2.5, (285, 290), (0.72, 0.9)), (-2.1, (82.685, 82.71), (0.47, 0.7))],
+    [(-2.5, (285, 290), (0.72, 0.9)), (-2.1, (82.69, 82.7), (0.42, 0.7))],
 )
 def test_kauzmann_is_where_the_area_under_the_curve_vanishes(kappa, loads, overlaps):
     expected = by_hand.kauzmann(kappa, loads, overlaps)
