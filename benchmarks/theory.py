@@ -113,11 +113,11 @@ def main() -> None:
         return lines[0].alpha
 
     def scipy_boundary() -> np.ndarray:
-        overlaps = [0.05]
-        for kappa in lines[0].parameter:
-            r = overlaps[-1]
-            overlaps.append(scipy_sl(kappa, (0.8 * r, min(1.4 * r, 1 - 0.2 * (1 - r)))))
-        return np.array(list(map(load, lines[0].parameter, overlaps[1:])))
+        # Each bracket is 5% either way of the answer, in r/(1 − r).
+        points = list(zip(lines[0].parameter, lines[0].alpha, strict=True))
+        odds = [1 / (1 / scipy_overlap(*point) - 1) for point in points]
+        brackets = [(1 / (1 + 1.05 / x), 1 / (1 + 0.95 / x)) for x in odds]
+        return np.array([load(k, scipy_sl(k, b)) for (k, _), b in zip(points, brackets, strict=True)])
 
     row("SL boundary", boundary, scipy_boundary, 1)
     diluted, teacher = jaxsl.Model(jaxsl.Diluted(3, 1), jaxsl.Margin(0)), jaxsl.Teacher(0.05)

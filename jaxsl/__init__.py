@@ -32,12 +32,16 @@ __all__ = [
     "Window",
     "__version__",
     "amp",
+    "anneal",
+    "designed_potential",
     "load_instance",
+    "load_potential",
     "load_result",
     "localize",
     "plots",
     "random_instance",
     "sample",
+    "save_potential",
     "theory",
 ]
 

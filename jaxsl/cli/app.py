@@ -6,13 +6,14 @@ from typing import Annotated
 import typer
 
 from jaxsl._version import __version__
+from jaxsl.cli.design import design
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.sample import sample
 from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (sample, solve, threshold, boundary, critical_dilution):
+for command in (sample, solve, threshold, boundary, critical_dilution, design):
     app.command()(reporting_errors(command))
 plot = typer.Typer(no_args_is_help=True, help="Draw a figure into an image file.")
 for command in PLOTS:

@@ -5,6 +5,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -32,21 +33,22 @@ class FactorName(StrEnum):
     ERROR_COUNT = "error-count"
     CROSS_ENTROPY = "cross-entropy"
     LOG_BARRIER = "log-barrier"
+    DESIGNED = "designed"
 
 
-def _build(kind: type, flag: str, given: dict[str, Any]) -> Any:
+def _build(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
     """Call a class with the flags that were given, and name any that is missing or out of place."""
     given = {
         name: value for name, value in given.items() if value is not None and value is not False
     }
-    wanted = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+    wanted = inspect.signature(kind.__init__ if isinstance(kind, type) else kind).parameters  # type: ignore[misc]
     for name in given.keys() - wanted.keys():
         raise ValueError(f"--{name} has no meaning for {flag}.")
-    for name, slot in list(wanted.items())[1:]:
+    for name, slot in wanted.items():
         if (
             slot.default is slot.empty
             and slot.kind is slot.POSITIONAL_OR_KEYWORD
-            and name not in given
+            and name not in (*given, "self")
         ):
             raise ValueError(f"{flag} needs --{name}.")
     return kind(**given)
@@ -70,13 +72,26 @@ class ModelFlags:
     beta: Annotated[float | None, option("Model", "β of a soft factor or a barrier.")] = None
     gamma: Annotated[float | None, option("Model", "γ of the cross-entropy.")] = None
     hard: Annotated[bool, option("Model", "Add Θ(s) to the cross-entropy.", "--hard")] = False
+    potential: Annotated[
+        Path | None, option("Model", "A file from `jaxsl design`, as the factor.")
+    ] = None
+
+    def _factor(self) -> "jaxsl.Factor":
+        numbers = {name: getattr(self, name) for name in ("kappa", "beta", "gamma", "hard")}
+        if self.potential is not None:
+            if self.factor not in (FactorName.MARGIN, FactorName.DESIGNED):
+                raise ValueError(
+                    f"--potential is the factor, and cannot go with --factor {self.factor}."
+                )
+            return _build(lambda: jaxsl.load_potential(str(self.potential)), "--potential", numbers)
+        kind = (
+            jaxsl.designed_potential if self.factor == FactorName.DESIGNED else _named(self.factor)
+        )
+        return _build(kind, f"--factor {self.factor}", numbers)
 
     def build(self) -> "jaxsl.Model":
-        numbers = {name: getattr(self, name) for name in ("kappa", "beta", "gamma", "hard")}
-        return jaxsl.Model(
-            _build(_named(self.prior), f"--prior {self.prior}", {"h": self.h, "p": self.p}),
-            _build(_named(self.factor), f"--factor {self.factor}", numbers),
-        )
+        prior = _build(_named(self.prior), f"--prior {self.prior}", {"h": self.h, "p": self.p})
+        return jaxsl.Model(prior, self._factor())
 
     def along(self, name: str) -> Callable[[Any], "jaxsl.Model"]:
         """The model as a function of one of its numbers."""

@@ -13,7 +13,7 @@ from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_fla
 from jaxsl.cli.output import finish
 
 _DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
-Method = StrEnum("Method", ["auto", "amp", "vamp"])
+Method = StrEnum("Method", ["auto", "amp", "vamp", "anneal"])
 Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])

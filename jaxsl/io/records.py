@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxsl.models import factors, priors
+from jaxsl.models.designed import ShapedBarrier
 from jaxsl.models.diluted import Diluted
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.layout import Layout
@@ -23,6 +24,7 @@ _BUILT_IN = {
         priors.Spherical,
         priors.Binary,
         Diluted,
+        ShapedBarrier,
         factors.Margin,
         factors.Window,
         factors.ErrorCount,

@@ -67,8 +67,24 @@ def _convergence(result: "Result") -> Iterator[str]:
         )
 
 
+def _annealing(result: "Result") -> Iterator[str]:
+    if not result.ok.all():
+        yield (
+            f"{(~result.ok).sum()} of {len(result.ok)} chains froze before they met every "
+            "constraint. A higher effort anneals more slowly."
+        )
+    if result.ok.any() and not result.converged.any():
+        yield (
+            "The chains did not mix in their sweeps at the target measure. The ok samples are "
+            "valid, but may be biased."
+        )
+
+
 def cautions(result: "Result", overlap: float, error: float) -> Iterator[str]:
     """Every warning that applies to a result, the gravest first."""
+    if result.method == "anneal":
+        yield from _annealing(result)
+        return
     if result.method == "amp" and not result._report.independent:
         yield (
             "The patterns are correlated, and AMP assumes independent entries: its samples are "

@@ -37,20 +37,21 @@ def fits_the_ensemble(instance: Instance) -> bool:
     )
 
 
-def predict(model: Model, instance: Instance, independent: bool) -> Expectation:
+def predict(model: Model, instance: Instance, independent: bool, by_sl: bool) -> Expectation:
     """The prediction for an instance, if it looks like one of the theory's."""
     if not (independent and fits_the_ensemble(instance)):
         return Expectation()
     alpha, point = instance.alpha, theory.solve(model, instance.alpha, instance.teacher)
     # The tilted theory is for random labels, and takes minutes for a prior that needs a quadrature.
-    skipped = instance.teacher is not None or model.prior._strength is not None
+    skipped = not by_sl or instance.teacher is not None or model.prior._strength is not None
     threshold = math.nan if skipped else float(theory.threshold(model, "sl").alpha)
     warnings = []
     if threshold == 0:
         warnings.append(
             "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
             "binary weights use a factor that vanishes smoothly at the margin, such as "
-            "LogBarrier(beta=2) (--factor log-barrier --beta 2)."
+            "LogBarrier(beta=2) (--factor log-barrier --beta 2) or designed_potential() "
+            "(--factor designed)."
         )
     elif alpha > threshold:
         warnings.append(

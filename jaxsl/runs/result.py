@@ -28,6 +28,7 @@ class Report:
     independent: bool  # the patterns look independent
     collapsed: int  # chains whose variance collapsed
     held: int  # chains in which a precision had to be held in range
+    repaired: int  # binary chains that were mended by a few last flips
     seconds: float
     versions: dict[str, str]
 
@@ -101,6 +102,8 @@ class Result:
 
 def settings_record(settings: dict[str, Any]) -> dict[str, Any]:
     """A run's settings as plain data."""
+    if "schedule" not in settings:
+        return settings
     schedule = settings["schedule"]
     kind = next(name for name, kind in SCHEDULES.items() if isinstance(schedule, kind))
     fields = {name: np.asarray(value).tolist() for name, value in vars(schedule).items()}
@@ -108,6 +111,8 @@ def settings_record(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(record: dict[str, Any]) -> dict[str, Any]:
+    if "schedule" not in record:
+        return record
     fields = dict(record["schedule"])
     return record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}
 

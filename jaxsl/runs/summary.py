@@ -29,7 +29,7 @@ class Summary:
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
         seconds: wall time, with compilation if there was any.
-        notes: how the input was read.
+        notes: how the input was read, and what was done to the samples.
     """
 
     model: str
@@ -96,14 +96,16 @@ class Summary:
 
 def _notes(result: "Result") -> tuple[str, ...]:
     layout = result.instance.layout
+    repaired = result._report.repaired
+    notes = (f"{repaired} chains were mended by a few last flips",) if repaired else ()
     if layout is None:
-        return ()
+        return notes
     if layout.classes is not None:
         negative, positive = layout.classes
         labels = f"labels from {layout.label_column!r}: {negative} is -1, {positive} is +1"
     else:
         labels = "every pattern is labelled +1"
-    return labels, *layout.notes
+    return labels, *layout.notes, *notes
 
 
 def _generalization_error(result: "Result") -> float:
@@ -120,7 +122,12 @@ def summarize(result: "Result", theory: bool) -> Summary:
     """The summary of a result."""
     ok = result.ok
     overlap, error = mean_overlap(result.weights[ok])
-    prediction = predict(result.model, result.instance, result._report.independent and theory)
+    prediction = predict(
+        result.model,
+        result.instance,
+        result._report.independent and theory,
+        result.method != "anneal",
+    )
     return Summary(
         model=repr(result.model),
         n=result.instance.n,
@@ -137,7 +144,7 @@ def summarize(result: "Result", theory: bool) -> Summary:
         sl_threshold=prediction.threshold,
         generalization_error=_generalization_error(result),
         mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
-        iterations=int(result.trajectory.iterations[1:].sum()),
+        iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
         seconds=result._report.seconds,
         notes=_notes(result),
         warnings=(*cautions(result, overlap, error), *prediction.warnings),

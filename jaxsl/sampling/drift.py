@@ -12,6 +12,11 @@ from jaxsl.models.prior import Prior
 
 # Variances are held above this. Its root is the rounding error of a float32 stability.
 LEAST_VARIANCE = 1e-12
+# With discrete weights, at least this many count as undecided. A variance that falls to 0 would turn
+# one broken constraint into an unbounded force.
+_LEAST_UNDECIDED = 0.2
+# Once discrete weights have nearly frozen, moves are measured against this variance.
+_FROZEN_VARIANCE = 0.05
 # The patterns may give a weight this much more precision than the tilt does. Past it they have
 # squeezed the measure onto a point, as they do when no solution exists.
 COLLAPSE_RATIO = 1e6
@@ -55,9 +60,12 @@ def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     if belief.variance.ndim == 0:
         variance = jnp.mean(variance)
     mean = mean.astype(field.dtype)
-    variance = jnp.maximum(variance.astype(field.dtype), LEAST_VARIANCE)
+    least = _LEAST_UNDECIDED / field.size if prior.discrete else LEAST_VARIANCE
+    variance = jnp.maximum(variance.astype(field.dtype), least)
     # A move at the level of rounding counts as none, however small the variance is.
     scale = jnp.mean(variance) + (1e3 * float(jnp.finfo(mean.dtype).eps)) ** 2
+    if prior.discrete:
+        scale += _FROZEN_VARIANCE
     # The variance counts too: beyond capacity the mean settles while the variance still falls.
     shrinking = jnp.mean(variance - belief.variance) / (scale + jnp.mean(belief.variance))
     change = jnp.mean((mean - belief.mean) ** 2) / scale + shrinking**2

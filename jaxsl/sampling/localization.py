@@ -11,14 +11,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxsl.models.factor import is_hard
 from jaxsl.models.model import Model
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.drift import Belief, Drift, Tilt, collapsed, condensed, denoise, diverged
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.repair import repair
 from jaxsl.sampling.schedule import Schedule, Stages
 
 # A chain counts for at most this many tolerances in a step's stopping rule, so that one that
 # oscillates cannot hold up the batch. At the final time, this is how far out any chain may be.
 _OUTLIER = 10.0
+# With discrete weights, a chain with less variance left than this is down to a few undecided
+# weights. They may waver for ever, which moves no overlap by more than this, so it is not waited for.
+_UNDECIDED = 0.03
 
 
 class Trajectory(NamedTuple):
@@ -74,6 +80,8 @@ def _relax(
     model: Model, drift: Drift, chains: Chains, stage: Stages
 ) -> tuple[Chains, Trajectory, Array]:
     """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
+    # Discrete weights are rounded in the end, so one or two that still waver do no harm.
+    rounded = model.prior.discrete
     kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
     allowed = stage.absolute + stage.relative * kick
 
@@ -85,7 +93,9 @@ def _relax(
     def finished(belief: Belief, iterations: Array) -> Array:
         alive = _alive(belief, chains.collapsed, stage.stop)
         excess = jnp.minimum(belief.change / allowed, _OUTLIER)
-        everyone = ~jnp.any(alive & (excess >= _OUTLIER)) | (stage.stop > stage.start)
+        if rounded:
+            excess = jnp.where(jnp.mean(belief.mean**2, axis=1) > 1 - _UNDECIDED, 0, excess)
+        everyone = ~jnp.any(alive & (excess >= _OUTLIER)) | (stage.stop > stage.start) | rounded
         done = (_mean_over(alive, excess) <= 1) & everyone & (iterations >= stage.min_iterations)
         return done | ~jnp.any(alive)
 
@@ -95,7 +105,7 @@ def _relax(
         belief=belief,
         collapsed=chains.collapsed | jax.vmap(collapsed, (0, None))(belief, stage.stop),
         held=chains.held | belief.held | (model.prior.on_sphere & jax.vmap(condensed)(belief)),
-        settled=alive & (belief.change < _OUTLIER * allowed),
+        settled=alive & ((belief.change < _OUTLIER * allowed) | rounded),
     )
     squares = jnp.mean(belief.mean**2, axis=1)
     overlap = jnp.where(jnp.any(alive), _mean_over(alive, squares), jnp.nan)
@@ -182,12 +192,16 @@ class Outcome(NamedTuple):
     settled: Bool[Array, " chains"]
     collapsed: Bool[Array, " chains"]
     held: Bool[Array, " chains"]
+    repaired: Bool[Array, " chains"]
     trajectory: Trajectory
 
 
 @eqx.filter_jit
-def finish(model: Model, run: Run) -> Outcome:
+def finish(model: Model, patterns: Patterns, schedule: Schedule, run: Run) -> Outcome:
     """Round each chain's mean onto the prior's support."""
     chains = run.chains
     weights = jax.vmap(model.prior.project)(chains.belief.mean)
-    return Outcome(weights, chains.settled, chains.collapsed, chains.held, run.trajectory)
+    repaired = jnp.zeros_like(chains.held)
+    if model.prior.discrete and is_hard(model.factor) and schedule.last_flips():
+        weights, repaired = repair(model.factor, patterns, weights, schedule.last_flips())
+    return Outcome(weights, chains.settled, chains.collapsed, chains.held, repaired, run.trajectory)

@@ -1,4 +1,4 @@
-"""The pure sampler, which callers can `jit` and `vmap`."""
+"""The pure samplers, which callers can `jit` and `vmap`."""
 
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, positive
 from jaxsl.models.random import as_key
+from jaxsl.sampling import annealing
 from jaxsl.sampling.amp import Amp, SiteAmp
 from jaxsl.sampling.diagnostics import judge
 from jaxsl.sampling.drift import Drift
@@ -77,6 +78,14 @@ def chains_converged(outcome: Outcome) -> Bool[Array, " chains"]:
     return outcome.settled & outcome.trajectory.converged.all()
 
 
+def _judged(model: Model, patterns: Patterns, outcome: Outcome) -> Samples:
+    stabilities = jax.vmap(patterns.forward)(outcome.weights)
+    ok, errors = judge(model, outcome.weights, stabilities)
+    return Samples(
+        outcome.weights, stabilities, ok, errors, chains_converged(outcome), outcome.trajectory
+    )
+
+
 @eqx.filter_jit
 def _localize(
     key: PRNGKeyArray,
@@ -90,12 +99,7 @@ def _localize(
     keys = chain_keys(key, jnp.arange(chains, dtype=jnp.uint32))
     stages = jnp.int32(0), jnp.int32(schedule.stages().stop.size)
     run = advance(fast, drift, schedule, keys, begin(fast, drift, schedule, chains), *stages)
-    outcome = finish(fast, run)
-    stabilities = jax.vmap(patterns.forward)(outcome.weights)
-    ok, errors = judge(model, outcome.weights, stabilities)
-    return Samples(
-        outcome.weights, stabilities, ok, errors, chains_converged(outcome), outcome.trajectory
-    )
+    return _judged(model, patterns, finish(fast, patterns, schedule, run))
 
 
 def localize(
@@ -120,3 +124,33 @@ def localize(
     schedule = make_schedule(schedule, method, model, effort)
     model = cast(model, jnp.float32)
     return _localize(as_key(key), model, drift, patterns, schedule, count("chains", chains))
+
+
+def count_sweeps(model: Model, n: int, effort: float) -> int:
+    """The sweeps of an annealed run. A prior that it cannot sample is refused."""
+    if not model.prior.discrete:
+        raise ValueError(
+            f'The method "anneal" flips binary weights, so it cannot sample {model.prior!r}.'
+        )
+    return annealing.default_sweeps(n, float(positive("effort", effort)))
+
+
+@eqx.filter_jit
+def _anneal(
+    key: PRNGKeyArray, model: Model, patterns: Patterns, chains: int, sweeps: int
+) -> Samples:
+    keys = chain_keys(key, jnp.arange(chains, dtype=jnp.uint32))
+    state = annealing.begin(keys, patterns.matrix.shape[1], sweeps)
+    state = annealing.advance(model.factor, patterns, keys, state, jnp.int32(0), jnp.int32(sweeps))
+    return _judged(model, patterns, annealing.finish(state))
+
+
+def anneal(
+    key: PRNGKeyArray, model: Model, instance: Instance, chains: int = 128, *, effort: float = 1.0
+) -> Samples:
+    """Annealed MCMC for binary weights, as a pure function of `key`, `model` and `instance`."""
+    check_problem(model, instance)
+    sweeps = count_sweeps(model, instance.n, effort)
+    return _anneal(
+        as_key(key), cast(model, jnp.float32), Patterns(instance), count("chains", chains), sweeps
+    )

@@ -60,6 +60,8 @@ class Schedule(eqx.Module):
                 continue
             if field.name == "damping":
                 check_damping(value)
+            elif field.name == "repairs":
+                count(field.name, value, least=0)
             elif field.name in ("steps", "min_iterations", "max_iterations"):
                 count(field.name, value)
             else:
@@ -86,6 +88,10 @@ class Schedule(eqx.Module):
         """
         return None
 
+    def last_flips(self) -> int:
+        """How many flips may mend a binary sample."""
+        return 0
+
     def first_stage(self) -> Stages:
         """The iterations at t = 0."""
         damping = max(self.damping or 0.0, _FIRST_DAMPING)
@@ -95,7 +101,7 @@ class Schedule(eqx.Module):
         """The steps, and then iterations at the final y until every chain has settled."""
         steps = self.steps_of()
         end = steps.stop[-1]
-        last = Stages(end, end, SETTLED, 0.0, 1, _LAST_ITERATIONS, self.damping)
+        last = Stages(end, end, steps.absolute, 0.0, 1, _LAST_ITERATIONS, self.damping)
         columns = zip(np.broadcast_arrays(*steps), last, strict=True)
         return _typed(Stages(*(np.append(column, value) for column, value in columns)))
 
@@ -111,10 +117,10 @@ _TUNED = {
     "amp": {"tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
     "vamp": {"tolerance": 0.02, "min_iterations": 3, "damping": 0.3},
 }
-_CONTINUOUS = {"steps": 56, "final_time": 1e5, "curvature": 4.0, "max_iterations": 40}
+_CONTINUOUS = {"steps": 56, "final_time": 1e5, "curvature": 4.0, "max_iterations": 40, "repairs": 0, "floor": SETTLED}
 _DISCRETE = {
-    "steps": 100, "final_time": 30.0, "curvature": 0.5, "max_iterations": 20,
-    "tolerance": 0.05, "min_iterations": 2, "damping": 0.3,
+    "steps": 100, "final_time": 25.0, "curvature": 0.5, "max_iterations": 12,
+    "tolerance": 0.2, "floor": 1e-3, "min_iterations": 3, "damping": 0.3, "repairs": 8,
 }  # fmt: skip
 
 
@@ -130,17 +136,25 @@ class TunedSchedule(Schedule):
         curvature: c. A larger one puts more of the steps at early times.
         tolerance: a step ends when an iteration moves the mean by less than this many times
             what the step itself did, in mean square.
+        floor: a move this small, over the variance, ends a step in any case.
         min_iterations, max_iterations: bounds on the iterations of one step.
         damping: the weight of the old messages in each iteration.
+        repairs: a binary chain that ends with at most this many broken constraints is mended by
+            at most this many flips, if it can be. 0 leaves SL's own result.
     """
 
     steps: int | None = _static()
     final_time: float | None = _static()
     curvature: float | None = _static()
     tolerance: float | None = _static()
+    floor: float | None = _static()
     min_iterations: int | None = _static()
     max_iterations: int | None = _static()
     damping: float | None = _static()
+    repairs: int | None = _static()
+
+    def last_flips(self) -> int:
+        return self.repairs or 0
 
     def completed(self, method: str, discrete: bool, effort: float) -> Self:
         settings: dict[str, Any] = _TUNED[method] | (_DISCRETE if discrete else _CONTINUOUS)
@@ -156,7 +170,7 @@ class TunedSchedule(Schedule):
         shape = np.expm1(np.linspace(0, self.curvature, self.steps + 1)) / np.expm1(self.curvature)
         times = np.expm1(np.log1p(self.final_time) * shape)
         bounds = self.min_iterations, self.max_iterations
-        return Stages(times[:-1], times[1:], SETTLED, self.tolerance, *bounds, self.damping)
+        return Stages(times[:-1], times[1:], self.floor, self.tolerance, *bounds, self.damping)
 
     def time_unit(self, variance: Array, discrete: bool) -> Array:
         return jnp.ones_like(variance) if discrete else 1 / variance

@@ -6,6 +6,7 @@ or under `vmap`, a function turns float64 on for itself; `jit` and `grad` need `
 
 from jaxsl.theory.boundary import phase_boundary
 from jaxsl.theory.density import stability_density
+from jaxsl.theory.design import design_potential
 from jaxsl.theory.dilution import critical_dilution, dilution_boundary
 from jaxsl.theory.hessian import gardner_hessian
 from jaxsl.theory.landscape import sl_free_entropy, sl_landscape, sl_overlap
@@ -16,6 +17,7 @@ from jaxsl.theory.thresholds import threshold
 __all__ = [
     "Order",
     "critical_dilution",
+    "design_potential",
     "dilution_boundary",
     "free_entropy",
     "gardner_hessian",

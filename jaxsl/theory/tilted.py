@@ -144,7 +144,9 @@ class Curve(eqx.Module):
         """The q at which λ is the minimum; the cost λq/2 − G_S there; and the error."""
         conjugate = self.conjugate(depth)
         value, slope, error = jax.jvp(self.entropic, (conjugate,), (jnp.ones(()),), has_aux=True)
-        return self.order.overlap + 2 * slope, conjugate * slope - value, error
+        # This is 1 at a saddle point. On the way to one, it keeps q below 1.
+        share = (1 - self.order.overlap) / self.prior.rule.average(self.prior.response[1])
+        return self.order.overlap + 2 * share * slope, share * (conjugate * slope - value), error
 
     def at(self, depth: Float[Array, ""]) -> Stationary:
         """The stationary point at this depth."""

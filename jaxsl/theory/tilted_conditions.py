@@ -33,7 +33,7 @@ from jaxsl.theory.condition import Condition, Located
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.replica import Order
 from jaxsl.theory.stability import replicon
-from jaxsl.theory.status import Status, first_of, or_nan, succeeded
+from jaxsl.theory.status import Status, first_of, succeeded
 from jaxsl.theory.tilted import QUADRATURE_TOLERANCE, Curve, Stationary
 
 # The ratio is scanned at these shares of the greatest depth. They are dense near 0, where a peak
@@ -88,14 +88,19 @@ class TiltedCondition(Condition):
     continuous = False  # whether the dAT point counts as this threshold
 
     @abc.abstractmethod
-    def ratio(self, curve: Curve, depth: Array) -> Array:
-        """Below 1 at every depth while α is under the threshold."""
+    def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
+        """Below 1 at every depth while α is under the threshold. Also returns the point there."""
 
     def highest(self, problem: Problem, alpha: Array, order: Order) -> tuple[Array, Array]:
-        """The greatest value of the ratio, and its depth."""
+        """The greatest value of the ratio, and its depth. NaN if the quadrature fails."""
         curve = Curve(problem, alpha, order)
+
+        def checked(depth: Array) -> Array:
+            ratio, point = self.ratio(curve, depth)
+            return jnp.where(point.error < QUADRATURE_TOLERANCE, ratio, jnp.nan)
+
         return highest_peak(
-            lambda depth: self.ratio(curve, depth),
+            checked,
             np.append(0, _SCAN) * greatest_depth(problem, order),
             1 - replicon(problem, alpha, order),
             _CONTENDER,
@@ -105,7 +110,7 @@ class TiltedCondition(Condition):
         order, depth, alpha = to_order(problem, root), root[-2], jnp.expm1(root[-1])
         curve, pinned = Curve(problem, alpha, order), status == int(Status.CONTINUOUS)
         depths = depth + jnp.where(pinned, 0, _HALF_WIDTH) * jnp.array([-1.0, 1.0])
-        before, after = jax.lax.map(lambda depth: self.ratio(curve, depth), depths)
+        before, after = jax.lax.map(lambda depth: self.ratio(curve, depth)[0], depths)
         flat = jnp.where(pinned, depth, (after - before) / (2 * _HALF_WIDTH))
         return jnp.append(
             stationarity(problem, alpha, order), jnp.stack([flat, (before + after) / 2 - 1])
@@ -151,9 +156,10 @@ class TiltedCondition(Condition):
         return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else jnp.zeros(())
 
 
-def _accurate(point: Stationary) -> Stationary:
-    """The point, or NaN if its quadrature failed. The search then ends with no threshold."""
-    return or_nan(first_of((point.error > QUADRATURE_TOLERANCE, Status.QUADRATURE)), point)
+def rise(curve: Curve, depth: Array) -> tuple[Array, Stationary]:
+    """d pull/dλ, and the point at which it is taken."""
+    point, slope = jax.jvp(curve.at, (depth,), (jnp.ones(()),))
+    return slope.pull / (curve.unit * jnp.exp(depth)), point
 
 
 class Sl(TiltedCondition):
@@ -161,21 +167,21 @@ class Sl(TiltedCondition):
 
     continuous = True
 
-    def ratio(self, curve: Curve, depth: Array) -> Array:
-        rise = jax.jvp(lambda depth: _accurate(curve.at(depth)).pull, (depth,), (jnp.ones(()),))[1]
-        return rise / (curve.unit * jnp.exp(depth))
+    def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
+        return rise(curve, depth)
 
 
 class Dynamical(TiltedCondition):
     """φ₀ has a second maximum."""
 
-    def ratio(self, curve: Curve, depth: Array) -> Array:
-        return _accurate(curve.at(depth)).pull / curve.conjugate(depth)
+    def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
+        point = curve.at(depth)
+        return point.pull / curve.conjugate(depth), point
 
 
 class Kauzmann(TiltedCondition):
     """The second maximum of φ₀ is as high as the first."""
 
-    def ratio(self, curve: Curve, depth: Array) -> Array:
-        point = _accurate(curve.at(depth))
-        return point.gain / point.cost
+    def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
+        point = curve.at(depth)
+        return point.gain / point.cost, point

@@ -1,0 +1,42 @@
+"""The last flips of a binary sample.
+
+AMP takes each stability to be Gaussian, which fails when only a few weights are still undecided
+and one of them has a large entry. A chain may then end one flip away from a solution.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxsl.models.factor import Factor, allows
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.softening import soft_energy
+
+
+def repair(
+    factor: Factor, patterns: Patterns, weights: Float[Array, "chains n"], flips: int
+) -> tuple[Float[Array, "chains n"], Bool[Array, " chains"]]:
+    """Mend the chains that break at most `flips` constraints, with at most that many flips.
+
+    Each flip is the one that leaves the least energy. A chain that is not mended is returned as
+    it was. Also returns which were mended.
+    """
+
+    def broken(s: Array) -> Array:
+        return jnp.sum(~allows(factor, s))
+
+    def mend(start: Array) -> tuple[Array, Array]:
+        def flip(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            w, s = state
+            after = s[:, None] - 2 * patterns.signs[:, None] * patterns.matrix * w[None]
+            energies = jnp.sum(soft_energy(factor, after, jnp.float32(0)), axis=0)
+            w = w.at[jnp.argmin(jnp.where(w == start, energies, jnp.inf))].multiply(-1)
+            return w, patterns.forward(w)
+
+        s = patterns.forward(start)
+        allowed = jnp.where(broken(s) <= flips, flips, 0)
+        end = iterate(flip, lambda state, _: broken(state[1]) == 0, (start, s), allowed)
+        return jnp.where(end.finished, end.state[0], start), end.finished & (end.iterations > 0)
+
+    return jax.lax.map(mend, weights)

@@ -1,0 +1,43 @@
+"""A factor's energy with soft walls, which a chain can cross and be pulled back over.
+
+For `LogBarrier(β)` it is β(1 − s^τ)/τ, continued as β(1 − s)/τ for s ≤ 0. These potentials come
+from later versions of Demyanenko et al., arXiv 2502.16292, and tend to −β log s as τ → 0.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.models.factor import Factor, is_hard, panels
+
+# A factor that vanishes more abruptly than this power of the distance to its edge borrows the
+# rest, which fades as √τ. Without it nothing would pull a chain away from the edge.
+_BORROWED_POWER = 2.0
+# The wall at τ = 0. No chain crosses it outwards, but one that is outside still feels its slope.
+_HIGHEST_WALL = 1e4
+
+
+def _edge_power(factor: Factor) -> Array:
+    """The β in ψ ~ d^β, at a distance d from the edge."""
+    lower, *_, upper = panels(factor)
+    offsets = jnp.array([1e-4, 1e-3], jnp.float32)
+    near, far = factor.log_weight(lower + offsets if lower is not None else upper - offsets)
+    return jnp.maximum((far - near) / jnp.log(10), 0)
+
+
+def soft_energy(factor: Factor, s: Array, tau: Array) -> Array:
+    """The energy at τ in [0, 1], elementwise. At τ = 0 it is −log ψ on the support."""
+    if not is_hard(factor):
+        return (tau - 1) * factor.log_weight(s)
+    lower, *_, upper = panels(factor)
+    depth = jnp.minimum(
+        jnp.inf if lower is None else s - lower, jnp.inf if upper is None else upper - s
+    )
+    own = _edge_power(factor)
+    borrowed = jnp.maximum(_BORROWED_POWER - own, 0) * jnp.sqrt(tau)
+    rate = tau / (own + borrowed + 1e-20)
+    log_weight = factor.log_weight(jnp.clip(s, lower, upper)) + borrowed * jnp.log(
+        jnp.maximum(depth, 1e-30)
+    )
+    wall = jnp.where(tau > 0, jnp.minimum(1 / rate, _HIGHEST_WALL), _HIGHEST_WALL)
+    inside = jnp.where(tau > 0, (1 - jnp.exp(rate * log_weight)) / rate, -log_weight)
+    return jnp.where(depth >= 0, jnp.minimum(inside, wall), wall * (1 - depth))
