@@ -117,7 +117,9 @@ def main() -> None:
         points = list(zip(lines[0].parameter, lines[0].alpha, strict=True))
         odds = [1 / (1 / scipy_overlap(*point) - 1) for point in points]
         brackets = [(1 / (1 + 1.05 / x), 1 / (1 + 0.95 / x)) for x in odds]
-        return np.array([load(k, scipy_sl(k, b)) for (k, _), b in zip(points, brackets, strict=True)])
+        return np.array(
+            [load(k, scipy_sl(k, b)) for (k, _), b in zip(points, brackets, strict=True)]
+        )
 
     row("SL boundary", boundary, scipy_boundary, 1)
     diluted, teacher = jaxsl.Model(jaxsl.Diluted(3, 1), jaxsl.Margin(0)), jaxsl.Teacher(0.05)

@@ -12,7 +12,7 @@ from jaxsl.models.prior import Prior
 from jaxsl.models.priors import Binary, Spherical
 from jaxsl.models.random import random_instance
 from jaxsl.runs.result import Result, load_result
-from jaxsl.runs.sample import sample
+from jaxsl.runs.sample import refine, sample
 from jaxsl.sampling.marginals import amp
-from jaxsl.sampling.methods import anneal, localize
+from jaxsl.sampling.methods import anneal, hmc, localize
 from jaxsl.sampling.schedule import TunedSchedule, UniformSchedule

@@ -27,7 +27,7 @@ def small_instance(seed=0, **options):
 
 @cache
 def small_run():
-    return jaxsl.sample(key(1), sphere(), small_instance(), 16)
+    return jaxsl.sample(key(1), sphere(), small_instance(), 16, refine=0)
 
 
 def digits(first=3, second=8, centred=False, scaled=True):

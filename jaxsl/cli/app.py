@@ -9,11 +9,12 @@ from jaxsl._version import __version__
 from jaxsl.cli.design import design
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
+from jaxsl.cli.predict import predict
 from jaxsl.cli.sample import sample
 from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (sample, solve, threshold, boundary, critical_dilution, design):
+for command in (sample, predict, solve, threshold, boundary, critical_dilution, design):
     app.command()(reporting_errors(command))
 plot = typer.Typer(no_args_is_help=True, help="Draw a figure into an image file.")
 for command in PLOTS:

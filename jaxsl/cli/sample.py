@@ -13,7 +13,7 @@ from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_fla
 from jaxsl.cli.output import finish
 
 _DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
-Method = StrEnum("Method", ["auto", "amp", "vamp", "anneal"])
+Method = StrEnum("Method", ["auto", "amp", "vamp", "hmc", "anneal"])
 Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
@@ -26,10 +26,21 @@ class FileFlags:
     label_column: Annotated[str | None, option("File", "The labels' name, or index from 0.")] = None
     no_labels: Annotated[bool, option("File", "Every column is a feature.", "--no-labels")] = False
     decimal: Annotated[str | None, option("File", "The decimal mark, where it is in doubt.")] = None
+    center: Annotated[bool, option("File", "Take each column's mean out.", "--center")] = False
+    normalize: Annotated[bool, option("File", "Scale rows to mean square 1.", "--normalize")] = (
+        False
+    )
+    bias: Annotated[bool, option("File", "Append a column of ones.", "--bias")] = False
 
     def read(self, file: Path) -> "jaxsl.Instance":
         return jaxsl.load_instance(
-            file, self.label_column, labeled=not self.no_labels, decimal=self.decimal
+            file,
+            self.label_column,
+            labeled=not self.no_labels,
+            decimal=self.decimal,
+            center=self.center,
+            normalize=self.normalize,
+            bias=self.bias,
         )
 
 
@@ -63,7 +74,7 @@ def sample(
     *,
     file: Annotated[
         Path | None,
-        typer.Argument(help="Patterns, one a row: CSV, NPY or NPZ. Random if left out."),
+        typer.Argument(help="Patterns, one a row: CSV, LIBSVM, NPY or NPZ. Random if left out."),
     ] = None,
     model: ModelFlags,
     reading: FileFlags,
@@ -73,12 +84,16 @@ def sample(
     seed: Annotated[int, option("Run", "Seeds the chains, and a random instance.")] = 0,
     method: Annotated[Method, option("Run", "auto tests the patterns and chooses.")] = Method.auto,
     effort: Annotated[float, option("Run", "Multiplies the steps: slower, less biased.")] = 1.0,
+    refine: Annotated[int | None, option("Run", "Moves of HMC after SL; 0 for none.")] = None,
+    draws: Annotated[int | None, option("Run", "Moves of HMC to keep.")] = None,
+    batch: Annotated[int | None, option("Run", "Chains that run together.")] = None,
     schedule: Annotated[
         ScheduleName, option("Run", "uniform is the paper's.")
     ] = ScheduleName.tuned,
     variances: Annotated[VarianceKind, option("Run", "site is the paper's.")] = VarianceKind.scalar,
     theory: Annotated[bool, option("Output", "Compare with the replica prediction.")] = True,
     out: Annotated[Path | None, option("Output", "Save the run to this NPZ file.")] = None,
+    resume: Annotated[bool, option("Output", "Continue from OUT.checkpoint.", "--resume")] = False,
     as_json: AsJson = False,
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
 ) -> None:
@@ -89,6 +104,9 @@ def sample(
 
     if not 0 <= seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+    if resume and out is None:
+        raise ValueError("--resume needs the --out of the run to continue.")
+    checkpoint = None if out is None else Path(f"{out}.checkpoint").expanduser()
     if out is not None:
         check_writable(out)
         if file is not None and out.exists() and out.samefile(file):
@@ -106,10 +124,22 @@ def sample(
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names = {name: choice.value for name, choice in names.items()}
     result = jaxsl.sample(
-        run_key, built, instance, chains, effort=effort, progress=progress, **names
+        run_key,
+        built,
+        instance,
+        chains,
+        effort=effort,
+        refine=refine,
+        draws=draws,
+        batch=batch,
+        checkpoint=checkpoint,
+        resume=resume,
+        progress=progress,
+        **names,
     )
-    if out is not None:
+    if out is not None and checkpoint is not None:
         result.save(out)
+        checkpoint.unlink()
     summary = result.summary(theory)
     if as_json:
         for warning in summary.warnings:

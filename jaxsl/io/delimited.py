@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jaxsl.io.labels import to_signs
+from jaxsl.io.request import Found, Request
 from jaxsl.io.table import Table, is_missing, is_number
 from jaxsl.models.layout import Layout
 
-_LABEL_NAMES = ("label", "labels", "class", "target")
+LABEL_NAMES = ("label", "labels", "class", "target")
 _INDEX_NAMES = ("", "unnamed: 0", "index", "id")
 _HOW = "Give label_column (--label-column), or labeled=False (--no-labels) if there is none."
 
@@ -52,7 +52,7 @@ def _unused_columns(table: Table) -> tuple[list[int], list[str]]:
 def _guess_label(table: Table, columns: list[int]) -> int | None:
     """The label column, where the file leaves no doubt about it."""
     names = [name.lower() for name in table.names or [""] * table.width]
-    named = [k for k in columns if names[k] in _LABEL_NAMES]
+    named = [k for k in columns if names[k] in LABEL_NAMES]
     if not named:
         named = [k for k in columns if names[k] == "y" and len(set(table.text(k))) == 2]
     sample = table.sample()
@@ -83,31 +83,38 @@ def refuse_hidden_labels(patterns: np.ndarray) -> None:
             )
 
 
-def read_table(
-    table: Table, label_column: str | int | None, labeled: bool, decimal: str | None
-) -> tuple[np.ndarray, np.ndarray | None, Layout]:
-    """The patterns, the labels as ±1 if there are any, and how they were found."""
-    unused, notes = _unused_columns(table)
-    columns = [k for k in range(table.width) if k not in unused]
-    label = None
-    if labeled:
-        label = (
-            _guess_label(table, columns) if label_column is None else _column(table, label_column)
+def _label_of(table: Table, columns: list[int], request: Request) -> int | None:
+    if request.like is not None:
+        place = request.label_like_training(
+            table.names and [table.names[k] for k in columns], len(columns)
         )
-    columns = [k for k in columns if k != label]
+        return None if place is None else columns[place]
+    if request.label_column is not None:
+        return _column(table, request.label_column)
+    return _guess_label(table, columns) if request.labeled else None
+
+
+def read_table(table: Table, request: Request) -> Found:
+    """The features and the labels of a table."""
+    unused, notes = _unused_columns(table)
+    label = _label_of(table, [k for k in range(table.width) if k not in unused], request)
+    columns = [k for k in range(table.width) if k != label and k not in unused]
     if not columns:
         raise ValueError("it has no columns of features. Is the separator , ; | a tab or a space?")
-    patterns = table.numbers(columns, decimal)
+    patterns = table.numbers(columns, request.decimal)
     names = tuple(table.names[k] for k in columns) if table.names else None
     if label is None:
-        if labeled:
+        if request.labeled and request.like is None:
             refuse_hidden_labels(patterns)
-        return patterns, None, Layout(names, notes=tuple(notes))
+        return Found(patterns, None, Layout(names, notes=tuple(notes)))
 
     cells = table.text(label)
+    several = len(set(cells)) > 2  # "none" may be one of two classes
     for row, cell in zip(table.rows, cells, strict=True):
-        if not cell or (is_missing(cell) and len(set(cells)) > 2):
+        if not cell or (several and is_missing(cell)):
             raise ValueError(f"row {row}, {table.name(label)} has no label.")
-    labels, classes = to_signs(cells, table.name(label))
     place = table.names[label] if table.names and table.names[label] else label
-    return patterns, labels, Layout(names, place, classes, tuple(notes))
+    layout = Layout(
+        names, place, notes=tuple(notes), label_position=sum(k < label for k in columns)
+    )
+    return Found(patterns, cells, layout, table.name(label))

@@ -31,3 +31,14 @@ def to_signs(labels: Sequence[str], where: str) -> tuple[np.ndarray, tuple[str, 
         )
     signs = np.array([1.0 if keys[label] == classes[1] else -1.0 for label in labels])
     return signs, (_shown(classes[0]), _shown(classes[1]))
+
+
+def to_known_signs(labels: Sequence[str], where: str, classes: tuple[str, str]) -> np.ndarray:
+    """The labels as ±1, given the classes of a training set."""
+    signs = {_shown(_key(classes[0])): -1.0, _shown(_key(classes[1])): 1.0}
+    shown = {label: _shown(_key(label)) for label in set(labels)}
+    for label in sorted(set(shown.values()) - signs.keys()):
+        raise ValueError(
+            f"{where} holds {label}, but the training classes are {' and '.join(classes)}."
+        )
+    return np.array([signs[shown[label]] for label in labels])

@@ -78,6 +78,9 @@ class Diluted(Prior):
         exponent = log_weights + gaussian - h * jnp.exp(p * log_size) + flat * w**2
         return w.ravel(), exponent.ravel(), centre * (field - precision * centre / 2) - flat
 
+    def log_weight(self, w: Array) -> Array:
+        return -self.h * jnp.maximum(jnp.abs(w), 1e-30) ** self.p
+
     def log_partition(self, precision: Array, field: Array) -> Array:
         def at(precision: Array, field: Array) -> Array:
             _, exponent, constant = self._terms(precision, field)

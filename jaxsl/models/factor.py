@@ -2,7 +2,7 @@
 
 import abc
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -24,6 +24,8 @@ class Factor(eqx.Module):
     kink inside its support, it also lists those points in `breaks`. Closed forms of
     `log_partition` and `response` are optional, and only make it faster.
     """
+
+    _piecewise_flat: ClassVar[bool] = False  # ψ is constant between its breaks
 
     @abc.abstractmethod
     def log_weight(self, s: Array) -> Array:

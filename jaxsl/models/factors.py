@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ class Margin(Factor):
     """ψ(s) = Θ(s − κ): the flat measure over solutions with margin κ."""
 
     kappa: Parameter
+    _piecewise_flat: ClassVar[bool] = True
 
     def __init__(self, kappa: ArrayLike = 0.0) -> None:
         self.kappa = parameter("kappa", kappa)
@@ -45,6 +46,7 @@ class Window(Factor):
     """ψ(s) = Θ(κ − |s|): the symmetric perceptron."""
 
     kappa: Parameter
+    _piecewise_flat: ClassVar[bool] = True
 
     def __init__(self, kappa: ArrayLike) -> None:
         self.kappa = positive("the kappa of a Window", kappa)
@@ -68,6 +70,7 @@ class ErrorCount(Factor):
 
     beta: Parameter
     kappa: Parameter
+    _piecewise_flat: ClassVar[bool] = True
 
     def __init__(self, beta: ArrayLike, kappa: ArrayLike = 0.0) -> None:
         self.beta = non_negative("beta", beta)

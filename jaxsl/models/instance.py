@@ -49,7 +49,7 @@ def _real_array(name: str, values: Any) -> Any:
         if np.ma.is_masked(values):
             raise ValueError(f"The {name} have masked entries. Fill them, or drop their rows.")
         try:
-            values = np.asarray(values)
+            values = np.asarray(values.toarray() if hasattr(values, "toarray") else values)
             if values.dtype.kind == "O":
                 values = values.astype(np.float64)
         except (TypeError, ValueError) as error:

@@ -1,20 +1,55 @@
-"""How a file was read into an instance."""
+"""How data was read and prepared into an instance."""
 
 import dataclasses
+from typing import Any
+
+import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """What was decided while reading a file, so that it can be shown and applied to later files.
+    """What was decided while reading data, so that it can be shown and applied to later data.
 
     Attributes:
-        columns: the names of the feature columns, if the file had a header.
+        columns: the names of the feature columns, if there was a header.
         label_column: the name, or the index from 0, of the column that held the labels.
-        classes: the labels as written in the file, for −1 and for +1.
+        classes: the labels as written, for −1 and for +1.
         notes: decisions that the user should know of, in words.
+        label_position: where the labels stood among the features.
+        first_index: whether a LIBSVM file counts its columns from 0 or from 1.
+        center: what was taken from every row.
+        normalize: whether rows were then scaled to a mean square of 1.
+        bias: whether a column of ones was then appended.
     """
 
     columns: tuple[str, ...] | None = None
     label_column: str | int | None = None
     classes: tuple[str, str] | None = None
     notes: tuple[str, ...] = ()
+    label_position: int | None = None
+    first_index: int | None = None
+    center: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    normalize: bool = False
+    bias: bool = False
+
+    @property
+    def preparation(self) -> tuple[str, ...]:
+        """The steps of `prepare`, in words."""
+        steps = {
+            "centred": self.center is not None,
+            "rows normalized": self.normalize,
+            "bias column added": self.bias,
+        }
+        return tuple(name for name, done in steps.items() if done)
+
+    def prepare(self, patterns: Any) -> Any:
+        """Raw rows as the instance holds them. With nothing to do, they are not copied."""
+        if not self.preparation:
+            return patterns
+        patterns = np.asarray(patterns, np.float64)
+        if self.center is not None:
+            patterns = patterns - np.array(self.center)
+        if self.normalize:
+            scale = np.sqrt(np.mean(patterns**2, axis=1, keepdims=True))
+            patterns = patterns / np.where(scale > 0, scale, 1)
+        return np.column_stack([patterns, np.ones(len(patterns))]) if self.bias else patterns

@@ -36,10 +36,15 @@ class Prior(eqx.Module):
     on_sphere: ClassVar[bool] = True
     discrete: ClassVar[bool] = False
     _even: ClassVar[bool] = False  # prior(−w) = prior(w), which halves the theory's quadrature
+    _piecewise_flat: ClassVar[bool] = False  # prior(w) is constant
 
     @abc.abstractmethod
     def log_partition(self, precision: Array, field: Array) -> Array:
         """log ζ(A, B) = log ∫ prior(w) exp(Bw − Aw²/2) dw, elementwise."""
+
+    def log_weight(self, w: Array) -> Array:
+        """log prior(w), elementwise. Only HMC needs it."""
+        raise ValueError(f"HMC needs {type(self).__name__} to define log_weight(w).")
 
     def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
         """The mean and the variance of w at (A, B), elementwise."""

@@ -12,6 +12,11 @@ from jaxsl.numerics.tails import LOG_SQRT_2PI
 class Spherical(Prior):
     """Uniform on the sphere ‖w‖² = N."""
 
+    _piecewise_flat: ClassVar[bool] = True
+
+    def log_weight(self, w: Array) -> Array:
+        return jnp.zeros_like(w)
+
     def log_partition(self, precision: Array, field: Array) -> Array:
         return field**2 / (2 * precision) - 0.5 * jnp.log(precision) + LOG_SQRT_2PI
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.memory import require_memory
 from jaxsl.models.parameters import cast, count, positive
 
 # Rows are drawn this many at a time: the generator's temporaries are several times its output.
@@ -82,5 +83,6 @@ def random_instance(
         raise ValueError(f'entries must be "gaussian" or "binary", not {entries!r}.')
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a Teacher or None, not {teacher!r}.")
+    require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
     patterns, labels, weights = _generate(as_key(key), m, n, entries == "binary", teacher)
     return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)

@@ -2,7 +2,7 @@
 
 from jaxsl.plots.dilution import against_load, convergence, critical_dilution, generalization
 from jaxsl.plots.localization import free_entropy, phase_diagram, time_diagram
-from jaxsl.plots.samples import stabilities, trajectory
+from jaxsl.plots.samples import stabilities, success, trajectory
 
 __all__ = [
     "against_load",
@@ -12,6 +12,7 @@ __all__ = [
     "generalization",
     "phase_diagram",
     "stabilities",
+    "success",
     "time_diagram",
     "trajectory",
 ]

@@ -1,10 +1,13 @@
 """Figures of samples, beside the theory where it applies."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import ArrayLike
 
 from jaxsl import theory
-from jaxsl.plots.style import COLOURS, axes
+from jaxsl.plots.style import COLOURS, axes, line
 from jaxsl.runs.expectation import fits_the_ensemble
 from jaxsl.runs.result import Result
 
@@ -47,6 +50,8 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
 
 def trajectory(result: Result, ax: Axes | None = None) -> Axes:
     """The overlap along the run, with the prediction. Error bars are from the chains."""
+    if result.method == "anneal":
+        raise ValueError("This figure follows the time of SL, and the run was annealed.")
     predicted, instance = _has_theory(result), result.instance
     ax = axes(ax, "time $t$", "overlap $q$")
     times, overlap, error = (
@@ -60,4 +65,19 @@ def trajectory(result: Result, ax: Axes | None = None) -> Axes:
         ax.plot(times, expected, color="black", lw=1, label="replica theory")
     ax.set_xscale("log")
     ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")
+    return ax
+
+
+def success(
+    curves: Mapping[str, tuple[ArrayLike, ArrayLike, ArrayLike]], ax: Axes | None = None
+) -> Axes:
+    """Solved shares against α, from named (alphas, solved, runs), with Wilson's 68% intervals."""
+    ax = axes(ax, r"load $\alpha$", "share of runs solved")
+    for k, (name, curve) in enumerate(curves.items()):
+        alphas, solved, runs = (np.asarray(x, float) for x in curve)
+        share, centre = solved / runs, (solved + 0.5) / (runs + 1)
+        half = np.sqrt(runs * share * (1 - share) + 0.25) / (runs + 1)
+        errors = np.maximum([share - centre + half, centre + half - share], 0)
+        ax.errorbar(alphas, share, errors, marker="o", ms=3, capsize=2, label=name, **line(k))
+    ax.legend()
     return ax

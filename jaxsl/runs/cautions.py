@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxsl.runs.diagnosis import faulty_rows, separable
+
 if TYPE_CHECKING:
     from jaxsl.runs.result import Result
 
@@ -15,14 +17,30 @@ _OVERLAP_GAP = 0.03
 _SMALL_N = 50
 
 
+def _drift(result: "Result") -> str:
+    return str(result.settings["drift"]).upper()
+
+
 def _failures(result: "Result") -> Iterator[str]:
     chains, failed = len(result.ok), int((~result.ok).sum())
-    report, name = result._report, result.method.upper()
+    report, name = result._report, _drift(result)
     broken = int((~np.isfinite(result.weights).all(axis=1)).sum())
     if not failed:
         return
     count = "No chain is ok" if failed == chains else f"{failed} of {chains} chains are not ok"
-    if result.method == "amp" and not report.independent:
+    possible = separable(result.instance, result.model.factor) if failed == chains else None
+    if possible is False:
+        yield (
+            f"{count}: no weight vector separates these patterns, as a linear program confirms, so "
+            "they are beyond capacity. Allow errors with ErrorCount or CrossEntropy (--factor "
+            "error-count, --factor cross-entropy)."
+        )
+    elif possible and np.all(result.model.factor.support[0] == 0):
+        yield (
+            f"{count}, although the patterns are separable: the solutions are too thin for {name}. "
+            "Centring or rescaling the columns may help, or CrossEntropy."
+        )
+    elif _drift(result) == "AMP" and not report.independent:
         yield f"{count}: AMP broke down on these patterns."
     elif report.collapsed == chains and not result.trajectory.converged[0]:
         yield (
@@ -42,7 +60,7 @@ def _failures(result: "Result") -> Iterator[str]:
 
 
 def _convergence(result: "Result") -> Iterator[str]:
-    trajectory, name = result.trajectory, result.method.upper()
+    trajectory, name = result.trajectory, _drift(result)
     if not result.ok.any():
         return
     if not trajectory.converged[0]:
@@ -82,10 +100,17 @@ def _annealing(result: "Result") -> Iterator[str]:
 
 def cautions(result: "Result", overlap: float, error: float) -> Iterator[str]:
     """Every warning that applies to a result, the gravest first."""
+    yield from faulty_rows(result.instance, result.model.factor)
     if result.method == "anneal":
         yield from _annealing(result)
         return
-    if result.method == "amp" and not result._report.independent:
+    rhat = result._report.rhat
+    if rhat is not None and result.converged.any() and not np.isnan(rhat):
+        yield from _failures(result)
+        return  # HMC has mixed, and so has made up for whatever SL did
+    if rhat is not None and not np.isnan(rhat):
+        yield f"HMC did not mix: R-hat is {rhat:.3g}. The samples may keep SL's bias; raise refine or draws."
+    if _drift(result) == "AMP" and not result._report.independent:
         yield (
             "The patterns are correlated, and AMP assumes independent entries: its samples are "
             'biased, even those that are ok. Use method "vamp" or "auto".'
@@ -95,11 +120,11 @@ def cautions(result: "Result", overlap: float, error: float) -> Iterator[str]:
     expected = float(result.trajectory.overlap[0])
     if result.trajectory.converged[0] and abs(overlap - expected) > _OVERLAP_GAP + 3 * error:
         yield (
-            f"The samples' overlap, {overlap:.3f}, is far from {result.method.upper()}'s own "
+            f"The samples' overlap, {overlap:.3f}, is far from {_drift(result)}'s own "
             f"estimate at t = 0, {expected:.3f}. They may be biased; try a higher effort."
         )
     if result.instance.n < _SMALL_N and result.ok.any():
         yield (
             f"N = {result.instance.n} is small, and message passing is exact only at large N. "
-            "Expect a bias of order 1/N."
+            "Expect a bias of order 1/N, which HMC removes on the sphere."
         )

@@ -12,10 +12,11 @@ from jaxsl.io import records
 from jaxsl.io.archive import PathLike, read_archive, write_archive
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
+from jaxsl.runs.settings import settings_from, settings_record
 from jaxsl.runs.summary import Summary, summarize
+from jaxsl.runs.vote import Vote, vote
 from jaxsl.sampling.diagnostics import exact_stabilities
 from jaxsl.sampling.localization import Trajectory
-from jaxsl.sampling.methods import SCHEDULES
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
 
@@ -31,6 +32,9 @@ class Report:
     repaired: int  # binary chains that were mended by a few last flips
     seconds: float
     versions: dict[str, str]
+    ess: float | None = None  # these three are of HMC, if there was any
+    rhat: float | None = None
+    acceptance: float | None = None
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -44,7 +48,8 @@ class Result:
         stabilities: (chains, M), recomputed from the weights in float64.
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
-        converged: (chains,) the drift converged all along, so the sample should also be fair.
+        converged: (chains,) the drift converged all along, or HMC mixed after it, so the sample should also be fair.
+        draws: (chains, draws, N) from HMC, the last being `weights`; else None.
         trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
             and whether they `.converged`.
         settings: the keyword arguments of the run, with every default resolved.
@@ -55,6 +60,7 @@ class Result:
     ok: np.ndarray
     errors: np.ndarray
     converged: np.ndarray
+    draws: np.ndarray | None
     trajectory: Trajectory
     key: PRNGKeyArray
     model: Model
@@ -80,11 +86,35 @@ class Result:
         """
         return summarize(self, theory)
 
+    def predict(self, patterns: Any) -> Vote:
+        """Label new patterns by the vote of the `ok` samples, with its uncertainty.
+
+        `patterns` is anything that `load_instance` takes, or an `Instance`, raw and with or without
+        labels. It is read and prepared as the training data were.
+        """
+        return vote(self.weights[self.ok], self.instance, patterns)
+
+    def to_arviz(self) -> Any:
+        """The `ok` chains as ArviZ data. Independent samples are the draws of a single chain."""
+        try:
+            import arviz
+        except ImportError as error:
+            raise ImportError("to_arviz needs ArviZ: pip install arviz.") from error
+        posterior = {
+            "weights": self.weights[self.ok][None] if self.draws is None else self.draws[self.ok]
+        }
+        convert: Any = arviz.from_dict
+        if arviz.__version__.startswith("0."):
+            return convert(posterior=posterior, dims={"weights": ["weight"]})
+        return convert({"posterior": posterior}, dims={"weights": ["weight"]})
+
     def save(self, path: PathLike) -> None:
         """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""
         instance, arrays = records.pack_instance(self.instance)
         arrays |= {name: getattr(self, name) for name in _PER_CHAIN}
         arrays |= {f"trajectory_{name}": x for name, x in self.trajectory._asdict().items()}
+        if self.draws is not None:
+            arrays["draws"] = self.draws
         arrays["key"] = np.asarray(jax.random.key_data(self.key))
         header = {
             "model": records.to_record(self.model),
@@ -98,23 +128,6 @@ class Result:
     def __repr__(self) -> str:
         chains, n = self.weights.shape
         return f"Result({chains} chains, N = {n}, {self.ok.sum()} ok, {self.solved.sum()} solved)"
-
-
-def settings_record(settings: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings as plain data."""
-    if "schedule" not in settings:
-        return settings
-    schedule = settings["schedule"]
-    kind = next(name for name, kind in SCHEDULES.items() if isinstance(schedule, kind))
-    fields = {name: np.asarray(value).tolist() for name, value in vars(schedule).items()}
-    return settings | {"schedule": {"kind": kind, **fields}}
-
-
-def _settings(record: dict[str, Any]) -> dict[str, Any]:
-    if "schedule" not in record:
-        return record
-    fields = dict(record["schedule"])
-    return record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}
 
 
 def load_result(path: PathLike, model: Model | None = None) -> Result:
@@ -137,11 +150,12 @@ def load_result(path: PathLike, model: Model | None = None) -> Result:
     instance = records.unpack_instance(header["instance"], arrays)
     return Result(
         **{name: arrays[name] for name in _PER_CHAIN},
+        draws=arrays.get("draws"),
         stabilities=exact_stabilities(instance, arrays["weights"]),
         trajectory=Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields),
         key=jax.random.wrap_key_data(jnp.asarray(arrays["key"]), impl=header["generator"]),
         model=model,
         instance=instance,
-        settings=_settings(header["settings"]),
+        settings=settings_from(header["settings"]),
         _report=Report(**header["report"]),
     )

@@ -1,91 +1,55 @@
-"""`sample`: the eager way to draw samples."""
+"""`sample` and `refine`: the eager way to draw samples."""
 
-import functools
+import dataclasses
 import time
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxsl._version import __version__
+from jaxsl.io.archive import PathLike
 from jaxsl.models.checks import check_factor
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, count, is_traced, positive
+from jaxsl.models.parameters import count, is_traced
 from jaxsl.models.random import as_key
-from jaxsl.runs.choice import choose_method
+from jaxsl.runs.batches import Checkpoint, merged_trajectory, run_batches
+from jaxsl.runs.choice import choose_drift
+from jaxsl.runs.engine import Arrays, Engine
+from jaxsl.runs.plan import REFINE, plan
 from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Report, Result
-from jaxsl.sampling import annealing, localization
 from jaxsl.sampling.diagnostics import exact_stabilities, judge
-from jaxsl.sampling.methods import (
-    Variances,
-    chains_converged,
-    check_choice,
-    check_problem,
-    count_sweeps,
-    make_drift,
-    make_schedule,
-)
+from jaxsl.sampling.methods import Variances, check_choice, check_hmc, check_problem
+from jaxsl.sampling.mixing import mixing
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.schedule import Schedule
-from jaxsl.sampling.tabulated import with_fast_response
 
-# The compiled loop returns to Python about this often, to show progress and to notice Ctrl-C.
-_SECONDS_A_CALL = 0.5
-State = TypeVar("State")
-# Runs the chains of these keys, and reports the share done as it goes.
-Runner = Callable[[PRNGKeyArray, Callable[[float], None]], localization.Outcome]
+# HMC has converged if R-hat is under this. Its chains are short, so that draws which are merely
+# correlated over a few moves already raise it above the 1.01 that is asked of long ones.
+_GREATEST_RHAT = 1.2
 
 
-def _in_strides(
-    advance: Callable[[State, Array, Array], State],
-    state: State,
-    total: int,
-    report: Callable[[float], None],
-) -> State:
-    done, stride = 0, 1
-    while done < total:
-        stop, began = min(done + stride, total), time.perf_counter()
-        state = jax.block_until_ready(advance(state, jnp.int32(done), jnp.int32(stop)))
-        stride = max(
-            1, min(8 * stride, int(stride * _SECONDS_A_CALL / (time.perf_counter() - began)))
-        )
-        done = stop
-        report(done / total)
-    return state
-
-
-def _localizer(model: Model, patterns: Patterns, settings: dict[str, Any]) -> Runner:
-    schedule, drift = (
-        settings["schedule"],
-        make_drift(settings["method"], settings["variances"], patterns),
-    )
-    model = with_fast_response(model, patterns.norms)
-
-    def run(keys: PRNGKeyArray, report: Callable[[float], None]) -> localization.Outcome:
-        advance = functools.partial(localization.advance, model, drift, schedule, keys)
-        state = localization.begin(model, drift, schedule, len(keys))
-        state = _in_strides(advance, state, schedule.stages().stop.size, report)
-        return localization.finish(model, patterns, schedule, state)
-
-    return run
-
-
-def _annealer(model: Model, patterns: Patterns, settings: dict[str, Any]) -> Runner:
-    n = patterns.matrix.shape[1]
-    sweeps = count_sweeps(model, n, settings["effort"])
-
-    def run(keys: PRNGKeyArray, report: Callable[[float], None]) -> localization.Outcome:
-        advance = functools.partial(annealing.advance, model.factor, patterns, keys)
-        return annealing.finish(
-            _in_strides(advance, annealing.begin(keys, n, sweeps), sweeps, report)
-        )
-
-    return run
+def _judged(
+    model: Model, instance: Instance, settings: dict[str, Any], arrays: Arrays
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of a `Result`, and those of its `Report`, that follow from the final weights."""
+    weights = arrays["weights"]
+    stabilities = exact_stabilities(instance, weights)
+    ok, errors = judge(jax.device_get(model), weights.astype(float), stabilities)
+    fields = {"weights": weights, "stabilities": stabilities, "ok": ok, "errors": errors}
+    fields |= {
+        "converged": arrays["converged"],
+        "draws": arrays["draws"] if settings.get("draws") else None,
+    }
+    if "draws" not in arrays or not ok.any():
+        return fields, {}
+    ess, rhat = mixing(arrays["draws"][ok])
+    if not np.isnan(rhat):  # once HMC has mixed, it no longer matters how SL fared
+        fields["converged"] = ok & (rhat < _GREATEST_RHAT)
+    return fields, {"ess": ess, "rhat": rhat, "acceptance": float(arrays["acceptance"][ok].mean())}
 
 
 def sample(
@@ -94,22 +58,35 @@ def sample(
     instance: Instance,
     chains: int = 128,
     *,
-    method: Literal["auto", "amp", "vamp", "anneal"] = "auto",
+    method: Literal["auto", "amp", "vamp", "hmc", "anneal"] = "auto",
     effort: float = 1.0,
+    refine: int | None = None,
+    draws: int | None = None,
+    drift: Literal["amp", "vamp"] | None = None,
     schedule: Schedule | str = "tuned",
     variances: Variances = "scalar",
+    batch: int | None = None,
+    checkpoint: PathLike | None = None,
+    resume: bool = False,
     progress: bool | None = None,
 ) -> Result:
-    """Draw one independent sample a chain, by stochastic localization.
+    """Draw one independent sample a chain.
 
     Args:
         key: a JAX random key. The same key and settings give the same samples.
-        method: the drift. "amp" is the fastest, and needs patterns with independent entries.
-            "vamp" handles correlated ones. "auto" tests the patterns and chooses between them.
-            "anneal" is not SL but annealed MCMC, for binary weights.
+        method: "amp" and "vamp" are stochastic localization with that drift. The first is the
+            fastest, and needs patterns with independent entries. "auto" tests the patterns,
+            chooses between them, and refines the samples where SL alone is not accurate enough.
+            "hmc" is exact MCMC on the sphere, started from SL. "anneal" is MCMC for binary weights.
         effort: multiplies the number of steps. The bias of the steps falls about as 1/effort.
+        refine: moves of HMC that follow SL, and remove its bias. 0 for none.
+        draws: further moves of HMC, kept in `.draws`; 40 by default for "hmc".
+        drift: that of the SL run which starts "hmc". By default it is chosen as for "auto".
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
+        batch: chains that run together. They share a stopping rule, so this affects the samples.
+        checkpoint: a file that is replaced after each batch. It is yours to delete afterwards.
+        resume: continue from that file, if it exists. The samples are those of an unbroken run.
         progress: whether to show a bar. By default, for a long run in a terminal or a notebook.
     """
     began = time.perf_counter()
@@ -117,56 +94,74 @@ def sample(
     if is_traced(key, model, instance):
         raise TypeError(
             "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
-            "grad. Use jaxsl.localize, which is pure."
+            "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure."
         )
-    key, chains = as_key(key), count("chains", chains)
-    check_choice("method", method, ("auto", "amp", "vamp", "anneal"))
+    if resume and checkpoint is None:
+        raise ValueError("resume needs the checkpoint to continue from.")
+    key = as_key(key)
+    check_choice("method", method, ("auto", "amp", "vamp", "hmc", "anneal"))
     check_factor(model.factor)
 
     patterns = Patterns(instance)
-    choice = choose_method(method, variances, patterns)
-    settings: dict[str, Any] = {"chains": chains, "method": choice.method}
-    if choice.method == "anneal":
-        if schedule != "tuned" or variances != "scalar":
-            raise ValueError('The method "anneal" has no schedule or variances; use effort.')
-        settings |= {"effort": float(positive("effort", effort))}
-    else:
-        settings |= {
-            "schedule": make_schedule(schedule, choice.method, model, effort),
-            "variances": variances,
-        }
-    run = (_annealer if choice.method == "anneal" else _localizer)(
-        cast(model, jnp.float32), patterns, settings
-    )
-    keys = localization.chain_keys(key, jnp.arange(chains, dtype=jnp.uint32))
+    choice = choose_drift(method, drift, variances, patterns)
+    settings = plan(
+        model, instance, choice, method=method, chains=chains, batch=batch, effort=effort,
+        schedule=schedule, variances=variances, refine=refine, draws=draws,
+    )  # fmt: skip
+    file = None if checkpoint is None else Checkpoint(checkpoint, key, model, instance, settings)
+    engine = Engine(model, patterns, settings)
     with progress_bar(f"Sampling {chains} chains", progress) as report:
-        outcome = jax.device_get(run(keys, report))
+        arrays = run_batches(
+            lambda keys, _, report: engine.run(keys, report),
+            key, settings["chains"], settings["batch"], report,
+            done={} if file is None else file.load(resume),
+            save=file and file.save,
+        )  # fmt: skip
 
-    weights = np.array(outcome.weights)
-    stabilities = exact_stabilities(instance, weights)
-    ok, errors = judge(jax.device_get(model), weights.astype(float), stabilities)
-    return Result(
-        weights=weights,
-        stabilities=stabilities,
-        ok=ok,
-        errors=errors,
-        converged=np.asarray(chains_converged(outcome)),
-        trajectory=outcome.trajectory,
-        key=key,
-        model=model,
-        instance=instance,
-        settings=settings,
-        _report=Report(
-            reason=choice.reason,
-            independent=choice.independent,
-            collapsed=int(outcome.collapsed.sum()),
-            held=int(outcome.held.sum()),
-            repaired=int(outcome.repaired.sum()),
-            seconds=time.perf_counter() - began,
-            versions={
-                "jax": jax.__version__,
-                "jaxsl": __version__,
-                "device": jax.default_backend(),
-            },
-        ),
+    fields, mixed = _judged(model, instance, settings, arrays)
+    noted = Report(
+        reason=choice.reason,
+        independent=choice.independent,
+        collapsed=int(arrays["collapsed"].sum()),
+        held=int(arrays["held"].sum()),
+        repaired=int(arrays["repaired"].sum()),
+        seconds=time.perf_counter() - began,
+        versions={"jax": jax.__version__, "jaxsl": __version__, "device": jax.default_backend()},
+        **mixed,
     )
+    return Result(
+        **fields, trajectory=merged_trajectory(arrays), key=key, model=model, instance=instance,
+        settings=settings, _report=noted,
+    )  # fmt: skip
+
+
+def refine(
+    result: Result, moves: int = REFINE, draws: int = 0, *, progress: bool | None = None
+) -> Result:
+    """Continue the `ok` chains of an SL result by exact HMC, which removes what bias they have.
+
+    `moves` and `draws` are `refine` and `draws` of `sample`. A result that is already refined is
+    run again from its key, with `moves` more moves.
+    """
+    began = time.perf_counter()
+    check_hmc(result.model, result.instance)
+    earlier = result.settings["refine"] + result.settings["draws"]
+    settings = result.settings | {
+        "refine": earlier + count("moves", moves),
+        "draws": count("draws", draws, least=0),
+    }
+    if earlier:
+        return sample(result.key, result.model, result.instance, progress=progress, **settings)
+    engine, batch = Engine(result.model, Patterns(result.instance), settings), settings["batch"]
+    padded = np.pad(result.weights, ((0, batch), (0, 0)), mode="wrap")
+    with progress_bar("Refining", progress) as report:
+        arrays = run_batches(
+            lambda keys, first, report: engine.refine(keys, padded[first : first + batch], report),
+            result.key, settings["chains"], batch, report, done={},
+        )  # fmt: skip
+    fields, mixed = _judged(
+        result.model, result.instance, settings, arrays | {"converged": result.converged}
+    )
+    seconds = result._report.seconds + time.perf_counter() - began
+    noted = dataclasses.replace(result._report, seconds=seconds, **mixed)
+    return dataclasses.replace(result, **fields, settings=settings, _report=noted)

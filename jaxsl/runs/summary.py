@@ -21,6 +21,7 @@ class Summary:
 
     Attributes:
         ok, solved: counts of chains.
+        repaired: how many of them were mended by a few last flips, with binary weights.
         converged: whether the drift converged all along, in every chain that is `ok`.
         overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
             error from the chains. NaN if there are too few.
@@ -28,8 +29,10 @@ class Summary:
         generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
+        hmc_moves: after SL. If there are any: `ess`, the median effective sample size of the kept
+            moves over fixed directions; `rhat`, the largest R-hat; and the `acceptance`.
         seconds: wall time, with compilation if there was any.
-        notes: how the input was read, and what was done to the samples.
+        notes: how the input was read.
     """
 
     model: str
@@ -40,6 +43,7 @@ class Summary:
     method_reason: str
     ok: int
     solved: int
+    repaired: int
     converged: bool
     overlap: float
     overlap_error: float
@@ -48,6 +52,10 @@ class Summary:
     generalization_error: float
     mean_errors: float
     iterations: int
+    hmc_moves: int
+    ess: float
+    rhat: float
+    acceptance: float
     seconds: float
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -55,18 +63,24 @@ class Summary:
     def as_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with None for NaN."""
         return {
-            name: None if isinstance(value, float) and math.isnan(value) else value
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in dataclasses.asdict(self).items()
         }
 
     def __repr__(self) -> str:
         solved = f"{self.solved} of {self.chains} chains"
+        if self.repaired:
+            solved += f", {self.repaired} of them after a few last flips"
         if self.ok != self.solved:
             solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
         error = self.generalization_error
+        mixed = (
+            f"{self.hmc_moves} moves after SL: ESS {self.ess:.0f}, R-hat {self.rhat:.3f}, "
+            f"{self.acceptance:.0%} accepted"
+        )
         predicted = [
             f"{name} {value:{form}}"
             for name, value, form in (
@@ -84,6 +98,7 @@ class Summary:
             ("overlap", overlap),
             *([] if math.isnan(error) else [("error", f"{error:.4f} on fresh labels")]),
             *([("predicted", ", ".join(predicted))] if predicted else []),
+            *([("HMC", mixed)] if self.hmc_moves else []),
             ("converged", "yes" if self.converged else "no"),
             ("cost", f"{self.iterations} iterations, {self.seconds:.3g} s"),
             *(("WARNING", warning) for warning in self.warnings),
@@ -94,18 +109,21 @@ class Summary:
         )
 
 
+def _number(value: float | None) -> float:
+    return math.nan if value is None else value
+
+
 def _notes(result: "Result") -> tuple[str, ...]:
     layout = result.instance.layout
-    repaired = result._report.repaired
-    notes = (f"{repaired} chains were mended by a few last flips",) if repaired else ()
     if layout is None:
-        return notes
+        return ()
     if layout.classes is not None:
         negative, positive = layout.classes
-        labels = f"labels from {layout.label_column!r}: {negative} is -1, {positive} is +1"
+        labels = f"labels: {negative} is -1, {positive} is +1"
+        labels += "" if layout.label_column is None else f", from {layout.label_column!r}"
     else:
         labels = "every pattern is labelled +1"
-    return labels, *layout.notes, *notes
+    return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
 
 
 def _generalization_error(result: "Result") -> float:
@@ -137,6 +155,7 @@ def summarize(result: "Result", theory: bool) -> Summary:
         method_reason=result._report.reason,
         ok=int(ok.sum()),
         solved=int(result.solved.sum()),
+        repaired=result._report.repaired,
         converged=bool(result.converged[ok].all() if ok.any() else result.converged.all()),
         overlap=overlap,
         overlap_error=error,
@@ -145,6 +164,10 @@ def summarize(result: "Result", theory: bool) -> Summary:
         generalization_error=_generalization_error(result),
         mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
         iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
+        hmc_moves=result.settings.get("refine", 0) + result.settings.get("draws", 0),
+        ess=_number(result._report.ess),
+        rhat=_number(result._report.rhat),
+        acceptance=_number(result._report.acceptance),
         seconds=result._report.seconds,
         notes=_notes(result),
         warnings=(*cautions(result, overlap, error), *prediction.warnings),

@@ -5,14 +5,15 @@ from typing import Literal, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, positive
 from jaxsl.models.random import as_key
-from jaxsl.sampling import annealing
+from jaxsl.sampling import annealing, hamiltonian
 from jaxsl.sampling.amp import Amp, SiteAmp
+from jaxsl.sampling.billiard import Table
 from jaxsl.sampling.diagnostics import judge
 from jaxsl.sampling.drift import Drift
 from jaxsl.sampling.localization import Outcome, Trajectory, advance, begin, chain_keys, finish
@@ -154,3 +155,59 @@ def anneal(
     return _anneal(
         as_key(key), cast(model, jnp.float32), Patterns(instance), count("chains", chains), sweeps
     )
+
+
+class Draws(NamedTuple):
+    """The states of HMC chains after each kept move, and the share of moves that each accepted."""
+
+    draws: Float[Array, "chains draws n"]
+    acceptance: Float[Array, " chains"]
+
+
+def check_hmc(model: Model, instance: Instance) -> None:
+    """Refuse a problem that has no great circles to move along."""
+    if not model.prior.on_sphere or instance.n < 2:
+        raise ValueError(
+            'HMC moves on a sphere of two or more weights. For binary weights, use the method "anneal".'
+        )
+
+
+def split_moves(refine: int, draws: int) -> tuple[int, int]:
+    """The moves that warm up, and those that are kept. Diagnostics need some, even with no draws."""
+    return (refine, draws) if draws else (refine // 5, refine - refine // 5)
+
+
+@eqx.filter_jit
+def _hmc(
+    key: PRNGKeyArray, model: Model, table: Table, start: Array, warmup: int, draws: int
+) -> Draws:
+    keys = chain_keys(key, jnp.arange(len(start), dtype=jnp.uint32))
+    state = hamiltonian.begin(model, table, start, draws)
+    moves = jnp.int32(0), jnp.int32(warmup + draws)
+    state = hamiltonian.advance(model, table, keys, jnp.int32(warmup), state, *moves)
+    return Draws(
+        jnp.where(state.moving[:, None, None], state.draws, jnp.nan), state.accepted / draws
+    )
+
+
+def hmc(
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    start: ArrayLike,
+    draws: int = 40,
+    *,
+    warmup: int = 20,
+) -> Draws:
+    """Exact HMC on the sphere, as a pure function of `key`, `model`, `instance` and `start`.
+
+    `start` is (chains, N). A chain that does not start on the sphere, with every hard constraint
+    met, gives NaN.
+    """
+    check_problem(model, instance)
+    check_hmc(model, instance)
+    if jnp.shape(start)[1:] != (instance.n,):
+        raise ValueError(f"start must have shape (chains, {instance.n}), not {jnp.shape(start)}.")
+    moves = count("warmup", warmup, least=0), count("draws", draws)
+    table, weights = Table(Patterns(instance)), jnp.asarray(start, jnp.float32)
+    return _hmc(as_key(key), cast(model, jnp.float32), table, weights, *moves)

@@ -117,7 +117,14 @@ _TUNED = {
     "amp": {"tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
     "vamp": {"tolerance": 0.02, "min_iterations": 3, "damping": 0.3},
 }
-_CONTINUOUS = {"steps": 56, "final_time": 1e5, "curvature": 4.0, "max_iterations": 40, "repairs": 0, "floor": SETTLED}
+_CONTINUOUS = {
+    "steps": 56,
+    "final_time": 1e5,
+    "curvature": 4.0,
+    "max_iterations": 40,
+    "repairs": 0,
+    "floor": SETTLED,
+}
 _DISCRETE = {
     "steps": 100, "final_time": 25.0, "curvature": 0.5, "max_iterations": 12,
     "tolerance": 0.2, "floor": 1e-3, "min_iterations": 3, "damping": 0.3, "repairs": 8,

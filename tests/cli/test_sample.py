@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -44,6 +45,38 @@ def test_raw_digits_from_a_csv_file(tmp_path):
     assert "vamp (the patterns are correlated" in done.stdout
     weights = np.load(tmp_path / "run.npz")["weights"]
     assert (weights @ instance.patterns.T * instance.labels >= 0).all()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["digits.csv", "run.npz"]
+    vote = json.loads(run(f"predict {tmp_path}/run.npz {tmp_path}/digits.csv --json").stdout)
+    assert vote["accuracy"] == 1
+    assert vote["classes"][:2] == ["3", "8"]
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_samples(tmp_path):
+    line = "sample --n 200 --chains 1024 --batch 16 --no-theory --out"
+    checkpoint = tmp_path / "killed.npz.checkpoint"
+    with subprocess.Popen(
+        [sys.executable, "-m", "jaxsl", *line.split(), tmp_path / "killed.npz"]
+    ) as child:
+        while not checkpoint.exists() and child.poll() is None:
+            time.sleep(0.01)
+        child.kill()
+    assert 0 < len(np.load(checkpoint)["weights"]) < 1024
+    assert run(f"{line} {tmp_path}/killed.npz --resume").exit_code == 0
+    run(f"{line} {tmp_path}/whole.npz")
+    killed, whole = (np.load(tmp_path / name)["weights"] for name in ("killed.npz", "whole.npz"))
+    np.testing.assert_array_equal(killed, whole)
+
+
+def test_binary_weights_with_a_saved_potential(tmp_path):
+    jaxsl.save_potential(tmp_path / "potential.npz", jaxsl.designed_potential())
+    line = "sample --prior binary --n 200 --alpha 0.3 --chains 16 --no-theory --json"
+    named, saved = (
+        run(f"{line} {how}")
+        for how in ("--factor designed", f"--potential {tmp_path}/potential.npz")
+    )
+    assert named.exit_code == 0
+    assert json.loads(named.stdout)["overlap"] == json.loads(saved.stdout)["overlap"]
 
 
 def test_a_run_that_solves_nothing_exits_with_one():

@@ -37,6 +37,7 @@ SPELLINGS = {
     "numbered columns": PLAIN.replace("a,b,c", "0,1,2"),
     "words": PLAIN.replace(",3\n", ",cat\n").replace(",8\n", ",Dog\n", 1).replace(",8\n", ",dog\n"),
     "words, no header": "\n".join(ROWS).replace(",3", ",cat").replace("6,8", "6,dog")[:-1] + "dog",
+    "libsvm": "3 1:1.5 2:-2 3:0.25\n8 1:4 2:5.5 3:6\n\n3 1:-7 2:8 3:9e-1\n8 2:1 3:2\n",
     "float labels": PLAIN.replace(",3\n", ",3.0\n", 1),
 }
 
@@ -105,6 +106,7 @@ def test_numpy_files(tmp_path):
         ("1,500;2\n2,250;3\n", "thousands separator"),
         ("1,5;2\n2.5;3\n", "row 2, column 1 .* decimal mark"),
         (b"\x00\x01\x02\x03" * 9, "not text"),
+        ("1 1:2\n0 1:3 2:x\n", "row 2 holds '2:x'"),
         (b"\x93NUMPY\x01", "damaged"),
     ],
 )

@@ -50,7 +50,7 @@ def test_amp_forced_onto_real_data_warns_and_marks_no_nan_ok():
 
 def test_too_few_iterations_are_reported():
     schedule = jaxsl.TunedSchedule(tolerance=1e-6, max_iterations=1)
-    result = jaxsl.sample(key(0), sphere(), small_instance(), 16, schedule=schedule)
+    result = jaxsl.sample(key(0), sphere(), small_instance(), 16, schedule=schedule, refine=0)
     assert not result.summary().converged
     assert warned(result, "did not converge")
 

@@ -111,7 +111,7 @@ def test_dropping_the_noise_fails(monkeypatch):
 @pytest.mark.parametrize(("centred", "published"), [(False, 0.343), (True, 0.347)])
 def test_digits_match_exact_samples(centred, published):
     instance = digits(centred=centred)
-    result = jaxsl.sample(key(0), sphere(), instance, 1024)
+    result = jaxsl.sample(key(0), sphere(), instance, 1024, refine=0)
     assert result.method == "vamp"
     assert result.solved.all()
     draws = exact_samples(instance, 0.0, result.weights[0], 8000)
@@ -123,7 +123,7 @@ def test_vamp_with_fewer_patterns_than_weights_and_unequal_rows():
     rng = np.random.default_rng(0)
     patterns = (rng.normal(size=(60, 150)) + 0.5) * rng.uniform(0.5, 3, size=(60, 1))
     instance = jaxsl.Instance(patterns, rng.choice([-1, 1], 60))
-    result = jaxsl.sample(key(0), sphere(0.3), instance, 1024)
+    result = jaxsl.sample(key(0), sphere(0.3), instance, 1024, refine=0)
     assert result.method == "vamp"
     assert result.solved.all()
     assert accurate(instance, result.weights, exact_samples(instance, 0.3, result.weights[0], 4000))

@@ -33,12 +33,6 @@ def test_sl_matches_metropolis(tmp_path):
     result = jaxsl.sample(key(1), diluted(h), instance, 256)
     assert result.ok.all()
     draws = metropolis(signed(instance), result.weights[0].astype(np.float64), h, 3000)
-    print(
-        overlap(result.weights),
-        chain_overlap(draws),
-        np.abs(result.weights).mean(),
-        np.abs(draws).mean(),
-    )
     assert overlap(result.weights) == pytest.approx(chain_overlap(draws), abs=0.03)
     assert np.abs(result.weights).mean() == pytest.approx(np.abs(draws).mean(), abs=0.01)
     undiluted = jaxsl.sample(key(1), diluted(0), instance, 256)

@@ -8,7 +8,7 @@ import jaxsl
 from tests.cases import small_instance, small_run, sphere
 
 
-@pytest.mark.parametrize("method", ["amp", "vamp"])
+@pytest.mark.parametrize("method", ["auto", "vamp"])
 def test_new_keys_patterns_and_margins_compile_nothing(compilations, method):
     jaxsl.sample(key(0), sphere(), small_instance(), 16, method=method)
     compilations.clear()
@@ -20,7 +20,7 @@ def test_new_keys_patterns_and_margins_compile_nothing(compilations, method):
 
 
 def test_the_key_decides_the_samples():
-    again, other = (jaxsl.sample(key(k), sphere(), small_instance(), 16) for k in (1, 2))
+    again, other = (jaxsl.sample(key(k), sphere(), small_instance(), 16, refine=0) for k in (1, 2))
     np.testing.assert_array_equal(again.weights, small_run().weights)
     assert not np.allclose(other.weights, again.weights, atol=0.1)
 
@@ -28,7 +28,7 @@ def test_the_key_decides_the_samples():
 def test_x64_mode_changes_nothing(request):
     before = small_run()
     request.getfixturevalue("x64")
-    after = jaxsl.sample(key(1), sphere(), small_instance(), 16)
+    after = jaxsl.sample(key(1), sphere(), small_instance(), 16, refine=0)
     assert after.weights.dtype == np.float32
     np.testing.assert_allclose(after.weights, before.weights, atol=1e-4)
 

@@ -1,0 +1,125 @@
+"""Binary weights: success against α, the paper's figure 5, and the distance from exact marginals."""
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from scipy import special
+
+import jaxsl
+from jaxsl import plots, theory
+
+FACTORS = {
+    "barrier": jaxsl.LogBarrier(2),
+    "designed": jaxsl.designed_potential(),
+    "cross-entropy": jaxsl.CrossEntropy(10, 2),
+}
+
+
+def model(name: str) -> jaxsl.Model:
+    return jaxsl.Model(jaxsl.Binary(), FACTORS[name])
+
+
+def point(
+    name: str, method: str, n: int, alpha: float, instances: int, chains: int
+) -> dict[str, Any]:
+    """Counts over several instances. `unaided` leaves out the chains that last flips mended."""
+    solved = unaided = violated = 0
+    for seed in range(instances):
+        keys = jax.random.split(jax.random.key(seed))
+        instance = jaxsl.random_instance(keys[0], n, alpha)
+        result = jaxsl.sample(keys[1], model(name), instance, chains, method=method)  # type: ignore[arg-type]
+        solved += int(result.solved.sum())
+        unaided += int(result.solved.sum()) - result.summary(theory=False).repaired
+        violated += result.errors.mean() / instance.m / instances
+    counts = {
+        "runs": instances * chains,
+        "solved": solved,
+        "unaided": unaided,
+        "violated": violated,
+    }
+    return {"factor": name, "method": method, "n": n, "alpha": alpha} | counts
+
+
+def half_point(alphas: list[float], shares: np.ndarray) -> str:
+    """Where the solved share first falls through ½, by linear interpolation."""
+    for k in range(1, len(alphas)):
+        if shares[k - 1] >= 0.5 > shares[k]:
+            return f"{np.interp(0.5, shares[[k, k - 1]], [alphas[k], alphas[k - 1]]):.3f}"
+    return f"above {alphas[-1]}" if shares[-1] >= 0.5 else f"below {alphas[0]}"
+
+
+def success(args: argparse.Namespace) -> None:
+    curves = {}
+    for n, name in itertools.product(args.n, args.factors):
+        rows = [point(name, args.method, n, a, args.instances, args.chains) for a in args.alphas]
+        for row in rows:
+            print(json.dumps(row), flush=True)
+        runs, solved, unaided = (
+            np.array([row[k] for row in rows]) for k in ("runs", "solved", "unaided")
+        )
+        halves = (half_point(args.alphas, counts / runs) for counts in (solved, unaided))
+        print(name, f"N = {n}: half solved at α =", " and unaided at ".join(halves), flush=True)
+        curves[f"{name}, $N = {n}$"] = (args.alphas, solved, runs)
+    plots.success(curves)
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    plt.savefig(args.out, dpi=110)
+
+
+def violated(args: argparse.Namespace) -> None:
+    """The predicted share of patterns that the soft cross-entropy violates."""
+    s = np.linspace(-3, 0, 601)
+    for alpha in args.alphas:
+        print(alpha, np.trapezoid(theory.stability_density(model("cross-entropy"), alpha, s), s))
+
+
+def exact_marginals(name: str, instance: jaxsl.Instance) -> np.ndarray | None:
+    """By enumeration, for the barrier; None if there is no solution."""
+    n, signed = instance.n, np.asarray(instance.patterns) * np.asarray(instance.labels)[:, None]
+    w = 1 - 2 * ((np.arange(2**n)[:, None] >> np.arange(n)) & 1).astype(np.float32)
+    s = w @ signed.T / n**0.5
+    kept = (s > 0).all(axis=1)
+    if not kept.any():
+        return None
+    return special.softmax(np.asarray(FACTORS[name].log_weight(s[kept])).sum(axis=1)) @ w[kept]
+
+
+def marginals(args: argparse.Namespace) -> None:
+    """The root mean square error of SL's ⟨wᵢ⟩, with the noise of finitely many chains taken out."""
+    for n in args.n:
+        squares, solved = [], []
+        for seed in range(args.instances):
+            instance = jaxsl.random_instance(jax.random.key(seed), n, args.alphas[0])
+            exact = exact_marginals("barrier", instance)
+            if exact is not None:
+                result = jaxsl.sample(jax.random.key(1), model("barrier"), instance, args.chains)
+                w = result.weights[result.ok]
+                squares.append(np.mean((w.mean(0) - exact) ** 2 - w.var(0) / len(w)))
+                solved.append(result.ok.mean())
+        distance = np.mean(squares) ** 0.5
+        error = np.std(squares) / len(squares) ** 0.5 / (2 * distance)
+        print(f"N = {n}: {distance:.3f} ± {error:.3f}, solved {np.mean(solved):.3f}", flush=True)
+
+
+def main() -> None:
+    experiments = {"success": success, "violated": violated, "marginals": marginals}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiment", choices=experiments)
+    parser.add_argument("--factors", nargs="+", choices=FACTORS, default=["barrier", "designed"])
+    parser.add_argument("--method", choices=("amp", "anneal"), default="amp")
+    parser.add_argument("--n", nargs="+", type=int, default=[501, 1001])
+    parser.add_argument("--alphas", nargs="+", type=float, default=[0.62, 0.66, 0.68, 0.7, 0.74])
+    parser.add_argument("--instances", type=int, default=4)
+    parser.add_argument("--chains", type=int, default=16)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/success.png"))
+    args = parser.parse_args()
+    experiments[args.experiment](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsl
+from jaxsl import theory
+
+slow = pytest.mark.slow
+
+
+class Power(eqx.Module):
+    beta: jax.Array
+
+    def __call__(self, s):
+        return -self.beta * jnp.log(s)
+
+
+@slow
+@pytest.mark.parametrize("resolution", [1, 2])
+def test_the_shipped_potential_has_the_threshold_that_the_manual_gives(resolution):
+    model = jaxsl.Model(jaxsl.Binary(), jaxsl.designed_potential())
+    assert theory.threshold(model, "sl", resolution=resolution).alpha == pytest.approx(
+        0.0, abs=1e-4
+    )
+
+
+@slow
+def test_training_a_users_potential_finds_the_best_barrier():
+    """The thresholds of β = 1.4, 1.5 and 2 are 0.66695, 0.66628 and 0.65142."""
+    design = theory.design_potential(
+        jaxsl.Binary(), start=jaxsl.Potential(Power(jnp.array(2.0)), 0), steps=12
+    )
+    assert design.converged
+    assert design.initial_threshold == pytest.approx(0.65142, abs=1e-5)
+    assert design.threshold > 0.6665
+    assert 1.2 < design.factor.fn.beta < 1.5
+
+
+def test_a_start_that_cannot_be_trained_is_explained():
+    with pytest.raises(TypeError, match="array leaves"):
+        theory.design_potential(jaxsl.Binary(), start=jaxsl.Potential(jnp.square))
+    design = theory.design_potential(
+        jaxsl.Binary(), start=jaxsl.Potential(Power(jnp.array(0.5)), 0)
+    )
+    assert not design.converged
+    assert "too abrupt" in design.reason
+
+
+def test_potentials_are_saved_and_loaded(tmp_path):
+    path = tmp_path / "potential.npz"
+    jaxsl.save_potential(path, jaxsl.designed_potential())
+    assert eqx.tree_equal(jaxsl.load_potential(path), jaxsl.designed_potential())
+    jaxsl.save_potential(path, jaxsl.Potential(Power(np.array(1.7)), 0.1))
+    with pytest.raises(ValueError, match=r"Power.*like"):
+        jaxsl.load_potential(path)
+    loaded = jaxsl.load_potential(path, jaxsl.Potential(Power(np.array(0.0)), 0))
+    assert (loaded.fn.beta, loaded.kappa) == (1.7, 0.1)
