@@ -1,4 +1,4 @@
-"""Binary weights: success against α, the paper's figure 5, and the distance from exact marginals."""
+"""Binary weights: success against α, violated patterns, and the error of the marginals."""
 
 import argparse
 import itertools

@@ -39,7 +39,7 @@ def _read_frame(frame: Any, request: Request) -> Found:
             patterns[:, place] = frame.iloc[:, k].to_numpy(np.float64, na_value=np.nan)
         except (TypeError, ValueError):
             raise ValueError(
-                f"the column {names[k]!r} is not numeric. If it holds the labels, give label_column."
+                f"the column {names[k]!r} is not numeric. For labels, give label_column."
             ) from None
     for row, place in np.argwhere(~np.isfinite(patterns))[:1]:
         raise ValueError(

@@ -48,7 +48,7 @@ def read_libsvm(lines: list[str], request: Request) -> Found:
     labels, rows = zip(*(_parse(row, line) for row, line in texts if line), strict=True)
     entries = np.concatenate(rows)
     indices = entries[:, 0].astype(np.int64)
-    first = request.like and request.like.first_index
+    first = None if request.like is None else request.like.first_index
     if first is None:
         first = min(int(indices.min()), 1)
     if indices.min() < first:

@@ -80,7 +80,7 @@ def load_instance(
             (None, None) if found.labels is None else to_signs(found.labels, found.where)
         )
         raw = Instance(found.patterns, signs).patterns
-        mean = tuple(np.mean(raw, axis=0, dtype=np.float64).tolist()) if center else None
+        mean = tuple(map(float, np.asarray(raw).mean(axis=0, dtype=float))) if center else None
         layout = dataclasses.replace(
             found.layout, classes=classes, center=mean, normalize=bool(normalize), bias=bool(bias)
         )
@@ -108,7 +108,7 @@ def _aligned(found: Found, layout: Layout, width: int) -> np.ndarray:
 
 
 def read_like(source: Any, trained_on: Instance) -> tuple[np.ndarray, np.ndarray | None]:
-    """New patterns, read and prepared as an instance was, and their labels as ±1 if they have any."""
+    """New patterns, read and prepared as an instance was, and any labels as ±1."""
     layout = trained_on.layout or Layout()
     width = trained_on.n - layout.bias
     try:
@@ -116,7 +116,7 @@ def read_like(source: Any, trained_on: Instance) -> tuple[np.ndarray, np.ndarray
             own = source.layout or Layout()
             if own.preparation:
                 raise ValueError(
-                    "it is already prepared. Give the raw data, which is prepared as the training data were."
+                    "it is already prepared. Give raw data, to be prepared like the training set."
                 )
             names = own.classes and [
                 own.classes[int(label > 0)] for label in np.asarray(source.labels)

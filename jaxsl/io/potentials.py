@@ -34,4 +34,4 @@ def load_potential(path: PathLike, like: Potential | None = None) -> Potential:
     stored = [arrays[f"leaf_{k}"] for k in range(len(arrays))]
     if [np.shape(x) for x in leaves] != [x.shape for x in stored]:
         raise ValueError(f"{path}: its arrays do not have the shapes of those in `like`.")
-    return eqx.combine(structure.unflatten(stored), rest)
+    return eqx.combine(jax.tree.unflatten(structure, stored), rest)

@@ -63,14 +63,14 @@ class Diluted(Prior):
     def _terms(self, precision: Array, field: Array) -> tuple[Array, Array, Array]:
         """For scalars: the nodes w, the log of each one's mass, and the constant left out of it."""
         h, p = (jnp.asarray(x, field.dtype) for x in (self.h, self.p))
-        # At p = 2 the weight is constant on the sphere, and is kept out of A so that A stays positive.
+        # At p = 2 the weight is constant on the sphere, and is kept out of A, which stays positive.
         flat = jnp.where(p == 2, h, 0)
         signs = jnp.array([1.0, -1.0], field.dtype)
         log_size, log_weights = jax.vmap(
             lambda b: half_line_rule(precision, b, h - flat, p, self._nodes)
         )(signs * field)
         w = signs[:, None] * jnp.exp(log_size)
-        # Far from 0 the exponent is large, and only its differences from the peak's keep their digits.
+        # Far from 0 the exponent is large, and only differences from the peak keep their digits.
         centre = jax.lax.stop_gradient(
             jnp.where(field > 0, w[0, -self._nodes // 2], w[1, -self._nodes // 2])
         )

@@ -60,7 +60,7 @@ class Factor(eqx.Module):
         return describe(self)
 
 
-def panels(factor: Factor) -> tuple[Parameter | None, ...]:
+def panels(factor: Factor) -> tuple[Parameter, ...]:
     """The ends of the support (None for infinity), with the breaks between them."""
     lower, upper = factor.support
     return _bound(lower), *factor.breaks, _bound(upper)

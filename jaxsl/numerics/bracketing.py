@@ -46,6 +46,11 @@ def rising_root(
     def finished(state: tuple[Array, ...], _: Array) -> Array:
         return ~(state[3] >= tolerance)  # NaN stops it too
 
-    state = lower, upper, guess, jnp.where(wanted, jnp.inf, 0).astype(guess.dtype)
+    state: tuple[Array, ...] = (
+        lower,
+        upper,
+        guess,
+        jnp.where(wanted, jnp.inf, 0).astype(guess.dtype),
+    )
     end = iterate(step, finished, state, 80).state
     return end[2], end[3] < tolerance

@@ -39,7 +39,7 @@ class Walk(NamedTuple):
     bracket: Float[Array, "2 2"]  # the step lengths on either side of an event, with their values
     turns: Int[Array, ""]  # turning points passed
     ending: Int[Array, ""]
-    count: Int[Array, ""]  # good points so far
+    taken: Int[Array, ""]  # good points so far
     points: Float[Array, "room n"]  # the first of them, with their tangents
     tangents: Float[Array, "room n"]
 
@@ -87,7 +87,7 @@ def follow(
     side = jnp.where(target >= start[-1], 1.0, -1.0)
 
     def advance(walk: Walk) -> Walk:
-        first, searching = walk.count == 0, jnp.isfinite(walk.bracket[0, 0])
+        first, searching = walk.taken == 0, jnp.isfinite(walk.bracket[0, 0])
         (a, fa), (b, fb) = walk.bracket
         step = jnp.minimum(walk.step, longest_stride / jnp.abs(walk.tangent[-1]))
         remaining = target - walk.point[-1]
@@ -115,7 +115,7 @@ def follow(
         good = root.converged & jnp.isfinite(value) & (first | searching | smooth)
         crossed = good & ~first & ~searching & (value * previous < 0)
 
-        index = walk.count - (past & ~first).astype(jnp.int32)  # a landing replaces an overshoot
+        index = walk.taken - (past & ~first).astype(jnp.int32)  # a landing replaces an overshoot
         moved = walk._replace(
             point=point,
             tangent=tangent,
@@ -128,7 +128,7 @@ def follow(
                 [searching, landing, ~allowed(point)],
                 [int(Ending.EVENT), int(Ending.ARRIVED), int(Ending.LEFT)],
             ).astype(jnp.int32),
-            count=index + 1,
+            taken=index + 1,
         )
         if room:
             moved = moved._replace(
@@ -145,7 +145,7 @@ def follow(
         return _choose(hunting, walk._replace(bracket=closing), _choose(good, moved, refused))
 
     def finished(walk: Walk, _: Array) -> Array:
-        return (walk.ending != int(Ending.RUNNING)) | (walk.count >= (room or max_steps))
+        return (walk.ending != int(Ending.RUNNING)) | (walk.taken >= (room or max_steps))
 
     zero, blank = jnp.int32(0), jnp.full((room, start.size), jnp.nan)
     walk = Walk(
@@ -156,7 +156,7 @@ def follow(
         bracket=jnp.full((2, 2), jnp.nan),
         turns=zero,
         ending=zero,
-        count=zero,
+        taken=zero,
         points=blank,
         tangents=blank,
     )

@@ -80,7 +80,7 @@ def newton(
     It converges when a step is within `tolerance`. That step is still taken, so the error left is
     about its square.
     """
-    solution = optx.root_find(
+    solution: Any = optx.root_find(
         lambda y, _: residual(y),
         _ShorteningNewton(),
         guess,

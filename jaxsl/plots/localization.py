@@ -61,7 +61,8 @@ def phase_diagram(
     ax = axes(ax, parameter, r"load $\alpha$")
     for k, (name, found) in enumerate(boundaries.items()):
         if found.alpha.size:
-            style = line(k) | {"marker": "o", "markersize": 3, "markevery": [0, -1]}
+            style = line(k)
+            style.update(marker="o", markersize=3, markevery=[0, -1])
             ax.plot(found.parameter, found.alpha, label=_NAMES.get(name, name), **style)
     loads = np.concatenate([found.alpha for found in boundaries.values()])
     if loads.size and 0 < 20 * loads.min() < loads.max():

@@ -109,7 +109,7 @@ def cautions(result: "Result", overlap: float, error: float) -> Iterator[str]:
         yield from _failures(result)
         return  # HMC has mixed, and so has made up for whatever SL did
     if rhat is not None and not np.isnan(rhat):
-        yield f"HMC did not mix: R-hat is {rhat:.3g}. The samples may keep SL's bias; raise refine or draws."
+        yield f"HMC did not mix: R-hat is {rhat:.3g}. SL's bias may remain; raise refine."
     if _drift(result) == "AMP" and not result._report.independent:
         yield (
             "The patterns are correlated, and AMP assumes independent entries: its samples are "

@@ -16,7 +16,7 @@ class Choice(NamedTuple):
 
 
 def choose_drift(method: str, drift: str | None, variances: str, patterns: Patterns) -> Choice:
-    """The drift asked for, or the right one. The patterns are tested in any case, for the summary."""
+    """The drift asked for, or the right one. The patterns are tested in any case."""
     if method in ("amp", "vamp"):
         if drift not in (None, method):
             raise ValueError(f"The method {method!r} cannot have the drift {drift!r}.")

@@ -33,7 +33,7 @@ def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
             if allows(factor, np.zeros(()))
             else "no weights can satisfy them"
         )
-        yield f"All-zero patterns (rows from 0): {_listed(zero)}. Their stability is 0, so {effect}."
+        yield f"All-zero patterns (rows from 0): {_listed(zero)}. At stability 0, {effect}."
     if not factor.is_error(np.array(-1e-9)):
         return  # the margin is negative, so opposite patterns can both be met
 
@@ -53,7 +53,7 @@ def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
 
 
 def separable(instance: Instance, factor: Factor) -> bool | None:
-    """Whether some weights classify every pattern; None if that is not the question, or too costly."""
+    """Whether some weights classify every pattern; None if that is beside the point or costly."""
     lower, *_, upper = panels(factor)
     if (
         lower is None

@@ -72,7 +72,7 @@ class Engine:
         )
 
     def refine(self, keys: PRNGKeyArray, weights: np.ndarray, report: Report) -> Arrays:
-        """HMC from these weights: the last state, the draws, and each chain's share of accepted moves."""
+        """HMC from these weights: the last state, the draws, and each chain's acceptance."""
         warmup, kept = split_moves(self.settings["refine"], self.settings["draws"])
         state = hamiltonian.begin(self.model, self._table, jnp.asarray(weights), kept)
         advance = functools.partial(

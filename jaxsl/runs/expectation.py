@@ -32,9 +32,8 @@ def fits_the_ensemble(instance: Instance) -> bool:
     if abs(squares / patterns.size - 1) > _SCALE_SLACK + 5 * math.sqrt(2 / patterns.size):
         return False
     # Random labels make the signed patterns add up like a random walk. A teacher makes them drift.
-    return instance.teacher is not None or total @ total / squares < 1 + 5 * math.sqrt(
-        2 / instance.n
-    )
+    drift = float(total @ total / squares)
+    return instance.teacher is not None or drift < 1 + 5 * math.sqrt(2 / instance.n)
 
 
 def predict(model: Model, instance: Instance, independent: bool, by_sl: bool) -> Expectation:

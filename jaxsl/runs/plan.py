@@ -69,7 +69,7 @@ def plan(
     refine: int | None,
     draws: int | None,
 ) -> dict[str, Any]:
-    """The keyword arguments with which `sample` would do the same run with no choice left to make."""
+    """The keyword arguments with which `sample` does this run with no choice left to make."""
     chains = count("chains", chains)
     batch = _batch(instance, chains) if batch is None else min(chains, count("batch", batch))
     settings: dict[str, Any] = {"chains": chains, "batch": batch}

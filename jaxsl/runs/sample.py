@@ -146,7 +146,7 @@ def refine(
     began = time.perf_counter()
     check_hmc(result.model, result.instance)
     earlier = result.settings["refine"] + result.settings["draws"]
-    settings = result.settings | {
+    settings: dict[str, Any] = result.settings | {
         "refine": earlier + count("moves", moves),
         "draws": count("draws", draws, least=0),
     }

@@ -29,7 +29,7 @@ class Vote:
 
 
 def vote(weights: np.ndarray, trained_on: Instance, source: Any) -> Vote:
-    """The vote of these samples on patterns, which are read and prepared as the training data were."""
+    """The vote of these samples on patterns, read and prepared like the training data."""
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to vote.")
     patterns, truth = read_like(source, trained_on)

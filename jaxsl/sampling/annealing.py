@@ -43,7 +43,7 @@ def _signs(key: PRNGKeyArray, n: int, share: Array | float) -> Float[Array, " n"
 def _sweep(
     factor: Factor, columns: Float[Array, "n m"], tau: Array, key: PRNGKeyArray, w: Array
 ) -> Array:
-    """One chain: a heat-bath update of each weight in turn, and then one of many weights at once."""
+    """One chain: a heat-bath update of each weight in turn, then one of many at once."""
     n = len(w)
 
     def energy(sums: Array) -> Array:

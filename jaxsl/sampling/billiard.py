@@ -5,7 +5,7 @@ solves a quadratic in tan(θ/2). This is the exact Hamiltonian flow of Pakman an
 1208.4118), on the sphere. At a finite jump of the factor the motion refracts, if it has the energy.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.factor import Factor, panels
+from jaxsl.models.parameters import Parameter
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.patterns import Patterns, product
 
@@ -55,7 +56,7 @@ class Motion(NamedTuple):
     remaining: Float[Array, ""]  # time
 
 
-def _walls(factor: Factor) -> tuple[Array | None, ...]:
+def _walls(factor: Factor) -> tuple[Parameter, ...]:
     """The edges that motion stops at. A factor with a slope leaves its breaks to Metropolis."""
     lower, *breaks, upper = panels(factor)
     return (lower, *breaks, upper) if factor._piecewise_flat else (lower, upper)
@@ -142,7 +143,7 @@ def glide(
     def launch(w: Array, velocity: Array, time: Array) -> Motion:
         speed = jnp.sqrt(jnp.mean(velocity**2)) + 1e-30
         s, inner = table.patterns.forward(w), _walls(factor)[1:-1]
-        cells = sum(((s >= edge).astype(jnp.int32) for edge in inner), jnp.int32(0))
+        cells: Any = sum(((s >= edge).astype(jnp.int32) for edge in inner), jnp.int32(0))
         return Motion(
             w, velocity / speed, speed, s, table.patterns.forward(velocity / speed), cells, time
         )

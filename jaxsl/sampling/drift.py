@@ -12,8 +12,8 @@ from jaxsl.models.prior import Prior
 
 # Variances are held above this. Its root is the rounding error of a float32 stability.
 LEAST_VARIANCE = 1e-12
-# With discrete weights, at least this many count as undecided. A variance that falls to 0 would turn
-# one broken constraint into an unbounded force.
+# With discrete weights, at least this many count as undecided. A variance that falls to 0 would
+# turn one broken constraint into an unbounded force.
 _LEAST_UNDECIDED = 0.2
 # Once discrete weights have nearly frozen, moves are measured against this variance.
 _FROZEN_VARIANCE = 0.05

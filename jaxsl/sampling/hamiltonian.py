@@ -15,7 +15,7 @@ from jaxsl.models.factor import allows
 from jaxsl.models.model import Model
 from jaxsl.sampling.billiard import Table, glide
 
-# A move turns through about this many times the spread √(1 − q) of the samples, up to a right angle.
+# A move turns through about this many times the spread √(1 − q) of the samples, up to a limit.
 _REACH, _WIDEST = 2.0, 1.5
 # Bounces in a glide, in units of M + N. A move that needs more is refused.
 _MOST_BOUNCES = 50
@@ -142,7 +142,7 @@ def advance(
     start: Int[Array, ""],
     stop: Int[Array, ""],
 ) -> Hamiltonian:
-    """Do the moves from `start` up to `stop`. The first `warmup` tune the step, and are not kept."""
+    """Do the moves from `start` up to `stop`. The first `warmup` only tune the step."""
 
     def move(index: Array, state: Hamiltonian) -> Hamiltonian:
         # SL numbers its steps from 0 up, so the moves count down from the other end.

@@ -23,7 +23,7 @@ from jaxsl.sampling.schedule import Schedule, Stages
 # oscillates cannot hold up the batch. At the final time, this is how far out any chain may be.
 _OUTLIER = 10.0
 # With discrete weights, a chain with less variance left than this is down to a few undecided
-# weights. They may waver for ever, which moves no overlap by more than this, so it is not waited for.
+# weights. They may waver for ever, which barely moves the overlap, so it is not waited for.
 _UNDECIDED = 0.03
 
 

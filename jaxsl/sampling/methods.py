@@ -168,12 +168,12 @@ def check_hmc(model: Model, instance: Instance) -> None:
     """Refuse a problem that has no great circles to move along."""
     if not model.prior.on_sphere or instance.n < 2:
         raise ValueError(
-            'HMC moves on a sphere of two or more weights. For binary weights, use the method "anneal".'
+            'HMC needs a sphere of two or more weights. For binary ones, use the method "anneal".'
         )
 
 
 def split_moves(refine: int, draws: int) -> tuple[int, int]:
-    """The moves that warm up, and those that are kept. Diagnostics need some, even with no draws."""
+    """The moves that warm up, and those that are kept. Diagnostics always need some."""
     return (refine, draws) if draws else (refine // 5, refine - refine // 5)
 
 

@@ -15,7 +15,7 @@ from jaxsl.theory.replica import Order, replica_free_entropy
 from jaxsl.theory.status import Status, first_of
 
 # A walk gives up where 1 − q or the sphere's multiplier falls under these: float64 can no longer
-# tell the equations apart there. One that gets stuck within `_NEAR` times of them is put down to it.
+# tell the equations apart there. Getting stuck within `_NEAR` times of them counts the same.
 LEAST_VARIANCE, _LEAST_PRECISION, _NEAR = 1e-8, 1e-13, 1e4
 # With a teacher, m/q is 0/0 at α = 0. Smaller loads are solved as this one.
 _LEAST_TEACHER_ALPHA = 1e-9
@@ -54,7 +54,7 @@ def to_coordinates(problem: Problem, order: Order) -> Vector:
 
 
 def stationarity(problem: Problem, alpha: Array, order: Order) -> Vector:
-    """The gradient of φ, with each entry scaled so that Newton's method sees nearly linear equations.
+    """The gradient of φ, scaled so that Newton's method sees nearly linear equations.
 
     φ holds each order parameter in a product with its partner, so an entry of the gradient is the
     gap between the partner and the value that it should have. The gap is taken in the log.
@@ -101,7 +101,7 @@ def walk_in_alpha(
         jnp.append(start.coordinates, jnp.log1p(start.alpha)),
         jnp.log1p(alpha),
         allowed=lambda x: inside(problem, x, least_variance) & (x[-1] > -1e-9),
-        event=event and (lambda x: event(jnp.expm1(x[-1]), to_order(problem, x))),
+        event=None if event is None else lambda x: event(jnp.expm1(x[-1]), to_order(problem, x)),
         **options,
     )
 

@@ -14,7 +14,7 @@ Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
 # On a CPU these halve the time to compile, and leave the time to run as it is.
-_QUICK = {
+_QUICK: dict[str, Any] = {
     "xla_cpu_use_fusion_emitters": False,
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
@@ -42,7 +42,8 @@ def _quick_options() -> dict[str, Any]:
 def compiled(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     """`equinox.filter_jit`, with quick compilation unless the call is part of a larger program."""
     nested = eqx.filter_jit(function)
-    outermost = functools.cache(lambda: eqx.filter_jit(function, compiler_options=_quick_options()))
+    jit: Any = eqx.filter_jit
+    outermost = functools.cache(lambda: jit(function, compiler_options=_quick_options()))
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:

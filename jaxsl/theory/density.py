@@ -1,6 +1,5 @@
 """The distribution of the stabilities."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -10,7 +9,7 @@ from jaxsl.models.model import Model
 from jaxsl.numerics.averages import tilted_average
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.compiling import compiled
-from jaxsl.theory.precision import as_float64, in_float64
+from jaxsl.theory.precision import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.replica import Order, label_gain
 from jaxsl.theory.saddle import solve_problem
@@ -47,14 +46,7 @@ def _density(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
 
 @compiled
 def _densities(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
-    leaves, structure = jax.tree.flatten((alpha, order, s))
-    leaves = jnp.broadcast_arrays(*leaves)
-    flat = jax.lax.map(
-        lambda row: _density(problem, *structure.unflatten(row)),
-        [x.ravel() for x in leaves],
-        batch_size=_BATCH,
-    )
-    return flat.reshape(leaves[0].shape)
+    return elementwise(lambda *row: _density(problem, *row), alpha, order, s, batch=_BATCH)
 
 
 @in_float64

@@ -28,8 +28,10 @@ from jaxsl.theory.tilted import Curve
 from jaxsl.theory.tilted_conditions import Sl, greatest_depth, rise
 
 # A good potential makes the SL ratio almost 1 at several depths, so the threshold has a kink
-# wherever two of them tie. Training sees a soft maximum over these depths, which sharpens in stages.
+# wherever two of them tie. Training sees a soft maximum over these depths, sharpened in stages.
 _DEPTHS = np.linspace(0, 1, 24) ** 1.3
+# The coarser quadrature of the training resolves 1 − q over this share of the greatest depth.
+_RESOLVED = 0.85
 _SOFTNESS = (2e-2, 4e-3, 1e-3)
 _TRAINING_RESOLUTION = 0.6
 # Newton's last step on the soft threshold. The error left is about its square.
@@ -90,7 +92,7 @@ def _newton_step(
             Curve(here, alpha, order),
             jax.lax.stop_gradient(greatest_depth(here, order)),
         )
-        ratios = jax.lax.map(lambda depth: rise(curve, depth)[0], _DEPTHS * deepest)
+        ratios = jax.lax.map(lambda depth: rise(curve, depth)[0], _RESOLVED * _DEPTHS * deepest)
         return softness * jax.nn.logsumexp((ratios - 1) / softness)
 
     x = jnp.concatenate([root, parameters])
@@ -131,7 +133,8 @@ def _train(
     problem: Problem, parameters: Vector, root: Vector, steps: int, report: Callable[[float], None]
 ) -> tuple[Vector, list[float], str]:
     optimizer = optax.chain(optax.scale_by_lbfgs(memory_size=30), optax.scale(-1.0))
-    update, history, stalled = eqx.filter_jit(optimizer.update), [], False
+    update, stalled = eqx.filter_jit(optimizer.update), False
+    history: list[float] = []
     for stage, softness in enumerate(_SOFTNESS):
         now, state = _settle(problem, parameters, root, softness), optimizer.init(parameters)
         while now is not None and len(history) < steps * (stage + 1) / len(_SOFTNESS):

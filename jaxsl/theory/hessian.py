@@ -23,7 +23,7 @@ from jaxsl.theory.status import Solved
 
 _PAIRS = np.array(list(combinations(range(4), 2)))  # 12, 13, 14, 23, 24, 34
 _CHOICES = np.array(list(product(range(3), repeat=4)))  # one of three nodes for each replica
-# One eigenvector of each class, over the pairs: symmetric, singling out a replica, and the replicon.
+# One eigenvector of each class: symmetric, singling out a replica, and the replicon.
 _MODES = np.array([[1, 1, 1, 1, 1, 1], [1, 1, 1, -1, -1, -1], [1, -1, 0, 0, -1, 1]], float)
 
 
@@ -77,13 +77,10 @@ def _eigenvalues(hessian: Array) -> Float[Array, " 6"]:
 
 @compiled
 def _blocks(problem: Problem, alpha: Array, order: Order) -> tuple[Array, ...]:
-    def at(alpha: Array, *leaves: Array) -> tuple[Array, ...]:
-        return tuple(
-            _four_replicas(*site) for site in sites(problem, alpha, structure.unflatten(leaves))
-        )
+    def at(alpha: Array, order: Order) -> tuple[Array, ...]:
+        return tuple(_four_replicas(*site) for site in sites(problem, alpha, order))
 
-    leaves, structure = jax.tree.flatten(order)
-    blocks = elementwise(at, alpha, *leaves)
+    blocks = elementwise(at, alpha, order)
     first, second = map(_eigenvalues, blocks)
     return *blocks, first, second, 1 - first[..., -1] * second[..., -1]
 
@@ -92,7 +89,7 @@ def _blocks(problem: Problem, alpha: Array, order: Order) -> tuple[Array, ...]:
 def gardner_hessian(
     model: Model, alpha: ArrayLike, teacher: Teacher | None = None, *, resolution: float = 1.0
 ) -> GardnerHessian:
-    """The replica Hessian's two blocks at the saddle point, by `jax.hessian`, with their eigenvalues."""
+    """The replica Hessian's two blocks at the saddle point, with their eigenvalues."""
     problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
     point = solve_problem(problem, load, None)
     return GardnerHessian(point._status, *_blocks(problem, load, point.order), point.longitudinal)  # type: ignore[call-arg]

@@ -98,7 +98,7 @@ def _fine_curve(base: _Base) -> tuple[Array, Array, Array]:
 def _maxima(
     base: _Base, fine: tuple[Array, Array], time: Array, most: int
 ) -> tuple[Array, Array, Array, Array]:
-    """The first `most` maxima: their overlaps, their heights, which exist, and whether all is well."""
+    """The first `most` maxima: overlaps, heights, which exist, and whether all is well."""
     (depths, times), (fixed, now) = fine, constant((base, time))
     # φ_t rises where t(q) < t, so it has a maximum wherever t(q) passes t upwards.
     crossings = (times[:-1] <= now) & (times[1:] > now)
@@ -145,8 +145,10 @@ def _landscape(
             )
             exist &= succeeded(code)
             best = jnp.where(exist.any(), jnp.argmax(jnp.where(exist, heights, -jnp.inf)), -1)
-            values = or_nan(code, tuple(jnp.where(exist, x, jnp.nan) for x in (overlaps, heights)))
-            return Landscape(code, *values, exist.sum(), best)
+            overlaps, heights = or_nan(
+                code, [jnp.where(exist, x, jnp.nan) for x in (overlaps, heights)]
+            )
+            return Landscape(code, overlaps, heights, exist.sum(), best)
 
         return elementwise(at_time, time)
 
@@ -156,11 +158,10 @@ def _landscape(
 def _over_loads(
     at_load: Callable[..., Any], alpha: Array, point: SaddlePoint, *arrays: Array
 ) -> Any:
-    """Broadcast α against other arrays. Work that depends on α alone is shared if it is a scalar."""
+    """Broadcast α against other arrays. For a scalar α, the work on α alone is shared."""
     if alpha.ndim == 0:
         return at_load(alpha, point._status, point.order, *arrays)
-    leaves, structure = jax.tree.flatten((alpha, point._status, point.order, *arrays))
-    return elementwise(lambda *leaves: at_load(*structure.unflatten(leaves)), *leaves)
+    return elementwise(at_load, alpha, point._status, point.order, *arrays)
 
 
 def _overlap_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
@@ -187,7 +188,7 @@ def _free_entropy(
                 jnp.array(-1e-3),
                 deepest,
                 guess,
-                q < last,
+                wanted=q < last,
             )
             depth = implicit(_overlap_gap, (base, q), jnp.where(q < last, depth, deepest)[None])[0]
             stationary = curve.at(depth)

@@ -65,10 +65,11 @@ def known(flag: Any) -> bool:
     return not is_traced(flag) and bool(flag)
 
 
-def elementwise(function: Callable[..., Value], *arrays: Array) -> Value:
-    """Apply a function of scalars to arrays that broadcast, one element after another."""
-    arrays = tuple(jnp.broadcast_arrays(*arrays))
-    if arrays[0].ndim == 0:
-        return function(*arrays)
-    mapped = jax.lax.map(lambda row: function(*row), tuple(x.ravel() for x in arrays))
-    return jax.tree.map(lambda x: x.reshape(arrays[0].shape + x.shape[1:]), mapped)
+def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None = None) -> Value:
+    """Apply a function of scalars to trees of arrays that broadcast, `batch` elements at a time."""
+    shape = jnp.broadcast_shapes(*(jnp.shape(x) for x in jax.tree.leaves(trees)))
+    if not shape:
+        return function(*trees)
+    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, shape).ravel(), trees)
+    mapped = jax.lax.map(lambda row: function(*row), rows, batch_size=batch)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), mapped)

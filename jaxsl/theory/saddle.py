@@ -50,7 +50,7 @@ class SaddlePoint(Solved):
 
 
 def quadrature_fails(problem: Problem, alpha: Array, order: Order, phi: Array) -> Array:
-    """Whether φ changes on a finer rule, as it does when a factor has a kink that it did not list."""
+    """Whether φ changes on a finer rule, as it does at a kink that the factor did not list."""
     finer = replica_free_entropy(problem.scaled(1.5), alpha, order)
     return ~(jnp.abs(finer - phi) <= _QUADRATURE_TOLERANCE * (1 + jnp.abs(phi)))
 
@@ -156,12 +156,7 @@ def solve(
 
 @compiled
 def _free_entropy(problem: Problem, alpha: Array, order: Order) -> Array:
-    leaves, structure = jax.tree.flatten(order)
-    return elementwise(
-        lambda alpha, *leaves: replica_free_entropy(problem, alpha, structure.unflatten(leaves)),
-        alpha,
-        *leaves,
-    )
+    return elementwise(lambda *point: replica_free_entropy(problem, *point), alpha, order)
 
 
 @in_float64

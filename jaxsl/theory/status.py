@@ -81,7 +81,7 @@ _REASONS = {
         "this threshold does not exist: perfect recovery needs discrete weights, and a noiseless "
         "teacher that is itself a solution"
     ),
-    Status.UNSTABLE_UNDILUTED: "this threshold does not exist: replica symmetry is unstable at h = 0",
+    Status.UNSTABLE_UNDILUTED: "this threshold does not exist: the replicon is unstable at h = 0",
     Status.AT_THE_EDGE: (
         "did not converge: the threshold is set closer to q = 1 than float64 can resolve"
     ),

@@ -80,7 +80,7 @@ def _find(condition: Condition, problem: Problem) -> Threshold:
 
 
 def _live_if(flag: Array, problem: Problem) -> Problem:
-    """The problem, with derivatives only if `flag`. An unused branch then leaks no NaN into them."""
+    """The problem, with derivatives only if `flag`. An unused branch then leaks no NaN."""
     return jax.tree.map(
         lambda x: jnp.where(flag, x, jax.lax.stop_gradient(x)) if eqx.is_inexact_array(x) else x,
         problem,

@@ -61,7 +61,7 @@ class _Side(NamedTuple):
     def spread_gaussian(
         self, log_f: Callable[[Array], Array], variance: Array
     ) -> tuple[Array, Array]:
-        """`spread` for a quadratic `log_f`, where the mean and the variance of the field suffice."""
+        """`spread` for a quadratic `log_f`, where the field's mean and variance suffice."""
         slope, curvature = self.response
         mean = self.rule.nodes + variance * slope
         spread = variance * (1 + variance * curvature)

@@ -122,12 +122,12 @@ class _Tracer:
         self, position: float, found: Located, target: float
     ) -> Generator[Node, None, float | None]:
         """The nodes of one smooth piece. Returns where to look for the next piece, if anywhere."""
-        point = np.append(found.root, position)
-        heading = np.append(0 * found.root, 1.0 if target > 0 else -1.0)
+        point: Any = np.append(found.root, position)
+        heading: Any = np.append(0 * found.root, 1.0 if target > 0 else -1.0)
         frame = jnp.array([self.start, self.unit, target, self.stride])
         for chunk in range(_MOST_POINTS * self.points // _CHUNK):
             walk = _walk(self.line, frame, point, heading, found.status)
-            size, ending = int(walk.count), int(walk.ending)
+            size, ending = int(walk.taken), int(walk.ending)
             points, tangents = np.asarray(walk.points)[:size], np.asarray(walk.tangents)[:size]
             if ending == Ending.RUNNING and not -1e-12 <= points[-1, -1] <= _LENGTH + 1e-12:
                 size -= 1  # a step past the end, which the next chunk takes again
@@ -146,7 +146,7 @@ class _Tracer:
         return None
 
     def _end(
-        self, ending: Ending, point: np.ndarray, tangent: np.ndarray, target: float
+        self, ending: Ending, point: Any, tangent: Any, target: float
     ) -> Generator[Node, None, float | None]:
         if ending == Ending.ARRIVED:
             return None
