@@ -19,6 +19,7 @@ from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.tabulated import with_fast_response
 
 _SECONDS_A_STRIDE = 0.5
+_MOVES_TO_FORGET = 10
 State = TypeVar("State")
 Report = Callable[[float], None]
 # What a batch leaves behind. Arrays named trajectory_* have one row, and the others one a chain.
@@ -75,12 +76,20 @@ class Engine:
         """HMC from these weights: the last state, the draws, and each chain's acceptance."""
         warmup, kept = split_moves(self.settings["refine"], self.settings["draws"])
         state = hamiltonian.begin(self.model, self._table, jnp.asarray(weights), kept)
+        # A chain that SL failed on starts from another's sample, which its moves then forget.
+        good = np.asarray(state.moving)
+        restarted = ~good & (good.mean() >= 0.5) & (warmup + kept >= _MOVES_TO_FORGET)
+        if restarted.any():
+            weights = weights.copy()
+            weights[restarted] = weights[good][: restarted.sum()]
+            state = hamiltonian.begin(self.model, self._table, jnp.asarray(weights), kept)
         advance = functools.partial(
             hamiltonian.advance, self.model, self._table, keys, jnp.int32(warmup)
         )
         state = jax.device_get(_in_strides(advance, state, warmup + kept, report))
         return {
             "weights": np.array(state.weights),
+            "repaired": restarted,
             "draws": np.array(state.draws),
             "acceptance": np.array(state.accepted) / kept,
         }

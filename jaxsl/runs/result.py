@@ -29,7 +29,7 @@ class Report:
     independent: bool  # the patterns look independent
     collapsed: int  # chains whose variance collapsed
     held: int  # chains in which a precision had to be held in range
-    repaired: int  # binary chains that were mended by a few last flips
+    repaired: int  # chains that were mended by a few last flips, or restarted for HMC
     seconds: float
     versions: dict[str, str]
     ess: float | None = None  # these three are of HMC, if there was any

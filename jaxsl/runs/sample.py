@@ -163,5 +163,7 @@ def refine(
         result.model, result.instance, settings, arrays | {"converged": result.converged}
     )
     seconds = result._report.seconds + time.perf_counter() - began
-    noted = dataclasses.replace(result._report, seconds=seconds, **mixed)
+    noted = dataclasses.replace(
+        result._report, seconds=seconds, repaired=int(arrays["repaired"].sum()), **mixed
+    )
     return dataclasses.replace(result, **fields, settings=settings, _report=noted)

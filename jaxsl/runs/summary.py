@@ -21,7 +21,7 @@ class Summary:
 
     Attributes:
         ok, solved: counts of chains.
-        repaired: how many of them were mended by a few last flips, with binary weights.
+        repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
         converged: whether the drift converged all along, in every chain that is `ok`.
         overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
             error from the chains. NaN if there are too few.
@@ -70,7 +70,8 @@ class Summary:
     def __repr__(self) -> str:
         solved = f"{self.solved} of {self.chains} chains"
         if self.repaired:
-            solved += f", {self.repaired} of them after a few last flips"
+            how = "restarted from other chains" if self.hmc_moves else "after a few last flips"
+            solved += f", {self.repaired} of them {how}"
         if self.ok != self.solved:
             solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
