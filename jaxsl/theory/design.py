@@ -13,7 +13,6 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxsl.models.designed import SCALES, ShapedBarrier
-from jaxsl.models.factor import panels
 from jaxsl.models.factors import Potential
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, is_traced, parameter
@@ -33,14 +32,11 @@ from jaxsl.theory.tilted_conditions import Sl, greatest_depth, rise
 _DEPTHS = np.linspace(0, 1, 24) ** 1.3
 # The coarser quadrature of the training resolves 1 − q over this share of the greatest depth.
 _RESOLVED = 0.85
-_SOFTNESS = (5e-3, 1e-3, 3e-4)
+_SOFTNESS = (2e-2, 4e-3, 1e-3)
 _TRAINING_RESOLUTION = 0.6
 # Newton's last step on the soft threshold. The error left is about its square.
 _TOLERANCE, _NEWTON_STEPS = 1e-3, 5
-# A move changes the potential by at most this much, in root mean square.
-_LONGEST_MOVE, _HALVINGS = 0.15, 6
-# Directions that change it less than this share of the most, in mean square, are not magnified more.
-_RIDGE = 1e-5
+_HALVINGS, _LONGEST_MOVE = 6, 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +118,7 @@ def _settle(problem: Problem, parameters: Vector, root: Vector, softness: float)
 
 def _ascend(problem: Problem, now: _Iterate, move: Vector, softness: float) -> _Iterate | None:
     """The first of the move and its halves that raises the soft threshold."""
+    move *= jnp.minimum(1, _LONGEST_MOVE / jnp.abs(move).max())
     for _ in range(_HALVINGS):
         parameters = now.parameters + move
         if not vanishes(_with_parameters(problem, parameters), "sl"):
@@ -132,20 +129,6 @@ def _ascend(problem: Problem, now: _Iterate, move: Vector, softness: float) -> _
     return None
 
 
-def _whitening(problem: Problem, parameters: Vector) -> Array:
-    """Directions in the parameters that change the potential equally, and independently.
-
-    Useful families have almost parallel terms, along which L-BFGS would otherwise crawl.
-    """
-    lower = panels(problem.model.factor)[0]
-    s = np.linspace(-2, 2, 200) if lower is None else lower + np.geomspace(0.01, 3, 200)
-    changes = jax.jacfwd(
-        lambda x: _with_parameters(problem, x).model.factor.log_weight(jnp.asarray(s))
-    )(parameters)
-    sizes, directions = jnp.linalg.eigh(jnp.atleast_2d(jnp.cov(changes.T)))
-    return directions / jnp.sqrt(sizes + _RIDGE * sizes[-1])[None]
-
-
 def _train(
     problem: Problem, parameters: Vector, root: Vector, steps: int, report: Callable[[float], None]
 ) -> tuple[Vector, list[float], str]:
@@ -154,13 +137,10 @@ def _train(
     history: list[float] = []
     for stage, softness in enumerate(_SOFTNESS):
         now, state = _settle(problem, parameters, root, softness), optimizer.init(parameters)
-        basis = _whitening(problem, parameters)
         while now is not None and len(history) < steps * (stage + 1) / len(_SOFTNESS):
             parameters, root = now.parameters, now.root
-            position = jnp.linalg.solve(basis, parameters)
-            move, state = update(-now.sensitivity[-1] @ basis, state, position)
-            move *= jnp.minimum(1, _LONGEST_MOVE / jnp.linalg.norm(move))
-            now = _ascend(problem, now, basis @ move, softness)
+            move, state = update(-now.sensitivity[-1], state, parameters)
+            now = _ascend(problem, now, move, softness)
             history.append(float(jnp.expm1(root[-1] if now is None else now.root[-1])))
             report(len(history) / steps)
         stalled = now is None
