@@ -1,12 +1,25 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
+from jax.experimental.compilation_cache import compilation_cache
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_compilations(tmp_path_factory):
+    """Most of the time goes into compiling, so parallel workers share what they compile."""
+    if not jax.config.jax_compilation_cache_dir and "PYTEST_XDIST_WORKER" in os.environ:
+        jax.config.update(
+            "jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp().parent / "xla")
+        )
+        compilation_cache.reset_cache()
 
 
 @pytest.fixture

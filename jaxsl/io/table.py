@@ -15,6 +15,8 @@ _SAMPLE_ROWS = 30
 _FILLER = " \t,;|\"'"
 _NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?|inf(inity)?|nan)", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+# A spreadsheet's errors, such as #DIV/0! and #N/A, are bad cells and not comments.
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A|#+[,;\t|])")
 _MISSING = ("", "na", "n/a", "null", "none", "?", "#n/a")
 
 
@@ -165,7 +167,7 @@ def _is_header(cells: list[str], worded: set[int], wanted: str | None) -> bool:
 def find_table(lines: list[str], label_name: str | None = None) -> Table:
     """Find the data among titles, comments, a header and blank rows."""
     kept = [(row, line) for row, line in enumerate(lines, 1) if line.strip(_FILLER)]
-    data = [(row, line) for row, line in kept if not line.lstrip().startswith("#")]
+    data = [(row, line) for row, line in kept if not _COMMENT.match(line)]
     if not data:
         raise ValueError("the file is empty: it has no rows of data.")
     separator, width = _separator([line for _, line in data])

@@ -97,6 +97,7 @@ def test_numpy_files(tmp_path):
         (HEADER, "empty"),
         (PLAIN.replace("5.5", "nan"), r"row 3, column 2 \('b'\) is NaN"),
         (PLAIN.replace("5.5", ""), r"row 3, column 2 \('b'\) is empty"),
+        (PLAIN.replace("-7", "#DIV/0!"), "row 4, column 1 .* holds '#DIV/0!'"),
         (PLAIN.replace("-2", "x"), r"row 2, column 2 \('b'\) holds 'x'"),
         (PLAIN.replace("2,8", "2,"), "row 5, column 4 .* has no label"),
         (PLAIN.replace("5.5,", ""), "row 3 has 3 cells"),

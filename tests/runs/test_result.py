@@ -1,4 +1,5 @@
 import dataclasses
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -29,6 +30,16 @@ def test_a_run_with_the_users_own_code_needs_that_model(tmp_path):
     with pytest.raises(ValueError, match="another model"):
         jaxsl.load_result(tmp_path / "run.npz", sphere())
     assert jaxsl.load_result(tmp_path / "run.npz", model).model is model
+
+
+def test_a_file_of_format_1_still_opens():
+    result = jaxsl.load_result(Path(__file__).parents[1] / "data/run-format-1.npz")
+    assert repr(result.model) == "Model(Spherical(), Margin(kappa=0.1))"
+    assert result.draws.shape == (4, 4, 3)
+    assert (result.stabilities >= 0.1).all()
+    assert result.settings["schedule"].steps == 56
+    assert result.predict([[3.0, 1.0], [-3.0, 0.0]]).classes.tolist() == ["yes", "no"]
+    assert result.summary(theory=False).solved == 4
 
 
 def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):

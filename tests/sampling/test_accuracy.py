@@ -59,6 +59,7 @@ def test_the_other_drifts_match_exact_samples(options):
     assert accurate(instance, result.weights, draws)
 
 
+@pytest.mark.slow
 def test_the_uniform_schedule_is_fair_but_stops_short():
     instance, _, draws = case(0.0, 1.0)
     schedule = jaxsl.UniformSchedule(step=0.1, final_time=20.0, tolerance=1e-3)

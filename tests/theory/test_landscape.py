@@ -33,6 +33,7 @@ def test_the_free_entropy_is_nan_outside_its_range():
     assert np.isnan(theory.sl_free_entropy(sphere(), 1.0, 1.0, [0.5, 1.1])).all()
 
 
+@pytest.mark.slow
 def test_the_flat_binary_measure_always_has_a_peak_at_one():
     found = theory.sl_landscape(binary(), 0.01, 0.5)
     assert found.count == 2

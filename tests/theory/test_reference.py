@@ -24,7 +24,7 @@ def model_of(record):
 def marked(record):
     """Each kind of model compiles for seconds, so only some of them run by default."""
     name = record["factor"]["name"]
-    usual = name == "Margin" or (name == "LogBarrier" and record["quantity"] != "sl_overlap")
+    usual = name == "Margin" or (name == "LogBarrier" and record["quantity"] == "threshold")
     label = f"{record['quantity']}-{record.get('kind', '')}-{record['prior']}-{name}"
     return pytest.param(record, id=label, marks=() if usual else pytest.mark.slow)
 
@@ -88,6 +88,7 @@ def test_krauth_and_mezard():
     assert point.free_entropy == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_teacher_and_student():
     assert theory.solve(sphere(), 2, jaxsl.Teacher()).overlap == to_its_digits("0.728298")
     error = theory.solve(sphere(), 2000, jaxsl.Teacher()).generalization_error

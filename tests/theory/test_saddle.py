@@ -48,6 +48,7 @@ def test_the_capacity_with_a_noisy_teacher_is_where_the_overlap_reaches_one():
     assert not theory.solve(sphere(), 1.0001 * capacity, teacher).converged
 
 
+@pytest.mark.slow
 def test_two_branches_with_a_binary_teacher():
     teacher = jaxsl.Teacher(binary=True)
     low, high = (
