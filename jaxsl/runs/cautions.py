@@ -76,7 +76,7 @@ def _convergence(result: "Result") -> Iterator[str]:
             f"t = {late[0]:.3g} and {late[-1]:.3g}. The ok samples are valid, but may be biased."
         )
     moving = int((result.ok & ~result.converged).sum())
-    if moving and trajectory.converged[:-1].all():
+    if moving and result._report.rhat is None and trajectory.converged[:-1].all():
         yield f"{name} had not converged at the final time in {moving} ok chains."
     if result._report.held:
         yield (

@@ -23,13 +23,9 @@ from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Report, Result
 from jaxsl.sampling.diagnostics import exact_stabilities, judge
 from jaxsl.sampling.methods import Variances, check_choice, check_hmc, check_problem
-from jaxsl.sampling.mixing import mixing
+from jaxsl.sampling.mixing import greatest_rhat, mixing
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.schedule import Schedule
-
-# HMC has converged if R-hat is under this. Its chains are short, so that draws which are merely
-# correlated over a few moves already raise it above the 1.01 that is asked of long ones.
-_GREATEST_RHAT = 1.2
 
 
 def _judged(
@@ -48,7 +44,7 @@ def _judged(
         return fields, {}
     ess, rhat = mixing(arrays["draws"][ok])
     if not np.isnan(rhat):  # once HMC has mixed, it no longer matters how SL fared
-        fields["converged"] = ok & (rhat < _GREATEST_RHAT)
+        fields["converged"] = ok & (rhat < greatest_rhat(*arrays["draws"][ok].shape[:2]))
     return fields, {"ess": ess, "rhat": rhat, "acceptance": float(arrays["acceptance"][ok].mean())}
 
 

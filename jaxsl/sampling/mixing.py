@@ -35,3 +35,12 @@ def mixing(draws: np.ndarray) -> tuple[float, float]:
     directions = np.vstack([directions, draws.mean(axis=(0, 1))]).astype(draws.dtype)
     found = np.array([ess_and_rhat(draws @ direction) for direction in directions])
     return float(np.median(found[:, 0])), float(found[:, 1].max())
+
+
+def greatest_rhat(chains: int, draws: int) -> float:
+    """The R-hat from `mixing` up to which chains count as mixed.
+
+    Long chains are held to 1.01. These are short, so draws that are merely correlated over a few
+    moves already raise it, and with few chains so does chance.
+    """
+    return float(1.2 * np.sqrt(1 + 16 / (draws * np.sqrt(2 * chains - 1))))
