@@ -17,6 +17,8 @@ from benchmarks.timing import alternate, machine, spread
 from jaxsl import theory
 
 TOLERANCE = 1e-9
+# SciPy solves one point of the boundary in this many, and its time is scaled up to match.
+SPARSE = 12
 
 
 def sphere(kappa: Any) -> jaxsl.Model:
@@ -72,7 +74,13 @@ def scipy_sl(kappa: float, bracket: tuple[float, float]) -> float:
     return optimize.brentq(excess, *bracket, rtol=TOLERANCE)
 
 
-def row(name: str, ours: Callable[[], Any], theirs: Callable[[], Any] | None, rounds: int) -> None:
+def row(
+    name: str,
+    ours: Callable[[], Any],
+    theirs: Callable[[], Any] | None,
+    rounds: int,
+    scale: int = 1,
+) -> None:
     answers: dict[str, Any] = {}
     contestants = {"jaxsl": lambda: answers.update(ours=ours())}
     if theirs is not None:
@@ -81,7 +89,7 @@ def row(name: str, ours: Callable[[], Any], theirs: Callable[[], Any] | None, ro
     cells = [name, f"{seconds['jaxsl'][0]:.3g}", spread(1e3 * seconds["jaxsl"][1:])]
     if theirs is not None:
         gap = np.max(np.abs(answers["ours"] / answers["theirs"] - 1))
-        cells += [spread(seconds["scipy"][1:] / seconds["jaxsl"][1:]), f"{gap:.0e}"]
+        cells += [spread(scale * seconds["scipy"][1:] / seconds["jaxsl"][1:]), f"{gap:.0e}"]
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -110,18 +118,18 @@ def main() -> None:
 
     def boundary() -> np.ndarray:
         lines.append(theory.phase_boundary(sphere, "sl", -3, -0.05))
-        return lines[0].alpha
+        return lines[0].alpha[::SPARSE]
 
     def scipy_boundary() -> np.ndarray:
         # Each bracket is 5% either way of the answer, in r/(1 − r).
-        points = list(zip(lines[0].parameter, lines[0].alpha, strict=True))
+        points = list(zip(lines[0].parameter, lines[0].alpha, strict=True))[::SPARSE]
         odds = [1 / (1 / scipy_overlap(*point) - 1) for point in points]
         brackets = [(1 / (1 + 1.05 / x), 1 / (1 + 0.95 / x)) for x in odds]
         return np.array(
             [load(k, scipy_sl(k, b)) for (k, _), b in zip(points, brackets, strict=True)]
         )
 
-    row("SL boundary", boundary, scipy_boundary, 1)
+    row("SL boundary", boundary, scipy_boundary, 1, SPARSE)
     diluted, teacher = jaxsl.Model(jaxsl.Diluted(3, 1), jaxsl.Margin(0)), jaxsl.Teacher(0.05)
     row("diluted saddle point", lambda: theory.solve(diluted, 0.5), None, rounds)
     row("the same with a teacher", lambda: theory.solve(diluted, 0.5, teacher), None, rounds)

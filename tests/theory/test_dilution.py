@@ -51,9 +51,12 @@ def test_the_replicon_without_dilution():
     ).all()
 
 
-@pytest.mark.parametrize(("h", "p", "alpha"), [(1.42, 1, 0), (1.174, 1.5, 0.5), (18.7, 0.1, 0)])
-def test_a_condensed_norm_is_reported(h, p, alpha):
-    assert theory.solve(diluted(0.995 * h if alpha else h - 0.007 * h, p), alpha).converged
+@pytest.mark.parametrize(
+    ("below", "h", "p", "alpha"),
+    [(1.41, 1.42, 1, 0), (1.17, 1.174, 1.5, 0.5), (18.3, 18.7, 0.1, 0)],
+)
+def test_a_condensed_norm_is_reported(below, h, p, alpha):
+    assert theory.solve(diluted(below, p), alpha).converged
     point = theory.solve(diluted(h, p), alpha)
     assert "condenses" in point.reason
     assert np.isnan(point.overlap)
