@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.models.factor import has_closed_form
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.theory.branch import find_saddle, solvable_alpha, to_coordinates
@@ -87,9 +88,12 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
     )
     phi = replica_free_entropy(problem, alpha, order)
     first, second = gammas(problem, alpha, order)
+    # A factor's unlisted kink can also derail the walk, which would then give the wrong reason.
+    derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
+    suspect = succeeded(status) | (derailed & (not has_closed_form(problem.model.factor)))
     status = first_of(
+        (suspect & quadrature_fails(problem, alpha, order, phi), Status.QUADRATURE),
         (~succeeded(status), status),
-        (quadrature_fails(problem, alpha, order, phi), Status.QUADRATURE),
         (first * second > 1, Status.UNSTABLE),
     )
     values = {
