@@ -20,9 +20,8 @@ def main() -> None:
         seconds = alternate(
             {"jaxsl": lambda: jaxsl.load_instance(path), "pandas": lambda: pd.read_csv(path)}, 3
         )
-    print(
-        f"{spread(seconds['jaxsl'][1:])} s, {spread((seconds['jaxsl'] / seconds['pandas'])[1:])} times pandas"
-    )
+    ratios = seconds["jaxsl"][1:] / seconds["pandas"][1:]
+    print(f"{spread(seconds['jaxsl'][1:])} s, {spread(ratios)} times pandas")
 
 
 if __name__ == "__main__":
