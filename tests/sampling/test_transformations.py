@@ -65,6 +65,6 @@ def test_the_core_lowers_for_accelerators(platform, method, model):
         key(0), model, small_instance()
     )
     assert exported.out_avals[0].shape == (16, 60)
-    products = [line for line in exported.mlir_module().splitlines() if "dot_general" in line]
+    products = [line for line in exported.mlir_module().splitlines() if "hlo.dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)

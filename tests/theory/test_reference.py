@@ -100,7 +100,7 @@ def test_teacher_and_student():
 
 @pytest.mark.parametrize(
     ("kappa", "loads", "overlaps"),
-    [(-2.5, (285, 290), (0.72, 0.9)), (-2.1, (82.69, 82.7), (0.42, 0.7))],
+    [(-2.5, (285, 290), (0.72, 0.9)), (-2.1, (82.69, 82.7), (0.39, 0.7))],
 )
 def test_kauzmann_is_where_the_area_under_the_curve_vanishes(kappa, loads, overlaps):
     expected = by_hand.kauzmann(kappa, loads, overlaps)
