@@ -22,7 +22,7 @@ class Power(eqx.Module):
 def test_the_shipped_potential_has_the_threshold_that_the_manual_gives(resolution):
     model = jaxsl.Model(jaxsl.Binary(), jaxsl.designed_potential())
     assert theory.threshold(model, "sl", resolution=resolution).alpha == pytest.approx(
-        0.0, abs=1e-4
+        0.70058, abs=1e-5
     )
 
 
