@@ -1,5 +1,7 @@
 """Which columns of a table are features, and which holds the labels."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxsl.io.request import Found, Request
@@ -94,13 +96,27 @@ def _label_of(table: Table, columns: list[int], request: Request) -> int | None:
     return _guess_label(table, columns) if request.labeled else None
 
 
-def read_table(table: Table, request: Request) -> Found:
-    """The features and the labels of a table."""
+class Columns(NamedTuple):
+    """What each column is for, with notes on those that are left out."""
+
+    features: list[int]
+    label: int | None
+    notes: list[str]
+
+
+def choose_columns(table: Table, request: Request) -> Columns:
+    """Tell the features from the labels and from the names of the rows."""
     unused, notes = _unused_columns(table)
     label = _label_of(table, [k for k in range(table.width) if k not in unused], request)
-    columns = [k for k in range(table.width) if k != label and k not in unused]
-    if not columns:
+    features = [k for k in range(table.width) if k != label and k not in unused]
+    if not features:
         raise ValueError("it has no columns of features. Is the separator , ; | a tab or a space?")
+    return Columns(features, label, notes)
+
+
+def read_table(table: Table, request: Request) -> Found:
+    """The features and the labels of a table."""
+    columns, label, notes = choose_columns(table, request)
     patterns = table.numbers(columns, request.decimal)
     names = tuple(table.names[k] for k in columns) if table.names else None
     if label is None:
@@ -109,10 +125,12 @@ def read_table(table: Table, request: Request) -> Found:
         return Found(patterns, None, Layout(names, notes=tuple(notes)))
 
     cells = table.text(label)
-    several = len(set(cells)) > 2  # "none" may be one of two classes
-    for row, cell in zip(table.rows, cells, strict=True):
-        if not cell or (several and is_missing(cell)):
-            raise ValueError(f"row {row}, {table.name(label)} has no label.")
+    classes = set(cells)
+    # "none" may be one of two classes.
+    missing = {cell for cell in classes if not cell or (len(classes) > 2 and is_missing(cell))}
+    if missing:
+        rows = (row for row, cell in zip(table.rows, cells, strict=True) if cell in missing)
+        raise ValueError(f"row {next(rows)}, {table.name(label)} has no label.")
     place = table.names[label] if table.names and table.names[label] else label
     layout = Layout(
         names, place, notes=tuple(notes), label_position=sum(k < label for k in columns)

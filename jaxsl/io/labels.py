@@ -29,7 +29,8 @@ def to_signs(labels: Sequence[str], where: str) -> tuple[np.ndarray, tuple[str, 
         raise ValueError(
             f"the labels must be exactly two classes, but {where} holds {len(classes)}: {shown}."
         )
-    signs = np.array([1.0 if keys[label] == classes[1] else -1.0 for label in labels])
+    sign_of = {label: 1.0 if key == classes[1] else -1.0 for label, key in keys.items()}
+    signs = np.fromiter(map(sign_of.get, labels), float, len(labels))
     return signs, (_shown(classes[0]), _shown(classes[1]))
 
 

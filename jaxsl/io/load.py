@@ -1,5 +1,6 @@
 """`load_instance`: one entry for every kind of data."""
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.io import bulk
 from jaxsl.io.arrays import NUMPY_MARKS, label_texts, read_arrays
 from jaxsl.io.delimited import read_table
 from jaxsl.io.frames import read_object
@@ -15,7 +17,7 @@ from jaxsl.io.labels import to_known_signs, to_signs
 from jaxsl.io.libsvm import looks_like_libsvm, read_libsvm
 from jaxsl.io.request import Found, Request
 from jaxsl.io.table import find_table
-from jaxsl.io.text import read_bytes, split_lines
+from jaxsl.io.text import split_lines, unpacked
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 
@@ -27,14 +29,17 @@ def _is_path(source: Any) -> bool:
 def _read(source: Any, request: Request) -> Found:
     if not _is_path(source):
         return read_object(source, request)
-    content = read_bytes(Path(source).expanduser())
+    file = unpacked(Path(source).expanduser())
+    if (len(file) if isinstance(file, bytes) else file.stat().st_size) >= bulk.LEAST_BYTES:
+        with contextlib.suppress(ValueError):
+            return bulk.read_bulk(file, request)
+    content = file if isinstance(file, bytes) else file.read_bytes()
     if content.startswith(NUMPY_MARKS):
         return read_arrays(io.BytesIO(content), request)
     lines = split_lines(content)
     if looks_like_libsvm(lines):
         return read_libsvm(lines, request)
-    name = request.like.label_column if request.like else request.label_column
-    return read_table(find_table(lines, name if isinstance(name, str) else None), request)
+    return read_table(find_table(lines, request.label_name), request)
 
 
 def _named(source: Any, error: ValueError) -> ValueError:

@@ -15,6 +15,12 @@ class Request(NamedTuple):
     like: Layout | None = None
     width: int = 0  # the features of the training set, before it was prepared
 
+    @property
+    def label_name(self) -> str | None:
+        """The name that the labels' column is expected to have."""
+        name = self.like.label_column if self.like else self.label_column
+        return name if isinstance(name, str) else None
+
     def label_like_training(self, names: Sequence[str] | None, width: int) -> int | None:
         """Which of `width` columns holds labels, in data that may or may not have them."""
         assert self.like is not None

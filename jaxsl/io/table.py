@@ -83,7 +83,7 @@ class Table:
 
     def numbers(self, columns: Sequence[int], decimal: str | None) -> np.ndarray:
         """These columns in float64. A cell that is no finite number is reported by its place."""
-        decimal = decimal or self._decimal_mark(columns)
+        decimal = decimal or self.decimal_mark(columns)
         skipped: Any = dict.fromkeys(set(range(self.width)) - set(columns), lambda _: 0.0)
         lines = self.lines
         if decimal == "," and self.separator != ",":
@@ -99,9 +99,9 @@ class Table:
                 return np.delete(values, list(skipped), axis=1) if skipped else values
         except ValueError:
             pass
-        return np.array([self._row(k, columns, decimal) for k in range(len(self.lines))])
+        return np.array([self.row(k, columns, decimal) for k in range(len(self.lines))])
 
-    def _row(self, index: int, columns: Sequence[int], decimal: str) -> list[float]:
+    def row(self, index: int, columns: Sequence[int], decimal: str) -> list[float]:
         """One row, cell by cell: slow, but it can say what is wrong."""
         cells = _cells(self.lines[index], self.separator)
         self._check_width(self.rows[index], len(cells))
@@ -118,7 +118,8 @@ class Table:
                 raise ValueError(f"row {self.rows[index]}, {self.name(column)} {problem}.")
         return [float(cells[column].replace(",", ".")) for column in columns]
 
-    def _decimal_mark(self, columns: Sequence[int]) -> str:
+    def decimal_mark(self, columns: Sequence[int]) -> str:
+        """The point, unless some number in these columns has a decimal comma."""
         doubtful = None
         for row, line in zip(self.rows, self.lines, strict=True):
             if "," not in line or (self.separator == "," and '"' not in line):

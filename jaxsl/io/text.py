@@ -5,6 +5,7 @@ import gzip
 import zlib
 from pathlib import Path
 
+_GZIP = b"\x1f\x8b"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -13,15 +14,17 @@ _MARKS = (
 )
 
 
-def read_bytes(path: Path) -> bytes:
-    """The file's content, unpacked if it is gzip."""
-    content = path.read_bytes()
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            return gzip.decompress(content)
-        except (OSError, EOFError, zlib.error) as error:
-            raise ValueError(f"the gzip data is damaged ({error}).") from error
-    return content
+def unpacked(path: Path) -> Path | bytes:
+    """The content of a gzip file or a pipe. A plain file is left where it is."""
+    with path.open("rb") as file:
+        head = file.read(2)
+        if head != _GZIP and path.is_file():
+            return path
+        content = head + file.read()
+    try:
+        return gzip.decompress(content) if head == _GZIP else content
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"the gzip data is damaged ({error}).") from error
 
 
 def _decode(content: bytes) -> str:
