@@ -14,12 +14,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory):
-    """Most of the time goes into compiling, so parallel workers share what they compile."""
-    if not jax.config.jax_compilation_cache_dir and "PYTEST_XDIST_WORKER" in os.environ:
-        jax.config.update(
-            "jax_compilation_cache_dir", str(tmp_path_factory.getbasetemp().parent / "xla")
-        )
-        compilation_cache.reset_cache()
+    """Most of the time goes into compiling, so workers and their subprocesses share a cache."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "xla"))
+    jax.config.update("jax_compilation_cache_dir", cache)
+    compilation_cache.reset_cache()
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """The command's entry point. JAX is imported only once a subcommand runs."""
 
+import functools
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -10,15 +12,26 @@ from jaxsl.cli.design import design
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.predict import predict
+from jaxsl.cli.runtime import keep_compilations
 from jaxsl.cli.sample import sample
 from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
 
+
+def _prepared(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        keep_compilations()
+        command(**options)
+
+    return reporting_errors(run)
+
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (sample, predict, solve, threshold, boundary, critical_dilution, design):
-    app.command()(reporting_errors(command))
+    app.command()(_prepared(command))
 plot = typer.Typer(no_args_is_help=True, help="Draw a figure into an image file.")
 for command in PLOTS:
-    plot.command()(reporting_errors(command))
+    plot.command()(_prepared(command))
 app.add_typer(plot, name="plot")
 
 

@@ -11,11 +11,13 @@ import typer
 import jaxsl
 from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_flag_groups
 from jaxsl.cli.output import finish
+from jaxsl.cli.runtime import DeviceFlags
 
 _DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
 Method = StrEnum("Method", ["auto", "amp", "vamp", "hmc", "anneal"])
 Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
+Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
@@ -91,6 +93,8 @@ def sample(
         ScheduleName, option("Run", "uniform is the paper's.")
     ] = ScheduleName.tuned,
     variances: Annotated[VarianceKind, option("Run", "site is the paper's.")] = VarianceKind.scalar,
+    precision: Annotated[Precision, option("Run", "Of AMP's products.")] = Precision.auto,
+    where: DeviceFlags,
     theory: Annotated[bool, option("Output", "Compare with the replica prediction.")] = True,
     out: Annotated[Path | None, option("Output", "Save the run to this NPZ file.")] = None,
     resume: Annotated[bool, option("Output", "Continue from OUT.checkpoint.", "--resume")] = False,
@@ -102,6 +106,7 @@ def sample(
 
     from jaxsl.io.archive import check_writable
 
+    leads = where.join()
     if not 0 <= seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
     if resume and out is None:
@@ -122,7 +127,7 @@ def sample(
         instance = reading.read(file)
 
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
-    names = {name: choice.value for name, choice in names.items()}
+    names = {name: choice.value for name, choice in (names | {"precision": precision}).items()}
     result = jaxsl.sample(
         run_key,
         built,
@@ -132,11 +137,15 @@ def sample(
         refine=refine,
         draws=draws,
         batch=batch,
+        devices=where.devices,
+        pattern_shards=where.pattern_shards,
         checkpoint=checkpoint,
         resume=resume,
         progress=progress,
         **names,
     )
+    if not leads:
+        return
     if out is not None and checkpoint is not None:
         result.save(out)
         checkpoint.unlink()

@@ -4,9 +4,12 @@ import contextlib
 import math
 import os
 from pathlib import Path
+from typing import Any
 
 # Where Linux gives a container's limit, in the two versions of control groups.
 _LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# The patterns may fill this share of an accelerator. The rest is for their copies and the chains.
+_PATTERN_SHARE = 0.4
 
 
 def total_memory() -> float:
@@ -18,6 +21,11 @@ def total_memory() -> float:
         with contextlib.suppress(ValueError, OSError):
             limits.append(int(Path(path).read_text()))
     return min(limits)
+
+
+def room_for_patterns(device: Any) -> float:
+    """The bytes of patterns that a device can take; infinity if it uses the host's memory."""
+    return _PATTERN_SHARE * (device.memory_stats() or {}).get("bytes_limit", math.inf)
 
 
 def require_memory(size: float, what: str) -> None:

@@ -21,3 +21,9 @@ class Model(eqx.Module):
 
     def __repr__(self) -> str:
         return f"Model({self.prior!r}, {self.factor!r})"
+
+
+def check_model(model: object) -> None:
+    """Refuse an argument that is not a model, as when two are in the wrong order."""
+    if not isinstance(model, Model):
+        raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")

@@ -1,5 +1,6 @@
 """Random instances."""
 
+import contextlib
 from typing import Any, Literal
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance, Teacher
-from jaxsl.models.memory import require_memory
+from jaxsl.models.memory import require_memory, room_for_patterns
 from jaxsl.models.parameters import cast, count, positive
 
 # Rows are drawn this many at a time: the generator's temporaries are several times its output.
@@ -84,5 +85,8 @@ def random_instance(
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a Teacher or None, not {teacher!r}.")
     require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
-    patterns, labels, weights = _generate(as_key(key), m, n, entries == "binary", teacher)
+    # Patterns that one device cannot hold stay on the host, until a run cuts them into blocks.
+    fits = 4 * m * n <= room_for_patterns(jax.local_devices()[0])
+    with contextlib.nullcontext() if fits else jax.default_device("cpu"):
+        patterns, labels, weights = _generate(as_key(key), m, n, entries == "binary", teacher)
     return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)

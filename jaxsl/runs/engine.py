@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
+from jaxsl.runs.devices import Placement
 from jaxsl.sampling import annealing, hamiltonian, localization
 from jaxsl.sampling.billiard import Table
 from jaxsl.sampling.methods import chains_converged, count_sweeps, make_drift, split_moves
@@ -19,6 +20,7 @@ from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.tabulated import with_fast_response
 
 _SECONDS_A_STRIDE = 0.5
+_SHARED_STRIDES = 10
 _MOVES_TO_FORGET = 10
 State = TypeVar("State")
 Report = Callable[[float], None]
@@ -26,67 +28,78 @@ Report = Callable[[float], None]
 Arrays = dict[str, np.ndarray]
 
 
-def _in_strides(
-    advance: Callable[[State, Array, Array], State], state: State, total: int, report: Report
-) -> State:
-    done, stride = 0, 1
-    while done < total:
-        stop, began = min(done + stride, total), time.perf_counter()
-        state = jax.block_until_ready(advance(state, jnp.int32(done), jnp.int32(stop)))
-        stride = max(
-            1, min(8 * stride, int(stride * _SECONDS_A_STRIDE / (time.perf_counter() - began)))
-        )
-        done = stop
-        report(done / total)
-    return state
-
-
 class Engine:
     """A model, its patterns and a run's settings, with what the batches share made once."""
 
-    def __init__(self, model: Model, patterns: Patterns, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, patterns: Patterns, settings: dict[str, Any], placement: Placement
+    ) -> None:
         self.model, self.patterns, self.settings = cast(model, jnp.float32), patterns, settings
+        self.placement = placement
+        self._call = functools.partial(placement.call, settings["batch"])
 
     @functools.cached_property
     def _message_passing(self) -> tuple[Any, ...]:
-        settings = self.settings
-        drift = make_drift(settings["drift"], settings["variances"], self.patterns)
-        return with_fast_response(self.model, self.patterns.norms), drift, settings["schedule"]
+        method, variances, precision, schedule = (
+            self.settings[name] for name in ("drift", "variances", "precision", "schedule")
+        )
+        drift = make_drift(method, variances, self.patterns, precision)
+        return with_fast_response(self.model, self.patterns.norms), drift, schedule
 
     @functools.cached_property
     def _table(self) -> Table:
         return Table(self.patterns)
 
+    def _in_strides(
+        self,
+        advance: Callable[..., State],
+        shared: tuple[Any, ...],
+        state: State,
+        total: int,
+        report: Report,
+    ) -> State:
+        done, stride = 0, 1
+        while done < total:
+            stop, began = min(done + stride, total), time.perf_counter()
+            state = self._call(advance, *shared, state, np.int32(done), np.int32(stop))
+            jax.block_until_ready(state)
+            stride = min(
+                8 * stride, int(stride * _SECONDS_A_STRIDE / (time.perf_counter() - began))
+            )
+            if self.placement.several_hosts:  # their clocks differ, and their strides must not
+                stride = total // _SHARED_STRIDES
+            done, stride = stop, max(stride, 1)
+            report(done / total)
+        return state
+
     def _localize(self, keys: PRNGKeyArray, report: Report) -> localization.Outcome:
-        model, drift, schedule = self._message_passing
-        advance = functools.partial(localization.advance, model, drift, schedule, keys)
-        state = localization.begin(model, drift, schedule, len(keys))
-        state = _in_strides(advance, state, schedule.stages().stop.size, report)
-        return localization.finish(model, self.patterns, schedule, state)
+        model, _, schedule = shared = self._message_passing
+        state = self._call(localization.begin, *shared, len(keys))
+        stages = schedule.stages().stop.size
+        state = self._in_strides(localization.advance, (*shared, keys), state, stages, report)
+        return self._call(localization.finish, model, self.patterns, schedule, state)
 
     def _anneal(self, keys: PRNGKeyArray, report: Report) -> localization.Outcome:
-        n = self.patterns.matrix.shape[1]
+        n, shared = self.patterns.shape[1], (self.model.factor, self.patterns, keys)
         sweeps = count_sweeps(self.model, n, self.settings["effort"])
-        advance = functools.partial(annealing.advance, self.model.factor, self.patterns, keys)
-        return annealing.finish(
-            _in_strides(advance, annealing.begin(keys, n, sweeps), sweeps, report)
-        )
+        state = self._call(annealing.begin, keys, n, sweeps)
+        state = self._in_strides(annealing.advance, shared, state, sweeps, report)
+        return self._call(annealing.finish, state)
 
     def refine(self, keys: PRNGKeyArray, weights: np.ndarray, report: Report) -> Arrays:
         """HMC from these weights: the last state, the draws, and each chain's acceptance."""
         warmup, kept = split_moves(self.settings["refine"], self.settings["draws"])
-        state = hamiltonian.begin(self.model, self._table, jnp.asarray(weights), kept)
+        state = self._call(hamiltonian.begin, self.model, self._table, weights, kept)
         # A chain that SL failed on starts from another's sample, which its moves then forget.
-        good = np.asarray(state.moving)
+        good = np.asarray(self.placement.fetch(state.moving))
         restarted = ~good & (good.mean() >= 0.5) & (warmup + kept >= _MOVES_TO_FORGET)
         if restarted.any():
             weights = weights.copy()
             weights[restarted] = weights[good][: restarted.sum()]
-            state = hamiltonian.begin(self.model, self._table, jnp.asarray(weights), kept)
-        advance = functools.partial(
-            hamiltonian.advance, self.model, self._table, keys, jnp.int32(warmup)
-        )
-        state = jax.device_get(_in_strides(advance, state, warmup + kept, report))
+            state = self._call(hamiltonian.begin, self.model, self._table, weights, kept)
+        shared = self.model, self._table, keys, np.int32(warmup)
+        state = self._in_strides(hamiltonian.advance, shared, state, warmup + kept, report)
+        state = self.placement.fetch(state)
         return {
             "weights": np.array(state.weights),
             "repaired": restarted,
@@ -99,7 +112,7 @@ class Engine:
         refined = bool(self.settings.get("refine") or self.settings.get("draws"))
         share = 0.3 if refined else 1.0
         draw = self._anneal if self.settings["method"] == "anneal" else self._localize
-        outcome = jax.device_get(draw(keys, lambda done: report(share * done)))
+        outcome = self.placement.fetch(draw(keys, lambda done: report(share * done)))
         arrays = {
             name: np.array(getattr(outcome, name))
             for name in ("weights", "collapsed", "held", "repaired")

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-import jax
-
 from jaxsl.models.instance import Instance
 from jaxsl.models.memory import require_memory
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, positive
 from jaxsl.runs.choice import Choice
+from jaxsl.runs.devices import Placement
+from jaxsl.runs.precision import choose_precision
 from jaxsl.sampling.billiard import GRAM_ENTRIES
-from jaxsl.sampling.methods import check_hmc, count_sweeps, make_schedule, split_moves
+from jaxsl.sampling.methods import check_choice, check_hmc, count_sweeps, make_schedule, split_moves
 from jaxsl.sampling.schedule import Schedule
 
 # Moves of HMC before any is kept, and the draws that method="hmc" keeps.
@@ -26,9 +26,8 @@ _BATCH_BYTES, _BATCH_CHAINS = {"cpu": 1e9}, {"cpu": 256}
 _ACCELERATOR_BYTES, _ACCELERATOR_CHAINS = 8e9, 8192
 
 
-def _batch(instance: Instance, chains: int) -> int:
+def _batch(instance: Instance, chains: int, device: str) -> int:
     """The size of the fewest equal batches that keep to the limits."""
-    device = jax.default_backend()
     fitting = _BATCH_BYTES.get(device, _ACCELERATOR_BYTES) // (
         4 * _COPIES * (instance.n + instance.m)
     )
@@ -49,6 +48,8 @@ def _check_memory(instance: Instance, settings: dict[str, Any]) -> None:
         floats += m * n
     elif settings["drift"] == "vamp":
         floats += 2 * m * n + n * rank + 4 * rank**2
+    elif settings["precision"] == "bfloat16":
+        floats += m * n // 2
     if settings.get("refine") or settings.get("draws"):
         floats += 2 * settings["chains"] * split_moves(settings["refine"], settings["draws"])[1] * n
         floats += m * (m + n) if m**2 <= GRAM_ENTRIES else 0
@@ -59,6 +60,7 @@ def plan(
     model: Model,
     instance: Instance,
     choice: Choice,
+    placement: Placement,
     *,
     method: str,
     chains: int,
@@ -66,16 +68,28 @@ def plan(
     effort: float,
     schedule: Schedule | str,
     variances: str,
+    precision: str,
     refine: int | None,
     draws: int | None,
 ) -> dict[str, Any]:
     """The keyword arguments with which `sample` does this run with no choice left to make."""
     chains = count("chains", chains)
-    batch = _batch(instance, chains) if batch is None else min(chains, count("batch", batch))
+    if batch is None:
+        batch = _batch(instance, chains, placement.devices[0].platform)
+    batch = min(chains, count("batch", batch))
+    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
     settings: dict[str, Any] = {"chains": chains, "batch": batch}
     if method == "anneal":
-        if schedule != "tuned" or variances != "scalar" or refine or draws:
-            raise ValueError('The method "anneal" has no schedule, variances, refine or draws.')
+        if (
+            schedule != "tuned"
+            or variances != "scalar"
+            or precision == "bfloat16"
+            or refine
+            or draws
+        ):
+            raise ValueError(
+                'The method "anneal" has no schedule, variances, precision, refine or draws.'
+            )
         count_sweeps(model, instance.n, effort)
         settings |= {"method": method, "effort": float(positive("effort", effort))}
     else:
@@ -90,11 +104,15 @@ def plan(
             draws = _DRAWS if method == "hmc" else 0
         if refine or draws:
             check_hmc(model, instance)
+        if precision == "auto":
+            plain = choice.drift == "amp" and variances == "scalar"
+            precision = choose_precision(placement, plain * batch * instance.m * instance.n)
         settings |= {
             "method": "hmc" if method == "hmc" else choice.drift,
             "drift": choice.drift,
             "schedule": make_schedule(schedule, choice.drift, model, effort),
             "variances": variances,
+            "precision": precision,
             "refine": count("refine", refine, least=0),
             "draws": count("draws", draws, least=int(method == "hmc" and not refine)),
         }

@@ -15,8 +15,10 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, is_traced
 from jaxsl.models.random import as_key
-from jaxsl.runs.batches import Checkpoint, merged_trajectory, run_batches
+from jaxsl.runs.batches import merged_trajectory, run_batches
+from jaxsl.runs.checkpoint import Checkpoint, identity
 from jaxsl.runs.choice import choose_drift
+from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.engine import Arrays, Engine
 from jaxsl.runs.plan import REFINE, plan
 from jaxsl.runs.progress import progress_bar
@@ -61,7 +63,10 @@ def sample(
     drift: Literal["amp", "vamp"] | None = None,
     schedule: Schedule | str = "tuned",
     variances: Variances = "scalar",
+    precision: Literal["auto", "float32", "bfloat16"] = "auto",
     batch: int | None = None,
+    devices: Devices = None,
+    pattern_shards: int | None = None,
     checkpoint: PathLike | None = None,
     resume: bool = False,
     progress: bool | None = None,
@@ -80,7 +85,12 @@ def sample(
         drift: that of the SL run which starts "hmc". By default it is chosen as for "auto".
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
+        precision: of AMP's matrix products. "auto" takes bfloat16 only on hardware where it is
+            faster. The samples are as accurate in both.
         batch: chains that run together. They share a stopping rule, so this affects the samples.
+        devices: how many to spread each batch over, or a list of them; by default all, on every
+            host. This changes the samples only by rounding.
+        pattern_shards: blocks of rows to cut the patterns into; by default as few as fit.
         checkpoint: a file that is replaced after each batch. It is yours to delete afterwards.
         resume: continue from that file, if it exists. The samples are those of an unbroken run.
         progress: whether to show a bar. By default, for a long run in a terminal or a notebook.
@@ -98,20 +108,29 @@ def sample(
     check_choice("method", method, ("auto", "amp", "vamp", "hmc", "anneal"))
     check_factor(model.factor)
 
-    patterns = Patterns(instance)
+    placement = place(instance, devices, pattern_shards)
+    patterns = Patterns(instance, placement.by_pattern)
     choice = choose_drift(method, drift, variances, patterns)
     settings = plan(
-        model, instance, choice, method=method, chains=chains, batch=batch, effort=effort,
-        schedule=schedule, variances=variances, refine=refine, draws=draws,
+        model, instance, choice, placement, method=method, chains=chains, batch=batch,
+        effort=effort, schedule=schedule, variances=variances, precision=precision, refine=refine,
+        draws=draws,
     )  # fmt: skip
-    file = None if checkpoint is None else Checkpoint(checkpoint, key, model, instance, settings)
-    engine = Engine(model, patterns, settings)
-    with progress_bar(f"Sampling {chains} chains", progress) as report:
+    file = (
+        None
+        if checkpoint is None
+        else Checkpoint(checkpoint, identity(key, model, instance, settings))
+    )
+    done = file.load(resume) if file else {}
+    if placement.several_hosts:
+        run = identity(key, model, instance, settings), len(done.get("weights", ()))
+        placement.check_hosts_agree(run, "their key, model, data, settings or checkpoint")
+    engine = Engine(model, patterns, settings, placement)
+    with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
         arrays = run_batches(
             lambda keys, _, report: engine.run(keys, report),
-            key, settings["chains"], settings["batch"], report,
-            done={} if file is None else file.load(resume),
-            save=file and file.save,
+            key, settings["chains"], settings["batch"], report, done,
+            save=file.save if file and placement.leads else None,
         )  # fmt: skip
 
     fields, mixed = _judged(model, instance, settings, arrays)
@@ -122,7 +141,11 @@ def sample(
         held=int(arrays["held"].sum()),
         repaired=int(arrays["repaired"].sum()),
         seconds=time.perf_counter() - began,
-        versions={"jax": jax.__version__, "jaxsl": __version__, "device": jax.default_backend()},
+        versions={
+            "jax": jax.__version__,
+            "jaxsl": __version__,
+            "device": placement.devices[0].platform,
+        },
         **mixed,
     )
     return Result(
@@ -132,12 +155,17 @@ def sample(
 
 
 def refine(
-    result: Result, moves: int = REFINE, draws: int = 0, *, progress: bool | None = None
+    result: Result,
+    moves: int = REFINE,
+    draws: int = 0,
+    *,
+    devices: Devices = None,
+    progress: bool | None = None,
 ) -> Result:
     """Continue the `ok` chains of an SL result by exact HMC, which removes what bias they have.
 
-    `moves` and `draws` are `refine` and `draws` of `sample`. A result that is already refined is
-    run again from its key, with `moves` more moves.
+    `moves` is `refine` of `sample`, which also explains the others. A result that is already
+    refined is run again from its key, with `moves` more moves.
     """
     began = time.perf_counter()
     check_hmc(result.model, result.instance)
@@ -147,10 +175,19 @@ def refine(
         "draws": count("draws", draws, least=0),
     }
     if earlier:
-        return sample(result.key, result.model, result.instance, progress=progress, **settings)
-    engine, batch = Engine(result.model, Patterns(result.instance), settings), settings["batch"]
+        return sample(
+            result.key,
+            result.model,
+            result.instance,
+            devices=devices,
+            progress=progress,
+            **settings,
+        )
+    placement, batch = place(result.instance, devices, None), settings["batch"]
+    patterns = Patterns(result.instance, placement.by_pattern)
+    engine = Engine(result.model, patterns, settings, placement)
     padded = np.pad(result.weights, ((0, batch), (0, 0)), mode="wrap")
-    with progress_bar("Refining", progress) as report:
+    with progress_bar("Refining", placement.leads and progress) as report:
         arrays = run_batches(
             lambda keys, first, report: engine.refine(keys, padded[first : first + batch], report),
             result.key, settings["chains"], batch, report, done={},

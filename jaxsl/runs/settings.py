@@ -22,4 +22,4 @@ def settings_from(record: dict[str, Any]) -> dict[str, Any]:
     if "schedule" not in record:
         return record
     fields = dict(record["schedule"])
-    return record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}
+    return {"precision": "float32"} | record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}

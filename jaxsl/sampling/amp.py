@@ -1,6 +1,6 @@
 """Approximate message passing: algorithm 1 of Demyanenko et al., arXiv 2502.16292."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -16,6 +16,7 @@ class Messages(NamedTuple):
     force: Float[Array, " m"]  # g
     variance: Array  # the v that V is made from
     mean: Float[Array, " n"]  # the m that enters B
+    anchor: Any = None  # see `CoarseAmp`
 
 
 class Amp(Drift):
@@ -38,15 +39,23 @@ class Amp(Drift):
         return self.patterns.norms * variance
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
-        matrix, signs = self.patterns.matrix, self.patterns.signs
-        return -product(curvature, jnp.where(signs == 0, 0, self.patterns.norms)) / matrix.shape[1]
+        norms = jnp.where(self.patterns.present, self.patterns.norms, 0)
+        return -product(curvature, norms) / self.patterns.shape[1]
+
+    def stabilities(self, belief: Belief) -> Float[Array, " m"]:
+        """X m."""
+        return self.patterns.forward(belief.mean)
+
+    def pull(self, force: Float[Array, " m"]) -> Float[Array, " n"]:
+        """Xᵀg."""
+        return self.patterns.backward(force)
 
     def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
         """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
-        return self.patterns.forward(belief.mean) - variance * belief.messages.force
+        return self.stabilities(belief) - variance * belief.messages.force
 
     def start(self, model: Model) -> Belief:
-        m, n = self.patterns.matrix.shape
+        m, n = self.patterns.shape
         variance = self.initial_variance()
         zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
         return blank_belief(n, variance, Messages(zeros[0], variance, zeros[1]))
@@ -61,8 +70,8 @@ class Amp(Drift):
         mean = damp(old.mean, belief.mean, damping)
         belief = belief._replace(
             precision=precision,
-            field=self.patterns.backward(force) + precision * mean,
-            messages=Messages(force, weight_variance, mean),
+            field=self.pull(force) + precision * mean,
+            messages=old._replace(force=force, variance=weight_variance, mean=mean),
         )
         return denoise(model.prior, belief, tilt)
 
@@ -80,7 +89,7 @@ class SiteAmp(Amp):
         return jnp.ones(self.squares.shape[1], self.squares.dtype)
 
     def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
-        return jnp.where(self.patterns.signs == 0, 1, product(variance, self.squares.T))
+        return jnp.where(self.patterns.present, product(variance, self.squares.T), 1)
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
         return -product(curvature, self.squares)

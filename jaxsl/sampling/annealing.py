@@ -41,14 +41,19 @@ def _signs(key: PRNGKeyArray, n: int, share: Array | float) -> Float[Array, " n"
 
 
 def _sweep(
-    factor: Factor, columns: Float[Array, "n m"], tau: Array, key: PRNGKeyArray, w: Array
+    factor: Factor,
+    columns: Float[Array, "n m"],
+    present: Array,
+    tau: Array,
+    key: PRNGKeyArray,
+    w: Array,
 ) -> Array:
     """One chain: a heat-bath update of each weight in turn, then one of many at once."""
     n = len(w)
 
     def energy(sums: Array) -> Array:
         # The sums are not divided by √N until here, so that for ±1 patterns they stay exact.
-        return jnp.sum(soft_energy(factor, sums / n**0.5, tau))
+        return jnp.sum(soft_energy(factor, sums / n**0.5, tau), where=present)
 
     def update(
         state: tuple[Array, Array], site: tuple[Array, ...]
@@ -98,7 +103,9 @@ def advance(
             1 - index.astype(jnp.float32) / (_ANNEALED_SHARE * state.overlaps.size), 0
         )
         weights = jax.vmap(
-            lambda key, w: _sweep(factor, columns, tau, jax.random.fold_in(key, index), w)
+            lambda key, w: _sweep(
+                factor, columns, patterns.present, tau, jax.random.fold_in(key, index), w
+            )
         )(keys, state.weights)
         overlaps = _neighbour_overlaps(weights, weights)
         return Annealing(

@@ -20,6 +20,8 @@ from jaxsl.sampling.patterns import Patterns, product
 # The Gram matrix turns a bounce from O(MN) into O(M + N). It is kept if it has at most this many
 # entries, which is 2 GB.
 GRAM_ENTRIES = 500_000_000
+# One step turns through at most this angle, which keeps its cosine away from 0.
+_LONGEST_TURN = 0.8
 
 
 class Table(eqx.Module):
@@ -104,15 +106,20 @@ def _bounce(factor: Factor, table: Table, motion: Motion) -> Motion:
     n = motion.w.size
     index, urgency = _next_wall(factor, motion)
     angle, left = 2 * jnp.arctan2(1.0, urgency), motion.remaining * motion.speed
-    hit = (angle < left) & (urgency > 0)
-    angle = jnp.minimum(angle, left)
+    hit = angle < jnp.minimum(left, _LONGEST_TURN)
+    angle = jnp.minimum(angle, jnp.minimum(left, _LONGEST_TURN))
     cos, sin = jnp.cos(angle), jnp.sin(angle)
-    w, v = cos * motion.w + sin * motion.v, cos * motion.v - sin * motion.w
-    s, r = cos * motion.s + sin * motion.r, cos * motion.r - sin * motion.s
+    secant = 1 / cos
+
+    def turn(x: Array, rate: Array) -> tuple[Array, Array]:
+        # The new rate is made from the new position, so that both are updated without a copy.
+        x = cos * x + sin * rate
+        return x, secant * (rate - sin * x)
+
+    (w, v), (s, r) = turn(motion.w, motion.v), turn(motion.s, motion.r)
 
     row, products = table.wall(index)
-    here = cos * motion.s[index] + sin * motion.r[index]
-    rate = cos * motion.r[index] - sin * motion.s[index]
+    here, rate = turn(motion.s[index], motion.r[index])
     normal = jnp.maximum(table.patterns.norms[index] - here**2 / n, 1e-30)  # ‖row − (s/N)·w‖²
     new_rate, cells, growth = -rate, motion.cells, jnp.ones_like(rate)
     if cells.ndim:

@@ -1,7 +1,7 @@
 """What the localization loop needs from a message-passing algorithm."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -51,6 +51,10 @@ class Drift(eqx.Module):
     @abc.abstractmethod
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         """One iteration for one chain. `damping` is the weight of the old messages."""
+
+    def between(self, start: Array, stop: Array) -> Self:
+        """The drift to use in the stage between these times."""
+        return self
 
 
 def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:

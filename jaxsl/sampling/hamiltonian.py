@@ -17,6 +17,9 @@ from jaxsl.sampling.billiard import Table, glide
 
 # A move turns through about this many times the spread √(1 − q) of the samples, up to a limit.
 _REACH, _WIDEST = 2.0, 1.5
+# Moves differ in length by up to this share, against resonance. All chains take the same length,
+# because a batch waits for its slowest.
+_JITTER, _GOLDEN_ANGLE = 0.25, 2.39996
 # Bounces in a glide, in units of M + N. A move that needs more is refused.
 _MOST_BOUNCES = 50
 # While warming up, the leapfrog step is tuned to this acceptance, within these numbers of steps.
@@ -46,7 +49,7 @@ def _energy(model: Model, table: Table, w: Float[Array, " n"]) -> Float[Array, "
     energy = -jnp.sum(model.prior.log_weight(w))
     if not model.factor._piecewise_flat:
         terms = model.factor.log_weight(table.patterns.forward(w))
-        energy -= jnp.sum(jnp.where(table.patterns.signs == 0, 0, terms))
+        energy -= jnp.sum(jnp.where(table.patterns.present, terms, 0))
     return energy
 
 
@@ -54,30 +57,30 @@ def _tangent(w: Array, x: Array) -> Array:
     return x - w * jnp.mean(w * x, axis=-1, keepdims=True)
 
 
-def _inside(model: Model, table: Table, weights: Array) -> Bool[Array, " chains"]:
+def _inside(
+    model: Model, table: Table, weights: Array, guard: float = _GUARD
+) -> Bool[Array, " chains"]:
     def one(w: Array) -> Array:
         s, patterns = table.patterns.forward(w), table.patterns
-        guard = jnp.where(patterns.signs == 0, 0, _GUARD * jnp.sqrt(patterns.norms))
-        return jnp.all(allows(model.factor, s - guard) & allows(model.factor, s + guard))
+        gap = guard * jnp.sqrt(patterns.norms)
+        allowed = allows(model.factor, s - gap) & allows(model.factor, s + gap)
+        return jnp.all(allowed, where=patterns.present)
 
     return jax.vmap(one)(weights)
 
 
 def _move(
-    model: Model, table: Table, keys: PRNGKeyArray, state: Hamiltonian
+    model: Model, table: Table, keys: PRNGKeyArray, state: Hamiltonian, stretch: Array
 ) -> tuple[Array, Array]:
     """Each chain's proposal, and whether it is accepted."""
-    m, n = table.patterns.matrix.shape
+    m, n = table.patterns.shape
 
-    def draw(key: PRNGKeyArray) -> tuple[Array, Array, Array]:
-        first, second, third = jax.random.split(key, 3)
-        return (
-            jax.random.normal(first, (n,), jnp.float32),
-            jax.random.uniform(second, (), jnp.float32, 0.7, 1.3),
-            jax.random.exponential(third, (), jnp.float32),
-        )
+    def draw(key: PRNGKeyArray) -> tuple[Array, Array]:
+        first, second = jax.random.split(key)
+        noise = jax.random.normal(first, (n,), jnp.float32)
+        return noise, jax.random.exponential(second, (), jnp.float32)
 
-    noise, stretch, allowance = jax.vmap(draw)(keys)
+    noise, allowance = jax.vmap(draw)(keys)
     start, velocity = state.weights, _tangent(state.weights, noise)
     times = jnp.where(state.moving, state.duration * stretch, 0)
 
@@ -118,8 +121,7 @@ def _move(
 @eqx.filter_jit
 def begin(model: Model, table: Table, weights: Float[Array, "chains n"], draws: int) -> Hamiltonian:
     """Start from samples, and set the length of a move by their spread."""
-    moving = allows(model.factor, jax.vmap(table.patterns.forward)(weights)).all(axis=1)
-    moving &= model.prior.contains(weights)
+    moving = _inside(model, table, weights, guard=0.0) & model.prior.contains(weights)
     count = jnp.sum(moving, dtype=jnp.float32)
     centre = jnp.sum(jnp.where(moving[:, None], weights, 0), axis=0) / jnp.maximum(count, 1)
     spread = (1 - jnp.mean(centre**2)) * count / jnp.maximum(count - 1, 1)
@@ -147,9 +149,9 @@ def advance(
     def move(index: Array, state: Hamiltonian) -> Hamiltonian:
         # SL numbers its steps from 0 up, so the moves count down from the other end.
         label = ~index.astype(jnp.uint32)
-        end, accepted = _move(
-            model, table, jax.vmap(lambda key: jax.random.fold_in(key, label))(keys), state
-        )
+        own = jax.vmap(lambda key: jax.random.fold_in(key, label))(keys)
+        stretch = 1 + _JITTER * jnp.cos(_GOLDEN_ANGLE * index.astype(jnp.float32))
+        end, accepted = _move(model, table, own, state, stretch)
         weights = jnp.where(accepted[:, None], end, state.weights)
         share = jnp.sum(accepted, dtype=jnp.float32) / jnp.maximum(
             jnp.sum(state.moving, dtype=jnp.float32), 1

@@ -31,8 +31,8 @@ class Spectrum(NamedTuple):
 
 @eqx.filter_jit
 def _probe(patterns: Patterns) -> tuple[Array, Array]:
-    n = patterns.matrix.shape[1]
-    alpha = jnp.maximum(jnp.sum((patterns.signs != 0).astype(jnp.float32)), 1) / n
+    n = patterns.shape[1]
+    alpha = jnp.maximum(jnp.sum(patterns.present.astype(jnp.float32)), 1) / n
 
     def centred(w: Array) -> Array:
         return patterns.backward(patterns.forward(w) / patterns.norms) - alpha * w
@@ -48,7 +48,7 @@ def _probe(patterns: Patterns) -> tuple[Array, Array]:
 
 def spectrum(patterns: Patterns) -> Spectrum:
     """Test the patterns. The probes are fixed, so the answer depends on the patterns alone."""
-    m, n = patterns.matrix.shape
+    m, n = patterns.shape
     variance, edge = (float(x) for x in _probe(patterns))
     # Four standard deviations of the estimate, from the probes and from the instance itself.
     noise = 4 * math.sqrt(2 * (2 + n / m) / (_PROBES * n)) + 4 / min(m, n)

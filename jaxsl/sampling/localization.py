@@ -81,7 +81,7 @@ def _relax(
 ) -> tuple[Chains, Trajectory, Array]:
     """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
     # Discrete weights are rounded in the end, so one or two that still waver do no harm.
-    rounded = model.prior.discrete
+    rounded, drift = model.prior.discrete, drift.between(stage.start, stage.stop)
     kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
     allowed = stage.absolute + stage.relative * kick
 

@@ -64,7 +64,7 @@ def bethe_free_entropy(model: Model, drift: Amp, belief: Belief, tilt: Tilt) -> 
     factors = model.factor.log_partition(omega, variance) + variance * belief.messages.force**2 / 2
     zero = jnp.zeros((), omega.dtype)  # the stability of an all-zero row
     empty = jnp.where(allows(model.factor, zero), model.factor.log_weight(zero), -jnp.inf)
-    factors = jnp.where(drift.patterns.signs == 0, empty, factors)
+    factors = jnp.where(drift.patterns.present, factors, empty)
 
     field = belief.field + tilt.field
     precision = model.prior.total_precision(belief.precision + tilt.time, field)

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, count, positive
 from jaxsl.models.random import as_key
 from jaxsl.sampling import annealing, hamiltonian
 from jaxsl.sampling.amp import Amp, SiteAmp
 from jaxsl.sampling.billiard import Table
+from jaxsl.sampling.coarse import CoarseAmp
 from jaxsl.sampling.diagnostics import judge
 from jaxsl.sampling.drift import Drift
 from jaxsl.sampling.localization import Outcome, Trajectory, advance, begin, chain_keys, finish
@@ -45,8 +46,7 @@ def check_choice(name: str, value: object, options: tuple[str, ...]) -> None:
 
 def check_problem(model: Model, instance: Instance) -> None:
     """Refuse arguments that are of the wrong kind, or in the wrong order."""
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
+    check_model(model)
     if not isinstance(instance, Instance):
         raise TypeError(
             f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
@@ -55,10 +55,17 @@ def check_problem(model: Model, instance: Instance) -> None:
         raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
 
 
-def make_drift(method: str, variances: Variances, patterns: Patterns) -> Drift:
+def make_drift(
+    method: str, variances: Variances, patterns: Patterns, precision: str = "float32"
+) -> Drift:
     """The drift of the given name on these patterns."""
     check_choice("method", method, ("amp", "vamp"))
     check_choice("variances", variances, ("scalar", "site"))
+    check_choice("precision", precision, ("float32", "bfloat16"))
+    if precision == "bfloat16":
+        if (method, variances) != ("amp", "scalar"):
+            raise ValueError("Only AMP with scalar variances can take its products in bfloat16.")
+        return CoarseAmp(patterns)
     if method == "amp":
         return Amp(patterns) if variances == "scalar" else SiteAmp(patterns)
     if variances == "site":
@@ -113,6 +120,7 @@ def localize(
     effort: float = 1.0,
     schedule: Schedule | str = "tuned",
     variances: Variances = "scalar",
+    precision: Literal["float32", "bfloat16"] = "float32",
 ) -> Samples:
     """Stochastic localization as a pure function of `key`, `model` and `instance`.
 
@@ -121,7 +129,7 @@ def localize(
     """
     check_problem(model, instance)
     patterns = Patterns(instance)
-    drift = make_drift(method, variances, patterns)
+    drift = make_drift(method, variances, patterns, precision)
     schedule = make_schedule(schedule, method, model, effort)
     model = cast(model, jnp.float32)
     return _localize(as_key(key), model, drift, patterns, schedule, count("chains", chains))
@@ -141,7 +149,7 @@ def _anneal(
     key: PRNGKeyArray, model: Model, patterns: Patterns, chains: int, sweeps: int
 ) -> Samples:
     keys = chain_keys(key, jnp.arange(chains, dtype=jnp.uint32))
-    state = annealing.begin(keys, patterns.matrix.shape[1], sweeps)
+    state = annealing.begin(keys, patterns.shape[1], sweeps)
     state = annealing.advance(model.factor, patterns, keys, state, jnp.int32(0), jnp.int32(sweeps))
     return _judged(model, patterns, annealing.finish(state))
 
@@ -178,9 +186,10 @@ def split_moves(refine: int, draws: int) -> tuple[int, int]:
 
 
 @eqx.filter_jit
-def _hmc(
+def hmc_on_table(
     key: PRNGKeyArray, model: Model, table: Table, start: Array, warmup: int, draws: int
 ) -> Draws:
+    """`hmc`, for a float32 model and a Gram matrix that is already made."""
     keys = chain_keys(key, jnp.arange(len(start), dtype=jnp.uint32))
     state = hamiltonian.begin(model, table, start, draws)
     moves = jnp.int32(0), jnp.int32(warmup + draws)
@@ -210,4 +219,4 @@ def hmc(
         raise ValueError(f"start must have shape (chains, {instance.n}), not {jnp.shape(start)}.")
     moves = count("warmup", warmup, least=0), count("draws", draws)
     table, weights = Table(Patterns(instance)), jnp.asarray(start, jnp.float32)
-    return _hmc(as_key(key), cast(model, jnp.float32), table, weights, *moves)
+    return hmc_on_table(as_key(key), cast(model, jnp.float32), table, weights, *moves)

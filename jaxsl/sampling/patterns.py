@@ -1,8 +1,11 @@
 """The signed patterns as a linear map from weights to stabilities."""
 
+from collections.abc import Callable
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.instance import Instance
 
@@ -13,6 +16,10 @@ PRECISION = "highest"
 def product(a: Array, b: Array) -> Array:
     """a @ b at full float32 precision on every device."""
     return jnp.matmul(a, b, precision=PRECISION)
+
+
+def _in_float32(array: Any) -> Array:
+    return jnp.asarray(array, jnp.float32)
 
 
 class Patterns(eqx.Module):
@@ -27,12 +34,20 @@ class Patterns(eqx.Module):
     signs: Float[Array, " m"]
     norms: Float[Array, " m"]
 
-    def __init__(self, instance: Instance) -> None:
-        self.matrix = jnp.asarray(instance.patterns, jnp.float32)
-        norms = _mean_squares(self.matrix)
-        signs = jnp.asarray(instance.labels, jnp.float32) / instance.n**0.5
-        self.signs = jnp.where(norms > 0, signs, 0)
-        self.norms = jnp.where(norms > 0, norms, 1)
+    def __init__(self, instance: Instance, put: Callable[[Any], Array] = _in_float32) -> None:
+        """`put` moves an array to the devices, and may append rows of zeros."""
+        self.matrix = put(instance.patterns)
+        self.signs, self.norms = _signs_and_norms(self.matrix, put(instance.labels))
+
+    @property
+    def present(self) -> Bool[Array, " m"]:
+        """Which rows are not all zero. The samplers ignore the others."""
+        return self.signs != 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """M and N."""
+        return self.signs.shape[0], self.matrix.shape[1]
 
     def forward(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
         """X w."""
@@ -44,5 +59,7 @@ class Patterns(eqx.Module):
 
 
 @eqx.filter_jit
-def _mean_squares(matrix: Float[Array, "m n"]) -> Float[Array, " m"]:
-    return jnp.einsum("mn,mn->m", matrix, matrix, precision=PRECISION) / matrix.shape[1]
+def _signs_and_norms(matrix: Float[Array, "m n"], labels: Array) -> tuple[Array, Array]:
+    n = matrix.shape[1]
+    norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=PRECISION) / n
+    return jnp.where(norms > 0, labels / n**0.5, 0), jnp.where(norms > 0, norms, 1)

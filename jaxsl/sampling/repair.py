@@ -24,13 +24,15 @@ def repair(
     """
 
     def broken(s: Array) -> Array:
-        return jnp.sum(~allows(factor, s))
+        return jnp.sum(~allows(factor, s) & patterns.present)
 
     def mend(start: Array) -> tuple[Array, Array]:
         def flip(state: tuple[Array, Array]) -> tuple[Array, Array]:
             w, s = state
             after = s[:, None] - 2 * patterns.signs[:, None] * patterns.matrix * w[None]
-            energies = jnp.sum(soft_energy(factor, after, jnp.float32(0)), axis=0)
+            energies = jnp.sum(
+                soft_energy(factor, after, jnp.float32(0)), axis=0, where=patterns.present[:, None]
+            )
             w = w.at[jnp.argmin(jnp.where(w == start, energies, jnp.inf))].multiply(-1)
             return w, patterns.forward(w)
 

@@ -114,11 +114,10 @@ def _typed(stages: Stages) -> Stages:
 # Chosen against exact samples; docs/sampler.md has the measurements. Undamped VAMP oscillates on
 # data with a strong common direction, and a damped iteration needs a tighter tolerance.
 _TUNED = {
-    "amp": {"tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
-    "vamp": {"tolerance": 0.02, "min_iterations": 3, "damping": 0.3},
+    "amp": {"steps": 44, "tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
+    "vamp": {"steps": 56, "tolerance": 0.02, "min_iterations": 3, "damping": 0.3},
 }
 _CONTINUOUS = {
-    "steps": 56,
     "final_time": 1e5,
     "curvature": 4.0,
     "max_iterations": 40,

@@ -55,7 +55,7 @@ class Vamp(Drift):
     def __init__(self, patterns: Patterns) -> None:
         self.rotated, self.basis, self.eigenvalues = _decompose(patterns)
         self.lengths = jnp.sqrt(patterns.norms)
-        self.present = (patterns.signs != 0).astype(self.lengths.dtype)
+        self.present = patterns.present.astype(self.lengths.dtype)
 
     def start(self, model: Model) -> Belief:
         (m, r), dtype = self.rotated.shape, self.rotated.dtype

@@ -7,7 +7,7 @@ from jaxtyping import Array
 from jaxsl.models.checks import check_factor
 from jaxsl.models.factor import edges, has_closed_form, integrate
 from jaxsl.models.instance import Teacher
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, is_traced, positive
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.convolution import NODES
@@ -59,8 +59,7 @@ def make_problem(
     model: Model, teacher: Teacher | None, resolution: float, limit: bool = False
 ) -> Problem:
     """Check the arguments of a public function, and convert them. `limit` admits h = ∞."""
-    if not isinstance(model, Model):
-        raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
+    check_model(model)
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
     if not (has_closed_form(model.factor) or is_traced(model) or being_compiled()):

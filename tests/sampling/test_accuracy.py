@@ -11,6 +11,7 @@ from scipy import stats
 import jaxsl
 from jaxsl.sampling import localization, methods
 from jaxsl.sampling.amp import Amp
+from jaxsl.sampling.coarse import CoarseAmp, coarse_product
 from tests.cases import digits, sphere
 from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
 
@@ -141,3 +142,25 @@ def test_every_chain_is_ok_at_full_size(kappa, alpha, entries):
     assert result.ok.all()
     assert (weights @ signed(instance).T >= kappa).all()
     np.testing.assert_allclose(np.mean(weights**2, axis=1), 1, atol=1e-5)
+
+
+def test_bfloat16_products_give_the_same_samples():
+    instance, exact, draws = case(-0.5, 2.0)
+    result = jaxsl.sample(key(1), sphere(-0.5), instance, 256, precision="bfloat16")
+    assert result.ok.all()
+    assert result.converged.all()
+    assert accurate(instance, result.weights, draws)
+    assert 0 < np.sqrt(np.mean((result.weights - exact.weights) ** 2)) < 0.02
+    assert result.trajectory.iterations.sum() <= exact.trajectory.iterations.sum() + 2
+
+
+class WithoutAnchors(CoarseAmp):
+    def stabilities(self, belief):
+        return self.patterns.signs * coarse_product(belief.mean, self.rounded.T)
+
+
+@slow
+def test_bfloat16_without_anchors_fails(monkeypatch):
+    monkeypatch.setattr(methods, "CoarseAmp", WithoutAnchors)
+    result = jaxsl.sample(key(1), sphere(-0.5), case(-0.5, 2.0)[0], 256, precision="bfloat16")
+    assert not result.ok.all()

@@ -1,0 +1,149 @@
+"""Spreading a run over devices, which may belong to several hosts.
+
+The devices form a mesh of (chains, patterns). Only the layout of the arrays is given here, and XLA
+splits the pure samplers to match. It also pads the chains, so their number is free.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from jaxsl.models.instance import Instance
+from jaxsl.models.memory import room_for_patterns
+from jaxsl.models.parameters import count
+
+Devices = int | Sequence[Any] | None
+Tree = TypeVar("Tree")
+
+
+def _by_chain(tree: Tree, mesh: Mesh, chains: int) -> Tree:
+    """Split each array that has a row a chain. Modules hold what all chains share."""
+
+    def split(leaf: Any) -> Any:
+        if not (eqx.is_array(leaf) and leaf.shape[:1] == (chains,)):
+            return leaf
+        rest = [PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1)
+        layout = NamedSharding(mesh, PartitionSpec("chains", *rest))
+        return jax.lax.with_sharding_constraint(leaf, layout)
+
+    return jax.tree.map(split, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
+
+
+@eqx.filter_jit
+def _call(function: Callable[..., Tree], mesh: Mesh, chains: int, *args: Any) -> Tree:
+    return _by_chain(function(*_by_chain(args, mesh, chains)), mesh, chains)
+
+
+@eqx.filter_jit
+def _everywhere(tree: Tree, mesh: Mesh) -> Tree:
+    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """The devices of a run, and into how many blocks of rows they cut the patterns."""
+
+    devices: tuple[Any, ...]
+    pattern_shards: int
+
+    @property
+    def several_hosts(self) -> bool:
+        return any(device.process_index != jax.process_index() for device in self.devices)
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process is the one that writes files and shows progress."""
+        return self.devices[0].process_index == jax.process_index()
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh | None:
+        if self.devices == (jax.local_devices()[0],):
+            return None
+        return Mesh(np.reshape(self.devices, (-1, self.pattern_shards)), ("chains", "patterns"))
+
+    def by_pattern(self, array: Any) -> Array:
+        """An array with a row a pattern, in float32. Rows of zeros fill up the last block."""
+        if self._mesh is None:
+            return jnp.asarray(array, jnp.float32)
+        array = np.asarray(array)
+        rows = -(-len(array) // self.pattern_shards)
+
+        def block(index: Any) -> np.ndarray:
+            part = np.asarray(array[index], np.float32)
+            filler = np.zeros((rows - len(part), *array.shape[1:]), np.float32)
+            return np.concatenate([part, filler]) if len(filler) else part
+
+        shape = (rows * self.pattern_shards, *array.shape[1:])
+        layout = NamedSharding(self._mesh, PartitionSpec("patterns"))
+        return jax.make_array_from_callback(shape, layout, block)
+
+    def call(self, chains: int, function: Callable[..., Tree], *args: Any) -> Tree:
+        """`function(*args)`, with the rows of this many chains split over the devices."""
+        return function(*args) if self._mesh is None else _call(function, self._mesh, chains, *args)
+
+    def fetch(self, tree: Tree) -> Tree:
+        """The whole of each array, in NumPy, on every host."""
+        if self._mesh is not None and self.several_hosts:
+            tree = _everywhere(tree, self._mesh)
+        return jax.device_get(tree)
+
+    def check_hosts_agree(self, record: Any, what: str) -> None:
+        """Refuse a run that differs between hosts. They would mix up their data, or hang."""
+        assert self._mesh is not None
+        digest = np.frombuffer(hashlib.sha256(json.dumps(record).encode()).digest(), np.uint8)
+        layout = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+        shape = len(self.devices), digest.size
+        digests = self.fetch(jax.make_array_from_callback(shape, layout, lambda _: digest[None]))
+        if (digests != digest[None]).any():
+            raise ValueError(f"The processes differ in {what}, which must be the same in all.")
+
+
+def _chosen(devices: Devices) -> tuple[Any, ...]:
+    present = jax.devices()
+    if devices is None:
+        default = jax.config.jax_default_device  # type: ignore[attr-defined]
+        if default is None:
+            return tuple(present)
+        return tuple(jax.devices(default)) if isinstance(default, str) else (default,)
+    if not isinstance(devices, Sequence):
+        if count("devices", devices) > len(present):
+            raise ValueError(f"{devices} devices were asked for, and JAX finds {len(present)}.")
+        local = jax.local_devices()
+        return tuple((local if devices <= len(local) else present)[:devices])
+    if not devices or not all(isinstance(device, jax.Device) for device in devices):
+        raise TypeError(f"devices must be a number or a list from jax.devices(), not {devices!r}.")
+    return tuple(dict.fromkeys(devices))
+
+
+def place(instance: Instance, devices: Devices, pattern_shards: int | None) -> Placement:
+    """Use these devices. By default the patterns are cut only if one device cannot hold them."""
+    chosen = _chosen(devices)
+    local = [device for device in chosen if device.process_index == jax.process_index()]
+    if not local:
+        raise ValueError("None of these devices belongs to this process.")
+    divisors = [k for k in range(1, len(chosen) + 1) if len(chosen) % k == 0]
+    if pattern_shards is not None:
+        if count("pattern_shards", pattern_shards) not in divisors:
+            raise ValueError(
+                f"pattern_shards must divide the number of devices, {len(chosen)}, "
+                f"and {pattern_shards} does not."
+            )
+        return Placement(chosen, int(pattern_shards))
+    size, room = 4 * instance.m * instance.n, room_for_patterns(local[0])
+    for shards in divisors:
+        if size <= shards * room:
+            return Placement(chosen, shards)
+    raise MemoryError(
+        f"The patterns take {size / 1e9:,.1f} GB, and the {len(chosen)} devices have room for "
+        f"{len(chosen) * room / 1e9:,.1f} GB of them."
+    )

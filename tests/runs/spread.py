@@ -1,0 +1,49 @@
+"""Runs on several devices, beside the same on one. `test_devices.py` starts this as a program."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+from jax.random import key
+
+import jaxsl
+from jaxsl.runs import devices, engine
+
+SPHERE = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0.2))
+BINARY = jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(2))
+# M = 31 divides by nothing, and a row of zeros would break each of these margins.
+INSTANCE = jaxsl.random_instance(key(0), 62, 0.5)
+CASES = {
+    "chains": (SPHERE, 8, 1, {"method": "amp"}),
+    "uneven": (SPHERE, 7, 2, {"method": "amp"}),
+    "hmc": (SPHERE, 7, 2, {"method": "vamp", "refine": 1}),
+    "patterns": (SPHERE, 3, None, {"method": "amp", "variances": "site"}),
+    "few": (SPHERE, 2, 1, {"method": "amp"}),
+    "binary": (BINARY, 7, 2, {"method": "amp"}),
+    "anneal": (BINARY, 7, 2, {"method": "anneal", "effort": 0.02}),
+}
+
+
+def compare(name):
+    model, chains, shards, options = CASES[name]
+    one = jaxsl.sample(key(1), model, INSTANCE, chains, devices=1, **options)
+    held, original = {}, engine.Engine._in_strides
+
+    def watched(self, *args):
+        state = original(self, *args)
+        held["patterns"] = self.patterns.matrix.addressable_shards[0].data.shape[0]
+        held["chains"] = jax.tree.leaves(state)[0].addressable_shards[0].data.shape[0]
+        return state
+
+    engine.Engine._in_strides = watched
+    devices.room_for_patterns = lambda device: INSTANCE.patterns.nbytes / 3 if not shards else 1e9
+    many = jaxsl.sample(key(1), model, INSTANCE, chains, pattern_shards=shards, **options)
+    engine.Engine._in_strides = original
+    devices.room_for_patterns = lambda device: 1e9
+    gaps = np.abs(many.weights - one.weights).max(axis=1)
+    return held | {"gaps": gaps.tolist(), "ok": many.ok.tolist(), "ok on one": one.ok.tolist()}
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: compare(name) for name in sys.argv[1:]}))
