@@ -8,40 +8,45 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+
+import jaxsl
 
 # NumPy's BLAS threads keep spinning after a product, and would slow the next contestant.
 _PAUSE = 0.25
 
 
-def alternate(contestants: dict[str, Callable[[], Any]], rounds: int) -> dict[str, np.ndarray]:
-    """Seconds for each contestant: first the call that compiles, then one a round, in turns."""
-    seconds: dict[str, list[float]] = {name: [] for name in contestants}
-    for _ in range(rounds + 1):
-        for name, run in contestants.items():
+def timed(call: Callable[[], Any]) -> tuple[Any, float]:
+    """What a call returns, once it is ready, and the seconds that took."""
+    began = time.perf_counter()
+    value = jax.block_until_ready(call())
+    return value, time.perf_counter() - began
+
+
+def in_turns(timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, np.ndarray]:
+    """The seconds that each timer returns, once a round."""
+    seconds: dict[str, list[float]] = {name: [] for name in timers}
+    for _ in range(rounds):
+        for name, timer in timers.items():
             time.sleep(_PAUSE)
-            began = time.perf_counter()
-            jax.block_until_ready(run())
-            seconds[name].append(time.perf_counter() - began)
+            seconds[name].append(timer())
     return {name: np.array(values) for name, values in seconds.items()}
+
+
+def alternate(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, np.ndarray]:
+    """Seconds for each call: first the one that compiles, then one a round, in turns."""
+    return in_turns({name: lambda c=c: timed(c)[1] for name, c in calls.items()}, rounds + 1)
+
+
+def quartiles(values: np.ndarray) -> list[float]:
+    """The lower quartile, the median and the upper quartile."""
+    return np.percentile(values, (25, 50, 75)).tolist()
 
 
 def spread(values: np.ndarray, digits: int = 3) -> str:
     """The median, with the quartiles."""
-    low, median, high = np.percentile(values, (25, 50, 75))
+    low, median, high = quartiles(values)
     return f"{median:.{digits}g} ({low:.{digits}g}–{high:.{digits}g})"
-
-
-@jax.jit
-def bare_pairs(patterns: jax.Array, weights: jax.Array, count: int) -> jax.Array:
-    """`count` times the two float32 products of an AMP iteration, and nothing else."""
-
-    def pair(_: int, weights: jax.Array) -> jax.Array:
-        forces = jnp.matmul(weights, patterns.T, precision="highest")
-        return jnp.matmul(forces, patterns, precision="highest")
-
-    return jax.lax.fori_loop(0, count, pair, weights)
 
 
 def machine() -> dict[str, str]:
@@ -56,4 +61,5 @@ def machine() -> dict[str, str]:
         "python": platform.python_version(),
         "jax": jax.__version__,
         "numpy": np.__version__,
+        "jaxsl": jaxsl.__version__,
     }

@@ -1,9 +1,10 @@
 """Time, solved share and peak memory of one run, in a process that has done nothing else."""
 
-import argparse
 import json
 import resource
+import subprocess
 import sys
+from typing import Any
 
 import jax
 
@@ -16,29 +17,25 @@ def peak_megabytes() -> float:
     return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kappa", type=float, default=-2.1)
-    parser.add_argument("--alpha", type=float, default=80.0)
-    parser.add_argument("--n", type=int, default=1001)
-    parser.add_argument("--chains", type=int, default=128)
-    parser.add_argument("--seed", type=int, default=0)
-    args = parser.parse_args()
-    model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(args.kappa))
+def main(kappa: float, alpha: float, n: int, chains: int) -> None:
+    model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(kappa))
     jaxsl.sample(jax.random.key(0), model, jaxsl.random_instance(jax.random.key(0), 50, 1.0), 4)
     idle = peak_megabytes()  # Python, JAX and the compiler
-    instance = jaxsl.random_instance(jax.random.key(args.seed), args.n, args.alpha)
-    result = jaxsl.sample(jax.random.key(1), model, instance, args.chains)
-    peak, patterns = peak_megabytes(), instance.patterns.nbytes / 1e6
-    state = 4 * args.chains * (instance.n + instance.m) / 1e6
-    memory = {
-        "peak_mb": peak,
-        "idle_mb": idle,
-        "patterns_mb": patterns,
-        "copies_of_the_state": (peak - idle - patterns) / state,
-    }
-    print(json.dumps(memory | result.summary().as_dict(), indent=1, ensure_ascii=False))
+    instance = jaxsl.random_instance(jax.random.key(0), n, alpha)
+    summary = jaxsl.sample(jax.random.key(1), model, instance, chains).summary(theory=False)
+    on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e6
+    memory = {"peak_mb": peak_megabytes(), "idle_mb": idle, "device_mb": on_device}
+    print(
+        json.dumps(memory | {k: getattr(summary, k) for k in ("solved", "iterations", "seconds")})
+    )
+
+
+def measure(kappa: float, alpha: float, n: int, chains: int) -> dict[str, Any]:
+    """Run `main` in a new process."""
+    point = {"kappa": kappa, "alpha": alpha, "n": n, "chains": chains}
+    line = [sys.executable, "-m", "benchmarks.suite.memory", json.dumps(point)]
+    return point | json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)
 
 
 if __name__ == "__main__":
-    main()
+    main(**json.loads(sys.argv[1]))

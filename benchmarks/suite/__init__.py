@@ -1,0 +1,1 @@
+"""The sampler's speed, accuracy and memory, beside its rivals. `python -m benchmarks.suite`."""
