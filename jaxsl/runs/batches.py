@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.runs.engine import Arrays, Report
-from jaxsl.sampling.localization import Trajectory, chain_keys
+from jaxsl.sampling.localization import Trajectory
+from jaxsl.sampling.noise import chain_keys
 
 
 def run_batches(
@@ -30,9 +30,7 @@ def run_batches(
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     for index in range(len(done.get("weights", ())) // batch, batches):
-        keys = chain_keys(
-            key, jnp.asarray(np.arange(index * batch, (index + 1) * batch, dtype=np.uint32))
-        )
+        keys = chain_keys(key, np.arange(index * batch, (index + 1) * batch, dtype=np.uint32))
         parts.append(
             run(keys, index * batch, lambda share, index=index: report((index + share) / batches))
         )

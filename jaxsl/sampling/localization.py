@@ -15,6 +15,7 @@ from jaxsl.models.factor import is_hard
 from jaxsl.models.model import Model
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.drift import Belief, Drift, Tilt, collapsed, condensed, denoise, diverged
+from jaxsl.sampling.noise import step_noise
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.repair import repair
 from jaxsl.sampling.schedule import Schedule, Stages
@@ -53,17 +54,6 @@ class Run(NamedTuple):
     chains: Chains
     trajectory: Trajectory
     time_unit: Float[Array, ""]
-
-
-def chain_keys(key: PRNGKeyArray, indices: Int[Array, " chains"]) -> PRNGKeyArray:
-    """Each chain's key, from the run's key and the chain's index alone."""
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)
-
-
-def _noise(keys: PRNGKeyArray, step: Array, n: int) -> Float[Array, "chains n"]:
-    return jax.vmap(
-        lambda key: jax.random.normal(jax.random.fold_in(key, step), (n,), jnp.float32)
-    )(keys)
 
 
 def _alive(belief: Belief, was_collapsed: Array, time: Array) -> Bool[Array, " chains"]:
@@ -178,7 +168,9 @@ def advance(
 
     def do_stage(index: Array, run: Run) -> Run:
         stage = jax.tree.map(lambda x: x[index], stages)
-        chains, record = _step(model, drift, schedule, run.chains, stage, _noise(keys, index, n))
+        chains, record = _step(
+            model, drift, schedule, run.chains, stage, step_noise(keys, index, n)
+        )
         trajectory = jax.tree.map(lambda x, v: x.at[index + 1].set(v), run.trajectory, record)
         return run._replace(chains=chains, trajectory=trajectory)
 

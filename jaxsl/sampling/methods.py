@@ -17,7 +17,8 @@ from jaxsl.sampling.billiard import Table
 from jaxsl.sampling.coarse import CoarseAmp
 from jaxsl.sampling.diagnostics import judge
 from jaxsl.sampling.drift import Drift
-from jaxsl.sampling.localization import Outcome, Trajectory, advance, begin, chain_keys, finish
+from jaxsl.sampling.localization import Outcome, Trajectory, advance, begin, finish
+from jaxsl.sampling.noise import chain_keys
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.schedule import Schedule, TunedSchedule, UniformSchedule
 from jaxsl.sampling.tabulated import with_fast_response

@@ -19,6 +19,10 @@ SETTLED = 1e-5
 _FIRST_ITERATIONS, _LAST_ITERATIONS = 1000, 50
 # Damping at t = 0, where the iteration starts cold.
 _FIRST_DAMPING = 0.2
+# The lag is measured on a step's noise, and misses the corrector's own push, which no iteration
+# follows. This factor is fitted: against exact samples it takes the overlap's bias from 0.007 to
+# 0.001, at loads from far below a threshold to 80% of it.
+_LAG_CREDIT = 1.75
 
 
 class Stages(NamedTuple):
@@ -114,7 +118,7 @@ def _typed(stages: Stages) -> Stages:
 # Chosen against exact samples; docs/sampler.md has the measurements. Undamped VAMP oscillates on
 # data with a strong common direction, and a damped iteration needs a tighter tolerance.
 _TUNED = {
-    "amp": {"steps": 44, "tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
+    "amp": {"steps": 36, "tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
     "vamp": {"steps": 56, "tolerance": 0.02, "min_iterations": 3, "damping": 0.3},
 }
 _CONTINUOUS = {
@@ -196,7 +200,7 @@ class TunedSchedule(Schedule):
         before, tilted, after = means
         growth = 1 + dt * variance
         theta = growth / (1 + jnp.sqrt(growth))
-        return dt * (theta * (after - before) + lag * (after - tilted))
+        return dt * (theta * (after - before) + _LAG_CREDIT * lag * (after - tilted))
 
 
 class UniformSchedule(Schedule):

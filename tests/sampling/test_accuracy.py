@@ -105,7 +105,7 @@ def test_dropping_the_corrector_fails():
 
 def test_dropping_the_noise_fails(monkeypatch):
     instance, _, draws = case(0.0, 1.0)
-    monkeypatch.setattr(localization, "_noise", lambda keys, _, n: jnp.zeros((len(keys), n)))
+    monkeypatch.setattr(localization, "step_noise", lambda keys, _, n: jnp.zeros((len(keys), n)))
     wrong = jaxsl.sample(key(1), sphere(), instance, 63)  # a new shape, so that it is traced anew
     assert not accurate(instance, wrong.weights, draws)
 
