@@ -1,14 +1,12 @@
-"""AMP with the diluted prior beside the theory: its accuracy, and where it stops converging."""
+"""AMP with the diluted prior beside the theory."""
 
 import argparse
-from pathlib import Path
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 
 import jaxsl
-from jaxsl import plots, theory
+from jaxsl import theory
 
 SPARSE = jaxsl.Teacher(density=0.05)
 POINTS = (
@@ -59,30 +57,12 @@ def accuracy(n: int, instances: int) -> None:
             )
 
 
-def convergence(n: int, instances: int, out: Path) -> None:
-    alphas, fields = np.linspace(0.4, 1.6, 5), np.geomspace(1.5, 12, 7)
-    shares = np.array(
-        [
-            [len(converged_runs(h, 1.0, a, None, n, instances)) / instances for h in fields]
-            for a in alphas
-        ]
-    )
-    print("α:", alphas, "h:", fields.round(2), "shares:", shares, sep="\n")
-    plots.convergence(list(alphas), list(fields), shares, theory.dilution_boundary(1.0, 0.3, 1.7))
-    plt.savefig(out, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("experiment", choices=("accuracy", "convergence"))
     parser.add_argument("--n", type=int, default=1000)
     parser.add_argument("--instances", type=int, default=20)
-    parser.add_argument("--out", type=Path, default=Path("docs/figures/amp-convergence.png"))
     args = parser.parse_args()
-    if args.experiment == "accuracy":
-        accuracy(args.n, args.instances)
-    else:
-        convergence(args.n, args.instances, args.out)
+    accuracy(args.n, args.instances)
 
 
 if __name__ == "__main__":

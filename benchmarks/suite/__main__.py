@@ -41,7 +41,7 @@ def measure(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "tabulated", cost.tabulated(n, chains, 2 * rounds + 1)
     if "races" in args.parts:
         points = [{"kappa": k, "alpha": a, "n": n, "chains": chains} for k, a in POINTS]
-        options = rounds, args.peers, args.peer_seconds
+        options = rounds, args.peers, args.peer_seconds, args.skip
         yield "races", [p | {"contestants": race(Arena(**p), *options)} for p in points]
     if "sweeps" in args.parts:
         yield "sweeps", {name: sweep(each, rounds) for name, each in _sweeps(n, chains).items()}
@@ -65,6 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cpu", "gpu", "tpu"), help="only this one")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--skip", nargs="+", default=[], help="contestants to leave out, by name")
     parser.add_argument("--n", type=int, default=1001)
     parser.add_argument("--chains", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="2...")

@@ -38,7 +38,9 @@ def _accuracy(arena: Arena, score: Score) -> dict[str, float]:
     return {"samples": len(samples), "solved": solved, "bias": bias, "ks": distance}
 
 
-def race(arena: Arena, rounds: int, peers: Path, seconds: float) -> dict[str, dict[str, Any]]:
+def race(
+    arena: Arena, rounds: int, peers: Path, seconds: float, skipped: list[str]
+) -> dict[str, dict[str, Any]]:
     """Each contestant's figures, or why it did not run."""
     entries: dict[str, Callable[[], Contestant]] = {
         "SL": partial(Localization, arena),
@@ -49,6 +51,7 @@ def race(arena: Arena, rounds: int, peers: Path, seconds: float) -> dict[str, di
         "paper": partial(Paper, arena, rounds),
         **{name: partial(Peer, name, arena, peers, seconds) for name in peers_for(arena.kappa)},
     }
+    entries = {name: make for name, make in entries.items() if name == "SL" or name not in skipped}
     rows: dict[str, dict[str, Any]] = {name: {} for name in entries}
     ready: dict[str, Contestant] = {}
     for name, make in entries.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxsl.plots.style import COLOURS, line
+from jaxsl.plots.style import COLOURS, line, logarithmic
 
 FORMAT_VERSION = 1
 _AXES = {"n": "weights $N$", "alpha": r"load $\alpha$", "chains": "chains"}
@@ -123,8 +123,10 @@ def draw(files: dict[str, Results], out: Path) -> None:
             ax.errorbar(
                 [row[name] for row in rows], medians, errors, marker="o", label=label, **line(k)
             )
-            ax.set(xscale="log", yscale="log", xlabel=_AXES[name], ylabel="ms a sample of SL")
+            ax.set(xlabel=_AXES[name], ylabel="ms a sample of SL")
+            logarithmic(ax, "x")
+            logarithmic(ax, "y")
     for ax in (*upper, *lower):
         if ax.has_data():
-            ax.legend(fontsize="small")
+            ax.legend(fontsize="small", loc="lower right" if ax in list(upper) else "best")
     figure.savefig(out, dpi=90)

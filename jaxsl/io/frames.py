@@ -47,9 +47,7 @@ def _read_frame(frame: Any, request: Request) -> Found:
         )
     layout = Layout(tuple(names[k] for k in features))
     if label is None:
-        found = read_matrix(
-            patterns, request._replace(label_column=None)
-        )  # it looks for hidden labels
+        found = read_matrix(patterns, request._replace(label_column=None))  # refuses hidden labels
         return found._replace(layout=layout)
     if frame.iloc[:, label].isna().any():
         raise ValueError(f"the column {names[label]!r} has missing labels.")

@@ -56,6 +56,10 @@ class Factor(eqx.Module):
         """
         return ~allows(self, s) if is_hard(self) else ~(s >= 0)
 
+    def _layers(self, variance: Array) -> list[tuple[Array, Array]]:
+        """Each ω near which log Z(·, V) bends, with the width of the bend."""
+        return [(jnp.asarray(x, variance.dtype), jnp.sqrt(variance)) for x in edges(self)]
+
     def __repr__(self) -> str:
         return describe(self)
 
@@ -74,6 +78,14 @@ def edges(factor: Factor) -> tuple[Parameter, ...]:
 def is_hard(factor: Factor) -> bool:
     """Whether the factor forbids some stabilities."""
     return any(_bound(end) is not None for end in factor.support)
+
+
+def edge_powers(factor: Factor, distance: Array) -> list[Array]:
+    """For each end of the support, the β in ψ ~ d^β, read over the decade from this distance."""
+    lower, *_, upper = panels(factor)
+    distances = jnp.stack([distance, 10 * distance])
+    ends = [end + side * distances for end, side in ((lower, 1), (upper, -1)) if end is not None]
+    return [jnp.diff(factor.log_weight(s))[0] / math.log(10) for s in ends]
 
 
 def has_closed_form(factor: Factor) -> bool:

@@ -90,6 +90,12 @@ class ErrorCount(Factor):
     def is_error(self, s: Any) -> Any:
         return ~(s >= self.kappa)
 
+    def _layers(self, variance: Array) -> list[tuple[Array, Array]]:
+        """The sharp bend is not at κ, but x deviations below it, where Φ(−x) = exp(−β)."""
+        square = jnp.maximum(2 * self.beta - jnp.log1p(4 * jnp.pi * self.beta), 0)
+        x, deviation = jax.lax.stop_gradient((jnp.sqrt(square), jnp.sqrt(variance)))
+        return [*super()._layers(variance), (self.kappa - x * deviation, deviation / (1 + x))]
+
     __repr__ = describe
 
 

@@ -1,6 +1,7 @@
 """What a prior on one weight has to provide, and what it gets for free."""
 
 import abc
+import math
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -11,6 +12,8 @@ from jaxsl.models.parameters import describe
 from jaxsl.numerics.bracketing import rising_root
 from jaxsl.numerics.derivatives import slope_and_curvature
 
+# Per weight, at large N. Free entropies on the sphere leave it out.
+LOG_SPHERE_AREA = 0.5 * math.log(2 * math.pi * math.e)
 # How far ‖w‖²/N may be from 1 on the sphere. Rounding to float32 leaves about 1e-7.
 NORM_TOLERANCE = 1e-5
 # The search for the sphere's multiplier runs in log A, over this range.

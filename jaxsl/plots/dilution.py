@@ -12,7 +12,7 @@ from jaxsl.models.diluted import Diluted
 from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
-from jaxsl.plots.style import axes, line
+from jaxsl.plots.style import axes, line, logarithmic
 from jaxsl.theory.dilution import DilutionBoundary
 
 _LABELS = {
@@ -55,7 +55,7 @@ def critical_dilution(boundaries: Mapping[str, DilutionBoundary], ax: Axes | Non
     ax = axes(ax, r"load $\alpha$", "dilution $h$")
     for k, (name, found) in enumerate(boundaries.items()):
         ax.plot(found.alpha, found.h, label=f"$h_c$, {name}", **line(k))
-    ax.set_yscale("log")
+    logarithmic(ax, "y")
     ax.legend()
     return ax
 
@@ -94,6 +94,6 @@ def convergence(
     dots = ax.scatter(loads, heights, c=shares, s=160, marker="s", cmap="cividis", vmin=0, vmax=1)
     ax.figure.colorbar(dots, ax=ax, label="share of AMP runs that converged")
     ax.plot(boundary.alpha, boundary.h, color="#D55E00", lw=2.5, label="$h_c$, replica theory")
-    ax.set_yscale("log")
+    logarithmic(ax, "y")
     ax.legend(loc="upper left", bbox_to_anchor=(0, 1.12), frameon=False)
     return ax

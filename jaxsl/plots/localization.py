@@ -6,10 +6,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
+from scipy.interpolate import CubicHermiteSpline
 
 from jaxsl import theory
 from jaxsl.models.model import Model
-from jaxsl.plots.style import axes, line
+from jaxsl.plots.style import axes, line, logarithmic
 from jaxsl.theory.boundary import Boundary
 from jaxsl.theory.landscape import phases
 
@@ -55,18 +56,37 @@ def time_diagram(
 
 
 def phase_diagram(
-    boundaries: Mapping[str, Boundary], parameter: str = r"margin $\kappa$", ax: Axes | None = None
+    boundaries: Mapping[str, Boundary],
+    parameter: str = r"margin $\kappa$",
+    ax: Axes | None = None,
+    *,
+    relative: bool = False,
 ) -> Axes:
-    """Lines from `theory.phase_boundary`, by name. A dot marks where each begins and ends."""
+    """Lines from `theory.phase_boundary`, by name. A dot marks where each begins and ends.
+
+    With `relative`, each is divided by the first, which tells apart lines that are close.
+    """
+    drawn = {
+        _NAMES.get(name, name): found for name, found in boundaries.items() if found.alpha.size
+    }
     ax = axes(ax, parameter, r"load $\alpha$")
-    for k, (name, found) in enumerate(boundaries.items()):
-        if found.alpha.size:
-            style = line(k)
-            style.update(marker="o", markersize=3, markevery=[0, -1])
-            ax.plot(found.parameter, found.alpha, label=_NAMES.get(name, name), **style)
-    loads = np.concatenate([found.alpha for found in boundaries.values()])
-    if loads.size and 0 < 20 * loads.min() < loads.max():
-        ax.set_yscale("log")
-    if loads.size:
-        ax.legend()
+    if not drawn:
+        return ax
+    first, base = next(iter(drawn.items()))
+    for k, (name, found) in enumerate(drawn.items()):
+        loads = found.alpha / _load_at(base, found.parameter) if relative else found.alpha
+        ax.plot(found.parameter, loads, label=name, marker="o", ms=3, markevery=[0, -1], **line(k))
+    loads = np.concatenate([found.alpha for found in drawn.values()])
+    if relative:
+        ax.set_ylabel(rf"load $\alpha$, over that of the {first} line")
+    elif 0 < 20 * loads.min() < loads.max():
+        logarithmic(ax, "y")
+    ax.legend()
     return ax
+
+
+def _load_at(boundary: Boundary, parameter: np.ndarray) -> np.ndarray:
+    """A line that does not turn back, interpolated with its slopes. NaN beyond its ends."""
+    points, order = np.unique(boundary.parameter, return_index=True)
+    values, slopes = boundary.alpha[order], boundary.slope[order]
+    return CubicHermiteSpline(points, values, slopes, extrapolate=False)(parameter)

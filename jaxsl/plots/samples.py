@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from jaxsl import theory
-from jaxsl.plots.style import COLOURS, axes, line
+from jaxsl.plots.style import COLOURS, axes, line, logarithmic
 from jaxsl.runs.expectation import fits_the_ensemble
 from jaxsl.runs.result import Result
 
@@ -38,13 +38,13 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
         fmt="o",
         ms=3,
         color=COLOURS[0],
-        label=f"{len(values)} samples, $N = {instance.n}$",
+        label=f"{len(values)} samples",
     )
     if predicted:
         s = np.linspace(edges[0], edges[-1], 300)
         density = theory.stability_density(result.model, instance.alpha, s, instance.teacher)
-        ax.plot(s, density, color="black", lw=1, label="replica theory")
-    ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")
+        ax.plot(s, density, color="black", lw=1, label="theory")
+    ax.legend(title=rf"$N = {instance.n}$, $\alpha = {instance.alpha:.3g}$", loc="upper right")
     return ax
 
 
@@ -63,7 +63,7 @@ def trajectory(result: Result, ax: Axes | None = None) -> Axes:
     if predicted and instance.teacher is None:
         expected = theory.sl_overlap(result.model, instance.alpha, times).overlap
         ax.plot(times, expected, color="black", lw=1, label="replica theory")
-    ax.set_xscale("log")
+    logarithmic(ax, "x")
     ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")
     return ax
 

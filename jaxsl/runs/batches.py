@@ -1,24 +1,27 @@
 """A run as batches of chains."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.runs.engine import Arrays, Report
+from jaxsl.runs.engine import Arrays
+from jaxsl.runs.progress import Tick
 from jaxsl.sampling.localization import Trajectory
 from jaxsl.sampling.noise import chain_keys
 
 
 def run_batches(
-    run: Any,
+    run: Callable[[PRNGKeyArray, int, Tick], Arrays],
     key: PRNGKeyArray,
     chains: int,
     batch: int,
-    report: Report,
+    report: Tick,
     done: Arrays,
-    save: Any = None,
+    save: Callable[[Arrays], None] | None = None,
 ) -> Arrays:
     """Call `run(keys, first, report)` on each batch that is not done, and join what they return.
 
@@ -26,14 +29,15 @@ def run_batches(
     """
     batches, parts = math.ceil(chains / batch), [done] if done else []
 
+    def tick(index: int, share: float) -> None:
+        report((index + share) / batches)
+
     def joined() -> Arrays:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
     for index in range(len(done.get("weights", ())) // batch, batches):
         keys = chain_keys(key, np.arange(index * batch, (index + 1) * batch, dtype=np.uint32))
-        parts.append(
-            run(keys, index * batch, lambda share, index=index: report((index + share) / batches))
-        )
+        parts.append(run(keys, index * batch, functools.partial(tick, index)))
         if save is not None:
             save(joined())
     return {

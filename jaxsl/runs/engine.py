@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.runs.devices import Placement
+from jaxsl.runs.progress import Tick
 from jaxsl.sampling import annealing, hamiltonian, localization
 from jaxsl.sampling.billiard import Table
 from jaxsl.sampling.methods import chains_converged, count_sweeps, make_drift, split_moves
@@ -23,7 +24,6 @@ _SECONDS_A_STRIDE = 0.5
 _SHARED_STRIDES = 10
 _MOVES_TO_FORGET = 10
 State = TypeVar("State")
-Report = Callable[[float], None]
 # What a batch leaves behind. Arrays named trajectory_* have one row, and the others one a chain.
 Arrays = dict[str, np.ndarray]
 
@@ -56,7 +56,7 @@ class Engine:
         shared: tuple[Any, ...],
         state: State,
         total: int,
-        report: Report,
+        report: Tick,
     ) -> State:
         done, stride = 0, 1
         while done < total:
@@ -72,21 +72,21 @@ class Engine:
             report(done / total)
         return state
 
-    def _localize(self, keys: PRNGKeyArray, report: Report) -> localization.Outcome:
+    def _localize(self, keys: PRNGKeyArray, report: Tick) -> localization.Outcome:
         model, _, schedule = shared = self._message_passing
         state = self._call(localization.begin, *shared, len(keys))
         stages = schedule.stages().stop.size
         state = self._in_strides(localization.advance, (*shared, keys), state, stages, report)
         return self._call(localization.finish, model, self.patterns, schedule, state)
 
-    def _anneal(self, keys: PRNGKeyArray, report: Report) -> localization.Outcome:
+    def _anneal(self, keys: PRNGKeyArray, report: Tick) -> localization.Outcome:
         n, shared = self.patterns.shape[1], (self.model.factor, self.patterns, keys)
         sweeps = count_sweeps(self.model, n, self.settings["effort"])
         state = self._call(annealing.begin, keys, n, sweeps)
         state = self._in_strides(annealing.advance, shared, state, sweeps, report)
         return self._call(annealing.finish, state)
 
-    def refine(self, keys: PRNGKeyArray, weights: np.ndarray, report: Report) -> Arrays:
+    def refine(self, keys: PRNGKeyArray, weights: np.ndarray, report: Tick) -> Arrays:
         """HMC from these weights: the last state, the draws, and each chain's acceptance."""
         warmup, kept = split_moves(self.settings["refine"], self.settings["draws"])
         state = self._call(hamiltonian.begin, self.model, self._table, weights, kept)
@@ -107,7 +107,7 @@ class Engine:
             "acceptance": np.array(state.accepted) / kept,
         }
 
-    def run(self, keys: PRNGKeyArray, report: Report) -> Arrays:
+    def run(self, keys: PRNGKeyArray, report: Tick) -> Arrays:
         """Sample the chains of these keys."""
         refined = bool(self.settings.get("refine") or self.settings.get("draws"))
         share = 0.3 if refined else 1.0

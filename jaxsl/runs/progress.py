@@ -9,11 +9,12 @@ from rich.progress import Progress, TimeElapsedColumn
 
 # By default a bar appears once a run has taken this many seconds.
 _PATIENCE = 3.0
+Tick = Callable[[float], None]  # takes the share of the work that is done
 
 
 @contextlib.contextmanager
-def progress_bar(title: str, show: bool | None) -> Iterator[Callable[[float], None]]:
-    """Yield a function to call with the share of the work done.
+def progress_bar(title: str, show: bool | None) -> Iterator[Tick]:
+    """Yield the function that moves the bar.
 
     With `show=None`, the bar appears for a long run in a terminal or a notebook.
     """

@@ -5,11 +5,14 @@ solves a quadratic in tan(θ/2). This is the exact Hamiltonian flow of Pakman an
 1208.4118), on the sphere. At a finite jump of the factor the motion refracts, if it has the energy.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.factor import Factor, panels
@@ -20,6 +23,8 @@ from jaxsl.sampling.patterns import Patterns, product
 # The Gram matrix turns a bounce from O(MN) into O(M + N). It is kept if it has at most this many
 # entries, which is 2 GB.
 GRAM_ENTRIES = 500_000_000
+# On a CPU, chains bounce in groups with about this many stabilities and weights in all.
+_CACHED_ENTRIES = 330_000
 # One step turns through at most this angle, which keeps its cosine away from 0.
 _LONGEST_TURN = 0.8
 
@@ -137,6 +142,18 @@ def _bounce(factor: Factor, table: Table, motion: Motion) -> Motion:
     return Motion(w, v, motion.speed * growth, s, r, cells, remaining)
 
 
+def _in_groups(fly: Callable[[Motion], Motion], motion: Motion, table: Table) -> Motion:
+    """`fly`, on as many chains at a time as stay in a CPU's cache. It changes no result."""
+    chains = len(motion.w)
+    groups = min(chains, round(chains * sum(table.patterns.shape) / _CACHED_ENTRIES))
+    if groups < 2 or table.gram is None or [d.platform for d in jax.devices()] != ["cpu"]:
+        return fly(motion)
+    size = math.ceil(chains / groups)
+    index = np.resize(np.arange(chains), (math.ceil(chains / size), size))
+    flown = jax.lax.map(fly, jax.tree.map(lambda x: x[index], motion))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:chains], flown)
+
+
 def glide(
     factor: Factor,
     table: Table,
@@ -155,10 +172,11 @@ def glide(
             w, velocity / speed, speed, s, table.patterns.forward(velocity / speed), cells, time
         )
 
-    motion, _, _ = iterate(
-        jax.vmap(lambda motion: _bounce(factor, table, motion)),
-        lambda motion, _: ~jnp.any(motion.remaining > 0),
-        jax.vmap(launch)(weights, velocities, times),
-        most_bounces,
-    )
+    def fly(motion: Motion) -> Motion:
+        bounce = jax.vmap(lambda motion: _bounce(factor, table, motion))
+        return iterate(
+            bounce, lambda now, _: ~jnp.any(now.remaining > 0), motion, most_bounces
+        ).state
+
+    motion = _in_groups(fly, jax.vmap(launch)(weights, velocities, times), table)
     return motion.w, motion.v * motion.speed[:, None], motion.remaining == 0

@@ -1,7 +1,5 @@
 """AMP on its own: the marginals and the Bethe free entropy of one instance."""
 
-import math
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +9,7 @@ from jaxsl.models.factor import allows
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, is_traced, non_negative, positive
+from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.amp import Amp
 from jaxsl.sampling.drift import Belief, Tilt, collapsed, condensed, denoise, diverged
@@ -71,7 +70,7 @@ def bethe_free_entropy(model: Model, drift: Amp, belief: Belief, tilt: Tilt) -> 
     mean, spread = model.prior.moments(precision, field)
     sites = model.prior.log_partition(precision, field) - belief.field * mean
     sites += (precision - tilt.time) * (mean**2 + spread) / 2
-    area = 0.5 * math.log(2 * math.pi * math.e) if model.prior.on_sphere else 0.0
+    area = LOG_SPHERE_AREA if model.prior.on_sphere else 0.0
     return jnp.sum(factors) / mean.size + jnp.mean(sites) - area
 
 

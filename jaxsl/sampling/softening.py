@@ -7,21 +7,13 @@ from later versions of Demyanenko et al., arXiv 2502.16292, and tend to −β lo
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, is_hard, panels
+from jaxsl.models.factor import Factor, edge_powers, is_hard, panels
 
 # A factor that vanishes more abruptly than this power of the distance to its edge borrows the
 # rest, which fades as √τ. Without it nothing would pull a chain away from the edge.
 _BORROWED_POWER = 2.0
 # The wall at τ = 0. No chain crosses it outwards, but one that is outside still feels its slope.
 _HIGHEST_WALL = 1e4
-
-
-def _edge_power(factor: Factor) -> Array:
-    """The β in ψ ~ d^β, at a distance d from the edge."""
-    lower, *_, upper = panels(factor)
-    offsets = jnp.array([1e-4, 1e-3], jnp.float32)
-    near, far = factor.log_weight(lower + offsets if lower is not None else upper - offsets)
-    return jnp.maximum((far - near) / jnp.log(10), 0)
 
 
 def soft_energy(factor: Factor, s: Array, tau: Array) -> Array:
@@ -32,7 +24,7 @@ def soft_energy(factor: Factor, s: Array, tau: Array) -> Array:
     depth = jnp.minimum(
         jnp.inf if lower is None else s - lower, jnp.inf if upper is None else upper - s
     )
-    own = _edge_power(factor)
+    own = jnp.maximum(edge_powers(factor, jnp.float32(1e-4))[0], 0)
     borrowed = jnp.maximum(_BORROWED_POWER - own, 0) * jnp.sqrt(tau)
     rate = tau / (own + borrowed + 1e-20)
     log_weight = factor.log_weight(jnp.clip(s, lower, upper)) + borrowed * jnp.log(

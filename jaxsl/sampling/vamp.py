@@ -17,6 +17,8 @@ from jaxsl.sampling.patterns import Patterns, product
 
 # A site may cancel all but this share of the precision that it is added to.
 _LEAST_SHARE = 1e-3
+# A new site of the factor may widen the Gaussian to this many times the variance of the belief.
+_MOST_EXCESS, _NEWTON_STEPS = 1.5, 6
 
 
 class Site(NamedTuple):
@@ -62,11 +64,22 @@ class Vamp(Drift):
         site = Site(jnp.zeros((), dtype), jnp.zeros(m, dtype), jnp.zeros(r, dtype))
         return blank_belief(self.basis.shape[0], jnp.ones((), dtype), site)
 
-    def _least_precision(self, site: Site) -> Array:
-        """The smallest eigenvalue of τXᵀX."""
+    def _precision_for(self, site: Site, variance: Array) -> Array:
+        """The prior's precision at which the Gaussian's mean variance is this one.
+
+        One over that variance is concave in the precision, so Newton's method climbs to it from
+        below without passing it.
+        """
         n, r = self.basis.shape
-        least = jnp.min(site.precision * self.eigenvalues)
-        return least if r == n else jnp.minimum(least, 0)
+        added = jnp.pad(site.precision * self.eigenvalues, (0, n - r))
+        least = jnp.min(added)
+        # Over the pole at −least. It starts from the better of two lower bounds.
+        excess = jnp.maximum(1 / (n * variance), 1 / variance - jnp.mean(added - least))
+        for _ in range(_NEWTON_STEPS):
+            modes = 1 / (1 + (added - least) / excess)  # in units of the widest
+            spread = jnp.mean(modes)
+            excess += (spread / variance - excess) * spread / jnp.mean(modes**2)
+        return excess - least
 
     def _factor_site(
         self, model: Model, site: Site, precision: Array, field: Float[Array, " r"]
@@ -93,20 +106,17 @@ class Vamp(Drift):
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         n, r = self.basis.shape
         old = belief.messages
-        wanted = 1 / belief.variance - belief.precision
 
-        def prior_precision(site: Site) -> Array:
-            least = self._least_precision(site)
-            return jnp.maximum(wanted, _LEAST_SHARE * (1 + jnp.abs(least)) - least)
-
-        precision = prior_precision(old)
-        field = (belief.precision + precision) * belief.mean - belief.field
+        # At a fixed point this is the usual 1/v − A. That formula overshoots on the way, by the
+        # spread of the modes, and oscillates where a negative margin makes it negative.
+        matched = self._precision_for(old, belief.variance)
+        field = belief.mean / belief.variance - belief.field
         rotated_field = product(field, self.basis)
-        new, held = self._factor_site(model, old, precision, rotated_field)
+        new, held = self._factor_site(model, old, matched, rotated_field)
         site = Site(*(damp(a, b, damping) for a, b in zip(old, new, strict=True)))
 
         # The Gaussian's marginal of the weights, with the prior's own site taken out again.
-        precision = jnp.maximum(precision, prior_precision(site))
+        precision = jnp.maximum(matched, self._precision_for(site, _MOST_EXCESS * belief.variance))
         added = site.precision * self.eigenvalues
         modes = 1 / (precision + added)
         mean = modes * (rotated_field + site.pull)
@@ -122,6 +132,6 @@ class Vamp(Drift):
             precision=cavity_precision,
             field=cavity_field,
             messages=site,
-            held=held | (precision > wanted),
+            held=held | (precision > matched),
         )
         return denoise(model.prior, belief, tilt)

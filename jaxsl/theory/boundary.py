@@ -62,8 +62,8 @@ class _ThresholdLine(Line):
     def margin(self, parameter: Array, root: Vector, status: Array) -> Array:
         return self.condition.margin(self._problem(parameter), root, status)
 
-    def is_first(self, parameter: float, root: Vector) -> bool:
-        return self.condition.is_first(self._problem(parameter), root)
+    def confirms(self, parameter: float, root: Vector) -> bool:
+        return self.condition.confirms(self._problem(parameter), root)
 
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:
         # The SL line does not end on the dAT line: it goes on along it.

@@ -143,9 +143,8 @@ def walk_from_rest(
         leg, jnp.append(start.coordinates, jnp.log1p(start.alpha)), jnp.array([False, True])
     )
     arrived = walks.ending[0] == int(Ending.ARRIVED)
-    return jax.tree.map(lambda x: x[arrived.astype(jnp.int32)], walks), arrived & (
-        walks.values[0, -1] < 0
-    )
+    last = jax.tree.map(lambda x: x[arrived.astype(jnp.int32)], walks)
+    return last, arrived & (walks.values[0, -1] < 0)
 
 
 def first_point(problem: Problem) -> Point:

@@ -36,7 +36,6 @@ from jaxsl.theory.status import Status, first_of, succeeded
 def search_status(problem: Problem, walk: Walk) -> Array:
     """The status of a walk in search of an event."""
     alpha, order = jnp.expm1(walk.point[-1]), to_order(problem, walk.point)
-    phi = replica_free_entropy(problem, alpha, order)
     ended = why_ended(problem, walk, Status.NOT_BEFORE_CAPACITY)
     # Where the overlap only tends to 1 as α grows, there is no capacity to blame.
     unbounded = (ended == int(Status.NOT_BEFORE_CAPACITY)) & (walk.tangent[-1] > 1e-2)
@@ -46,8 +45,13 @@ def search_status(problem: Problem, walk: Walk) -> Array:
             Status.NEVER,
         ),
         (walk.ending != int(Ending.EVENT), ended),
-        (quadrature_fails(problem, alpha, order, phi), Status.QUADRATURE),
+        (quadrature_fails(problem, alpha, order), Status.QUADRATURE),
     )
+
+
+@compiled
+def _too_coarse(problem: Problem, root: Vector) -> Array:
+    return quadrature_fails(problem, jnp.expm1(root[-1]), to_order(problem, root))
 
 
 class BranchCondition(Condition):
@@ -72,6 +76,9 @@ class BranchCondition(Condition):
     def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
         alpha, order = jnp.expm1(root[-1]), to_order(problem, root)
         return jnp.append(stationarity(problem, alpha, order), self.excess(problem, alpha, order))
+
+    def confirms(self, problem: Problem, root: Vector) -> bool:
+        return not _too_coarse(problem, jnp.asarray(root))
 
 
 class Dat(BranchCondition):

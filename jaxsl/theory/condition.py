@@ -42,8 +42,8 @@ class Condition(eqx.Module):
         """Positive for as long as a root that is followed is the threshold."""
         return jnp.ones(())
 
-    def is_first(self, problem: Problem, root: Vector) -> bool:
-        """Whether no root that is unconnected to this one has overtaken it."""
+    def confirms(self, problem: Problem, root: Vector) -> bool:
+        """Whether a search would give this root too: none overtook it, and the quadrature holds."""
         return True
 
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.checks import check_factor
-from jaxsl.models.factor import edges, has_closed_form, integrate
+from jaxsl.models.factor import has_closed_form, integrate
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, is_traced, positive
@@ -48,7 +48,7 @@ class Problem(eqx.Module):
 
     def factor_layers(self, variance: Array) -> list[Layer]:
         """Where log Z(·, V) bends."""
-        return [(jnp.asarray(x, jnp.float64), jnp.sqrt(variance)) for x in edges(self.model.factor)]
+        return self.model.factor._layers(variance)
 
     def factor_nodes(self, layers: list[Layer]) -> int:
         """Nodes in a panel. Without layers there is one panel, and features may lie anywhere."""

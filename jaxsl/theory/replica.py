@@ -7,7 +7,6 @@ Off the sphere, A and the last term are absent. This is eq. 6 of Lage-Castellano
 1209.5941, with the prior and the factor left general.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -15,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import panels
+from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.problem import Problem
@@ -48,6 +48,23 @@ def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], A
     return layers, jnp.min(jnp.stack([width for _, width in layers])), problem.nodes()
 
 
+def field_mixture(
+    problem: Problem, variance: Array, signal: Array, fold: bool
+) -> list[tuple[Any, Any, Array]]:
+    """The share, mean and variance of each Gaussian in signal·w₀ + √variance·z.
+
+    With `fold`, one Gaussian stands for a pair that mirror each other.
+    """
+    teacher = problem.teacher
+    if teacher is None:
+        return [(1.0, 0.0, variance)]
+    signal, off = signal / jnp.sqrt(teacher.density), (1 - teacher.density, 0.0, variance)
+    if not teacher.binary:
+        return [off, (teacher.density, 0.0, variance + signal**2)]
+    means = [signal] if fold else [signal, -signal]
+    return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
+
+
 def field_rule(problem: Problem, order: Order) -> Rule:
     """The law of the field B on one weight."""
     layers, scale, nodes = prior_resolution(problem, total_precision(order))
@@ -64,16 +81,10 @@ def field_rule(problem: Problem, order: Order) -> Rule:
         )
         return Rule(rule.nodes, share * rule.weights)
 
-    teacher = problem.teacher
-    if teacher is None:
-        return component(1.0, 0.0, order.conjugate)
-    signal = order.teacher_conjugate / jnp.sqrt(teacher.density)
-    parts = [component(1 - teacher.density, 0.0, order.conjugate)]
-    if teacher.binary:
-        signals = [signal] if problem.model.prior._even else [signal, -signal]
-        parts += [component(teacher.density / len(signals), s, order.conjugate) for s in signals]
-    else:
-        parts += [component(teacher.density, 0.0, order.conjugate + signal**2)]
+    mixture = field_mixture(
+        problem, order.conjugate, order.teacher_conjugate, problem.model.prior._even
+    )
+    parts = [component(*part) for part in mixture]
     return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
 
 
@@ -106,7 +117,7 @@ def replica_free_entropy(problem: Problem, alpha: Array, order: Order) -> Float[
     phi += alpha * means.average(problem.log_z(means.nodes, variance))
     phi -= order.conjugate * variance / 2
     if prior.on_sphere:
-        phi += precision / 2 - 0.5 * math.log(2 * math.pi * math.e)
+        phi += precision / 2 - LOG_SPHERE_AREA
     if problem.teacher is not None:
         phi -= order.teacher_overlap * order.teacher_conjugate
     return phi

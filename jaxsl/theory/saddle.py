@@ -18,8 +18,8 @@ from jaxsl.theory.sparse_limit import solve_limit
 from jaxsl.theory.stability import gammas, longitudinal
 from jaxsl.theory.status import Solved, Status, first_of, or_nan, succeeded
 
-# A result is refused if finer quadrature moves φ by more than this share of 1 + |φ|.
-_QUADRATURE_TOLERANCE = 1e-5
+# A result is refused if finer quadrature moves φ, or γ₁, by these shares of 1 + their size.
+_QUADRATURE_TOLERANCES = (1e-5, 3e-4)
 
 
 class SaddlePoint(Solved):
@@ -50,10 +50,17 @@ class SaddlePoint(Solved):
     nonzero_fraction: Any = None
 
 
-def quadrature_fails(problem: Problem, alpha: Array, order: Order, phi: Array) -> Array:
-    """Whether φ changes on a finer rule, as it does at a kink that the factor did not list."""
-    finer = replica_free_entropy(problem.scaled(1.5), alpha, order)
-    return ~(jnp.abs(finer - phi) <= _QUADRATURE_TOLERANCE * (1 + jnp.abs(phi)))
+def quadrature_fails(problem: Problem, alpha: Array, order: Order) -> Array:
+    """Whether φ or γ₁ changes on a finer rule, as at a kink that the factor did not list.
+
+    γ₁ squares a second derivative, so it feels a thin layer long before φ does.
+    """
+    coarse, fine = (
+        jnp.stack([replica_free_entropy(rule, alpha, order), gammas(rule, alpha, order)[0]])
+        for rule in (problem, problem.scaled(1.5))
+    )
+    allowed = jnp.array(_QUADRATURE_TOLERANCES) * (1 + jnp.abs(coarse))
+    return ~jnp.all(jnp.abs(fine - coarse) <= allowed)
 
 
 def generalization_error(teacher: Teacher | None, overlap: Array) -> Array | None:
@@ -92,7 +99,7 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
     derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
     suspect = succeeded(status) | (derailed & (not has_closed_form(problem.model.factor)))
     status = first_of(
-        (suspect & quadrature_fails(problem, alpha, order, phi), Status.QUADRATURE),
+        (suspect & quadrature_fails(problem, alpha, order), Status.QUADRATURE),
         (~succeeded(status), status),
         (first * second > 1, Status.UNSTABLE),
     )

@@ -24,7 +24,7 @@ from jaxsl.numerics.newton import Vector, implicit, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.theory.precision import constant
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.replica import hard_limit
+from jaxsl.theory.replica import field_mixture, hard_limit
 from jaxsl.theory.status import Status, first_of
 
 # τ/√q̃ is looked for up to this.
@@ -34,18 +34,7 @@ _LEAST_ALPHA = 1e-12
 
 def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tuple[Array, Array]:
     """Ψ, and the share ρ of non-zero weights."""
-    teacher, parts = problem.teacher, [(1.0, 0.0, variance)]
-    if teacher is not None:
-        scaled = signal / jnp.sqrt(teacher.density)
-        on = (
-            [(0.5, s, variance) for s in (scaled, -scaled)]
-            if teacher.binary
-            else [(1.0, 0.0, variance + scaled**2)]
-        )
-        parts = [
-            (1 - teacher.density, 0.0, variance),
-            *((teacher.density * w, *rest) for w, *rest in on),
-        ]  # type: ignore[list-item]
+    parts = field_mixture(problem, variance, signal, fold=False)
     potential = share = jnp.zeros(())
     for weight, mean, spread in parts:  # b is symmetric, so b > τ counts twice
         x = (mean - tau) / jnp.sqrt(spread)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxsl.models.factor import panels
+from jaxsl.models.factor import edge_powers
 from jaxsl.numerics.newton import Vector
 from jaxsl.numerics.peaks import highest_peak
 from jaxsl.theory.branch import (
@@ -58,15 +58,12 @@ def always_peaked(problem: Problem) -> Bool[Array, ""]:
     discrete weights λ grows only as −2 log(1 − q), so it loses when β < 1.
     """
     factor = problem.model.factor
-    lower, *breaks, upper = panels(factor)
     found = jnp.array(False)
     if not problem.model.prior.discrete:
         return found
-    for edge, side in ((lower, 1), (upper, -1)):
-        if edge is not None:
-            near, far = factor.log_weight(edge + side * jnp.array([1e-9, 1e-8]))
-            found |= (far - near) / np.log(10) < 1 - 1e-5
-    for edge in breaks:
+    for power in edge_powers(factor, jnp.array(1e-9)):
+        found |= power < 1 - 1e-5
+    for edge in factor.breaks:
         steps = jnp.abs(jnp.diff(factor.log_weight(edge + jnp.array([-1e-8, -1e-11, 1e-11, 1e-8]))))
         found |= steps[1] > 1e-12 + steps[0] + steps[2]
     return found
@@ -148,7 +145,7 @@ class TiltedCondition(Condition):
             status == int(Status.CONTINUOUS), 1, jnp.minimum(root[-2] - _END_DEPTH, stable)
         )
 
-    def is_first(self, problem: Problem, root: Vector) -> bool:
+    def confirms(self, problem: Problem, root: Vector) -> bool:
         here = Point(jnp.asarray(root[:-2]), jnp.float64(np.expm1(root[-1])))
         return bool(self._search(problem, here, here.alpha)[1] < 1e-6)
 

@@ -19,7 +19,7 @@ from jaxsl.theory.status import Status, succeeded, words
 
 # The range of the parameter has this length along the curve, like the range of a logarithm.
 _LENGTH = 4.0
-# Points traced between two checks that no other root has overtaken the one being followed.
+# Points traced between two checks that the root being followed is still the threshold.
 _CHUNK = 8
 # If there is no threshold at either end of the range, this many points inside it are tried.
 _PROBES = 7
@@ -47,8 +47,8 @@ class Line(eqx.Module):
         """Positive for as long as the root is the threshold."""
         return jnp.ones(())
 
-    def is_first(self, parameter: float, root: Vector) -> bool:
-        """Whether no other root has overtaken this one."""
+    def confirms(self, parameter: float, root: Vector) -> bool:
+        """Whether `locate` would give this root too."""
         return True
 
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:
@@ -132,7 +132,7 @@ class _Tracer:
             if ending == Ending.RUNNING and not -1e-12 <= points[-1, -1] <= _LENGTH + 1e-12:
                 size -= 1  # a step past the end, which the next chunk takes again
                 points, tangents = points[:size], tangents[:size]
-            firsts = (self.line.is_first(self.parameter(p[-1]), p[:-1]) for p in points[::-1])
+            firsts = (self.line.confirms(self.parameter(p[-1]), p[:-1]) for p in points[::-1])
             kept = size - next((k for k, first in enumerate(firsts) if first), size)
             kept = max(kept, min(size, 1))  # the first point is known to be good
             yield from map(self.node, points[chunk > 0 : kept], tangents[chunk > 0 : kept])
@@ -154,9 +154,7 @@ class _Tracer:
             self.ending = "it turns back, and leaves the range on the side that it came from"
             return None
         distance = self.line.meeting(point[:-1], tangent[:-1]) if ending == Ending.EVENT else None
-        if (
-            distance is None or distance < 0
-        ):  # look a little further on, for another root or for the reason
+        if distance is None or distance < 0:  # look further on, for another root or the reason
             return self._towards(point[-1], target, self.stride / 2)
         last = point + float(distance) * tangent
         if not 0 <= last[-1] <= _LENGTH:

@@ -60,6 +60,20 @@ def test_the_other_drifts_match_exact_samples(options):
     assert accurate(instance, result.weights, draws)
 
 
+@pytest.mark.parametrize(
+    ("kappa", "alpha"),
+    [(-0.5, 2.0), pytest.param(-0.5, 3.0, marks=slow), pytest.param(-1.0, 5.0, marks=slow)],
+)
+def test_vamp_at_a_negative_margin(kappa, alpha):
+    """The sphere's multiplier is negative here, which a plain update of it cannot follow."""
+    instance, _, draws = case(kappa, alpha)
+    result = jaxsl.sample(key(2), sphere(kappa), instance, 256, method="vamp")
+    assert result.ok.all()
+    assert result.converged.all()
+    assert result.trajectory.iterations[0] < 50
+    assert accurate(instance, result.weights, draws)
+
+
 @pytest.mark.slow
 def test_the_uniform_schedule_is_fair_but_stops_short():
     instance, _, draws = case(0.0, 1.0)

@@ -3,6 +3,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import optimize, stats
 
 import jaxsl
 from jaxsl import theory
@@ -118,3 +119,42 @@ def test_a_threshold_that_does_not_exist_says_so(model, kind, teacher, words):
 
 def test_the_gradient_of_a_missing_threshold_is_nan(x64):
     assert np.isnan(jax.grad(lambda k: theory.threshold(sphere(k), "dat").alpha)(0.5))
+
+
+def error_count_replicon(beta, alpha):
+    """By a fine trapezoid rule, from equations derived by hand."""
+    x = np.linspace(-8, 8, 200_001)
+
+    def averages(q):
+        u = x * np.sqrt(q / (1 - q))
+        g = (
+            -np.expm1(-beta)
+            * stats.norm.pdf(u)
+            / (np.exp(-beta) - np.expm1(-beta) * stats.norm.cdf(u))
+        )
+        return [np.trapezoid(stats.norm.pdf(x) * f**2, x) for f in (g, g * (g + u))]
+
+    q = optimize.brentq(lambda q: alpha * averages(q)[0] - q / (1 - q), 0.01, 0.9999)
+    return 1 - alpha * averages(q)[1]
+
+
+@pytest.mark.parametrize("beta", [2.0, 13.0, 17.0, 60.0])
+def test_the_replicon_resolves_where_errors_become_cheaper_than_the_tail(beta):
+    point = theory.solve(jaxsl.Model(jaxsl.Spherical(), jaxsl.ErrorCount(beta)), 1.7)
+    assert point.replicon == pytest.approx(error_count_replicon(beta, 1.7), abs=1e-6)
+
+
+class WithoutItsLayer(jaxsl.ErrorCount):
+    _layers = jaxsl.Factor._layers
+
+
+@pytest.mark.slow
+def test_a_layer_that_the_quadrature_misses_is_reported():
+    def model(beta):
+        return jaxsl.Model(jaxsl.Spherical(), WithoutItsLayer(beta))
+
+    assert "quadrature" in theory.solve(model(17.0), 1.7).reason
+    assert "quadrature" in theory.threshold(model(17.0), "dat").reason
+    line = theory.phase_boundary(model, "dat", 3, 20)
+    assert not line.converged
+    assert line.parameter.max() < 10

@@ -1,0 +1,27 @@
+"""The benchmarks' measure of an independent sample, on chains whose answer is known."""
+
+import numpy as np
+import pytest
+
+from benchmarks.suite.correlation import correlation_time
+
+
+def autoregressive(rho, draws, overlap=0.3, n=4000):
+    rng = np.random.default_rng(0)
+    chain = [rng.normal(size=(2, n))]
+    for _ in range(draws - 1):
+        chain.append(rho * chain[-1] + np.sqrt(1 - rho**2) * rng.normal(size=(2, n)))
+    return np.sqrt(overlap) + np.sqrt(1 - overlap) * np.stack(chain, axis=1)
+
+
+@pytest.mark.parametrize(
+    ("rho", "draws", "mixed"), [(0.0, 4, True), (0.7, 40, True), (0.999, 10, False)]
+)
+def test_the_correlation_time_of_an_autoregressive_chain(rho, draws, mixed):
+    time, died_out = correlation_time(autoregressive(rho, draws), 0.3)
+    assert time == pytest.approx((1 + rho) / (1 - rho), rel=0.05)
+    assert died_out == mixed
+
+
+def test_anticorrelated_draws_count_as_no_more_than_independent():
+    assert correlation_time(autoregressive(-0.6, 10), 0.3) == (1.0, True)
