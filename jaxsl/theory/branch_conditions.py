@@ -32,6 +32,9 @@ from jaxsl.theory.saddle import quadrature_fails
 from jaxsl.theory.stability import longitudinal, replicon
 from jaxsl.theory.status import Status, first_of, succeeded
 
+# Past this −log(1 − q), rounding alone tells two rules apart, so a line is no longer checked.
+_DEEPEST_CHECK = 11.5
+
 
 def search_status(problem: Problem, walk: Walk) -> Array:
     """The status of a walk in search of an event."""
@@ -78,7 +81,7 @@ class BranchCondition(Condition):
         return jnp.append(stationarity(problem, alpha, order), self.excess(problem, alpha, order))
 
     def confirms(self, problem: Problem, root: Vector) -> bool:
-        return not _too_coarse(problem, jnp.asarray(root))
+        return bool(root[0] > _DEEPEST_CHECK) or not _too_coarse(problem, jnp.asarray(root))
 
 
 class Dat(BranchCondition):
