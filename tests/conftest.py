@@ -1,9 +1,22 @@
 import os
+import subprocess
+import sys
 
 import jax
 import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
+
+# The tests' programs are short to run, and these take 40% off their compilation. XLA aborts on a
+# flag that it does not know, so they are tried first. Set XLA_FLAGS to anything to do without.
+QUICK = (
+    "--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+    "--xla_llvm_disable_expensive_passes=true"
+)
+if "XLA_FLAGS" not in os.environ:
+    trial = [sys.executable, "-c", "import jax; jax.numpy.zeros(1)"]
+    tried = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": QUICK}, capture_output=True)
+    os.environ["XLA_FLAGS"] = "" if tried.returncode else QUICK
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -19,6 +32,8 @@ def shared_compilations(tmp_path_factory):
     folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
     cache = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(folder / "xla"))
     jax.config.update("jax_compilation_cache_dir", cache)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()
 
 

@@ -19,7 +19,7 @@ main()
 
 
 def compiled(flags, cache):
-    env = {k: v for k, v in os.environ.items() if k != "JAX_COMPILATION_CACHE_DIR"}
+    env = {k: v for k, v in os.environ.items() if "_CACHE_" not in k}
     env |= {"XDG_CACHE_HOME": str(cache), "HOME": str(cache)}
     line = [sys.executable, "-c", COUNTING, "sample", "--n", "60", "--chains", "8", *flags.split()]
     done = subprocess.run(line, env=env, capture_output=True, text=True, check=True)

@@ -24,6 +24,7 @@ def test_no_solution_exits_with_one_and_says_why(line):
     assert "capacity" in json.loads(done.stdout)["reason"]
 
 
+@pytest.mark.slow
 def test_the_diluted_prior():
     point = json.loads(run("solve --prior diluted --h 3 --p 1 --alpha 0.5 --json").stdout)
     assert point["overlap"] == pytest.approx(0.548204344)
@@ -49,12 +50,12 @@ def test_a_boundary_as_csv(tmp_path):
         "free-entropy --kappa -2.5 --alpha 278 --time 0.036",
         "time-diagram --kappa -2.5 --start 265 --stop 290 --points 4",
         "phase-diagram --kind capacity",
-        "replicon --points 3",
+        pytest.param("replicon --points 3", marks=pytest.mark.slow),
         pytest.param("replicon --prior diluted --h inf --points 3", marks=pytest.mark.slow),
         pytest.param("critical-dilution --points 3", marks=pytest.mark.slow),
         pytest.param("generalization --points 3", marks=pytest.mark.slow),
         "stabilities {}/run.npz",
-        "trajectory {}/run.npz",
+        pytest.param("trajectory {}/run.npz", marks=pytest.mark.slow),
     ],
 )
 def test_plots_are_written(tmp_path, line):

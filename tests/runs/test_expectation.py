@@ -22,6 +22,7 @@ def test_the_flat_binary_measure_points_to_the_barrier():
     assert warned(jaxsl.sample(key(0), binary(-1), small_instance(), 4), "LogBarrier", theory=True)
 
 
+@pytest.mark.slow
 def test_no_prediction_for_data_outside_the_ensemble():
     taught = jaxsl.random_instance(key(0), 60, 9.0, jaxsl.Teacher())
     unknown_teacher = jaxsl.Instance(taught.patterns, taught.labels)

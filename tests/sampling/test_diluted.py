@@ -28,6 +28,7 @@ def metropolis(x, w, h, sweeps):
     return draws[sweeps // 10 :]
 
 
+@pytest.mark.slow
 def test_sl_matches_metropolis(tmp_path):
     h, instance = 1.74, jaxsl.random_instance(key(0), 200, 0.5)  # h_c is 3.49
     result = jaxsl.sample(key(1), diluted(h), instance, 256)

@@ -9,7 +9,7 @@ import jaxsl
 from jaxsl.sampling import billiard
 from jaxsl.sampling.mixing import ess_and_rhat
 from tests.cases import binary, digits, diluted, small_instance, small_run, sphere
-from tests.exact import distances, exact_samples, signed
+from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
 
 slow = pytest.mark.slow
 
@@ -102,11 +102,16 @@ def test_ess_and_rhat_of_an_autoregression():
 @slow
 def test_refinement_removes_the_bias():
     instance = jaxsl.random_instance(key(0), 400, 2.0)
-    plain = jaxsl.sample(key(1), sphere(-0.5), instance, 1024)
-    draws = exact_samples(instance, -0.5, plain.weights[0], 10_000)
-    biases = [distances(instance, run.weights, draws)[0] for run in (plain, jaxsl.refine(plain))]
+    rough = jaxsl.sample(key(1), sphere(-0.5), instance, 512, effort=0.25)
+    exact = chain_overlap(exact_samples(instance, -0.5, rough.weights[rough.ok][0], 20_000))
+    # One draw of each chain would leave a standard error of 0.002, so later ones are averaged.
+    later = jaxsl.refine(rough, draws=40).draws
+    biases = (
+        overlap(rough.weights) - exact,
+        np.mean([overlap(w) for w in later.swapaxes(0, 1)]) - exact,
+    )
     print(biases)
-    assert abs(biases[1]) < 0.003 < biases[0]
+    assert abs(biases[1]) < 0.003 < abs(biases[0])
 
 
 def wine():

@@ -22,7 +22,7 @@ def test_amp_matches_the_replica_prediction(variances):
     assert fixed.free_entropy == pytest.approx(-0.360985, abs=0.008)
 
 
-@pytest.mark.parametrize("variances", ["scalar", "site"])
+@pytest.mark.parametrize("variances", ["scalar", pytest.param("site", marks=pytest.mark.slow)])
 def test_amp_matches_enumeration_under_a_tilt(variances):
     n, time = 16, 0.7
     instance = jaxsl.random_instance(key(2), n, 0.5)

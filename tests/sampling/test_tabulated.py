@@ -8,7 +8,10 @@ from jaxsl.models.parameters import cast
 from jaxsl.sampling.tabulated import with_fast_response
 
 
-@pytest.mark.parametrize("factor", [jaxsl.LogBarrier(2, -1), jaxsl.CrossEntropy(10, 2)])
+@pytest.mark.parametrize(
+    "factor",
+    [jaxsl.LogBarrier(2, -1), pytest.param(jaxsl.CrossEntropy(10, 2), marks=pytest.mark.slow)],
+)
 def test_the_table_follows_the_quadrature_at_every_scale(factor):
     model = cast(jaxsl.Model(jaxsl.Spherical(), factor), jnp.float32)
     table = with_fast_response(model, jnp.ones(3)).factor

@@ -7,7 +7,7 @@ from jaxsl import theory
 from tests.cases import sphere
 
 
-@pytest.mark.parametrize("ends", [(-3, -0.05), (-0.05, -3)])
+@pytest.mark.parametrize("ends", [(-3, -0.05), pytest.param((-0.05, -3), marks=pytest.mark.slow)])
 def test_the_sl_line_joins_the_dat_line(ends):
     line = theory.phase_boundary(sphere, "sl", *ends, points=20)
     assert line.converged
@@ -20,7 +20,8 @@ def test_the_sl_line_joins_the_dat_line(ends):
     np.testing.assert_allclose(between, (logarithmic[1:] + logarithmic[:-1]) / 2, rtol=0.02)
 
 
-@pytest.mark.parametrize("kind", ["dynamical", pytest.param("kauzmann", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dynamical", "kauzmann"])
 def test_discontinuous_lines_end_on_the_dat_line(kind):
     line = theory.phase_boundary(sphere, kind, -3, -0.05)
     assert line.converged

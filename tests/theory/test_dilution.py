@@ -43,12 +43,11 @@ def test_without_dilution_the_prior_is_the_sphere(h, p):
 
 
 def test_the_replicon_without_dilution():
-    memory = theory.solve(sphere(), np.linspace(0, 1.9999, 12)).replicon
+    memory = [theory.solve(sphere(), alpha).replicon for alpha in np.linspace(0, 1.9999, 12)]
     assert (np.diff(memory) < 0).all()
-    assert memory[[0, -1]] == pytest.approx([1, 0], abs=5e-3)
-    assert (
-        theory.solve(sphere(), np.geomspace(0.01, 100, 12), jaxsl.Teacher()).replicon > 0.5
-    ).all()
+    assert [memory[0], memory[-1]] == pytest.approx([1, 0], abs=5e-3)
+    for alpha in np.geomspace(0.01, 100, 12):
+        assert theory.solve(sphere(), alpha, jaxsl.Teacher()).replicon > 0.5
 
 
 @pytest.mark.parametrize(

@@ -59,5 +59,6 @@ def departures(kappa, alpha, seed=0, n=1001):
 @pytest.mark.parametrize("alpha", [5.0, pytest.param(20.0, marks=pytest.mark.slow)])
 def test_samples_follow_the_theory(alpha):
     overlap, ks = departures(-2.1, alpha)
+    print(overlap, ks)
     assert overlap < 0.02
     assert ks < 0.01
