@@ -47,8 +47,10 @@ def test_a_boundary_as_csv(tmp_path):
 @pytest.mark.parametrize(
     "line",
     [
-        "free-entropy --kappa -2.5 --alpha 278 --time 0.036",
-        "time-diagram --kappa -2.5 --start 265 --stop 290 --points 4",
+        pytest.param("free-entropy --kappa -2.5 --alpha 278 --time 0.036", marks=pytest.mark.slow),
+        pytest.param(
+            "time-diagram --kappa -2.5 --start 265 --stop 290 --points 4", marks=pytest.mark.slow
+        ),
         "phase-diagram --kind capacity",
         pytest.param("replicon --points 3", marks=pytest.mark.slow),
         pytest.param("replicon --prior diluted --h inf --points 3", marks=pytest.mark.slow),

@@ -24,9 +24,8 @@ def model_of(record):
 def marked(record):
     """Each kind of model compiles for seconds, so only some of them run by default."""
     name = record["factor"]["name"]
-    usual = name == "Margin" or (name == "LogBarrier" and record["quantity"] == "threshold")
     label = f"{record['quantity']}-{record.get('kind', '')}-{record['prior']}-{name}"
-    return pytest.param(record, id=label, marks=() if usual else pytest.mark.slow)
+    return pytest.param(record, id=label, marks=() if name == "Margin" else pytest.mark.slow)
 
 
 def computed(record):
@@ -68,7 +67,12 @@ def test_gardner_capacity(kappa):
         (binary(-0.5), "capacity", "1.678841"),
         (binary(0.5), "capacity", "0.4556646"),
         (binary(1), "capacity", "0.2707001"),
-        (jaxsl.Model(jaxsl.Binary(), jaxsl.Window(1)), "capacity", "1.8159"),
+        pytest.param(
+            jaxsl.Model(jaxsl.Binary(), jaxsl.Window(1)),
+            "capacity",
+            "1.8159",
+            marks=pytest.mark.slow,
+        ),
         (sphere(-0.55), "dat", "4.2163"),
         (sphere(-0.85), "dat", "6.3247"),
         (sphere(-1.12), "dat", "9.4879"),
