@@ -15,14 +15,15 @@ import jaxsl
 from jaxsl import plots, theory
 
 FACTORS = {
-    "barrier": jaxsl.LogBarrier(2),
-    "designed": jaxsl.designed_potential(),
-    "cross-entropy": jaxsl.CrossEntropy(10, 2),
+    "barrier": lambda n: jaxsl.LogBarrier(2),
+    "designed": lambda n: jaxsl.designed_potential(),
+    "designed-for-n": jaxsl.designed_potential,
+    "cross-entropy": lambda n: jaxsl.CrossEntropy(10, 2),
 }
 
 
-def model(name: str) -> jaxsl.Model:
-    return jaxsl.Model(jaxsl.Binary(), FACTORS[name])
+def model(name: str, n: int | None = None) -> jaxsl.Model:
+    return jaxsl.Model(jaxsl.Binary(), FACTORS[name](n))
 
 
 def point(
@@ -33,7 +34,7 @@ def point(
     for seed in range(instances):
         keys = jax.random.split(jax.random.key(seed))
         instance = jaxsl.random_instance(keys[0], n, alpha)
-        result = jaxsl.sample(keys[1], model(name), instance, chains, method=method)  # type: ignore[arg-type]
+        result = jaxsl.sample(keys[1], model(name, n), instance, chains, method=method)  # type: ignore[arg-type]
         solved += int(result.solved.sum())
         unaided += int(result.solved.sum()) - result.summary(theory=False).repaired
         violated += result.errors.mean() / instance.m / instances
@@ -86,7 +87,7 @@ def exact_marginals(name: str, instance: jaxsl.Instance) -> np.ndarray | None:
     kept = (s > 0).all(axis=1)
     if not kept.any():
         return None
-    return special.softmax(np.asarray(FACTORS[name].log_weight(s[kept])).sum(axis=1)) @ w[kept]
+    return special.softmax(np.asarray(FACTORS[name](n).log_weight(s[kept])).sum(axis=1)) @ w[kept]
 
 
 def marginals(args: argparse.Namespace) -> None:
@@ -110,7 +111,7 @@ def main() -> None:
     experiments = {"success": success, "violated": violated, "marginals": marginals}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
-    parser.add_argument("--factors", nargs="+", choices=FACTORS, default=["barrier", "designed"])
+    parser.add_argument("--factors", nargs="+", choices=FACTORS, default=list(FACTORS)[:3])
     parser.add_argument("--method", choices=("amp", "anneal"), default="amp")
     parser.add_argument("--n", nargs="+", type=int, default=[501, 1001])
     parser.add_argument("--alphas", nargs="+", type=float, default=[0.62, 0.66, 0.68, 0.7, 0.74])

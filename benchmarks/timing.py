@@ -49,6 +49,11 @@ def spread(values: np.ndarray, digits: int = 3) -> str:
     return f"{median:.{digits}g} ({low:.{digits}g}–{high:.{digits}g})"
 
 
+def cores() -> int | None:
+    """How many this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
 def machine() -> dict[str, str]:
     """The hardware and the versions."""
     processor = platform.processor()
@@ -56,7 +61,7 @@ def machine() -> dict[str, str]:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next((x.split(":")[1].strip() for x in lines if "model name" in x), processor)
     return {
-        "processor": f"{processor}, {os.cpu_count()} cores",
+        "processor": f"{processor}, {cores()} cores",
         "device": f"{jax.device_count()} × {jax.devices()[0].device_kind}",
         "python": platform.python_version(),
         "jax": jax.__version__,

@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 
-from benchmarks.suite import cost, memory, report
+from benchmarks.suite import cost, memory, one_core, report
 from benchmarks.suite.contestants import Arena
 from benchmarks.suite.race import race
 from benchmarks.suite.sweeps import sweep
 from benchmarks.timing import machine
 
 POINTS = ((-2.1, 5.0), (-2.1, 20.0), (0.0, 1.0), (-0.5, 2.0))
-PARTS = ("memory", "cost", "races", "sweeps")
+PARTS = ("memory", "cost", "races", "one_core", "sweeps")
 
 
 def _sweeps(n: int, chains: int) -> dict[str, list[dict[str, Any]]]:
@@ -39,10 +39,12 @@ def measure(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     if "cost" in args.parts:
         yield "cost", [cost.measure(*point, n, chains, 2 * rounds + 1) for point in POINTS]
         yield "tabulated", cost.tabulated(n, chains, 2 * rounds + 1)
+    points = [{"kappa": k, "alpha": a, "n": n, "chains": chains} for k, a in POINTS]
     if "races" in args.parts:
-        points = [{"kappa": k, "alpha": a, "n": n, "chains": chains} for k, a in POINTS]
-        options = rounds, args.peers, args.peer_seconds, args.skip
+        options = rounds, args.peers, args.peer_seconds, lambda name: name not in args.skip
         yield "races", [p | {"contestants": race(Arena(**p), *options)} for p in points]
+    if "one_core" in args.parts and args.device == "cpu" and one_core.available():
+        yield "one_core", [one_core.measure(point, rounds) for point in points]
     if "sweeps" in args.parts:
         yield "sweeps", {name: sweep(each, rounds) for name, each in _sweeps(n, chains).items()}
 
@@ -76,7 +78,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results"))
     args = parser.parse_args()
     if args.device == "cpu":
-        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that measure memory
+        os.environ["JAX_PLATFORMS"] = "cpu"  # for the processes that it starts
         jax.config.update("jax_platforms", "cpu")
     if args.device:
         run_here(args)

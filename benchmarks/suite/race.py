@@ -1,6 +1,5 @@
 """Every contestant on one instance, in turns: the time of an independent sample, and its errors."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from benchmarks.suite.contestants import (
 )
 from benchmarks.suite.paper import Paper
 from benchmarks.suite.peers import Peer, peers_for
-from benchmarks.timing import in_turns, quartiles, timed
+from benchmarks.timing import cores, in_turns, quartiles, timed
 from tests import exact
 
 # Fewer independent samples say too little about a sampler's accuracy.
@@ -39,7 +38,7 @@ def _accuracy(arena: Arena, score: Score) -> dict[str, float]:
 
 
 def race(
-    arena: Arena, rounds: int, peers: Path, seconds: float, skipped: list[str]
+    arena: Arena, rounds: int, peers: Path, seconds: float, entered: Callable[[str], bool]
 ) -> dict[str, dict[str, Any]]:
     """Each contestant's figures, or why it did not run."""
     entries: dict[str, Callable[[], Contestant]] = {
@@ -51,7 +50,7 @@ def race(
         "paper": partial(Paper, arena, rounds),
         **{name: partial(Peer, name, arena, peers, seconds) for name in peers_for(arena.kappa)},
     }
-    entries = {name: make for name, make in entries.items() if name == "SL" or name not in skipped}
+    entries = {name: make for name, make in entries.items() if name == "SL" or entered(name)}
     rows: dict[str, dict[str, Any]] = {name: {} for name in entries}
     ready: dict[str, Contestant] = {}
     for name, make in entries.items():
@@ -75,7 +74,7 @@ def race(
             rows[name] |= {
                 "ms": quartiles(1e3 * score.seconds),
                 "lower_bound": score.lower_bound,
-                "cores": contestant.cores or os.cpu_count(),
+                "cores": contestant.cores or cores(),
                 "settings": contestant.settings,
                 **_accuracy(arena, score),
             }

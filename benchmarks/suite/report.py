@@ -38,7 +38,7 @@ def table(header: str, rows: Any) -> str:
 
 
 def _race_rows(results: Results) -> Iterator[list[str]]:
-    for point in results.get("races", ()):
+    for point in (*results.get("races", ()), *results.get("one_core", ())):
         ours = point["contestants"]["SL"]["ms"][1]
         for name, row in point["contestants"].items():
             start = [f"{point['kappa']:g}, {point['alpha']:g}", name]

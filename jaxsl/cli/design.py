@@ -13,7 +13,10 @@ def design(
         PriorName, option("Model", "binary, or spherical with κ < 0.")
     ] = PriorName.BINARY,
     kappa: Annotated[float, option("Model", "The hard margin κ.")] = 0.0,
-    steps: Annotated[int, option("Run", "The most training steps.")] = 90,
+    n: Annotated[
+        int | None, option("Model", "Design for this many binary weights, not for N → ∞.")
+    ] = None,
+    steps: Annotated[int, option("Run", "The most training steps.")] = 120,
     out: Annotated[Path | None, option("Output", "Save it, for `sample --potential`.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -26,7 +29,7 @@ def design(
         check_writable(out)
     with progress_bar("Designing", None) as report:
         found = jaxsl.theory.design_potential(
-            ModelFlags(prior).build().prior, kappa, steps=steps, report=report
+            ModelFlags(prior).build().prior, kappa, n=n, steps=steps, report=report
         )
     if out is not None and found.converged:
         jaxsl.save_potential(out, found.factor)

@@ -1,4 +1,4 @@
-"""The family of potentials that `theory.design_potential` searches, and the best one found."""
+"""The family of potentials that `theory.design_potential` searches, and the best ones found."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.models.factors import Potential
-from jaxsl.models.parameters import Parameter, is_traced
+from jaxsl.models.parameters import Parameter, count, is_traced
 
 
 class ShapedBarrier(eqx.Module):
@@ -44,20 +44,53 @@ class ShapedBarrier(eqx.Module):
         return -((self.least_power + jnp.exp(log_excess)) * jnp.log(d) + slope * d + bumps)
 
 
-# From `jaxsl design --prior binary`.
-_BEST = (
-    -3.1642325498251607,
-    -2.5859598087880658,
-    0.30724077471883815,
-    -0.3692406990740596,
-    -1.9874759919650464,
-    4.695729687720251,
-    3.737291033703476,
-    0.5001635282862728,
-)
 SCALES = (0.04, 0.1, 0.25, 0.6, 1.5, 4.0)
+# From `jaxsl design`, and from `jaxsl design --n N`.
+_HIGHEST_THRESHOLD = (
+    -1.7227927923316926,
+    2.595797841094167,
+    -4.4248407216148316,
+    14.626323035184486,
+    -32.61067066529013,
+    43.64998422264763,
+    -12.30579341222561,
+    -42.881915143770776,
+)
+_FOR_SIZE = {
+    1001: (
+        -16.43440407383178,
+        -2.5053005264099477,
+        -6.021401485285313,
+        15.196474850936566,
+        -10.221761967672993,
+        5.992816893934478,
+        8.531924758169202,
+        -5.67860529003201,
+    ),
+    4001: (
+        -7.602388443053951,
+        3.894379373740973,
+        -11.618649066989141,
+        46.330095536961444,
+        -75.79973079762196,
+        77.40699405392586,
+        -17.642239220223356,
+        -62.255992467141496,
+    ),
+}
 
 
-def designed_potential() -> Potential:
-    """The potential with the highest SL threshold found for binary weights at κ = 0."""
-    return Potential(ShapedBarrier(_BEST, SCALES, 1.0, 0.0), kappa=0.0)
+def designed_potential(n: int | None = None) -> Potential:
+    """The best potential found for binary weights at κ = 0.
+
+    Args:
+        n: the number of weights. This gives the potential designed for 1001 or for 4001 of them,
+            whichever is nearer in ratio, and is the one to find solutions with. Without it you get
+            the highest SL threshold, which is for N → ∞, and solves far fewer chains at such sizes.
+    """
+    if n is None:
+        coefficients = _HIGHEST_THRESHOLD
+    else:
+        n = count("n", n)
+        coefficients = _FOR_SIZE[min(_FOR_SIZE, key=lambda size: abs(np.log(size / n)))]
+    return Potential(ShapedBarrier(coefficients, SCALES, 1.0, 0.0), kappa=0.0)

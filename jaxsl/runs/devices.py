@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
@@ -21,6 +20,7 @@ from jaxtyping import Array
 from jaxsl.models.instance import Instance
 from jaxsl.models.memory import room_for_patterns
 from jaxsl.models.parameters import count
+from jaxsl.sampling.patterns import in_float32
 
 Devices = int | Sequence[Any] | None
 Tree = TypeVar("Tree")
@@ -74,7 +74,7 @@ class Placement:
     def by_pattern(self, array: Any) -> Array:
         """An array with a row a pattern, in float32. Rows of zeros fill up the last block."""
         if self._mesh is None:
-            return jnp.asarray(array, jnp.float32)
+            return in_float32(array)
         array = np.asarray(array)
         rows = -(-len(array) // self.pattern_shards)
 

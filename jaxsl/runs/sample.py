@@ -116,15 +116,13 @@ def sample(
         effort=effort, schedule=schedule, variances=variances, precision=precision, refine=refine,
         draws=draws,
     )  # fmt: skip
-    file = (
-        None
-        if checkpoint is None
-        else Checkpoint(checkpoint, identity(key, model, instance, settings))
-    )
+    shared = checkpoint is not None or placement.several_hosts
+    run = identity(key, model, instance, settings) if shared else {}  # this reads all the data
+    file = None if checkpoint is None else Checkpoint(checkpoint, run)
     done = file.load(resume) if file else {}
     if placement.several_hosts:
-        run = identity(key, model, instance, settings), len(done.get("weights", ()))
-        placement.check_hosts_agree(run, "their key, model, data, settings or checkpoint")
+        record = run, len(done.get("weights", ()))
+        placement.check_hosts_agree(record, "their key, model, data, settings or checkpoint")
     engine = Engine(model, patterns, settings, placement)
     with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
         arrays = run_batches(

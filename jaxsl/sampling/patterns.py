@@ -18,7 +18,8 @@ def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=PRECISION)
 
 
-def _in_float32(array: Any) -> Array:
+def in_float32(array: Any) -> Array:
+    """On the default device."""
     return jnp.asarray(array, jnp.float32)
 
 
@@ -34,7 +35,7 @@ class Patterns(eqx.Module):
     signs: Float[Array, " m"]
     norms: Float[Array, " m"]
 
-    def __init__(self, instance: Instance, put: Callable[[Any], Array] = _in_float32) -> None:
+    def __init__(self, instance: Instance, put: Callable[[Any], Array] = in_float32) -> None:
         """`put` moves an array to the devices, and may append rows of zeros."""
         self.matrix = put(instance.patterns)
         self.signs, self.norms = _signs_and_norms(self.matrix, put(instance.labels))

@@ -27,7 +27,7 @@ from jaxsl.theory.compiling import compiled
 from jaxsl.theory.condition import Located
 from jaxsl.theory.precision import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
-from jaxsl.theory.saddle import generalization_error
+from jaxsl.theory.saddle import generalization_error, quadrature_fails
 from jaxsl.theory.stability import replicon
 from jaxsl.theory.status import Solved, Status, first_of, or_nan
 from jaxsl.theory.tracing import Line, trace
@@ -64,6 +64,12 @@ def _equations(parameters: tuple[Problem, Array], root: Vector) -> Vector:
 
 
 @compiled
+def _too_coarse(problem: Problem, alpha: Array, root: Vector) -> Array:
+    problem = problem.with_strength(jnp.expm1(root[-1]))
+    return quadrature_fails(problem, alpha, to_order(problem, root))
+
+
+@compiled
 def _locate(problem: Problem, alpha: Array) -> Located:
     alpha = solvable_alpha(problem, alpha)
     walk, unstable = walk_from_rest(
@@ -73,6 +79,7 @@ def _locate(problem: Problem, alpha: Array) -> Located:
         (unstable, Status.UNSTABLE_UNDILUTED),
         (walk.ending == int(Ending.ARRIVED), Status.NEVER),
         (walk.ending != int(Ending.EVENT), why_ended(problem, walk)),
+        (_too_coarse(problem, alpha, walk.point), Status.QUADRATURE),
     )
     return Located(walk.point, status)
 
@@ -125,6 +132,9 @@ class _DilutionLine(Line):
 
     def resolved(self, parameter: Array, root: Vector) -> Array:
         return inside(self.problem, root) & (root[-1] > 0)
+
+    def confirms(self, parameter: float, root: Vector) -> bool:
+        return not _too_coarse(self.problem, jnp.float64(parameter), jnp.asarray(root))
 
 
 @in_float64
