@@ -27,19 +27,19 @@ def model(name: str, n: int | None = None) -> jaxsl.Model:
 
 
 def point(
-    name: str, method: str, n: int, alpha: float, instances: int, chains: int
+    name: str, method: str, n: int, alpha: float, seeds: range, chains: int
 ) -> dict[str, Any]:
     """Counts over several instances. `unaided` leaves out the chains that last flips mended."""
     solved = unaided = violated = 0
-    for seed in range(instances):
+    for seed in seeds:
         keys = jax.random.split(jax.random.key(seed))
         instance = jaxsl.random_instance(keys[0], n, alpha)
         result = jaxsl.sample(keys[1], model(name, n), instance, chains, method=method)  # type: ignore[arg-type]
         solved += int(result.solved.sum())
         unaided += int(result.solved.sum()) - result.summary(theory=False).repaired
-        violated += result.errors.mean() / instance.m / instances
+        violated += result.errors.mean() / instance.m / len(seeds)
     counts = {
-        "runs": instances * chains,
+        "runs": len(seeds) * chains,
         "solved": solved,
         "unaided": unaided,
         "violated": violated,
@@ -56,9 +56,10 @@ def half_point(alphas: list[float], shares: np.ndarray) -> str:
 
 
 def success(args: argparse.Namespace) -> None:
-    curves = {}
+    seeds = range(args.seed, args.seed + args.instances)
+    curves: dict[int, dict[str, Any]] = {n: {} for n in args.n}
     for n, name in itertools.product(args.n, args.factors):
-        rows = [point(name, args.method, n, a, args.instances, args.chains) for a in args.alphas]
+        rows = [point(name, args.method, n, a, seeds, args.chains) for a in args.alphas]
         for row in rows:
             print(json.dumps(row), flush=True)
         runs, solved, unaided = (
@@ -66,8 +67,11 @@ def success(args: argparse.Namespace) -> None:
         )
         halves = (half_point(args.alphas, counts / runs) for counts in (solved, unaided))
         print(name, f"N = {n}: half solved at α =", " and unaided at ".join(halves), flush=True)
-        curves[f"{name}, $N = {n}$"] = (args.alphas, solved, runs)
-    plots.success(curves)
+        curves[n][name] = (args.alphas, solved, runs)
+    size = 4 * len(curves), 3.6
+    panels = plt.subplots(1, len(curves), figsize=size, squeeze=False, layout="constrained")[1][0]
+    for ax, (n, named) in zip(panels, curves.items(), strict=True):
+        plots.success(named, ax).set(title=f"$N = {n}$", ylim=(-0.03, 1.03))
     args.out.parent.mkdir(parents=True, exist_ok=True)
     plt.savefig(args.out, dpi=110)
 
@@ -94,7 +98,7 @@ def marginals(args: argparse.Namespace) -> None:
     """The root mean square error of SL's ⟨wᵢ⟩, with the noise of finitely many chains taken out."""
     for n in args.n:
         squares, solved = [], []
-        for seed in range(args.instances):
+        for seed in range(args.seed, args.seed + args.instances):
             instance = jaxsl.random_instance(jax.random.key(seed), n, args.alphas[0])
             exact = exact_marginals("barrier", instance)
             if exact is not None:
@@ -116,6 +120,7 @@ def main() -> None:
     parser.add_argument("--n", nargs="+", type=int, default=[501, 1001])
     parser.add_argument("--alphas", nargs="+", type=float, default=[0.62, 0.66, 0.68, 0.7, 0.74])
     parser.add_argument("--instances", type=int, default=4)
+    parser.add_argument("--seed", type=int, default=0, help="of the first instance")
     parser.add_argument("--chains", type=int, default=16)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/success.png"))
     args = parser.parse_args()

@@ -72,20 +72,28 @@ class ModelFlags:
     beta: Annotated[float | None, option("Model", "β of a soft factor or a barrier.")] = None
     gamma: Annotated[float | None, option("Model", "γ of the cross-entropy.")] = None
     hard: Annotated[bool, option("Model", "Add Θ(s) to the cross-entropy.", "--hard")] = False
+    designed_for: Annotated[
+        int | None, option("Model", "The N that --factor designed is for; by default N → ∞.")
+    ] = None
     potential: Annotated[
         Path | None, option("Model", "A file from `jaxsl design`, as the factor.")
     ] = None
 
     def _factor(self) -> "jaxsl.Factor":
         numbers = {name: getattr(self, name) for name in ("kappa", "beta", "gamma", "hard")}
+        designed = self.factor == FactorName.DESIGNED and self.potential is None
+        if self.designed_for is not None and not designed:
+            raise ValueError("--designed-for only goes with --factor designed, and no --potential.")
         if self.potential is not None:
             if self.factor not in (FactorName.MARGIN, FactorName.DESIGNED):
                 raise ValueError(
                     f"--potential is the factor, and cannot go with --factor {self.factor}."
                 )
             return _build(lambda: jaxsl.load_potential(str(self.potential)), "--potential", numbers)
-        kind = (
-            jaxsl.designed_potential if self.factor == FactorName.DESIGNED else _named(self.factor)
+        kind: Callable[..., Any] = (
+            (lambda: jaxsl.designed_potential(self.designed_for))
+            if designed
+            else _named(self.factor)
         )
         return _build(kind, f"--factor {self.factor}", numbers)
 

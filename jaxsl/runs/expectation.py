@@ -49,8 +49,8 @@ def predict(model: Model, instance: Instance, independent: bool, by_sl: bool) ->
         warnings.append(
             "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
             "binary weights use a factor that vanishes smoothly at the margin, such as "
-            "LogBarrier(beta=2) (--factor log-barrier --beta 2) or designed_potential() "
-            "(--factor designed)."
+            "LogBarrier(beta=2) (--factor log-barrier --beta 2) or "
+            f"designed_potential({instance.n}) (--factor designed --designed-for {instance.n})."
         )
     elif alpha > threshold:
         warnings.append(

@@ -37,6 +37,7 @@ _FIRST_STEPS, _LATER_STEPS = 30, 3
 _HALVINGS, _LONGEST_MOVE = 10, 0.15
 # A direction that moves the ratios by less than this share of the strongest is stretched no more.
 _LEAST_EFFECT = 1e-2
+_LOST = "the softened threshold was lost"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,9 @@ class Design:
     Attributes:
         factor: the potential, ready for `sample`.
         threshold, initial_threshold: its SL threshold and that of the start, both from `threshold`.
-        history: the softened threshold after each step.
-        converged: `threshold` is a solution. `reason` also says why the training stopped.
+        history: the training's softened threshold after each step.
+        converged: the training kept hold of its objective, and `threshold` is a solution. `reason`
+            also says why the training stopped.
     """
 
     factor: Potential
@@ -103,7 +105,7 @@ def _train(
         objective = Objective(problem, jnp.float64(softness), jnp.float64(n))
         start = settle(objective, parameters, root, _FIRST_STEPS)
         if start is None:
-            return parameters, history, "the softened threshold was lost"
+            return parameters, history, _LOST
         allowed = steps * stage // len(_SOFTNESS) - len(history)
         for now in itertools.islice(_climb(objective, start), allowed):
             parameters, root = now.parameters, now.root
@@ -172,6 +174,5 @@ def design_potential(
         lambda x: np.asarray(x) if eqx.is_array(x) else x, trained.model.factor
     )
     reason = f"training stopped because {why}; the threshold {words(np.asarray(final._status))}"
-    return Design(
-        factor, float(final.alpha), initial, np.array(history), bool(final.converged), reason
-    )
+    converged = bool(final.converged) and why != _LOST
+    return Design(factor, float(final.alpha), initial, np.array(history), converged, reason)

@@ -69,14 +69,15 @@ def test_a_killed_run_resumes_to_the_same_samples(tmp_path):
 
 
 def test_binary_weights_with_a_saved_potential(tmp_path):
-    jaxsl.save_potential(tmp_path / "potential.npz", jaxsl.designed_potential())
+    jaxsl.save_potential(tmp_path / "potential.npz", jaxsl.designed_potential(200))
     line = "sample --prior binary --n 200 --alpha 0.3 --chains 16 --no-theory --json"
     named, saved = (
         run(f"{line} {how}")
-        for how in ("--factor designed", f"--potential {tmp_path}/potential.npz")
+        for how in ("--factor designed --designed-for 200", f"--potential {tmp_path}/potential.npz")
     )
     assert named.exit_code == 0
     assert json.loads(named.stdout)["overlap"] == json.loads(saved.stdout)["overlap"]
+    assert run(f"{line} --designed-for 200").exit_code == 2
 
 
 def test_a_run_that_solves_nothing_exits_with_one():

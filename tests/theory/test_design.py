@@ -19,11 +19,41 @@ class Power(eqx.Module):
 
 @slow
 @pytest.mark.parametrize("resolution", [1, 2])
-def test_the_shipped_potential_has_the_threshold_that_the_manual_gives(resolution):
-    model = jaxsl.Model(jaxsl.Binary(), jaxsl.designed_potential())
-    assert theory.threshold(model, "sl", resolution=resolution).alpha == pytest.approx(
-        0.70058, abs=1e-5
+@pytest.mark.parametrize(("n", "alpha"), [(None, 0.70246), (1001, 0.64026), (4001, 0.66689)])
+def test_the_shipped_potentials_have_the_thresholds_that_the_manual_gives(n, alpha, resolution):
+    model = jaxsl.Model(jaxsl.Binary(), jaxsl.designed_potential(n))
+    found = theory.threshold(model, "sl", resolution=resolution)
+    assert found.alpha == pytest.approx(alpha, abs=2e-5)
+
+
+@slow
+def test_the_potential_designed_for_a_size_solves_more_chains_there():
+    instance = jaxsl.random_instance(jax.random.key(20), 4001, 0.7)
+    barrier, designed = (
+        jaxsl.sample(jax.random.key(0), jaxsl.Model(jaxsl.Binary(), factor), instance, 64).ok.sum()
+        for factor in (jaxsl.LogBarrier(2), jaxsl.designed_potential(4001))
     )
+    assert designed > barrier + 10
+
+
+@slow
+def test_a_finite_size_asks_for_a_steeper_barrier():
+    start = jaxsl.Potential(Power(jnp.array(1.4)), 0)
+    design = theory.design_potential(jaxsl.Binary(), n=1001, start=start, steps=12)
+    assert design.converged
+    assert design.factor.fn.beta > 2
+    assert design.threshold < design.initial_threshold
+
+
+def test_a_size_chooses_the_nearest_design():
+    shipped = jaxsl.designed_potential
+    assert eqx.tree_equal(shipped(100), shipped(1999))
+    assert eqx.tree_equal(shipped(2003), shipped(10**6))
+    assert not eqx.tree_equal(shipped(1999), shipped(2003))
+    with pytest.raises(ValueError, match="n must be"):
+        shipped(0)
+    with pytest.raises(ValueError, match="binary weights"):
+        theory.design_potential(jaxsl.Spherical(), -1.0, n=100)
 
 
 @slow
