@@ -66,7 +66,7 @@ def _whitening(effects: Array) -> Array:
     The terms of a potential nearly cancel, so in its own parameters the ascent would crawl.
     """
     squares, directions = jnp.linalg.eigh(effects.T @ effects / len(effects))
-    return directions / jnp.sqrt(jnp.abs(squares) + _LEAST_EFFECT**2 * squares[-1])
+    return directions / jnp.sqrt(jnp.abs(squares) + _LEAST_EFFECT**2 * squares[-1])[None]
 
 
 def _ascend(objective: Objective, now: Iterate, move: Vector) -> Iterate | None:
@@ -89,7 +89,8 @@ def _climb(objective: Objective, now: Iterate) -> Iterator[Iterate]:
     state = optimizer.init(now.parameters)
     while True:
         position = jnp.linalg.solve(basis, now.parameters)
-        move, state = update(-now.sensitivity[-1] @ basis, state, position)
+        with jax.numpy_dtype_promotion("standard"):  # optax mixes 32- and 64-bit counters
+            move, state = update(-now.sensitivity[-1] @ basis, state, position)
         new = _ascend(objective, now, basis @ move)
         if new is None:
             return
@@ -98,21 +99,35 @@ def _climb(objective: Objective, now: Iterate) -> Iterator[Iterate]:
 
 def _train(
     problem: Problem, n: float, root: Vector, steps: int, report: Callable[[float], None]
-) -> tuple[Vector, list[float], str]:
+) -> tuple[list[Iterate], str]:
+    """The iterate after each step, and why there are no more."""
     parameters = parameters_of(problem)
-    history: list[float] = []
+    trail: list[Iterate] = []
     for stage, softness in enumerate(_SOFTNESS, 1):
         objective = Objective(problem, jnp.float64(softness), jnp.float64(n))
         start = settle(objective, parameters, root, _FIRST_STEPS)
         if start is None:
-            return parameters, history, _LOST
-        allowed = steps * stage // len(_SOFTNESS) - len(history)
+            return trail, _LOST
+        allowed = steps * stage // len(_SOFTNESS) - len(trail)
         for now in itertools.islice(_climb(objective, start), allowed):
             parameters, root = now.parameters, now.root
-            history.append(float(jnp.expm1(root[-1])))
-            report(len(history) / steps)
-    why = "no step gained any more" if len(history) < steps else f"it took all {steps} steps"
-    return parameters, history, why
+            trail.append(now)
+            report(len(trail) / steps)
+    return trail, "no step gained any more" if len(trail) < steps else f"it took all {steps} steps"
+
+
+def _confirmed(problem: Problem, trail: list[Iterate]) -> tuple[Problem, Any, int]:
+    """The problem at a late step whose true threshold can be found, that threshold, and the step.
+
+    Training can run on to potentials so steep that the threshold's own search cannot follow.
+    """
+    step = len(trail)
+    while True:
+        trained = with_parameters(problem, trail[step - 1].parameters) if step else problem
+        found = find_threshold(trained, "sl")
+        if found.converged or not step:
+            return trained, found, step
+        step = step * 3 // 4
 
 
 def _first_potential(prior: Prior, kappa: float) -> Potential:
@@ -165,14 +180,14 @@ def design_potential(
         return Design(start, np.nan, np.nan, np.empty(0), False, f"no SL threshold to raise: {why}")
 
     root, initial = jnp.delete(found.root, found.root.size - 2), float(jnp.expm1(found.root[-1]))
-    parameters, history, why = _train(
-        problem.scaled(_TRAINING_RESOLUTION), size, root, steps, report
-    )
-    trained = with_parameters(problem, parameters)
-    final = find_threshold(trained, "sl")
+    trail, why = _train(problem.scaled(_TRAINING_RESOLUTION), size, root, steps, report)
+    trained, final, step = _confirmed(problem, trail)
     factor: Any = jax.tree.map(
         lambda x: np.asarray(x) if eqx.is_array(x) else x, trained.model.factor
     )
     reason = f"training stopped because {why}; the threshold {words(np.asarray(final._status))}"
-    converged = bool(final.converged) and why != _LOST
-    return Design(factor, float(final.alpha), initial, np.array(history), converged, reason)
+    if step < len(trail):
+        reason += f" at step {step}, which is kept, and not at step {len(trail)}"
+    converged = bool(final.converged) and why != _LOST and (step > 0 or not trail)
+    history = np.expm1([float(now.root[-1]) for now in trail[:step]])
+    return Design(factor, float(final.alpha), initial, history, converged, reason)

@@ -14,11 +14,11 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from jaxsl.numerics.newton import Vector
-from jaxsl.theory.branch import stationarity, to_order
+from jaxsl.theory.branch import inside, stationarity, to_order
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.tilted import Curve
-from jaxsl.theory.tilted_conditions import greatest_depth, rise
+from jaxsl.theory.tilted_conditions import SEARCHED_VARIANCE, greatest_depth, rise
 
 # Shares of the greatest depth.
 _DEPTHS = np.linspace(0, 1, 32)
@@ -101,6 +101,9 @@ def _newton_step(objective: Objective, parameters: Vector, root: Vector) -> tupl
 def settle(objective: Objective, parameters: Vector, root: Vector, steps: int) -> Iterate | None:
     """The soft threshold, by at most this many Newton steps from a guess, or else None."""
     for _ in range(steps):
+        # Near capacity the ratios are rounding error, which has roots of its own.
+        if not inside(objective.problem, root, SEARCHED_VARIANCE):
+            return None
         step, sensitivity, effects = _newton_step(objective, parameters, root)
         length = jnp.abs(step).max()
         if not (jnp.isfinite(length) and jnp.isfinite(effects).all()):

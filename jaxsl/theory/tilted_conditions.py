@@ -42,7 +42,7 @@ _SCAN = np.concatenate([[0.001, 0.003], np.linspace(0, 1, 23)[1:] ** 1.5])
 # The greatest depth leaves 1 − q at about 1e-7 for discrete weights, and at least 2e-6 otherwise.
 _DISCRETE_DEPTH, _CONTINUOUS_DEPTH, _LEAST_TILTED_VARIANCE = 3.0, 6.0, 2e-6
 # Below this 1 − r, rounding swamps the ratios. Only convex problems get there without a threshold.
-_LEAST_VARIANCE = 1e-4
+SEARCHED_VARIANCE = 1e-4
 # Peaks of the scan above this are refined. An optimised potential has several, almost equal.
 _CONTENDER = 0.95
 # A peak is where the ratio is equal at depths ± this. That moves α by about 1e-8.
@@ -122,7 +122,7 @@ class TiltedCondition(Condition):
             return jnp.stack([-jnp.log(jnp.maximum(ratio, 1e-30)), depth])
 
         walk = walk_in_alpha(
-            problem, start, stop, event, _LEAST_VARIANCE, extras=1, event_tolerance=1e-9
+            problem, start, stop, event, SEARCHED_VARIANCE, extras=1, event_tolerance=1e-9
         )
         status, depth = search_status(problem, walk), walk.values[1]
         status = first_of(
@@ -137,7 +137,7 @@ class TiltedCondition(Condition):
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
         deepest = greatest_depth(problem, to_order(problem, root))
-        return inside(problem, root, _LEAST_VARIANCE) & (root[-2] < deepest)
+        return inside(problem, root, SEARCHED_VARIANCE) & (root[-2] < deepest)
 
     def margin(self, problem: Problem, root: Vector, status: Array) -> Array:
         stable = replicon(problem, jnp.expm1(root[-1]), to_order(problem, root))

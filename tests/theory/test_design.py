@@ -87,3 +87,12 @@ def test_potentials_are_saved_and_loaded(tmp_path):
         jaxsl.load_potential(path)
     loaded = jaxsl.load_potential(path, jaxsl.Potential(Power(np.array(0.0)), 0))
     assert (loaded.fn.beta, loaded.kappa) == (1.7, 0.1)
+
+
+@slow
+def test_design_on_the_sphere_gains_and_does_not_leap_to_capacity():
+    """At κ = −1 the flat measure's threshold is 7.87356, and the capacity 13.2732."""
+    design = theory.design_potential(jaxsl.Spherical(), -1.0, steps=30)
+    assert design.converged
+    assert 10.1 < design.threshold < 13
+    assert design.history[-1] == pytest.approx(design.threshold, rel=0.01)
