@@ -172,3 +172,11 @@ def test_the_line_of_critical_dilutions_its_slope_and_its_gradient(x64):
 @pytest.mark.parametrize(("h", "alpha"), [(5.54934408, 1.0), (2.08231238, 0.2)])
 def test_the_dat_threshold_inverts_the_critical_dilution(h, alpha):
     assert theory.threshold(diluted(h), "dat").alpha == pytest.approx(alpha, rel=1e-6)
+
+
+@slow
+def test_a_critical_dilution_is_refused_if_the_quadrature_misses_a_kink():
+    hinge = jaxsl.Potential(lambda s: 6 * jnp.maximum(0.5 - s, 0))
+    found = theory.critical_dilution(1.0, 0.5, factor=hinge)
+    assert not found.converged
+    assert "breaks" in found.reason
