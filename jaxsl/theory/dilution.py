@@ -27,7 +27,7 @@ from jaxsl.theory.compiling import compiled
 from jaxsl.theory.condition import Located
 from jaxsl.theory.precision import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
-from jaxsl.theory.saddle import generalization_error, quadrature_fails
+from jaxsl.theory.saddle import generalization_error, quadrature_fails, suspect
 from jaxsl.theory.stability import replicon
 from jaxsl.theory.status import Solved, Status, first_of, or_nan
 from jaxsl.theory.tracing import Line, trace
@@ -79,9 +79,9 @@ def _locate(problem: Problem, alpha: Array) -> Located:
         (unstable, Status.UNSTABLE_UNDILUTED),
         (walk.ending == int(Ending.ARRIVED), Status.NEVER),
         (walk.ending != int(Ending.EVENT), why_ended(problem, walk)),
-        (_too_coarse(problem, alpha, walk.point), Status.QUADRATURE),
     )
-    return Located(walk.point, status)
+    coarse = suspect(problem, status) & _too_coarse(problem, alpha, walk.point)
+    return Located(walk.point, jnp.where(coarse, int(Status.QUADRATURE), status))
 
 
 @compiled

@@ -63,6 +63,13 @@ def quadrature_fails(problem: Problem, alpha: Array, order: Order) -> Array:
     return ~jnp.all(jnp.abs(fine - coarse) <= allowed)
 
 
+def suspect(problem: Problem, status: Array) -> Array:
+    """Whether a walk that ended with this status should have its quadrature checked."""
+    # A factor's unlisted kink can also derail the walk, which would then give the wrong reason.
+    derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
+    return succeeded(status) | (derailed & (not has_closed_form(problem.model.factor)))
+
+
 def generalization_error(teacher: Teacher | None, overlap: Array) -> Array | None:
     """The error of a sample with this teacher overlap, on a fresh noisy label."""
     return (
@@ -95,11 +102,8 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
     )
     phi = replica_free_entropy(problem, alpha, order)
     first, second = gammas(problem, alpha, order)
-    # A factor's unlisted kink can also derail the walk, which would then give the wrong reason.
-    derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
-    suspect = succeeded(status) | (derailed & (not has_closed_form(problem.model.factor)))
     status = first_of(
-        (suspect & quadrature_fails(problem, alpha, order), Status.QUADRATURE),
+        (suspect(problem, status) & quadrature_fails(problem, alpha, order), Status.QUADRATURE),
         (~succeeded(status), status),
         (first * second > 1, Status.UNSTABLE),
     )
