@@ -27,6 +27,7 @@ class Ending(IntEnum):
     EVENT = 2  # the event function changed sign
     LEFT = 3  # the curve left the allowed region
     STUCK = 4  # no step could be taken, however short
+    UNDEFINED = 5  # the same, because the event function was not finite
 
 
 class Walk(NamedTuple):
@@ -137,7 +138,9 @@ def follow(
             )
         shorter = jnp.minimum(step, jnp.abs(length)) / 2
         stuck = first | searching | past | (shorter < _SHORTEST_STEP)
-        refused = walk._replace(step=shorter, ending=stuck.astype(jnp.int32) * int(Ending.STUCK))
+        undefined = root.converged & ~jnp.isfinite(value)
+        why = jnp.where(undefined, int(Ending.UNDEFINED), int(Ending.STUCK))
+        refused = walk._replace(step=shorter, ending=jnp.where(stuck, why, 0).astype(jnp.int32))
         opened = jnp.array([[0.0, previous], [length, value]])
         closing = jnp.where(searching, _narrowed(walk.bracket, length, value), opened)
         found = (jnp.abs(value) < event_tolerance) | (jnp.abs(length - b) < event_tolerance)

@@ -28,7 +28,7 @@ from jaxsl.theory.compiling import compiled
 from jaxsl.theory.condition import Condition, Located
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.replica import Order, cavity_rule, hard_limit, replica_free_entropy
-from jaxsl.theory.saddle import quadrature_fails
+from jaxsl.theory.saddle import quadrature_fails, suspect
 from jaxsl.theory.stability import longitudinal, replicon
 from jaxsl.theory.status import Status, first_of, succeeded
 
@@ -42,14 +42,15 @@ def search_status(problem: Problem, walk: Walk) -> Array:
     ended = why_ended(problem, walk, Status.NOT_BEFORE_CAPACITY)
     # Where the overlap only tends to 1 as α grows, there is no capacity to blame.
     unbounded = (ended == int(Status.NOT_BEFORE_CAPACITY)) & (walk.tangent[-1] > 1e-2)
-    return first_of(
+    status = first_of(
         (
             (walk.ending == int(Ending.ARRIVED)) | (unbounded & (walk.ending != int(Ending.EVENT))),
             Status.NEVER,
         ),
         (walk.ending != int(Ending.EVENT), ended),
-        (quadrature_fails(problem, alpha, order), Status.QUADRATURE),
     )
+    coarse = suspect(problem, status) & quadrature_fails(problem, alpha, order)
+    return first_of((coarse, Status.QUADRATURE), (~succeeded(status), status))
 
 
 @compiled

@@ -62,8 +62,17 @@ def vanishes(problem: Problem, kind: str) -> Array:
     return tilted_conditions.always_peaked(problem) & (kind in ("sl", "dynamical"))
 
 
+def _reaches_deep(condition: Condition, problem: Problem) -> bool:
+    """Whether the threshold may be set at a tilted overlap that is 1, or very nearly."""
+    return problem.model.prior.discrete and isinstance(condition, tilted_conditions.TiltedCondition)
+
+
 def _equations(parameters: tuple[Condition, Problem, Array], root: Array) -> Array:
+    """What a threshold's derivatives come from."""
     condition, problem, status = parameters
+    if _reaches_deep(condition, problem):
+        # Near 1 − q = 1e-6 the usual rule gives the right ratio, but its derivatives are 1% off.
+        problem = problem.scaled(1.5)
     return condition.residual(problem, root, status)
 
 
@@ -94,9 +103,7 @@ def _either(flag: Array, first: Threshold, second: Threshold) -> Threshold:
 def find_threshold(problem: Problem, kind: str) -> Threshold:
     """`threshold`, for a problem that is already checked."""
     condition = condition_of(problem, kind)
-    if not (
-        problem.model.prior.discrete and isinstance(condition, tilted_conditions.TiltedCondition)
-    ):
+    if not _reaches_deep(condition, problem):
         return _find(condition, problem)
     if kind == "kauzmann":
         # A second maximum at q = 1 is a single configuration. It wins where the entropy vanishes.

@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxsl.models.factor import edge_powers
+from jaxsl.numerics.continuation import Ending
 from jaxsl.numerics.newton import Vector
 from jaxsl.numerics.peaks import highest_peak
 from jaxsl.theory.branch import (
@@ -125,7 +126,9 @@ class TiltedCondition(Condition):
             problem, start, stop, event, SEARCHED_VARIANCE, extras=1, event_tolerance=1e-9
         )
         status, depth = search_status(problem, walk), walk.values[1]
+        undefined = walk.ending == int(Ending.UNDEFINED)
         status = first_of(
+            ((status == int(Status.FAILED)) & undefined, Status.QUADRATURE),
             (~succeeded(status), status),
             (depth >= greatest_depth(problem, to_order(problem, walk.point)), Status.AT_THE_EDGE),
             (depth == 0, Status.CONTINUOUS if self.continuous else Status.DAT_COMES_FIRST),

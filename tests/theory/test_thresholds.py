@@ -62,6 +62,15 @@ def test_gradients_match_central_differences(x64, model_of, value, kind, teacher
 
 
 @slow
+def test_the_gradient_of_a_threshold_that_is_set_very_near_q_1(x64):
+    def alpha(beta):
+        return theory.threshold(barrier(beta), "sl").alpha
+
+    expected = (alpha(1.0005) - alpha(1.0001)) / 4e-4
+    assert float(jax.grad(alpha)(1.0003)) == pytest.approx(expected, rel=2e-3)
+
+
+@slow
 @pytest.mark.parametrize(("model_of", "value", "kind", "teacher"), CASES)
 def test_doubling_the_quadrature_changes_nothing(x64, model_of, value, kind, teacher):
     usual, doubled = (
@@ -158,3 +167,13 @@ def test_a_layer_that_the_quadrature_misses_is_reported():
     line = theory.phase_boundary(model, "dat", 3, 20)
     assert not line.converged
     assert line.parameter.max() < 10
+
+
+@slow
+@pytest.mark.parametrize("kind", ["dat", "sl", "dynamical"])
+@pytest.mark.parametrize("prior", [jaxsl.Spherical(), jaxsl.Binary()], ids=repr)
+def test_a_search_that_an_unlisted_kink_derails_names_the_cause(prior, kind):
+    hinge = jaxsl.Potential(lambda s: 6 * jnp.maximum(0.5 - s, 0))
+    found = theory.threshold(jaxsl.Model(prior, hinge), kind)
+    assert not found.converged
+    assert "breaks" in found.reason
