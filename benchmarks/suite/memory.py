@@ -1,9 +1,11 @@
 """Time, solved share and peak memory of one run, in a process that has done nothing else."""
 
 import json
+import re
 import resource
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +15,10 @@ import jaxsl
 
 def peak_megabytes() -> float:
     """The most resident memory that this process has held."""
+    status = Path("/proc/self/status")
+    # On Linux, getrusage starts from the peak of the parent process.
+    if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(found[1]) * 1024 / 1e6
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
 
