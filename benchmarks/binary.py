@@ -1,4 +1,4 @@
-"""Binary weights: success against α, violated patterns, and the error of the marginals."""
+"""Binary weights: success against α, violated patterns, and how far SL is from exact."""
 
 import argparse
 import itertools
@@ -26,18 +26,22 @@ def model(name: str, n: int | None = None) -> jaxsl.Model:
     return jaxsl.Model(jaxsl.Binary(), FACTORS[name](n))
 
 
+def run(name: str, n: int, alpha: float, seed: int, chains: int, **options: Any) -> jaxsl.Result:
+    keys = jax.random.split(jax.random.key(seed))
+    instance = jaxsl.random_instance(keys[0], n, alpha)
+    return jaxsl.sample(keys[1], model(name, n), instance, chains, **options)
+
+
 def point(
-    name: str, method: str, n: int, alpha: float, seeds: range, chains: int
+    name: str, method: str, n: int, alpha: float, seeds: range, chains: int, effort: float
 ) -> dict[str, Any]:
     """Counts over several instances. `unaided` leaves out the chains that last flips mended."""
     solved = unaided = violated = 0
     for seed in seeds:
-        keys = jax.random.split(jax.random.key(seed))
-        instance = jaxsl.random_instance(keys[0], n, alpha)
-        result = jaxsl.sample(keys[1], model(name, n), instance, chains, method=method)  # type: ignore[arg-type]
+        result = run(name, n, alpha, seed, chains, method=method, effort=effort)
         solved += int(result.solved.sum())
         unaided += int(result.solved.sum()) - result.summary(theory=False).repaired
-        violated += result.errors.mean() / instance.m / len(seeds)
+        violated += result.errors.mean() / result.instance.m / len(seeds)
     counts = {
         "runs": len(seeds) * chains,
         "solved": solved,
@@ -59,7 +63,9 @@ def success(args: argparse.Namespace) -> None:
     seeds = range(args.seed, args.seed + args.instances)
     curves: dict[int, dict[str, Any]] = {n: {} for n in args.n}
     for n, name in itertools.product(args.n, args.factors):
-        rows = [point(name, args.method, n, a, seeds, args.chains) for a in args.alphas]
+        rows = [
+            point(name, args.method, n, a, seeds, args.chains, args.effort) for a in args.alphas
+        ]
         for row in rows:
             print(json.dumps(row), flush=True)
         runs, solved, unaided = (
@@ -102,7 +108,9 @@ def marginals(args: argparse.Namespace) -> None:
             instance = jaxsl.random_instance(jax.random.key(seed), n, args.alphas[0])
             exact = exact_marginals("barrier", instance)
             if exact is not None:
-                result = jaxsl.sample(jax.random.key(1), model("barrier"), instance, args.chains)
+                result = jaxsl.sample(
+                    jax.random.key(1), model("barrier"), instance, args.chains, effort=args.effort
+                )
                 w = result.weights[result.ok]
                 squares.append(np.mean((w.mean(0) - exact) ** 2 - w.var(0) / len(w)))
                 solved.append(result.ok.mean())
@@ -111,8 +119,20 @@ def marginals(args: argparse.Namespace) -> None:
         print(f"N = {n}: {distance:.3f} ± {error:.3f}, solved {np.mean(solved):.3f}", flush=True)
 
 
+def lag(args: argparse.Namespace) -> None:
+    """How far 1 − q is from its prediction at worst, while that is above 0.02."""
+    for name, n, alpha in itertools.product(args.factors, args.n, args.alphas):
+        runs = [
+            run(name, n, alpha, seed, args.chains, effort=args.effort).trajectory
+            for seed in range(args.seed, args.seed + args.instances)
+        ]
+        predicted = 1 - theory.sl_overlap(model(name, n), alpha, runs[0].times)
+        excess = (1 - np.mean([r.overlap for r in runs], axis=0)) / predicted - 1
+        print(f"{name}, N = {n}, α = {alpha}: {max(excess[predicted > 0.02], key=abs):+.0%}")
+
+
 def main() -> None:
-    experiments = {"success": success, "violated": violated, "marginals": marginals}
+    experiments = {"success": success, "violated": violated, "marginals": marginals, "lag": lag}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiment", choices=experiments)
     parser.add_argument("--factors", nargs="+", choices=FACTORS, default=list(FACTORS)[:3])
@@ -122,6 +142,7 @@ def main() -> None:
     parser.add_argument("--instances", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0, help="of the first instance")
     parser.add_argument("--chains", type=int, default=16)
+    parser.add_argument("--effort", type=float, default=1.0)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/success.png"))
     args = parser.parse_args()
     experiments[args.experiment](args)

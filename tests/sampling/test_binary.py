@@ -31,6 +31,23 @@ def test_the_barrier_is_solved_far_past_the_flat_measure(alpha, share, entries):
     assert (weights @ signed(instance).T >= 0).all()
 
 
+@slow
+def test_the_undecided_share_follows_the_theory_and_a_sluggish_drift_does_not():
+    def distance(schedule):
+        runs = [
+            jaxsl.sample(
+                key(k), BARRIER, jaxsl.random_instance(key(k), 2001, 0.55), 32, schedule=schedule
+            ).trajectory
+            for k in range(8)
+        ]
+        predicted = 1 - jaxsl.theory.sl_overlap(BARRIER, 0.55, runs[0].times)
+        measured = 1 - np.mean([run.overlap for run in runs], axis=0)
+        return np.abs(measured / predicted - 1)[predicted > 0.02].max()
+
+    assert distance("tuned") < 0.2
+    assert distance(jaxsl.TunedSchedule(max_iterations=2, damping=0.5)) > 0.3
+
+
 def test_last_flips_only_touch_chains_that_failed():
     instance = jaxsl.random_instance(key(0), 200, 0.55)
     plain = jaxsl.sample(key(1), BARRIER, instance, 64, schedule=jaxsl.TunedSchedule(repairs=0))
