@@ -126,7 +126,7 @@ def lag(args: argparse.Namespace) -> None:
             run(name, n, alpha, seed, args.chains, effort=args.effort).trajectory
             for seed in range(args.seed, args.seed + args.instances)
         ]
-        predicted = 1 - theory.sl_overlap(model(name, n), alpha, runs[0].times)
+        predicted = 1 - theory.sl_overlap(model(name, n), alpha, runs[0].times).overlap
         excess = (1 - np.mean([r.overlap for r in runs], axis=0)) / predicted - 1
         print(f"{name}, N = {n}, α = {alpha}: {max(excess[predicted > 0.02], key=abs):+.0%}")
 

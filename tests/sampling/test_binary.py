@@ -40,7 +40,7 @@ def test_the_undecided_share_follows_the_theory_and_a_sluggish_drift_does_not():
             ).trajectory
             for k in range(8)
         ]
-        predicted = 1 - jaxsl.theory.sl_overlap(BARRIER, 0.55, runs[0].times)
+        predicted = 1 - jaxsl.theory.sl_overlap(BARRIER, 0.55, runs[0].times).overlap
         measured = 1 - np.mean([run.overlap for run in runs], axis=0)
         return np.abs(measured / predicted - 1)[predicted > 0.02].max()
 
