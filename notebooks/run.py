@@ -6,6 +6,7 @@ A notebook's first code cell sets its sizes. The metadata of that cell hold smal
 
 import argparse
 import base64
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -25,7 +26,9 @@ def execute(path: Path, reduced: bool) -> nbformat.NotebookNode:
         sizes.source += "\n" + sizes.metadata["reduced"]
     with tempfile.TemporaryDirectory() as scratch:
         client = NotebookClient(notebook, record_timing=False, coalesce_streams=True)
-        client.execute(cwd=scratch)
+        # With a backend such as Agg, the notebook would be saved without its figures.
+        inline = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
+        client.execute(cwd=scratch, env=inline)
     notebook.metadata.pop("widgets", None)
     return notebook
 
