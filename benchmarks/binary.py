@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
 import jaxsl
 from jaxsl import plots, theory
@@ -83,10 +83,16 @@ def success(args: argparse.Namespace) -> None:
 
 
 def violated(args: argparse.Namespace) -> None:
-    """The predicted share of patterns that the soft cross-entropy violates."""
-    s = np.linspace(-3, 0, 601)
+    """The share of patterns that the soft cross-entropy violates, predicted and measured."""
+    s, seeds = np.linspace(-3, 0, 601), range(args.seed, args.seed + args.instances)
     for alpha in args.alphas:
-        print(alpha, np.trapezoid(theory.stability_density(model("cross-entropy"), alpha, s), s))
+        predicted = np.trapezoid(theory.stability_density(model("cross-entropy"), alpha, s), s)
+        print(f"α = {alpha}: predicted {predicted:.4f}")
+        for n in args.n:
+            options = {"method": args.method, "effort": args.effort}
+            runs = (run("cross-entropy", n, alpha, seed, args.chains, **options) for seed in seeds)
+            shares = [result.errors.mean() / result.instance.m for result in runs]
+            print(f"  N = {n}: {np.mean(shares):.4f} ± {stats.sem(shares):.4f}", flush=True)
 
 
 def exact_marginals(name: str, instance: jaxsl.Instance) -> np.ndarray | None:
