@@ -56,7 +56,7 @@ def test_gradients_match_central_differences(x64, model_of, value, kind, teacher
     def alpha(value):
         return theory.threshold(model_of(value), kind, teacher).alpha
 
-    near, far = ((alpha(value + h) - alpha(value - h)) / (2 * h) for h in (1e-4, 2e-4))
+    near, far = ((alpha(value + h) - alpha(value - h)) / (2 * h) for h in (2.5e-5, 5e-5))
     expected = (4 * near - far) / 3
     assert float(jax.grad(alpha)(value)) == pytest.approx(expected, rel=1e-5)
 
