@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.model import Model
-from jaxsl.sampling.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
+from jaxsl.sampling.drift import Belief, Drift, Tilt, blank_belief, damp, denoise, site_moments
 from jaxsl.sampling.patterns import Patterns, product
 
 
@@ -16,6 +16,7 @@ class Messages(NamedTuple):
     force: Float[Array, " m"]  # g
     variance: Array  # the v that V is made from
     mean: Float[Array, " n"]  # the m that enters B
+    gain: Array | None  # Σ_μ (‖X_μ‖² ∂_ω g)²/N, kept for discrete weights
     anchor: Any = None  # see `CoarseAmp`
 
 
@@ -58,7 +59,8 @@ class Amp(Drift):
         m, n = self.patterns.shape
         variance = self.initial_variance()
         zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
-        return blank_belief(n, variance, Messages(zeros[0], variance, zeros[1]))
+        gain = jnp.zeros((), variance.dtype) if model.prior.discrete else None
+        return blank_belief(n, variance, Messages(zeros[0], variance, zeros[1], gain))
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         old = belief.messages
@@ -68,12 +70,23 @@ class Amp(Drift):
         force = damp(old.force, force, damping)
         precision = damp(belief.precision, self.cavity_precision(curvature), damping)
         mean = damp(old.mean, belief.mean, damping)
+        gain = None if old.gain is None else self._gain(curvature)
         belief = belief._replace(
             precision=precision,
             field=self.pull(force) + precision * mean,
-            messages=old._replace(force=force, variance=weight_variance, mean=mean),
+            messages=old._replace(force=force, variance=weight_variance, mean=mean, gain=gain),
         )
         return denoise(model.prior, belief, tilt)
+
+    def _gain(self, curvature: Float[Array, " m"]) -> Array:
+        norms = jnp.where(self.patterns.present, self.patterns.norms, 0)
+        return product(curvature**2, norms**2) / self.patterns.shape[1]
+
+    def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
+        gain = belief.messages.gain
+        if gain is None:
+            return None
+        return gain * jnp.mean(site_moments(model.prior, belief, tilt)[1] ** 2)
 
 
 class SiteAmp(Amp):

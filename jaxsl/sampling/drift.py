@@ -56,11 +56,21 @@ class Drift(eqx.Module):
         """The drift to use in the stage between these times."""
         return self
 
+    def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
+        """ρ, if it is known: the share of a move, in mean square, that an iteration passes on."""
+        return None
+
+
+def site_moments(prior: Prior, belief: Belief, tilt: Tilt) -> tuple[Array, Array]:
+    """Each weight's mean and variance, under the patterns' messages and the tilt."""
+    precision, field = belief.precision + tilt.time, belief.field + tilt.field
+    return prior.moments(prior.total_precision(precision, field), field)
+
 
 def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     """Update the mean and the variance from the prior alone. This costs no matrix product."""
-    precision, field = belief.precision + tilt.time, belief.field + tilt.field
-    mean, variance = prior.moments(prior.total_precision(precision, field), field)
+    field = belief.field
+    mean, variance = site_moments(prior, belief, tilt)
     if belief.variance.ndim == 0:
         variance = jnp.mean(variance)
     mean = mean.astype(field.dtype)

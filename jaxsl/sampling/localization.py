@@ -26,6 +26,9 @@ _OUTLIER = 10.0
 # With discrete weights, a chain with less variance left than this is down to a few undecided
 # weights. They may waver for ever, which barely moves the overlap, so it is not waited for.
 _UNDECIDED = 0.03
+# At a threshold the lag diverges. Crediting y for it is a first-order correction, which overshoots
+# if the delay is not short beside the time, about 1, in which a discrete weight is decided.
+_MOST_FEEDBACK, _LONGEST_DELAY = 0.999, 0.3
 
 
 class Trajectory(NamedTuple):
@@ -66,6 +69,26 @@ def _mean_over(alive: Array, values: Array) -> Array:
     )
 
 
+def _lag(
+    model: Model, drift: Drift, chains: Chains, stage: Stages, iterations: Array, last_move: Array
+) -> Float[Array, " chains"]:
+    """The mean age, in steps, of what the iterations add to each chain's mean.
+
+    Successive moves of AMP are orthogonal and shrink by a factor ρ in mean square. With k
+    iterations a step their mean age is ρᵏ/(1 − ρᵏ), and so is `last_move`, the last one over the
+    kick. A damping d replaces ρ by d + (1 − d)ρ, and makes the slow moves too small to measure.
+    So a drift that knows its ρ is asked for it.
+    """
+    feedback = jax.vmap(lambda b, y: drift.feedback(model, b, Tilt(y, stage.stop)))(
+        chains.belief, chains.field
+    )
+    if feedback is None:
+        return jnp.broadcast_to(last_move, chains.held.shape)
+    rate = stage.damping + (1 - stage.damping) * jnp.minimum(feedback, _MOST_FEEDBACK)
+    left = rate ** iterations.astype(rate.dtype)
+    return left / jnp.maximum(1 - left, left * (stage.stop - stage.start) / _LONGEST_DELAY)
+
+
 def _relax(
     model: Model, drift: Drift, chains: Chains, stage: Stages
 ) -> tuple[Chains, Trajectory, Array]:
@@ -102,9 +125,8 @@ def _relax(
     error = jnp.sqrt(
         _mean_over(alive, (squares - overlap) ** 2) / jnp.sum(alive, dtype=squares.dtype)
     )
-    # Successive moves of AMP are orthogonal and shrink by a factor ρ in mean square. With k
-    # iterations a step, the last move over the kick is ρᵏ/(1 − ρᵏ), which is also their mean age.
-    lag = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
+    last_move = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
+    lag = _lag(model, drift, chains, stage, iterations, last_move)
     return chains, Trajectory(stage.stop, overlap, error, iterations, done & jnp.any(alive)), lag
 
 
@@ -122,8 +144,8 @@ def _step(
 
     tilted = move(chains, dt * before.mean + jnp.sqrt(dt) * noise)
     chains, record, lag = _relax(model, drift, tilted, stage)
-    correction = jax.vmap(lambda v, means: schedule.correction(dt, jnp.mean(v), lag, means))(
-        before.variance, (before.mean, tilted.belief.mean, chains.belief.mean)
+    correction = jax.vmap(lambda v, lag, means: schedule.correction(dt, jnp.mean(v), lag, means))(
+        before.variance, lag, (before.mean, tilted.belief.mean, chains.belief.mean)
     )
     return chains if correction is None else move(chains, correction), record
 

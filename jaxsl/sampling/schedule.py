@@ -128,11 +128,10 @@ _CONTINUOUS = {
     "repairs": 0,
     "floor": SETTLED,
 }
-# Near a threshold the overlap relaxes slowly, so with less damping it follows the theory better.
-# With less than this, chains past the threshold are lost.
+# With less damping, chains past the threshold are lost.
 _DISCRETE = {
     "steps": 60, "final_time": 25.0, "curvature": 1.5, "max_iterations": 12,
-    "tolerance": 0.2, "floor": 1e-3, "min_iterations": 5, "damping": 0.2, "repairs": 8,
+    "tolerance": 0.2, "floor": 1e-3, "min_iterations": 5, "damping": 0.3, "repairs": 8,
 }  # fmt: skip
 
 
@@ -170,7 +169,6 @@ class TunedSchedule(Schedule):
 
     def completed(self, method: str, discrete: bool, effort: float) -> Self:
         settings: dict[str, Any] = _TUNED[method] | (_DISCRETE if discrete else _CONTINUOUS)
-        settings["damping"] = max(settings["damping"], _TUNED[method]["damping"])
         settings |= {name: value for name, value in vars(self).items() if value is not None}
         settings["steps"] = max(1, round(effort * settings["steps"]))
         if self.min_iterations is None:
