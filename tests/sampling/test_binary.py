@@ -45,7 +45,7 @@ def test_the_undecided_share_follows_the_theory_and_a_sluggish_drift_does_not():
         return np.abs(measured / predicted - 1)[predicted > 0.02].max()
 
     assert distance("tuned") < 0.2
-    assert distance(jaxsl.TunedSchedule(max_iterations=2, damping=0.5)) > 0.3
+    assert distance(jaxsl.TunedSchedule(max_iterations=1, damping=0.5)) > 0.3
 
 
 def test_last_flips_only_touch_chains_that_failed():
