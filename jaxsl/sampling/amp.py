@@ -40,8 +40,10 @@ class Amp(Drift):
         return self.patterns.norms * variance
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
-        norms = jnp.where(self.patterns.present, self.patterns.norms, 0)
-        return -product(curvature, norms) / self.patterns.shape[1]
+        return -product(curvature, self._present_norms()) / self.patterns.shape[1]
+
+    def _present_norms(self) -> Float[Array, " m"]:
+        return jnp.where(self.patterns.present, self.patterns.norms, 0)
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         """X m."""
@@ -79,8 +81,7 @@ class Amp(Drift):
         return denoise(model.prior, belief, tilt)
 
     def _gain(self, curvature: Float[Array, " m"]) -> Array:
-        norms = jnp.where(self.patterns.present, self.patterns.norms, 0)
-        return product(curvature**2, norms**2) / self.patterns.shape[1]
+        return product(curvature**2, self._present_norms() ** 2) / self.patterns.shape[1]
 
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
         gain = belief.messages.gain

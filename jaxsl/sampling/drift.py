@@ -69,13 +69,12 @@ def site_moments(prior: Prior, belief: Belief, tilt: Tilt) -> tuple[Array, Array
 
 def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     """Update the mean and the variance from the prior alone. This costs no matrix product."""
-    field = belief.field
     mean, variance = site_moments(prior, belief, tilt)
     if belief.variance.ndim == 0:
         variance = jnp.mean(variance)
-    mean = mean.astype(field.dtype)
-    least = _LEAST_UNDECIDED / field.size if prior.discrete else LEAST_VARIANCE
-    variance = jnp.maximum(variance.astype(field.dtype), least)
+    mean = mean.astype(belief.field.dtype)
+    least = _LEAST_UNDECIDED / mean.size if prior.discrete else LEAST_VARIANCE
+    variance = jnp.maximum(variance.astype(mean.dtype), least)
     # A move at the level of rounding counts as none, however small the variance is.
     scale = jnp.mean(variance) + (1e3 * float(jnp.finfo(mean.dtype).eps)) ** 2
     if prior.discrete:
