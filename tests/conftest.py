@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import jax
+import jaxtyping
 import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
@@ -18,6 +19,7 @@ if "XLA_FLAGS" not in os.environ:
     tried = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": QUICK}, capture_output=True)
     os.environ["XLA_FLAGS"] = "" if tried.returncode else QUICK
 
+jaxtyping.install_import_hook("jaxsl", "tests.shapes.check")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

@@ -12,13 +12,12 @@ import numpy as np
 import jaxsl
 from benchmarks.suite.correlation import correlation_time
 from benchmarks.timing import timed
-from jaxsl.models.parameters import cast
-from jaxsl.sampling.billiard import Table
-from jaxsl.sampling.methods import hmc_on_table
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling import pure
+from jaxsl.sampling.mcmc import hmc
 from tests import exact
 
-_REFERENCE_DRAWS, _COMPILED_DRAWS, _HMC_DRAWS = 600, 60, 4
+_REFERENCE_DRAWS, _COMPILED_DRAWS = 600, 60
+_HMC = hmc.Hmc(refine=0, draws=4)
 
 
 class Unavailable(Exception):
@@ -32,9 +31,11 @@ class Arena:
         self.kappa, self.chains = kappa, chains
         self.model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(kappa))
         self.instance = jaxsl.random_instance(jax.random.key(0), n, alpha)
-        self.table, self.gram_seconds = timed(lambda: Table(Patterns(self.instance)))
+        self.target, self.gram_seconds = timed(
+            lambda: pure.prepared(_HMC, self.model, self.instance)
+        )
         self.x = exact.signed(self.instance).astype(np.float32)
-        self.gram = np.asarray(self.table.gram)
+        self.gram = np.asarray(self.target.walls.gram)
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -120,7 +121,7 @@ class Hmc(Chain):
 
     def __init__(self, arena: Arena) -> None:
         super().__init__(arena)
-        self.model, self.state = cast(arena.model, jnp.float32), jnp.asarray(arena.starts)
+        self.state = jnp.asarray(arena.starts)
         self.key = jax.random.key(1)
         self.run()
         self.parts.clear()
@@ -128,8 +129,8 @@ class Hmc(Chain):
 
     def run(self) -> float:
         self.key, key = jax.random.split(self.key)
-        shared = key, self.model, self.arena.table
-        draws, seconds = timed(lambda: hmc_on_table(*shared, self.state, 0, _HMC_DRAWS).draws)
+        arguments = _HMC, self.arena.target, key, len(self.state), self.state
+        draws, seconds = timed(lambda: pure.run_through(*arguments).records["draws"])
         self.state = draws[:, -1]
         self.parts.append(np.asarray(draws))
         return seconds

@@ -11,12 +11,12 @@ import numpy as np
 import jaxsl
 from benchmarks.timing import alternate, quartiles
 from jaxsl.models.parameters import cast
-from jaxsl.sampling import localization
-from jaxsl.sampling.amp import Amp
-from jaxsl.sampling.drift import Belief, Tilt
-from jaxsl.sampling.methods import make_schedule
+from jaxsl.sampling.localization import loop
+from jaxsl.sampling.localization.schedule import make_schedule
+from jaxsl.sampling.message_passing.amp import Amp
+from jaxsl.sampling.message_passing.drift import Belief, Tilt
+from jaxsl.sampling.message_passing.factor_table import with_fast_response
 from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.tabulated import with_fast_response
 
 REPEATS = 10
 
@@ -43,7 +43,9 @@ def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Cal
     """A call that does `REPEATS` AMP iterations on a batch, under a tilt."""
     drift = Amp(Patterns(instance))
     model = with_fast_response(cast(model, jnp.float32), drift.patterns.norms)
-    run = localization.begin(model, drift, make_schedule("tuned", "amp", model, 1.0), chains)
+    run = eqx.filter_jit(loop.begin)(
+        model, drift, make_schedule("tuned", "amp", model.prior, 1.0), chains
+    )
     field = jax.random.normal(jax.random.key(0), (chains, instance.n))
     return lambda: _iterate(model, drift, run.chains.belief, field)
 

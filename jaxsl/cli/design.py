@@ -11,7 +11,7 @@ from jaxsl.cli.output import finish
 def design(
     prior: Annotated[
         PriorName, option("Model", "binary, or spherical with κ < 0.")
-    ] = PriorName.BINARY,
+    ] = PriorName.binary,
     kappa: Annotated[float, option("Model", "The hard margin κ.")] = 0.0,
     n: Annotated[
         int | None, option("Model", "Design for this many binary weights, not for N → ∞.")
@@ -21,8 +21,8 @@ def design(
     as_json: AsJson = False,
 ) -> None:
     """Design a potential with a high SL threshold. This takes minutes."""
-    from jaxsl.io.archive import check_writable
-    from jaxsl.io.records import to_record
+    from jaxsl.io.storage.archive import check_writable
+    from jaxsl.io.storage.records import to_record
     from jaxsl.runs.progress import progress_bar
 
     if out is not None:

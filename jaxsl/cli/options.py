@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
 import jaxsl
+from jaxsl.catalog import FACTORS, PRIORS, Part
 
 
 def option(panel: str, text: str, *names: str) -> Any:
@@ -21,19 +22,30 @@ def option(panel: str, text: str, *names: str) -> Any:
 AsJson = Annotated[bool, option("Output", "Print one JSON object, and nothing else.", "--json")]
 
 
-class PriorName(StrEnum):
-    SPHERICAL = "spherical"
-    BINARY = "binary"
-    DILUTED = "diluted"
+def choices(title: str, names: Iterable[str]) -> Any:
+    """An enumeration for Typer, whose members are reached by their own spelling."""
+    return StrEnum(title, {name: name for name in names})  # type: ignore[call-overload]
 
 
-class FactorName(StrEnum):
-    MARGIN = "margin"
-    WINDOW = "window"
-    ERROR_COUNT = "error-count"
-    CROSS_ENTROPY = "cross-entropy"
-    LOG_BARRIER = "log-barrier"
-    DESIGNED = "designed"
+PriorName: TypeAlias = choices("PriorName", PRIORS)  # type: ignore[valid-type]
+FactorName: TypeAlias = choices("FactorName", [*FACTORS, "designed"])  # type: ignore[valid-type]
+
+
+def _arguments(parts: Mapping[str, Part]) -> dict[str, Any]:
+    """The flag of each argument of these parts, as a field of a dataclass."""
+    fields: dict[str, Any] = {}
+    for part in parts.values():
+        for name, text in part.arguments.items():
+            kind, default = (bool, False) if name in part.switches else (float | None, None)
+            flag = Annotated[kind, option("Model", text, f"--{name.replace('_', '-')}")]  # type: ignore[valid-type]
+            fields.setdefault(name, (name, flag, default))
+    return fields
+
+
+_PRIOR_ARGUMENTS, _FACTOR_ARGUMENTS = _arguments(PRIORS), _arguments(FACTORS)
+_ARGUMENTS = _PRIOR_ARGUMENTS | _FACTOR_ARGUMENTS
+# The numbers of a model, any of which can be varied along a line.
+NUMBERS = [name for name, _, default in _ARGUMENTS.values() if default is None]
 
 
 def _build(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
@@ -54,24 +66,14 @@ def _build(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
     return kind(**given)
 
 
-def _named(name: str) -> type:
-    return getattr(jaxsl, name.title().replace("-", ""))
-
-
 @dataclasses.dataclass(frozen=True)
-class ModelFlags:
-    """A model, as flags."""
+class _ModelChoice:
+    """A model, as flags. `ModelFlags` adds one for each argument of a prior or a factor."""
 
-    prior: Annotated[PriorName, option("Model", "The prior on the weights.")] = PriorName.SPHERICAL
-    h: Annotated[float | None, option("Model", "The dilution field; inf in the theory.")] = None
-    p: Annotated[float | None, option("Model", "The power of the dilution; 1 by default.")] = None
+    prior: Annotated[PriorName, option("Model", "The prior on the weights.")] = PriorName.spherical
     factor: Annotated[FactorName, option("Model", "The factor on each stability.")] = (
-        FactorName.MARGIN
+        FactorName.margin
     )
-    kappa: Annotated[float | None, option("Model", "The margin κ; 0 by default.")] = None
-    beta: Annotated[float | None, option("Model", "β of a soft factor or a barrier.")] = None
-    gamma: Annotated[float | None, option("Model", "γ of the cross-entropy.")] = None
-    hard: Annotated[bool, option("Model", "Add Θ(s) to the cross-entropy.", "--hard")] = False
     designed_for: Annotated[
         int | None, option("Model", "The N that --factor designed is for; by default N → ∞.")
     ] = None
@@ -80,12 +82,12 @@ class ModelFlags:
     ] = None
 
     def _factor(self) -> "jaxsl.Factor":
-        numbers = {name: getattr(self, name) for name in ("kappa", "beta", "gamma", "hard")}
-        designed = self.factor == FactorName.DESIGNED and self.potential is None
+        numbers = {name: getattr(self, name) for name in _FACTOR_ARGUMENTS}
+        designed = self.factor == FactorName.designed and self.potential is None
         if self.designed_for is not None and not designed:
             raise ValueError("--designed-for only goes with --factor designed, and no --potential.")
         if self.potential is not None:
-            if self.factor not in (FactorName.MARGIN, FactorName.DESIGNED):
+            if self.factor not in (FactorName.margin, FactorName.designed):
                 raise ValueError(
                     f"--potential is the factor, and cannot go with --factor {self.factor}."
                 )
@@ -93,12 +95,13 @@ class ModelFlags:
         kind: Callable[..., Any] = (
             (lambda: jaxsl.designed_potential(self.designed_for))
             if designed
-            else _named(self.factor)
+            else FACTORS[self.factor].load()
         )
         return _build(kind, f"--factor {self.factor}", numbers)
 
     def build(self) -> "jaxsl.Model":
-        prior = _build(_named(self.prior), f"--prior {self.prior}", {"h": self.h, "p": self.p})
+        numbers = {name: getattr(self, name) for name in _PRIOR_ARGUMENTS}
+        prior = _build(PRIORS[self.prior].load(), f"--prior {self.prior}", numbers)
         return jaxsl.Model(prior, self._factor())
 
     def along(self, name: str) -> Callable[[Any], "jaxsl.Model"]:
@@ -106,6 +109,14 @@ class ModelFlags:
         if getattr(self, name) is not None:
             raise ValueError(f"--{name} is the parameter that varies; give --start and --stop.")
         return lambda value: dataclasses.replace(self, **{name: value}).build()
+
+
+if TYPE_CHECKING:
+    ModelFlags = _ModelChoice
+else:
+    ModelFlags = dataclasses.make_dataclass(
+        "ModelFlags", _ARGUMENTS.values(), bases=(_ModelChoice,), frozen=True
+    )
 
 
 @dataclasses.dataclass(frozen=True)

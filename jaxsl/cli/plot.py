@@ -16,6 +16,7 @@ Out = Annotated[Path, option("Output", "The image: .png, .pdf or .svg.")]
 Run = Annotated[Path, typer.Argument(help="A file from `jaxsl sample --out`.")]
 # The teacher of the diluted perceptron paper, which is drawn unless another is described.
 _PAPER_DENSITY = 0.05
+_SYMBOLS = {"kappa": r"$\kappa$", "beta": r"$\beta$", "gamma": r"$\gamma$", "h": "$h$", "p": "$p$"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ def _figure(out: Path) -> Iterator[Any]:
     """Axes that are saved to `out` afterwards. A path that will not do is refused first."""
     from matplotlib.figure import Figure
 
-    from jaxsl.io.archive import check_writable, replacing
+    from jaxsl.io.storage.archive import check_writable, replacing
 
     figure, kind = Figure(figsize=(5.5, 4), layout="constrained"), out.suffix.lower()[1:]
     if kind not in figure.canvas.get_supported_filetypes():
@@ -94,9 +95,7 @@ def phase_diagram(
         lines = {name.value: trace(model, name, span, labels) for name in kinds}
         for name, found in lines.items():
             print(f"{name}: {found.reason}")
-        jaxsl.plots.phase_diagram(
-            lines, "$h$" if span.parameter == "h" else rf"$\{span.parameter}$", ax
-        )
+        jaxsl.plots.phase_diagram(lines, _SYMBOLS.get(span.parameter, span.parameter.value), ax)
 
 
 def stabilities(run: Run, out: Out) -> None:

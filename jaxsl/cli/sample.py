@@ -4,17 +4,18 @@ import dataclasses
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
 import jaxsl
-from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_flag_groups
+from jaxsl.catalog import METHODS
+from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, choices, option, with_flag_groups
 from jaxsl.cli.output import finish
 from jaxsl.cli.runtime import DeviceFlags
 
 _DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
-Method = StrEnum("Method", ["auto", "amp", "vamp", "hmc", "anneal"])
+Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-type]
 Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
@@ -104,7 +105,7 @@ def sample(
     """Draw independent samples of the weights, and say whether to trust them."""
     import jax
 
-    from jaxsl.io.archive import check_writable
+    from jaxsl.io.storage.archive import check_writable
 
     leads = where.join()
     if not 0 <= seed < 2**32:

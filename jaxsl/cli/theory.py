@@ -1,16 +1,24 @@
 """`jaxsl solve`, `jaxsl threshold` and `jaxsl boundary`."""
 
 import dataclasses
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn, TypeAlias
 
 import jaxsl
-from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, option, with_flag_groups
+from jaxsl.catalog import THRESHOLDS
+from jaxsl.cli.options import (
+    NUMBERS,
+    AsJson,
+    ModelFlags,
+    TeacherFlags,
+    choices,
+    option,
+    with_flag_groups,
+)
 from jaxsl.cli.output import finish
 
-Kind = StrEnum("Kind", ["sl", "capacity", "dat", "dynamical", "kauzmann", "recovery", "spinodal"])
-Varied = StrEnum("Varied", ["kappa", "beta", "gamma", "h"])
+Kind: TypeAlias = choices("Kind", THRESHOLDS)  # type: ignore[valid-type]
+Varied: TypeAlias = choices("Varied", NUMBERS)  # type: ignore[valid-type]
 Alpha = Annotated[float, option("Model", "The load M/N.")]
 Power = Annotated[float, option("Model", "The power of the dilution.")]
 KindFlag = Annotated[Kind, option("Theory", "Which threshold.")]
@@ -63,7 +71,7 @@ def threshold(
 ) -> None:
     """Find the load at which sampling fails, or another threshold."""
     built = model.build()
-    found = jaxsl.theory.threshold(built, kind.value, labels.build(), resolution=resolution)  # type: ignore[arg-type]
+    found = jaxsl.theory.threshold(built, kind.value, labels.build(), resolution=resolution)
     _report(found, {"model": repr(built), "kind": kind.value}, as_json)
 
 
@@ -94,7 +102,7 @@ def boundary(
     as_json: AsJson = False,
 ) -> None:
     """Trace a threshold along a parameter of the model."""
-    from jaxsl.io.archive import FORMAT_VERSION, check_writable, replacing
+    from jaxsl.io.storage.archive import FORMAT_VERSION, check_writable, replacing
 
     if out is not None:
         check_writable(out)

@@ -1,1 +1,1 @@
-"""Reading users' files, and writing and reading archives."""
+"""What touches the machine: users' files, jaxsl's archives, and the memory that there is."""

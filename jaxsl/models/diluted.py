@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsl.models.parameters import Parameter, describe, is_traced, parameter
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.bracketing import bisect
+from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.cusp import half_line_rule
 
 # Nodes in each of the four panels of the integral over w. They give about 1e-9.
@@ -28,7 +28,10 @@ class Diluted(Prior):
     p: Parameter
     _limit: int | None = eqx.field(static=True)  # p, if h is infinite
     _nodes: int = eqx.field(static=True)
-    _even: ClassVar[bool] = True
+    mirror_symmetric: ClassVar[bool] = True
+    needs_quadrature: ClassVar[bool] = True
+    # Its iteration tends to oscillate. Fitted: `python -m benchmarks.constants amp-damping`.
+    amp_damping: ClassVar[float] = 0.5
 
     def __init__(self, h: ArrayLike, p: ArrayLike = 1.0) -> None:
         self.h = parameter("h", h, "zero or positive", lambda x: x >= 0)
@@ -45,17 +48,17 @@ class Diluted(Prior):
             )
 
     @property
-    def _strength(self) -> Parameter:
+    def sphere_deformation(self) -> Parameter:
         return self.h
 
     @property
-    def _infinite(self) -> int | None:
+    def sparse_limit(self) -> int | None:
         return self._limit
 
-    def _with_strength(self, strength: Array) -> "Diluted":
-        return eqx.tree_at(lambda prior: prior.h, self, strength)
+    def with_sphere_deformation(self, size: Array) -> "Diluted":
+        return eqx.tree_at(lambda prior: prior.h, self, size)
 
-    def _refined(self, resolution: float) -> "Diluted":
+    def with_resolution(self, resolution: float) -> "Diluted":
         refined = eqx.tree_at(lambda prior: prior.h, self, self.h)
         object.__setattr__(refined, "_nodes", round(resolution * _NODES))
         return refined

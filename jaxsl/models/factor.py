@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.parameters import Parameter, describe
+from jaxsl.models.shortcuts import drop_stale_shortcuts
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
 
@@ -23,9 +24,17 @@ class Factor(eqx.Module):
     A subclass defines `log_weight`, and `support` if ψ vanishes somewhere. If ψ jumps or has a
     kink inside its support, it also lists those points in `breaks`. Closed forms of
     `log_partition` and `response` are optional, and only make it faster.
+
+    Attributes:
+        piecewise_constant: ψ is constant between its breaks, so HMC needs no kicks from it.
     """
 
-    _piecewise_flat: ClassVar[bool] = False  # ψ is constant between its breaks
+    piecewise_constant: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        shortcuts = "log_partition", "response", "piecewise_constant"
+        drop_stale_shortcuts(cls, Factor, ("log_weight", "support"), shortcuts)
 
     @abc.abstractmethod
     def log_weight(self, s: Array) -> Array:
@@ -56,8 +65,11 @@ class Factor(eqx.Module):
         """
         return ~allows(self, s) if is_hard(self) else ~(s >= 0)
 
-    def _layers(self, variance: Array) -> list[tuple[Array, Array]]:
-        """Each ω near which log Z(·, V) bends, with the width of the bend."""
+    def convolution_layers(self, variance: Array) -> list[tuple[Array, Array]]:
+        """Each ω near which log Z(·, V) bends, with the width of the bend.
+
+        The theory puts its quadrature nodes there. By default they are the edges and the breaks.
+        """
         return [(jnp.asarray(x, variance.dtype), jnp.sqrt(variance)) for x in edges(self)]
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ class Margin(Factor):
     """ψ(s) = Θ(s − κ): the flat measure over solutions with margin κ."""
 
     kappa: Parameter
-    _piecewise_flat: ClassVar[bool] = True
+    piecewise_constant: ClassVar[bool] = True
 
     def __init__(self, kappa: ArrayLike = 0.0) -> None:
         self.kappa = parameter("kappa", kappa)
@@ -46,7 +46,7 @@ class Window(Factor):
     """ψ(s) = Θ(κ − |s|): the symmetric perceptron."""
 
     kappa: Parameter
-    _piecewise_flat: ClassVar[bool] = True
+    piecewise_constant: ClassVar[bool] = True
 
     def __init__(self, kappa: ArrayLike) -> None:
         self.kappa = positive("the kappa of a Window", kappa)
@@ -70,7 +70,7 @@ class ErrorCount(Factor):
 
     beta: Parameter
     kappa: Parameter
-    _piecewise_flat: ClassVar[bool] = True
+    piecewise_constant: ClassVar[bool] = True
 
     def __init__(self, beta: ArrayLike, kappa: ArrayLike = 0.0) -> None:
         self.beta = non_negative("beta", beta)
@@ -90,11 +90,14 @@ class ErrorCount(Factor):
     def is_error(self, s: Any) -> Any:
         return ~(s >= self.kappa)
 
-    def _layers(self, variance: Array) -> list[tuple[Array, Array]]:
+    def convolution_layers(self, variance: Array) -> list[tuple[Array, Array]]:
         """The sharp bend is not at κ, but x deviations below it, where Φ(−x) = exp(−β)."""
         square = jnp.maximum(2 * self.beta - jnp.log1p(4 * jnp.pi * self.beta), 0)
         x, deviation = jax.lax.stop_gradient((jnp.sqrt(square), jnp.sqrt(variance)))
-        return [*super()._layers(variance), (self.kappa - x * deviation, deviation / (1 + x))]
+        return [
+            *super().convolution_layers(variance),
+            (self.kappa - x * deviation, deviation / (1 + x)),
+        ]
 
     __repr__ = describe
 

@@ -5,12 +5,15 @@ import math
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxsl.models.parameters import describe
-from jaxsl.numerics.bracketing import rising_root
+from jaxsl.models.shortcuts import drop_stale_shortcuts
 from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.newton import rising_root
 
 # Per weight, at large N. Free entropies on the sphere leave it out.
 LOG_SPHERE_AREA = 0.5 * math.log(2 * math.pi * math.e)
@@ -20,6 +23,8 @@ NORM_TOLERANCE = 1e-5
 LOG_PRECISION_RANGE = (-11.0, 23.0)
 # Its last Newton step is within this, which leaves an error near float32 rounding.
 _MULTIPLIER_TOLERANCE = 1e-4
+# A field that leaves a weight of ±1 no choice, and what float32 rounding does to log ζ there.
+_STRONG_FIELD, _SPIN_TOLERANCE = 20.0, 1e-4
 
 
 def gaussian_precision(field: Float[Array, " n"]) -> Float[Array, ""]:
@@ -30,16 +35,31 @@ def gaussian_precision(field: Float[Array, " n"]) -> Float[Array, ""]:
 class Prior(eqx.Module):
     """The weight of one coordinate w.
 
-    A subclass defines `log_partition`, and says in `on_sphere` whether a multiplier holds the
-    weights to ‖w‖² = N. One that is not on the sphere has mean square 1 by itself, and overrides
-    `project` and `contains` with its own support. A `discrete` prior localizes exponentially
-    fast, and gets a schedule to suit.
+    A subclass defines `log_partition`. One that is not on the sphere has mean square 1 by itself,
+    and overrides `project` and `contains` with its own support. The rest is optional.
+
+    Attributes:
+        on_sphere: a multiplier holds the weights to ‖w‖² = N.
+        discrete: w takes finitely many values, and so localizes exponentially fast.
+        mirror_symmetric: prior(−w) = prior(w). It halves the theory's quadrature.
+        uniform_on_support: prior(w) is constant, so HMC needs no kicks from it.
+        needs_quadrature: `log_partition` is itself an integral, and costly. The sampler tabulates
+            it, if the prior is on the sphere and mirror symmetric, and a summary leaves out the
+            SL threshold.
+        amp_damping: the default damping of `jaxsl.amp`.
     """
 
     on_sphere: ClassVar[bool] = True
     discrete: ClassVar[bool] = False
-    _even: ClassVar[bool] = False  # prior(−w) = prior(w), which halves the theory's quadrature
-    _piecewise_flat: ClassVar[bool] = False  # prior(w) is constant
+    mirror_symmetric: ClassVar[bool] = False
+    uniform_on_support: ClassVar[bool] = False
+    needs_quadrature: ClassVar[bool] = False
+    amp_damping: ClassVar[float] = 0.2
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        shortcuts = "moments", "total_precision", "mirror_symmetric", "uniform_on_support"
+        drop_stale_shortcuts(cls, Prior, ("log_partition",), shortcuts)
 
     @abc.abstractmethod
     def log_partition(self, precision: Array, field: Array) -> Array:
@@ -69,7 +89,7 @@ class Prior(eqx.Module):
         lower, upper = (jnp.asarray(end, field.dtype) for end in LOG_PRECISION_RANGE)
         guess = jnp.log(gaussian_precision(field))
         return excess + jnp.exp(
-            rising_root(tightness, lower, upper, guess, _MULTIPLIER_TOLERANCE)[0]
+            rising_root(tightness, lower, upper, guess, _MULTIPLIER_TOLERANCE).value
         )
 
     def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
@@ -87,23 +107,40 @@ class Prior(eqx.Module):
         """Whether each row of `weights` is on the support, for NumPy or JAX arrays."""
         return abs((weights**2).mean(axis=-1) - 1) <= NORM_TOLERANCE
 
-    # A prior may be a deformation of the sphere that solvers have to turn on gradually.
+    def spin_log_weights(self, dtype: DTypeLike) -> Float[Array, "2"]:
+        """log prior(−1) and log prior(+1), if those are the only values of w. Else NaN.
+
+        They are read off `log_partition`. Moves that flip a weight need them.
+        """
+        if not self.discrete:
+            return jnp.full(2, jnp.nan, dtype)
+        fields = jnp.array([-_STRONG_FIELD, 0, _STRONG_FIELD], dtype)
+        # These rows are equal only if w² is always 1.
+        rows = jax.vmap(lambda a: self.log_partition(a, fields).astype(dtype) + a / 2)(
+            jnp.array([0, 2, 8], dtype)
+        )
+        spins = jnp.ptp(rows, axis=0).max() < _SPIN_TOLERANCE
+        return jnp.where(spins, rows[0, ::2] - _STRONG_FIELD, jnp.nan)
 
     @property
-    def _strength(self) -> Any:
-        """The size of the deformation; None if there is none."""
+    def sphere_deformation(self) -> Any:
+        """How far the prior is from the plain sphere, if the theory has to get there gradually.
+
+        None if it need not. Otherwise `with_sphere_deformation` gives the priors on the way.
+        """
         return None
 
-    @property
-    def _infinite(self) -> int | None:
-        """Which sparse limit an infinite deformation leads to; None if it is finite."""
-        return None
-
-    def _with_strength(self, strength: Array) -> "Prior":
+    def with_sphere_deformation(self, size: Array) -> "Prior":
+        """The same prior with this `sphere_deformation`. At 0 it is `Spherical`."""
         return self
 
-    def _refined(self, resolution: float) -> "Prior":
-        """The same prior with this many times the nodes, if it needs a quadrature."""
+    @property
+    def sparse_limit(self) -> int | None:
+        """p, if this is the limit h = ∞ of exp(−h Σ|wᵢ|^p), which only `solve` takes. Else None."""
+        return None
+
+    def with_resolution(self, resolution: float) -> "Prior":
+        """The same prior with this many times the nodes, if it `needs_quadrature`."""
         return self
 
     def __repr__(self) -> str:

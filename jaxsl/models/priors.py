@@ -12,7 +12,7 @@ from jaxsl.numerics.tails import LOG_SQRT_2PI
 class Spherical(Prior):
     """Uniform on the sphere ‖w‖² = N."""
 
-    _piecewise_flat: ClassVar[bool] = True
+    uniform_on_support: ClassVar[bool] = True
 
     def log_weight(self, w: Array) -> Array:
         return jnp.zeros_like(w)
@@ -38,7 +38,7 @@ class Binary(Prior):
 
     on_sphere: ClassVar[bool] = False
     discrete: ClassVar[bool] = True
-    _even: ClassVar[bool] = True
+    mirror_symmetric: ClassVar[bool] = True
 
     def log_partition(self, precision: Array, field: Array) -> Array:
         return jnp.logaddexp(field, -field) - precision / 2

@@ -1,7 +1,6 @@
 """Pseudo-arclength continuation of n − 1 equations in n unknowns, the last of them a parameter."""
 
 from collections.abc import Callable
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.newton import Vector, newton
+from jaxsl.status import Status, first_of
 
 # Newton's last step at a point that is reported, and at one that is only passed through.
 EXACT, ROUGH = 1e-7, 1e-2
@@ -17,17 +17,6 @@ _NEWTON_STEPS = 10
 _SHORTEST_STEP = 1e-6
 # A step is refused if the corrector moves this share of its length, or the tangent turns this far.
 _MOST_DRIFT, _LEAST_COSINE = 0.4, 0.8
-
-
-class Ending(IntEnum):
-    """Why a walk stopped."""
-
-    RUNNING = 0  # it ran out of steps, or of room for its points
-    ARRIVED = 1  # the parameter reached its target
-    EVENT = 2  # the event function changed sign
-    LEFT = 3  # the curve left the allowed region
-    STUCK = 4  # no step could be taken, however short
-    UNDEFINED = 5  # the same, because the event function was not finite
 
 
 class Walk(NamedTuple):
@@ -39,7 +28,7 @@ class Walk(NamedTuple):
     step: Float[Array, ""]
     bracket: Float[Array, "2 2"]  # the step lengths on either side of an event, with their values
     turns: Int[Array, ""]  # turning points passed
-    ending: Int[Array, ""]
+    ending: Int[Array, ""]  # a `Status`
     taken: Int[Array, ""]  # good points so far
     points: Float[Array, "room n"]  # the first of them, with their tangents
     tangents: Float[Array, "room n"]
@@ -107,7 +96,7 @@ def follow(
             _NEWTON_STEPS,
         )
         point = root.value
-        tangent = jnp.linalg.solve(root.jacobian, last)
+        tangent = jnp.linalg.solve(root.last.jacobian, last)
         tangent *= jnp.where(tangent @ walk.tangent < 0, -1, 1) / jnp.linalg.norm(tangent)
         values = jnp.ones(1) if event is None else jnp.atleast_1d(event(point))
         value, previous = values[0], walk.values[0]
@@ -125,10 +114,12 @@ def follow(
                 first, step, jnp.minimum(step * jnp.clip(0.15 / drift, 0.7, 2), longest_step)
             ),
             turns=walk.turns + (~first & (tangent[-1] * walk.tangent[-1] < 0)).astype(jnp.int32),
-            ending=jnp.select(
-                [searching, landing, ~allowed(point)],
-                [int(Ending.EVENT), int(Ending.ARRIVED), int(Ending.LEFT)],
-            ).astype(jnp.int32),
+            ending=first_of(
+                (searching, Status.EVENT),
+                (landing, Status.ARRIVED),
+                (~allowed(point), Status.LEFT),
+                otherwise=Status.WALKING,
+            ),
             taken=index + 1,
         )
         if room:
@@ -139,8 +130,10 @@ def follow(
         shorter = jnp.minimum(step, jnp.abs(length)) / 2
         stuck = first | searching | past | (shorter < _SHORTEST_STEP)
         undefined = root.converged & ~jnp.isfinite(value)
-        why = jnp.where(undefined, int(Ending.UNDEFINED), int(Ending.STUCK))
-        refused = walk._replace(step=shorter, ending=jnp.where(stuck, why, 0).astype(jnp.int32))
+        why = first_of(
+            (~stuck, Status.WALKING), (undefined, Status.UNDEFINED), otherwise=Status.STUCK
+        )
+        refused = walk._replace(step=shorter, ending=why)
         opened = jnp.array([[0.0, previous], [length, value]])
         closing = jnp.where(searching, _narrowed(walk.bracket, length, value), opened)
         found = (jnp.abs(value) < event_tolerance) | (jnp.abs(length - b) < event_tolerance)
@@ -148,7 +141,7 @@ def follow(
         return _choose(hunting, walk._replace(bracket=closing), _choose(good, moved, refused))
 
     def finished(walk: Walk, _: Array) -> Array:
-        return (walk.ending != int(Ending.RUNNING)) | (walk.taken >= (room or max_steps))
+        return (walk.ending != int(Status.WALKING)) | (walk.taken >= (room or max_steps))
 
     zero, blank = jnp.int32(0), jnp.full((room, start.size), jnp.nan)
     walk = Walk(
@@ -158,7 +151,7 @@ def follow(
         step=jnp.minimum(longest_step, 1.0),
         bracket=jnp.full((2, 2), jnp.nan),
         turns=zero,
-        ending=zero,
+        ending=first_of(otherwise=Status.WALKING),
         taken=zero,
         points=blank,
         tangents=blank,

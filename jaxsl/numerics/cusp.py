@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.numerics.bracketing import bisect
+from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.convolution import DEPTH
 from jaxsl.numerics.quadrature import gauss_legendre
 

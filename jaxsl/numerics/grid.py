@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsl.numerics.bracketing import bisect
+from jaxsl.numerics.bisection import bisect
 
 # Halvings that place a grid point to float64 rounding, inside a layer 1e-6 wide.
 _BISECTIONS = 72

@@ -1,7 +1,8 @@
-"""The one Newton driver, and derivatives of the roots that it finds."""
+"""The one Newton driver, and the safeguards that keep its steps sound."""
 
+import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -10,106 +11,165 @@ import optimistix as optx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 Vector = Float[Array, " n"]
-# No step changes a coordinate by more than this. Coordinates are logarithms, or of order one.
+# By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
 _LONGEST_STEP = 2.0
 
 
-class Root(NamedTuple):
-    """Where Newton's method stopped, with the Jacobian at its last good point."""
+class Linearized(NamedTuple):
+    """The equations at a point, and anything else that came with their derivatives."""
 
-    value: Vector
-    jacobian: Float[Array, "n n"]
-    converged: Bool[Array, ""]
-
-
-class _State(eqx.Module):
-    base: Vector  # the last point that was an improvement
-    jacobian: Float[Array, "n n"]
-    direction: Vector  # the full Newton step from there
-    share: Float[Array, ""]  # of that step, now being tried
+    residual: Array
+    jacobian: Array
+    extra: Any = None
 
 
 def _size(x: Array) -> Array:
     return jnp.max(jnp.abs(x))
 
 
-class _ShorteningNewton(optx.AbstractRootFinder):
-    """Newton steps that are halved while they land on NaN, or further from the root.
+class Safeguard(eqx.Module):
+    """What a search remembers, and how it turns Newton's step into the step to take."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> Array:
+        """Of the latest step. The tolerance applies to it."""
+
+    @abc.abstractmethod
+    def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        """The next point to try."""
+
+
+class Halving(Safeguard):
+    """Steps are halved while they land on NaN, or further from the root.
 
     Distance is measured by the old Jacobian's next step (Deuflhard's natural monotonicity test),
     which unlike the residual does not depend on how the equations are scaled.
     """
 
+    base: Vector  # the last point that was an improvement
+    jacobian: Float[Array, "n n"]
+    direction: Vector  # the full Newton step from there
+    share: Float[Array, ""]  # of that step, now being tried
+    longest: float = eqx.field(static=True)
+
+    @classmethod
+    def at(cls, guess: Vector, longest: float = _LONGEST_STEP) -> Self:
+        identity, unknown = jnp.eye(guess.size, dtype=guess.dtype), jnp.full_like(guess, jnp.inf)
+        return cls(guess, identity, unknown, jnp.ones((), guess.dtype), longest)
+
+    @property
+    def size(self) -> Array:
+        return _size(self.direction)
+
+    def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        jacobians, residuals = jnp.stack([here.jacobian, self.jacobian]), jnp.stack([here[0]] * 2)
+        new, old = -jnp.linalg.solve(jacobians, residuals[..., None])[..., 0]
+        better = jnp.isfinite(new).all() & (_size(old) < self.size)
+        share = jnp.minimum(1, self.longest / _size(new))
+        accepted = type(self)(x, here.jacobian, new, share, self.longest)
+        shortened = eqx.tree_at(lambda guard: guard.share, self, self.share / 2)
+        guard = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, shortened)
+        return guard.base + guard.share * guard.direction, guard
+
+
+class Bracket(Safeguard):
+    """For a rising function of one variable: bisect if a step leaves the bracket or is too long."""
+
+    lower: Float[Array, ""]
+    upper: Float[Array, ""]
+    last: Float[Array, ""]  # the length of the latest step
+
+    @property
+    def size(self) -> Array:
+        return self.last
+
+    def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        below = here.residual < 0
+        lower, upper = jnp.where(below, x, self.lower), jnp.where(below, self.upper, x)
+        new = x - here.residual / here.jacobian
+        trusted = (new >= lower) & (new <= upper) & (jnp.abs(new - x) < 0.8 * self.size)
+        new = jnp.where(trusted, new, (lower + upper) / 2)
+        return new, type(self)(lower, upper, jnp.abs(new - x) + 0 * here.residual)
+
+
+class _Newton(optx.AbstractRootFinder):
+    """The function's auxiliary output is its `Linearized`. The state is a safeguard and a count."""
+
     rtol: float = 0.0
     atol: float = 0.0
     norm: Callable[[Any], Array] = _size
 
-    def init(self, fn: Any, y: Vector, *_: Any, **__: Any) -> _State:  # type: ignore[override]
-        return _State(y, jnp.eye(y.size, dtype=y.dtype), jnp.full_like(y, jnp.inf), jnp.ones(()))
+    def init(self, fn: Any, y: Array, args: Any, options: Any, *_: Any) -> Any:  # type: ignore[override]
+        return options["safeguard"], jnp.int32(0)
 
-    def step(  # type: ignore[override]
-        self, fn: Any, y: Vector, args: Any, options: Any, state: _State, tags: Any
-    ) -> tuple[Vector, _State, None]:
-        jacobian, residual = jax.jacfwd(lambda y: (fn(y, args)[0],) * 2, has_aux=True)(y)
-        steps = -jnp.linalg.solve(
-            jnp.stack([jacobian, state.jacobian]), jnp.stack([residual, residual])[..., None]
-        )[..., 0]
-        better = jnp.isfinite(steps[0]).all() & (_size(steps[1]) < _size(state.direction))
-        accepted = _State(y, jacobian, steps[0], jnp.minimum(1, _LONGEST_STEP / _size(steps[0])))
-        shortened = _State(state.base, state.jacobian, state.direction, state.share / 2)
-        state = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, shortened)
-        return state.base + state.share * state.direction, state, None
+    def step(self, fn: Any, y: Array, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        here = fn(y, args)[1]
+        y, safeguard = state[0].step(y, here)
+        return y, (safeguard, state[1] + 1), here
 
-    def terminate(  # type: ignore[override]
-        self, fn: Any, y: Vector, args: Any, options: Any, state: _State, tags: Any
-    ) -> tuple[Array, Any]:
-        hopeless = ~jnp.isfinite(y).all()  # the very first point gave NaN
-        return (_size(state.direction) < options["tolerance"]) | hopeless, optx.RESULTS.successful
+    def terminate(self, fn: Any, y: Array, args: Any, options: Any, state: Any, tags: Any) -> Any:
+        going = (state[0].size >= options["tolerance"]) & (state[1] < options["max_steps"])
+        return ~(going & jnp.isfinite(y).all()), optx.RESULTS.successful
 
-    def postprocess(  # type: ignore[override]
-        self, fn: Any, y: Vector, aux: Any, *_: Any, **__: Any
-    ) -> tuple[Vector, Any, dict[str, Any]]:
+    def postprocess(self, fn: Any, y: Array, aux: Any, *_: Any) -> Any:  # type: ignore[override]
         return y, aux, {}
+
+
+class Root(NamedTuple):
+    """Where Newton's method stopped, and the equations at the point before."""
+
+    value: Array
+    last: Linearized
+    converged: Bool[Array, ""]
+
+
+def drive(
+    linearize: Callable[[Array], Linearized],
+    guess: Array,
+    safeguard: Safeguard,
+    tolerance: ArrayLike,
+    max_steps: ArrayLike,
+) -> Root:
+    """Newton's method. It converges when a step is within `tolerance`.
+
+    That step is still taken, so the error left is about its square.
+    """
+
+    def equations(x: Array, _: None) -> Any:
+        here = linearize(x)
+        return here.residual, here
+
+    options = {"safeguard": safeguard, "tolerance": tolerance, "max_steps": max_steps}
+    found: Any = optx.root_find(
+        equations, _Newton(), guess, options=options, has_aux=True, max_steps=None, throw=False
+    )
+    return Root(found.value, found.aux, found.state[0].size < tolerance)
 
 
 def newton(
     residual: Callable[[Vector], Vector], guess: Vector, tolerance: ArrayLike, max_steps: int
 ) -> Root:
-    """Find a root with Jacobians from autodiff. Pass the result to `implicit` for derivatives.
+    """A root of a square system, with Jacobians from autodiff. `implicit` gives its derivatives."""
 
-    It converges when a step is within `tolerance`. That step is still taken, so the error left is
-    about its square.
-    """
-    solution: Any = optx.root_find(
-        lambda y, _: residual(y),
-        _ShorteningNewton(),
-        guess,
-        options={"tolerance": jnp.asarray(tolerance)},
-        max_steps=max_steps,
-        throw=False,
+    def linearize(x: Vector) -> Linearized:
+        jacobian, value = jax.jacfwd(lambda x: (residual(x),) * 2, has_aux=True)(x)
+        return Linearized(value, jacobian)
+
+    return drive(linearize, guess, Halving.at(guess), tolerance, max_steps)
+
+
+def rising_root(
+    f: Callable[[Array], Array],
+    lower: Array,
+    upper: Array,
+    guess: Array,
+    tolerance: float = 1e-8,
+    wanted: ArrayLike = True,
+) -> Root:
+    """The zero of a rising f, or the nearer end if f keeps its sign. If not `wanted`, the guess."""
+    size = jnp.where(wanted, jnp.inf, 0)
+    bracket = Bracket(*(jnp.asarray(x, guess.dtype) for x in (lower, upper, size)))
+    return drive(
+        lambda x: Linearized(*jax.jvp(f, (x,), (jnp.ones_like(x),))), guess, bracket, tolerance, 80
     )
-    state = solution.state
-    return Root(solution.value, state.jacobian, _size(state.direction) < tolerance)
-
-
-@eqx.filter_custom_jvp
-def _root(inputs: tuple[Any, Vector], *, residual: Callable[[Any, Vector], Vector]) -> Vector:
-    return inputs[1]
-
-
-@_root.def_jvp
-def _root_jvp(primals: Any, tangents: Any, *, residual: Callable[[Any, Vector], Vector]) -> Any:
-    (parameters, _), (moves, _) = primals[0], tangents[0]
-    root = _root(primals[0], residual=residual)
-    if not jax.tree.leaves(moves):
-        return root, jnp.zeros_like(root)
-    _, shift = eqx.filter_jvp(lambda p: residual(p, root), (parameters,), (moves,))
-    return root, -jnp.linalg.solve(jax.jacfwd(lambda x: residual(parameters, x))(root), shift)
-
-
-def implicit(residual: Callable[[Any, Vector], Vector], parameters: Any, root: Vector) -> Vector:
-    """A known root of `residual(parameters, ·)`, with its derivatives of any order in `parameters`.
-
-    `residual` must not close over traced values. It is only traced if a derivative is asked for.
-    """
-    return _root((parameters, jax.lax.stop_gradient(root)), residual=residual)

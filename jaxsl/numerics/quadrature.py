@@ -7,34 +7,34 @@ import numpy as np
 from scipy import special
 
 
-class Table(NamedTuple):
+class Nodes(NamedTuple):
     """Nodes and weights of a rule: Σ weights·f(nodes) approximates an integral of f."""
 
     nodes: np.ndarray
     weights: np.ndarray
 
 
-def _frozen(nodes: np.ndarray, weights: np.ndarray) -> Table:
+def _frozen(nodes: np.ndarray, weights: np.ndarray) -> Nodes:
     nodes.flags.writeable = weights.flags.writeable = False
-    return Table(nodes, weights)
+    return Nodes(nodes, weights)
 
 
 @cache
-def gauss_hermite(count: int) -> Table:
+def gauss_hermite(count: int) -> Nodes:
     """The rule for E f(z), z standard normal. Exact below degree 2·count."""
     nodes, weights = special.roots_hermitenorm(count)
     return _frozen(nodes, weights / weights.sum())
 
 
 @cache
-def gauss_legendre(count: int) -> Table:
+def gauss_legendre(count: int) -> Nodes:
     """The rule for ∫₀¹ f(x) dx. Exact below degree 2·count."""
     nodes, weights = special.roots_legendre(count)
     return _frozen((nodes + 1) / 2, weights / 2)
 
 
 @cache
-def hermite_window(count: int) -> Table:
+def hermite_window(count: int) -> Nodes:
     """Gauss–Hermite scaled onto (0, 1), for a smooth f that has decayed at both ends."""
     nodes, weights = gauss_hermite(count)
     span = 2 * nodes[-1]
@@ -43,7 +43,7 @@ def hermite_window(count: int) -> Table:
 
 
 @cache
-def clustered(count: int) -> Table:
+def clustered(count: int) -> Nodes:
     """Gauss–Legendre through x²(3 − 2x), for an f that may go as a power at either end."""
     x, weights = gauss_legendre(count)
     return _frozen(x**2 * (3 - 2 * x), weights * 6 * x * (1 - x))

@@ -13,7 +13,7 @@ from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.plots.style import axes, line, logarithmic
-from jaxsl.theory.dilution import DilutionBoundary
+from jaxsl.theory.thresholds.dilution import DilutionBoundary
 
 _LABELS = {
     "overlap": "overlap $q$",

@@ -11,8 +11,8 @@ from scipy.interpolate import CubicHermiteSpline
 from jaxsl import theory
 from jaxsl.models.model import Model
 from jaxsl.plots.style import axes, line, logarithmic
-from jaxsl.theory.boundary import Boundary
-from jaxsl.theory.landscape import phases
+from jaxsl.theory.thresholds.boundary import Boundary
+from jaxsl.theory.tilted.landscape import phases
 
 _PHASES = {
     "one maximum": "#CFE8F7",

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from jaxsl import theory
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
-from jaxsl.runs.expectation import fits_the_ensemble
+from jaxsl.runs.report.prediction import fits_the_ensemble
 from jaxsl.runs.result import Result
 
 
@@ -50,8 +50,8 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
 
 def trajectory(result: Result, ax: Axes | None = None) -> Axes:
     """The overlap along the run, with the prediction. Error bars are from the chains."""
-    if result.method == "anneal":
-        raise ValueError("This figure follows the time of SL, and the run was annealed.")
+    if not result._plan.samplers[0].localizes:
+        raise ValueError(f"This figure follows the time of SL, and {result.method!r} has none.")
     predicted, instance = _has_theory(result), result.instance
     ax = axes(ax, "time $t$", "overlap $q$")
     times, overlap, error = (

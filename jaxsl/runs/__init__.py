@@ -1,1 +1,1 @@
-"""The eager front end: input checks, choice of method, progress, results and summaries."""
+"""The eager front end: the plan of a run, its devices, batches and checkpoints, and its result."""

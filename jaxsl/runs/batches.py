@@ -1,52 +1,55 @@
 """A run as batches of chains."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.runs.engine import Arrays
-from jaxsl.runs.progress import Tick
-from jaxsl.sampling.localization import Trajectory
-from jaxsl.sampling.noise import chain_keys
+from jaxsl.runs.checkpoint import Checkpoint
+from jaxsl.runs.engine import Engine
+from jaxsl.runs.plan import Plan
+from jaxsl.runs.progress import Tick, part_of
+from jaxsl.sampling.keys import chain_keys
+from jaxsl.sampling.outcome import Arrays, Trajectory
+
+
+def _joined(parts: list[Arrays]) -> Arrays:
+    """A checkpoint of another version may hold other records. Those in all parts are kept."""
+    names = [name for name in parts[-1] if name in parts[0]]
+    return {name: np.concatenate([part[name] for part in parts]) for name in names}
 
 
 def run_batches(
-    run: Callable[[PRNGKeyArray, int, Tick], Arrays],
+    engine: Engine,
+    plan: Plan,
     key: PRNGKeyArray,
-    chains: int,
-    batch: int,
     report: Tick,
-    done: Arrays,
-    save: Callable[[Arrays], None] | None = None,
+    checkpoint: Checkpoint | None = None,
+    start: np.ndarray | None = None,
 ) -> Arrays:
-    """Call `run(keys, first, report)` on each batch that is not done, and join what they return.
+    """Run each batch that the checkpoint lacks, from the weights `start` if given, and join them.
 
     The last batch is filled up with further chains, which are dropped, so that it compiles nothing.
     """
-    batches, parts = math.ceil(chains / batch), [done] if done else []
-
-    def tick(index: int, share: float) -> None:
-        report((index + share) / batches)
-
-    def joined() -> Arrays:
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-
-    for index in range(len(done.get("weights", ())) // batch, batches):
-        keys = chain_keys(key, np.arange(index * batch, (index + 1) * batch, dtype=np.uint32))
-        parts.append(run(keys, index * batch, functools.partial(tick, index)))
-        if save is not None:
-            save(joined())
+    batches = math.ceil(plan.chains / plan.batch)
+    parts = [checkpoint.done] if checkpoint and checkpoint.done else []
+    for index in range(checkpoint.chains // plan.batch if checkpoint else 0, batches):
+        chains = np.arange(index * plan.batch, (index + 1) * plan.batch, dtype=np.uint32)
+        weights = None if start is None else start[chains % plan.chains]
+        parts.append(engine.run(chain_keys(key, chains), part_of(report, index, batches), weights))
+        if checkpoint:
+            checkpoint.save(_joined(parts))
     return {
-        name: x if name.startswith("trajectory_") else x[:chains] for name, x in joined().items()
+        name: x if name.startswith("trajectory_") else x[: plan.chains]
+        for name, x in _joined(parts).items()
     }
 
 
 def merged_trajectory(arrays: Arrays) -> Trajectory:
     """One trajectory from those of the batches. The iterations are those of the slowest."""
+    if "trajectory_times" not in arrays:
+        return Trajectory._make(np.empty(0, kind) for kind in (float, float, float, int, bool))
     rows: Any = Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields)
     return Trajectory(
         times=rows.times[0],

@@ -17,8 +17,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from jaxsl.io.memory import room_for_patterns
 from jaxsl.models.instance import Instance
-from jaxsl.models.memory import room_for_patterns
 from jaxsl.models.parameters import count
 from jaxsl.sampling.patterns import in_float32
 

@@ -1,29 +1,84 @@
-"""A run's settings, with every default resolved, and whether it fits in memory."""
+"""The plan of a run: its samplers, with every default resolved and every refusal made."""
 
+import dataclasses
 import math
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
+from jaxsl.catalog import METHODS, check_choice, look_up
+from jaxsl.io.memory import require_memory
 from jaxsl.models.instance import Instance
-from jaxsl.models.memory import require_memory
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import count, positive
-from jaxsl.runs.choice import Choice
+from jaxsl.models.parameters import count
+from jaxsl.runs.bfloat16 import choose_precision
 from jaxsl.runs.devices import Placement
-from jaxsl.runs.precision import choose_precision
-from jaxsl.sampling.billiard import GRAM_ENTRIES
-from jaxsl.sampling.methods import check_choice, check_hmc, count_sweeps, make_schedule, split_moves
-from jaxsl.sampling.schedule import Schedule
+from jaxsl.sampling.localization.sampler import Localization
+from jaxsl.sampling.mcmc.hmc import REFINE, Hmc
+from jaxsl.sampling.message_passing.independence import Spectrum
+from jaxsl.sampling.options import DRIFTS, Options
+from jaxsl.sampling.sampler import Sampler
 
-# Moves of HMC before any is kept, and the draws that method="hmc" keeps.
-REFINE, _DRAWS = 20, 40
-# "auto" refines where the bias of SL can pass 0.005: below this N, or on correlated patterns. It
-# does so only while M(M + N), which sets the cost, is under this.
-_SMALL_N, _AFFORDABLE = 150, 4_000_000
+# "auto" refines where the bias of SL can pass 0.005: below this N, or on correlated patterns.
+# Fitted: `python -m benchmarks.constants small-n`.
+_SMALL_N = 150
+# It does so only while M(M + N), which sets the cost, is under this.
+_AFFORDABLE = 4_000_000
 # A batch holds about this many arrays of shape (chains, N + M). Its size does not depend on the
 # memory that happens to be free, because the samples would then depend on that too.
 _COPIES = 10
 _BATCH_BYTES, _BATCH_CHAINS = {"cpu": 1e9}, {"cpu": 256}
 _ACCELERATOR_BYTES, _ACCELERATOR_CHAINS = 8e9, 8192
+
+
+def _kinds(method: str, refined: bool) -> list[type[Sampler[Any]]]:
+    """The sampler of this name, after SL if it needs a start, and before HMC if that refines it."""
+    named = look_up("method", method, METHODS)
+    kinds = [Localization, named] if named.needs_start else [named]
+    return [*kinds, Hmc] if refined and "draws" not in named.option_names() else kinds
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A run with no choice left to make.
+
+    Attributes:
+        samplers: each continues from the samples of the one before.
+        reason: why this method, in words.
+        independent: whether the patterns look as if their entries were independent.
+    """
+
+    method: str
+    samplers: tuple[Sampler[Any], ...]
+    chains: int
+    batch: int
+    reason: str
+    independent: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keyword arguments with which `sample` does this run."""
+        settings = {"chains": self.chains, "batch": self.batch, "method": self.method}
+        for sampler in self.samplers:
+            settings |= sampler.settings()
+            if sampler.localizes:  # which says that no HMC follows, unless HMC then says otherwise
+                settings |= {"refine": 0, "draws": 0}
+        return settings
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], reason: str, independent: bool) -> "Plan":
+        """The plan that these `settings` were made from."""
+        kinds = _kinds(settings["method"], bool(settings.get("refine") or settings.get("draws")))
+        samplers = tuple(kind.from_settings(settings) for kind in kinds)
+        sizes = settings["chains"], settings["batch"]
+        return cls(settings["method"], samplers, *sizes, reason, independent)
+
+    def check_memory(self, instance: Instance) -> None:
+        """Refuse a run that cannot fit."""
+        m, n = instance.m, instance.n
+        size = 4 * (3 * self.chains + _COPIES * self.batch) * (m + n)
+        size += sum(sampler.memory(m, n, self.chains) for sampler in self.samplers)
+        require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {m}")
 
 
 def _batch(instance: Instance, chains: int, device: str) -> int:
@@ -35,86 +90,69 @@ def _batch(instance: Instance, chains: int, device: str) -> int:
     return math.ceil(chains / math.ceil(chains / most))
 
 
-def _wants_refining(model: Model, instance: Instance, choice: Choice) -> bool:
+def _drift(method: str, options: Options, spectrum: Spectrum) -> tuple[str, str]:
+    """The drift that was asked for or that suits the patterns, and why."""
+    if method in DRIFTS and options.drift not in (None, method):
+        raise ValueError(f"The method {method!r} cannot have the drift {options.drift!r}.")
+    asked = method if method in DRIFTS else options.drift
+    if asked is not None:
+        return asked, f"asked for; {spectrum}"
+    if options.variances == "site":
+        return "amp", f"per-site variances were asked for; {spectrum}"
+    return "amp" if spectrum.independent else "vamp", str(spectrum)
+
+
+def _wants_refining(model: Model, instance: Instance, spectrum: Spectrum) -> bool:
     cheap = instance.m * (instance.m + instance.n) <= _AFFORDABLE
-    possible = model.prior.on_sphere and model.prior._piecewise_flat and instance.n > 1
-    return cheap and possible and (instance.n < _SMALL_N or not choice.independent)
+    possible = model.prior.on_sphere and model.prior.uniform_on_support and instance.n > 1
+    return cheap and possible and (instance.n < _SMALL_N or not spectrum.independent)
 
 
-def _check_memory(instance: Instance, settings: dict[str, Any]) -> None:
-    m, n, rank = instance.m, instance.n, min(instance.m, instance.n)
-    floats = settings["chains"] * (3 * n + 3 * m) + _COPIES * settings["batch"] * (n + m)
-    if settings["method"] == "anneal" or settings["variances"] == "site":
-        floats += m * n
-    elif settings["drift"] == "vamp":
-        floats += 2 * m * n + n * rank + 4 * rank**2
-    elif settings["precision"] == "bfloat16":
-        floats += m * n // 2
-    if settings.get("refine") or settings.get("draws"):
-        floats += 2 * settings["chains"] * split_moves(settings["refine"], settings["draws"])[1] * n
-        floats += m * (m + n) if m**2 <= GRAM_ENTRIES else 0
-    require_memory(4 * floats, f"A run of {settings['chains']} chains with N = {n} and M = {m}")
+def _refuse_unheeded(method: str, kinds: list[type[Sampler[Any]]], options: Options) -> None:
+    heeded = {name for kind in kinds for name in kind.option_names()}
+    unheeded = [name for name in options.asked_for() if name not in heeded]
+    if unheeded == ["drift"]:  # programs may pass it with any method, so it is not refused
+        warnings.warn(f"The method {method!r} has no drift, so that is ignored.", stacklevel=4)
+    elif unheeded:
+        raise ValueError(f"The method {method!r} has no {' and no '.join(unheeded)}.")
 
 
-def plan(
+def make_plan(
     model: Model,
     instance: Instance,
-    choice: Choice,
+    spectrum: Spectrum,
     placement: Placement,
-    *,
     method: str,
     chains: int,
     batch: int | None,
-    effort: float,
-    schedule: Schedule | str,
-    variances: str,
-    precision: str,
-    refine: int | None,
-    draws: int | None,
-) -> dict[str, Any]:
-    """The keyword arguments with which `sample` does this run with no choice left to make."""
+    options: Options,
+) -> Plan:
+    """Settle what the caller left open, and refuse what cannot be run."""
+    check_choice("method", method, ("auto", *METHODS))
     chains = count("chains", chains)
     if batch is None:
         batch = _batch(instance, chains, placement.devices[0].platform)
     batch = min(chains, count("batch", batch))
-    check_choice("precision", precision, ("auto", "float32", "bfloat16"))
-    settings: dict[str, Any] = {"chains": chains, "batch": batch}
-    if method == "anneal":
-        if (
-            schedule != "tuned"
-            or variances != "scalar"
-            or precision == "bfloat16"
-            or refine
-            or draws
-        ):
-            raise ValueError(
-                'The method "anneal" has no schedule, variances, precision, refine or draws.'
-            )
-        count_sweeps(model, instance.n, effort)
-        settings |= {"method": method, "effort": float(positive("effort", effort))}
-    else:
-        if refine is None:
-            wanted = (
-                method == "hmc"
-                or draws
-                or (method == "auto" and _wants_refining(model, instance, choice))
-            )
-            refine = REFINE if wanted else 0
-        if draws is None:
-            draws = _DRAWS if method == "hmc" else 0
-        if refine or draws:
-            check_hmc(model, instance)
-        if precision == "auto":
-            plain = choice.drift == "amp" and variances == "scalar"
-            precision = choose_precision(placement, plain * batch * instance.m * instance.n)
-        settings |= {
-            "method": "hmc" if method == "hmc" else choice.drift,
-            "drift": choice.drift,
-            "schedule": make_schedule(schedule, choice.drift, model, effort),
-            "variances": variances,
-            "precision": precision,
-            "refine": count("refine", refine, least=0),
-            "draws": count("draws", draws, least=int(method == "hmc" and not refine)),
-        }
-    _check_memory(instance, settings)
-    return settings
+
+    drift, reason = _drift(method, options, spectrum)
+    refine, draws, precision = options.refine, options.draws, options.precision
+    if method == "auto":
+        method = drift
+        if refine is None and _wants_refining(model, instance, spectrum):
+            refine = REFINE
+    if method != "hmc":
+        draws = draws or 0
+    if precision == "auto":
+        plain = "precision" in _kinds(method, False)[0].option_names()
+        plain &= drift == "amp" and options.variances == "scalar"
+        precision = choose_precision(placement, plain * batch * instance.m * instance.n)
+
+    kinds = _kinds(method, bool(refine or draws))
+    _refuse_unheeded(method, kinds, options)
+    options = dataclasses.replace(
+        options, drift=drift, refine=refine, draws=draws, precision=precision
+    )
+    samplers = tuple(kind.planned(model, instance, options) for kind in kinds)
+    plan = Plan(method, samplers, chains, batch, reason, spectrum.independent)
+    plan.check_memory(instance)
+    return plan

@@ -37,3 +37,8 @@ def progress_bar(title: str, show: bool | None) -> Iterator[Tick]:
     finally:
         if bar.live.is_started:
             bar.stop()
+
+
+def part_of(report: Tick, index: int, parts: int) -> Tick:
+    """The function that reports on one of several equal parts of the work."""
+    return lambda share: report((index + share) / parts)

@@ -6,39 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
-from jaxsl.io import records
-from jaxsl.io.archive import PathLike, read_archive, write_archive
-from jaxsl.models.instance import Instance
+from jaxsl.io.storage import records
+from jaxsl.io.storage.archive import PathLike, read_archive, write_archive
 from jaxsl.models.model import Model
+from jaxsl.runs.record import Record, Report
+from jaxsl.runs.report.summary import Summary, summarize
 from jaxsl.runs.settings import settings_from, settings_record
-from jaxsl.runs.summary import Summary, summarize
 from jaxsl.runs.vote import Vote, vote
-from jaxsl.sampling.diagnostics import exact_stabilities
-from jaxsl.sampling.localization import Trajectory
+from jaxsl.sampling.judging import exact_stabilities
+from jaxsl.sampling.outcome import Trajectory
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """What a run noted about itself, beyond its arrays. `Summary` puts it into words."""
-
-    reason: str  # for the choice of method
-    independent: bool  # the patterns look independent
-    collapsed: int  # chains whose variance collapsed
-    held: int  # chains in which a precision had to be held in range
-    repaired: int  # chains that were mended by a few last flips, or restarted for HMC
-    seconds: float
-    versions: dict[str, str]
-    ess: float | None = None  # these three are of HMC, if there was any
-    rhat: float | None = None
-    acceptance: float | None = None
-
-
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Result:
+class Result(Record):
     """One sample a chain, in NumPy arrays.
 
     `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run.
@@ -55,29 +38,6 @@ class Result:
             and whether they `.converged`.
         settings: the keyword arguments of the run, with every default resolved.
     """
-
-    weights: np.ndarray
-    stabilities: np.ndarray
-    ok: np.ndarray
-    errors: np.ndarray
-    converged: np.ndarray
-    draws: np.ndarray | None
-    trajectory: Trajectory
-    key: PRNGKeyArray
-    model: Model
-    instance: Instance
-    settings: dict[str, Any]
-    _report: Report
-
-    @property
-    def solved(self) -> np.ndarray:
-        """(chains,) `ok`, with no errors."""
-        return self.ok & (self.errors == 0)
-
-    @property
-    def method(self) -> str:
-        """The method that was used."""
-        return str(self.settings["method"])
 
     def summary(self, theory: bool = True) -> Summary:
         """The overlap with its error, the solved share, convergence, cost and warnings.
@@ -122,7 +82,7 @@ class Result:
             "instance": instance,
             "generator": str(jax.random.key_impl(self.key)),
             "settings": settings_record(self.settings),
-            "report": dataclasses.asdict(self._report),
+            "report": self._report.to_record(),
         }
         write_archive(path, "run", header, arrays)
 
@@ -158,5 +118,5 @@ def load_result(path: PathLike, model: Model | None = None) -> Result:
         model=model,
         instance=instance,
         settings=settings_from(header["settings"]),
-        _report=Report(**header["report"]),
+        _report=Report.from_record(header["report"]),
     )

@@ -4,50 +4,37 @@ import dataclasses
 import time
 from typing import Any, Literal
 
-import jax
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl._version import __version__
-from jaxsl.io.archive import PathLike
+from jaxsl.io.storage.archive import PathLike
 from jaxsl.models.checks import check_factor
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, is_traced
-from jaxsl.models.random import as_key
-from jaxsl.runs.batches import merged_trajectory, run_batches
-from jaxsl.runs.checkpoint import Checkpoint, identity
-from jaxsl.runs.choice import choose_drift
+from jaxsl.runs.batches import run_batches
+from jaxsl.runs.checkpoint import open_checkpoint
+from jaxsl.runs.conclusion import conclude, continued
 from jaxsl.runs.devices import Devices, place
-from jaxsl.runs.engine import Arrays, Engine
-from jaxsl.runs.plan import REFINE, plan
+from jaxsl.runs.engine import Engine
+from jaxsl.runs.plan import make_plan
 from jaxsl.runs.progress import progress_bar
-from jaxsl.runs.result import Report, Result
-from jaxsl.sampling.diagnostics import exact_stabilities, judge
-from jaxsl.sampling.methods import Variances, check_choice, check_hmc, check_problem
-from jaxsl.sampling.mixing import greatest_rhat, mixing
+from jaxsl.runs.result import Result
+from jaxsl.sampling.keys import as_key
+from jaxsl.sampling.localization.schedule import Schedule
+from jaxsl.sampling.mcmc.hmc import REFINE, Hmc
+from jaxsl.sampling.message_passing.independence import spectrum
+from jaxsl.sampling.options import Options, Variances, check_problem
 from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.schedule import Schedule
 
 
-def _judged(
-    model: Model, instance: Instance, settings: dict[str, Any], arrays: Arrays
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The fields of a `Result`, and those of its `Report`, that follow from the final weights."""
-    weights = arrays["weights"]
-    stabilities = exact_stabilities(instance, weights)
-    ok, errors = judge(jax.device_get(model), weights.astype(float), stabilities)
-    fields = {"weights": weights, "stabilities": stabilities, "ok": ok, "errors": errors}
-    fields |= {
-        "converged": arrays["converged"],
-        "draws": arrays["draws"] if settings.get("draws") else None,
-    }
-    if "draws" not in arrays or not ok.any():
-        return fields, {}
-    ess, rhat = mixing(arrays["draws"][ok])
-    if not np.isnan(rhat):  # once HMC has mixed, it no longer matters how SL fared
-        fields["converged"] = ok & (rhat < greatest_rhat(*arrays["draws"][ok].shape[:2]))
-    return fields, {"ess": ess, "rhat": rhat, "acceptance": float(arrays["acceptance"][ok].mean())}
+def _check_input(key: Any, model: Model, instance: Instance) -> None:
+    check_problem(model, instance)
+    if is_traced(key, model, instance):
+        raise TypeError(
+            "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
+            "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure."
+        )
+    check_factor(model.factor)
 
 
 def sample(
@@ -56,7 +43,7 @@ def sample(
     instance: Instance,
     chains: int = 128,
     *,
-    method: Literal["auto", "amp", "vamp", "hmc", "anneal"] = "auto",
+    method: str = "auto",
     effort: float = 1.0,
     refine: int | None = None,
     draws: int | None = None,
@@ -96,60 +83,16 @@ def sample(
         progress: whether to show a bar. By default, for a long run in a terminal or a notebook.
     """
     began = time.perf_counter()
-    check_problem(model, instance)
-    if is_traced(key, model, instance):
-        raise TypeError(
-            "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
-            "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure."
-        )
-    if resume and checkpoint is None:
-        raise ValueError("resume needs the checkpoint to continue from.")
-    key = as_key(key)
-    check_choice("method", method, ("auto", "amp", "vamp", "hmc", "anneal"))
-    check_factor(model.factor)
-
-    placement = place(instance, devices, pattern_shards)
+    _check_input(key, model, instance)
+    key, placement = as_key(key), place(instance, devices, pattern_shards)
+    options = Options(effort, refine, draws, drift, schedule, variances, precision)
     patterns = Patterns(instance, placement.by_pattern)
-    choice = choose_drift(method, drift, variances, patterns)
-    settings = plan(
-        model, instance, choice, placement, method=method, chains=chains, batch=batch,
-        effort=effort, schedule=schedule, variances=variances, precision=precision, refine=refine,
-        draws=draws,
-    )  # fmt: skip
-    shared = checkpoint is not None or placement.several_hosts
-    run = identity(key, model, instance, settings) if shared else {}  # this reads all the data
-    file = None if checkpoint is None else Checkpoint(checkpoint, run)
-    done = file.load(resume) if file else {}
-    if placement.several_hosts:
-        record = run, len(done.get("weights", ()))
-        placement.check_hosts_agree(record, "their key, model, data, settings or checkpoint")
-    engine = Engine(model, patterns, settings, placement)
+    plan = make_plan(model, instance, spectrum(patterns), placement, method, chains, batch, options)
+    saved = open_checkpoint(checkpoint, resume, plan, key, model, instance, placement)
+    engine = Engine(plan.samplers, model, patterns, placement)
     with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
-        arrays = run_batches(
-            lambda keys, _, report: engine.run(keys, report),
-            key, settings["chains"], settings["batch"], report, done,
-            save=file.save if file and placement.leads else None,
-        )  # fmt: skip
-
-    fields, mixed = _judged(model, instance, settings, arrays)
-    noted = Report(
-        reason=choice.reason,
-        independent=choice.independent,
-        collapsed=int(arrays["collapsed"].sum()),
-        held=int(arrays["held"].sum()),
-        repaired=int(arrays["repaired"].sum()),
-        seconds=time.perf_counter() - began,
-        versions={
-            "jax": jax.__version__,
-            "jaxsl": __version__,
-            "device": placement.devices[0].platform,
-        },
-        **mixed,
-    )
-    return Result(
-        **fields, trajectory=merged_trajectory(arrays), key=key, model=model, instance=instance,
-        settings=settings, _report=noted,
-    )  # fmt: skip
+        arrays = run_batches(engine, plan, key, report, saved)
+    return conclude(plan, key, model, instance, arrays, placement.devices[0].platform, began)
 
 
 def refine(
@@ -166,35 +109,17 @@ def refine(
     refined is run again from its key, with `moves` more moves.
     """
     began = time.perf_counter()
-    check_hmc(result.model, result.instance)
-    earlier = result.settings["refine"] + result.settings["draws"]
-    settings: dict[str, Any] = result.settings | {
-        "refine": earlier + count("moves", moves),
-        "draws": count("draws", draws, least=0),
-    }
+    model, instance, plan = result.model, result.instance, result._plan
+    earlier = result.settings.get("refine", 0) + result.settings.get("draws", 0)
+    options = Options(refine=earlier + count("moves", moves), draws=count("draws", draws, least=0))
+    hmc = Hmc.planned(model, instance, options)
     if earlier:
-        return sample(
-            result.key,
-            result.model,
-            result.instance,
-            devices=devices,
-            progress=progress,
-            **settings,
-        )
-    placement, batch = place(result.instance, devices, None), settings["batch"]
-    patterns = Patterns(result.instance, placement.by_pattern)
-    engine = Engine(result.model, patterns, settings, placement)
-    padded = np.pad(result.weights, ((0, batch), (0, 0)), mode="wrap")
+        settings = result.settings | hmc.settings()
+        return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
+    plan = dataclasses.replace(plan, samplers=(*plan.samplers, hmc))
+    plan.check_memory(instance)
+    placement = place(instance, devices, None)
+    engine = Engine([hmc], model, Patterns(instance, placement.by_pattern), placement)
     with progress_bar("Refining", placement.leads and progress) as report:
-        arrays = run_batches(
-            lambda keys, first, report: engine.refine(keys, padded[first : first + batch], report),
-            result.key, settings["chains"], batch, report, done={},
-        )  # fmt: skip
-    fields, mixed = _judged(
-        result.model, result.instance, settings, arrays | {"converged": result.converged}
-    )
-    seconds = result._report.seconds + time.perf_counter() - began
-    noted = dataclasses.replace(
-        result._report, seconds=seconds, repaired=int(arrays["repaired"].sum()), **mixed
-    )
-    return dataclasses.replace(result, **fields, settings=settings, _report=noted)
+        arrays = run_batches(engine, plan, result.key, report, start=result.weights)
+    return continued(result, plan, arrays, began)

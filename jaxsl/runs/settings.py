@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.sampling.methods import SCHEDULES
+from jaxsl.sampling.localization.schedule import SCHEDULES
 
 
 def settings_record(settings: dict[str, Any]) -> dict[str, Any]:

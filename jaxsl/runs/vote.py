@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.load import read_like
+from jaxsl.io.reading.load import read_like
 from jaxsl.models.instance import Instance, row_blocks
 
 

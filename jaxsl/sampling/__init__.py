@@ -1,1 +1,1 @@
-"""Pure samplers: message passing, the localization loop, and diagnostics."""
+"""Pure samplers behind one protocol, and the judging of their samples."""

@@ -10,12 +10,12 @@ from jaxtyping import Array, Bool, Float
 from jaxsl.models.instance import Instance
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
-PRECISION = "highest"
+_FULL_FLOAT32 = "highest"
 
 
 def product(a: Array, b: Array) -> Array:
     """a @ b at full float32 precision on every device."""
-    return jnp.matmul(a, b, precision=PRECISION)
+    return jnp.matmul(a, b, precision=_FULL_FLOAT32)
 
 
 def in_float32(array: Any) -> Array:
@@ -62,5 +62,5 @@ class Patterns(eqx.Module):
 @eqx.filter_jit
 def _signs_and_norms(matrix: Float[Array, "m n"], labels: Array) -> tuple[Array, Array]:
     n = matrix.shape[1]
-    norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=PRECISION) / n
+    norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=_FULL_FLOAT32) / n
     return jnp.where(norms > 0, labels / n**0.5, 0), jnp.where(norms > 0, norms, 1)

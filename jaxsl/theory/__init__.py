@@ -4,15 +4,15 @@ Everything is computed in float64, and is differentiable unless it says otherwis
 or under `vmap`, a function turns float64 on for itself; `jit` and `grad` need `jax_enable_x64`.
 """
 
-from jaxsl.theory.boundary import phase_boundary
-from jaxsl.theory.density import stability_density
-from jaxsl.theory.design import design_potential
-from jaxsl.theory.dilution import critical_dilution, dilution_boundary
-from jaxsl.theory.hessian import gardner_hessian
-from jaxsl.theory.landscape import sl_free_entropy, sl_landscape, sl_overlap
-from jaxsl.theory.replica import Order
-from jaxsl.theory.saddle import free_entropy, solve
-from jaxsl.theory.thresholds import threshold
+from jaxsl.theory.design.training import design_potential
+from jaxsl.theory.symmetric.density import stability_density
+from jaxsl.theory.symmetric.free_entropy import Order
+from jaxsl.theory.symmetric.hessian import gardner_hessian
+from jaxsl.theory.symmetric.saddle import free_entropy, solve
+from jaxsl.theory.thresholds.boundary import phase_boundary
+from jaxsl.theory.thresholds.dilution import critical_dilution, dilution_boundary
+from jaxsl.theory.thresholds.threshold import threshold
+from jaxsl.theory.tilted.landscape import sl_free_entropy, sl_landscape, sl_overlap
 
 __all__ = [
     "Order",

@@ -31,12 +31,12 @@ class Problem(eqx.Module):
     def scaled(self, factor: float) -> "Problem":
         """The same problem with `factor` times the nodes."""
         resolution = factor * self.resolution
-        model = Model(self.model.prior._refined(resolution), self.model.factor)
+        model = Model(self.model.prior.with_resolution(resolution), self.model.factor)
         return Problem(model, self.teacher, resolution)
 
-    def with_strength(self, strength: Array) -> "Problem":
+    def deformed(self, strength: Array) -> "Problem":
         """The same problem, with its prior deformed by this much."""
-        model = Model(self.model.prior._with_strength(strength), self.model.factor)
+        model = Model(self.model.prior.with_sphere_deformation(strength), self.model.factor)
         return Problem(model, self.teacher, self.resolution)
 
     def log_z(self, omega: Array, variance: Array) -> Array:
@@ -48,7 +48,7 @@ class Problem(eqx.Module):
 
     def factor_layers(self, variance: Array) -> list[Layer]:
         """Where log Z(·, V) bends."""
-        return self.model.factor._layers(variance)
+        return self.model.factor.convolution_layers(variance)
 
     def factor_nodes(self, layers: list[Layer]) -> int:
         """Nodes in a panel. Without layers there is one panel, and features may lie anywhere."""
@@ -64,7 +64,7 @@ def make_problem(
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
     if not (has_closed_form(model.factor) or is_traced(model) or being_compiled()):
         check_factor(model.factor)
-    if model.prior._infinite is not None and not limit:
+    if model.prior.sparse_limit is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))
     return Problem(cast(model, jnp.float64), cast(teacher, jnp.float64), 1.0).scaled(resolution)

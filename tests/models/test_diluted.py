@@ -8,7 +8,7 @@ import pytest
 
 import jaxsl
 from jaxsl.models.parameters import cast
-from jaxsl.sampling.tabulated_prior import tabulate_prior
+from jaxsl.sampling.message_passing.prior_table import tabulate_prior
 
 
 @eqx.filter_jit

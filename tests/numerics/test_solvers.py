@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from jaxsl.numerics.averages import gaussian_rule
-from jaxsl.numerics.continuation import Ending, follow
-from jaxsl.numerics.newton import implicit, newton
+from jaxsl.numerics.continuation import follow
+from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.newton import newton
 from jaxsl.numerics.peaks import highest_peak
 from jaxsl.numerics.tails import log_cdf
+from jaxsl.status import Status
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -37,7 +39,7 @@ def test_continuation_passes_two_turning_points():
         18.0,
         allowed=lambda _: jnp.array(True),
     )
-    assert (walk.ending, walk.turns) == (Ending.ARRIVED, 2)
+    assert (walk.ending, walk.turns) == (Status.ARRIVED, 2)
     np.testing.assert_allclose(walk.point, [3, 18])
 
 

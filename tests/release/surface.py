@@ -1,4 +1,4 @@
-"""The public surface as plain data: names, arguments, fields of results, and the command's flags."""
+"""The public surface as plain data: names, arguments, fields of results, and flags."""
 
 import dataclasses
 import enum

@@ -66,8 +66,16 @@ class Ramp(jaxsl.Factor):
         return 0.0, 2.0
 
 
-@pytest.mark.parametrize("factor", [jaxsl.Window(1), jaxsl.ErrorCount(1), Ramp()], ids=repr)
-def test_nearly_free_stabilities_follow_the_factor(factor):
+@pytest.mark.parametrize(
+    ("factor", "wrong"),
+    [
+        (jaxsl.Window(1), lambda s: np.abs(s) > 1),
+        (jaxsl.ErrorCount(1, 0.3), lambda s: s < 0.3),
+        (Ramp(), lambda s: (s < 0) | (s > 2)),
+    ],
+    ids=["Window", "ErrorCount", "Ramp"],
+)
+def test_nearly_free_stabilities_follow_the_factor(factor, wrong):
     """With few patterns, each stability has the density N(s)ψ(s)."""
     instance = jaxsl.random_instance(key(0), 500, 0.02)
     result = jaxsl.sample(key(1), jaxsl.Model(jaxsl.Spherical(), factor), instance, 400)
@@ -76,7 +84,8 @@ def test_nearly_free_stabilities_follow_the_factor(factor):
     cumulative = np.searchsorted(np.sort(result.stabilities.ravel()), s) / result.stabilities.size
     assert result.ok.all()
     assert np.abs(cumulative - np.cumsum(density) / density.sum()).max() < 0.035
-    np.testing.assert_array_equal(result.errors, factor.is_error(result.stabilities).sum(1))
+    np.testing.assert_array_equal(result.errors, wrong(result.weights @ signed(instance).T).sum(1))
+    assert result.errors.any() == isinstance(factor, jaxsl.ErrorCount)
 
 
 def test_progress_goes_to_standard_error(capsys):
@@ -94,7 +103,6 @@ def test_progress_goes_to_standard_error(capsys):
         ({"method": "gibbs"}, "method must be one of"),
         ({"effort": 0}, "effort must be positive"),
         ({"schedule": "fast"}, "schedule must be one of"),
-        ({"method": "vamp", "variances": "site"}, "scalar variances only"),
         ({"key": 0}, "jax.random.key"),
         ({"instance": np.ones((3, 3))}, "jaxsl.Instance"),
     ],

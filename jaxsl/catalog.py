@@ -1,0 +1,78 @@
+"""Everything that can be chosen by name: methods, kinds of threshold, priors and factors.
+
+The command's choices and flags, and what a saved file can rebuild, all come from these tables.
+They name their classes without importing them, so that `jaxsl --help` does not wait for JAX.
+"""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+METHODS = {
+    "amp": "jaxsl.sampling.localization.sampler:Localization",
+    "vamp": "jaxsl.sampling.localization.sampler:Localization",
+    "hmc": "jaxsl.sampling.mcmc.hmc:Hmc",
+    "anneal": "jaxsl.sampling.mcmc.annealing:Annealing",
+}
+
+THRESHOLDS = {
+    "sl": "jaxsl.theory.thresholds.along_curve:Sl",
+    "capacity": "jaxsl.theory.thresholds.capacity:Capacity",
+    "dat": "jaxsl.theory.thresholds.dat:Dat",
+    "dynamical": "jaxsl.theory.thresholds.along_curve:Dynamical",
+    "kauzmann": "jaxsl.theory.thresholds.along_curve:Kauzmann",
+    "recovery": "jaxsl.theory.thresholds.taught:Recovery",
+    "spinodal": "jaxsl.theory.thresholds.taught:Spinodal",
+}
+
+
+class Part:
+    """A public prior or factor. Each further keyword is one of its arguments, with a line of help.
+
+    An argument becomes the flag of that name. It takes a number, unless it is one of `switches`.
+    """
+
+    def __init__(self, name: str, /, switches: tuple[str, ...] = (), **arguments: str) -> None:
+        self.name, self.switches, self.arguments = name, switches, arguments
+
+    def load(self) -> Any:
+        """The class."""
+        return pkgutil.resolve_name(f"jaxsl:{self.name}")
+
+
+PRIORS = {
+    "spherical": Part("Spherical"),
+    "binary": Part("Binary"),
+    "diluted": Part(
+        "Diluted",
+        h="The dilution field; inf in the theory.",
+        p="The power of the dilution; 1 by default.",
+    ),
+}
+
+_KAPPA, _BETA = "The margin κ; 0 by default.", "β of a soft factor or a barrier."
+FACTORS = {
+    "margin": Part("Margin", kappa=_KAPPA),
+    "window": Part("Window", kappa=_KAPPA),
+    "error-count": Part("ErrorCount", beta=_BETA, kappa=_KAPPA),
+    "cross-entropy": Part(
+        "CrossEntropy",
+        beta=_BETA,
+        gamma="γ of the cross-entropy.",
+        hard="Add Θ(s) to the cross-entropy.",
+        switches=("hard",),
+    ),
+    "log-barrier": Part("LogBarrier", beta=_BETA, kappa=_KAPPA),
+}
+
+
+def check_choice(name: str, value: object, options: Any) -> None:
+    """Refuse a value that is not among the options, and list them."""
+    if not (isinstance(value, str) and value in options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
+
+
+def look_up(name: str, value: str, table: Mapping[str, str]) -> Any:
+    """The class that `METHODS` or `THRESHOLDS` gives for the value of the argument `name`."""
+    check_choice(name, value, table)
+    return pkgutil.resolve_name(table[value])

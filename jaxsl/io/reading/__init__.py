@@ -1,0 +1,1 @@
+"""Users' data: delimited text, LIBSVM, NumPy files, and tables in memory."""

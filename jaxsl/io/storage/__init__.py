@@ -1,0 +1,1 @@
+"""The archives that jaxsl writes: runs, checkpoints and potentials."""

@@ -1,0 +1,65 @@
+"""From the arrays of all batches to a `Result`: judge the samples, and let each sampler report."""
+
+import dataclasses
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from jaxsl._version import __version__
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.runs.batches import merged_trajectory
+from jaxsl.runs.plan import Plan
+from jaxsl.runs.record import Report
+from jaxsl.runs.result import Result
+from jaxsl.sampling.judging import exact_stabilities, judge
+from jaxsl.sampling.outcome import Arrays, Figures
+from jaxsl.sampling.sampler import Sampler
+
+
+def _judged(
+    samplers: Sequence[Sampler[Any]], plan: Plan, model: Model, instance: Instance, arrays: Arrays
+) -> tuple[dict[str, Any], Figures]:
+    """The fields of a `Result` that follow from the final weights, and the samplers' figures."""
+    weights = arrays["weights"]
+    figures: Figures = {}
+    stabilities = exact_stabilities(instance, weights)
+    ok, errors = judge(jax.device_get(model), weights.astype(float), stabilities)
+    for sampler in samplers:
+        verdict = sampler.report(arrays, ok)
+        arrays, figures = arrays | {"converged": verdict.converged}, figures | verdict.figures
+    fields = {"weights": weights, "stabilities": stabilities, "ok": ok, "errors": errors}
+    fields |= {"converged": arrays["converged"], "settings": plan.settings}
+    return fields | {"draws": arrays["draws"] if plan.settings.get("draws") else None}, figures
+
+
+def conclude(
+    plan: Plan,
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    arrays: Arrays,
+    device: str,
+    began: float,
+) -> Result:
+    """The result of a whole run, which began at this `time.perf_counter()`."""
+    fields, figures = _judged(plan.samplers, plan, model, instance, arrays)
+    versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
+    report = Report(plan.reason, plan.independent, time.perf_counter() - began, versions, figures)
+    given = {"key": key, "model": model, "instance": instance}
+    return Result(**fields, **given, trajectory=merged_trajectory(arrays), _report=report)  # type: ignore[arg-type]
+
+
+def continued(earlier: Result, plan: Plan, arrays: Arrays, began: float) -> Result:
+    """An earlier result, after the last sampler of this plan has continued its chains."""
+    arrays = {"converged": earlier.converged} | arrays
+    fields, figures = _judged(plan.samplers[-1:], plan, earlier.model, earlier.instance, arrays)
+    report = dataclasses.replace(
+        earlier._report,
+        seconds=earlier._report.seconds + time.perf_counter() - began,
+        figures=earlier._report.figures | figures,
+    )
+    return dataclasses.replace(earlier, **fields, _report=report)

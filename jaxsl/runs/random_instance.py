@@ -1,0 +1,40 @@
+"""`random_instance`: drawing patterns where there is room for them."""
+
+import contextlib
+from typing import Literal
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+from jaxsl.io.memory import require_memory, room_for_patterns
+from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.parameters import count, positive
+from jaxsl.models.random import draw_instance
+from jaxsl.sampling.keys import as_key
+
+
+def random_instance(
+    key: PRNGKeyArray,
+    n: int,
+    alpha: float,
+    teacher: Teacher | None = None,
+    entries: Literal["gaussian", "binary"] = "gaussian",
+) -> Instance:
+    """Draw round(α·n) patterns with independent entries, standard normal or ±1, in float32.
+
+    The labels are random, or come from `teacher`, whose weights are kept in `.teacher_weights`.
+    """
+    n = count("n", n)
+    m = round(float(positive("alpha", alpha)) * n)
+    if m == 0:
+        raise ValueError(f"alpha = {alpha} and n = {n} give no pattern. Raise one of them.")
+    if entries not in ("gaussian", "binary"):
+        raise ValueError(f'entries must be "gaussian" or "binary", not {entries!r}.')
+    if teacher is not None and not isinstance(teacher, Teacher):
+        raise TypeError(f"teacher must be a Teacher or None, not {teacher!r}.")
+    require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
+    # Patterns that one device cannot hold stay on the host, until a run cuts them into blocks.
+    fits = 4 * m * n <= room_for_patterns(jax.local_devices()[0])
+    with contextlib.nullcontext() if fits else jax.default_device("cpu"):
+        patterns, labels, weights = draw_instance(as_key(key), m, n, entries == "binary", teacher)
+    return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)

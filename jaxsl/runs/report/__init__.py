@@ -1,0 +1,1 @@
+"""A finished run in words: its summary, its warnings, and what the theory expected of it."""

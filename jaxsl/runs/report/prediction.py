@@ -1,0 +1,67 @@
+"""What the replica theory expects of a run."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxsl import theory
+from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.model import Model
+
+# The theory is for entries of variance 1. This much of a departure moves κ by 2%.
+_SCALE_SLACK = 0.04
+
+
+class Prediction(NamedTuple):
+    """The predicted overlap and SL threshold, NaN where there is none, and what to warn of."""
+
+    overlap: float = math.nan
+    threshold: float = math.nan
+    warnings: tuple[str, ...] = ()
+
+
+def fits_the_ensemble(instance: Instance) -> bool:
+    """Whether independent patterns also have unit scale, and labels of a known source."""
+    patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, np.float64)
+    total, squares = np.zeros(instance.n), 0.0
+    for rows in row_blocks(patterns):
+        block = np.asarray(patterns[rows], np.float64)
+        total += labels[rows] @ block
+        squares += np.vdot(block, block)
+    if abs(squares / patterns.size - 1) > _SCALE_SLACK + 5 * math.sqrt(2 / patterns.size):
+        return False
+    # Random labels make the signed patterns add up like a random walk. A teacher makes them drift.
+    drift = float(total @ total / squares)
+    return instance.teacher is not None or drift < 1 + 5 * math.sqrt(2 / instance.n)
+
+
+def predict(model: Model, instance: Instance, by_sl: bool) -> Prediction:
+    """The prediction for independent patterns, if they look like the theory's."""
+    if not fits_the_ensemble(instance):
+        return Prediction()
+    alpha, point = instance.alpha, theory.solve(model, instance.alpha, instance.teacher)
+    # The tilted theory is for random labels, and takes minutes for a prior that needs a quadrature.
+    skipped = not by_sl or instance.teacher is not None or model.prior.needs_quadrature
+    threshold = math.nan if skipped else float(theory.threshold(model, "sl").alpha)
+    warnings = []
+    if threshold == 0:
+        warnings.append(
+            "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
+            "binary weights use a factor that vanishes smoothly at the margin, such as "
+            "LogBarrier(beta=2) (--factor log-barrier --beta 2) or "
+            f"designed_potential({instance.n}) (--factor designed --designed-for {instance.n})."
+        )
+    elif alpha > threshold:
+        warnings.append(
+            f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}. Samples "
+            "that are ok are valid, but they do not follow the measure."
+        )
+    elif point.replicon < 0:
+        warnings.append(
+            f"Replica symmetry is unstable at α = {alpha:.4g}, so neither the samples nor the "
+            "prediction can be trusted to follow the measure."
+        )
+    if not point.converged:
+        warnings.append(f"The theory has no prediction at α = {alpha:.4g}: {point.reason}.")
+    return Prediction(float(point.overlap), threshold, tuple(warnings))

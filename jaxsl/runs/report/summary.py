@@ -1,0 +1,171 @@
+"""A run in a few lines, with a warning for each reason not to trust it."""
+
+import dataclasses
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from jaxsl.runs.record import Record
+from jaxsl.runs.report.prediction import Prediction, predict
+from jaxsl.runs.report.warnings import gather_warnings
+from jaxsl.sampling.judging import mean_overlap
+from jaxsl.sampling.outcome import Findings
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What a run found, and whether to trust it. Print it, or read its fields.
+
+    Attributes:
+        ok, solved: counts of chains.
+        repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
+        converged: whether the drift converged all along, in every chain that is `ok`.
+        overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
+            error from the chains. NaN if there are too few.
+        predicted_overlap, sl_threshold: from the replica theory; NaN where it does not apply.
+        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
+        mean_errors: patterns on the wrong side of the margin, per `ok` sample.
+        iterations: of the drift, on the whole batch.
+        hmc_moves: after SL. If there are any: `ess`, the median effective sample size of the kept
+            moves over fixed directions; `rhat`, the largest R-hat; and the `acceptance`.
+        seconds: wall time, with compilation if there was any.
+        notes: how the input was read.
+    """
+
+    model: str
+    n: int
+    m: int
+    chains: int
+    method: str
+    method_reason: str
+    ok: int
+    solved: int
+    repaired: int
+    converged: bool
+    overlap: float
+    overlap_error: float
+    predicted_overlap: float
+    sl_threshold: float
+    generalization_error: float
+    mean_errors: float
+    iterations: int
+    hmc_moves: int
+    ess: float
+    rhat: float
+    acceptance: float
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    _rows: tuple[tuple[str, str], ...] = ()  # the samplers' own
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, with None for NaN."""
+        return {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in dataclasses.asdict(self).items()
+            if name[0] != "_"
+        }
+
+    def __repr__(self) -> str:
+        solved = f"{self.solved} of {self.chains} chains"
+        if self.repaired:
+            how = "restarted from other chains" if self.hmc_moves else "after a few last flips"
+            solved += f", {self.repaired} of them {how}"
+        if self.ok != self.solved:
+            solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
+        overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
+        if not math.isnan(self.overlap_error):
+            overlap += f" ± {self.overlap_error:.4f}"
+        error = self.generalization_error
+        predicted = [
+            f"{name} {value:{form}}"
+            for name, value, form in (
+                ("overlap", self.predicted_overlap, ".4f"),
+                ("SL threshold α =", self.sl_threshold, ".5g"),
+            )
+            if not math.isnan(value)
+        ]
+        rows = [
+            ("model", self.model),
+            ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
+            *(("note", note) for note in self.notes),
+            ("method", f"{self.method} ({self.method_reason})"),
+            ("solved", solved),
+            ("overlap", overlap),
+            *([] if math.isnan(error) else [("error", f"{error:.4f} on fresh labels")]),
+            *([("predicted", ", ".join(predicted))] if predicted else []),
+            *self._rows,
+            ("converged", "yes" if self.converged else "no"),
+            ("cost", f"{self.iterations} iterations, {self.seconds:.3g} s"),
+            *(("WARNING", warning) for warning in self.warnings),
+        ]
+        return "\n".join(
+            textwrap.fill(text, 100, initial_indent=f"{name:<11}", subsequent_indent=" " * 11)
+            for name, text in rows
+        )
+
+
+def _notes(result: Record) -> tuple[str, ...]:
+    layout = result.instance.layout
+    if layout is None:
+        return ()
+    if layout.classes is not None:
+        negative, positive = layout.classes
+        labels = f"labels: {negative} is -1, {positive} is +1"
+        labels += "" if layout.label_column is None else f", from {layout.label_column!r}"
+    else:
+        labels = "every pattern is labelled +1"
+    return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
+
+
+def _generalization_error(result: Record) -> float:
+    teacher, truth = result.instance.teacher, result.instance.teacher_weights
+    if truth is None or not result.ok.any():
+        return math.nan
+    truth = np.asarray(truth, np.float64)
+    overlaps = result.weights[result.ok] @ truth / np.sqrt(truth.size * truth @ truth)
+    noise = 0.0 if teacher is None else float(teacher.noise)
+    return float(np.mean(np.arccos(np.clip(overlaps / math.hypot(1, noise), -1, 1))) / math.pi)
+
+
+def summarize(result: Record, theory: bool) -> Summary:
+    """The summary of a result."""
+    ok = result.ok
+    overlap, error = mean_overlap(result.weights[ok])
+    report, samplers = result._report, result._plan.samplers
+    findings = Findings(
+        result.model, result.instance, result.weights, ok, result.errors, result.converged,
+        result.trajectory, report.figures, report.independent,
+    )  # fmt: skip
+    prediction = Prediction()
+    if theory and report.independent:
+        prediction = predict(result.model, result.instance, by_sl=samplers[0].localizes)
+    return Summary(
+        model=repr(result.model),
+        n=result.instance.n,
+        m=result.instance.m,
+        chains=len(ok),
+        method=result.method,
+        method_reason=report.reason,
+        ok=int(ok.sum()),
+        solved=int(result.solved.sum()),
+        repaired=report.figures.get("repaired", 0),
+        converged=bool(result.converged[ok].all() if ok.any() else result.converged.all()),
+        overlap=overlap,
+        overlap_error=error,
+        predicted_overlap=prediction.overlap,
+        sl_threshold=prediction.threshold,
+        generalization_error=_generalization_error(result),
+        mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
+        iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
+        hmc_moves=result.settings.get("refine", 0) + result.settings.get("draws", 0),
+        ess=findings.figure("ess"),
+        rhat=findings.figure("rhat"),
+        acceptance=findings.figure("acceptance"),
+        seconds=report.seconds,
+        notes=_notes(result),
+        warnings=(*gather_warnings(samplers, findings), *prediction.warnings),
+        _rows=tuple(row for sampler in samplers for row in sampler.describe(findings)),
+    )

@@ -1,0 +1,1 @@
+"""Stochastic localization: its loop, its schedules and its last flips."""

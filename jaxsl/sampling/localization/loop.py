@@ -1,0 +1,185 @@
+"""The stochastic localization loop, for any drift and schedule.
+
+Each step is written for one chain and mapped over the batch, and one loop runs around the batch.
+So the chains share their matrix products and their stopping rule.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.models.model import Model
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.sampling.localization.noise import step_noise
+from jaxsl.sampling.localization.schedule import Schedule, Stages
+from jaxsl.sampling.message_passing.drift import (
+    Belief,
+    Drift,
+    Tilt,
+    collapsed,
+    condensed,
+    denoise,
+    diverged,
+)
+from jaxsl.sampling.outcome import Trajectory
+
+# A chain counts for at most this many tolerances in a step's stopping rule, so that one that
+# oscillates cannot hold up the batch. At the final time, this is how far out any chain may be.
+_OUTLIER = 10.0
+# With discrete weights, a chain with less variance left than this is down to a few undecided
+# weights. They may waver for ever, which barely moves the overlap, so it is not waited for.
+_UNDECIDED = 0.03
+# At a threshold the lag diverges. Crediting y for it is a first-order correction, which overshoots
+# if the delay is not short beside the time, about 1, in which a discrete weight is decided.
+# Fitted: `python -m benchmarks.constants longest-delay`.
+_MOST_FEEDBACK, _LONGEST_DELAY = 0.999, 0.3
+
+
+class Chains(NamedTuple):
+    """The state of a batch. Every array has the chains on its first axis."""
+
+    belief: Belief
+    field: Float[Array, "chains n"]  # y
+    collapsed: Bool[Array, " chains"]
+    held: Bool[Array, " chains"]
+    settled: Bool[Array, " chains"]  # in the latest stage
+
+
+class Run(NamedTuple):
+    """Everything that changes as a run goes on."""
+
+    chains: Chains
+    trajectory: Trajectory
+    time_unit: Float[Array, ""]
+
+
+def _alive(belief: Belief, was_collapsed: Array, time: Array) -> Bool[Array, " chains"]:
+    return ~(was_collapsed | jax.vmap(collapsed, (0, None))(belief, time) | diverged(belief))
+
+
+def _mean_over(alive: Array, values: Array) -> Array:
+    return jnp.sum(jnp.where(alive, values, 0)) / jnp.maximum(
+        jnp.sum(alive.astype(values.dtype)), 1
+    )
+
+
+def _lag(
+    model: Model, drift: Drift, chains: Chains, stage: Stages, iterations: Array, last_move: Array
+) -> Float[Array, " chains"]:
+    """The mean age, in steps, of what the iterations add to each chain's mean.
+
+    Successive moves of AMP are orthogonal and shrink by a factor ρ in mean square. With k
+    iterations a step their mean age is ρᵏ/(1 − ρᵏ), and so is `last_move`, the last one over the
+    kick. A damping d replaces ρ by d + (1 − d)ρ, and makes the slow moves too small to measure.
+    So a drift that knows its ρ is asked for it.
+    """
+    feedback = jax.vmap(lambda b, y: drift.feedback(model, b, Tilt(y, stage.stop)))(
+        chains.belief, chains.field
+    )
+    if feedback is None:
+        return jnp.broadcast_to(last_move, chains.held.shape)
+    rate = stage.damping + (1 - stage.damping) * jnp.minimum(feedback, _MOST_FEEDBACK)
+    left = rate ** iterations.astype(rate.dtype)
+    return left / jnp.maximum(1 - left, left * (stage.stop - stage.start) / _LONGEST_DELAY)
+
+
+def _relax(
+    model: Model, drift: Drift, chains: Chains, stage: Stages
+) -> tuple[Chains, Trajectory, Array]:
+    """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
+    # Discrete weights are rounded in the end, so one or two that still waver do no harm.
+    rounded, drift = model.prior.discrete, drift.between(stage.start, stage.stop)
+    kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
+    allowed = stage.absolute + stage.relative * kick
+
+    def step(belief: Belief) -> Belief:
+        return jax.vmap(lambda b, y: drift.step(model, b, Tilt(y, stage.stop), stage.damping))(
+            belief, chains.field
+        )
+
+    def finished(belief: Belief, iterations: Array) -> Array:
+        alive = _alive(belief, chains.collapsed, stage.stop)
+        excess = jnp.minimum(belief.change / allowed, _OUTLIER)
+        if rounded:
+            excess = jnp.where(jnp.mean(belief.mean**2, axis=1) > 1 - _UNDECIDED, 0, excess)
+        everyone = ~jnp.any(alive & (excess >= _OUTLIER)) | (stage.stop > stage.start) | rounded
+        done = (_mean_over(alive, excess) <= 1) & everyone & (iterations >= stage.min_iterations)
+        return done | ~jnp.any(alive)
+
+    belief, iterations, done = iterate(step, finished, chains.belief, stage.max_iterations)
+    alive = _alive(belief, chains.collapsed, stage.stop)
+    chains = chains._replace(
+        belief=belief,
+        collapsed=chains.collapsed | jax.vmap(collapsed, (0, None))(belief, stage.stop),
+        held=chains.held | belief.held | (model.prior.on_sphere & jax.vmap(condensed)(belief)),
+        settled=alive & ((belief.change < _OUTLIER * allowed) | rounded),
+    )
+    squares = jnp.mean(belief.mean**2, axis=1)
+    overlap = jnp.where(jnp.any(alive), _mean_over(alive, squares), jnp.nan)
+    error = jnp.sqrt(
+        _mean_over(alive, (squares - overlap) ** 2) / jnp.sum(alive, dtype=squares.dtype)
+    )
+    last_move = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
+    lag = _lag(model, drift, chains, stage, iterations, last_move)
+    return chains, Trajectory(stage.stop, overlap, error, iterations, done & jnp.any(alive)), lag
+
+
+def _step(
+    model: Model, drift: Drift, schedule: Schedule, chains: Chains, stage: Stages, noise: Array
+) -> tuple[Chains, Trajectory]:
+    dt, before = stage.stop - stage.start, chains.belief
+
+    def move(chains: Chains, increment: Array) -> Chains:
+        field = chains.field + increment
+        belief = jax.vmap(lambda b, y: denoise(model.prior, b, Tilt(y, stage.stop)))(
+            chains.belief, field
+        )
+        return chains._replace(belief=belief, field=field)
+
+    tilted = move(chains, dt * before.mean + jnp.sqrt(dt) * noise)
+    chains, record, lag = _relax(model, drift, tilted, stage)
+    correction = jax.vmap(lambda v, lag, means: schedule.correction(dt, jnp.mean(v), lag, means))(
+        before.variance, lag, (before.mean, tilted.belief.mean, chains.belief.mean)
+    )
+    return chains if correction is None else move(chains, correction), record
+
+
+def begin(model: Model, drift: Drift, schedule: Schedule, chains: int) -> Run:
+    """Find the fixed point at t = 0 once, and start every chain from it."""
+    belief = drift.start(model)
+    flag = jnp.array(False)
+    one = Chains(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
+    one, record, _ = _relax(
+        model, drift, jax.tree.map(lambda x: x[None], one), schedule.first_stage()
+    )
+    variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one))
+    remaining = schedule.stages().stop.size
+    return Run(
+        jax.tree.map(lambda x: jnp.repeat(x, chains, axis=0), one),
+        jax.tree.map(lambda x: jnp.pad(jnp.asarray(x)[None], (0, remaining)), record),
+        schedule.time_unit(variance, model.prior.discrete),
+    )
+
+
+def _cautious(one: Chains) -> Array:
+    """The variance of an iteration that did not converge, kept to a range that is plausible."""
+    return jnp.clip(jnp.nan_to_num(jnp.mean(one.belief.variance), nan=1.0), 1e-2, 1)
+
+
+def do_stage(
+    model: Model,
+    drift: Drift,
+    schedule: Schedule,
+    keys: PRNGKeyArray,
+    run: Run,
+    index: Int[Array, ""],
+) -> Run:
+    """One stage of the schedule. The trajectory has t = 0 first, and then an entry a stage."""
+    stage = jax.tree.map(lambda x: jnp.asarray(x)[index], schedule.stages())
+    stage = stage._replace(start=stage.start * run.time_unit, stop=stage.stop * run.time_unit)
+    noise = step_noise(keys, index, run.chains.field.shape[1])
+    chains, record = _step(model, drift, schedule, run.chains, stage, noise)
+    trajectory = jax.tree.map(lambda x, v: x.at[index + 1].set(v), run.trajectory, record)
+    return run._replace(chains=chains, trajectory=trajectory)

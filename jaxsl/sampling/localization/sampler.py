@@ -1,0 +1,117 @@
+"""Stochastic localization as a `Sampler`, and as the pure function `localize`."""
+
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from jaxsl.catalog import check_choice
+from jaxsl.models.factor import is_hard
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.sampling import pure
+from jaxsl.sampling.localization import loop, warnings
+from jaxsl.sampling.localization.last_flips import mend
+from jaxsl.sampling.localization.schedule import Schedule, make_schedule
+from jaxsl.sampling.message_passing.drift import Drift
+from jaxsl.sampling.message_passing.drifts import drift_kind
+from jaxsl.sampling.message_passing.factor_table import with_fast_response
+from jaxsl.sampling.options import DRIFTS, Options, Variances, check_problem
+from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.pure import Samples
+from jaxsl.sampling.sampler import Sampler, Target
+
+_RECORDS = ("collapsed", "held", "repaired")
+
+
+class _Target(Target):
+    drift: Drift
+
+
+class Localization(Sampler[loop.Run]):
+    """SL, with one step for each stage of its schedule."""
+
+    drift: str = eqx.field(static=True)
+    schedule: Schedule
+    variances: Variances = eqx.field(static=True)
+    precision: str = eqx.field(static=True)
+    localizes: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        self._drift_kind()
+
+    def _drift_kind(self) -> Any:
+        return drift_kind(self.drift, self.variances, self.precision)
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return [*cls.setting_names(), "effort"]  # which ends up in the schedule
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        assert options.drift is not None
+        schedule = make_schedule(options.schedule, options.drift, model.prior, options.effort)
+        return cls(options.drift, schedule, options.variances, options.precision)
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return self._drift_kind().memory(m, n)
+
+    def prepare(self, model: Model, patterns: Patterns) -> _Target:
+        fast = with_fast_response(model, patterns.norms)
+        return _Target(fast, patterns, self._drift_kind()(patterns))
+
+    def length(self, target: _Target) -> int:
+        return self.schedule.stages().stop.size
+
+    def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> loop.Run:
+        return loop.begin(target.model, target.drift, self.schedule, len(keys))
+
+    def step(self, target: _Target, keys: PRNGKeyArray, state: loop.Run, index: Array) -> loop.Run:
+        return loop.do_stage(target.model, target.drift, self.schedule, keys, state, index)
+
+    def finish(self, target: _Target, state: loop.Run) -> Outcome:
+        """Round each chain's mean onto the prior's support."""
+        model, chains, flips = target.model, state.chains, self.schedule.last_flips()
+        weights = jax.vmap(model.prior.project)(chains.belief.mean)
+        repaired = jnp.zeros_like(chains.held)
+        if model.prior.discrete and is_hard(model.factor) and flips:
+            weights, repaired = mend(model, target.patterns, weights, flips)
+        records = dict(zip(_RECORDS, (chains.collapsed, chains.held, repaired), strict=True))
+        converged = chains.settled & state.trajectory.converged.all()
+        return Outcome(weights, converged, state.trajectory, records)
+
+    def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
+        return Verdict(arrays["converged"], {name: int(arrays[name].sum()) for name in _RECORDS})
+
+    def warnings(self, findings: Findings) -> Iterator[str]:
+        return warnings.of_run(findings, self.drift.upper(), self._drift_kind().needs_independence)
+
+
+def localize(
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    chains: int = 128,
+    *,
+    method: Literal["amp", "vamp"] = "amp",
+    effort: float = 1.0,
+    schedule: Schedule | str = "tuned",
+    variances: Variances = "scalar",
+    precision: Literal["float32", "bfloat16"] = "float32",
+) -> Samples:
+    """Stochastic localization as a pure function of `key`, `model` and `instance`.
+
+    The other arguments are those of `sample`, and are static. This does not test the patterns
+    for independence, so choose `method="vamp"` for real data.
+    """
+    check_problem(model, instance)
+    check_choice("method", method, DRIFTS)
+    options = Options(
+        effort, drift=method, schedule=schedule, variances=variances, precision=precision
+    )
+    return pure.draw(Localization.planned(model, instance, options), key, model, instance, chains)

@@ -1,0 +1,80 @@
+"""Where motion along a great circle first meets an edge of the factor.
+
+On w cos θ + v sin θ each stability is a sinusoid in θ, so the angle at which it meets an edge
+solves a quadratic in tan(θ/2).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.models.factor import Factor, panels
+from jaxsl.models.parameters import Parameter
+
+
+def _walls(factor: Factor) -> tuple[Parameter, ...]:
+    """The edges that motion stops at. A factor with a slope leaves its breaks to Metropolis."""
+    lower, *breaks, upper = panels(factor)
+    return (lower, *breaks, upper) if factor.piecewise_constant else (lower, upper)
+
+
+def cells_of(factor: Factor, s: Array) -> Array:
+    """Which panel between the walls each stability is in; one 0 if there is only one panel."""
+    return sum(((s >= edge).astype(jnp.int32) for edge in _walls(factor)[1:-1]), jnp.int32(0))
+
+
+def _falling_to(edge: Array, s: Array, r: Array) -> Array:
+    gap, total = jnp.maximum(s - edge, 0), s + edge
+    square = r * r + gap * total
+    root = jnp.sqrt(jnp.maximum(square, 0))
+    falling = r < 0  # the two forms of the root, each free of cancellation on its side
+    found = jnp.where(falling, root - r, total) / (jnp.where(falling, gap, root + r) + 1e-30)
+    return jnp.where(square > 0, found, 0)
+
+
+def urgency(factor: Factor, s: Array, r: Array, cells: Array) -> Array:
+    """1/tan(θ/2) for the first θ at which s cos θ + r sin θ meets a wall; 0 if that is after π."""
+    walls, most = _walls(factor), jnp.zeros_like(s)
+    for k, edge in enumerate(walls):
+        for side, cell in ((1, k), (-1, k - 1)):
+            if edge is not None and 0 <= cell < len(walls) - 1:
+                found = _falling_to(side * edge, side * s, side * r)
+                most = jnp.maximum(most, jnp.where(cells == cell, found, 0))
+    return most
+
+
+def _argmax(x: Array) -> Array:
+    """Two plain reductions, which are several times faster than `jnp.argmax` on a CPU."""
+    index = np.arange(x.size, dtype=x.dtype)
+    return jnp.max(jnp.where(x == jnp.max(x), index, 0)).astype(jnp.int32)
+
+
+def most_urgent(urgency_at: Callable[[Any], Array], m: int) -> tuple[Array, Array]:
+    """The index and the value of the greatest of m urgencies, in one pass over them.
+
+    `urgency_at` takes a slice or indices. The pass folds the urgencies into rows and keeps the
+    greatest of each column. Only the best column, and what filled no row, are then computed again.
+    """
+    rows = min(1 + math.isqrt(m) // 4, 32)
+    columns = m // rows
+    best = _argmax(jnp.max(urgency_at(slice(rows * columns)).reshape(rows, columns), axis=0))
+    first = np.append(columns * np.arange(rows), np.arange(rows * columns, m)).astype(np.int32)
+    candidates = first + jnp.where(np.arange(first.size) < rows, best, 0)
+    found = urgency_at(candidates)
+    return candidates[_argmax(found)], jnp.max(found)
+
+
+def barrier(factor: Factor, cell: Array, upwards: Array) -> Array:
+    """The energy that it takes to leave a panel in this direction."""
+    walls = _walls(factor)
+    jumps = [
+        jnp.diff(-factor.log_weight(edge + jnp.array([-1e-3, 1e-3], jnp.float32)))[0]
+        for edge in walls[1:-1]
+    ]
+    return jnp.where(
+        upwards, jnp.array([*jumps, jnp.inf])[cell], -jnp.array([-jnp.inf, *jumps])[cell]
+    )

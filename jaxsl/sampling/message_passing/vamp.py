@@ -1,0 +1,141 @@
+"""Vector AMP, for patterns whose entries are not independent.
+
+Expectation propagation with one variance for the weights and one for the stabilities (Schniter,
+Rangan and Fletcher, arXiv 1612.01186). The prior and the factor are each replaced by a Gaussian
+site, and the Gaussian that remains is solved exactly in the eigenbasis of XᵀX.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsl.models.model import Model
+from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
+from jaxsl.sampling.patterns import Patterns, product
+
+# A site may cancel all but this share of the precision that it is added to.
+_LEAST_SHARE = 1e-3
+# A new site of the factor may widen the Gaussian to this many times the variance of the belief.
+_MOST_EXCESS, _NEWTON_STEPS = 1.5, 6
+
+
+class Site(NamedTuple):
+    """The factor's Gaussian stand-in exp(b·z − τ‖z‖²/2), for stabilities z of unit rows."""
+
+    precision: Float[Array, ""]  # τ
+    field: Float[Array, " m"]  # b
+    pull: Float[Array, " r"]  # Xᵀb, in the eigenbasis
+
+
+@eqx.filter_jit
+def _decompose(patterns: Patterns) -> tuple[Array, Array, Array]:
+    rows = (patterns.signs / jnp.sqrt(patterns.norms))[:, None] * patterns.matrix
+    span = None
+    if rows.shape[0] < rows.shape[1]:
+        span = jnp.linalg.qr(rows.T)[0]
+        rows = product(rows, span)
+    basis = jnp.linalg.eigh(product(rows.T, rows))[1]
+    rows = product(rows, basis)
+    return rows, basis if span is None else product(span, basis), jnp.sum(rows**2, axis=0)
+
+
+class Vamp(Drift):
+    """VAMP on one decomposition, shared by all chains, of the signed rows scaled to unit norm.
+
+    With r = min(M, N), those rows are `rotated @ basis.T`. Directions outside `basis` touch no
+    pattern.
+    """
+
+    rotated: Float[Array, "m r"]
+    basis: Float[Array, "n r"]
+    eigenvalues: Float[Array, " r"]
+    lengths: Float[Array, " m"]
+    present: Float[Array, " m"]  # 0 for an all-zero row
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.rotated, self.basis, self.eigenvalues = _decompose(patterns)
+        self.lengths = jnp.sqrt(patterns.norms)
+        self.present = patterns.present.astype(self.lengths.dtype)
+
+    @staticmethod
+    def memory(m: int, n: int) -> int:
+        return 4 * (2 * m * n + n * min(m, n) + 4 * min(m, n) ** 2)
+
+    def start(self, model: Model) -> Belief:
+        (m, r), dtype = self.rotated.shape, self.rotated.dtype
+        site = Site(jnp.zeros((), dtype), jnp.zeros(m, dtype), jnp.zeros(r, dtype))
+        return blank_belief(self.basis.shape[0], jnp.ones((), dtype), site)
+
+    def _precision_for(self, site: Site, variance: Array) -> Array:
+        """The prior's precision at which the Gaussian's mean variance is this one.
+
+        One over that variance is concave in the precision, so Newton's method climbs to it from
+        below without passing it.
+        """
+        n, r = self.basis.shape
+        added = jnp.pad(site.precision * self.eigenvalues, (0, n - r))
+        least = jnp.min(added)
+        # Over the pole at −least. It starts from the better of two lower bounds.
+        excess = jnp.maximum(1 / (n * variance), 1 / variance - jnp.mean(added - least))
+        for _ in range(_NEWTON_STEPS):
+            modes = 1 / (1 + (added - least) / excess)  # in units of the widest
+            spread = jnp.mean(modes)
+            excess += (spread / variance - excess) * spread / jnp.mean(modes**2)
+        return excess - least
+
+    def _factor_site(
+        self, model: Model, site: Site, precision: Array, field: Float[Array, " r"]
+    ) -> tuple[Site, Array]:
+        """The factor's new site, given the prior's, and whether it had to be held in range."""
+        count = jnp.sum(self.present)
+        modes = 1 / (precision + site.precision * self.eigenvalues)
+        mean = product(modes * (field + site.pull), self.rotated.T)
+        spread = jnp.sum(self.eigenvalues * modes) / count
+        variance = spread / jnp.maximum(1 - site.precision * spread, _LEAST_SHARE)
+        omega = mean - variance * (site.field - site.precision * mean)
+
+        force, curvature = model.factor.response(self.lengths * omega, self.lengths**2 * variance)
+        stiffness = -product(curvature, self.present * self.lengths**2) / count
+        kept = 1 - variance * stiffness  # the posterior variance over the cavity's
+        gain = 1 / jnp.maximum(kept, _LEAST_SHARE)
+        # A factor that is not log-concave may take precision away, but not all of it.
+        least = -(1 - _LEAST_SHARE) * jnp.maximum(precision, 0) / jnp.max(self.eigenvalues)
+        tau = jnp.maximum(stiffness * gain, least)
+        pulled = tau * omega + (1 + variance * tau) * self.lengths * force
+        held = (kept < _LEAST_SHARE) | (stiffness * gain < least)
+        return Site(tau, pulled, product(pulled, self.rotated)), held
+
+    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
+        n, r = self.basis.shape
+        old = belief.messages
+
+        # At a fixed point this is the usual 1/v − A. That formula overshoots on the way, by the
+        # spread of the modes, and oscillates where a negative margin makes it negative.
+        matched = self._precision_for(old, belief.variance)
+        field = belief.mean / belief.variance - belief.field
+        rotated_field = product(field, self.basis)
+        new, held = self._factor_site(model, old, matched, rotated_field)
+        site = Site(*(damp(a, b, damping) for a, b in zip(old, new, strict=True)))
+
+        # The Gaussian's marginal of the weights, with the prior's own site taken out again.
+        precision = jnp.maximum(matched, self._precision_for(site, _MOST_EXCESS * belief.variance))
+        added = site.precision * self.eigenvalues
+        modes = 1 / (precision + added)
+        mean = modes * (rotated_field + site.pull)
+        spread = jnp.sum(modes) + ((n - r) / precision if r < n else 0)
+        cavity_precision = jnp.sum(added * modes) / spread
+        cavity_field = site.pull + (cavity_precision - added) * mean
+        if r < n:
+            cavity_field -= cavity_precision / precision * rotated_field
+        cavity_field = product(cavity_field, self.basis.T)
+        if r < n:
+            cavity_field += cavity_precision / precision * field
+        belief = belief._replace(
+            precision=cavity_precision,
+            field=cavity_field,
+            messages=site,
+            held=held | (precision > matched),
+        )
+        return denoise(model.prior, belief, tilt)

@@ -1,0 +1,55 @@
+"""What a caller asks of the samplers, checked before any of them sees it."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jaxsl.catalog import check_choice
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model, check_model
+from jaxsl.models.parameters import count, positive
+
+Variances = Literal["scalar", "site"]
+DRIFTS = ("amp", "vamp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of `sample` that belong to its samplers. None is a choice that is left open."""
+
+    effort: float = 1.0
+    refine: int | None = None
+    draws: int | None = None
+    drift: str | None = None
+    schedule: Any = "tuned"  # a name, or a `Schedule`
+    variances: Variances = "scalar"
+    precision: str = "auto"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "effort", float(positive("effort", self.effort)))
+        for name in ("refine", "draws"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, count(name, getattr(self, name), least=0))
+        if self.drift is not None:
+            check_choice("drift", self.drift, DRIFTS)
+        check_choice("variances", self.variances, ("scalar", "site"))
+        check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
+
+    def asked_for(self) -> list[str]:
+        """The names of those that would change a run."""
+        idle = {"refine": 0, "draws": 0, "precision": "float32"}
+        return [
+            field.name
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) not in (field.default, idle.get(field.name, field.default))
+        ]
+
+
+def check_problem(model: Model, instance: Instance) -> None:
+    """Refuse arguments that are of the wrong kind, or in the wrong order."""
+    check_model(model)
+    if not isinstance(instance, Instance):
+        raise TypeError(
+            f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
+        )
+    if model.prior.sparse_limit is not None:
+        raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")

@@ -1,0 +1,140 @@
+"""The protocol of every sampler. `sample` and the pure functions drive the same objects."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.sampling.options import Options
+from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
+from jaxsl.sampling.patterns import Patterns
+
+State = TypeVar("State")
+
+
+class Target(eqx.Module):
+    """The measure to sample, in float32. A subclass adds what else all batches share."""
+
+    model: Model
+    patterns: Patterns
+
+
+class Sampler(eqx.Module, Generic[State]):
+    """One way to move a batch of chains. Its fields are its settings, and cannot be changed.
+
+    A field that is named like one of `Options` is that argument of `sample`, and is saved with a
+    run. `begin`, `step` and `finish` are pure, and are compiled by whoever drives them.
+
+    Attributes:
+        needs_start: it continues from the samples of SL.
+        localizes: its trajectory is in the time t of SL, and the SL threshold bounds it.
+    """
+
+    needs_start: ClassVar[bool] = False
+    localizes: ClassVar[bool] = False
+
+    # Planning, before any work is done.
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        """Its fields that are arguments of `sample`."""
+        known = {field.name for field in dataclasses.fields(Options)}
+        return [field.name for field in dataclasses.fields(cls) if field.name in known]
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        """The arguments of `sample` that it heeds."""
+        return cls.setting_names()
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
+        """The sampler of a run that is already planned."""
+        return cls(**{name: settings[name] for name in cls.setting_names()})
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        """The sampler with nothing left open. It raises ValueError for what it cannot sample."""
+        return cls.from_settings(vars(options))
+
+    def settings(self) -> dict[str, Any]:
+        """The arguments of `sample` that give this sampler again."""
+        return {name: getattr(self, name) for name in self.setting_names()}
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        """The bytes that it needs beyond the patterns and a few arrays of (chains, M + N)."""
+        return 0
+
+    # Sampling.
+
+    def prepare(self, model: Model, patterns: Patterns) -> Target:
+        """What all batches share. It is made once."""
+        return Target(model, patterns)
+
+    @abc.abstractmethod
+    def length(self, target: Any) -> int:
+        """The number of steps."""
+
+    @abc.abstractmethod
+    def begin(self, target: Any, keys: PRNGKeyArray, start: Any) -> State:
+        """The state of a batch with a key a chain. `start` is the weights so far, if any."""
+
+    @abc.abstractmethod
+    def step(self, target: Any, keys: PRNGKeyArray, state: State, index: Int[Array, ""]) -> State:
+        """One step of every chain. Its noise has to come from the keys and the index."""
+
+    @abc.abstractmethod
+    def finish(self, target: Any, state: State) -> Outcome:
+        """The samples of a batch."""
+
+    # Reporting, once the samples of all batches are judged.
+
+    def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
+        """Which samples should be fair, and the figures that its words will need."""
+        return Verdict(arrays["converged"], {})
+
+    def describe(self, findings: Findings) -> Iterator[tuple[str, str]]:
+        """Its own rows of the summary, each with a title."""
+        yield from ()
+
+    def corrects(self, findings: Findings) -> bool:
+        """Whether it has removed any bias of the samplers before it."""
+        return False
+
+    def warnings(self, findings: Findings) -> Iterator[str]:
+        """Each reason not to trust its samples, the gravest first."""
+        if not findings.ok.all():
+            yield f"{findings.failed}."
+        if not (findings.corrected or findings.converged[findings.ok].all()):
+            yield "Not every chain converged. The ok samples are valid, but may be biased."
+
+
+@eqx.filter_jit
+def begin(
+    sampler: Sampler[State],
+    target: Target,
+    keys: PRNGKeyArray,
+    start: Float[Array | np.ndarray, "chains n"] | None,
+) -> State:
+    """`Sampler.begin`, compiled."""
+    return sampler.begin(target, keys, start)
+
+
+@eqx.filter_jit
+def advance(
+    sampler: Sampler[State], target: Target, keys: PRNGKeyArray, state: State, first: Any, stop: Any
+) -> State:
+    """The steps from `first` up to `stop`. The result is the same however a run is cut up."""
+    return jax.lax.fori_loop(first, stop, lambda k, now: sampler.step(target, keys, now, k), state)
+
+
+@eqx.filter_jit
+def finish(sampler: Sampler[State], target: Target, state: State) -> Outcome:
+    """`Sampler.finish`, compiled."""
+    return sampler.finish(target, state)

@@ -1,0 +1,124 @@
+"""How any solver says what happened: a walk along a curve, AMP, or a function of the theory."""
+
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+Tree = TypeVar("Tree")
+
+
+class Status(IntEnum):
+    """An outcome, with its reason in words. Those below `FAILED` have a value."""
+
+    reason: str
+
+    def __new__(cls, code: int, reason: str = "") -> "Status":
+        member = int.__new__(cls, code)
+        member._value_, member.reason = code, reason
+        return member
+
+    # fmt: off
+    CONVERGED = 0, "converged"
+    UNSTABLE = 1, (
+        "converged, but replica symmetry is unstable here, so the values are only an estimate"
+    )
+    UPPER_BOUND = 2, (
+        "converged, but the problem is not convex, so the replica-symmetric capacity is only an "
+        "upper bound"
+    )
+    ALWAYS_PEAKED = 3, (
+        "converged: the threshold is exactly 0, because the factor is too abrupt at its edge, and "
+        "φ_t has a peak at q = 1 at every α > 0"
+    )
+    CONTINUOUS = 4, "converged: the transition is continuous, so this is the dAT point"
+    ARRIVED = 5, "the walk reached its target"
+    EVENT = 6, "the walk met a change of sign"
+
+    FAILED = 10, "did not converge: Newton's method found no saddle point"
+    NO_ROOM = 11, (
+        "no saddle point: the overlap reaches 1 first, so α is at or beyond the replica-symmetric "
+        "capacity"
+    )
+    TURNED_BACK = 12, (
+        "no saddle point: the branch turns back at a spinodal point before it gets here; with a "
+        "teacher that the prior can match, only perfect recovery remains"
+    )
+    CONDENSED = 13, (
+        "no saddle point: the branch ends where the sphere's multiplier reaches 0, and beyond it "
+        "the norm condenses on a few weights"
+    )
+    QUADRATURE = 14, (
+        "did not converge: the quadrature is not accurate here. Raise `resolution`, and if the "
+        "factor has a kink or a jump, list it in `breaks`"
+    )
+    NOT_BEFORE_CAPACITY = 15, (
+        "this threshold does not exist: the overlap reaches 1, at capacity, before it is met"
+    )
+    NEVER = 16, "this threshold does not exist: it is not met anywhere along the branch"
+    DAT_COMES_FIRST = 17, (
+        "this threshold does not exist: replica symmetry breaks continuously, at the dAT point, "
+        "before it is met"
+    )
+    NO_CAPACITY = 18, (
+        "this threshold does not exist: the factor is soft, or the teacher is a solution, so there "
+        "are samples at every α"
+    )
+    NO_RECOVERY = 19, (
+        "this threshold does not exist: perfect recovery needs weights of ±1, and a noiseless "
+        "teacher that is itself a solution"
+    )
+    AT_THE_EDGE = 20, (
+        "did not converge: the threshold is set closer to q = 1 than float64 can resolve"
+    )
+    UNSTABLE_UNDILUTED = 21, "this threshold does not exist: the replicon is unstable at h = 0"
+
+    STILL_MOVING = 40, (
+        "AMP was still moving at max_iterations. Raise it or the damping; if that fails, the model "
+        "may be past replica symmetry, or the patterns correlated."
+    )
+    COLLAPSED = 41, (
+        "The variance collapsed to zero: the constraints leave no room, as beyond capacity."
+    )
+    DIVERGED = 42, "AMP diverged to NaN. The patterns may be correlated."
+    OFF_THE_SPHERE = 43, (
+        "No multiplier brings the weights out to the sphere: the norm condenses on a few of them."
+    )
+
+    WALKING = 50, "the walk ran out of steps, or of room for its points"
+    LEFT = 51, "the curve left the allowed region"
+    STUCK = 52, "no step could be taken, however short"
+    UNDEFINED = 53, "no step could be taken, because the function that is watched is not finite"
+    # fmt: on
+
+
+def words(status: Any) -> Any:
+    """The reason for a status, or nested lists of them for an array."""
+    return np.vectorize(lambda code: Status(code).reason, otypes=[object])(status).tolist()
+
+
+def first_of(*cases: tuple[Any, Any], otherwise: Any = Status.CONVERGED) -> Int[Array, ""]:
+    """The status of the first case whose condition holds."""
+    status = jnp.asarray(otherwise, jnp.int32)
+    for condition, code in reversed(cases):
+        status = jnp.where(condition, jnp.asarray(code, jnp.int32), status)
+    return status
+
+
+def succeeded(status: Any) -> Any:
+    """Whether there is a value."""
+    return status < int(Status.FAILED)
+
+
+def gave_up(status: Any) -> bool:
+    """Whether the solver failed, as against finding that there is no solution."""
+    return int(status) in (Status.FAILED, Status.QUADRATURE, Status.AT_THE_EDGE)
+
+
+def or_nan(status: Array, values: Tree) -> Tree:
+    """The values, or NaN after a failure. It is a product, so that derivatives are NaN too."""
+    mask = jnp.where(succeeded(status), 1.0, jnp.nan)
+    return jax.tree.map(lambda x: x * mask, values)

@@ -1,0 +1,1 @@
+"""Training potentials to raise the SL threshold."""

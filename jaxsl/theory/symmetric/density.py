@@ -1,0 +1,67 @@
+"""The distribution of the stabilities."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jaxsl.models.factor import allows, panels
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
+from jaxsl.numerics.averages import tilted_average
+from jaxsl.numerics.tails import log_cdf, log_pdf
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import as_float64, elementwise, in_float64
+from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.symmetric.free_entropy import Order, label_gain
+from jaxsl.theory.symmetric.saddle import solve_problem
+
+# Stabilities are handled this many at a time, which bounds the memory of a nested quadrature.
+_BATCH = 32
+# The density is 0 in float64 beyond this.
+_FARTHEST = 100.0
+
+
+def _density(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
+    """ψ(s) N(s) E[2Φ(u)/Z(ω, 1 − q)], over the ω ~ N(qs, q(1 − q)) that go with s."""
+    factor, q, variance = problem.model.factor, order.overlap, 1 - order.overlap
+    layers, gain = problem.factor_layers(variance), label_gain(problem, alpha, order)
+    if gain is not None:
+        layers.append((jnp.zeros(()), 1 / jnp.sqrt(1 + gain**2)))
+
+    def log_f(omega: Array) -> Array:
+        label = 0 if gain is None else jnp.log(2) + log_cdf(gain * omega)
+        return label - problem.log_z(omega, variance)
+
+    present = allows(factor, s) & (jnp.abs(s) < _FARTHEST)
+    lower, *_, upper = panels(factor)
+    lower, upper = (-_FARTHEST if lower is None else lower), (_FARTHEST if upper is None else upper)
+    safe = jnp.where(
+        present, s, jnp.clip(0, lower + (upper - lower) / 100, upper - (upper - lower) / 100)
+    )
+    zero = jnp.zeros(())
+    resolution = layers, jnp.sqrt(variance), problem.factor_nodes(layers)
+    mass = tilted_average(log_f, q * safe, q * variance, (zero, zero), *resolution).log_mass
+    value = jnp.exp(factor.log_weight(safe[None])[0] + log_pdf(safe) + mass)
+    return jnp.where(present, value, jnp.where(jnp.isnan(s), s, 0) + 0 * q)
+
+
+@compiled
+def _densities(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
+    return elementwise(lambda *row: _density(problem, *row), alpha, order, s, batch=_BATCH)
+
+
+@in_float64
+def stability_density(
+    model: Model,
+    alpha: ArrayLike,
+    s: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
+) -> Array:
+    """The density of the stabilities of a sample. α and s broadcast.
+
+    It is 0 off the factor's support, and NaN if there is no saddle point.
+    """
+    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    order = solve_problem(problem, load, None).order
+    return _densities(problem, load, order, jnp.asarray(s, jnp.float64))

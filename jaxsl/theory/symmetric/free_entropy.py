@@ -1,0 +1,141 @@
+"""The replica-symmetric free entropy, for any prior, factor and teacher.
+
+    φ = A/2 − q̂(1 − q)/2 − m m̂ + E log ζ(A, B) + α E[2Φ(u) log Z(ω, 1 − q)] − ½ log 2πe
+
+with B = m̂w₀ + √q̂ z, ω = √q x, u = mω/(q√D) and D = 1 + σ² − m²/q. Random labels have m = m̂ = 0.
+Off the sphere, A and the last term are absent. This is eq. 6 of Lage-Castellanos et al., arXiv
+1209.5941, with the prior and the factor left general.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsl.models.factor import panels
+from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule
+from jaxsl.numerics.tails import log_cdf, log_pdf
+from jaxsl.theory.problem import Problem
+
+# Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
+_SMOOTH_PRIOR_NODES = 32
+# m/q is 0/0 for a symmetric factor. It is sent smoothly to 0 for q under this, times α.
+_LEAST_OVERLAP = 1e-7
+
+
+class Order(NamedTuple):
+    """The order parameters. Those that a problem does not have are None."""
+
+    overlap: Any  # q
+    conjugate: Any  # q̂
+    precision: Any = None  # A, with the sphere's multiplier in it
+    teacher_overlap: Any = None  # m
+    teacher_conjugate: Any = None  # m̂
+
+
+def total_precision(order: Order) -> Array:
+    """A, which is 0 off the sphere."""
+    return jnp.zeros_like(order.overlap) if order.precision is None else order.precision
+
+
+def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], Array, int]:
+    """The layers of log ζ(A, ·), the length on which it is smooth, and the nodes for a panel."""
+    layers = list(problem.model.prior.layers(precision))
+    if not layers:
+        return layers, jnp.sqrt(jnp.maximum(precision, 1)), problem.nodes(_SMOOTH_PRIOR_NODES)
+    return layers, jnp.min(jnp.stack([width for _, width in layers])), problem.nodes()
+
+
+def field_mixture(
+    problem: Problem, variance: Array, signal: Array, fold: bool
+) -> list[tuple[Any, Any, Array]]:
+    """The share, mean and variance of each Gaussian in signal·w₀ + √variance·z.
+
+    With `fold`, one Gaussian stands for a pair that mirror each other.
+    """
+    teacher = problem.teacher
+    if teacher is None:
+        return [(1.0, 0.0, variance)]
+    signal, off = signal / jnp.sqrt(teacher.density), (1 - teacher.density, 0.0, variance)
+    if not teacher.binary:
+        return [off, (teacher.density, 0.0, variance + signal**2)]
+    means = [signal] if fold else [signal, -signal]
+    return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
+
+
+def field_rule(problem: Problem, order: Order) -> Rule:
+    """The law of the field B on one weight."""
+    layers, scale, nodes = prior_resolution(problem, total_precision(order))
+
+    def component(share: Any, mean: Any, variance: Array) -> Rule:
+        even = problem.model.prior.mirror_symmetric and isinstance(mean, float)
+        # A few weights beyond a distant layer can carry the norm, so the rule reaches past it.
+        far = [(position - mean) ** 2 / jnp.maximum(variance, 1e-30) for position, _ in layers]
+        reach = jnp.sqrt(REACH**2 + jnp.minimum(jnp.max(jnp.array([0.0, *far])), REACH**2))
+        # Near the mean, log ζ is smooth over a good part of the way to the nearest layer.
+        clear = [width + jnp.abs(position - mean) / 4 for position, width in layers]
+        rule = gaussian_rule(
+            mean, variance, layers, jnp.min(jnp.array(clear or [scale])), nodes, reach, even
+        )
+        return Rule(rule.nodes, share * rule.weights)
+
+    mixture = field_mixture(
+        problem, order.conjugate, order.teacher_conjugate, problem.model.prior.mirror_symmetric
+    )
+    parts = [component(*part) for part in mixture]
+    return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
+
+
+def label_gain(problem: Problem, alpha: Array, order: Order) -> Array | None:
+    """u/ω, or None for random labels."""
+    if problem.teacher is None:
+        return None
+    q, m = order.overlap, order.teacher_overlap
+    ratio = m * q / (q**2 + (_LEAST_OVERLAP * jnp.clip(alpha, 1e-20, 1)) ** 2)
+    return ratio / jnp.sqrt(1 + problem.teacher.noise**2 - m * ratio)
+
+
+def cavity_rule(problem: Problem, alpha: Array, order: Order) -> Rule:
+    """The law of the cavity mean ω of one stability, with the weight 2Φ(u) of its label."""
+    q, variance = order.overlap, 1 - order.overlap
+    layers, gain = problem.factor_layers(variance), label_gain(problem, alpha, order)
+    if gain is None:
+        return gaussian_rule(0.0, q, layers, jnp.sqrt(variance), problem.factor_nodes(layers))
+    width = 1 / jnp.sqrt(1 + gain**2)
+    layers.append((jnp.zeros(()), width))
+    rule = gaussian_rule(0.0, q, layers, jnp.minimum(jnp.sqrt(variance), width), problem.nodes())
+    return Rule(rule.nodes, rule.weights * 2 * jnp.exp(log_cdf(gain * rule.nodes)))
+
+
+def replica_free_entropy(problem: Problem, alpha: Array, order: Order) -> Float[Array, ""]:
+    """φ, per weight."""
+    prior, precision, variance = problem.model.prior, total_precision(order), 1 - order.overlap
+    fields, means = field_rule(problem, order), cavity_rule(problem, alpha, order)
+    phi = fields.average(prior.log_partition(precision, fields.nodes))
+    phi += alpha * means.average(problem.log_z(means.nodes, variance))
+    phi -= order.conjugate * variance / 2
+    if prior.on_sphere:
+        phi += precision / 2 - LOG_SPHERE_AREA
+    if problem.teacher is not None:
+        phi -= order.teacher_overlap * order.teacher_conjugate
+    return phi
+
+
+def hard_limit(problem: Problem, x: Array) -> tuple[Array, Array]:
+    """E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = 1 and m = tanh x.
+
+    d is the distance from ω to the factor's support: as q → 1, log Z tends to −d²/(2(1 − q)).
+    """
+    lower, *_, upper = panels(problem.model.factor)
+    layers, gain = problem.factor_layers(jnp.ones(())), jnp.zeros(())
+    if problem.teacher is not None:
+        gain = jnp.tanh(x) / jnp.sqrt(1 / jnp.cosh(x) ** 2 + problem.teacher.noise**2)
+    layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
+    reach = jnp.asarray(REACH + sum(jnp.abs(position) for position, _ in layers))
+    omega, weights = graded_rule(-reach, reach, layers, problem.nodes())
+    omega += layers[0][0] - jax.lax.stop_gradient(layers[0][0])  # the panels move with the edge
+    distance = omega - jnp.clip(omega, lower, upper)
+    weights *= 2 * jnp.exp(log_pdf(omega) + log_cdf(gain * omega))
+    return jnp.sum(weights * distance**2), jnp.sum(jnp.where(distance != 0, weights, 0))

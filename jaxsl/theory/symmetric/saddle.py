@@ -1,0 +1,189 @@
+"""`solve` and `free_entropy`: the typical solutions at one load."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from jaxsl.models.factor import has_closed_form
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
+from jaxsl.status import Status, first_of, or_nan, succeeded
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import as_float64, elementwise, in_float64
+from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.solved import Solved
+from jaxsl.theory.symmetric.branch import find_saddle, solvable_alpha, to_coordinates
+from jaxsl.theory.symmetric.free_entropy import Order, replica_free_entropy
+from jaxsl.theory.symmetric.sparse_limit import solve_limit
+from jaxsl.theory.symmetric.stability import gammas, longitudinal
+
+# A result is refused if finer quadrature moves φ, or γ₁, by these shares of 1 + their size.
+_QUADRATURE_TOLERANCES = (1e-5, 3e-4)
+
+
+class SaddlePoint(Solved):
+    """The replica-symmetric saddle point. The teacher's fields are None for random labels.
+
+    Attributes:
+        overlap: q, of two samples.
+        free_entropy: φ, per weight.
+        replicon: 1 − γ₁γ₂, positive where replica symmetry is stable.
+        longitudinal: the eigenvalues of the map (q, m) → (q, m). The branch is lost where one
+            reaches +1; below −1, plain iteration oscillates.
+        teacher_overlap: m, of a sample with the teacher.
+        generalization_error: of one sample on a fresh label, arccos(m/√(1 + noise²))/π.
+        order: all the order parameters, as `free_entropy` takes them.
+        nonzero_fraction: the share of non-zero weights at h = ∞; None otherwise. In that limit
+            there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
+    """
+
+    overlap: Any
+    free_entropy: Any
+    replicon: Any
+    gamma_1: Any
+    gamma_2: Any
+    teacher_overlap: Any
+    generalization_error: Any
+    longitudinal: Any = None
+    order: Any = None
+    nonzero_fraction: Any = None
+
+
+def quadrature_fails(problem: Problem, alpha: Array, order: Order) -> Array:
+    """Whether φ or γ₁ changes on a finer rule, as at a kink that the factor did not list.
+
+    γ₁ squares a second derivative, so it feels a thin layer long before φ does.
+    """
+    coarse, fine = (
+        jnp.stack([replica_free_entropy(rule, alpha, order), gammas(rule, alpha, order)[0]])
+        for rule in (problem, problem.scaled(1.5))
+    )
+    allowed = jnp.array(_QUADRATURE_TOLERANCES) * (1 + jnp.abs(coarse))
+    return ~jnp.all(jnp.abs(fine - coarse) <= allowed)
+
+
+def suspect(problem: Problem, status: Array) -> Array:
+    """Whether a walk that ended with this status should have its quadrature checked."""
+    # A factor's unlisted kink can also derail the walk, which would then give the wrong reason.
+    derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
+    return succeeded(status) | (derailed & (not has_closed_form(problem.model.factor)))
+
+
+def generalization_error(teacher: Teacher | None, overlap: Array) -> Array | None:
+    """The error of a sample with this teacher overlap, on a fresh noisy label."""
+    return (
+        None if teacher is None else jnp.arccos(overlap / jnp.sqrt(1 + teacher.noise**2)) / jnp.pi
+    )
+
+
+def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
+    if not isinstance(start, Order):
+        # Every overlap is the one given, and the conjugates are those that the patterns ask for.
+        one = jnp.ones(())
+        order = Order(start, one, one, *([] if problem.teacher is None else [start, one]))
+        slope = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
+        start = order._replace(conjugate=1 - 2 * slope.overlap, precision=1 / (1 - start))
+        if problem.teacher is not None:
+            start = start._replace(teacher_conjugate=1 + slope.teacher_overlap)
+    return to_coordinates(problem, start)
+
+
+def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
+    if problem.model.prior.sparse_limit is not None:
+        values, status = solve_limit(problem, alpha)
+        values["generalization_error"] = generalization_error(
+            problem.teacher, values["teacher_overlap"]
+        )
+        return SaddlePoint(status, **or_nan(status, values))
+    alpha = solvable_alpha(problem, alpha)
+    order, status = find_saddle(
+        problem, alpha, None if start is None else _guess(problem, alpha, start)
+    )
+    phi = replica_free_entropy(problem, alpha, order)
+    first, second = gammas(problem, alpha, order)
+    status = first_of(
+        (suspect(problem, status) & quadrature_fails(problem, alpha, order), Status.QUADRATURE),
+        (~succeeded(status), status),
+        (first * second > 1, Status.UNSTABLE),
+    )
+    values = {
+        "overlap": order.overlap,
+        "free_entropy": phi,
+        "replicon": 1 - first * second,
+        "gamma_1": first,
+        "gamma_2": second,
+        "longitudinal": longitudinal(jax.hessian(replica_free_entropy, 2)(problem, alpha, order)),
+        "teacher_overlap": order.teacher_overlap,
+        "generalization_error": generalization_error(problem.teacher, order.teacher_overlap),
+        "order": order,
+    }
+    return SaddlePoint(status, **or_nan(status, values))
+
+
+@compiled
+def solve_problem(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
+    """`solve`, for a problem that is already checked."""
+    return elementwise(lambda alpha: _solve_one(problem, alpha, start), alpha)
+
+
+def _as_order(problem: Problem, order: Order) -> Order:
+    if not isinstance(order, Order):
+        raise TypeError(f"order must be a theory.Order, such as solve(...).order, not {order!r}.")
+    sphere, taught = problem.model.prior.on_sphere, problem.teacher is not None
+    fields = []
+    for name, value, needed in zip(
+        Order._fields, order, (1, 1, sphere, taught, taught), strict=True
+    ):
+        if needed and value is None:
+            raise ValueError(f"The order parameters lack `{name}`, which this problem needs.")
+        fields.append(jnp.asarray(value, jnp.float64) if needed else None)
+    return Order(*fields)
+
+
+@in_float64
+def solve(
+    model: Model,
+    alpha: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    start: SaddlePoint | Order | ArrayLike | None = None,
+    resolution: float = 1.0,
+) -> SaddlePoint:
+    """The replica-symmetric saddle point at the load α, which may be an array.
+
+    It is differentiable in α and in every numeric parameter of the model and the teacher.
+
+    Args:
+        teacher: the source of the labels; None for random ones.
+        start: where two branches exist, an earlier result, its `.order`, or an overlap to start
+            from. By default the branch is the one connected to α = 0.
+        resolution: multiplies the number of quadrature nodes.
+    """
+    problem = make_problem(model, teacher, resolution, limit=True)
+    guess: Any = start.order if isinstance(start, SaddlePoint) else start
+    if guess is not None:
+        guess = (
+            _as_order(problem, guess) if isinstance(guess, Order) else as_float64("start", guess, 0)
+        )
+    return solve_problem(problem, as_float64("alpha", alpha, 0), guess)
+
+
+@compiled
+def _free_entropy(problem: Problem, alpha: Array, order: Order) -> Array:
+    return elementwise(lambda *point: replica_free_entropy(problem, *point), alpha, order)
+
+
+@in_float64
+def free_entropy(
+    model: Model,
+    alpha: ArrayLike,
+    order: Order,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
+) -> Array:
+    """φ as a function of the order parameters. `solve(...).order` is its saddle point."""
+    problem = make_problem(model, teacher, resolution)
+    return _free_entropy(problem, as_float64("alpha", alpha, 0), _as_order(problem, order))

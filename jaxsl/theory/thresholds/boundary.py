@@ -1,0 +1,99 @@
+"""`phase_boundary`: a threshold along a parameter."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
+from jaxsl.numerics.newton import Vector
+from jaxsl.status import Status, first_of
+from jaxsl.theory.float64 import in_float64
+from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.thresholds.kind import Located, ThresholdKind
+from jaxsl.theory.thresholds.threshold import kind_named
+from jaxsl.theory.thresholds.tracing import Line, trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """A line in the plane of a parameter and α, in order along the line.
+
+    Attributes:
+        slope: dα/d(parameter), from the autodiff tangent.
+        converged: every point is a threshold, and the line ends only where it should.
+        reason: where and why the line ends.
+    """
+
+    parameter: np.ndarray
+    alpha: np.ndarray
+    slope: np.ndarray
+    converged: bool
+    reason: str
+
+
+class _ThresholdLine(Line):
+    model_of: Callable[[Any], Model]
+    teacher: Teacher | None
+    kind: ThresholdKind
+    resolution: float = eqx.field(static=True)
+
+    def _problem(self, parameter: Any) -> Problem:
+        return make_problem(self.model_of(parameter), self.teacher, self.resolution)
+
+    def locate(self, parameter: float) -> Located:
+        problem = self._problem(parameter)
+        if self.kind.vanishes(problem):
+            return Located(jnp.zeros(1), first_of(otherwise=Status.ALWAYS_PEAKED))
+        return self.kind.locate(problem)
+
+    def residual(self, parameter: Array, root: Vector, status: Array) -> Vector:
+        return self.kind.residual(self._problem(parameter), root, status)
+
+    def resolved(self, parameter: Array, root: Vector) -> Array:
+        return self.kind.resolved(self._problem(parameter), root)
+
+    def margin(self, parameter: Array, root: Vector, status: Array) -> Array:
+        return self.kind.margin(self._problem(parameter), root, status)
+
+    def confirms(self, parameter: float, root: Vector) -> bool:
+        return self.kind.confirms(self._problem(parameter), root)
+
+    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
+        return self.kind.meeting(root, tangent)
+
+
+@in_float64
+def phase_boundary(
+    model_of: Callable[[Any], Model],
+    kind: str,
+    start: float,
+    stop: float,
+    teacher: Teacher | None = None,
+    *,
+    points: int = 50,
+    resolution: float = 1.0,
+) -> Boundary:
+    """Trace a threshold as a parameter goes from `start` to `stop`, wherever it exists.
+
+    This is pseudo-arclength continuation, so the line is followed through turning points, and the
+    steps shorten where it bends.
+
+    Args:
+        model_of: builds the model from the parameter, in JAX operations. Each new function object
+            compiles anew.
+        kind: as for `threshold`.
+        points: no step covers more than 1/(points − 1) of the range.
+    """
+    if not callable(model_of):
+        raise TypeError(
+            "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
+        )
+    first, _ = (make_problem(model_of(end), teacher, resolution) for end in (start, stop))
+    line = _ThresholdLine(model_of, first.teacher, kind_named(kind, first), first.resolution)
+    return Boundary(*trace(line, start, stop, points))

@@ -1,0 +1,99 @@
+"""A kind of threshold: a square system of equations, and a way to find its right root."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.newton import Vector
+from jaxsl.status import or_nan
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import constant
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.solved import Solved
+from jaxsl.theory.symmetric.branch import inside
+
+
+class Located(NamedTuple):
+    """A threshold, found without derivatives."""
+
+    root: Vector  # ends with log(1 + α)
+    status: Array  # also tells the system which form to take, where it has two
+
+
+class Threshold(Solved):
+    """A threshold.
+
+    Attributes:
+        alpha: the load.
+        overlap: of two samples, at that load.
+    """
+
+    alpha: Any
+    overlap: Any
+
+
+class ThresholdKind(eqx.Module):
+    """One kind of threshold. A root starts with the branch's coordinates, unless said otherwise."""
+
+    # True if it needs a teacher, False if it needs random labels, and None if either will do.
+    needs_teacher: ClassVar[bool | None] = None
+
+    @abc.abstractmethod
+    def locate(self, problem: Problem) -> Located:
+        """The first root in α, with no guess to start from."""
+
+    @abc.abstractmethod
+    def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
+        """The equations."""
+
+    def suited_to(self, problem: Problem) -> "ThresholdKind":
+        """The object that finds this threshold for this problem, where it takes several forms."""
+        return self
+
+    def vanishes(self, problem: Problem) -> Any:
+        """Whether the threshold is known to be exactly 0, with no search."""
+        return False
+
+    def find(self, problem: Problem) -> Threshold:
+        """The threshold, with its derivatives in the problem."""
+        return self.with_derivatives(problem, self.locate(constant(problem)))
+
+    def differentiated(self, problem: Problem) -> Problem:
+        """The problem whose equations the derivatives are taken from."""
+        return problem
+
+    @compiled
+    def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
+        """The threshold at a root that `locate` found."""
+        root = implicit(_equations, (self, problem, found.status), found.root)
+        values = jnp.expm1(root[-1]), self.overlap(root)
+        return Threshold(found.status, *or_nan(found.status, values))
+
+    def overlap(self, root: Vector) -> Array:
+        """The untilted overlap at a root."""
+        return -jnp.expm1(-root[0])
+
+    def resolved(self, problem: Problem, root: Vector) -> Array:
+        """Whether float64 can still follow the line here."""
+        return inside(problem, root)
+
+    def margin(self, problem: Problem, root: Vector, status: Array) -> Array:
+        """Positive for as long as a root that is followed is the threshold."""
+        return jnp.ones(())
+
+    def confirms(self, problem: Problem, root: Vector) -> bool:
+        """Whether a search would give this root too: none overtook it, and the quadrature holds."""
+        return True
+
+    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
+        """How far along the tangent the line ends, once `margin` has reached 0."""
+        return None
+
+
+def _equations(parameters: tuple[ThresholdKind, Problem, Array], root: Vector) -> Vector:
+    kind, problem, status = parameters
+    return kind.residual(kind.differentiated(problem), root, status)

@@ -1,0 +1,233 @@
+"""Tracing a line of thresholds through a plane, and saying where and why it ends."""
+
+import abc
+import dataclasses
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.models.parameters import count, is_traced, parameter
+from jaxsl.numerics.continuation import Walk, follow
+from jaxsl.numerics.newton import Vector
+from jaxsl.status import Status, gave_up, succeeded, words
+from jaxsl.theory.compiling import being_compiled, compiled
+from jaxsl.theory.thresholds.kind import Located
+
+# The range of the parameter has this length along the curve, like the range of a logarithm.
+_LENGTH = 4.0
+# Points traced between two checks that the root being followed is still the threshold.
+_CHUNK = 8
+# If there is no threshold at either end of the range, this many points inside it are tried.
+_PROBES = 7
+# Newton's last step at each point. What is left after it is about its square.
+_TOLERANCE = 1e-4
+_MOST_POINTS = 20  # times the number asked for; a closed line would otherwise never end
+
+
+class Line(eqx.Module):
+    """Thresholds along a parameter. A root ends with log(1 + the threshold)."""
+
+    @abc.abstractmethod
+    def locate(self, parameter: float) -> Located:
+        """The threshold at one value, with no guess."""
+
+    @abc.abstractmethod
+    def residual(self, parameter: Array, root: Vector, status: Array) -> Vector:
+        """The equations."""
+
+    @abc.abstractmethod
+    def resolved(self, parameter: Array, root: Vector) -> Array:
+        """Whether float64 can still follow the line here."""
+
+    def margin(self, parameter: Array, root: Vector, status: Array) -> Array:
+        """Positive for as long as the root is the threshold."""
+        return jnp.ones(())
+
+    def confirms(self, parameter: float, root: Vector) -> bool:
+        """Whether `locate` would give this root too."""
+        return True
+
+    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
+        """Once `margin` is 0, how far along the tangent the line ends; None if it goes on."""
+        return None
+
+
+class Node(NamedTuple):
+    """A point of a line."""
+
+    parameter: float
+    value: float
+    slope: float
+
+
+@dataclasses.dataclass
+class _Tracer:
+    """A line over a range. Positions in the range run from 0 to `_LENGTH`."""
+
+    line: Line
+    start: float
+    stop: float
+    points: int
+    ending: str = ""  # why the latest run stopped short, if it did
+    failed: bool = False
+
+    @property
+    def unit(self) -> float:
+        return (self.stop - self.start) / _LENGTH
+
+    @property
+    def stride(self) -> float:
+        return _LENGTH / (self.points - 1)
+
+    def parameter(self, position: float) -> float:
+        return self.stop if abs(position - _LENGTH) < 1e-12 else self.start + self.unit * position
+
+    def node(self, point: np.ndarray, tangent: np.ndarray) -> Node:
+        slope = np.exp(point[-2]) * tangent[-2] / (tangent[-1] * self.unit)
+        return Node(self.parameter(point[-1]), np.expm1(point[-2]), slope)
+
+    def run(self, position: float, found: Located, target: float) -> Iterator[Node]:
+        """The nodes from a known threshold towards one end of the range."""
+        self.ending = ""
+        for _ in range(_MOST_POINTS * self.points):
+            if not succeeded(found.status):
+                self.failed |= gave_up(found.status)
+                self.ending = f"at {self.parameter(position):.6g}, {words(found.status)}"
+                return
+            resume: float | None
+            if found.status == int(Status.ALWAYS_PEAKED):
+                yield Node(self.parameter(position), 0.0, 0.0)
+                resume = (
+                    None if position == target else self._towards(position, target, self.stride)
+                )
+            else:
+                resume = yield from self._follow(position, found, target)
+            if resume is None:
+                return
+            position, found = resume, self.line.locate(self.parameter(resume))
+        self.failed, self.ending = True, "it kept changing from one root to another"
+
+    def _towards(self, position: float, target: float, step: float) -> float:
+        return (
+            target
+            if abs(target - position) < 1.001 * step
+            else position + np.sign(target - position) * step
+        )
+
+    def _follow(
+        self, position: float, found: Located, target: float
+    ) -> Generator[Node, None, float | None]:
+        """The nodes of one smooth piece. Returns where to look for the next piece, if anywhere."""
+        point: Any = np.append(found.root, position)
+        heading: Any = np.append(0 * found.root, 1.0 if target > 0 else -1.0)
+        frame = jnp.array([self.start, self.unit, target, self.stride])
+        for chunk in range(_MOST_POINTS * self.points // _CHUNK):
+            walk = _walk(self.line, frame, point, heading, found.status)
+            size, ending = int(walk.taken), int(walk.ending)
+            points, tangents = np.asarray(walk.points)[:size], np.asarray(walk.tangents)[:size]
+            if ending == Status.WALKING and not -1e-12 <= points[-1, -1] <= _LENGTH + 1e-12:
+                size -= 1  # a step past the end, which the next chunk takes again
+                points, tangents = points[:size], tangents[:size]
+            firsts = (self.line.confirms(self.parameter(p[-1]), p[:-1]) for p in points[::-1])
+            kept = size - next((k for k, first in enumerate(firsts) if first), size)
+            kept = max(kept, min(size, 1))  # the first point is known to be good
+            yield from map(self.node, points[chunk > 0 : kept], tangents[chunk > 0 : kept])
+            if kept < size:
+                return float(points[kept, -1])
+            if size:
+                point, heading = points[-1], tangents[-1]
+            if ending != Status.WALKING:
+                return (yield from self._end(ending, point, heading, target))
+        self.ending = "it is a closed loop"
+        return None
+
+    def _end(
+        self, ending: int, point: Any, tangent: Any, target: float
+    ) -> Generator[Node, None, float | None]:
+        if ending == Status.ARRIVED:
+            return None
+        if abs(point[-1] - target) > _LENGTH - 1e-6:
+            self.ending = "it turns back, and leaves the range on the side that it came from"
+            return None
+        distance = self.line.meeting(point[:-1], tangent[:-1]) if ending == Status.EVENT else None
+        if distance is None or distance < 0:  # look further on, for another root or the reason
+            return self._towards(point[-1], target, self.stride / 2)
+        last = point + float(distance) * tangent
+        if not 0 <= last[-1] <= _LENGTH:
+            return target
+        if distance != 0:
+            yield self.node(last, tangent)
+        self.ending = (
+            f"it meets the dAT line at {self.parameter(last[-1]):.5g}, and does not exist beyond"
+        )
+        return None
+
+
+@compiled
+def _walk(line: Line, frame: Array, point: Vector, heading: Vector, status: Array) -> Walk:
+    start, unit, target, stride = frame
+
+    def event(x: Vector) -> Array:
+        room_behind = _LENGTH + 1e-9 - jnp.abs(x[-1] - target)
+        return jnp.minimum(line.margin(start + unit * x[-1], x[:-1], status), room_behind)
+
+    return follow(
+        lambda x: line.residual(start + unit * x[-1], x[:-1], status),
+        point,
+        target,
+        allowed=lambda x: line.resolved(start + unit * x[-1], x[:-1]),
+        event=event,
+        event_tolerance=1e-7,
+        heading=heading,
+        longest_step=1.0,
+        longest_stride=stride,
+        tolerance=_TOLERANCE,
+        room=_CHUNK,
+    )
+
+
+class Traced(NamedTuple):
+    """A line, in order from the start of the range to its stop."""
+
+    parameter: np.ndarray
+    value: np.ndarray
+    slope: np.ndarray
+    converged: bool
+    reason: str
+
+
+def trace(line: Line, start: float, stop: float, points: int) -> Traced:
+    """Trace a line between two values of its parameter, with at least about `points` points."""
+    if is_traced(line, start, stop) or being_compiled():
+        raise TypeError(
+            "A boundary has as many points as it needs, so it cannot be traced under jit, vmap or "
+            "grad. Use its `.slope`, or transform the threshold itself."
+        )
+    start, stop = float(parameter("start", start)), float(parameter("stop", stop))
+    if start == stop:
+        raise ValueError(f"start and stop must differ, but both are {start}.")
+    tracer = _Tracer(line, start, stop, count("points", points, least=2))
+    for position in (0.0, _LENGTH, *np.linspace(0, _LENGTH, _PROBES + 2)[1:-1]):
+        found = line.locate(tracer.parameter(position))
+        if succeeded(found.status):
+            break
+    else:
+        reason = f"no line between {start:g} and {stop:g}: {words(found.status)}"
+        return Traced(np.empty(0), np.empty(0), np.empty(0), False, reason)
+
+    nodes: list[Node] = []
+    endings = []
+    for target, verb in ((0.0, "begins"), (_LENGTH, "ends")):
+        if position != target:
+            run = list(tracer.run(position, found, target))
+            nodes = run[::-1] if target == 0 else nodes[:-1] + run
+            if tracer.ending:
+                where = f" at {run[-1].parameter:.5g}" if run else ""
+                endings.append(f"the line {verb}{where}: {tracer.ending}")
+    reason = "; ".join(endings) or f"converged: traced from {start:g} to {stop:g}"
+    columns = np.array(nodes, np.float64).reshape(-1, 3).T
+    return Traced(columns[0], columns[1], columns[2], bool(nodes) and not tracer.failed, reason)

@@ -1,0 +1,263 @@
+"""φ_t(q), its maxima, and the overlap that SL follows. All are for random labels."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+from scipy.integrate import cumulative_trapezoid
+
+from jaxsl.models.model import Model
+from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.newton import rising_root
+from jaxsl.status import Status, first_of, or_nan, succeeded
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
+from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.solved import Solved
+from jaxsl.theory.symmetric.free_entropy import Order
+from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
+from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
+from jaxsl.theory.tilted.edge_peak import always_peaked
+
+# t(q) is computed at these shares of the greatest depth, and interpolated by cubics between them.
+_SCAN = np.sinh(3 * np.linspace(0, 1, 48)) / np.sinh(3)
+_SUBDIVISIONS = 64
+# The curve ends where 1 − q is about 1e-10 for discrete weights, and 1e-7 otherwise.
+_DISCRETE_DEPTH, _GREATEST_CONJUGATE = 3.45, 1e7
+MOST_MAXIMA = 4
+# A q this far under the untilted overlap is taken to be it, rounded.
+_ROUNDING = 1e-6
+
+
+class Landscape(Solved):
+    """The maxima of φ_t, in increasing q. The last axis is padded with NaN to a fixed length.
+
+    Attributes:
+        overlaps: their positions. AMP reaches the first.
+        free_entropies: their heights, over φ_t at the untilted overlap.
+        count: how many there are.
+        global_index: which of them is the highest. Where it is not 0, SL fails.
+    """
+
+    overlaps: Any
+    free_entropies: Any
+    count: Any
+    global_index: Any
+
+
+class TiltedOverlap(Solved):
+    """The overlap that AMP reaches at time t, in `overlap`."""
+
+    overlap: Any
+
+
+class _Base(NamedTuple):
+    """An untilted saddle point."""
+
+    problem: Problem
+    alpha: Array
+    order: Order
+
+    def curve(self) -> Curve:
+        return Curve(self.problem, self.alpha, self.order)
+
+    def greatest_depth(self) -> Array:
+        if self.problem.model.prior.discrete:
+            return jnp.array(_DISCRETE_DEPTH)
+        return jnp.log1p(_GREATEST_CONJUGATE * (1 - constant(self.order.overlap)))
+
+
+def _height(base: _Base, point: Stationary, time: Array) -> Array:
+    return time * (point.overlap - base.order.overlap) / 2 + point.gain - point.cost
+
+
+def _time_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
+    return (parameters[0].curve().at(depth[0]).time - parameters[1])[None]
+
+
+def _fine_curve(base: _Base) -> tuple[Array, Array, Array]:
+    """Depths, t and q, so closely spaced that a maximum about to vanish is not stepped over."""
+    curve, depths = base.curve(), _SCAN * base.greatest_depth()
+    points, slopes = jax.lax.map(lambda depth: jax.jvp(curve.at, (depth,), (jnp.ones(()),)), depths)
+    x, h = np.arange(_SUBDIVISIONS)[None] / _SUBDIVISIONS, jnp.diff(depths)[:, None]
+
+    def cubic(values: Array, slopes: Array) -> Array:
+        left = (1 - x) ** 2 * ((1 + 2 * x) * values[:-1, None] + x * h * slopes[:-1, None])
+        right = x**2 * ((3 - 2 * x) * values[1:, None] - (1 - x) * h * slopes[1:, None])
+        return jnp.append(left + right, values[-1])
+
+    return (
+        cubic(depths, jnp.ones_like(depths)),
+        cubic(points.time.at[0].set(0), slopes.time),
+        cubic(points.overlap, slopes.overlap),
+    )
+
+
+def _maxima(
+    base: _Base, fine: tuple[Array, Array], time: Array, most: int
+) -> tuple[Array, Array, Array, Array]:
+    """The first `most` maxima: overlaps, heights, which exist, and whether all is well."""
+    (depths, times), (fixed, now) = fine, constant((base, time))
+    # φ_t rises where t(q) < t, so it has a maximum wherever t(q) passes t upwards.
+    crossings = (times[:-1] <= now) & (times[1:] > now)
+    peaked = always_peaked(fixed.problem)
+    at_the_end = (times[-1] <= now) | (peaked & (fixed.alpha > 0))
+    (cells,) = jnp.nonzero(jnp.append(crossings, at_the_end), size=most, fill_value=-1)
+    fixed_curve, curve = fixed.curve(), base.curve()
+
+    def refine(cell: Array) -> tuple[Array, Array, Array]:
+        inner = (cell >= 0) & (cell < crossings.size)
+        lower, upper = (
+            depths[jnp.maximum(cell - 1, 0)],
+            depths[jnp.minimum(cell + 2, crossings.size)],
+        )
+        depth, _, found = rising_root(
+            lambda d: fixed_curve.at(d).time - now, lower - 1e-7, upper, depths[cell], wanted=inner
+        )
+        depth = jnp.where(inner, implicit(_time_gap, (base, time), depth[None])[0], depths[-1])
+        point = curve.at(depth)
+        # Past the end of the scan, 1 − q is 0 for discrete weights, and falls as 1/t otherwise.
+        rest = 0 if base.problem.model.prior.discrete else point.time / jnp.maximum(time, 1)
+        overlap = jnp.where(inner, point.overlap, 1 - (1 - point.overlap) * rest)
+        height = _height(base, point, time) + time * (overlap - point.overlap) / 2
+        if not base.problem.model.prior.discrete:
+            height += jnp.where(inner, 0, jnp.log(rest) / 2)
+        return overlap, height, found & (~inner | (point.error < QUADRATURE_TOLERANCE))
+
+    overlaps, heights, fine_enough = jax.lax.map(refine, cells)
+    return overlaps, heights, cells >= 0, fine_enough.all() & (cells[0] >= 0)
+
+
+@compiled
+def _landscape(
+    problem: Problem, alpha: Array, point: SaddlePoint, time: Array, most: int
+) -> Landscape:
+    def at_load(alpha: Array, status: Array, order: Order, time: Array) -> Landscape:
+        base = _Base(problem, alpha, order)
+        fine = _fine_curve(constant(base))[:2]
+
+        def at_time(time: Array) -> Landscape:
+            overlaps, heights, exist, good = _maxima(base, fine, time, most)
+            code = first_of(
+                (~succeeded(status), status), (~good, Status.QUADRATURE), otherwise=status
+            )
+            exist &= succeeded(code)
+            best = jnp.where(exist.any(), jnp.argmax(jnp.where(exist, heights, -jnp.inf)), -1)
+            overlaps, heights = or_nan(
+                code, [jnp.where(exist, x, jnp.nan) for x in (overlaps, heights)]
+            )
+            return Landscape(code, overlaps, heights, exist.sum(), best)
+
+        return elementwise(at_time, time)
+
+    return _over_loads(at_load, alpha, point, time)
+
+
+def _over_loads(
+    at_load: Callable[..., Any], alpha: Array, point: SaddlePoint, *arrays: Array
+) -> Any:
+    """Broadcast α against other arrays. For a scalar α, the work on α alone is shared."""
+    if alpha.ndim == 0:
+        return at_load(alpha, point._status, point.order, *arrays)
+    return elementwise(at_load, alpha, point._status, point.order, *arrays)
+
+
+def _overlap_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
+    base, overlap = parameters
+    return (jnp.log1p(-overlap) - jnp.log1p(-base.curve().overlap(depth[0])[0]))[None]
+
+
+@compiled
+def _free_entropy(
+    problem: Problem, alpha: Array, point: SaddlePoint, time: Array, overlap: Array
+) -> Array:
+    def at_load(alpha: Array, _: Array, order: Order, time: Array, overlap: Array) -> Array:
+        base = _Base(problem, alpha, order)
+        curve, deepest = base.curve(), base.greatest_depth()
+        last = constant(curve.overlap(deepest)[0])
+
+        def at(time: Array, overlap: Array) -> Array:
+            in_range = (overlap >= order.overlap - _ROUNDING) & (overlap <= 1)
+            q = jnp.where(in_range & (overlap < last), overlap, last)
+            fixed = constant((base, q))
+            guess = jnp.clip(jnp.log((1 - fixed[0].order.overlap) / (1 - fixed[1])), 0, deepest)
+            depth, _, found = rising_root(
+                lambda d: _overlap_gap(fixed, d[None])[0],
+                jnp.array(-1e-3),
+                deepest,
+                guess,
+                wanted=q < last,
+            )
+            depth = implicit(_overlap_gap, (base, q), jnp.where(q < last, depth, deepest)[None])[0]
+            stationary = curve.at(depth)
+            height = _height(base, stationary, time) + time * (overlap - q) / 2
+            if not problem.model.prior.discrete:  # past the last q, only the volume still changes
+                height += (jnp.log1p(-overlap) - jnp.log1p(-q)) / 2
+            good = in_range & found & (stationary.error < QUADRATURE_TOLERANCE)
+            return height * jnp.where(good, 1, jnp.nan)
+
+        return elementwise(at, time, overlap)
+
+    return _over_loads(at_load, alpha, point, time, overlap)
+
+
+def _untilted(
+    model: Model, alpha: ArrayLike, resolution: float
+) -> tuple[Problem, Array, SaddlePoint]:
+    problem, load = make_problem(model, None, resolution), as_float64("alpha", alpha, 0)
+    return problem, load, solve_problem(problem, load, None)
+
+
+@in_float64
+def sl_free_entropy(
+    model: Model, alpha: ArrayLike, t: ArrayLike, q: ArrayLike, *, resolution: float = 1.0
+) -> Array:
+    """φ_t(q) − φ_t(r), where r is the untilted overlap. α, t and q broadcast.
+
+    It is NaN for q outside [r, 1], and where the untilted saddle point does not exist.
+    """
+    return _free_entropy(
+        *_untilted(model, alpha, resolution), as_float64("t", t, 0), jnp.asarray(q, jnp.float64)
+    )
+
+
+@in_float64
+def sl_landscape(
+    model: Model, alpha: ArrayLike, t: ArrayLike, *, resolution: float = 1.0
+) -> Landscape:
+    """Every maximum of φ_t, and which is the highest. α and t broadcast."""
+    return _landscape(*_untilted(model, alpha, resolution), as_float64("t", t, 0), MOST_MAXIMA)
+
+
+@in_float64
+def sl_overlap(
+    model: Model, alpha: ArrayLike, t: ArrayLike, *, resolution: float = 1.0
+) -> TiltedOverlap:
+    """The overlap that AMP reaches at time t: the first maximum of φ_t. α and t broadcast."""
+    found = _landscape(*_untilted(model, alpha, resolution), as_float64("t", t, 0), 1)
+    return TiltedOverlap(found._status, found.overlaps[..., 0])
+
+
+@compiled
+def _stationary_curve(problem: Problem, alpha: Array, point: SaddlePoint) -> tuple[Array, ...]:
+    return *_fine_curve(_Base(problem, alpha, point.order))[1:], always_peaked(problem)
+
+
+@in_float64
+def phases(model: Model, alpha: float, times: np.ndarray) -> np.ndarray:
+    """At each time: 0 if φ_t has one maximum, 1 if the first of several is the highest, else 2.
+
+    This reads the interpolated curve alone, so it is fast enough to fill a diagram.
+    """
+    curve, overlaps, peaked = map(np.asarray, _stationary_curve(*_untilted(model, alpha, 1.0)))
+    if not np.isfinite(curve).all():
+        return np.full(len(times), np.nan)
+    rise = np.asarray(times)[:, None] - curve  # twice the slope of φ_t
+    heights = cumulative_trapezoid(rise, overlaps)
+    maxima = (rise[:, :-1] >= 0) & (rise[:, 1:] < 0)
+    maxima[:, -1] |= (rise[:, -1] >= 0) | (peaked & (alpha > 0))
+    highest = np.argmax(np.where(maxima, heights, -np.inf), axis=1)
+    return (maxima.sum(axis=1) > 1) + (highest != np.argmax(maxima, axis=1)).astype(float)

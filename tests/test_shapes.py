@@ -1,0 +1,12 @@
+import jax.numpy as jnp
+import jaxtyping
+import pytest
+
+from jaxsl.sampling.localization.last_flips import mend
+from jaxsl.sampling.patterns import Patterns
+from tests.cases import binary, small_instance
+
+
+def test_the_tests_check_annotated_shapes():
+    with pytest.raises(jaxtyping.TypeCheckError, match="weights"):
+        mend(binary(), Patterns(small_instance()), jnp.ones(60), 1)
