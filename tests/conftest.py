@@ -8,6 +8,8 @@ import pytest
 from hypothesis import settings
 from jax.experimental.compilation_cache import compilation_cache
 
+from tests import shapes
+
 # The tests' programs are short to run, and these take 40% off their compilation. XLA aborts on a
 # flag that it does not know, so they are tried first. Set XLA_FLAGS to anything to do without.
 QUICK = (
@@ -19,7 +21,7 @@ if "XLA_FLAGS" not in os.environ:
     tried = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": QUICK}, capture_output=True)
     os.environ["XLA_FLAGS"] = "" if tried.returncode else QUICK
 
-jaxtyping.install_import_hook("jaxsl", "tests.shapes.check")
+jaxtyping.install_import_hook("jaxsl", f"{shapes.__name__}.check")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 

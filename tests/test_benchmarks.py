@@ -1,8 +1,13 @@
-"""The benchmarks' measure of an independent sample, on chains whose answer is known."""
+"""The benchmarks' measure of an independent sample, and their checks of fitted constants."""
+
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import jaxsl
+from benchmarks.constants.__main__ import CHECKS
 from benchmarks.suite.correlation import correlation_time
 
 
@@ -25,3 +30,9 @@ def test_the_correlation_time_of_an_autoregressive_chain(rho, draws, mixed):
 
 def test_anticorrelated_draws_count_as_no_more_than_independent():
     assert correlation_time(autoregressive(-0.6, 10), 0.3) == (1.0, True)
+
+
+def test_every_check_that_a_fitted_constant_names_exists():
+    source = "".join(path.read_text("utf-8") for path in Path(jaxsl.__file__).parent.rglob("*.py"))
+    named = re.findall(r"`python -m benchmarks\.constants ([^`]+)`", source)
+    assert set(" ".join(named).split()) == set(CHECKS)

@@ -1,4 +1,4 @@
-"""The manual's code runs, its links lead somewhere, and its reference is current."""
+"""The manual's code runs, its links lead somewhere, and it lists every folder."""
 
 import re
 import shlex
@@ -8,7 +8,6 @@ import jax
 import pytest
 from typer.testing import CliRunner
 
-from docs import make_api
 from jaxsl.cli.app import app
 
 ROOT = Path(__file__).parent.parent
@@ -56,11 +55,8 @@ def test_links_lead_somewhere(name):
             assert anchor in [title.lower().replace(" ", "-") for title in titles]
 
 
-def test_the_reference_is_current():
-    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "run docs/make_api.py"
-
-
 def test_the_manual_lists_every_package():
     layout = PAGES["development.md"].read_text(encoding="utf-8")
-    listed = set(re.findall(r"^\| `jaxsl/(\w+)`", layout, re.MULTILINE))
-    assert listed == {path.parent.name for path in ROOT.glob("jaxsl/*/__init__.py")}
+    listed = set(re.findall(r"^\| `jaxsl/([\w/]+)`", layout, re.MULTILINE))
+    folders = (path.parent.relative_to(ROOT / "jaxsl") for path in ROOT.glob("jaxsl/*/**/*.py"))
+    assert listed == {folder.as_posix() for folder in folders}

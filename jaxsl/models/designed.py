@@ -45,7 +45,7 @@ class ShapedBarrier(eqx.Module):
 
 
 SCALES = (0.04, 0.1, 0.25, 0.6, 1.5, 4.0)
-# From `jaxsl design`, and from `jaxsl design --n N`.
+# Fitted: `jaxsl design`, and `jaxsl design --n N`.
 _HIGHEST_THRESHOLD = (
     -1.7227927923316926,
     2.595797841094167,

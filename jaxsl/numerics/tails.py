@@ -20,7 +20,7 @@ from jaxtyping import Array, ArrayLike
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 
 # Minimax rational fits of e(u) on [0, ∞), highest power first, made with mpmath by Lawson's
-# iteration. The relative errors are 1.3e-7 and 6e-17.
+# iteration. The relative errors are 1.3e-7 and 6e-17: `python -m benchmarks.constants tails`.
 # fmt: off
 _SINGLE = (
     (2.0, 21.77932311358021, 119.41958002272143, 370.6722061489301, 584.1021349306826),

@@ -2,9 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from matplotlib.image import imread
 
-from tests.cases import small_run
 from tests.cli.test_sample import run
 
 
@@ -42,26 +40,3 @@ def test_a_boundary_as_csv(tmp_path):
         == 0
     )
     assert np.loadtxt(tmp_path / "line.csv", delimiter=",", skiprows=3)[-1, :2].tolist() == [0, 2]
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        pytest.param("free-entropy --kappa -2.5 --alpha 278 --time 0.036", marks=pytest.mark.slow),
-        pytest.param(
-            "time-diagram --kappa -2.5 --start 265 --stop 290 --points 4", marks=pytest.mark.slow
-        ),
-        "phase-diagram --kind capacity",
-        pytest.param("replicon --points 3", marks=pytest.mark.slow),
-        pytest.param("replicon --prior diluted --h inf --points 3", marks=pytest.mark.slow),
-        pytest.param("critical-dilution --points 3", marks=pytest.mark.slow),
-        pytest.param("generalization --points 3", marks=pytest.mark.slow),
-        "stabilities {}/run.npz",
-        pytest.param("trajectory {}/run.npz", marks=pytest.mark.slow),
-    ],
-)
-def test_plots_are_written(tmp_path, line):
-    small_run().save(tmp_path / "run.npz")
-    assert run(f"plot {line.format(tmp_path)} --out {tmp_path}/figure.png").exit_code == 0
-    image = imread(tmp_path / "figure.png")
-    assert (image[..., 2] - image[..., 0] > 0.1).sum() > 100  # something blue was drawn

@@ -19,12 +19,14 @@ class Summary:
     """What a run found, and whether to trust it. Print it, or read its fields.
 
     Attributes:
-        ok, solved: counts of chains.
+        ok: how many chains are.
+        solved: how many are `ok` with no errors.
         repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
         converged: whether the drift converged all along, in every chain that is `ok`.
-        overlap, overlap_error: the mean of w·w′/N over pairs of `ok` samples, and its standard
-            error from the chains. NaN if there are too few.
-        predicted_overlap, sl_threshold: from the replica theory; NaN where it does not apply.
+        overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few.
+        overlap_error: its standard error, from the chains.
+        predicted_overlap: from the replica theory; NaN where it does not apply.
+        sl_threshold: likewise.
         generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.

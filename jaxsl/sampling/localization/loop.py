@@ -30,6 +30,7 @@ from jaxsl.sampling.outcome import Trajectory
 _OUTLIER = 10.0
 # With discrete weights, a chain with less variance left than this is down to a few undecided
 # weights. They may waver for ever, which barely moves the overlap, so it is not waited for.
+# Fitted: `python -m benchmarks.constants binary-schedule`.
 _UNDECIDED = 0.03
 # At a threshold the lag diverges. Crediting y for it is a first-order correction, which overshoots
 # if the delay is not short beside the time, about 1, in which a discrete weight is decided.

@@ -147,7 +147,8 @@ class TunedSchedule(Schedule):
         tolerance: a step ends when an iteration moves the mean by less than this many times
             what the step itself did, in mean square.
         floor: a move this small, over the variance, ends a step in any case.
-        min_iterations, max_iterations: bounds on the iterations of one step.
+        min_iterations: the fewest iterations in one step.
+        max_iterations: the most.
         damping: the weight of the old messages in each iteration.
         repairs: a chain of ±1 weights that ends with at most this many broken constraints is
             mended by at most this many flips, if it can be. 0 leaves SL's own result.

@@ -15,8 +15,10 @@ from jaxsl.models.prior import Prior
 LEAST_VARIANCE = 1e-12
 # With discrete weights, at least this many count as undecided. A variance that falls to 0 would
 # turn one broken constraint into an unbounded force.
+# Fitted: `python -m benchmarks.constants binary-schedule`.
 _LEAST_UNDECIDED = 0.2
 # Once discrete weights have nearly frozen, moves are measured against this variance.
+# Fitted: `python -m benchmarks.constants binary-schedule`.
 _FROZEN_VARIANCE = 0.05
 # The patterns may give a weight this much more precision than the tilt does. Past it they have
 # squeezed the measure onto a point, as they do when no solution exists.
@@ -110,8 +112,8 @@ def condensed(belief: Belief) -> Bool[Array, ""]:
     return jnp.mean(belief.mean**2 + belief.variance) < 0.99
 
 
-def diverged(belief: Belief) -> Bool[Array, ""]:
-    """Whether one chain has produced NaN."""
+def diverged(belief: Belief) -> Bool[Array, "..."]:
+    """Whether one chain, or each of a batch, has produced NaN."""
     return jnp.isnan(belief.change)
 
 

@@ -32,7 +32,8 @@ class FixedPoint(eqx.Module):
     """Where AMP stopped. After a collapse or a divergence, the values are NaN.
 
     Attributes:
-        mean, variance: (N,), of each weight.
+        mean: (N,), of each weight.
+        variance: likewise.
         free_entropy: Bethe's, per weight. NaN unless converged.
         iterations: how many were done.
     """

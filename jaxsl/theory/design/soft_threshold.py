@@ -24,8 +24,8 @@ from jaxsl.theory.tilted.curve import Curve
 _DEPTHS = np.linspace(0, 1, 32)
 # The deepest ratio is held this much under 1, so that the threshold is not set out of sight.
 _CLEARANCE = 0.03
-# With k = N(1 − q) weights undecided, the ratio is multiplied by 1 + _CAUTION/(k + _FEWEST). Both
-# are chosen by the share of chains solved at N = 4001.
+# With k = N(1 − q) weights undecided, the ratio is multiplied by 1 + _CAUTION/(k + _FEWEST).
+# Fitted: `python -m benchmarks.constants caution`.
 _CAUTION, _FEWEST = 3.0, 0.25
 # For a finite N, the share of the depths that is looked at. It ends near 1 − q = 1e-5. Ten times
 # deeper, the ratio's derivative in the overlap is lost in the quadrature.

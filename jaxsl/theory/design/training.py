@@ -51,7 +51,8 @@ class Design:
 
     Attributes:
         factor: the potential, ready for `sample`.
-        threshold, initial_threshold: its SL threshold and that of the start, both from `threshold`.
+        threshold: its SL threshold, from `theory.threshold`.
+        initial_threshold: that of the start.
         history: the training's softened threshold after each step.
         converged: the training kept hold of its objective, and `threshold` is a solution. `reason`
             also says why the training stopped.

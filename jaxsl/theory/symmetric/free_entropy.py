@@ -26,13 +26,21 @@ _LEAST_OVERLAP = 1e-7
 
 
 class Order(NamedTuple):
-    """The order parameters. Those that a problem does not have are None."""
+    """The order parameters. Those that a problem does not have are None.
 
-    overlap: Any  # q
-    conjugate: Any  # q̂
-    precision: Any = None  # A, with the sphere's multiplier in it
-    teacher_overlap: Any = None  # m
-    teacher_conjugate: Any = None  # m̂
+    Attributes:
+        overlap: q.
+        conjugate: q̂.
+        precision: A, with the sphere's multiplier in it.
+        teacher_overlap: m.
+        teacher_conjugate: m̂.
+    """
+
+    overlap: Any
+    conjugate: Any
+    precision: Any = None
+    teacher_overlap: Any = None
+    teacher_conjugate: Any = None
 
 
 def total_precision(order: Order) -> Array:

@@ -31,9 +31,11 @@ class GardnerHessian(Solved):
     """The second derivatives in the couplings of the six pairs 12, 13, 14, 23, 24, 34.
 
     Attributes:
-        energetic, entropic: (6, 6), of the factor's term in q_ab and of the prior's in q̂_ab.
-        energetic_eigenvalues, entropic_eigenvalues: (6,), by class: the symmetric mode, three
-            that single out a replica, and the two replicons, γ₁ or γ₂.
+        energetic: (6, 6), of the factor's term in q_ab.
+        entropic: (6, 6), of the prior's term in q̂_ab.
+        energetic_eigenvalues: (6,), by class: the symmetric mode, three
+            that single out a replica, and the two replicons, γ₁.
+        entropic_eigenvalues: likewise, with γ₂.
         replicon: 1 − γ₁γ₂.
         longitudinal: as in `solve`.
     """

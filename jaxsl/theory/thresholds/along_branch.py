@@ -75,4 +75,4 @@ class BranchKind(ThresholdKind):
         return jnp.append(stationarity(problem, alpha, order), self.excess(problem, alpha, order))
 
     def confirms(self, problem: Problem, root: Vector) -> bool:
-        return bool(root[0] > _DEEPEST_CHECK) or not _too_coarse(problem, jnp.asarray(root))
+        return bool(root[0] > _DEEPEST_CHECK) or not _too_coarse(problem, root)

@@ -165,7 +165,7 @@ class CurveKind(ThresholdKind):
         )
 
     def confirms(self, problem: Problem, root: Vector) -> bool:
-        here = Point(jnp.asarray(root[:-2]), jnp.float64(np.expm1(root[-1])))
+        here = Point(root[:-2], jnp.expm1(root[-1]))
         return bool(self._search(problem, here, here.alpha)[1] < 1e-6)
 
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:

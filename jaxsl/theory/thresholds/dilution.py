@@ -135,7 +135,7 @@ class _DilutionLine(Line):
         return inside(self.problem, root) & (root[-1] > 0)
 
     def confirms(self, parameter: float, root: Vector) -> bool:
-        return not _too_coarse(self.problem, jnp.float64(parameter), jnp.asarray(root))
+        return not _too_coarse(self.problem, jnp.float64(parameter), root)
 
 
 @in_float64

@@ -90,6 +90,9 @@ class _Tracer:
         slope = np.exp(point[-2]) * tangent[-2] / (tangent[-1] * self.unit)
         return Node(self.parameter(point[-1]), np.expm1(point[-2]), slope)
 
+    def confirms(self, point: np.ndarray) -> bool:
+        return self.line.confirms(self.parameter(point[-1]), jnp.asarray(point[:-1]))
+
     def run(self, position: float, found: Located, target: float) -> Iterator[Node]:
         """The nodes from a known threshold towards one end of the range."""
         self.ending = ""
@@ -132,7 +135,7 @@ class _Tracer:
             if ending == Status.WALKING and not -1e-12 <= points[-1, -1] <= _LENGTH + 1e-12:
                 size -= 1  # a step past the end, which the next chunk takes again
                 points, tangents = points[:size], tangents[:size]
-            firsts = (self.line.confirms(self.parameter(p[-1]), p[:-1]) for p in points[::-1])
+            firsts = (self.confirms(p) for p in points[::-1])
             kept = size - next((k for k, first in enumerate(firsts) if first), size)
             kept = max(kept, min(size, 1))  # the first point is known to be good
             yield from map(self.node, points[chunk > 0 : kept], tangents[chunk > 0 : kept])
@@ -153,7 +156,9 @@ class _Tracer:
         if abs(point[-1] - target) > _LENGTH - 1e-6:
             self.ending = "it turns back, and leaves the range on the side that it came from"
             return None
-        distance = self.line.meeting(point[:-1], tangent[:-1]) if ending == Status.EVENT else None
+        distance = None
+        if ending == Status.EVENT:
+            distance = self.line.meeting(jnp.asarray(point[:-1]), jnp.asarray(tangent[:-1]))
         if distance is None or distance < 0:  # look further on, for another root or the reason
             return self._towards(point[-1], target, self.stride / 2)
         last = point + float(distance) * tangent

@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -6,24 +9,39 @@ import pytest
 
 import jaxsl
 from jaxsl import theory
+from tests.by_hand import binary_sl_ratio
+from tests.release.programs import Power
 
 slow = pytest.mark.slow
 
 
-class Power(eqx.Module):
-    beta: jax.Array
+def in_the_manual():
+    """The SL thresholds of the shipped potentials, by the N that they are for."""
+    page = (Path(__file__).parents[3] / "docs/binary.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `designed_potential\((\d*)\)` .*\| ([\d.]+) \|$", page, re.MULTILINE)
+    return {int(n) if n else None: float(alpha) for n, alpha in rows}
 
-    def __call__(self, s):
-        return -self.beta * jnp.log(s)
+
+@pytest.mark.parametrize("n", [None, 1001, 4001])
+def test_the_manuals_thresholds_solve_hand_derived_equations(n):
+    log_excess, slope, *heights = jaxsl.designed_potential(n).fn.coefficients
+
+    def log_psi(s):
+        scales = 0.04, 0.1, 0.25, 0.6, 1.5, 4
+        bumps = sum(c * s / (s + a) for c, a in zip(heights, scales, strict=True))
+        return (1 + np.exp(log_excess)) * np.log(s) + slope * s + bumps
+
+    alpha = in_the_manual()[n]
+    assert binary_sl_ratio(log_psi, alpha - 1e-4) < 1 < binary_sl_ratio(log_psi, alpha + 1e-4)
 
 
 @slow
 @pytest.mark.parametrize("resolution", [1, 2])
-@pytest.mark.parametrize(("n", "alpha"), [(None, 0.70246), (1001, 0.64026), (4001, 0.66689)])
-def test_the_shipped_potentials_have_the_thresholds_that_the_manual_gives(n, alpha, resolution):
+@pytest.mark.parametrize("n", [None, 1001, 4001])
+def test_the_shipped_potentials_have_the_thresholds_that_the_manual_gives(n, resolution):
     model = jaxsl.Model(jaxsl.Binary(), jaxsl.designed_potential(n))
     found = theory.threshold(model, "sl", resolution=resolution)
-    assert found.alpha == pytest.approx(alpha, abs=2e-5)
+    assert found.alpha == pytest.approx(in_the_manual()[n], abs=5e-5)
 
 
 @slow

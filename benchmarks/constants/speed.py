@@ -1,0 +1,44 @@
+"""Constants that were fitted to the time of a run."""
+
+import functools
+
+import jax
+import numpy as np
+
+import jaxsl
+from benchmarks.constants.scan import Rows, values_of
+from benchmarks.suite.contestants import Arena, Hmc
+from benchmarks.timing import alternate, spread
+from jaxsl.runs.bfloat16 import measured_gain
+from jaxsl.sampling.mcmc import billiard, hamiltonian
+from tests.cases import sphere
+
+
+def _independent_draw(arena: Arena) -> str:
+    chain = Hmc(arena)
+    return spread(1e3 * chain.score(np.array([chain.run() for _ in range(4)])).seconds)
+
+
+def reach() -> Rows:
+    """Milliseconds for an independent draw of HMC, at N = 1001, κ = 0 and α = 1.5."""
+    arena = Arena(0.0, 1.5, 1001, 128)
+    for label in values_of(hamiltonian, "_REACH", 1.0, 3.0):
+        yield label, _independent_draw(arena)
+
+
+def cached_entries() -> Rows:
+    """Milliseconds for an independent draw of HMC, at N = 1001, κ = −2.1 and α = 10."""
+    arena = Arena(-2.1, 10.0, 1001, 128)
+    for label in values_of(billiard, "_CACHED_ENTRIES", 80_000, 1e9):
+        yield label, _independent_draw(arena)
+
+
+def bfloat16() -> Rows:
+    """The time of a run of 128 chains in float32 over that in bfloat16, at κ = −2.1 and α = 5."""
+    yield "the trial product", f"{measured_gain(jax.devices()[0]):.2f}"
+    for n in (100, 280, 1001):
+        instance = jaxsl.random_instance(jax.random.key(0), n, 5.0)
+        run = functools.partial(jaxsl.sample, jax.random.key(1), sphere(-2.1), instance, refine=0)
+        calls = {name: functools.partial(run, precision=name) for name in ("float32", "bfloat16")}
+        full, rounded = alternate(calls, 5).values()
+        yield f"{128 * 5 * n * n:.0e} multiplications a product", spread((full / rounded)[1:])
