@@ -32,7 +32,7 @@ class _Case:
         kept = exact.exact_samples(instance, kappa, first.weights[first.ok][0], draws)
         self.overlap = exact.chain_overlap(kept)
 
-    def error(self, chains: int = 4096, **options: Any) -> tuple[float, jaxsl.Result]:
+    def error(self, chains: int = 1024, **options: Any) -> tuple[float, jaxsl.Result]:
         result = self.run(chains, refine=0, **options)
         return exact.overlap(result.weights[result.ok]) - self.overlap, result
 
@@ -44,7 +44,7 @@ class _Case:
 
 @functools.cache
 def _random(kappa: float, alpha: float) -> _Case:
-    return _Case(jaxsl.random_instance(jax.random.key(0), 1001, alpha), kappa, 4000)
+    return _Case(jaxsl.random_instance(jax.random.key(0), 1001, alpha), kappa, 2000)
 
 
 def lag_credit() -> Rows:
@@ -76,7 +76,7 @@ def small_n() -> Rows:
     yield "N", "root mean square", "largest"
     for n in (25, 50, 100, 150, 300):
         instances = (jaxsl.random_instance(jax.random.key(seed), n, 1.0) for seed in range(8))
-        errors = np.array([_Case(each, 0.0, 20_000).error(8192)[0] for each in instances])
+        errors = np.array([_Case(each, 0.0, 20_000).error(4096)[0] for each in instances])
         yield n, f"{np.sqrt(np.mean(errors**2)):.4f}", f"{np.abs(errors).max():.4f}"
 
 

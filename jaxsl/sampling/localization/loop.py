@@ -130,7 +130,8 @@ def _relax(
 def _step(
     model: Model, drift: Drift, schedule: Schedule, chains: Chains, stage: Stages, noise: Array
 ) -> tuple[Chains, Trajectory]:
-    dt, before = stage.stop - stage.start, chains.belief
+    # The last stage has no length, and a fused multiply-add could round that to a negative one.
+    dt, before = jnp.where(stage.stop > stage.start, stage.stop - stage.start, 0), chains.belief
 
     def move(chains: Chains, increment: Array) -> Chains:
         field = chains.field + increment

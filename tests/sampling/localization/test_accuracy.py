@@ -1,6 +1,7 @@
 """SL against an exact sampler on the same instance."""
 
 from functools import cache
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +18,7 @@ from tests.cases import digits, sphere
 from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
 
 slow = pytest.mark.slow
+CLAIM = 0.002  # the README's bound on the error of the overlap, on random patterns
 
 
 @cache
@@ -26,9 +28,46 @@ def case(kappa, alpha, seed=0):
     return instance, result, exact_samples(instance, kappa, result.weights[0], 1000)
 
 
-def accurate(instance, weights, draws):
+def accurate(instance, weights, draws, claim=CLAIM):
+    """For tests with few chains: within the claim, give or take three standard errors."""
     bias, ks = distances(instance, weights, draws)
-    return abs(bias) < 0.015 and ks < 0.01
+    error = np.hypot(*(2 * np.std(x @ draws.mean(0)) / len(x) ** 0.5 for x in (weights, draws)))
+    return abs(bias) < claim + 3 * error / instance.n and ks < 0.01
+
+
+@cache
+def full_size(kappa, alpha):
+    """An instance at N = 1001, and its overlap to a standard error of about 0.0005."""
+    instance = jaxsl.random_instance(key(0), 1001, alpha)
+    start = jaxsl.sample(key(0), sphere(kappa), instance, 256, method="amp").weights[0]
+    return instance, chain_overlap(exact_samples(instance, kappa, start, 2000))
+
+
+def error_at_full_size(kappa, alpha, chains=2048, **options):
+    instance, exact = full_size(kappa, alpha)
+    result = jaxsl.sample(key(1), sphere(kappa), instance, chains, method="amp", **options)
+    assert result.ok.all()
+    return overlap(result.weights) - exact
+
+
+@pytest.mark.parametrize(
+    ("kappa", "alpha"),
+    [(0.0, 1.0), *(pytest.param(*x, marks=slow) for x in [(-0.5, 2.0), (0.5, 0.5), (-2.1, 5.0)])],
+)
+def test_the_overlap_is_as_close_as_the_readme_claims(kappa, alpha):
+    assert f"The overlap is within {CLAIM} " in (Path(__file__).parents[3] / "README.md").read_text(
+        "utf-8"
+    )
+    assert abs(error_at_full_size(kappa, alpha)) < CLAIM
+
+
+class WithoutLagCredit(jaxsl.TunedSchedule):
+    def correction(self, dt, variance, lag, means):
+        return super().correction(dt, variance, 0 * lag, means)
+
+
+def test_dropping_the_lag_credit_fails():
+    assert error_at_full_size(0.0, 1.0, 512, schedule=WithoutLagCredit()) > 3 * CLAIM
 
 
 def test_the_exact_sampler_matches_rejection():
@@ -133,7 +172,7 @@ def test_digits_match_exact_samples(centred, published):
     assert result.solved.all()
     draws = exact_samples(instance, 0.0, result.weights[0], 8000)
     assert chain_overlap(draws) == pytest.approx(published, abs=0.006)
-    assert accurate(instance, result.weights, draws)
+    assert accurate(instance, result.weights, draws, claim=0.005)
 
 
 def test_vamp_with_fewer_patterns_than_weights_and_unequal_rows():
