@@ -13,11 +13,14 @@ import jaxsl
 from benchmarks.constants.scan import Rows, schedules, values_of
 from jaxsl.numerics.tails import truncated
 from jaxsl.sampling.localization import schedule as schedule_module
+from jaxsl.sampling.localization.ground import is_tight
+from jaxsl.sampling.mcmc import hmc
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
 from jaxsl.sampling.message_passing.independence import spectrum
 from jaxsl.sampling.patterns import Patterns
 from tests import exact
 from tests.cases import digits, sphere
+from tests.fairness import unfairness
 
 _POINTS = ((0.0, 1.0), (-0.5, 2.0), (-0.5, 3.0), (-2.1, 5.0))
 _HEADS = [f"κ = {kappa:g}, α = {alpha:g}" for kappa, alpha in _POINTS]
@@ -80,6 +83,20 @@ def small_n() -> Rows:
         yield n, f"{np.sqrt(np.mean(errors**2)):.4f}", f"{np.abs(errors).max():.4f}"
 
 
+def tightness() -> Rows:
+    """The worst gap of 512 samples of SL alone to exact ones, in standard errors, at N = 400."""
+    yield "κ", "α", "teacher", "overlap", "iterations", "taken as tight", "gap"
+    points = [(0.0, alpha, None) for alpha in (1, 1.2, 1.4, 1.6)]
+    points += [(0.5, 0.7, None), (-0.5, 3, None), (-0.5, 3.5, None), (0.0, 3, jaxsl.Teacher())]
+    for kappa, alpha, teacher in points:
+        instance = jaxsl.random_instance(jax.random.key(400), 400, alpha, teacher)
+        result = jaxsl.sample(jax.random.key(1), sphere(kappa), instance, 512, refine=0)
+        weights, path = result.weights[result.ok], result.trajectory
+        draws = exact.exact_samples(instance, kappa, weights[0], 4000).reshape(80, 50, -1)
+        start = f"{path.overlap[0]:.2f}", path.iterations[0], is_tight(result.model.prior, path)
+        yield kappa, alpha, bool(teacher), *start, f"{unfairness(instance, weights, draws):.1f}"
+
+
 def independence() -> Rows:
     """AMP's overlap less VAMP's, at N = 400 and α = 1, as the patterns are given a structure."""
     x = np.random.default_rng(0).standard_normal((400, 400))
@@ -102,7 +119,7 @@ def rhat() -> Rows:
 
     def mixed(chains: int, rho: float) -> bool:
         series = signal.lfilter([1], [1, -rho], rng.standard_normal((chains, 116, 30)), axis=1)
-        return mixing(series[:, -16:])[1] < greatest_rhat(chains, 16)
+        return mixing(series[:, -16:]).rhat < greatest_rhat(chains, 16, hmc._RHAT)
 
     yield "chains", *(f"lag-1 correlation {rho}" for rho in correlations)
     for chains in (4, 16, 128):

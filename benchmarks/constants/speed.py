@@ -11,6 +11,8 @@ from benchmarks.suite.contestants import Arena, Hmc
 from benchmarks.timing import alternate, spread
 from jaxsl.runs.bfloat16 import measured_gain
 from jaxsl.sampling.mcmc import billiard, hamiltonian
+from jaxsl.sampling.mcmc.whitened import chains, chart
+from tests import tables
 from tests.cases import sphere
 
 
@@ -31,6 +33,22 @@ def cached_entries() -> Rows:
     arena = Arena(-2.1, 10.0, 1001, 128)
     for label in values_of(billiard, "_CACHED_ENTRIES", 80_000, 1e9):
         yield label, _independent_draw(arena)
+
+
+def whitened_moves() -> Rows:
+    """Effective samples a second of whitened HMC, with the moves of a default run in brackets."""
+    cases = {"cancer": tables.cancer_standardized(), "zero columns": tables.zero_columns()}
+
+    def rate(instance: jaxsl.Instance) -> str:
+        runs = (jaxsl.sample(jax.random.key(k), sphere(), instance, 256) for k in range(4))
+        warm = [run.summary(theory=False) for run in runs][1:]
+        return f"{np.median([x.ess / x.seconds for x in warm]):.0f} ({warm[0].hmc_moves})"
+
+    yield "", *cases
+    scans = (chains, "_DURATION", 1.6, 2.5), (chains, "_ACCEPTANCE", 0.7), (chart, "_NEAR", 3, 99)
+    for scan in scans:
+        for label in values_of(*scan):
+            yield label, *map(rate, cases.values())
 
 
 def bfloat16() -> Rows:

@@ -25,10 +25,14 @@ def peak_megabytes() -> float:
 
 def main(kappa: float, alpha: float, n: int, chains: int) -> None:
     model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(kappa))
-    jaxsl.sample(jax.random.key(0), model, jaxsl.random_instance(jax.random.key(0), 50, 1.0), 4)
+    jaxsl.sample(
+        jax.random.key(0), model, jaxsl.random_instance(jax.random.key(0), 50, 1.0), 4, refine=0
+    )
     idle = peak_megabytes()  # Python, JAX and the compiler
     instance = jaxsl.random_instance(jax.random.key(0), n, alpha)
-    summary = jaxsl.sample(jax.random.key(1), model, instance, chains).summary(theory=False)
+    summary = jaxsl.sample(jax.random.key(1), model, instance, chains, refine=0).summary(
+        theory=False
+    )
     on_device = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 1e6
     memory = {"peak_mb": peak_megabytes(), "idle_mb": idle, "device_mb": on_device}
     print(

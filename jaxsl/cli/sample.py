@@ -19,6 +19,7 @@ Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-
 Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
+Geometry = StrEnum("Geometry", ["sphere", "whitened"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
@@ -30,6 +31,9 @@ class FileFlags:
     no_labels: Annotated[bool, option("File", "Every column is a feature.", "--no-labels")] = False
     decimal: Annotated[str | None, option("File", "The decimal mark, where it is in doubt.")] = None
     center: Annotated[bool, option("File", "Take each column's mean out.", "--center")] = False
+    standardize: Annotated[
+        bool, option("File", "Scale columns to variance 1.", "--standardize")
+    ] = False
     normalize: Annotated[bool, option("File", "Scale rows to mean square 1.", "--normalize")] = (
         False
     )
@@ -42,6 +46,7 @@ class FileFlags:
             labeled=not self.no_labels,
             decimal=self.decimal,
             center=self.center,
+            standardize=self.standardize,
             normalize=self.normalize,
             bias=self.bias,
         )
@@ -87,8 +92,10 @@ def sample(
     seed: Annotated[int, option("Run", "Seeds the chains, and a random instance.")] = 0,
     method: Annotated[Method, option("Run", "auto tests the patterns and chooses.")] = Method.auto,
     effort: Annotated[float, option("Run", "Multiplies the steps: slower, less biased.")] = 1.0,
-    refine: Annotated[int | None, option("Run", "Moves of HMC after SL; 0 for none.")] = None,
+    refine: Annotated[int | None, option("Run", "The least moves of HMC; 0 for none.")] = None,
     draws: Annotated[int | None, option("Run", "Moves of HMC to keep.")] = None,
+    budget: Annotated[int | None, option("Run", "The most moves of HMC, to mix in.")] = None,
+    geometry: Annotated[Geometry | None, option("Run", "Of HMC; by default the faster.")] = None,
     batch: Annotated[int | None, option("Run", "Chains that run together.")] = None,
     schedule: Annotated[
         ScheduleName, option("Run", "uniform is the paper's.")
@@ -128,7 +135,8 @@ def sample(
         instance = reading.read(file)
 
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
-    names = {name: choice.value for name, choice in (names | {"precision": precision}).items()}
+    names |= {"precision": precision, "geometry": geometry}
+    names = {name: choice and choice.value for name, choice in names.items()}
     result = jaxsl.sample(
         run_key,
         built,
@@ -137,6 +145,7 @@ def sample(
         effort=effort,
         refine=refine,
         draws=draws,
+        budget=budget,
         batch=batch,
         devices=where.devices,
         pattern_shards=where.pattern_shards,

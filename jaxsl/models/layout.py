@@ -20,6 +20,7 @@ class Layout:
         center: what was taken from every row.
         normalize: whether rows were then scaled to a mean square of 1.
         bias: whether a column of ones was then appended.
+        scale: what each column was divided by, after centring and before normalizing.
     """
 
     columns: tuple[str, ...] | None = None
@@ -31,12 +32,14 @@ class Layout:
     center: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     normalize: bool = False
     bias: bool = False
+    scale: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
 
     @property
     def preparation(self) -> tuple[str, ...]:
         """The steps of `prepare`, in words."""
         steps = {
             "centred": self.center is not None,
+            "columns standardized": self.scale is not None,
             "rows normalized": self.normalize,
             "bias column added": self.bias,
         }
@@ -49,6 +52,8 @@ class Layout:
         patterns = np.asarray(patterns, np.float64)
         if self.center is not None:
             patterns = patterns - np.array(self.center)
+        if self.scale is not None:
+            patterns = patterns / np.array(self.scale)
         if self.normalize:
             scale = np.sqrt(np.mean(patterns**2, axis=1, keepdims=True))
             patterns = patterns / np.where(scale > 0, scale, 1)

@@ -1,5 +1,6 @@
 """Checkpoints, and what makes two runs the same."""
 
+import contextlib
 import dataclasses
 import hashlib
 from pathlib import Path
@@ -16,16 +17,16 @@ from jaxsl.models.instance import Instance, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import Plan
-from jaxsl.runs.settings import settings_record
+from jaxsl.runs.planning import Request, make_plan
+from jaxsl.runs.settings import completed, settings_record
 from jaxsl.sampling.outcome import Arrays
+from jaxsl.sampling.sampler import Source
 
 _NAMES = {"data": "patterns or labels", "key": "key (seed)", "weight": "factor"}
 
 
-def identity(
-    key: PRNGKeyArray, model: Model, instance: Instance, settings: dict[str, Any]
-) -> dict[str, Any]:
-    """Everything that decides a run's samples, as JSON values."""
+def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, Any]:
+    """Everything but the settings that decides a run's samples, as JSON values."""
     patterns = np.asarray(instance.patterns)
     digest = hashlib.sha256(np.asarray(instance.labels).tobytes())
     for rows in row_blocks(patterns):
@@ -38,7 +39,6 @@ def identity(
         "model": to_record(model),
         "weight": [f"{value:.4g}" for value in np.asarray(weight)],
         "key": np.asarray(jax.random.key_data(key)).tolist(),
-        **settings_record(settings),
     }
 
 
@@ -62,41 +62,54 @@ class Checkpoint:
             write_archive(self.path, "checkpoint", {"run": self.identity}, arrays)
 
 
-def _finished_batches(path: Path, resume: bool, run: dict[str, Any]) -> Arrays:
+def _stored(path: Path, resume: bool) -> tuple[dict[str, Any], Arrays] | None:
+    """The identity of the run that wrote the file, and its finished batches."""
     if not path.exists():
-        return {}
+        return None
     if not resume:
         raise ValueError(
             f"{path} holds an unfinished run. Continue it with resume=True (--resume), "
             "or delete the file."
         )
     header, arrays = read_archive(path, "checkpoint")
-    names = [_NAMES.get(k, k) for k, v in run.items() if header["run"].get(k) != v]
-    if names:
-        raise ValueError(f"{path} is from another run. What differs: {', '.join(names)}.")
-    return arrays
+    return completed(header["run"]), arrays
+
+
+def _differences(run: dict[str, Any], stored: dict[str, Any]) -> list[str]:
+    return [name for name, value in run.items() if stored.get(name) != value]
 
 
 def open_checkpoint(
     path: PathLike | None,
     resume: bool,
-    plan: Plan,
     key: PRNGKeyArray,
-    model: Model,
-    instance: Instance,
+    source: Source,
     placement: Placement,
-) -> Checkpoint | None:
-    """The run's checkpoint, if it has one. Its file, and every other host, must be of this run."""
+    request: Request,
+    plan: Plan,
+) -> tuple[Plan, Checkpoint | None]:
+    """The run's plan and checkpoint. Its file, and every other host, must be of this run.
+
+    Choices that the caller left open are made as they were when the file was written.
+    """
     if resume and path is None:
         raise ValueError("resume needs the checkpoint to continue from.")
     if path is None and not placement.several_hosts:
-        return None
-    run, checkpoint = identity(key, model, instance, plan.settings), None  # it reads all the data
+        return plan, None
+    problem = identity(key, source.model, source.instance)  # it reads all the data
+    run, checkpoint = problem | settings_record(plan.settings), None
     if path is not None:
         check_writable(path)
         path = Path(path).expanduser()
-        checkpoint = Checkpoint(path, run, _finished_batches(path, resume, run), placement.leads)
+        stored, done = _stored(path, resume) or (run, {})
+        if _differences(run, stored) and not _differences(problem, stored):
+            with contextlib.suppress(ValueError):  # then the differences say more
+                plan = make_plan(source, placement, request.settled_as(stored))
+            run = problem | settings_record(plan.settings)
+        if names := [_NAMES.get(name, name) for name in _differences(run, stored)]:
+            raise ValueError(f"{path} is from another run. What differs: {', '.join(names)}.")
+        checkpoint = Checkpoint(path, run, done, placement.leads)
     if placement.several_hosts:
         record = run, checkpoint.chains if checkpoint else 0
         placement.check_hosts_agree(record, "their key, model, data, settings or checkpoint")
-    return checkpoint
+    return plan, checkpoint

@@ -33,7 +33,8 @@ def _judged(
         arrays, figures = arrays | {"converged": verdict.converged}, figures | verdict.figures
     fields = {"weights": weights, "stabilities": stabilities, "ok": ok, "errors": errors}
     fields |= {"converged": arrays["converged"], "settings": plan.settings}
-    return fields | {"draws": arrays["draws"] if plan.settings.get("draws") else None}, figures
+    draws = plan.settings.get("draws")
+    return fields | {"draws": arrays["draws"][:, -draws:] if draws else None}, figures
 
 
 def conclude(

@@ -1,52 +1,48 @@
 """Running one batch of chains, in strides short enough to show progress and to notice Ctrl-C."""
 
-import functools
+import dataclasses
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.progress import Tick, part_of
-from jaxsl.sampling.outcome import Arrays
-from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.sampler import Sampler, Target, advance, begin, finish
+from jaxsl.sampling.outcome import Arrays, Outcome
+from jaxsl.sampling.sampler import Sampler, Source, advance, begin, finish
 
 _SECONDS_A_STRIDE = 0.5
 _SHARED_STRIDES = 10
 
 
-class Engine:
-    """Samplers on their devices, with what all their batches share made once."""
+@dataclasses.dataclass(frozen=True)
+class Strides:
+    """The `Driver` of one sampler, for the chains of these keys."""
 
-    def __init__(
-        self,
-        samplers: Sequence[Sampler[Any]],
-        model: Model,
-        patterns: Patterns,
-        placement: Placement,
-    ) -> None:
-        self.samplers, self.model, self.patterns = samplers, cast(model, jnp.float32), patterns
-        self.placement = placement
+    sampler: Sampler[Any]
+    placement: Placement
+    keys: PRNGKeyArray
+    start: np.ndarray | None
+    report: Tick
 
-    @functools.cached_property
-    def _targets(self) -> list[Target]:
-        return [sampler.prepare(self.model, self.patterns) for sampler in self.samplers]
+    @property
+    def chains(self) -> int:
+        return len(self.keys)
 
-    def _in_strides(
-        self, sampler: Sampler[Any], target: Target, keys: PRNGKeyArray, state: Any, report: Tick
-    ) -> Any:
-        done, stride, total = 0, 1, sampler.length(target)
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        return self.placement.call(self.chains, function, self.sampler, *arguments)
+
+    def begin(self, target: Any) -> Any:
+        return self._call(begin, target, self.keys, self.start)
+
+    def advance(self, target: Any, state: Any) -> Any:
+        done, stride, total = 0, 1, self.sampler.length(target)
         while done < total:
             stop, began = min(done + stride, total), time.perf_counter()
-            steps = np.int32(done), np.int32(stop)
-            state = self.placement.call(len(keys), advance, sampler, target, keys, state, *steps)
+            state = self._call(advance, target, self.keys, state, np.int32(done), np.int32(stop))
             jax.block_until_ready(state)
             stride = min(
                 8 * stride, int(stride * _SECONDS_A_STRIDE / (time.perf_counter() - began))
@@ -54,17 +50,30 @@ class Engine:
             if self.placement.several_hosts:  # their clocks differ, and their strides must not
                 stride = total // _SHARED_STRIDES
             done, stride = stop, max(stride, 1)
-            report(done / total)
+            self.report(done / total)
         return state
 
+    def fetch(self, tree: Any) -> Any:
+        return self.placement.fetch(tree)
+
+    def finish(self, target: Any, state: Any) -> Outcome:
+        return self.fetch(self._call(finish, target, state))
+
+
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Samplers on their devices."""
+
+    samplers: Sequence[Sampler[Any]]
+    source: Source
+    placement: Placement
+
     def run(self, keys: PRNGKeyArray, report: Tick, start: np.ndarray | None = None) -> Arrays:
-        """Take the chains of these keys through each sampler in turn."""
-        call = functools.partial(self.placement.call, len(keys))
+        """Take these chains through each sampler in turn. The trajectory is the first one's."""
         arrays: Arrays = {}
-        for index, (sampler, target) in enumerate(zip(self.samplers, self._targets, strict=True)):
-            state = call(begin, sampler, target, keys, start)
+        for index, sampler in enumerate(self.samplers):
             share = part_of(report, index, len(self.samplers))
-            state = self._in_strides(sampler, target, keys, state, share)
-            arrays |= self.placement.fetch(call(finish, sampler, target, state)).arrays()
+            outcome = sampler.run(self.source, Strides(sampler, self.placement, keys, start, share))
+            arrays |= (outcome._replace(trajectory=None) if index else outcome).arrays()
             start = arrays["weights"]
         return arrays

@@ -31,11 +31,11 @@ class Result(Record):
         stabilities: (chains, M), recomputed from the weights in float64.
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
-        converged: (chains,) the drift converged all along, or HMC mixed after it, so the sample
-            should also be fair.
+        converged: (chains,) the drift converged all along, or HMC mixed, so the sample should
+            also be fair.
         draws: (chains, draws, N) from HMC, the last being `weights`; else None.
         trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
-            and whether they `.converged`.
+            and whether they `.converged`. Without SL, it holds EP's estimate for t = 0.
         settings: the keyword arguments of the run, with every default resolved.
     """
 

@@ -16,15 +16,17 @@ from jaxsl.runs.checkpoint import open_checkpoint
 from jaxsl.runs.conclusion import conclude, continued
 from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.engine import Engine
-from jaxsl.runs.plan import make_plan
+from jaxsl.runs.plan import sampler_kinds
+from jaxsl.runs.planning import Request, make_plan
 from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Result
+from jaxsl.runs.survey import geometry_for
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.localization.schedule import Schedule
-from jaxsl.sampling.mcmc.hmc import REFINE, Hmc
-from jaxsl.sampling.message_passing.independence import spectrum
+from jaxsl.sampling.mcmc.exact_moves import REFINE, ExactMoves
 from jaxsl.sampling.options import Options, Variances, check_problem
 from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.sampler import Source
 
 
 def _check_input(key: Any, model: Model, instance: Instance) -> None:
@@ -47,6 +49,8 @@ def sample(
     effort: float = 1.0,
     refine: int | None = None,
     draws: int | None = None,
+    budget: int | None = None,
+    geometry: Literal["sphere", "whitened"] | None = None,
     drift: Literal["amp", "vamp"] | None = None,
     schedule: Schedule | str = "tuned",
     variances: Variances = "scalar",
@@ -62,14 +66,18 @@ def sample(
 
     Args:
         key: a JAX random key. The same key and settings give the same samples.
-        method: "amp" and "vamp" are stochastic localization with that drift. The first is the
-            fastest, and needs patterns with independent entries. "auto" tests the patterns,
-            chooses between them, and refines the samples where SL alone is not accurate enough.
-            "hmc" is exact MCMC on the sphere, started from SL. "anneal" is MCMC for binary weights.
-        effort: multiplies the number of steps. The bias of the steps falls about as 1/effort.
-        refine: moves of HMC that follow SL, and remove its bias. 0 for none.
-        draws: further moves of HMC, kept in `.draws`; 40 by default for "hmc".
-        drift: that of the SL run which starts "hmc". By default it is chosen as for "auto".
+        method: "auto" takes stochastic localization (SL) alone where that is known to be accurate,
+            and else exact HMC. "amp" and "vamp" are SL with that drift. The first is the fastest,
+            and needs patterns with independent entries. "hmc" is exact MCMC on the sphere, and
+            "anneal" is MCMC for binary weights.
+        effort: multiplies the steps of SL, whose bias falls about as 1/effort, and the `budget`.
+        refine: the least number of moves of HMC. 0 for none.
+        draws: further states of HMC, kept in `.draws`; 40 by default for "hmc".
+        budget: HMC goes on until it has mixed, or would pass this many moves. By default
+            2·10⁹/MN, but from 200 to 5,000.
+        geometry: that of HMC. "whitened" fits itself to the patterns. "sphere" treats all
+            directions alike, and starts from SL. By default, the one that mixes faster.
+        drift: that of the SL run which starts "hmc". By default it suits the patterns.
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
         precision: of AMP's matrix products. "auto" takes bfloat16 only on hardware where it is
@@ -85,11 +93,14 @@ def sample(
     began = time.perf_counter()
     _check_input(key, model, instance)
     key, placement = as_key(key), place(instance, devices, pattern_shards)
-    options = Options(effort, refine, draws, drift, schedule, variances, precision)
-    patterns = Patterns(instance, placement.by_pattern)
-    plan = make_plan(model, instance, spectrum(patterns), placement, method, chains, batch, options)
-    saved = open_checkpoint(checkpoint, resume, plan, key, model, instance, placement)
-    engine = Engine(plan.samplers, model, patterns, placement)
+    options = Options(
+        effort, refine, draws, drift, schedule, variances, precision, geometry, budget
+    )
+    request = Request(method, chains, batch, options)
+    source = Source(model, instance, Patterns(instance, placement.by_pattern))
+    plan = make_plan(source, placement, request)
+    plan, saved = open_checkpoint(checkpoint, resume, key, source, placement, request, plan)
+    engine = Engine(plan.samplers, source, placement)
     with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
         arrays = run_batches(engine, plan, key, report, saved)
     return conclude(plan, key, model, instance, arrays, placement.devices[0].platform, began)
@@ -112,14 +123,17 @@ def refine(
     model, instance, plan = result.model, result.instance, result._plan
     earlier = result.settings.get("refine", 0) + result.settings.get("draws", 0)
     options = Options(refine=earlier + count("moves", moves), draws=count("draws", draws, least=0))
-    hmc = Hmc.planned(model, instance, options)
+    ExactMoves.check(model, instance)
+    settings: dict[str, Any] = result.settings | {"refine": options.refine, "draws": options.draws}
     if earlier:
-        settings = result.settings | hmc.settings()
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
+    placement = place(instance, devices, None)
+    source = Source(model, instance, Patterns(instance, placement.by_pattern))
+    geometry = geometry_for(source, plan.independent, result.trajectory)
+    hmc = sampler_kinds(settings | {"geometry": geometry})[-1].planned(model, instance, options)
     plan = dataclasses.replace(plan, samplers=(*plan.samplers, hmc))
     plan.check_memory(instance)
-    placement = place(instance, devices, None)
-    engine = Engine([hmc], model, Patterns(instance, placement.by_pattern), placement)
+    engine = Engine([hmc], source, placement)
     with progress_bar("Refining", placement.leads and progress) as report:
         arrays = run_batches(engine, plan, result.key, report, start=result.weights)
     return continued(result, plan, arrays, began)

@@ -9,7 +9,7 @@ from jaxsl.sampling.localization.schedule import SCHEDULES
 
 def settings_record(settings: dict[str, Any]) -> dict[str, Any]:
     """The settings as JSON values."""
-    if "schedule" not in settings:
+    if isinstance(settings.get("schedule", ""), str):
         return settings
     schedule = settings["schedule"]
     kind = next(name for name, kind in SCHEDULES.items() if isinstance(schedule, kind))
@@ -17,9 +17,17 @@ def settings_record(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"schedule": {"kind": kind, **fields}}
 
 
+def completed(record: dict[str, Any]) -> dict[str, Any]:
+    """A stored record, with the settings that it is too old to have, as they were then."""
+    if record.get("refine") or record.get("draws"):
+        record = {"geometry": "sphere", "budget": 0} | record
+    return {"precision": "float32"} | record if "schedule" in record else record
+
+
 def settings_from(record: dict[str, Any]) -> dict[str, Any]:
     """The settings that `settings_record` described."""
-    if "schedule" not in record:
+    record = completed(record)
+    if isinstance(record.get("schedule", ""), str):
         return record
     fields = dict(record["schedule"])
-    return {"precision": "float32"} | record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}
+    return record | {"schedule": SCHEDULES[fields.pop("kind")](**fields)}

@@ -23,16 +23,24 @@ class Options:
     schedule: Any = "tuned"  # a name, or a `Schedule`
     variances: Variances = "scalar"
     precision: str = "auto"
+    geometry: str | None = None
+    budget: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "effort", float(positive("effort", self.effort)))
-        for name in ("refine", "draws"):
+        for name in ("refine", "draws", "budget"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, count(name, getattr(self, name), least=0))
         if self.drift is not None:
             check_choice("drift", self.drift, DRIFTS)
+        if self.geometry is not None:
+            check_choice("geometry", self.geometry, ("sphere", "whitened"))
         check_choice("variances", self.variances, ("scalar", "site"))
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
+
+    def moves(self) -> bool:
+        """Whether they ask for HMC."""
+        return bool(self.refine or self.draws)
 
     def asked_for(self) -> list[str]:
         """The names of those that would change a run."""

@@ -2,21 +2,24 @@
 
 import abc
 import dataclasses
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
 from jaxsl.sampling.patterns import Patterns
 
 State = TypeVar("State")
+Value = TypeVar("Value")
 
 
 class Target(eqx.Module):
@@ -24,6 +27,49 @@ class Target(eqx.Module):
 
     model: Model
     patterns: Patterns
+
+
+class Source:
+    """The problem of a run, with whatever its samplers have worked out for all batches."""
+
+    def __init__(self, model: Model, instance: Instance, patterns: Patterns) -> None:
+        self.model, self.instance, self.patterns = model, instance, patterns
+        self._made: dict[int, tuple[Any, Any]] = {}
+
+    def once(self, owner: object, make: Callable[[], Value]) -> Value:
+        """What `make` returned the first time that this owner asked."""
+        if id(owner) not in self._made:
+            self._made[id(owner)] = owner, make()
+        return self._made[id(owner)][1]
+
+    def target(self, sampler: "Sampler[Any]") -> Any:
+        """What the sampler prepares."""
+        return self.once(sampler, lambda: sampler.prepare(self.rounded_model, self.patterns))
+
+    @property
+    def rounded_model(self) -> Model:
+        """In float32."""
+        return self.once(self.model, lambda: cast(self.model, jnp.float32))
+
+
+class Driver(Protocol):
+    """A sampler's pure methods for one batch, compiled and on their devices."""
+
+    @property
+    def chains(self) -> int:
+        """The size of the batch."""
+
+    def begin(self, target: Any) -> Any:
+        """The first state."""
+
+    def advance(self, target: Any, state: Any) -> Any:
+        """The state after `length(target)` steps."""
+
+    def fetch(self, tree: Value) -> Value:
+        """Arrays of the devices, in NumPy."""
+
+    def finish(self, target: Any, state: Any) -> Outcome:
+        """The outcome, in NumPy."""
 
 
 class Sampler(eqx.Module, Generic[State]):
@@ -92,6 +138,11 @@ class Sampler(eqx.Module, Generic[State]):
     @abc.abstractmethod
     def finish(self, target: Any, state: State) -> Outcome:
         """The samples of a batch."""
+
+    def run(self, source: Source, driver: Driver) -> Outcome:
+        """One batch of `sample`. A sampler that looks at its chains between rounds overrides it."""
+        target = source.target(self)
+        return driver.finish(target, driver.advance(target, driver.begin(target)))
 
     # Reporting, once the samples of all batches are judged.
 

@@ -42,7 +42,7 @@ def test_raw_digits_from_a_csv_file(tmp_path):
     )
     assert done.exit_code == 0
     assert "128 of 128" in done.stdout
-    assert "vamp (the patterns are correlated" in done.stdout
+    assert "hmc (the patterns are correlated" in done.stdout
     weights = np.load(tmp_path / "run.npz")["weights"]
     assert (weights @ instance.patterns.T * instance.labels >= 0).all()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["digits.csv", "run.npz"]

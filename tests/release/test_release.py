@@ -98,6 +98,7 @@ def test_a_stored_run_opens_whole(name, tmp_path):
                 np.testing.assert_array_equal(held[array], plain[array])
         assert result.settings == first.settings
         summary = json.loads(json.dumps(result.summary(theory=False).as_dict()))
+        summary["warnings"] = [x for x in summary["warnings"] if "are unchecked" not in x]
         for field, value in stored("summaries")[name].items():
             assert summary[field] == (pytest.approx(value) if type(value) is float else value), (
                 field
@@ -130,11 +131,13 @@ def same_samples(found, expected, tolerance=1e-3):
 @pytest.mark.parametrize("name", quick(programs.RUNS, "amp", "vamp", "hmc", "anneal", "flips"))
 def test_a_key_gives_the_samples_that_it_gave(name):
     old, new = load(name), programs.run(name)
-    assert new.settings == old.settings
-    assert same_samples(new.weights, old.weights, 0.05 if name in ("hmc", "bfloat16") else 1e-3)
-    assert not same_samples(new.weights[::-1], old.weights, 0.05)
     again = jaxsl.sample(old.key, old.model, old.instance, **old.settings)
-    np.testing.assert_array_equal(again.weights, new.weights)
+    assert again.settings == old.settings
+    assert same_samples(again.weights, old.weights, 0.05 if name in ("hmc", "bfloat16") else 1e-3)
+    assert not same_samples(again.weights[::-1], old.weights, 0.05)
+    assert new.settings.keys() >= old.settings.keys()
+    if name != "diluted":  # which "auto" corrects by HMC, at this N
+        np.testing.assert_array_equal(again.weights, new.weights)
 
 
 @pytest.mark.parametrize("name", programs.CHECKPOINTS)

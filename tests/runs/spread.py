@@ -18,6 +18,7 @@ CASES = {
     "chains": (SPHERE, 8, 1, {"method": "amp"}),
     "uneven": (SPHERE, 7, 2, {"method": "amp"}),
     "hmc": (SPHERE, 7, 2, {"method": "vamp", "refine": 1}),
+    "whitened": (SPHERE, 34, 2, {"method": "hmc", "geometry": "whitened"}),
     "patterns": (SPHERE, 3, None, {"method": "amp", "variances": "site"}),
     "few": (SPHERE, 2, 1, {"method": "amp"}),
     "binary": (BINARY, 7, 2, {"method": "amp"}),
@@ -28,18 +29,18 @@ CASES = {
 def compare(name):
     model, chains, shards, options = CASES[name]
     one = jaxsl.sample(key(1), model, INSTANCE, chains, devices=1, **options)
-    held, original = {}, engine.Engine._in_strides
+    held, original = {}, engine.Strides.advance
 
-    def watched(self, *args):
-        state = original(self, *args)
-        held["patterns"] = self.patterns.matrix.addressable_shards[0].data.shape[0]
+    def watched(self, target, state):
+        state = original(self, target, state)
+        held["patterns"] = target.patterns.matrix.addressable_shards[0].data.shape[0]
         held["chains"] = jax.tree.leaves(state)[0].addressable_shards[0].data.shape[0]
         return state
 
-    engine.Engine._in_strides = watched
+    engine.Strides.advance = watched
     devices.room_for_patterns = lambda device: INSTANCE.patterns.nbytes / 3 if not shards else 1e9
     many = jaxsl.sample(key(1), model, INSTANCE, chains, pattern_shards=shards, **options)
-    engine.Engine._in_strides = original
+    engine.Strides.advance = original
     devices.room_for_patterns = lambda device: 1e9
     gaps = np.abs(many.weights - one.weights).max(axis=1)
     return held | {"gaps": gaps.tolist(), "ok": many.ok.tolist(), "ok on one": one.ok.tolist()}

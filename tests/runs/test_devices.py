@@ -44,7 +44,7 @@ def test_four_devices_give_the_samples_of_one():
 
 @pytest.mark.slow
 def test_every_method_on_four_devices():
-    found = on_four_devices("patterns", "few", "hmc", "binary", "anneal")
+    found = on_four_devices("patterns", "few", "hmc", "whitened", "binary", "anneal")
     assert found["patterns"]["patterns"] == 8  # one device has room for only a third
     assert max(found["patterns"]["gaps"] + found["few"]["gaps"]) < 1e-3
     for name in ("hmc", "binary", "anneal"):  # a bounce or a flip can magnify rounding

@@ -81,3 +81,17 @@ def test_duplicates_and_constant_columns_work_and_faulty_rows_are_named():
     assert not warned(run(), "Contradictory")
     x[30], y[30] = 2 * x[12], -y[12]
     assert warned(run(), "Contradictory patterns (rows from 0): 12 and 30.")
+
+
+def test_standardizing_is_kept_and_makes_the_units_irrelevant(tmp_path):
+    units = np.array([1e-3, 1, 1e6, 7, 1])
+
+    def scaled(frame):
+        return frame.assign(**(frame[list("abcde")].assign(e=0.1) * units))
+
+    fit(scaled(cloud()), "kind", standardize=True).save(tmp_path / "run.npz")
+    result, plain = jaxsl.load_result(tmp_path / "run.npz"), cloud().to_numpy()[:, :4].astype(float)
+    expected = np.c_[(plain - plain.mean(0)) / plain.std(0), np.zeros(40), np.ones(40)]
+    np.testing.assert_allclose(result.instance.patterns, expected, atol=1e-9)
+    assert result.predict(scaled(cloud(200, seed=1))).accuracy > 0.85
+    assert "columns standardized" in str(result.summary(theory=False))

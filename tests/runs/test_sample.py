@@ -36,7 +36,9 @@ def test_beyond_capacity_the_run_stops_and_says_why(method):
 
 def test_iterations_adapt_near_capacity():
     instance = jaxsl.random_instance(key(0), 200, 1.5)
-    easy, hard = (jaxsl.sample(key(0), sphere(kappa), instance, 16) for kappa in (-1.0, 0.12))
+    easy, hard = (
+        jaxsl.sample(key(0), sphere(kappa), instance, 16, refine=0) for kappa in (-1.0, 0.12)
+    )
     assert hard.ok.all()
     assert hard.summary().iterations > 1.2 * easy.summary().iterations
 

@@ -46,6 +46,11 @@ def _named(source: Any, error: ValueError) -> ValueError:
     return ValueError(f"{source if _is_path(source) else 'The data'}: {error}")
 
 
+def _deviations(patterns: np.ndarray) -> tuple[float, ...]:
+    varies = (patterns != patterns[0]).any(axis=0)  # a constant's deviation is not 0, but rounding
+    return tuple(np.where(varies, patterns.std(axis=0, dtype=float), 1).tolist())
+
+
 def load_instance(
     source: Any,
     label_column: str | int | None = None,
@@ -54,6 +59,7 @@ def load_instance(
     labeled: bool = True,
     decimal: str | None = None,
     center: bool = False,
+    standardize: bool = False,
     normalize: bool = False,
     bias: bool = False,
 ) -> Instance:
@@ -70,6 +76,7 @@ def load_instance(
         labeled: False to read every column as a feature, and label every pattern +1.
         decimal: "." or ",", for a file that leaves it in doubt.
         center: take each column's mean out.
+        standardize: scale each column to a variance of 1. A constant one is left as it is.
         normalize: then scale each row to a mean square of 1.
         bias: then append a column of ones, whose weight is the perceptron's threshold.
     """
@@ -87,7 +94,12 @@ def load_instance(
         raw = Instance(found.patterns, signs).patterns
         mean = tuple(map(float, np.asarray(raw).mean(axis=0, dtype=float))) if center else None
         layout = dataclasses.replace(
-            found.layout, classes=classes, center=mean, normalize=bool(normalize), bias=bool(bias)
+            found.layout,
+            classes=classes,
+            center=mean,
+            scale=_deviations(np.asarray(raw)) if standardize else None,
+            normalize=bool(normalize),
+            bias=bool(bias),
         )
         return Instance(layout.prepare(raw), signs, layout=layout)
     except ValueError as error:

@@ -14,7 +14,7 @@ from jaxsl._version import __version__
 from jaxsl.io.numpy_files import load_numpy
 
 # Raise it when the meaning of a stored field changes, and keep reading the older versions.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PathLike = str | os.PathLike[str]
 
 

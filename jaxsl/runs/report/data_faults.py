@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import optimize
 
-from jaxsl.models.factor import Factor, allows, panels
+from jaxsl.models.factor import Factor, allows
 from jaxsl.models.instance import Instance, row_blocks
 
-# Separability is decided by a linear program, for data of up to this many entries.
-_LINEAR_PROGRAM_ENTRIES, _LINEAR_PROGRAM_SECONDS = 300_000, 10.0
+# Two rows are parallel if the ratios of their entries agree to this share.
+_PARALLEL = 1e-14
 _SHOWN = 5
 
 
@@ -18,15 +17,31 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:_SHOWN]) + more
 
 
+def _opposite(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether one row is a negative multiple of the other, entry by entry."""
+    largest = np.argmax(np.abs(first))
+    ratio = second[largest] / first[largest]
+    return ratio < 0 and np.allclose(ratio * first, second, rtol=_PARALLEL, atol=0)
+
+
+def _contradictions(patterns: np.ndarray, labels: np.ndarray) -> list[tuple[int, int]]:
+    """Parallel rows have images on one line through 0, and contradictory ones on its two sides."""
+    sizes = np.max([np.abs(patterns[rows], dtype=float).max(0) for rows in row_blocks(patterns)], 0)
+    probes = np.random.default_rng(0).standard_normal((len(sizes), 2))
+    probes /= np.where(sizes > 0, sizes, 1)[:, None]
+    images = np.concatenate([patterns[rows] @ probes for rows in row_blocks(patterns)])
+    rows = np.flatnonzero(images.any(axis=1))
+    angles = np.arctan2(*(images[rows] * labels[rows, None]).T)
+    order = np.argsort(angles % np.pi)
+    across = np.flatnonzero(np.abs(np.abs(np.diff(angles[order])) - np.pi) < 1e-9)
+    pairs = (np.sort(rows[order[k : k + 2]]) for k in across)
+    return sorted((a, b) for a, b in pairs if _opposite(*patterns[[a, b]] * labels[[a, b], None]))
+
+
 def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
     """Name the rows that are all zero, and the pairs that ask for opposite things."""
-    patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels)
-    probes = np.random.default_rng(0).standard_normal((instance.n, 2))
-    images = (
-        np.concatenate([patterns[rows] @ probes for rows in row_blocks(patterns)]) * labels[:, None]
-    )
-    lengths = np.linalg.norm(images, axis=1)
-    zero = [str(row) for row in np.flatnonzero(lengths == 0)]
+    patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, np.float64)
+    zero = [str(row) for row in np.flatnonzero(~patterns.any(axis=1))]
     if zero:
         effect = (
             "they constrain nothing"
@@ -34,39 +49,7 @@ def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
             else "no weights can satisfy them"
         )
         yield f"All-zero patterns (rows from 0): {_listed(zero)}. At stability 0, {effect}."
-    if not factor.is_error(np.array(-1e-9)):
-        return  # the margin is negative, so opposite patterns can both be met
-
-    # Parallel rows have images on one line through 0, and contradictory ones on its opposite sides.
-    rows = np.flatnonzero(lengths > 0)
-    angles = np.arctan2(images[rows, 1], images[rows, 0])
-    order = np.argsort(angles % np.pi)
-    pairs = []
-    for k in np.flatnonzero(np.abs(np.abs(np.diff(angles[order])) - np.pi) < 1e-9):
-        a, b = sorted(rows[order[k : k + 2]])
-        first, second = (labels[row] * patterns[row].astype(float) / lengths[row] for row in (a, b))
-        if np.allclose(first, -second):
-            pairs.append((a, b))
-    if pairs:
-        shown = _listed([f"{a} and {b}" for a, b in sorted(pairs)])
+    # Under a negative margin, opposite patterns can both be met.
+    if factor.is_error(np.array(-1e-9)) and (pairs := _contradictions(patterns, labels)):
+        shown = _listed([f"{a} and {b}" for a, b in pairs])
         yield f"Contradictory patterns (rows from 0): {shown}. No weights classify both of a pair."
-
-
-def separable(instance: Instance, factor: Factor) -> bool | None:
-    """Whether some weights classify every pattern; None if that is beside the point or costly."""
-    lower, *_, upper = panels(factor)
-    if (
-        lower is None
-        or lower < 0
-        or upper is not None
-        or instance.m * instance.n > _LINEAR_PROGRAM_ENTRIES
-    ):
-        return None
-    signed = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
-    lengths = np.linalg.norm(signed, axis=1, keepdims=True)
-    signed = (signed / np.maximum(lengths, 1e-300))[lengths[:, 0] > 0]
-    options = {"time_limit": _LINEAR_PROGRAM_SECONDS}
-    found = optimize.linprog(
-        np.zeros(instance.n), -signed, -np.ones(len(signed)), bounds=(None, None), options=options
-    )
-    return {0: True, 2: False}.get(found.status)

@@ -36,16 +36,24 @@ def fits_the_ensemble(instance: Instance) -> bool:
     return instance.teacher is not None or drift < 1 + 5 * math.sqrt(2 / instance.n)
 
 
-def predict(model: Model, instance: Instance, by_sl: bool) -> Prediction:
-    """The prediction for independent patterns, if they look like the theory's."""
+def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Prediction:
+    """The prediction for independent patterns, if they look like the theory's.
+
+    The SL threshold bounds a run `by_sl`. It is also given beside one whose moves are `exact`.
+    """
     if not fits_the_ensemble(instance):
         return Prediction()
     alpha, point = instance.alpha, theory.solve(model, instance.alpha, instance.teacher)
     # The tilted theory is for random labels, and takes minutes for a prior that needs a quadrature.
-    skipped = not by_sl or instance.teacher is not None or model.prior.needs_quadrature
+    skipped = not (by_sl or exact) or instance.teacher is not None or model.prior.needs_quadrature
     threshold = math.nan if skipped else float(theory.threshold(model, "sl").alpha)
     warnings = []
-    if threshold == 0:
+    if exact and alpha > threshold:
+        warnings.append(
+            f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}. There the "
+            "measure may break into pieces, and HMC may miss some even if it seems to have mixed."
+        )
+    elif threshold == 0:
         warnings.append(
             "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
             "binary weights use a factor that vanishes smoothly at the margin, such as "

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.models.factor import is_hard
 from jaxsl.runs.record import Record
 from jaxsl.runs.report.prediction import Prediction, predict
 from jaxsl.runs.report.warnings import gather_warnings
@@ -22,7 +23,7 @@ class Summary:
         ok: how many chains are.
         solved: how many are `ok` with no errors.
         repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
-        converged: whether the drift converged all along, in every chain that is `ok`.
+        converged: whether the drift converged all along, or HMC mixed, in every `ok` chain.
         overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few.
         overlap_error: its standard error, from the chains.
         predicted_overlap: from the replica theory; NaN where it does not apply.
@@ -30,8 +31,8 @@ class Summary:
         generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
-        hmc_moves: after SL. If there are any: `ess`, the median effective sample size of the kept
-            moves over fixed directions; `rhat`, the largest R-hat; and the `acceptance`.
+        hmc_moves: that a chain made. If there are any: `ess` and `rhat`, the rank-normalised
+            effective sample size and R-hat in the worst direction; and the `acceptance`.
         seconds: wall time, with compilation if there was any.
         notes: how the input was read.
     """
@@ -61,6 +62,7 @@ class Summary:
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
     _rows: tuple[tuple[str, str], ...] = ()  # the samplers' own
+    _soft: bool = False  # the factor allows errors
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with None for NaN."""
@@ -70,13 +72,23 @@ class Summary:
             if name[0] != "_"
         }
 
-    def __repr__(self) -> str:
+    def _headline(self) -> tuple[str, str]:
+        if self._soft and self.ok:
+            return "sampled", (
+                f"{self.ok} of {self.chains} chains are ok, and get {self.mean_errors:.3g} of "
+                f"{self.m} patterns wrong on average"
+            )
         solved = f"{self.solved} of {self.chains} chains"
         if self.repaired:
             how = "restarted from other chains" if self.hmc_moves else "after a few last flips"
             solved += f", {self.repaired} of them {how}"
         if self.ok != self.solved:
             solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
+        return "solved", solved
+
+    def __repr__(self) -> str:
+        counts = (self.iterations, "iterations"), (self.hmc_moves, "moves")
+        cost = [f"{count} {unit}" for count, unit in counts if count]
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
@@ -94,13 +106,13 @@ class Summary:
             ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
             *(("note", note) for note in self.notes),
             ("method", f"{self.method} ({self.method_reason})"),
-            ("solved", solved),
+            self._headline(),
             ("overlap", overlap),
             *([] if math.isnan(error) else [("error", f"{error:.4f} on fresh labels")]),
             *([("predicted", ", ".join(predicted))] if predicted else []),
             *self._rows,
             ("converged", "yes" if self.converged else "no"),
-            ("cost", f"{self.iterations} iterations, {self.seconds:.3g} s"),
+            ("cost", ", ".join([*cost, f"{self.seconds:.3g} s"])),
             *(("WARNING", warning) for warning in self.warnings),
         ]
         return "\n".join(
@@ -141,9 +153,11 @@ def summarize(result: Record, theory: bool) -> Summary:
         result.model, result.instance, result.weights, ok, result.errors, result.converged,
         result.trajectory, report.figures, report.independent,
     )  # fmt: skip
+    planned_moves = result.settings.get("refine", 0) + result.settings.get("draws", 0)
     prediction = Prediction()
     if theory and report.independent:
-        prediction = predict(result.model, result.instance, by_sl=samplers[0].localizes)
+        exact = samplers[-1].corrects(findings)
+        prediction = predict(result.model, result.instance, samplers[0].localizes, exact)
     return Summary(
         model=repr(result.model),
         n=result.instance.n,
@@ -162,12 +176,13 @@ def summarize(result: Record, theory: bool) -> Summary:
         generalization_error=_generalization_error(result),
         mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
         iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
-        hmc_moves=result.settings.get("refine", 0) + result.settings.get("draws", 0),
+        hmc_moves=report.figures.get("moves", planned_moves),
         ess=findings.figure("ess"),
         rhat=findings.figure("rhat"),
         acceptance=findings.figure("acceptance"),
         seconds=report.seconds,
         notes=_notes(result),
         warnings=(*gather_warnings(samplers, findings), *prediction.warnings),
+        _soft=not is_hard(result.model.factor),
         _rows=tuple(row for sampler in samplers for row in sampler.describe(findings)),
     )

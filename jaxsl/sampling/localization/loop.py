@@ -6,6 +6,7 @@ So the chains share their matrix products and their stopping rule.
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -148,8 +149,9 @@ def _step(
     return chains if correction is None else move(chains, correction), record
 
 
-def begin(model: Model, drift: Drift, schedule: Schedule, chains: int) -> Run:
-    """Find the fixed point at t = 0 once, and start every chain from it."""
+@eqx.filter_jit
+def origin(model: Model, drift: Drift, schedule: Schedule) -> Run:
+    """A run of one chain, at its fixed point for t = 0."""
     belief = drift.start(model)
     flag = jnp.array(False)
     one = Chains(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
@@ -159,10 +161,15 @@ def begin(model: Model, drift: Drift, schedule: Schedule, chains: int) -> Run:
     variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one))
     remaining = schedule.stages().stop.size
     return Run(
-        jax.tree.map(lambda x: jnp.repeat(x, chains, axis=0), one),
+        one,
         jax.tree.map(lambda x: jnp.pad(jnp.asarray(x)[None], (0, remaining)), record),
         schedule.time_unit(variance, model.prior.discrete),
     )
+
+
+def begin(one: Run, chains: int) -> Run:
+    """Start every chain from the one of `origin`."""
+    return one._replace(chains=jax.tree.map(lambda x: jnp.repeat(x, chains, axis=0), one.chains))
 
 
 def _cautious(one: Chains) -> Array:

@@ -31,6 +31,7 @@ _RECORDS = ("collapsed", "held", "repaired")
 
 class _Target(Target):
     drift: Drift
+    origin: loop.Run
 
 
 class Localization(Sampler[loop.Run]):
@@ -62,14 +63,14 @@ class Localization(Sampler[loop.Run]):
         return self._drift_kind().memory(m, n)
 
     def prepare(self, model: Model, patterns: Patterns) -> _Target:
-        fast = with_fast_response(model, patterns.norms)
-        return _Target(fast, patterns, self._drift_kind()(patterns))
+        fast, drift = with_fast_response(model, patterns.norms), self._drift_kind()(patterns)
+        return _Target(fast, patterns, drift, loop.origin(fast, drift, self.schedule))
 
     def length(self, target: _Target) -> int:
         return self.schedule.stages().stop.size
 
     def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> loop.Run:
-        return loop.begin(target.model, target.drift, self.schedule, len(keys))
+        return loop.begin(target.origin, len(keys))
 
     def step(self, target: _Target, keys: PRNGKeyArray, state: loop.Run, index: Array) -> loop.Run:
         return loop.do_stage(target.model, target.drift, self.schedule, keys, state, index)

@@ -4,32 +4,27 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jaxsl.sampling.advice import ALLOW_ERRORS, EXACT_MOVES, has_exact_moves
 from jaxsl.sampling.judging import mean_overlap
+from jaxsl.sampling.localization.ground import SMALL_N, TINY_N, is_tight
 from jaxsl.sampling.outcome import Findings
 
 # The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
 # may differ by this much, beyond three standard errors, before one of them must be biased.
 _OVERLAP_GAP = 0.03
-# Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.02.
-# Fitted: `python -m benchmarks.constants small-n`.
-_SMALL_N = 50
 
 
 def _failure(run: Findings, name: str, misapplied: bool) -> str:
     broken = int((~np.isfinite(run.weights).all(axis=1)).sum())
-    if run.separable and np.all(run.model.factor.support[0] == 0):
-        return (
-            f"{run.failed}, although the patterns are separable: the solutions are too thin for "
-            f"{name}. Centring or rescaling the columns may help, or CrossEntropy."
-        )
+    if run.separable and has_exact_moves(run.model, run.instance):
+        return f"{run.failed}, although there are solutions: {name} misses them. {EXACT_MOVES}"
     if misapplied:
         return f"{run.failed}: {name} broke down on these patterns."
     if run.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
         return (
             f"{run.failed}: the variance collapsed to zero, so {name} finds no room between the "
-            f"constraints. α = {run.instance.alpha:.4g} is probably beyond capacity, and no "
-            "weight vector separates these patterns with this margin. Use fewer patterns or a "
-            "lower margin, or allow errors with ErrorCount or CrossEntropy."
+            f"constraints. α = {run.instance.alpha:.4g} is probably beyond capacity. Use fewer "
+            f"patterns or a lower margin. {ALLOW_ERRORS}"
         )
     if broken:
         return f"{run.failed}: {name} diverged to NaN in {broken}. More damping may help."
@@ -71,11 +66,22 @@ def _bias(run: Findings, name: str) -> Iterator[str]:
             f"The samples' overlap, {overlap:.3f}, is far from {name}'s own estimate at t = 0, "
             f"{expected:.3f}. They may be biased; try a higher effort."
         )
-    if run.instance.n < _SMALL_N:
-        yield (
-            f"N = {run.instance.n} is small, and message passing is exact only at large N. "
-            "Expect a bias of order 1/N, which HMC removes on the sphere."
-        )
+
+
+def _unchecked(run: Findings, name: str) -> Iterator[str]:
+    n, mendable = run.instance.n, has_exact_moves(run.model, run.instance)
+    if not run.independent:
+        doubt = "the patterns are not independent"
+    elif n < (TINY_N if mendable else SMALL_N):
+        doubt = f"N = {n} is small, and message passing is exact only at large N"
+    elif is_tight(run.model.prior, run.trajectory):
+        doubt = "the patterns leave little room"
+    else:
+        return
+    yield (
+        f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
+        + (EXACT_MOVES if mendable else "jaxsl has no exact moves to correct it for this prior.")
+    )
 
 
 def of_run(run: Findings, name: str, needs_independence: bool) -> Iterator[str]:
@@ -84,10 +90,12 @@ def of_run(run: Findings, name: str, needs_independence: bool) -> Iterator[str]:
     if misapplied and not run.corrected:
         yield (
             f"The patterns are correlated, and {name} assumes independent entries: its samples are "
-            'biased, even those that are ok. Use method "vamp" or "auto".'
+            'biased, even those that are ok. Use method="auto" (--method auto).'
         )
     if not run.ok.all() and run.separable is not False:
         yield _failure(run, name, misapplied)
     if run.ok.any() and not run.corrected:
         yield from _convergence(run, name)
         yield from _bias(run, name)
+        if not misapplied:
+            yield from _unchecked(run, name)

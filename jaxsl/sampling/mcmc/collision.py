@@ -16,15 +16,25 @@ from jaxsl.models.factor import Factor, panels
 from jaxsl.models.parameters import Parameter
 
 
-def _walls(factor: Factor) -> tuple[Parameter, ...]:
+def wall_edges(factor: Factor) -> tuple[Parameter, ...]:
     """The edges that motion stops at. A factor with a slope leaves its breaks to Metropolis."""
     lower, *breaks, upper = panels(factor)
     return (lower, *breaks, upper) if factor.piecewise_constant else (lower, upper)
 
 
+def is_curved(factor: Factor) -> bool:
+    """Whether some wall is not a plane through the origin."""
+    return any(edge is not None and edge != 0 for edge in wall_edges(factor))
+
+
+def has_walls(factor: Factor) -> bool:
+    """Whether motion has anything to meet."""
+    return any(edge is not None for edge in wall_edges(factor))
+
+
 def cells_of(factor: Factor, s: Array) -> Array:
     """Which panel between the walls each stability is in; one 0 if there is only one panel."""
-    return sum(((s >= edge).astype(jnp.int32) for edge in _walls(factor)[1:-1]), jnp.int32(0))
+    return sum(((s >= edge).astype(jnp.int32) for edge in wall_edges(factor)[1:-1]), jnp.int32(0))
 
 
 def _falling_to(edge: Array, s: Array, r: Array) -> Array:
@@ -38,7 +48,7 @@ def _falling_to(edge: Array, s: Array, r: Array) -> Array:
 
 def urgency(factor: Factor, s: Array, r: Array, cells: Array) -> Array:
     """1/tan(θ/2) for the first θ at which s cos θ + r sin θ meets a wall; 0 if that is after π."""
-    walls, most = _walls(factor), jnp.zeros_like(s)
+    walls, most = wall_edges(factor), jnp.zeros_like(s)
     for k, edge in enumerate(walls):
         for side, cell in ((1, k), (-1, k - 1)):
             if edge is not None and 0 <= cell < len(walls) - 1:
@@ -70,7 +80,7 @@ def most_urgent(urgency_at: Callable[[Any], Array], m: int) -> tuple[Array, Arra
 
 def barrier(factor: Factor, cell: Array, upwards: Array) -> Array:
     """The energy that it takes to leave a panel in this direction."""
-    walls = _walls(factor)
+    walls = wall_edges(factor)
     jumps = [
         jnp.diff(-factor.log_weight(edge + jnp.array([-1e-3, 1e-3], jnp.float32)))[0]
         for edge in walls[1:-1]

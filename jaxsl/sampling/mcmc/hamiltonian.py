@@ -13,13 +13,14 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.models.factor import allows
 from jaxsl.models.model import Model
 from jaxsl.sampling.mcmc.billiard import Walls, glide
+from jaxsl.sampling.mcmc.rounds import Round
 
 # A move turns through about this many times the spread √(1 − q) of the samples, up to a limit.
 # Fitted: `python -m benchmarks.constants reach`.
 _REACH, _WIDEST = 2.0, 1.5
 # Moves differ in length by up to this share, against resonance. All chains take the same length,
 # because a batch waits for its slowest.
-_JITTER, _GOLDEN_ANGLE = 0.25, 2.39996
+_JITTER = 0.25
 # Bounces in a glide, in units of M + N. A move that needs more is refused.
 _MOST_BOUNCES = 50
 # While warming up, the leapfrog step is tuned to this acceptance, within these numbers of steps.
@@ -146,15 +147,12 @@ def move(
     walls: Walls,
     keys: PRNGKeyArray,
     state: Hamiltonian,
+    course: Round,
     index: Int[Array, ""],
-    warmup: int,
 ) -> Hamiltonian:
-    """One move of every chain. The first `warmup` moves only tune the step."""
-    # SL numbers its steps from 0 up, so the moves count down from the other end.
-    label = ~index.astype(jnp.uint32)
-    own = jax.vmap(lambda key: jax.random.fold_in(key, label))(keys)
-    stretch = 1 + _JITTER * jnp.cos(_GOLDEN_ANGLE * index.astype(jnp.float32))
-    end, accepted = _propose(model, walls, own, state, stretch)
+    """One move of every chain."""
+    stretch = 1 + _JITTER * course.swing(index)
+    end, accepted = _propose(model, walls, course.keys(keys, index), state, stretch)
     weights = jnp.where(accepted[:, None], end, state.weights)
     share = jnp.sum(accepted, dtype=jnp.float32) / jnp.maximum(
         jnp.sum(state.moving, dtype=jnp.float32), 1
@@ -162,7 +160,7 @@ def move(
     tuned = jnp.clip(state.steps * jnp.exp(_ACCEPTANCE - share), 2, _MOST_STEPS)
     return state._replace(
         weights=weights,
-        steps=jnp.where(index < warmup, tuned, state.steps),
-        accepted=state.accepted + (accepted & (index >= warmup)).astype(jnp.float32),
-        draws=state.draws.at[:, jnp.maximum(index - warmup, 0)].set(weights),
+        steps=jnp.where(index < course.tuning, tuned, state.steps),
+        accepted=state.accepted + (accepted & (index >= course.skipped)).astype(jnp.float32),
+        draws=course.keep(state.draws, weights, index),
     )

@@ -1,8 +1,8 @@
-"""HMC as a `Sampler`, and as the pure function `hmc`."""
+"""HMC in the sphere's own geometry as a `Sampler`, and as the pure function `hmc`."""
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,54 +11,40 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, count
+from jaxsl.models.parameters import count
 from jaxsl.sampling import pure
 from jaxsl.sampling.mcmc import hamiltonian
 from jaxsl.sampling.mcmc.billiard import Walls
+from jaxsl.sampling.mcmc.exact_moves import DRAWS, REFINE, ExactMoves
 from jaxsl.sampling.mcmc.hamiltonian import Hamiltonian
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
-from jaxsl.sampling.options import Options, check_problem
+from jaxsl.sampling.mcmc.rounds import Round
+from jaxsl.sampling.options import check_problem
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
 from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.sampler import Sampler, Target
+from jaxsl.sampling.sampler import Driver, Source, Target
 
-# By default: the moves before any is kept, and the draws that are kept.
-REFINE, _DRAWS = 20, 40
 # A chain may start from another's sample only if it has this many moves to forget it in.
 _MOVES_TO_FORGET = 10
+# The chains are short, so draws that are merely correlated over a few moves raise R-hat. They
+# start near equilibrium, and count as mixed below this.
+_RHAT = 1.2
 
 
 class _Target(Target):
     walls: Walls
+    course: Round
 
 
-class Hmc(Sampler[Hamiltonian]):
-    """`refine` moves, and then `draws` more that are kept.
+class Hmc(ExactMoves[Hamiltonian]):
+    """With a velocity that is alike in all directions, which suits independent patterns.
 
     With `restarts`, the chains that did not get a valid start take those of others.
     """
 
-    refine: int = eqx.field(static=True)
-    draws: int = eqx.field(static=True)
     restarts: bool = eqx.field(static=True, default=True)
+    geometry: ClassVar[str] = "sphere"
     needs_start: ClassVar[bool] = True
-
-    @staticmethod
-    def check(model: Model, instance: Instance) -> None:
-        """Refuse a problem that has no great circles to move along."""
-        if not model.prior.on_sphere or instance.n < 2:
-            raise ValueError(
-                "HMC, which refine and draws also ask for, needs a sphere of two or more weights. "
-                'For binary ones, use the method "anneal" alone.'
-            )
-
-    @classmethod
-    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
-        cls.check(model, instance)
-        cast(model.prior, jnp.float32).log_weight(jnp.ones(instance.n, jnp.float32))  # or it raises
-        refine = REFINE if options.refine is None else options.refine
-        draws = _DRAWS if options.draws is None else options.draws
-        return cls(refine, count("draws", draws, least=int(not refine)))
 
     @property
     def _warmup(self) -> int:
@@ -73,51 +59,69 @@ class Hmc(Sampler[Hamiltonian]):
         return 8 * chains * self._kept * n + Walls.memory(m, n)
 
     def prepare(self, model: Model, patterns: Patterns) -> _Target:
-        return _Target(model, patterns, Walls(patterns))
+        course = Round(0, self.refine + self.draws, self._warmup, self._warmup)
+        return _Target(model, patterns, Walls(patterns), course)
 
     def length(self, target: _Target) -> int:
-        return self.refine + self.draws
+        return int(target.course.moves)
 
     def begin(self, target: _Target, keys: PRNGKeyArray, start: Array) -> Hamiltonian:
-        restarts = self.restarts and self.length(target) >= _MOVES_TO_FORGET
+        restarts = self.restarts and self.refine + self.draws >= _MOVES_TO_FORGET
         return hamiltonian.begin(target.model, target.walls, start, self._kept, restarts)
 
     def step(
         self, target: _Target, keys: PRNGKeyArray, state: Hamiltonian, index: Array
     ) -> Hamiltonian:
-        return hamiltonian.move(target.model, target.walls, keys, state, index, self._warmup)
+        return hamiltonian.move(target.model, target.walls, keys, state, target.course, index)
 
     def finish(self, target: _Target, state: Hamiltonian) -> Outcome:
+        course = target.course
         records = {
             "draws": state.draws,
-            "acceptance": state.accepted / self._kept,
+            "acceptance": state.accepted / (course.moves - course.skipped).astype(jnp.float32),
             "repaired": state.restarted,
             "moving": state.moving,
+            "moves": jnp.full(state.moving.shape, course.done + course.moves),
         }
         return Outcome(state.weights, records=records)
 
+    def run(self, source: Source, driver: Driver) -> Outcome:
+        """While the chains have not mixed, go on with a round that is twice as long."""
+        target = source.target(self)
+        state = driver.advance(target, driver.begin(target))
+        while True:
+            done, thinning = target.course.end, 2 * int(target.course.thinning)
+            course = Round(done, self._kept * thinning, thinning=thinning)
+            draws, moving = driver.fetch((state.draws, state.moving))
+            if course.end > self.budget or not self._too_high(draws[moving]):
+                return driver.finish(target, state)
+            target = eqx.tree_at(lambda old: old.course, target, course)
+            state = driver.advance(target, state._replace(accepted=np.zeros(len(draws), "f4")))
+
+    def _too_high(self, draws: np.ndarray) -> bool:
+        return mixing(draws).rhat > greatest_rhat(max(len(draws), 1), self._kept, _RHAT)
+
     def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
         converged, figures = arrays["converged"], {"repaired": int(arrays["repaired"].sum())}
+        if "moves" in arrays:
+            figures["moves"] = int(arrays["moves"].max())
         if not ok.any():
             return Verdict(converged, figures)
         ess, rhat = mixing(arrays["draws"][ok])
         if not math.isnan(rhat):  # once HMC has mixed, it no longer matters how SL fared
-            converged = ok & (rhat < greatest_rhat(int(ok.sum()), self._kept))
+            mixed = rhat <= greatest_rhat(int(ok.sum()), self._kept, _RHAT)
+            converged = ok & mixed & (arrays["acceptance"] > 0)
         acceptance = float(arrays["acceptance"][ok].mean())
         return Verdict(converged, {**figures, "ess": ess, "rhat": rhat, "acceptance": acceptance})
 
-    def describe(self, findings: Findings) -> Iterator[tuple[str, str]]:
-        ess, rhat, acceptance = (findings.figure(name) for name in ("ess", "rhat", "acceptance"))
-        moves = f"{self.refine + self.draws} moves after SL"
-        yield "HMC", f"{moves}: ESS {ess:.0f}, R-hat {rhat:.3f}, {acceptance:.0%} accepted"
-
-    def corrects(self, findings: Findings) -> bool:
-        return not math.isnan(findings.figure("rhat")) and bool(findings.converged.any())
-
     def warnings(self, findings: Findings) -> Iterator[str]:
-        rhat = findings.figure("rhat")
-        if not (math.isnan(rhat) or self.corrects(findings)):
-            yield f"HMC did not mix: R-hat is {rhat:.3g}. SL's bias may remain; raise refine."
+        advice = 'Use geometry="whitened" (--geometry whitened).'
+        stuck = int((findings.ok & ~findings.converged).sum())
+        if self.corrects(findings):
+            if stuck:
+                yield f"In {stuck} chains HMC accepted no move. {advice}"
+        elif not math.isnan(findings.figure("rhat")):
+            yield f"{self._unmixed(findings)} {advice}"
 
 
 class Draws(NamedTuple):
@@ -132,7 +136,7 @@ def hmc(
     model: Model,
     instance: Instance,
     start: ArrayLike,
-    draws: int = _DRAWS,
+    draws: int = DRAWS,
     *,
     warmup: int = REFINE,
 ) -> Draws:

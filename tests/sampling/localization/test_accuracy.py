@@ -24,7 +24,7 @@ CLAIM = 0.002  # the README's bound on the error of the overlap, on random patte
 @cache
 def case(kappa, alpha, seed=0):
     instance = jaxsl.random_instance(key(seed), 400, alpha)
-    result = jaxsl.sample(key(1), sphere(kappa), instance, 256)
+    result = jaxsl.sample(key(1), sphere(kappa), instance, 256, refine=0)
     return instance, result, exact_samples(instance, kappa, result.weights[0], 1000)
 
 
@@ -95,7 +95,7 @@ def test_defaults_match_exact_samples(kappa, alpha, seed):
 @pytest.mark.parametrize("options", [{"method": "vamp"}, {"variances": "site"}])
 def test_the_other_drifts_match_exact_samples(options):
     instance, _, draws = case(0.5, 0.5)
-    result = jaxsl.sample(key(2), sphere(0.5), instance, 256, **options)
+    result = jaxsl.sample(key(2), sphere(0.5), instance, 256, refine=0, **options)
     assert result.ok.all()
     assert accurate(instance, result.weights, draws)
 
@@ -127,7 +127,7 @@ def test_the_uniform_schedule_is_fair_but_stops_short():
 
 def test_effort_trades_time_for_accuracy():
     instance, default, draws = case(-0.5, 2.0)
-    rough = jaxsl.sample(key(1), sphere(-0.5), instance, 256, effort=0.25)
+    rough = jaxsl.sample(key(1), sphere(-0.5), instance, 256, effort=0.25, refine=0)
     assert rough.summary().iterations < default.summary().iterations / 1.5
     biases = [distances(instance, run.weights, draws)[0] for run in (default, rough)]
     assert abs(biases[1]) > 2 * abs(biases[0])
@@ -141,7 +141,8 @@ class WithoutOnsager(Amp):
 def test_dropping_the_onsager_term_fails(monkeypatch):
     instance, _, draws = case(0.0, 1.0)
     monkeypatch.setitem(DRIFT_KINDS, ("amp", "scalar", "float32"), WithoutOnsager)
-    assert not accurate(instance, jaxsl.sample(key(1), sphere(), instance, 256).weights, draws)
+    wrong = jaxsl.sample(key(1), sphere(), instance, 256, refine=0)
+    assert not accurate(instance, wrong.weights, draws)
 
 
 class WithoutCorrector(jaxsl.TunedSchedule):
@@ -153,14 +154,16 @@ class WithoutCorrector(jaxsl.TunedSchedule):
 
 def test_dropping_the_corrector_fails():
     instance, _, draws = case(-0.5, 2.0)
-    wrong = jaxsl.sample(key(1), sphere(-0.5), instance, 256, schedule=WithoutCorrector())
+    wrong = jaxsl.sample(key(1), sphere(-0.5), instance, 256, schedule=WithoutCorrector(), refine=0)
     assert not accurate(instance, wrong.weights, draws)
 
 
 def test_dropping_the_noise_fails(monkeypatch):
     instance, _, draws = case(0.0, 1.0)
     monkeypatch.setattr(loop, "step_noise", lambda keys, _, n: jnp.zeros((len(keys), n)))
-    wrong = jaxsl.sample(key(1), sphere(), instance, 63)  # a new shape, so that it is traced anew
+    wrong = jaxsl.sample(
+        key(1), sphere(), instance, 63, refine=0
+    )  # a new shape, so that it is traced anew
     assert not accurate(instance, wrong.weights, draws)
 
 
@@ -190,7 +193,7 @@ def test_vamp_with_fewer_patterns_than_weights_and_unequal_rows():
 @pytest.mark.parametrize(("kappa", "alpha"), [(-2.1, 5), (-2.1, 20), (0, 1), (-0.5, 2), (0.5, 0.5)])
 def test_every_chain_is_ok_at_full_size(kappa, alpha, entries):
     instance = jaxsl.random_instance(key(7), 1001, alpha, entries=entries)
-    result = jaxsl.sample(key(8), sphere(kappa), instance)
+    result = jaxsl.sample(key(8), sphere(kappa), instance, refine=0)
     weights = result.weights.astype(np.float64)
     assert result.method == "amp"
     assert result.ok.all()
@@ -200,7 +203,7 @@ def test_every_chain_is_ok_at_full_size(kappa, alpha, entries):
 
 def test_bfloat16_products_give_the_same_samples():
     instance, exact, draws = case(-0.5, 2.0)
-    result = jaxsl.sample(key(1), sphere(-0.5), instance, 256, precision="bfloat16")
+    result = jaxsl.sample(key(1), sphere(-0.5), instance, 256, precision="bfloat16", refine=0)
     assert result.ok.all()
     assert result.converged.all()
     assert accurate(instance, result.weights, draws)
@@ -216,5 +219,7 @@ class WithoutAnchors(Bfloat16Amp):
 @slow
 def test_bfloat16_without_anchors_fails(monkeypatch):
     monkeypatch.setitem(DRIFT_KINDS, ("amp", "scalar", "bfloat16"), WithoutAnchors)
-    result = jaxsl.sample(key(1), sphere(-0.5), case(-0.5, 2.0)[0], 256, precision="bfloat16")
+    result = jaxsl.sample(
+        key(1), sphere(-0.5), case(-0.5, 2.0)[0], 256, precision="bfloat16", refine=0
+    )
     assert not result.ok.all()

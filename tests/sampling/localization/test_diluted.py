@@ -31,7 +31,7 @@ def metropolis(x, w, h, sweeps):
 @pytest.mark.slow
 def test_sl_matches_metropolis(tmp_path):
     h, instance = 1.74, jaxsl.random_instance(key(0), 200, 0.5)  # h_c is 3.49
-    result = jaxsl.sample(key(1), diluted(h), instance, 256)
+    result = jaxsl.sample(key(1), diluted(h), instance, 256, refine=0)
     assert result.ok.all()
     draws = metropolis(signed(instance), result.weights[0].astype(np.float64), h, 3000)
     assert overlap(result.weights) == pytest.approx(chain_overlap(draws), abs=0.03)
@@ -53,7 +53,7 @@ def test_amp_and_sl_generalize_as_predicted(p):
     errors = [np.arccos(np.mean(mean * np.asarray(i.teacher_weights))) / np.pi for mean, i in runs]
     assert np.mean([np.mean(mean**2) for mean, _ in runs]) == pytest.approx(point.overlap, abs=0.02)
     assert np.mean(errors) == pytest.approx(point.generalization_error, abs=0.02)
-    summary = jaxsl.sample(key(0), model, runs[0][1], 32).summary()
+    summary = jaxsl.sample(key(0), model, runs[0][1], 32, refine=0).summary()
     assert summary.generalization_error == pytest.approx(errors[0], abs=0.02)
 
 

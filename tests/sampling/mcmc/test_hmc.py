@@ -2,13 +2,11 @@ import jax
 import numpy as np
 import pytest
 from jax.random import key
-from scipy import signal, stats
-from sklearn import datasets
+from scipy import stats
 
 import jaxsl
 from jaxsl.sampling.mcmc import billiard
-from jaxsl.sampling.mcmc.mixing import ess_and_rhat
-from tests.cases import binary, digits, diluted, small_instance, small_run, sphere
+from tests.cases import binary, diluted, small_instance, small_run, sphere
 from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
 
 slow = pytest.mark.slow
@@ -92,13 +90,6 @@ def test_refining_afterwards_is_refining_at_once():
     np.testing.assert_array_equal(jaxsl.refine(small_run()).weights, at_once.weights)
 
 
-def test_ess_and_rhat_of_an_autoregression():
-    series = signal.lfilter([1], [1, -0.6], np.random.default_rng(0).normal(size=(40, 1000)))
-    ess, rhat = ess_and_rhat(series)
-    assert ess == pytest.approx(series.size * 0.4 / 1.6, rel=0.1)
-    assert rhat < 1.01 < 1.2 < ess_and_rhat(series + np.arange(40)[:, None] / 10)[1]
-
-
 @slow
 def test_refinement_removes_the_bias():
     instance = jaxsl.random_instance(key(0), 400, 2.0)
@@ -112,41 +103,6 @@ def test_refinement_removes_the_bias():
     )
     print(biases)
     assert abs(biases[1]) < 0.003 < abs(biases[0])
-
-
-def wine():
-    x, y = datasets.load_wine(return_X_y=True)
-    return jaxsl.load_instance((x / x.std(0))[y < 2], labels=y[y < 2], center=True, bias=True)
-
-
-def ill_conditioned():
-    rng = np.random.default_rng(0)
-    mixing = np.geomspace(1, 100, 200)[:, None] * stats.ortho_group.rvs(200, random_state=rng)
-    return jaxsl.Instance(rng.normal(size=(200, 200)) @ mixing / 33, rng.choice([-1, 1], 200))
-
-
-REAL = {
-    "3-8 raw": lambda: digits(scaled=False),
-    "3-8 centred": lambda: digits(centred=True),
-    "1-7 raw": lambda: digits(1, 7, scaled=False),
-    "1-7 centred": lambda: digits(1, 7, centred=True),
-    "wine": wine,
-    "condition 100": ill_conditioned,
-}
-
-
-@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "wine" else slow) for x in REAL])
-def test_defaults_are_right_on_real_data(name):
-    instance = REAL[name]()
-    result = jaxsl.sample(key(0), sphere(), instance, 512)
-    bias, ks = distances(
-        instance, result.weights, exact_samples(instance, 0.0, result.weights[0], 8000)
-    )
-    print(name, bias, ks, result.summary())
-    assert result.ok.all()
-    assert result.summary().warnings == ()
-    assert abs(bias) < 0.01
-    assert ks < 0.02
 
 
 @slow

@@ -46,7 +46,7 @@ def test_the_flat_binary_measure_always_has_a_peak_at_one():
 def departures(kappa, alpha, seed=0, n=1001):
     """How far a run is from the theory: in the overlap along the way, and in the KS distance."""
     model, instance = sphere(kappa), jaxsl.random_instance(key(seed), n, alpha)
-    result = jaxsl.sample(key(1), model, instance)
+    result = jaxsl.sample(key(1), model, instance, refine=0)
     predicted = theory.sl_overlap(model, alpha, result.trajectory.times).overlap
     s = np.linspace(kappa, 6, 2001)
     expected = integrate.cumulative_trapezoid(

@@ -1,0 +1,1 @@
+"""Exact samples on real tables: their cost, beside that of other packages."""

@@ -1,0 +1,65 @@
+"""Whether any weights meet a margin, answered only with a proof that is checked in float64.
+
+For weights y ≥ 0 on the signed rows that add up to 1, no point of the sphere has a least stability
+above ‖Σ y_μ x_μ‖. If that sum is 0, nothing separates the rows (Gordan's theorem). Non-negative
+least squares finds the shortest such sum, and its residual separates the rows if anything does.
+"""
+
+import numpy as np
+from scipy import optimize
+
+from jaxsl.models.factor import Factor, panels
+from jaxsl.models.instance import Instance
+
+# The search takes about M·min(M, N)² operations, and is not made past this many.
+_MOST_WORK = 2e10
+# Each column's sum has to cancel to this share of its terms. The proof then holds for a table
+# whose entries differ from the given ones by at most this share, whatever their scales.
+_CANCELLED = 1e-12
+
+
+def _shortest_sum(rows: np.ndarray) -> np.ndarray:
+    """The weights y. They are all 0 if the search does not end."""
+    system = np.vstack([rows.T, np.ones(len(rows))])
+    try:
+        y = optimize.nnls(system, np.eye(len(system))[-1], maxiter=30 * sum(rows.shape))[0]
+    except RuntimeError:
+        return np.zeros(len(rows))
+    return np.where(y > _CANCELLED * y.max(), y / y.sum(), 0)
+
+
+def _at_margin_zero(rows: np.ndarray) -> bool | None:
+    """Scaling a row or a column, or changing the basis, changes nothing here but the rounding."""
+    rows = rows[:, rows.any(axis=0)]
+    rows = rows / np.abs(rows).max(axis=0)
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    _, sizes, axes = np.linalg.svd(rows, full_matrices=False)
+    basis = (axes.T / np.maximum(sizes, 1e-300))[:, sizes > 1e-14 * sizes[0]]
+    y = _shortest_sum(rows @ basis * np.sqrt(len(rows)))
+    weights = basis @ (y @ rows @ basis)
+    if np.all(rows @ weights > 1e-15 * rows.shape[1] * (np.abs(rows) @ np.abs(weights))):
+        return True
+    cancels = np.all(np.abs(y @ rows) <= _CANCELLED * (y @ np.abs(rows)))
+    return False if cancels and y.any() else None
+
+
+def _at_margin(rows: np.ndarray, margin: float) -> bool | None:
+    y = _shortest_sum(rows / margin)
+    direction = y @ rows
+    length, rounding = np.linalg.norm(direction), _CANCELLED * np.linalg.norm(y @ np.abs(rows))
+    if y.any() and length + rounding < margin:
+        return False
+    return True if np.all(rows @ direction > margin * length) else None
+
+
+def separable(instance: Instance, factor: Factor) -> bool | None:
+    """Whether some weights on the sphere meet every constraint; None without a proof either way."""
+    lower, *_, upper = panels(factor)
+    m, n = instance.m, instance.n
+    if lower is None or lower < 0 or upper is not None or m * n * min(m, n) > _MOST_WORK:
+        return None
+    rows = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
+    rows = rows[rows.any(axis=1)]
+    if len(rows) == 0:
+        return None
+    return _at_margin(rows, float(lower)) if lower > 0 else _at_margin_zero(rows)

@@ -1,0 +1,40 @@
+"""What the choice of a method needs to know of the patterns."""
+
+from typing import NamedTuple
+
+from jaxsl.runs.devices import Placement
+from jaxsl.sampling.localization.ground import TINY_N, is_tight
+from jaxsl.sampling.mcmc.collision import is_curved
+from jaxsl.sampling.message_passing.independence import spectrum
+from jaxsl.sampling.message_passing.outliers import outlier
+from jaxsl.sampling.outcome import Trajectory
+from jaxsl.sampling.sampler import Source
+
+# A whitened bounce off a curved wall costs MN, and one on the sphere M. On independent patterns,
+# fewer bounces no longer make up for that once MN² is past this.
+_MOST_CURVED_WORK = 1e9
+
+
+class Survey(NamedTuple):
+    """Whether the patterns look as if their entries were independent, and why, in words."""
+
+    independent: bool
+    words: str
+
+
+def survey(source: Source, placement: Placement) -> Survey:
+    """Test their spectrum, and then their single rows and columns."""
+    found = spectrum(source.patterns)
+    odd = found.independent and outlier(source.instance, source.patterns, placement.fetch)
+    if odd:
+        return Survey(False, f"the patterns are correlated: {odd}")
+    return Survey(found.independent, str(found))
+
+
+def geometry_for(source: Source, independent: bool, trajectory: Trajectory) -> str:
+    """The geometry in which HMC mixes faster, given how the drift fared at t = 0."""
+    m, n = source.instance.m, source.instance.n
+    if not independent or n < TINY_N or len(trajectory.times) == 0:
+        return "whitened"
+    costly = is_curved(source.model.factor) and m * n * n > _MOST_CURVED_WORK
+    return "whitened" if is_tight(source.model.prior, trajectory) and not costly else "sphere"

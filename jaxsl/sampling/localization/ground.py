@@ -1,0 +1,21 @@
+"""Where SL alone is known to be accurate, given patterns with independent entries."""
+
+from typing import Any
+
+from jaxsl.models.prior import Prior
+
+# Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
+# below the second 0.02. Fitted: `python -m benchmarks.constants small-n`.
+SMALL_N, TINY_N = 150, 50
+# Near capacity, or near the end of replica symmetry, a few patterns bind much harder than the rest,
+# and one variance no longer serves for all. The drift then takes long to settle at t = 0. These
+# are the most iterations that it may take, up to each overlap.
+# Fitted: `python -m benchmarks.constants tightness`.
+_ROOMY = (0.72, 30), (0.9, 18)
+
+
+def is_tight(prior: Prior, trajectory: Any) -> bool:
+    """Whether the patterns leave continuous weights too little room, by the drift at t = 0."""
+    overlap, iterations = trajectory.overlap[0], trajectory.iterations[0]
+    roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
+    return not (roomy or prior.discrete)

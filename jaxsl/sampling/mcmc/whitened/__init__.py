@@ -1,0 +1,1 @@
+"""Exact HMC in the coordinates that expectation propagation whitens."""

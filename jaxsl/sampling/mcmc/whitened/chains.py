@@ -1,0 +1,88 @@
+"""A batch of chains in a chart: where they start, and what a move does to them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.sampling.mcmc.rounds import Round
+from jaxsl.sampling.mcmc.whitened.chart import Chart
+from jaxsl.sampling.mcmc.whitened.move import inside, propose
+from jaxsl.sampling.sampler import Target
+
+# The metric and the diagnostics need this many chains. A smaller batch is filled up.
+LEAST_CHAINS = 32
+# The time of a move, in which a free chain covers as many deviations, and how much it varies.
+# The leapfrog step is tuned to this acceptance, within this number of steps.
+# Fitted: `python -m benchmarks.constants whitened-moves`.
+_DURATION, _JITTER = 2.0, 0.35
+_ACCEPTANCE, _MOST_STEPS = 0.85, 300.0
+
+
+class Charted(Target):
+    """The measure, its chart, and the round to run."""
+
+    chart: Chart
+    course: Round
+
+
+class Chains(NamedTuple):
+    """The state of a batch."""
+
+    weights: Float[Array, "chains n"]
+    valid: Bool[Array, " chains"]  # the others are still looking for a solution
+    steps: Float[Array, ""]  # leapfrog steps in a move
+    accepted: Float[Array, " chains"]  # moves
+    draws: Float[Array, "chains draws n"]
+
+
+def _filled_up(keys: PRNGKeyArray) -> PRNGKeyArray:
+    missing = LEAST_CHAINS - len(keys)
+    if missing <= 0:
+        return keys
+    return jnp.concatenate([keys, jax.random.split(jax.random.fold_in(keys[0], 2**31), missing)])
+
+
+def begin(target: Charted, keys: PRNGKeyArray, start: Array | None, draws: int) -> Chains:
+    """From draws of the metric's Gaussian, or from those rows of `start` that are valid."""
+    chart, keys = target.chart, _filled_up(keys)
+    chains, n = len(keys), chart.scales.size
+
+    def drawn(key: PRNGKeyArray) -> Array:
+        noise = jax.random.normal(jax.random.fold_in(key, 2**31 + 1), (n,), jnp.float32)
+        return chart.weights(chart.centre + noise)
+
+    def valid(weights: Array) -> Array:
+        return inside(target.model, target.patterns, chart.guards, weights)
+
+    weights = jax.vmap(drawn)(keys)
+    if start is not None:
+        given = jnp.where(valid(start)[:, None], start, weights[: len(start)])
+        weights = weights.at[: len(start)].set(given)
+    kept, steps = jnp.zeros((chains, draws, n), jnp.float32), jnp.float32(4 + 2 * n**0.25)
+    return Chains(weights, valid(weights), steps, jnp.zeros(chains, jnp.float32), kept)
+
+
+def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, ""]) -> Chains:
+    """One move of every chain. Those that are not valid take it, wherever it leads."""
+    course, valid = target.course, state.valid
+    own, swing = course.keys(_filled_up(keys), index), course.swing(index)
+    duration, steps = _DURATION * (1 + _JITTER * swing), jnp.ceil(state.steps)
+    problem = target.model, target.patterns, target.chart
+    proposal = propose(*problem, own, state.weights, valid, duration, steps)
+    accepted = valid & proposal.passed & proposal.inside
+    taken = accepted | (~valid & jnp.isfinite(proposal.weights).all(axis=1))
+    weights = jnp.where(taken[:, None], proposal.weights, state.weights)
+
+    # One chain's worth of the aim keeps the step as it is while none is valid.
+    passed, tried = (jnp.sum(x, dtype=jnp.float32) for x in (valid & proposal.passed, valid))
+    shortfall = _ACCEPTANCE - (passed + _ACCEPTANCE) / (tried + 1)
+    tuned = jnp.clip(state.steps * jnp.exp(1.5 * shortfall), 2, _MOST_STEPS)
+    return Chains(
+        weights,
+        valid | proposal.inside,
+        jnp.where(index < course.tuning, tuned, state.steps),
+        state.accepted + accepted.astype(jnp.float32),
+        course.keep(state.draws, weights, index),
+    )

@@ -1,0 +1,91 @@
+"""The signed patterns in float64, in as few coordinates as they need."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+from scipy.linalg import lapack
+
+from jaxsl.models.instance import Instance
+from jaxsl.sampling.patterns import in_float32, product
+
+
+class Complement(eqx.Module):
+    """An orthonormal basis of the N − r directions that no row touches, in O(Nr) numbers.
+
+    It is the last columns of a product of Householder reflections, I − V T Vᵀ, so coordinates z
+    stand for z at the places `free`, less left·right·z.
+    """
+
+    free: Int[Array, " c"]
+    left: Float[Array, "n r"]
+    right: Float[Array, "r c"]
+
+    def embed(self, z: Float[Array, " c"]) -> Float[Array, " n"]:
+        return (-product(product(z, self.right.T), self.left.T)).at[self.free].add(z)
+
+    def project(self, w: Float[Array, " n"]) -> Float[Array, " c"]:
+        return w[self.free] - product(product(w, self.left), self.right)
+
+
+def width(m: int, n: int) -> int:
+    """The number r of coordinates that are whitened: all, unless the rows span at most half."""
+    return m if 2 * m <= n else n
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """The rows that are not all zero. A stability is rows·spanᵀ·w.
+
+    Attributes:
+        span: an orthonormal basis that holds the rows; None for the weights' own coordinates.
+    """
+
+    instance: Instance
+    present: np.ndarray
+    rows: Float[np.ndarray, "m r"]
+    span: Float[np.ndarray, "n r"] | None = None
+    complement: Complement | None = None
+
+    def to_weights(self, vectors: np.ndarray) -> np.ndarray:
+        """Vectors, one a row, from the table's coordinates to the weights'."""
+        return vectors if self.span is None else vectors @ self.span.T
+
+    def from_weights(self, weights: np.ndarray) -> np.ndarray:
+        """And back, leaving out the complement."""
+        return weights if self.span is None else weights @ self.span
+
+    def distinct_rows(self) -> np.ndarray:
+        """Each row once."""
+        images = self.rows @ np.random.default_rng(0).standard_normal(self.rows.shape[1])
+        first = np.unique(images, return_index=True)[1]
+        return self.rows if len(first) == len(self.rows) else self.rows[np.sort(first)]
+
+    def term_sizes(self, mean_squares: np.ndarray) -> np.ndarray:
+        """For every pattern, the root of the sum of squares of the terms in its stability."""
+        x: Any = np.asarray(self.instance.patterns)
+        sums = np.einsum("mn,mn,n->m", x, x, mean_squares, dtype=np.float64, casting="unsafe")
+        return np.sqrt(sums / self.instance.n)
+
+
+def make_table(instance: Instance) -> Table:
+    """The table of an instance."""
+    rows = np.array(instance.patterns, np.float64)
+    rows *= np.asarray(instance.labels, np.float64)[:, None] / np.sqrt(instance.n)
+    present = np.asarray(rows.any(axis=1))
+    rows = rows if present.all() else rows[present]
+    m, n = rows.shape
+    if width(m, n) == n or m == 0:
+        return Table(instance, present, rows)
+    # With the largest columns first, each coordinate keeps its own relative accuracy.
+    order = np.argsort(-np.abs(rows).max(axis=0), kind="stable")
+    packed, triangle, _ = lapack.dgeqrt(m, rows.T[order])
+    reflectors = np.tril(packed, -1) + np.eye(n, m)
+    left, back = reflectors @ np.triu(triangle), np.argsort(order)
+    span = (np.eye(n, m) - left @ reflectors[:m].T)[back]
+    free = jnp.asarray(order[m:], jnp.int32)
+    complement = Complement(free, in_float32(left[back]), in_float32(reflectors[m:].T))
+    return Table(instance, present, rows @ span, span, complement)
