@@ -6,7 +6,7 @@ from jaxsl.models.prior import Prior
 
 ALLOW_ERRORS = (
     "To allow errors, use CrossEntropy(beta=1, gamma=1) (--factor cross-entropy --beta 1 "
-    "--gamma 1) or ErrorCount(beta=2) (--factor error-count --beta 2)."
+    "--gamma 1, and no --kappa) or ErrorCount(beta=2) (--factor error-count --beta 2)."
 )
 EXACT_MOVES = (
     'For exact samples, use method="hmc" with geometry="whitened" '

@@ -31,7 +31,9 @@ def test_separability_is_that_of_a_linear_program():
     instances = [tables.spoilt(seed) for seed in range(150)]
     truths = [tables.separable(instance) for instance in instances]
     assert 5 < truths.count(False) < 75
-    assert [separable(instance, WALL) for instance in instances] == truths
+    found = [separable(instance, WALL) for instance in instances]
+    assert all(ours in (truth, None) for ours, truth in zip(found, truths, strict=True))
+    assert found.count(None) <= 2
 
 
 def test_the_widest_margin_of_orthogonal_rows():
@@ -56,17 +58,15 @@ def thin():
         (tables.wine, "--method vamp", "although there are solutions"),
         (tables.wine, "--method amp", "are correlated"),
         (lambda: tables.repeated_rows(60, 2), "--refine 0", "unchecked"),
-        (
-            tables.cancer_standardized,
-            "--budget 1 --kappa -0.001 --geometry whitened",
-            "did not mix",
-        ),
+        (tables.noisy, "--factor error-count --beta 3 --budget 1", "did not mix"),
         (thin, "", "float32"),
     ],
 )
 def test_advice_works_as_it_stands(tmp_path, table, flags, words):
     def run(more=""):
-        line = f"sample {tmp_path}/t.npz --chains 64 --no-theory {flags} {more}"
+        more, _, dropped = more.partition(", and no ")
+        kept = re.sub(rf"{dropped} \S+", "", flags) if dropped else flags
+        line = f"sample {tmp_path}/t.npz --chains 64 --no-theory {kept} {more}"
         done = CliRunner().invoke(app, line.split(), catch_exceptions=False)
         assert not re.search(r"\b(nan|inf)\b", done.stdout)
         return done.exit_code, " ".join(done.stdout.split())

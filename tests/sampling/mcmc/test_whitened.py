@@ -103,6 +103,13 @@ def test_the_chains_correct_a_bad_metric(monkeypatch):
     assert warned(unmixed, "did not mix")
 
 
+def test_mirror_images_that_no_path_joins_get_their_shares():
+    """The solutions are two short arcs, around (0, ±√2), whose lengths are known."""
+    instance = jaxsl.Instance([[20.0, 0.1], [-20.0, 0.1]])
+    result = trusted(sphere(-0.3), instance)
+    assert np.mean(result.weights[:, 1] > 0) == pytest.approx(2 / 3, abs=0.06)
+
+
 def test_walls_that_flights_ignore_still_hold(monkeypatch):
     monkeypatch.setattr(chart, "_NEAR", 0.0)
     result = trusted(sphere(), tables.wine())

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.sampling.mcmc.rounds import Round
 from jaxsl.sampling.mcmc.whitened.chart import Chart
-from jaxsl.sampling.mcmc.whitened.move import inside, propose
+from jaxsl.sampling.mcmc.whitened.move import inside, mirrored, propose
 from jaxsl.sampling.sampler import Target
 
 # The metric and the diagnostics need this many chains. A smaller batch is filled up.
@@ -74,6 +74,8 @@ def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, "
     accepted = valid & proposal.passed & proposal.inside
     taken = accepted | (~valid & jnp.isfinite(proposal.weights).all(axis=1))
     weights = jnp.where(taken[:, None], proposal.weights, state.weights)
+    if target.chart.two_sided:
+        weights = mirrored(target.model, target.patterns, target.chart.guards, own, weights)
 
     # One chain's worth of the aim keeps the step as it is while none is valid.
     passed, tried = (jnp.sum(x, dtype=jnp.float32) for x in (valid & proposal.passed, valid))

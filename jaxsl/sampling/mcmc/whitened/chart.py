@@ -33,8 +33,9 @@ class Chart(eqx.Module):
         centre: the metric's mean, in u.
         rows: row·u is a stability, times the radius ‖v‖/√N.
         guards: how far inside each constraint a move has to end, for all the patterns.
-        coarseness: the largest guard over the deviation of its stability, near an edge.
+        coarseness: the largest guard over the deviation of its stability.
         flat: every wall is a plane through the origin.
+        two_sided: a stability may have either sign.
     """
 
     axes: Float[Array, "n r"]
@@ -46,6 +47,7 @@ class Chart(eqx.Module):
     guards: Float[Array, " m"]
     coarseness: Float[Array, ""]
     flat: bool = eqx.field(static=True)
+    two_sided: bool = eqx.field(static=True)
 
     def dot(self, u: Array, other: Array) -> Float[Array, ""]:
         """v·v′/N of two points."""
@@ -99,17 +101,17 @@ def make_chart(factor: Factor, table: Table, metric: Metric, m: int, least_walls
     squares = table.to_weights(metric.mean) ** 2 + axes**2 @ metric.scales**2 + outside
     guards = _ROUNDING * (2 + np.sqrt(n) / 2) * table.term_sizes(squares)
 
-    distances = np.zeros(len(rows))
-    if only_walls(factor):
-        lower, upper = (float(end) for end in factor.support)
-        distances = np.minimum(means - lower, upper - means) / deviations
-    near = distances < _NEAR
-    coarseness = np.max((guards[table.present] / deviations)[near], initial=0)
-    rows = rows[
-        np.argsort(distances, kind="stable")[: max(_rounded_up(int(near.sum())), least_walls)]
-    ]
-    walls = in_float32(rows if len(rows) else np.zeros((1, r)))
     flat = has_walls(factor) and not is_curved(factor)
+    if flat and factor.piecewise_constant:  # then a row's length has no effect, and may be extreme
+        rows /= deviations[:, None]
+    lower, upper = (float(end) for end in factor.support)
+    distances = np.minimum(means - lower, upper - means) / deviations
+    near = distances < _NEAR
+    # Away from the walls only the rounding itself matters, which is far less than a guard.
+    coarseness = np.max(guards[table.present] / deviations * np.where(near, 1, 0.1), initial=0)
+    if only_walls(factor):
+        rows = rows[np.argsort(distances)[: max(_rounded_up(int(near.sum())), least_walls)]]
+    walls = in_float32(rows if len(rows) else np.zeros((1, r)))
     centre = np.pad(metric.mean @ metric.axes / metric.scales, (0, n - r))
     return Chart(
         in_float32(axes),
@@ -121,4 +123,5 @@ def make_chart(factor: Factor, table: Table, metric: Metric, m: int, least_walls
         in_float32(np.pad(guards, (0, m - len(guards)))),
         in_float32(coarseness),
         flat,
+        lower < 0 < upper,
     )

@@ -36,6 +36,22 @@ def inside(model: Model, patterns: Patterns, guards: Array, weights: Array) -> A
     return jax.vmap(one)(weights)
 
 
+def mirrored(
+    model: Model, patterns: Patterns, guards: Array, keys: PRNGKeyArray, weights: Array
+) -> Float[Array, "chains n"]:
+    """Choose between w and −w by their weights. Often no flight could get from one to the other."""
+
+    def log_odds(w: Array) -> Array:
+        s = patterns.forward(w)
+        terms = model.factor.log_weight(-s) - model.factor.log_weight(s)
+        odds = jnp.sum(model.prior.log_weight(-w) - model.prior.log_weight(w))
+        return odds + jnp.sum(terms, where=patterns.present)
+
+    noise = jax.vmap(lambda key: jax.random.logistic(jax.random.fold_in(key, 1), (), jnp.float32))
+    turns = (noise(keys) < jax.vmap(log_odds)(weights)) & inside(model, patterns, guards, -weights)
+    return jnp.where(turns[:, None], -weights, weights)
+
+
 def _slope(model: Model, chart: Chart, u: Float[Array, " n"]) -> Float[Array, ""]:
     """The energy beyond the lift's. A flight pays for the jumps of a flat factor by itself."""
     energy = jnp.zeros((), u.dtype)
