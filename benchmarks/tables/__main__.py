@@ -32,10 +32,10 @@ _HOPSY = [
     for proposal, rounded, steps in (
         ("TruncatedGaussian", False, [0]),
         ("BilliardMALA", False, [0.3, 1, 3, 8]),
-        ("BilliardAdaptiveMetropolis", False, [0.3, 1]),
+        ("BilliardAdaptiveMetropolis", False, [0]),
         ("UniformCoordinateHitAndRun", True, [0]),
         ("BilliardWalk", True, [0.3, 1, 3]),
-        ("BilliardAdaptiveMetropolis", True, [0.3, 1]),
+        ("BilliardAdaptiveMetropolis", True, [0]),
     )
     for step in steps
 ]

@@ -52,11 +52,9 @@ def _hopsy(
     problem = hopsy.Problem(-x, np.zeros(m), gaussian, starting_point=start)
     if rounded:
         problem = hopsy.round(hopsy.add_box_constraints(problem, -_BOX, _BOX), simplify=False)
-    chain = hopsy.MarkovChain(problem, getattr(hopsy, f"{proposal}Proposal"))
-    if step:
-        chain.proposal.stepsize = step
-    if hasattr(chain.proposal, "max_reflections"):
-        chain.proposal.max_reflections = 100_000
+    settings = {"stepsize": step} if step else {}
+    settings |= {"max_reflections": 100_000} if "Billiard" in proposal else {}
+    chain = hopsy.MarkovChain(problem, getattr(hopsy, f"{proposal}Proposal")(problem, **settings))
     rng, began, kept, thinning = hopsy.RandomNumberGenerator(0), time.perf_counter(), [], 1
     while time.perf_counter() < began + seconds:
         kept.append(chain.draw(rng, thinning)[1])

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsl.models.factor import Factor
 from jaxsl.models.parameters import Parameter, describe, non_negative, parameter, positive
+from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.tails import log_cdf, log_interval, truncated
 
 
@@ -118,7 +119,7 @@ class CrossEntropy(Factor):
         self.hard = bool(hard)
 
     def log_weight(self, s: Array) -> Array:
-        return -self.beta / self.gamma * jax.nn.softplus(-2 * self.gamma * s)
+        return -self.beta / self.gamma * softplus(-2 * self.gamma * s)
 
     @property
     def support(self) -> tuple[Parameter, Parameter]:

@@ -15,3 +15,12 @@ def slope(f: Callable[[Array], Array], x: Array) -> Array:
 def slope_and_curvature(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
     """f′(x) and f″(x), for an f that acts on each element of x alone."""
     return jax.jvp(lambda x: slope(f, x), (x,), (jnp.ones_like(x),))
+
+
+@jax.custom_jvp
+def softplus(x: Array) -> Array:
+    """log(1 + eˣ). Unlike that of `jax.nn.softplus`, its slope does not need its value."""
+    return jax.nn.softplus(x)
+
+
+softplus.defjvps(lambda tangent, _, x: jax.nn.sigmoid(x) * tangent)

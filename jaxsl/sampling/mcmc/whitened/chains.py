@@ -33,6 +33,7 @@ class Chains(NamedTuple):
     weights: Float[Array, "chains n"]
     valid: Bool[Array, " chains"]  # the others are still looking for a solution
     steps: Float[Array, ""]  # leapfrog steps in a move
+    turning: Bool[Array, ""]  # the mirror image is worth trying after the tuning moves too
     accepted: Float[Array, " chains"]  # moves
     draws: Float[Array, "chains draws n"]
 
@@ -61,7 +62,7 @@ def begin(target: Charted, keys: PRNGKeyArray, start: Array | None, draws: int) 
         given = jnp.where(valid(start)[:, None], start, weights[: len(start)])
         weights = weights.at[: len(start)].set(given)
     kept, steps = jnp.zeros((chains, draws, n), jnp.float32), jnp.float32(4 + 2 * n**0.25)
-    return Chains(weights, valid(weights), steps, jnp.zeros(chains, jnp.float32), kept)
+    return Chains(weights, valid(weights), steps, jnp.bool_(False), jnp.zeros(chains, jnp.float32), kept)
 
 
 def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, ""]) -> Chains:
@@ -74,8 +75,15 @@ def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, "
     accepted = valid & proposal.passed & proposal.inside
     taken = accepted | (~valid & jnp.isfinite(proposal.weights).all(axis=1))
     weights = jnp.where(taken[:, None], proposal.weights, state.weights)
+    turning = state.turning
     if target.chart.two_sided:
-        weights = mirrored(target.model, target.patterns, target.chart.guards, own, weights)
+        weights, hopeful = jax.lax.cond(
+            turning | (index < course.tuning),
+            lambda w: mirrored(target.model, target.patterns, target.chart.guards, own, w),
+            lambda w: (w, turning),
+            weights,
+        )
+        turning |= hopeful
 
     # One chain's worth of the aim keeps the step as it is while none is valid.
     passed, tried = (jnp.sum(x, dtype=jnp.float32) for x in (valid & proposal.passed, valid))
@@ -85,6 +93,7 @@ def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, "
         weights,
         valid | proposal.inside,
         jnp.where(index < course.tuning, tuned, state.steps),
+        turning,
         state.accepted + accepted.astype(jnp.float32),
         course.keep(state.draws, weights, index),
     )

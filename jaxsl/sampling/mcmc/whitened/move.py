@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxsl.models.factor import allows
+from jaxsl.models.factor import allows, is_hard
 from jaxsl.models.model import Model
 from jaxsl.sampling.mcmc.collision import cells_of
 from jaxsl.sampling.mcmc.whitened.chart import Chart
@@ -15,6 +15,8 @@ from jaxsl.sampling.patterns import Patterns
 
 # A move that needs more bounces than this many for each weight and wall is refused.
 _MOST_BOUNCES = 20
+# Log odds at which a chain would never turn to its mirror image.
+_HOPELESS = -30.0
 
 
 class Proposal(NamedTuple):
@@ -29,6 +31,8 @@ def inside(model: Model, patterns: Patterns, guards: Array, weights: Array) -> A
     """Which weights meet every hard constraint, with these gaps to spare."""
 
     def one(w: Array) -> Array:
+        if not is_hard(model.factor):
+            return model.prior.contains(w)
         s = patterns.forward(w)
         allowed = allows(model.factor, s - guards) & allows(model.factor, s + guards)
         return jnp.all(allowed, where=patterns.present) & model.prior.contains(w)
@@ -38,8 +42,11 @@ def inside(model: Model, patterns: Patterns, guards: Array, weights: Array) -> A
 
 def mirrored(
     model: Model, patterns: Patterns, guards: Array, keys: PRNGKeyArray, weights: Array
-) -> Float[Array, "chains n"]:
-    """Choose between w and −w by their weights. Often no flight could get from one to the other."""
+) -> tuple[Float[Array, "chains n"], Bool[Array, ""]]:
+    """Choose between w and −w by their weights, and say whether any chain had a chance to turn.
+
+    Often no flight could get from one to the other.
+    """
 
     def log_odds(w: Array) -> Array:
         s = patterns.forward(w)
@@ -48,8 +55,9 @@ def mirrored(
         return odds + jnp.sum(terms, where=patterns.present)
 
     noise = jax.vmap(lambda key: jax.random.logistic(jax.random.fold_in(key, 1), (), jnp.float32))
-    turns = (noise(keys) < jax.vmap(log_odds)(weights)) & inside(model, patterns, guards, -weights)
-    return jnp.where(turns[:, None], -weights, weights)
+    odds = jax.vmap(log_odds)(weights)
+    turns = (noise(keys) < odds) & inside(model, patterns, guards, -weights)
+    return jnp.where(turns[:, None], -weights, weights), jnp.any(odds > _HOPELESS)
 
 
 def _slope(model: Model, chart: Chart, u: Float[Array, " n"]) -> Float[Array, ""]:
@@ -85,12 +93,15 @@ def propose(
         flight = Flight(u, noise[:n], heights, heights, cells, jnp.float32(0), bounces)
         return flight, jnp.sum(noise[-2:] ** 2) / 2  # an exponential, for the Metropolis test
 
-    def forces(u: Array) -> tuple[Array, Array]:
-        value, gradient = jax.vmap(jax.value_and_grad(lambda x: _slope(model, chart, x)))(u)
-        return value, jnp.where(valid[:, None], gradient, 0) + chart.scales[None] ** 2 * u
+    def slope(u: Array) -> Array:
+        return _slope(model, chart, u)
 
-    def leapfrog(_: Array, carry: tuple[Flight, Array, Array, Array]) -> tuple:
-        flight, _, gradient, work = carry
+    def pull(u: Array) -> Array:
+        gradient = jax.vmap(jax.grad(slope))(u)
+        return jnp.where(valid[:, None], gradient, 0) + chart.scales[None] ** 2 * u
+
+    def leapfrog(_: Array, carry: tuple[Flight, Array, Array]) -> tuple:
+        flight, gradient, work = carry
         before = flight.velocity - step / 2 * gradient
         # After a kick this hard the move is lost, and its bounces would hold up the batch.
         lost = ~(jnp.mean(before**2, axis=1) < 100) | (flight.remaining != 0)
@@ -98,19 +109,18 @@ def propose(
         flight = flight._replace(velocity=before, remaining=remaining, allowance=allowance)
         flight = fly(model.factor, chart, flight)
         work += jnp.sum(flight.velocity**2 - before**2, axis=1) / 2  # paid by crossing jumps
-        value, gradient = forces(flight.position)
+        gradient = pull(flight.position)
         after = flight.velocity - step / 2 * gradient
         flight = flight._replace(velocity=after, remaining=jnp.where(lost, step, flight.remaining))
-        return flight, value, gradient, work
+        return flight, gradient, work
 
     def quadratic(flight: Flight) -> Array:
         return ((chart.scales[None] * flight.position) ** 2 + flight.velocity**2) / 2
 
     start, allowed = jax.vmap(launch)(keys, weights)
-    first, gradient = forces(start.position)
-    end, last, _, work = jax.lax.fori_loop(
-        0, steps.astype(jnp.int32), leapfrog, (start, first, gradient, jnp.zeros_like(first))
-    )
+    carry = start, pull(start.position), jnp.zeros_like(allowed)
+    end, _, work = jax.lax.fori_loop(0, steps.astype(jnp.int32), leapfrog, carry)
+    first, last = (jax.vmap(slope)(flight.position) for flight in (start, end))
     gained = last - first + jnp.sum(quadratic(end) - quadratic(start), axis=1) - work
     ends = jax.vmap(chart.weights)(end.position)
     passed = (gained < allowed) & (end.remaining == 0)
