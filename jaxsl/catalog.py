@@ -29,17 +29,26 @@ THRESHOLDS = {
 class Part:
     """A public prior or factor. Each further keyword is one of its arguments, with a line of help.
 
-    An argument becomes the flag of that name. It takes a number, unless it is one of `switches`.
+    An argument becomes the flag of that name. It takes a number, unless it is one of `switches`, or
+    one of `lists` and takes several.
     """
 
-    def __init__(self, name: str, /, switches: tuple[str, ...] = (), **arguments: str) -> None:
-        self.name, self.switches, self.arguments = name, switches, arguments
+    def __init__(
+        self,
+        name: str,
+        /,
+        switches: tuple[str, ...] = (),
+        lists: tuple[str, ...] = (),
+        **arguments: str,
+    ) -> None:
+        self.name, self.switches, self.lists, self.arguments = name, switches, lists, arguments
 
     def load(self) -> Any:
         """The class."""
         return pkgutil.resolve_name(f"jaxsl:{self.name}")
 
 
+_SCALE = "Of Gaussian weights, or of the logistic factor; 1 by default."
 PRIORS = {
     "spherical": Part("Spherical"),
     "binary": Part("Binary"),
@@ -47,6 +56,15 @@ PRIORS = {
         "Diluted",
         h="The dilution field; inf in the theory.",
         p="The power of the dilution; 1 by default.",
+    ),
+    "non-negative": Part("NonNegative"),
+    "gaussian": Part("Gaussian", scale=_SCALE),
+    "sparse": Part("Sparse", density="The share of weights that are not 0."),
+    "discrete": Part(
+        "Discrete",
+        values="The values of a weight, as in --values=-1,0,1.",
+        probabilities="Theirs; by default each has the weight 1.",
+        lists=("values", "probabilities"),
     ),
 }
 
@@ -63,6 +81,8 @@ FACTORS = {
         switches=("hard",),
     ),
     "log-barrier": Part("LogBarrier", beta=_BETA, kappa=_KAPPA),
+    "logistic": Part("Logistic", scale=_SCALE),
+    "probit": Part("Probit", noise="The label noise that the probit factor assumes; 1 by default."),
 }
 
 

@@ -37,6 +37,14 @@ class Status(IntEnum):
     CONTINUOUS = 4, "converged: the transition is continuous, so this is the dAT point"
     ARRIVED = 5, "the walk reached its target"
     EVENT = 6, "the walk met a change of sign"
+    NEGATIVE_ENTROPY = 7, (
+        "converged, but the entropy is negative, so this saddle point is not the measure: α is "
+        "beyond capacity, or the weights have frozen onto a few configurations"
+    )
+    METASTABLE = 8, (
+        "converged, but this branch is metastable: message passing finds it, while the measure "
+        "lies on another one, or on the teacher alone, with a higher free entropy"
+    )
 
     FAILED = 10, "did not converge: Newton's method found no saddle point"
     NO_ROOM = 11, (
@@ -53,7 +61,8 @@ class Status(IntEnum):
     )
     QUADRATURE = 14, (
         "did not converge: the quadrature is not accurate here. Raise `resolution`, and if the "
-        "factor has a kink or a jump, list it in `breaks`"
+        "factor or the prior has a kink or a jump, list it in `breaks`. A prior may also need its "
+        "`layers`"
     )
     NOT_BEFORE_CAPACITY = 15, (
         "this threshold does not exist: the overlap reaches 1, at capacity, before it is met"
@@ -64,17 +73,21 @@ class Status(IntEnum):
         "before it is met"
     )
     NO_CAPACITY = 18, (
-        "this threshold does not exist: the factor is soft, or the teacher is a solution, so there "
-        "are samples at every α"
+        "this threshold does not exist: the factor is soft, or the teacher or w = 0 is a solution, "
+        "so there are samples at every α"
     )
     NO_RECOVERY = 19, (
-        "this threshold does not exist: perfect recovery needs weights of ±1, and a noiseless "
+        "this threshold does not exist: perfect recovery needs discrete weights, and a noiseless "
         "teacher that is itself a solution"
     )
     AT_THE_EDGE = 20, (
         "did not converge: the threshold is set closer to q = 1 than float64 can resolve"
     )
     UNSTABLE_UNDILUTED = 21, "this threshold does not exist: the replicon is unstable at h = 0"
+    UNKNOWN_SUPPORT = 22, (
+        "no result: this needs the prior's support, which is neither an interval nor at most 32 "
+        "atoms, or cannot be read off its log_partition. Give `support` or `atoms`"
+    )
 
     STILL_MOVING = 40, (
         "AMP was still moving at max_iterations. Raise it or the damping; if that fails, the model "

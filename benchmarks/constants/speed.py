@@ -11,7 +11,7 @@ from benchmarks.suite.contestants import Arena, Hmc
 from benchmarks.timing import alternate, spread
 from jaxsl.runs.bfloat16 import measured_gain
 from jaxsl.sampling.mcmc import billiard, hamiltonian
-from jaxsl.sampling.mcmc.whitened import chains, chart
+from jaxsl.sampling.mcmc.whitened import chains, walls
 from tests import tables
 from tests.cases import sphere
 
@@ -45,7 +45,7 @@ def whitened_moves() -> Rows:
         return f"{np.median([x.ess / x.seconds for x in warm]):.0f} ({warm[0].hmc_moves})"
 
     yield "", *cases
-    scans = (chains, "_DURATION", 1.6, 2.5), (chains, "_ACCEPTANCE", 0.7), (chart, "_NEAR", 3, 99)
+    scans = (chains, "_DURATION", 1.6, 2.5), (chains, "_ACCEPTANCE", 0.7), (walls, "_NEAR", 3, 99)
     for scan in scans:
         for label in values_of(*scan):
             yield label, *map(rate, cases.values())

@@ -73,7 +73,7 @@ def race(name: str, model: jaxsl.Model, instance: jaxsl.Instance, *peer: Any) ->
         f"  ratio {bound}{cost / ours:.1f}; a chain of a default run takes {1e3 * default:.2f} ms"
     )
     if ess > 2000:
-        pieces = draws[:, : draws.shape[1] // 50 * 50].reshape(100, -1, instance.n)
+        pieces = draws[:, : draws.shape[1] // 100 * 100].reshape(100, -1, instance.n)
         print(f"  worst gap to the peer: {unfairness(instance, result.weights, pieces):.1f} errors")
 
 

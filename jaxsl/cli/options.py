@@ -36,16 +36,33 @@ def _arguments(parts: Mapping[str, Part]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for part in parts.values():
         for name, text in part.arguments.items():
+            kind: Any
             kind, default = (bool, False) if name in part.switches else (float | None, None)
+            kind = str | None if name in part.lists else kind
             flag = Annotated[kind, option("Model", text, f"--{name.replace('_', '-')}")]  # type: ignore[valid-type]
             fields.setdefault(name, (name, flag, default))
     return fields
 
 
 _PRIOR_ARGUMENTS, _FACTOR_ARGUMENTS = _arguments(PRIORS), _arguments(FACTORS)
-_ARGUMENTS = _PRIOR_ARGUMENTS | _FACTOR_ARGUMENTS
+# An argument that both a prior and a factor may take also has a flag for each of them.
+_SHARED = sorted(_PRIOR_ARGUMENTS.keys() & _FACTOR_ARGUMENTS.keys())
+_OWN = {
+    f"{side}_{x}": f"--{x}, for the {side} alone." for x in _SHARED for side in ("prior", "factor")
+}
+_ARGUMENTS = _PRIOR_ARGUMENTS | _FACTOR_ARGUMENTS | _arguments({"": Part("", (), (), **_OWN)})
+_LISTS = [name for part in (*PRIORS.values(), *FACTORS.values()) for name in part.lists]
 # The numbers of a model, any of which can be varied along a line.
-NUMBERS = [name for name, _, default in _ARGUMENTS.values() if default is None]
+NUMBERS = [
+    name for name, _, default in _ARGUMENTS.values() if default is None and name not in _LISTS
+]
+
+
+def _numbers(name: str, text: str) -> list[float]:
+    try:
+        return [float(item) for item in text.replace(",", " ").split()]
+    except ValueError:
+        raise ValueError(f"--{name} takes numbers with commas between, not {text!r}.") from None
 
 
 def _build(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
@@ -63,7 +80,7 @@ def _build(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
             and name not in (*given, "self")
         ):
             raise ValueError(f"{flag} needs --{name}.")
-    return kind(**given)
+    return kind(**{k: _numbers(k, x) if k in _LISTS else x for k, x in given.items()})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +98,23 @@ class _ModelChoice:
         Path | None, option("Model", "A file from `jaxsl design`, as the factor.")
     ] = None
 
+    def _given(self, side: str, names: Iterable[str]) -> dict[str, Any]:
+        """The flags that go to the prior, or to the factor."""
+        given = {name: getattr(self, name) for name in names}
+        parts = {"prior": PRIORS[self.prior], "factor": FACTORS.get(self.factor, Part(""))}
+        for name in _SHARED:
+            takers = [taker for taker, part in parts.items() if name in part.arguments]
+            own = getattr(self, f"{side}_{name}")
+            if given[name] is not None and (
+                len(takers) > 1 or (own is not None and side in takers)
+            ):
+                raise ValueError(f"--{name} is ambiguous. Give --prior-{name} or --factor-{name}.")
+            if own is not None or (takers and side not in takers):
+                given[name] = own
+        return given
+
     def _factor(self) -> "jaxsl.Factor":
-        numbers = {name: getattr(self, name) for name in _FACTOR_ARGUMENTS}
+        numbers = self._given("factor", _FACTOR_ARGUMENTS)
         designed = self.factor == FactorName.designed and self.potential is None
         if self.designed_for is not None and not designed:
             raise ValueError("--designed-for only goes with --factor designed, and no --potential.")
@@ -100,7 +132,7 @@ class _ModelChoice:
         return _build(kind, f"--factor {self.factor}", numbers)
 
     def build(self) -> "jaxsl.Model":
-        numbers = {name: getattr(self, name) for name in _PRIOR_ARGUMENTS}
+        numbers = self._given("prior", _PRIOR_ARGUMENTS)
         prior = _build(PRIORS[self.prior].load(), f"--prior {self.prior}", numbers)
         return jaxsl.Model(prior, self._factor())
 

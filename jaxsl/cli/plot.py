@@ -57,11 +57,13 @@ def free_entropy(
     model: ModelFlags,
     alpha: Alpha,
     time: Annotated[list[float] | None, option("Theory", "A time; repeat for more.")] = None,
+    labels: TeacherFlags,
     out: Out,
 ) -> None:
     """φ_t(q) at several times."""
     with _figure(out) as ax:
-        jaxsl.plots.free_entropy(model.build(), alpha, time or [0.0, 0.03, 0.1, 0.3], ax)
+        times = time or [0.0, 0.03, 0.1, 0.3]
+        jaxsl.plots.free_entropy(model.build(), alpha, times, ax, teacher=labels.build())
 
 
 @with_flag_groups
@@ -72,12 +74,14 @@ def time_diagram(
     stop: Annotated[float, option("Range", "The greatest α.")],
     time: Annotated[float, option("Range", "The greatest t.")] = 0.1,
     points: Annotated[int, typer.Option(min=2, help="Values of α.", rich_help_panel="Range")] = 80,
+    labels: TeacherFlags,
     out: Out,
 ) -> None:
     """The maxima of φ_t over the (α, t) plane."""
     with _figure(out) as ax:
         times = [time * k / 300 for k in range(301)]
-        jaxsl.plots.time_diagram(model.build(), LoadFlags(start, stop, points).loads(), times, ax)
+        loads = LoadFlags(start, stop, points).loads()
+        jaxsl.plots.time_diagram(model.build(), loads, times, ax, teacher=labels.build())
 
 
 @with_flag_groups
@@ -145,7 +149,7 @@ def critical_dilution(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, 
 
 @with_flag_groups
 def generalization(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
-    """The generalization error against α, at h = 0, h_c and infinity."""
+    """The generalization error against α, at h = 0, h_c and infinity, and for the sparse prior."""
     with _figure(out) as ax:
         jaxsl.plots.generalization(p, span.loads(), _sources(labels)["teacher"], ax)
 

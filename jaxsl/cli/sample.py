@@ -19,7 +19,7 @@ Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-
 Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
-Geometry = StrEnum("Geometry", ["sphere", "whitened"])
+Geometry = StrEnum("Geometry", ["sphere", "whitened", "single"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
@@ -88,14 +88,17 @@ def sample(
     reading: FileFlags,
     random: RandomFlags,
     labels: TeacherFlags,
+    offsets: Annotated[
+        Path | None, option("File", "A file of one number a pattern, taken off its stability.")
+    ] = None,
     chains: Annotated[int, option("Run", "Independent samples to draw.")] = 128,
     seed: Annotated[int, option("Run", "Seeds the chains, and a random instance.")] = 0,
     method: Annotated[Method, option("Run", "auto tests the patterns and chooses.")] = Method.auto,
     effort: Annotated[float, option("Run", "Multiplies the steps: slower, less biased.")] = 1.0,
-    refine: Annotated[int | None, option("Run", "The least moves of HMC; 0 for none.")] = None,
-    draws: Annotated[int | None, option("Run", "Moves of HMC to keep.")] = None,
-    budget: Annotated[int | None, option("Run", "The most moves of HMC, to mix in.")] = None,
-    geometry: Annotated[Geometry | None, option("Run", "Of HMC; by default the faster.")] = None,
+    refine: Annotated[int | None, option("Run", "The least exact moves; 0 for none.")] = None,
+    draws: Annotated[int | None, option("Run", "Exact moves to keep.")] = None,
+    budget: Annotated[int | None, option("Run", "The most exact moves, to mix in.")] = None,
+    geometry: Annotated[Geometry | None, option("Run", "Of those; by default the fastest.")] = None,
     batch: Annotated[int | None, option("Run", "Chains that run together.")] = None,
     schedule: Annotated[
         ScheduleName, option("Run", "uniform is the paper's.")
@@ -133,6 +136,15 @@ def sample(
         for group in (random, labels):
             _refuse_given(group, "describes a random instance, and cannot go with a file.")
         instance = reading.read(file)
+    if offsets is not None:
+        column = jaxsl.load_instance(offsets, labeled=False, decimal=reading.decimal).patterns
+        given = {
+            field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)
+        }
+        instance = jaxsl.Instance(
+            **given
+            | {"offsets": column.squeeze(column.shape.index(1)) if 1 in column.shape else column}
+        )
 
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names |= {"precision": precision, "geometry": geometry}

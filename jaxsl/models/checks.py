@@ -3,18 +3,25 @@
 from itertools import pairwise
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.factor import Factor, allows, edges, panels
 from jaxsl.models.parameters import cast
+from jaxsl.models.prior import Prior, defines, integrate
+from jaxsl.models.support import has_atoms, prior_panels
+from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.
 _NEAR = np.linspace(-12, 12, 2401) + 1e-4
 _FAR = np.array([-400.0, -200.0, 200.0, 400.0])
 # Distances from a hard edge, at which the power of ψ there is read.
 _CLOSE = np.array([1e-3, 1e-5])
+# The (A, B) at which a prior's quadrature is tried, and the error of log ζ that is allowed there.
+_TILTS = np.array([[1.0, 0.0], [1.0, 1.5], [1.0, -1.5], [30.0, 20.0], [30.0, -5.0]]).T
+_QUADRATURE_ERROR = 1e-4
 
 
 @eqx.filter_jit
@@ -57,3 +64,46 @@ def check_factor(factor: Factor) -> None:
         near, nearer = values[_FAR.size + 2 * k :][:2]
         if nearer - near > 0.98 * np.log(_CLOSE[0] / _CLOSE[1]):
             raise ValueError(f"The integral of {factor!r} diverges at the edge s = {end:g}.")
+
+
+@eqx.filter_jit
+def _integrals(prior: Prior) -> tuple[Array, Array, Array]:
+    """log ζ by the usual rule and by a finer one, and ⟨w²⟩ as A falls to 0."""
+    precisions, fields = jnp.asarray(_TILTS)
+    if not prior.on_sphere:
+        precisions, fields = jnp.append(precisions, 0), jnp.append(fields, 0)
+    usual, finer = (integrate(prior, precisions, fields, k * NODES) for k in (1, 3))
+    mean, variance = prior.moments(jnp.array([1e-5, 1e-7]), jnp.zeros(2))
+    return usual, finer, mean**2 + variance
+
+
+def check_prior(prior: Prior) -> None:
+    """Refuse a prior whose atoms or density cannot be integrated."""
+    if defines(type(prior), "log_partition"):
+        return
+    if has_atoms(prior):
+        atoms = np.asarray(prior.atoms, np.float64)  # type: ignore[attr-defined]
+        if atoms.ndim != 1 or not np.isfinite(atoms).all() or not 0 < len(set(atoms)) == len(atoms):
+            raise ValueError(f"The atoms of {prior!r} must be different numbers, not {atoms}.")
+    if prior.discrete:
+        return
+    points = [float(point) for point in prior_panels(prior) if point is not None]
+    if any(a >= b for a, b in pairwise(points)):
+        raise ValueError(f"The support and the breaks of {prior!r} must increase: {points}.")
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        usual, finer, squares = map(np.asarray, _integrals(cast(prior, jnp.float64)))
+    if not np.isfinite(finer).all():
+        raise ValueError(
+            f"log_weight of {prior!r} is not finite on its support. If the weight vanishes or is "
+            "undefined somewhere, give the `support`."
+        )
+    if not (prior.on_sphere or squares[1] < 1.1 * squares[0]):
+        raise ValueError(
+            f"{prior!r} has no finite variance, or one far above 1000. Bound its `support`, make "
+            "its tails lighter, or put it on the sphere with `on_sphere = True`."
+        )
+    if np.abs(usual - finer).max() > _QUADRATURE_ERROR:
+        raise ValueError(
+            f"{prior!r} cannot be integrated accurately. List its kinks, jumps and narrow peaks in "
+            "`breaks`, or define `log_partition`."
+        )

@@ -28,6 +28,7 @@ class Diluted(Prior):
     p: Parameter
     _limit: int | None = eqx.field(static=True)  # p, if h is infinite
     _nodes: int = eqx.field(static=True)
+    on_sphere: ClassVar[bool] = True
     mirror_symmetric: ClassVar[bool] = True
     needs_quadrature: ClassVar[bool] = True
     # Its iteration tends to oscillate. Fitted: `python -m benchmarks.constants amp-damping`.

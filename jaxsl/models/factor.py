@@ -8,14 +8,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.parameters import Parameter, describe
+from jaxsl.models.parameters import Parameter, describe, finite_or_none
 from jaxsl.models.shortcuts import drop_stale_shortcuts
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
-
-
-def _bound(value: Parameter) -> Parameter | None:
-    return None if value is None or (isinstance(value, float) and math.isinf(value)) else value
 
 
 class Factor(eqx.Module):
@@ -79,7 +75,7 @@ class Factor(eqx.Module):
 def panels(factor: Factor) -> tuple[Parameter, ...]:
     """The ends of the support (None for infinity), with the breaks between them."""
     lower, upper = factor.support
-    return _bound(lower), *factor.breaks, _bound(upper)
+    return finite_or_none(lower), *factor.breaks, finite_or_none(upper)
 
 
 def edges(factor: Factor) -> tuple[Parameter, ...]:
@@ -89,7 +85,12 @@ def edges(factor: Factor) -> tuple[Parameter, ...]:
 
 def is_hard(factor: Factor) -> bool:
     """Whether the factor forbids some stabilities."""
-    return any(_bound(end) is not None for end in factor.support)
+    return any(finite_or_none(end) is not None for end in factor.support)
+
+
+def only_walls(factor: Factor) -> bool:
+    """Whether the factor is constant on its support."""
+    return factor.piecewise_constant and not factor.breaks
 
 
 def edge_powers(factor: Factor, distance: Array) -> list[Array]:

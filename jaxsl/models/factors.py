@@ -15,6 +15,13 @@ from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.tails import log_cdf, log_interval, truncated
 
 
+def _wall_response(distance: Array, variance: Array) -> tuple[Array, Array]:
+    scale = 1 / jnp.sqrt(variance)
+    tail = truncated(distance * scale)
+    g = tail.mean * scale
+    return g, -g * tail.excess * scale
+
+
 class Margin(Factor):
     """ψ(s) = Θ(s − κ): the flat measure over solutions with margin κ."""
 
@@ -35,10 +42,7 @@ class Margin(Factor):
         return log_cdf((omega - self.kappa) / jnp.sqrt(variance))
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
-        scale = 1 / jnp.sqrt(variance)
-        tail = truncated((omega - self.kappa) * scale)
-        g = tail.mean * scale
-        return g, -g * tail.excess * scale
+        return _wall_response(omega - self.kappa, variance)
 
     __repr__ = describe
 
@@ -128,6 +132,48 @@ class CrossEntropy(Factor):
     @property
     def breaks(self) -> tuple[Parameter, ...]:
         return () if self.hard else (0.0,)  # the bend has width 1/γ, which may be small
+
+    __repr__ = describe
+
+
+class Logistic(Factor):
+    """ψ(s) = 1/(1 + exp(−scale·s)): the likelihood of logistic regression."""
+
+    scale: Parameter
+
+    def __init__(self, scale: ArrayLike = 1.0) -> None:
+        self.scale = positive("scale", scale)
+
+    def log_weight(self, s: Array) -> Array:
+        return -softplus(-self.scale * s)
+
+    @property
+    def breaks(self) -> tuple[Parameter, ...]:
+        return (0.0,)  # the bend has width 1/scale, which may be small
+
+    __repr__ = describe
+
+
+class Probit(Factor):
+    """ψ(s) = Φ(s/noise): the likelihood of a label with Gaussian noise, as a `Teacher` gives it."""
+
+    noise: Parameter
+
+    def __init__(self, noise: ArrayLike = 1.0) -> None:
+        self.noise = positive("noise", noise)
+
+    def log_weight(self, s: Array) -> Array:
+        return log_cdf(s / self.noise)
+
+    @property
+    def breaks(self) -> tuple[Parameter, ...]:
+        return (0.0,)  # the bend has the width of the noise, which may be small
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        return log_cdf(omega / jnp.sqrt(variance + self.noise**2))
+
+    def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        return _wall_response(omega, variance + self.noise**2)
 
     __repr__ = describe
 

@@ -81,12 +81,33 @@ def _check_labels(labels: np.ndarray) -> None:
         )
 
 
+def _checked_offsets(offsets: Any, m: int) -> Any:
+    offsets = _real_array("offsets", offsets)
+    if offsets.shape != (m,):
+        raise ValueError(
+            f"The offsets must have shape ({m},), one for each pattern, not {offsets.shape}."
+        )
+    if not is_traced(offsets):
+        for row in np.flatnonzero(~(np.abs(np.asarray(offsets, float)) < _LARGEST_ENTRY)):
+            raise ValueError(
+                f"offsets[{row}] is {offsets[row]}. Each must be a finite number, smaller than "
+                f"{_LARGEST_ENTRY:g}. Leave out a row that constrains nothing."
+            )
+    return offsets
+
+
+def offsets_of(instance: "Instance") -> np.ndarray:
+    """In float64, with zeros if it has none."""
+    return np.zeros(instance.m) if instance.offsets is None else np.asarray(instance.offsets, float)
+
+
 class Instance(eqx.Module):
     """M patterns in N dimensions, with labels ±1. Both are used as given, and not copied.
 
     Attributes:
         patterns: (M, N), with entries of order one.
         labels: (M,), +1 by default.
+        offsets: (M,) or None. Each is taken off its pattern's stability: s = y x·w/√N − b.
         teacher_weights: (N,), if a teacher made the labels.
         teacher: that teacher.
         layout: how the file was read, for an instance from `load_instance`.
@@ -97,12 +118,14 @@ class Instance(eqx.Module):
     teacher_weights: Any
     teacher: Teacher | None
     layout: Layout | None = eqx.field(static=True)
+    offsets: Any
 
     def __init__(
         self,
         patterns: Any,
         labels: Any = None,
         *,
+        offsets: Any = None,
         teacher_weights: Any = None,
         teacher: Teacher | None = None,
         layout: Layout | None = None,
@@ -134,6 +157,7 @@ class Instance(eqx.Module):
         self.teacher_weights = teacher_weights
         self.teacher = teacher
         self.layout = layout
+        self.offsets = None if offsets is None else _checked_offsets(offsets, m)
 
     @property
     def n(self) -> int:

@@ -7,7 +7,7 @@ from jaxsl.models.prior import Prior
 
 
 class Model(eqx.Module):
-    """The measure ∏ᵢ prior(wᵢ) ∏_μ ψ(s_μ), with s_μ = y_μ x_μ·w/√N."""
+    """The measure ∏ᵢ prior(wᵢ) ∏_μ ψ(s_μ), with s_μ = y_μ x_μ·w/√N − b_μ."""
 
     prior: Prior
     factor: Factor

@@ -54,6 +54,23 @@ def non_negative(name: str, value: Any) -> Parameter:
     return parameter(name, value, "zero or positive, and finite", lambda x: 0 <= x < math.inf)
 
 
+def finite_or_none(end: Parameter) -> Parameter | None:
+    """The end of a support, or None if it is open."""
+    return None if end is None or (isinstance(end, float) and math.isinf(end)) else end
+
+
+def numbers(name: str, values: Any, expected: str, accept: Callable[[Any], Any]) -> Parameter:
+    """Check a list of numbers, and store it as one float64 leaf."""
+    if is_traced(values):
+        return jnp.asarray(values, jnp.result_type(float))
+    given = np.asarray(values)
+    if given.ndim != 1 or given.size == 0 or given.dtype.kind not in "iuf":
+        raise TypeError(f"{name} must be a list of numbers, not {values!r}.")
+    if not np.all(accept(given)):
+        raise ValueError(f"{name} must be {expected}, not {given.tolist()}.")
+    return given.astype(np.float64)
+
+
 def count(name: str, value: Any, least: int = 1) -> int:
     """Check a whole number, such as a size."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
@@ -74,6 +91,8 @@ def describe(module: eqx.Module) -> str:
     for name, value in vars(module).items():
         if eqx.is_array(value) and value.ndim == 0 and not is_traced(value):
             shown.append(f"{name}={float(value):.12g}")
+        elif eqx.is_array(value) and value.ndim == 1 and not is_traced(value):
+            shown.append(f"{name}=[{', '.join(f'{x:.12g}' for x in np.asarray(value))}]")
         elif isinstance(value, bool | int | float | str) and not name.startswith("_"):
             shown.append(f"{name}={value!r}")
         elif value is not None and not isinstance(value, tuple) and not name.startswith("_"):

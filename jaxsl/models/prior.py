@@ -1,24 +1,32 @@
 """What a prior on one weight has to provide, and what it gets for free."""
 
-import abc
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxsl.models.layers import find_layers
 from jaxsl.models.parameters import describe
 from jaxsl.models.shortcuts import drop_stale_shortcuts
+from jaxsl.models.support import atoms_of, bounds, has_atoms, has_member, prior_panels
+from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.newton import rising_root
+from jaxsl.numerics.tilting import NODES, Terms, tilted_terms
 
 # Per weight, at large N. Free entropies on the sphere leave it out.
 LOG_SPHERE_AREA = 0.5 * math.log(2 * math.pi * math.e)
 # How far ‖w‖²/N may be from 1 on the sphere. Rounding to float32 leaves about 1e-7.
 NORM_TOLERANCE = 1e-5
+# How far a weight may be from an atom or beyond a bound, as a share of its size, from that too.
+_ROUNDING = 2e-7
 # The search for the sphere's multiplier runs in log A, over this range.
 LOG_PRECISION_RANGE = (-11.0, 23.0)
 # Its last Newton step is within this, which leaves an error near float32 rounding.
@@ -32,46 +40,100 @@ def gaussian_precision(field: Float[Array, " n"]) -> Float[Array, ""]:
     return 0.5 + jnp.sqrt(0.25 + jnp.mean(field**2))
 
 
+class _ByDefault:
+    """A class attribute that follows from what a subclass defines, unless that sets it."""
+
+    def __init__(self, rule: Callable[[Any], bool]) -> None:
+        self.rule = rule
+
+    def __get__(self, _: Any, kind: type) -> bool:
+        return self.rule(kind)
+
+
+def _by_default(rule: Callable[[Any], bool]) -> Any:
+    return _ByDefault(rule)
+
+
+def defines(kind: Any, name: str) -> bool:
+    """Whether a class of priors has its own form of this method."""
+    base = next(parent for parent in reversed(kind.__mro__) if parent.__module__ == __name__)
+    return getattr(kind, name) is not getattr(base, name)
+
+
+def _only_atoms(kind: Any) -> bool:
+    listed = has_member(kind, "atoms") and not has_member(kind, "support")
+    return listed and not defines(kind, "log_partition")
+
+
 class Prior(eqx.Module):
     """The weight of one coordinate w.
 
-    A subclass defines `log_partition`. One that is not on the sphere has mean square 1 by itself,
-    and overrides `project` and `contains` with its own support. The rest is optional.
+    A subclass defines `log_weight`, with a `support` and `breaks` as a factor does; or it lists its
+    values in `atoms`; or both, for a spike and a slab. Instead it may define `log_partition`.
 
     Attributes:
-        on_sphere: a multiplier holds the weights to ‖w‖² = N.
+        on_sphere: a multiplier holds the weights to ‖w‖² = N. By default, only if the subclass
+            defines `log_partition`.
         discrete: w takes finitely many values, and so localizes exponentially fast.
+        fixed_square: w² is always 1, so the theory needs no order parameter for the norm.
         mirror_symmetric: prior(−w) = prior(w). It halves the theory's quadrature.
         uniform_on_support: prior(w) is constant, so HMC needs no kicks from it.
-        needs_quadrature: `log_partition` is itself an integral, and costly. The sampler tabulates
-            it, if the prior is on the sphere and mirror symmetric, and a summary leaves out the
-            SL threshold.
+        needs_quadrature: `log_partition` is itself an integral, and costly. A summary then leaves
+            out the SL threshold. The sampler tabulates a `log_partition` that says so, if the
+            prior is on the sphere and mirror symmetric.
         amp_damping: the default damping of `jaxsl.amp`.
     """
 
-    on_sphere: ClassVar[bool] = True
-    discrete: ClassVar[bool] = False
+    on_sphere: ClassVar[bool] = _by_default(lambda kind: defines(kind, "log_partition"))
+    discrete: ClassVar[bool] = _by_default(_only_atoms)
+    fixed_square: ClassVar[bool] = False
     mirror_symmetric: ClassVar[bool] = False
     uniform_on_support: ClassVar[bool] = False
-    needs_quadrature: ClassVar[bool] = False
+    needs_quadrature: ClassVar[bool] = _by_default(
+        lambda kind: not (defines(kind, "log_partition") or kind.discrete)
+    )
     amp_damping: ClassVar[float] = 0.2
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        shortcuts = "moments", "total_precision", "mirror_symmetric", "uniform_on_support"
-        drop_stale_shortcuts(cls, Prior, ("log_partition",), shortcuts)
+        measure = "log_partition", "log_weight", "support", "atoms", "atom_log_weights"
+        shortcuts = "log_partition", "moments", "total_precision", "layers", "fixed_square"
+        claims = "mirror_symmetric", "uniform_on_support"
+        drop_stale_shortcuts(cls, Prior, measure, (*shortcuts, *claims))
+        drop_stale_shortcuts(cls, Prior, ("support", "atoms"), ("project", "contains"))
 
-    @abc.abstractmethod
-    def log_partition(self, precision: Array, field: Array) -> Array:
-        """log ζ(A, B) = log ∫ prior(w) exp(Bw − Aw²/2) dw, elementwise."""
+    def __check_init__(self) -> None:
+        kind = type(self)
+        if not (defines(kind, "log_partition") or defines(kind, "log_weight") or self.discrete):
+            raise TypeError(f"{kind.__name__} must define log_weight, atoms or log_partition.")
 
     def log_weight(self, w: Array) -> Array:
-        """log prior(w), elementwise. Only HMC needs it."""
+        """log prior(w), elementwise. It is only called on the support."""
         raise ValueError(f"HMC needs {type(self).__name__} to define log_weight(w).")
+
+    def atom_log_weights(self, atoms: Array) -> Array:
+        """The log of each atom's mass: by default 0, or `log_weight` if there are only atoms."""
+        weighed = self.discrete and defines(type(self), "log_weight")
+        return self.log_weight(atoms) if weighed else jnp.zeros_like(atoms)
+
+    def log_partition(self, precision: Array, field: Array) -> Array:
+        """log ζ(A, B) = log ∫ prior(w) exp(Bw − Aw²/2) dw, elementwise."""
+        return integrate(self, precision, field)
 
     def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
         """The mean and the variance of w at (A, B), elementwise."""
-        return slope_and_curvature(lambda b: self.log_partition(precision, b), field)
+        if defines(type(self), "log_partition"):
+            return slope_and_curvature(lambda b: self.log_partition(precision, b), field)
+        if not self.discrete:
+            return _each(lambda terms: terms.moments(), self, precision, field, NODES)
+        # Sums over a short leading axis are several times slower than these.
+        atoms = atoms_of(self, jnp.result_type(field, float))
+        exponents = [mass + w * (field - precision * w / 2) for w, mass in zip(*atoms, strict=True)]
+        peak = jax.lax.stop_gradient(functools.reduce(jnp.maximum, exponents))
+        terms = [(w, jnp.exp(x - peak)) for w, x in zip(atoms.values, exponents, strict=True)]
+        total: Any = sum(mass for _, mass in terms)
+        mean = sum(w * mass for w, mass in terms) / total
+        return mean, sum((w - mean) ** 2 * mass for w, mass in terms) / total
 
     def total_precision(self, precision: Array, field: Float[Array, " n"]) -> Array:
         """A + λ, with the multiplier λ that makes the mean of ⟨w²⟩ 1. Just A off the sphere.
@@ -92,20 +154,33 @@ class Prior(eqx.Module):
             rising_root(tightness, lower, upper, guess, _MULTIPLIER_TOLERANCE).value
         )
 
-    def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
+    def layers(self, precision: Array) -> tuple[Layer, ...]:
         """Each field B near which log ζ(A, ·) bends, with the width of the bend.
 
-        The theory puts its quadrature nodes there. Only a Gaussian has none.
+        The theory puts its quadrature nodes there. Only a Gaussian has none. By default they are
+        searched for.
         """
-        return ((jnp.zeros_like(precision), jnp.sqrt(jnp.maximum(precision, 1))),)
+        return find_layers(self, precision)
 
     def project(self, mean: Float[Array, " n"]) -> Float[Array, " n"]:
         """The point of the support nearest to a posterior mean that has localized."""
-        return mean / jnp.sqrt(jnp.mean(mean**2))
+        if self.discrete:
+            return atoms_of(self, mean.dtype).nearest(mean)
+        w = mean / jnp.sqrt(jnp.mean(mean**2)) if self.on_sphere else mean
+        return jnp.clip(w, *bounds(self))
 
     def contains(self, weights: Any) -> Any:
         """Whether each row of `weights` is on the support, for NumPy or JAX arrays."""
-        return abs((weights**2).mean(axis=-1) - 1) <= NORM_TOLERANCE
+        slack, (lower, upper) = _ROUNDING * abs(weights), bounds(self)
+        allowed = (weights + slack >= lower) & (weights - slack <= upper) & (not self.discrete)
+        if self.discrete or has_atoms(self):
+            values: Any = atoms_of(self, jnp.float32).values
+            for value in np.asarray(values) if isinstance(weights, np.ndarray) else values:
+                allowed |= abs(weights - value) <= slack
+        inside = (allowed & (slack < math.inf)).all(axis=-1)
+        if self.on_sphere:
+            inside &= abs((weights**2).mean(axis=-1) - 1) <= NORM_TOLERANCE
+        return inside
 
     def spin_log_weights(self, dtype: DTypeLike) -> Float[Array, "2"]:
         """log prior(−1) and log prior(+1), if those are the only values of w. Else NaN.
@@ -145,3 +220,23 @@ class Prior(eqx.Module):
 
     def __repr__(self) -> str:
         return describe(self)
+
+
+def _each(
+    result: Callable[[Terms], Any], prior: Prior, precision: Array, field: Array, nodes: int
+) -> Any:
+    precision, field = jnp.broadcast_arrays(precision, field)
+    field = field.astype(jnp.result_type(field, float))
+    atoms = atoms_of(prior, field.dtype) if has_atoms(prior) else None
+    found = jax.vmap(
+        lambda a, b: result(tilted_terms(prior.log_weight, prior_panels(prior), atoms, a, b, nodes))
+    )(precision.astype(field.dtype).ravel(), field.ravel())
+    return jax.tree.map(lambda x: x.reshape(field.shape), found)
+
+
+def integrate(prior: Prior, precision: Array, field: Array, nodes: int = NODES) -> Array:
+    """log ζ(A, B) from the atoms and the density, whether or not the prior has a closed form."""
+    if prior.discrete:
+        atoms = atoms_of(prior, jnp.result_type(field, float))
+        return jax.nn.logsumexp(atoms.exponents(precision, field), axis=0)
+    return _each(lambda terms: terms.log_mass(), prior, precision, field, nodes)

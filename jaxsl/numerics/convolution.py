@@ -37,6 +37,7 @@ def window(
     unit: Float[Array, ""],
     lower: ArrayLike = -np.inf,
     upper: ArrayLike = np.inf,
+    zooms: int = _ZOOMS,
 ) -> tuple[Array, Array]:
     """The interval that holds the mass of f, searched for within 1000 `unit`s of 0.
 
@@ -44,7 +45,7 @@ def window(
     """
     probes = stop_gradient(jnp.clip(jnp.asarray(_FIRST_PROBES, unit.dtype) * unit, lower, upper))
     start, stop = _bracket(log_f, probes)
-    for _ in range(_ZOOMS):
+    for _ in range(zooms):
         probes = start + (stop - start) * jnp.asarray(_ZOOM_PROBES, unit.dtype)
         start, stop = _bracket(log_f, probes.at[-1].set(stop))
     return start, stop
@@ -72,18 +73,11 @@ def _log_panel(
     z_upper = jnp.inf if upper is None else (upper - anchor) / deviation
 
     def log_integrand(z: Array) -> Array:
-        s = anchor + deviation * z
-        # A node that rounds onto a bound would meet the pole of a barrier.
-        if lower is not None:
-            s = jnp.maximum(s, lower + _clearance(lower))
-        if upper is not None:
-            s = jnp.minimum(s, upper - _clearance(upper))
+        s = clear_of(anchor + deviation * z, lower, upper)
         return log_f(s).astype(dtype) - z * (shift + z / 2)
 
     start, stop = window(log_integrand, 1 / (1 + jnp.abs(shift)), z_lower, z_upper)
-    # An end of the window that lies on a bound has to move with it under differentiation.
-    start = jnp.where(_reaches(start, z_lower, stop - start), z_lower, start)
-    stop = jnp.where(_reaches(stop, z_upper, stop - start), z_upper, stop)
+    start, stop = tied(start, stop, z_lower, z_upper)
 
     table = hermite_window(nodes) if lower is None and upper is None else clustered(nodes)
     z = start + (stop - start) * jnp.asarray(table.nodes, dtype)
@@ -96,8 +90,16 @@ def _clearance(bound: Array) -> Array:
     return stop_gradient(eps * (jnp.abs(bound) + eps))
 
 
-def _reaches(end: Array, bound: ArrayLike, length: Array) -> Array:
-    return jnp.abs(end - bound) < 1e-3 * length
+def clear_of(x: Array, lower: Array | None, upper: Array | None) -> Array:
+    """Strictly between the bounds. A node that rounds onto one would meet the pole of a barrier."""
+    x = x if lower is None else jnp.maximum(x, lower + _clearance(lower))
+    return x if upper is None else jnp.minimum(x, upper - _clearance(upper))
+
+
+def tied(start: Array, stop: Array, lower: ArrayLike, upper: ArrayLike) -> tuple[Array, Array]:
+    """A window whose ends, where they lie on a bound, move with it under differentiation."""
+    start = jnp.where(jnp.abs(start - lower) < 1e-3 * (stop - start), lower, start)
+    return start, jnp.where(jnp.abs(stop - upper) < 1e-3 * (stop - start), upper, stop)
 
 
 def log_convolution(

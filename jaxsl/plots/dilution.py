@@ -12,6 +12,7 @@ from jaxsl.models.diluted import Diluted
 from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.models.priors import Sparse
 from jaxsl.plots.style import axes, line, logarithmic
 from jaxsl.theory.thresholds.dilution import DilutionBoundary
 
@@ -63,7 +64,10 @@ def critical_dilution(boundaries: Mapping[str, DilutionBoundary], ax: Axes | Non
 def generalization(
     p: float, alphas: Sequence[float], teacher: Teacher, ax: Axes | None = None
 ) -> Axes:
-    """The generalization error at h = 0, h_c and ∞. For p < 1, the last is that of p = 0."""
+    """The generalization error at h = 0, h_c and ∞. For p < 1, the last is that of p = 0.
+
+    `Sparse` with the teacher's density stands beside them. It is the teacher's own posterior.
+    """
     ax, loads = (
         axes(ax, r"load $\alpha$", r"generalization error $\varepsilon$"),
         np.asarray(alphas, float),
@@ -75,6 +79,7 @@ def generalization(
     if p <= 1:
         limit = Model(Diluted(math.inf, int(p)), Margin(0))
         curves[rf"$h = \infty$, $p = {int(p)}$"] = theory.solve(limit, loads, teacher)
+    curves["sparse prior"] = theory.solve(Model(Sparse(teacher.density), Margin(0)), loads, teacher)
     for k, (name, found) in enumerate(curves.items()):
         ax.plot(loads, found.generalization_error, label=name, **line(k))  # type: ignore[attr-defined]
     ax.legend()

@@ -9,6 +9,7 @@ from matplotlib.patches import Patch
 from scipy.interpolate import CubicHermiteSpline
 
 from jaxsl import theory
+from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.plots.style import axes, line, logarithmic
 from jaxsl.theory.thresholds.boundary import Boundary
@@ -23,32 +24,46 @@ _NAMES = {"sl": "SL", "dat": "dAT", "kauzmann": "Kauzmann"}
 
 
 def free_entropy(
-    model: Model, alpha: float, times: Sequence[float], ax: Axes | None = None
+    model: Model,
+    alpha: float,
+    times: Sequence[float],
+    ax: Axes | None = None,
+    *,
+    teacher: Teacher | None = None,
 ) -> Axes:
     """φ_t(q) at each time, with its maxima marked."""
-    found = theory.sl_landscape(model, alpha, np.asarray(times, float))
+    found = theory.sl_landscape(model, alpha, np.asarray(times, float), teacher)
     if not found.converged.all():
         raise ValueError(
             f"There is no φ_t at α = {alpha}: {found.reason[np.argmin(found.converged)]}."
         )
     ax = axes(ax, "overlap $q$", r"$\varphi_t(q) - \varphi_t(r)$")
-    start, last = theory.solve(model, alpha).overlap, np.nanmax(found.overlaps)
-    stop = 1.0 if model.prior.discrete else last + 0.45 * (1 - last)
+    point, last = theory.solve(model, alpha, teacher), np.nanmax(found.overlaps)
+    start, square = float(point.overlap), float(point.self_overlap)
+    stop = square if model.prior.discrete else last + 0.45 * (square - last)
     q = start + (stop - start) * np.sin(np.linspace(0, np.pi / 2, 80))
     for k, time in enumerate(times):
         style = line(k)
-        ax.plot(q, theory.sl_free_entropy(model, alpha, time, q), label=f"$t = {time:g}$", **style)
+        values = theory.sl_free_entropy(model, alpha, time, q, teacher)
+        ax.plot(q, values, label=f"$t = {time:g}$", **style)
         ax.plot(found.overlaps[k], found.free_entropies[k], "o", color=style["color"], ms=4)
     ax.legend(title=rf"$\alpha = {alpha:g}$")
     return ax
 
 
 def time_diagram(
-    model: Model, alphas: Sequence[float], times: Sequence[float], ax: Axes | None = None
+    model: Model,
+    alphas: Sequence[float],
+    times: Sequence[float],
+    ax: Axes | None = None,
+    *,
+    teacher: Teacher | None = None,
 ) -> Axes:
     """The (α, t) plane, coloured by the maxima of φ_t. It is blank where there is no φ_t."""
     ax = axes(ax, r"load $\alpha$", "time $t$")
-    regions = np.array([phases(model, alpha, np.asarray(times, float)) for alpha in alphas])
+    regions = np.array(
+        [phases(model, alpha, np.asarray(times, float), teacher) for alpha in alphas]
+    )
     colours = ListedColormap(list(_PHASES.values()))
     ax.pcolormesh(alphas, times, regions.T, cmap=colours, vmin=-0.5, vmax=2.5, rasterized=True)
     ax.legend(handles=[Patch(color=colour, label=name) for name, colour in _PHASES.items()])

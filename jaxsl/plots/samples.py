@@ -60,8 +60,8 @@ def trajectory(result: Result, ax: Axes | None = None) -> Axes:
     ax.errorbar(
         times, overlap, error, fmt="o", ms=3, color=COLOURS[0], label=f"SL, $N = {instance.n}$"
     )
-    if predicted and instance.teacher is None:
-        expected = theory.sl_overlap(result.model, instance.alpha, times).overlap
+    if predicted:
+        expected = theory.sl_overlap(result.model, instance.alpha, times, instance.teacher).overlap
         ax.plot(times, expected, color="black", lw=1, label="replica theory")
     logarithmic(ax, "x")
     ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")

@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxsl.io.storage.archive import PathLike, check_writable, read_archive, write_archive
 from jaxsl.io.storage.records import to_record
-from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import Plan
@@ -22,7 +22,7 @@ from jaxsl.runs.settings import completed, settings_record
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
 
-_NAMES = {"data": "patterns or labels", "key": "key (seed)", "weight": "factor"}
+_NAMES = {"data": "patterns or labels, or their offsets", "key": "key (seed)", "weight": "factor"}
 
 
 def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, Any]:
@@ -31,6 +31,8 @@ def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, A
     digest = hashlib.sha256(np.asarray(instance.labels).tobytes())
     for rows in row_blocks(patterns):
         digest.update(np.ascontiguousarray(patterns[rows], np.float64).tobytes())
+    if instance.offsets is not None:
+        digest.update(offsets_of(instance).tobytes())
     # A function of the user's own is known only by its name, so its values are compared too.
     lower, upper = (float(np.clip(end, -3, 3)) for end in model.factor.support)
     weight = model.factor.log_weight(jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1])

@@ -9,6 +9,7 @@ from jaxsl.io.memory import require_memory
 from jaxsl.models.instance import Instance
 from jaxsl.sampling.localization.sampler import Localization
 from jaxsl.sampling.mcmc.hmc import Hmc
+from jaxsl.sampling.mcmc.single.sampler import SingleWeights
 from jaxsl.sampling.mcmc.whitened.sampler import WhitenedHmc
 from jaxsl.sampling.sampler import Sampler
 
@@ -16,13 +17,17 @@ from jaxsl.sampling.sampler import Sampler
 COPIES = 10
 # The settings of SL, for a run that has none.
 WITHOUT_SL = {"drift": None, "schedule": "tuned", "variances": "scalar", "precision": "float32"}
+GEOMETRIES: dict[str, type[Sampler[Any]]] = {
+    kind.geometry: kind for kind in (Hmc, WhitenedHmc, SingleWeights)
+}
 
 
 def sampler_kinds(settings: Mapping[str, Any]) -> list[type[Sampler[Any]]]:
-    """The sampler that is named, after SL if that starts it, and before HMC if that refines it."""
+    """The sampler that is named, after SL if that starts it, and before any exact moves."""
     named = look_up("method", settings["method"], METHODS)
-    exact = WhitenedHmc if settings.get("geometry") == "whitened" else Hmc
+    exact = GEOMETRIES[settings.get("geometry") or Hmc.geometry]
     if named is Hmc:
+        exact = WhitenedHmc if exact is SingleWeights else exact  # which then says why it cannot
         return [Localization, exact] if settings["drift"] else [exact]
     kinds = [Localization, named] if named.needs_start else [named]
     refined = settings.get("refine") or settings.get("draws")

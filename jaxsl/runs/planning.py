@@ -12,7 +12,7 @@ from jaxsl.runs.bfloat16 import choose_precision
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import COPIES, WITHOUT_SL, Plan, sampler_kinds
 from jaxsl.runs.survey import Survey, geometry_for, survey
-from jaxsl.sampling.advice import has_exact_moves
+from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.localization.ground import SMALL_N, TINY_N, is_tight
 from jaxsl.sampling.mcmc.billiard import GRAM_ENTRIES
 from jaxsl.sampling.mcmc.exact_moves import REFINE
@@ -84,7 +84,7 @@ def _refuse_unheeded(method: str, kinds: list[type[Sampler[Any]]], options: Opti
 
 
 def _settled(source: Source, placement: Placement, found: Survey, request: Request) -> Plan:
-    """The plan of a request that has no choice of HMC left open."""
+    """The plan of a request that has no choice of exact moves left open."""
     model, instance, method, options = (
         source.model,
         source.instance,
@@ -119,29 +119,33 @@ def _settled(source: Source, placement: Placement, found: Survey, request: Reque
 def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
     """Settle what the caller left open, and refuse what cannot be run.
 
-    On independent patterns, the choice of HMC waits for the drift's fixed point at t = 0. A run
+    On independent patterns, the choice of moves waits for the drift's fixed point at t = 0. A run
     that goes on with SL starts from that, so it costs nothing more.
     """
     found, options, n = survey(source, placement), request.options, source.instance.n
-    may_add = request.method == "auto" and options.refine is None
-    may_add &= has_exact_moves(source.model, source.instance)
+    possible = geometries(source.model, source.instance)
+    may_add = request.method == "auto" and options.refine is None and bool(possible)
     if not (may_add or options.moves() or request.method == "hmc"):
         return _settled(source, placement, found, request)
     refined = request.but(refine=REFINE) if may_add else request
-    if not found.independent or n < TINY_N:
-        return _settled(
-            source, placement, found, refined.but(geometry=options.geometry or "whitened")
-        )
+    unusual = not found.independent or n < TINY_N or source.instance.offsets is not None
+    if unusual or ("sphere" not in possible and not may_add):
+        geometry = options.geometry or (*possible, "whitened")[0]
+        return _settled(source, placement, found, refined.but(geometry=geometry))
     if options.geometry is not None and not may_add:
         return _settled(source, placement, found, request)
 
-    first = _settled(source, placement, found, request.but(geometry=None if may_add else "sphere"))
+    trial = request.but(geometry=None, refine=0, draws=0, budget=None)
+    first = _settled(source, placement, found, trial if may_add else request.but(geometry="sphere"))
     if not first.samplers[0].localizes:
         return first
     trajectory = placement.fetch(source.target(first.samplers[0]).origin.trajectory)
     suited, tight = geometry_for(source, True, trajectory), is_tight(source.model.prior, trajectory)
     # Without the Gram matrix, the moves would take a thousand times as long as SL.
-    affordable = suited == "whitened" or source.instance.m**2 <= GRAM_ENTRIES
+    # Single weights would never mix where N is large and there is little room.
+    affordable = {"sphere": source.instance.m**2 <= GRAM_ENTRIES, "single": n < SMALL_N}.get(
+        suited, True
+    )
     if may_add and not (options.moves() or (affordable and (tight or n < SMALL_N))):
         return first  # whose summary says so, if it is unchecked
     if tight:

@@ -23,7 +23,7 @@ from jaxsl.runs.result import Result
 from jaxsl.runs.survey import geometry_for
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.localization.schedule import Schedule
-from jaxsl.sampling.mcmc.exact_moves import REFINE, ExactMoves
+from jaxsl.sampling.mcmc.exact_moves import REFINE
 from jaxsl.sampling.options import Options, Variances, check_problem
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Source
@@ -50,7 +50,7 @@ def sample(
     refine: int | None = None,
     draws: int | None = None,
     budget: int | None = None,
-    geometry: Literal["sphere", "whitened"] | None = None,
+    geometry: Literal["sphere", "whitened", "single"] | None = None,
     drift: Literal["amp", "vamp"] | None = None,
     schedule: Schedule | str = "tuned",
     variances: Variances = "scalar",
@@ -67,16 +67,16 @@ def sample(
     Args:
         key: a JAX random key. The same key and settings give the same samples.
         method: "auto" takes stochastic localization (SL) alone where that is known to be accurate,
-            and else exact HMC. "amp" and "vamp" are SL with that drift. The first is the fastest,
-            and needs patterns with independent entries. "hmc" is exact MCMC on the sphere, and
-            "anneal" is MCMC for binary weights.
+            and else exact moves: HMC, or those of single weights for a prior with atoms. "amp" and
+            "vamp" are SL with that drift. The first is the fastest, and needs patterns with
+            independent entries. "hmc" is HMC, and "anneal" is MCMC for binary weights.
         effort: multiplies the steps of SL, whose bias falls about as 1/effort, and the `budget`.
-        refine: the least number of moves of HMC. 0 for none.
-        draws: further states of HMC, kept in `.draws`; 40 by default for "hmc".
-        budget: HMC goes on until it has mixed, or would pass this many moves. By default
-            2·10⁹/MN, but from 200 to 5,000.
-        geometry: that of HMC. "whitened" fits itself to the patterns. "sphere" treats all
-            directions alike, and starts from SL. By default, the one that mixes faster.
+        refine: the least number of exact moves. 0 for none.
+        draws: further states of those moves, kept in `.draws`; 40 by default for "hmc".
+        budget: they go on until they have mixed, or would pass this many. By default 2·10⁹/MN, but
+            from 200 to 5,000; for single weights 3·10⁷/MN, from 64 to 3,000.
+        geometry: that of the moves. "whitened" HMC fits itself to the patterns. "sphere" treats
+            all directions alike, and starts from SL, as "single" does. By default, the fastest.
         drift: that of the SL run which starts "hmc". By default it suits the patterns.
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
@@ -114,7 +114,7 @@ def refine(
     devices: Devices = None,
     progress: bool | None = None,
 ) -> Result:
-    """Continue the `ok` chains of an SL result by exact HMC, which removes what bias they have.
+    """Continue the `ok` chains of an SL result by exact moves, which remove what bias they have.
 
     `moves` is `refine` of `sample`, which also explains the others. A result that is already
     refined is run again from its key, with `moves` more moves.
@@ -123,7 +123,6 @@ def refine(
     model, instance, plan = result.model, result.instance, result._plan
     earlier = result.settings.get("refine", 0) + result.settings.get("draws", 0)
     options = Options(refine=earlier + count("moves", moves), draws=count("draws", draws, least=0))
-    ExactMoves.check(model, instance)
     settings: dict[str, Any] = result.settings | {"refine": options.refine, "draws": options.draws}
     if earlier:
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from jaxsl.runs.devices import Placement
+from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.localization.ground import TINY_N, is_tight
 from jaxsl.sampling.mcmc.collision import is_curved
 from jaxsl.sampling.message_passing.independence import spectrum
@@ -32,9 +33,9 @@ def survey(source: Source, placement: Placement) -> Survey:
 
 
 def geometry_for(source: Source, independent: bool, trajectory: Trajectory) -> str:
-    """The geometry in which HMC mixes faster, given how the drift fared at t = 0."""
-    m, n = source.instance.m, source.instance.n
-    if not independent or n < TINY_N or len(trajectory.times) == 0:
-        return "whitened"
+    """The geometry of the exact moves that mix faster, given how the drift fared at t = 0."""
+    m, n, found = source.instance.m, source.instance.n, geometries(source.model, source.instance)
+    if "sphere" not in found or not independent or n < TINY_N or len(trajectory.times) == 0:
+        return (*found, "whitened")[0]
     costly = is_curved(source.model.factor) and m * n * n > _MOST_CURVED_WORK
     return "whitened" if is_tight(source.model.prior, trajectory) and not costly else "sphere"

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.models.factor import allows
-from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model
 
 
@@ -26,6 +26,8 @@ def exact_stabilities(instance: Instance, weights: np.ndarray) -> np.ndarray:
         for rows in row_blocks(patterns):
             stabilities[:, rows] = weights @ np.asarray(patterns[rows], np.float64).T
     stabilities /= np.asarray(instance.labels, np.float64) * np.sqrt(instance.n)
+    if instance.offsets is not None:
+        stabilities -= offsets_of(instance)
     return stabilities
 
 

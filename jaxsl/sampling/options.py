@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, Literal
 
 from jaxsl.catalog import check_choice
+from jaxsl.models.checks import check_prior
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, check_model
-from jaxsl.models.parameters import count, positive
+from jaxsl.models.parameters import count, is_traced, positive
 
 Variances = Literal["scalar", "site"]
 DRIFTS = ("amp", "vamp")
@@ -34,12 +35,12 @@ class Options:
         if self.drift is not None:
             check_choice("drift", self.drift, DRIFTS)
         if self.geometry is not None:
-            check_choice("geometry", self.geometry, ("sphere", "whitened"))
+            check_choice("geometry", self.geometry, ("sphere", "whitened", "single"))
         check_choice("variances", self.variances, ("scalar", "site"))
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
 
     def moves(self) -> bool:
-        """Whether they ask for HMC."""
+        """Whether they ask for exact moves."""
         return bool(self.refine or self.draws)
 
     def asked_for(self) -> list[str]:
@@ -59,5 +60,7 @@ def check_problem(model: Model, instance: Instance) -> None:
         raise TypeError(
             f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
         )
+    if not is_traced(model.prior):
+        check_prior(model.prior)
     if model.prior.sparse_limit is not None:
         raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")

@@ -34,11 +34,13 @@ class Patterns(eqx.Module):
     matrix: Float[Array, "m n"]
     signs: Float[Array, " m"]
     norms: Float[Array, " m"]
+    offsets: Float[Array, " m"] | None
 
     def __init__(self, instance: Instance, put: Callable[[Any], Array] = in_float32) -> None:
         """`put` moves an array to the devices, and may append rows of zeros."""
         self.matrix = put(instance.patterns)
         self.signs, self.norms = _signs_and_norms(self.matrix, put(instance.labels))
+        self.offsets = None if instance.offsets is None else put(instance.offsets)
 
     @property
     def present(self) -> Bool[Array, " m"]:
@@ -53,6 +55,14 @@ class Patterns(eqx.Module):
     def forward(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
         """X w."""
         return self.signs * product(weights, self.matrix.T)
+
+    def shifted(self, images: Float[Array, " m"]) -> Float[Array, " m"]:
+        """The stabilities that go with X w."""
+        return images if self.offsets is None else images - self.offsets
+
+    def stabilities(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
+        """X w − b."""
+        return self.shifted(self.forward(weights))
 
     def backward(self, forces: Float[Array, " m"]) -> Float[Array, " n"]:
         """Xᵀ g."""

@@ -46,7 +46,7 @@ def run_through(
 
 @eqx.filter_jit
 def _judged(model: Model, patterns: Patterns, outcome: Any) -> Samples:
-    stabilities = jax.vmap(patterns.forward)(outcome.weights)
+    stabilities = jax.vmap(patterns.stabilities)(outcome.weights)
     ok, errors = judge(model, outcome.weights, stabilities)
     return Samples(outcome.weights, stabilities, ok, errors, outcome.converged, outcome.trajectory)
 

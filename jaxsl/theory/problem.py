@@ -4,11 +4,14 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.checks import check_factor
+from jaxsl.models.checks import check_factor, check_prior
 from jaxsl.models.factor import has_closed_form, integrate
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, is_traced, positive
+from jaxsl.models.prior import defines
+from jaxsl.models.prior import integrate as integrate_prior
+from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.convolution import NODES
 from jaxsl.theory.compiling import being_compiled
@@ -39,6 +42,18 @@ class Problem(eqx.Module):
         model = Model(self.model.prior.with_sphere_deformation(strength), self.model.factor)
         return Problem(model, self.teacher, self.resolution)
 
+    @property
+    def free_norm(self) -> bool:
+        """Whether Q = ‖w‖²/N is an order parameter."""
+        return not (self.model.prior.on_sphere or self.model.prior.fixed_square)
+
+    def log_zeta(self, precision: Array, field: Array) -> Array:
+        """The prior's log ζ(A, B)."""
+        prior = self.model.prior
+        if defines(type(prior), "log_partition"):
+            return prior.log_partition(precision, field)
+        return integrate_prior(prior, precision, field, self.nodes(tilting.NODES))
+
     def log_z(self, omega: Array, variance: Array) -> Array:
         """The factor's log Z(ω, V)."""
         factor = self.model.factor
@@ -62,8 +77,10 @@ def make_problem(
     check_model(model)
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
-    if not (has_closed_form(model.factor) or is_traced(model) or being_compiled()):
-        check_factor(model.factor)
+    if not (is_traced(model) or being_compiled()):
+        check_prior(model.prior)
+        if not has_closed_form(model.factor):
+            check_factor(model.factor)
     if model.prior.sparse_limit is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))

@@ -10,7 +10,7 @@ import numpy as np
 from jaxsl.catalog import FACTORS, PRIORS
 from jaxsl.models.designed import ShapedBarrier
 from jaxsl.models.factors import Potential
-from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.instance import Instance, Teacher, offsets_of
 from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model
 
@@ -62,6 +62,8 @@ def pack_instance(instance: Instance) -> tuple[dict[str, Any], Arrays]:
         arrays["patterns"] = np.asarray(instance.patterns, np.float32)
     if instance.teacher_weights is not None:
         arrays["teacher_weights"] = instance.teacher_weights
+    if instance.offsets is not None:
+        arrays["offsets"] = offsets_of(instance)
     layout = None if instance.layout is None else dataclasses.asdict(instance.layout)
     return {"teacher": to_record(instance.teacher), "layout": layout}, arrays
 
@@ -77,6 +79,7 @@ def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
     return Instance(
         arrays["patterns"],
         arrays["labels"],
+        offsets=arrays.get("offsets"),
         teacher_weights=arrays.get("teacher_weights"),
         teacher=from_record(record["teacher"]),
         layout=layout,

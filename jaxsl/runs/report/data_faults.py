@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsl.models.factor import Factor, allows
-from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.instance import Instance, offsets_of, row_blocks
 
 # Two rows are parallel if the ratios of their entries agree to this share.
 _PARALLEL = 1e-14
@@ -41,15 +41,13 @@ def _contradictions(patterns: np.ndarray, labels: np.ndarray) -> list[tuple[int,
 def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
     """Name the rows that are all zero, and the pairs that ask for opposite things."""
     patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, np.float64)
-    zero = [str(row) for row in np.flatnonzero(~patterns.any(axis=1))]
-    if zero:
-        effect = (
-            "they constrain nothing"
-            if allows(factor, np.zeros(()))
-            else "no weights can satisfy them"
-        )
-        yield f"All-zero patterns (rows from 0): {_listed(zero)}. At stability 0, {effect}."
-    # Under a negative margin, opposite patterns can both be met.
-    if factor.is_error(np.array(-1e-9)) and (pairs := _contradictions(patterns, labels)):
+    empty, met = ~patterns.any(axis=1), allows(factor, -offsets_of(instance))
+    for rows, effect in ((met, "they constrain nothing"), (~met, "no weights can satisfy them")):
+        if zero := [str(row) for row in np.flatnonzero(empty & rows)]:
+            where = "At stability 0" if instance.offsets is None else "With their offsets"
+            yield f"All-zero patterns (rows from 0): {_listed(zero)}. {where}, {effect}."
+    # Under a negative margin, or with offsets, opposite patterns can both be met.
+    strict = instance.offsets is None and factor.is_error(np.array(-1e-9))
+    if strict and (pairs := _contradictions(patterns, labels)):
         shown = _listed([f"{a} and {b}" for a, b in pairs])
         yield f"Contradictory patterns (rows from 0): {shown}. No weights classify both of a pair."

@@ -22,7 +22,9 @@ class Prediction(NamedTuple):
 
 
 def fits_the_ensemble(instance: Instance) -> bool:
-    """Whether independent patterns also have unit scale, and labels of a known source."""
+    """Whether independent patterns have unit scale, no offsets, and a known source of labels."""
+    if instance.offsets is not None:
+        return False
     patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, np.float64)
     total, squares = np.zeros(instance.n), 0.0
     for rows in row_blocks(patterns):
@@ -44,19 +46,20 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Predi
     if not fits_the_ensemble(instance):
         return Prediction()
     alpha, point = instance.alpha, theory.solve(model, instance.alpha, instance.teacher)
-    # The tilted theory is for random labels, and takes minutes for a prior that needs a quadrature.
-    skipped = not (by_sl or exact) or instance.teacher is not None or model.prior.needs_quadrature
-    threshold = math.nan if skipped else float(theory.threshold(model, "sl").alpha)
+    # The tilted theory takes minutes for a prior that needs a quadrature.
+    threshold = math.nan
+    if (by_sl or exact) and not model.prior.needs_quadrature:
+        threshold = float(theory.threshold(model, "sl", instance.teacher).alpha)
     warnings = []
     if exact and alpha > threshold:
         warnings.append(
             f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}. There the "
-            "measure may break into pieces, and HMC may miss some even if it seems to have mixed."
+            "measure may break into pieces, and exact moves may miss some even if they seem to mix."
         )
     elif threshold == 0:
         warnings.append(
             "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
-            "binary weights use a factor that vanishes smoothly at the margin, such as "
+            "discrete weights use a factor that vanishes smoothly at the margin, such as "
             "LogBarrier(beta=2) (--factor log-barrier --beta 2) or "
             f"designed_potential({instance.n}) (--factor designed --designed-for {instance.n})."
         )

@@ -3,13 +3,17 @@
 For weights y ≥ 0 on the signed rows that add up to 1, no point of the sphere has a least stability
 above ‖Σ y_μ x_μ‖. If that sum is 0, nothing separates the rows (Gordan's theorem). Non-negative
 least squares finds the shortest such sum, and its residual separates the rows if anything does.
+
+A polytope Aw ≥ b is the cone of the rows (A, −b) and (0, 1), cut where the last coordinate is 1.
 """
 
 import numpy as np
 from scipy import optimize
 
-from jaxsl.models.factor import Factor, panels
-from jaxsl.models.instance import Instance
+from jaxsl.models.factor import is_hard, panels
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.model import Model
+from jaxsl.models.outline import has_density, limits
 
 # The search takes about M·min(M, N)² operations, and is not made past this many.
 _MOST_WORK = 2e10
@@ -52,14 +56,40 @@ def _at_margin(rows: np.ndarray, margin: float) -> bool | None:
     return True if np.all(rows @ direction > margin * length) else None
 
 
-def separable(instance: Instance, factor: Factor) -> bool | None:
-    """Whether some weights on the sphere meet every constraint; None without a proof either way."""
-    lower, *_, upper = panels(factor)
+def _in_polytope(model: Model, instance: Instance, rows: np.ndarray) -> bool | None:
+    n, (lower, *_, upper), offsets = instance.n, panels(model.factor), offsets_of(instance)
+    faces = [np.eye(1, n + 1, n)]
+    for sign, edge, limit in zip((1, -1), (lower, upper), limits(model.prior), strict=True):
+        if edge is not None:
+            faces += [sign * np.c_[rows / np.sqrt(n), -float(edge) - offsets]]
+        if np.isfinite(limit):
+            faces += [sign * np.c_[np.eye(n), np.full(n, -limit)]]
+    cone = np.vstack(faces)
+    found = _at_margin_zero(cone[cone.any(axis=1)])
+    # The sphere meets every cone, but it may miss a polytope, as atoms may.
+    met = has_density(model.prior) and not (model.prior.on_sphere and cone[1:, n].any())
+    return None if found and not met else found
+
+
+def is_polytope(model: Model, instance: Instance) -> bool:
+    """Whether the question is one of linear inequalities, and not of a margin on the sphere."""
+    held = model.prior.fixed_square or (
+        model.prior.on_sphere and not np.isfinite(limits(model.prior)).any()
+    )
+    return instance.offsets is not None or not held
+
+
+def separable(model: Model, instance: Instance) -> bool | None:
+    """Whether some weights meet every constraint with room to spare; None without a proof."""
+    lower, *_, upper = panels(model.factor)
     m, n = instance.m, instance.n
-    if lower is None or lower < 0 or upper is not None or m * n * min(m, n) > _MOST_WORK:
+    if not is_hard(model.factor) or (m + n) * n * min(m, n) > _MOST_WORK:
         return None
     rows = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
+    if is_polytope(model, instance):
+        return _in_polytope(model, instance, rows)
     rows = rows[rows.any(axis=1)]
-    if len(rows) == 0:
+    if lower is None or lower < 0 or upper is not None or len(rows) == 0:
         return None
-    return _at_margin(rows, float(lower)) if lower > 0 else _at_margin_zero(rows)
+    found = _at_margin(rows, float(lower)) if lower > 0 else _at_margin_zero(rows)
+    return None if found and not model.prior.on_sphere else found

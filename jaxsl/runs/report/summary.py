@@ -139,7 +139,9 @@ def _generalization_error(result: Record) -> float:
     if truth is None or not result.ok.any():
         return math.nan
     truth = np.asarray(truth, np.float64)
-    overlaps = result.weights[result.ok] @ truth / np.sqrt(truth.size * truth @ truth)
+    weights = result.weights[result.ok].astype(np.float64)
+    lengths = np.linalg.norm(weights, axis=1) * np.linalg.norm(truth)
+    overlaps = weights @ truth / np.maximum(lengths, 1e-300)
     noise = 0.0 if teacher is None else float(teacher.noise)
     return float(np.mean(np.arccos(np.clip(overlaps / math.hypot(1, noise), -1, 1))) / math.pi)
 

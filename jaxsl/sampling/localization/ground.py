@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jaxsl.models.outline import usual_square
 from jaxsl.models.prior import Prior
 
 # Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
@@ -16,6 +17,8 @@ _ROOMY = (0.72, 30), (0.9, 18)
 
 def is_tight(prior: Prior, trajectory: Any) -> bool:
     """Whether the patterns leave continuous weights too little room, by the drift at t = 0."""
-    overlap, iterations = trajectory.overlap[0], trajectory.iterations[0]
+    if prior.discrete:
+        return False
+    overlap, iterations = trajectory.overlap[0] / usual_square(prior), trajectory.iterations[0]
     roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
-    return not (roomy or prior.discrete)
+    return not roomy

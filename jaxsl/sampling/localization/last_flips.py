@@ -38,9 +38,9 @@ def mend(
             )
             energies += (plus - minus) * w
             w = w.at[jnp.argmin(jnp.where(w == start, energies, jnp.inf))].multiply(-1)
-            return w, patterns.forward(w)
+            return w, patterns.stabilities(w)
 
-        s = patterns.forward(start)
+        s = patterns.stabilities(start)
         allowed = jnp.where((broken(s) <= flips) & ~jnp.isnan(plus), flips, 0)
         end = iterate(flip, lambda state, _: broken(state[1]) == 0, (start, s), allowed)
         return jnp.where(end.finished, end.state[0], start), end.finished & (end.iterations > 0)

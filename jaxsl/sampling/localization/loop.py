@@ -84,7 +84,8 @@ def _lag(
         return jnp.broadcast_to(last_move, chains.held.shape)
     rate = stage.damping + (1 - stage.damping) * jnp.minimum(feedback, _MOST_FEEDBACK)
     left = rate ** iterations.astype(rate.dtype)
-    return left / jnp.maximum(1 - left, left * (stage.stop - stage.start) / _LONGEST_DELAY)
+    length = (stage.stop - stage.start) * chains.belief.unit
+    return left / jnp.maximum(1 - left, left * length / _LONGEST_DELAY)
 
 
 def _relax(
@@ -105,7 +106,8 @@ def _relax(
         alive = _alive(belief, chains.collapsed, stage.stop)
         excess = jnp.minimum(belief.change / allowed, _OUTLIER)
         if rounded:
-            excess = jnp.where(jnp.mean(belief.mean**2, axis=1) > 1 - _UNDECIDED, 0, excess)
+            left = jax.vmap(jnp.mean)(belief.variance)
+            excess = jnp.where(left < _UNDECIDED * belief.unit, 0, excess)
         everyone = ~jnp.any(alive & (excess >= _OUTLIER)) | (stage.stop > stage.start) | rounded
         done = (_mean_over(alive, excess) <= 1) & everyone & (iterations >= stage.min_iterations)
         return done | ~jnp.any(alive)
@@ -158,7 +160,7 @@ def origin(model: Model, drift: Drift, schedule: Schedule) -> Run:
     one, record, _ = _relax(
         model, drift, jax.tree.map(lambda x: x[None], one), schedule.first_stage()
     )
-    variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one))
+    variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one.belief))
     remaining = schedule.stages().stop.size
     return Run(
         one,
@@ -172,9 +174,10 @@ def begin(one: Run, chains: int) -> Run:
     return one._replace(chains=jax.tree.map(lambda x: jnp.repeat(x, chains, axis=0), one.chains))
 
 
-def _cautious(one: Chains) -> Array:
+def _cautious(belief: Belief) -> Array:
     """The variance of an iteration that did not converge, kept to a range that is plausible."""
-    return jnp.clip(jnp.nan_to_num(jnp.mean(one.belief.variance), nan=1.0), 1e-2, 1)
+    unit = jnp.mean(belief.unit)
+    return unit * jnp.clip(jnp.nan_to_num(jnp.mean(belief.variance) / unit, nan=1.0), 1e-2, 1)
 
 
 def do_stage(
@@ -187,7 +190,13 @@ def do_stage(
 ) -> Run:
     """One stage of the schedule. The trajectory has t = 0 first, and then an entry a stage."""
     stage = jax.tree.map(lambda x: jnp.asarray(x)[index], schedule.stages())
-    stage = stage._replace(start=stage.start * run.time_unit, stop=stage.stop * run.time_unit)
+    times = run.time_unit * jnp.stack([stage.start, stage.stop])
+    if model.prior.discrete:
+        variance = model.prior.moments(jnp.zeros_like(times), jnp.zeros_like(times))[1][0]
+        times = schedule.between_atoms(
+            times, variance.astype(times.dtype), run.chains.belief.unit[0]
+        )
+    stage = stage._replace(start=times[0], stop=times[1])
     noise = step_noise(keys, index, run.chains.field.shape[1])
     chains, record = _step(model, drift, schedule, run.chains, stage, noise)
     trajectory = jax.tree.map(lambda x, v: x.at[index + 1].set(v), run.trajectory, record)

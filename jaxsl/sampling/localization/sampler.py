@@ -13,11 +13,13 @@ from jaxsl.catalog import check_choice
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
+from jaxsl.models.prior import Prior
+from jaxsl.models.support import atoms_of, has_atoms
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop, warnings
 from jaxsl.sampling.localization.last_flips import mend
 from jaxsl.sampling.localization.schedule import Schedule, make_schedule
-from jaxsl.sampling.message_passing.drift import Drift
+from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, site_moments
 from jaxsl.sampling.message_passing.drifts import drift_kind
 from jaxsl.sampling.message_passing.factor_table import with_fast_response
 from jaxsl.sampling.options import DRIFTS, Options, Variances, check_problem
@@ -27,11 +29,19 @@ from jaxsl.sampling.pure import Samples
 from jaxsl.sampling.sampler import Sampler, Target
 
 _RECORDS = ("collapsed", "held", "repaired")
+_ROUNDING = 3e-7  # of a mean in float32
 
 
 class _Target(Target):
     drift: Drift
     origin: loop.Run
+
+
+def _on_atoms(prior: Prior, belief: Belief, tilt: Tilt, weights: Array) -> Array:
+    """Put each weight on its nearest atom if that is within one deviation, and so the likelier."""
+    mean, variance = site_moments(prior, belief, tilt)
+    atom = atoms_of(prior, mean.dtype).nearest(mean)
+    return jnp.where((mean - atom) ** 2 <= variance + (_ROUNDING * atom) ** 2, atom, weights)
 
 
 class Localization(Sampler[loop.Run]):
@@ -79,6 +89,11 @@ class Localization(Sampler[loop.Run]):
         """Round each chain's mean onto the prior's support."""
         model, chains, flips = target.model, state.chains, self.schedule.last_flips()
         weights = jax.vmap(model.prior.project)(chains.belief.mean)
+        if has_atoms(model.prior) and not model.prior.discrete:
+            time = state.trajectory.times[-1]
+            weights = jax.vmap(lambda b, y, w: _on_atoms(model.prior, b, Tilt(y, time), w))(
+                chains.belief, chains.field, weights
+            )
         repaired = jnp.zeros_like(chains.held)
         if model.prior.discrete and is_hard(model.factor) and flips:
             weights, repaired = mend(model, target.patterns, weights, flips)

@@ -81,6 +81,10 @@ class Schedule(eqx.Module):
         """The unit of the times, given the variance of a weight at t = 0."""
         return jnp.ones_like(variance)
 
+    def between_atoms(self, time: Array, variance: Array, grain: Array) -> Array:
+        """A time, for a discrete prior with this variance and this `Atoms.grain`."""
+        return time
+
     def correction(
         self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
     ) -> Array | None:
@@ -141,8 +145,9 @@ class TunedSchedule(Schedule):
 
     Attributes:
         steps: K in log(1 + t_k) ∝ exp(c·k/K) − 1.
-        final_time: t_K. For continuous weights, times are in units of 1/(1 − r), with r the
-            overlap at t = 0. Hard constraints hold only once the variance, about 1/t, is tiny.
+        final_time: t_K. For continuous weights, times are in units of one over their
+            variance at t = 0. Hard constraints hold only once the variance, about 1/t, is tiny.
+            For discrete weights the unit is 4/d², with d the least gap between two values.
         curvature: c. A larger one puts more of the steps at early times.
         tolerance: a step ends when an iteration moves the mean by less than this many times
             what the step itself did, in mean square.
@@ -185,6 +190,13 @@ class TunedSchedule(Schedule):
 
     def time_unit(self, variance: Array, discrete: bool) -> Array:
         return jnp.ones_like(variance) if discrete else 1 / variance
+
+    def between_atoms(self, time: Array, variance: Array, grain: Array) -> Array:
+        """The grid starts on the scale of the variance, and ends on that of the grain."""
+        assert self.final_time
+        ratio = variance / grain
+        power = jnp.log1p(self.final_time * ratio) / math.log1p(self.final_time)
+        return jnp.where(ratio > 1.001, jnp.expm1(power * jnp.log1p(time)) / variance, time / grain)
 
     def correction(
         self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsl.sampling.advice import ALLOW_ERRORS, EXACT_MOVES, has_exact_moves
+from jaxsl.sampling.advice import ALLOW_ERRORS, exact_moves_advice
 from jaxsl.sampling.judging import mean_overlap
 from jaxsl.sampling.localization.ground import SMALL_N, TINY_N, is_tight
 from jaxsl.sampling.outcome import Findings
 
 # The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
-# may differ by this much, beyond three standard errors, before one of them must be biased.
+# may differ by this share of ‖w‖²/N, beyond three standard errors, before one must be biased.
 _OVERLAP_GAP = 0.03
 
 
 def _failure(run: Findings, name: str, misapplied: bool) -> str:
     broken = int((~np.isfinite(run.weights).all(axis=1)).sum())
-    if run.separable and has_exact_moves(run.model, run.instance):
-        return f"{run.failed}, although there are solutions: {name} misses them. {EXACT_MOVES}"
+    if run.separable and (advice := exact_moves_advice(run.model, run.instance)):
+        return f"{run.failed}, although there are solutions: {name} misses them. {advice}"
     if misapplied:
         return f"{run.failed}: {name} broke down on these patterns."
     if run.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
@@ -61,7 +61,8 @@ def _convergence(run: Findings, name: str) -> Iterator[str]:
 
 def _bias(run: Findings, name: str) -> Iterator[str]:
     (overlap, error), expected = mean_overlap(run.weights[run.ok]), run.trajectory.overlap[0]
-    if run.trajectory.converged[0] and abs(overlap - expected) > _OVERLAP_GAP + 3 * error:
+    allowed = _OVERLAP_GAP * np.mean(run.weights[run.ok] ** 2) + 3 * error
+    if run.trajectory.converged[0] and abs(overlap - expected) > allowed:
         yield (
             f"The samples' overlap, {overlap:.3f}, is far from {name}'s own estimate at t = 0, "
             f"{expected:.3f}. They may be biased; try a higher effort."
@@ -69,10 +70,12 @@ def _bias(run: Findings, name: str) -> Iterator[str]:
 
 
 def _unchecked(run: Findings, name: str) -> Iterator[str]:
-    n, mendable = run.instance.n, has_exact_moves(run.model, run.instance)
+    n, advice = run.instance.n, exact_moves_advice(run.model, run.instance)
     if not run.independent:
         doubt = "the patterns are not independent"
-    elif n < (TINY_N if mendable else SMALL_N):
+    elif run.instance.offsets is not None:
+        doubt = "the patterns have offsets"
+    elif n < (TINY_N if advice and run.model.prior.on_sphere else SMALL_N):
         doubt = f"N = {n} is small, and message passing is exact only at large N"
     elif is_tight(run.model.prior, run.trajectory):
         doubt = "the patterns leave little room"
@@ -80,7 +83,7 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
         return
     yield (
         f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
-        + (EXACT_MOVES if mendable else "jaxsl has no exact moves to correct it for this prior.")
+        + (advice or "jaxsl has no exact moves to correct it for this prior.")
     )
 
 

@@ -64,7 +64,8 @@ def _sweep(target: _Target, tau: Array, key: PRNGKeyArray, w: Float[Array, " n"]
 
     def energy(sums: Array) -> Array:
         # The sums are not divided by √N until here, so that for ±1 patterns they stay exact.
-        return jnp.sum(soft_energy(factor, sums / n**0.5, tau), where=target.patterns.present)
+        s = target.patterns.shifted(sums / n**0.5)
+        return jnp.sum(soft_energy(factor, s, tau), where=target.patterns.present)
 
     def update(
         state: tuple[Array, Array], site: tuple[Array, ...]

@@ -37,7 +37,8 @@ def cells_of(factor: Factor, s: Array) -> Array:
     return sum(((s >= edge).astype(jnp.int32) for edge in wall_edges(factor)[1:-1]), jnp.int32(0))
 
 
-def _falling_to(edge: Array, s: Array, r: Array) -> Array:
+def falling_to(edge: Array, s: Array, r: Array) -> Array:
+    """The `urgency` of one wall, from above."""
     gap, total = jnp.maximum(s - edge, 0), s + edge
     square = r * r + gap * total
     root = jnp.sqrt(jnp.maximum(square, 0))
@@ -52,7 +53,7 @@ def urgency(factor: Factor, s: Array, r: Array, cells: Array) -> Array:
     for k, edge in enumerate(walls):
         for side, cell in ((1, k), (-1, k - 1)):
             if edge is not None and 0 <= cell < len(walls) - 1:
-                found = _falling_to(side * edge, side * s, side * r)
+                found = falling_to(side * edge, side * s, side * r)
                 most = jnp.maximum(most, jnp.where(cells == cell, found, 0))
     return most
 

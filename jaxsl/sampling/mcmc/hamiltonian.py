@@ -66,7 +66,7 @@ def _inside(
         s, patterns = walls.patterns.forward(w), walls.patterns
         gap = guard * jnp.sqrt(patterns.norms)
         allowed = allows(model.factor, s - gap) & allows(model.factor, s + gap)
-        return jnp.all(allowed, where=patterns.present)
+        return jnp.all(allowed, where=patterns.present) & model.prior.contains(w)
 
     return jax.vmap(one)(weights)
 
@@ -127,7 +127,7 @@ def begin(
 
     With `restarts`, if at least half of the samples are valid, the others are replaced by those.
     """
-    valid = _inside(model, walls, weights, guard=0.0) & model.prior.contains(weights)
+    valid = _inside(model, walls, weights, guard=0.0)
     restarted = ~valid & (2 * jnp.sum(valid) >= len(valid)) & restarts
     donors = jnp.argsort(~valid, stable=True)[jnp.cumsum(restarted) - 1]
     weights, moving = jnp.where(restarted[:, None], weights[donors], weights), valid | restarted

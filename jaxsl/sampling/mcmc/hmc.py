@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import count
+from jaxsl.models.parameters import count, is_traced
 from jaxsl.sampling import pure
 from jaxsl.sampling.mcmc import hamiltonian
 from jaxsl.sampling.mcmc.billiard import Walls
@@ -146,7 +147,11 @@ def hmc(
     met, gives NaN.
     """
     check_problem(model, instance)
-    Hmc.check(model, instance)
+    if not is_traced(model.prior):
+        with jax.ensure_compile_time_eval():
+            Hmc.check(model, instance)
+    elif not model.prior.on_sphere or instance.offsets is not None:
+        raise ValueError("HMC needs a sphere here, and no offsets. Use jaxsl.sample.")
     if jnp.shape(start)[1:] != (instance.n,):
         raise ValueError(f"start must have shape (chains, {instance.n}), not {jnp.shape(start)}.")
     sampler = Hmc(count("warmup", warmup, least=0), count("draws", draws), restarts=False)

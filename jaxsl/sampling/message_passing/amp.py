@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.model import Model
+from jaxsl.models.support import mean_square
 from jaxsl.sampling.message_passing.drift import (
     Belief,
     Drift,
@@ -31,7 +32,7 @@ class Messages(NamedTuple):
 class Amp(Drift):
     """AMP with one variance for all weights: two matrix products an iteration.
 
-        V = ‖X_μ‖² v                ω = X m − V g
+        V = ‖X_μ‖² v                ω = X m − b − V g
         g = ∂_ω log Z(ω, V)         A = −Σ_μ ‖X_μ‖² ∂_ω g / N
         B = Xᵀg + A m               m, v = the prior's moments at (A + t, B + y)
 
@@ -64,14 +65,15 @@ class Amp(Drift):
 
     def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
         """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
-        return self.stabilities(belief) - variance * belief.messages.force
+        return self.patterns.shifted(self.stabilities(belief)) - variance * belief.messages.force
 
     def start(self, model: Model) -> Belief:
         m, n = self.patterns.shape
         variance = self.initial_variance()
+        variance *= mean_square(model.prior, variance.dtype)
         zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
         gain = jnp.zeros((), variance.dtype) if model.prior.discrete else None
-        return blank_belief(n, variance, Messages(zeros[0], variance, zeros[1], gain))
+        return blank_belief(model.prior, n, variance, Messages(zeros[0], variance, zeros[1], gain))
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         old = belief.messages

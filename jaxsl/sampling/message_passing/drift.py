@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import parameter
 from jaxsl.models.prior import Prior
+from jaxsl.models.support import atoms_of
 
 # Variances are held above this. Its root is the rounding error of a float32 stability.
 LEAST_VARIANCE = 1e-12
@@ -42,6 +43,7 @@ class Belief(NamedTuple):
     messages: Any  # whatever else the algorithm carries between iterations
     change: Float[Array, ""]  # the last iteration's mean square move of `mean`, over the variance
     held: Bool[Array, ""]  # the last iteration had to hold a precision inside its range
+    unit: Float[Array, ""]  # of variance: a discrete prior's grain, or else the prior's ⟨w²⟩
 
 
 class Drift(eqx.Module):
@@ -83,28 +85,29 @@ def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     if belief.variance.ndim == 0:
         variance = jnp.mean(variance)
     mean = mean.astype(belief.field.dtype)
-    least = _LEAST_UNDECIDED / mean.size if prior.discrete else LEAST_VARIANCE
+    least = belief.unit * (_LEAST_UNDECIDED / mean.size if prior.discrete else LEAST_VARIANCE)
     variance = jnp.maximum(variance.astype(mean.dtype), least)
     # A move at the level of rounding counts as none, however small the variance is.
-    scale = jnp.mean(variance) + (1e3 * float(jnp.finfo(mean.dtype).eps)) ** 2
+    scale = jnp.mean(variance) + belief.unit * (1e3 * float(jnp.finfo(mean.dtype).eps)) ** 2
     if prior.discrete:
-        scale += _FROZEN_VARIANCE
+        scale += belief.unit * _FROZEN_VARIANCE
     # The variance counts too: beyond capacity the mean settles while the variance still falls.
     shrinking = jnp.mean(variance - belief.variance) / (scale + jnp.mean(belief.variance))
     change = jnp.mean((mean - belief.mean) ** 2) / scale + shrinking**2
     return belief._replace(mean=mean, variance=variance, change=change)
 
 
-def blank_belief(n: int, variance: Array, messages: Any) -> Belief:
+def blank_belief(prior: Prior, n: int, variance: Array, messages: Any) -> Belief:
     """Zero mean, with no field from the patterns."""
     zeros = jnp.zeros(n, variance.dtype)
     change = jnp.full((), jnp.inf, variance.dtype)
-    return Belief(zeros, variance, 0 * variance, zeros, messages, change, jnp.array(False))
+    unit = atoms_of(prior, variance.dtype).grain if prior.discrete else jnp.mean(variance)
+    return Belief(zeros, variance, 0 * variance, zeros, messages, change, jnp.array(False), unit)
 
 
 def collapsed(belief: Belief, time: Array) -> Bool[Array, ""]:
     """Whether the patterns have left one chain no room."""
-    return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 + time)
+    return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 / belief.unit + time)
 
 
 def condensed(belief: Belief) -> Bool[Array, ""]:

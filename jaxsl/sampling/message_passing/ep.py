@@ -1,9 +1,10 @@
-"""Expectation propagation on the sphere, with a site for each pattern and the full covariance.
+"""Expectation propagation, with a site for each pattern and the full covariance.
 
-Each factor ψ(s) is replaced by exp(νs − τs²/2), and the sphere by exp(−λ‖w‖²/2). The sites are
-fitted all at once, so that each stability has the mean and the variance that its own factor would
-give it among the sites of the others (Minka, arXiv 1301.2294). It runs once for all chains, on the
-host and in float64, because the widths of real data can span ten orders of magnitude.
+Each factor ψ(s) is replaced by exp(νs − τs²/2), and the prior by exp(−λ‖w‖²/2), with a site for
+each weight too unless it is isotropic. The sites are fitted all at once, so that each stability has
+the mean and the variance that its own factor would give it among the sites of the others (Minka,
+arXiv 1301.2294). It runs once for all chains, on the host and in float64, because the widths of
+real data can span ten orders of magnitude.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from jaxtyping import Array, Float
 from scipy import optimize
 
 from jaxsl.models.factor import Factor
+from jaxsl.models.outline import Outline, exact_moments
 from jaxsl.models.parameters import cast
 
 # The sites have settled once no stability would move by more than this, in standard deviations.
@@ -30,6 +32,8 @@ _IDLE = 1e-6
 # A stability this narrow beside the terms of its sum is lost in float32. It happens where the
 # constraints leave no room.
 _COLLAPSED = 1e-8
+# Off the sphere, λ is this over ⟨w²⟩ where the weights have sites, which may all be flat.
+_LEAST_STIFFNESS = 0.05
 
 
 class Approximation(NamedTuple):
@@ -75,30 +79,60 @@ def _on_sphere(root: np.ndarray, field: np.ndarray, n: int) -> Approximation:
     return Approximation(axes @ (field * variances), axes, variances, 1 / least)
 
 
+def _off_sphere(root: np.ndarray, field: np.ndarray, stiffness: float) -> Approximation:
+    values, axes = _spectrum(root)
+    variances = 1 / (values + stiffness)
+    return Approximation(axes @ (field @ axes * variances), axes, variances, 1 / stiffness)
+
+
 @eqx.filter_jit
 def _response(factor: Factor, mean: Any, variance: Any) -> tuple[Array, Array]:
     return factor.response(mean, variance)
 
 
-def _fitted_sites(factor: Factor, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+def _factor_sites(
+    factor: Factor, offsets: np.ndarray, mean: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
     """τ and ν for these cavities. Where ψ is not log-concave, τ stops at 0."""
     with jax.enable_x64(True):
-        force, curvature = map(np.asarray, _response(*cast((factor, mean, variance), jnp.float64)))
+        cavities = cast((factor, mean - offsets, variance), jnp.float64)
+        force, curvature = map(np.asarray, _response(*cavities))
     precision = np.maximum(-curvature / np.maximum(1 + variance * curvature, 1e-8), 0)
     return np.stack([precision, force + precision * (mean + variance * force)])
 
 
-def propagate(factor: Factor, rows: Float[np.ndarray, "m r"], n: int) -> Approximation:
-    """The Gaussian for stabilities rows·w, where w has n − r further coordinates.
+def _prior_sites(
+    shape: Outline, stiffness: float, sites: np.ndarray, mean: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """Likewise, for weights with these marginals. `stiffness` is the part of λ that is theirs."""
+    least = (1 / len(mean) if shape.prior.on_sphere else 1e-6) / shape.square
+    precision = np.maximum(1 / variance - sites[0] - stiffness, least)
+    field = mean * (precision + sites[0] + stiffness) - sites[1]
+    mean, variance = exact_moments(shape.prior, precision, field)
+    own = np.maximum(1 / variance - precision - stiffness, 0)
+    return np.stack([own, mean * (precision + stiffness + own) - field])
 
-    No row may be all zero.
+
+def propagate(
+    shape: Outline, factor: Factor, rows: Float[np.ndarray, "m r"], offsets: np.ndarray, n: int
+) -> Approximation:
+    """The Gaussian for stabilities rows·w − offsets, where w has n − r further coordinates.
+
+    No row may be all zero, and only an isotropic prior may have further coordinates.
     """
+    m, on_sphere = len(rows), shape.prior.on_sphere
+    stiffness = 0 if on_sphere else shape.stiffness or _LEAST_STIFFNESS / shape.square
+    rows = rows if shape.isotropic else np.vstack([rows, np.eye(n)])
     sites, last = np.zeros((2, len(rows))), np.zeros((2, len(rows)))
+    if not shape.isotropic:
+        alone = np.zeros(n), np.full(n, 1 / (stiffness or 1))
+        sites[:, m:] = _prior_sites(shape, stiffness, sites[:, m:], *alone)
     step, active = _LONGEST_STEP, sites[0] > 0
-    lengths = np.einsum("mr,mr->m", rows, rows)
+    lengths = shape.square * np.einsum("mr,mr->m", rows, rows)
     for iteration in range(1, _MOST_ITERATIONS + 1):
         precision, field = sites
-        found = _on_sphere(np.sqrt(precision[active, None]) * rows[active], field @ rows, n)
+        gaussian = np.sqrt(precision[active, None]) * rows[active], field @ rows
+        found = _on_sphere(*gaussian, n) if on_sphere else _off_sphere(*gaussian, stiffness)
         found = found._replace(iterations=iteration)
         root = found.axes * np.sqrt(found.variances)
         whitened = rows @ root
@@ -108,9 +142,14 @@ def propagate(factor: Factor, rows: Float[np.ndarray, "m r"], n: int) -> Approxi
             return found._replace(collapsed=True)
 
         # No stability on the sphere can vary by more than n‖x‖².
-        cavity = variance / np.maximum(1 - precision * variance, variance / (n * lengths))
-        update = _fitted_sites(factor, mean + cavity * (precision * mean - field), cavity) - sites
-        update = np.where(np.isfinite(update).all(axis=0), update, 0)
+        most = lengths * (n if on_sphere else 1 / _LEAST_STIFFNESS)
+        cavity = variance / np.maximum(1 - precision * variance, variance / most)
+        centre = mean + cavity * (precision * mean - field)
+        fitted = _factor_sites(factor, offsets, centre[:m], cavity[:m])
+        if not shape.isotropic:
+            own = _prior_sites(shape, stiffness, sites[:, m:], mean[m:], variance[m:])
+            fitted = np.hstack([fitted, own])
+        update = np.where(np.isfinite(fitted).all(axis=0), fitted - sites, 0)
         move = np.stack([update[0] * variance, (update[1] - update[0] * mean) * np.sqrt(variance)])
         if np.abs(move).max(initial=0) < _TOLERANCE and iteration > 1:
             return found._replace(converged=True)

@@ -8,6 +8,8 @@ from jaxtyping import Array, Float
 from jaxsl.models.factor import Factor, edges, has_closed_form
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
+from jaxsl.models.prior import defines
+from jaxsl.models.support import mean_square
 from jaxsl.numerics.grid import GradedGrid, bilinear
 from jaxsl.sampling.message_passing.prior_table import tabulate_prior
 
@@ -73,8 +75,11 @@ def _tabulate(factor: Factor, norms: Float[Array, " m"]) -> Tabulated:
 def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:
     """The model, with a table for each part that would otherwise need a quadrature."""
     prior, factor = model.prior, model.factor
-    fits_a_table = prior.on_sphere and prior.mirror_symmetric
+    fits_a_table = (
+        prior.on_sphere and prior.mirror_symmetric and defines(type(prior), "log_partition")
+    )
+    if not has_closed_form(factor):
+        factor = _tabulate(factor, norms * mean_square(prior, norms.dtype))
     return Model(
-        tabulate_prior(prior) if prior.needs_quadrature and fits_a_table else prior,
-        factor if has_closed_form(factor) else _tabulate(factor, norms),
+        tabulate_prior(prior) if prior.needs_quadrature and fits_a_table else prior, factor
     )

@@ -62,7 +62,7 @@ def bethe_free_entropy(model: Model, drift: Amp, belief: Belief, tilt: Tilt) -> 
     variance = drift.cavity_variance(belief.variance)
     omega = drift.cavity_mean(belief, variance)
     factors = model.factor.log_partition(omega, variance) + variance * belief.messages.force**2 / 2
-    zero = jnp.zeros((), omega.dtype)  # the stability of an all-zero row
+    zero = drift.patterns.shifted(jnp.zeros_like(omega))  # the stability of an all-zero row
     empty = jnp.where(allows(model.factor, zero), model.factor.log_weight(zero), -jnp.inf)
     factors = jnp.where(drift.patterns.present, factors, empty)
 

@@ -1,8 +1,8 @@
 """Single rows and columns that set patterns apart from independent ones. A spectrum misses them.
 
 Each row is sketched by the signs of its products with random directions, for half a pair of the
-sampler's products. Rows at an angle θ differ in a share θ/π of those bits, so twins tend to agree on
-a random band of them, and sorting by it brings them side by side.
+sampler's products. Rows at an angle θ differ in a share θ/π of those bits, so twins tend to agree
+on a random band of them, and sorting by it brings them side by side.
 """
 
 import math

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior
+from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior, defines
 from jaxsl.numerics.grid import bilinear
 
 # Rows are in log A and columns in the field, graded about the field B* at which the mean switches
@@ -25,7 +25,9 @@ class TabulatedPrior(Prior):
 
     def __init__(self, prior: Prior) -> None:
         def row(precision: Array) -> tuple[Array, Array, Array]:
-            position, width = prior.layers(precision)[-1]
+            position, width = jnp.zeros_like(precision), jnp.sqrt(jnp.maximum(precision, 1))
+            if defines(type(prior), "layers"):
+                position, width = prior.layers(precision)[-1]
             position = jnp.maximum(position, width)
             share = (jnp.arange(_COLUMNS, dtype=jnp.float32) - _BELOW) / _BELOW
             below, above = _extents(position, width)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.model import Model
+from jaxsl.models.support import mean_square
 from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
 from jaxsl.sampling.patterns import Patterns, product
 
@@ -53,11 +54,13 @@ class Vamp(Drift):
     eigenvalues: Float[Array, " r"]
     lengths: Float[Array, " m"]
     present: Float[Array, " m"]  # 0 for an all-zero row
+    offsets: Float[Array, " m"] | None
 
     def __init__(self, patterns: Patterns) -> None:
         self.rotated, self.basis, self.eigenvalues = _decompose(patterns)
         self.lengths = jnp.sqrt(patterns.norms)
         self.present = patterns.present.astype(self.lengths.dtype)
+        self.offsets = patterns.offsets
 
     @staticmethod
     def memory(m: int, n: int) -> int:
@@ -66,7 +69,7 @@ class Vamp(Drift):
     def start(self, model: Model) -> Belief:
         (m, r), dtype = self.rotated.shape, self.rotated.dtype
         site = Site(jnp.zeros((), dtype), jnp.zeros(m, dtype), jnp.zeros(r, dtype))
-        return blank_belief(self.basis.shape[0], jnp.ones((), dtype), site)
+        return blank_belief(model.prior, self.basis.shape[0], mean_square(model.prior, dtype), site)
 
     def _precision_for(self, site: Site, variance: Array) -> Array:
         """The prior's precision at which the Gaussian's mean variance is this one.
@@ -96,7 +99,8 @@ class Vamp(Drift):
         variance = spread / jnp.maximum(1 - site.precision * spread, _LEAST_SHARE)
         omega = mean - variance * (site.field - site.precision * mean)
 
-        force, curvature = model.factor.response(self.lengths * omega, self.lengths**2 * variance)
+        s = self.lengths * omega if self.offsets is None else self.lengths * omega - self.offsets
+        force, curvature = model.factor.response(s, self.lengths**2 * variance)
         stiffness = -product(curvature, self.present * self.lengths**2) / count
         kept = 1 - variance * stiffness  # the posterior variance over the cavity's
         gain = 1 / jnp.maximum(kept, _LEAST_SHARE)

@@ -16,7 +16,8 @@ from jaxtyping import Array
 from jaxsl.numerics.newton import Halving, Linearized, Root, Vector, drive
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.branch import inside, stationarity, to_order
+from jaxsl.theory.symmetric.branch import inside, stationarity
+from jaxsl.theory.symmetric.order import to_order
 from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, greatest_depth, rise
 from jaxsl.theory.tilted.curve import Curve
 
@@ -76,8 +77,13 @@ def _linearize(objective: Objective, parameters: Vector, root: Vector) -> Linear
         return here, jnp.expm1(x[root.size - 1]), to_order(here, x)
 
     def log_ratio(x: Vector, depth: Array) -> Array:
-        ratio, point = rise(Curve(*split(x)), depth)
-        caution = _CAUTION / objective.n / (1 - point.overlap + _FEWEST / objective.n)
+        curve = Curve(*split(x))
+        ratio, point = rise(curve, depth)
+        caution = (
+            _CAUTION
+            / objective.n
+            / (1 - point.overlap / curve.order.square + _FEWEST / objective.n)
+        )
         return jnp.log(jnp.maximum(ratio * (1 + caution), 1e-3))
 
     x = jnp.concatenate([root, parameters])

@@ -1,4 +1,4 @@
-"""The replica-symmetric branch: its coordinates, its equations, and walks along it."""
+"""The replica-symmetric branch: its equations, and walks along it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,84 +7,82 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.models.support import mean_square
 from jaxsl.numerics.continuation import Walk, follow
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
 from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import Order, replica_free_entropy
+from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
+from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order
 
-# A walk gives up where 1 − q or the sphere's multiplier falls under these: float64 can no longer
+# A walk gives up where 1 − q/Q or the sphere's multiplier falls under these: float64 can no longer
 # tell the equations apart there. Getting stuck within `_NEAR` times of them counts the same.
 LEAST_VARIANCE, _LEAST_PRECISION, _NEAR = 1e-8, 1e-13, 1e4
-# With a teacher, m/q is 0/0 at α = 0. Smaller loads are solved as this one.
-_LEAST_TEACHER_ALPHA = 1e-9
+# With a teacher, m/q is 0/0 at α = 0, and with a free norm A is 0. Smaller loads count as this.
+_LEAST_ALPHA = 1e-9
 # Thresholds are looked for up to this load.
 GREATEST_ALPHA = 1e15
 
 
 class Point(NamedTuple):
-    """A point of the branch, in coordinates that keep every order parameter in its range."""
+    """A point of the branch."""
 
-    coordinates: Vector  # −log(1 − q), log(1 + q̂), then log A, −log(1 − m), asinh m̂ if present
+    coordinates: Vector  # see `to_order`
     alpha: Array
 
 
-def to_order(problem: Problem, x: Vector) -> Order:
-    """The order parameters at these coordinates. Any that follow them in `x` are ignored."""
-    order = Order(-jnp.expm1(-x[0]), jnp.expm1(x[1]))
-    k = 2 + problem.model.prior.on_sphere
-    if problem.model.prior.on_sphere:
-        order = order._replace(precision=jnp.exp(x[2]))
-    if problem.teacher is not None:
-        order = order._replace(
-            teacher_overlap=-jnp.expm1(-x[k]), teacher_conjugate=jnp.sinh(x[k + 1])
-        )
-    return order
-
-
-def to_coordinates(problem: Problem, order: Order) -> Vector:
-    """The inverse of `to_order`."""
-    x = [-jnp.log1p(-order.overlap), jnp.log1p(order.conjugate)]
-    if problem.model.prior.on_sphere:
-        x += [jnp.log(order.precision)]
-    if problem.teacher is not None:
-        x += [-jnp.log1p(-order.teacher_overlap), jnp.arcsinh(order.teacher_conjugate)]
-    return jnp.stack(x)
-
-
-def stationarity(problem: Problem, alpha: Array, order: Order) -> Vector:
+def stationarity(problem: Problem, alpha: Array, order: FullOrder) -> Vector:
     """The gradient of φ, scaled so that Newton's method sees nearly linear equations.
 
     φ holds each order parameter in a product with its partner, so an entry of the gradient is the
     gap between the partner and the value that it should have. The gap is taken in the log.
     """
     slope = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
-    gaps = [-2 * slope.overlap / (1 + order.conjugate), 2 * slope.conjugate / (1 - order.overlap)]
+    square, norm = order.square, jnp.sqrt(order.square)
+    gaps = [
+        -2 * slope.overlap / (1 / square + order.conjugate),
+        2 * slope.conjugate / order.variance,
+    ]
     if order.precision is not None:
-        gaps += [-2 * slope.precision]
+        gaps += [-2 * slope.precision / square]
     if order.teacher_overlap is not None:
         gaps += [
-            slope.teacher_overlap / (1 + jnp.abs(order.teacher_conjugate)),
-            slope.teacher_conjugate / (1 + order.teacher_overlap),
+            slope.teacher_overlap / (1 / norm + jnp.abs(order.teacher_conjugate)),
+            slope.teacher_conjugate / (norm + order.teacher_overlap),
         ]
-    return jnp.log1p(jnp.stack(gaps))
+    logs = jnp.log1p(jnp.stack(gaps))
+    if not problem.free_norm:
+        return logs
+    asked = order.precision - 2 * (slope.self_overlap + slope.overlap)  # which may be negative
+    return jnp.append(logs, jnp.arcsinh(asked * square) - jnp.arcsinh(order.precision * square))
+
+
+def _starts_at_zero(problem: Problem) -> bool:
+    return problem.teacher is None and not problem.free_norm
 
 
 def solvable_alpha(problem: Problem, alpha: Array) -> Array:
     """The load at which the equations are solved, with the derivatives of `alpha`."""
-    if problem.teacher is None:
+    if _starts_at_zero(problem):
         return alpha
-    return alpha + jax.lax.stop_gradient(jnp.maximum(_LEAST_TEACHER_ALPHA - alpha, 0))
+    return alpha + jax.lax.stop_gradient(jnp.maximum(_LEAST_ALPHA - alpha, 0))
 
 
 def origin(problem: Problem, alpha: Any = 1.0) -> Point:
     """A guess at the start of the branch, at a load no more than `alpha`."""
-    small = (
-        jnp.zeros((), jnp.float64) if problem.teacher is None else 1e-3 * jnp.minimum(alpha, 1.0)
-    )
-    order = Order(small, small, jnp.ones(()), small, small)
+    prior, zero, one = problem.model.prior, jnp.zeros(()), jnp.ones(())
+    small = zero if _starts_at_zero(problem) else 1e-3 * jnp.minimum(alpha, 1.0)
+    if prior.sphere_deformation is not None:  # the walk starts from the plain sphere
+        return Point(to_coordinates(problem, FullOrder(small, small, one, small, small)), small)
+    square = mean_square(prior, jnp.float64)
+    slight, field = small / square, jnp.zeros(1)
+    precision = prior.total_precision(slight, field)
+    mean, variance = prior.moments(precision + 1e-3 / square, field)
+    overlap = square * (small + (1 - small) * (mean**2 / (mean**2 + variance))[0])
+    taught = small * square**0.5, small / square**0.5
+    order = FullOrder(overlap, slight, precision, *taught, square)
     return Point(to_coordinates(problem, order), small)
 
 
@@ -92,7 +90,7 @@ def walk_in_alpha(
     problem: Problem,
     start: Point,
     alpha: Any,
-    event: Callable[[Array, Order], Array] | None = None,
+    event: Callable[[Array, FullOrder], Array] | None = None,
     least_variance: float = LEAST_VARIANCE,
     **options: Any,
 ) -> Walk:
@@ -108,7 +106,9 @@ def walk_in_alpha(
 
 
 def walk_from_rest(
-    problem: Problem, alpha: Array, event: Callable[[Problem, Array, Order], Array] | None = None
+    problem: Problem,
+    alpha: Array,
+    event: Callable[[Problem, Array, FullOrder], Array] | None = None,
 ) -> tuple[Walk, Array]:
     """Raise α on the plain sphere, and then the prior's deformation, up to any zero of `event`.
 
@@ -116,7 +116,7 @@ def walk_from_rest(
     compiled walk. The last coordinate is log(1 + α) on the first, and log(1 + h) on the second.
     """
 
-    def place(second: Array, x: Vector) -> tuple[Problem, Array, Order]:
+    def place(second: Array, x: Vector) -> tuple[Problem, Array, FullOrder]:
         moving = jnp.expm1(x[-1])
         here = problem.deformed(jnp.where(second, moving, 0))
         return here, jnp.where(second, alpha, moving), to_order(problem, x)
@@ -180,7 +180,9 @@ def _at_load(parameters: tuple[Problem, Array], x: Vector) -> Vector:
     return stationarity(*parameters, to_order(parameters[0], x))
 
 
-def find_saddle(problem: Problem, alpha: Array, guess: Vector | None = None) -> tuple[Order, Array]:
+def find_saddle(
+    problem: Problem, alpha: Array, guess: Vector | None = None
+) -> tuple[FullOrder, Array]:
     """The saddle point, differentiable in `problem` and `alpha`, and its status.
 
     Without a guess, it is the one connected to α = 0.

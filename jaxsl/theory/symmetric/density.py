@@ -1,5 +1,6 @@
 """The distribution of the stabilities."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
@@ -11,41 +12,44 @@ from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
-from jaxsl.theory.symmetric.free_entropy import Order, label_gain
+from jaxsl.theory.symmetric.free_entropy import label_gain
+from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.saddle import solve_problem
 
 # Stabilities are handled this many at a time, which bounds the memory of a nested quadrature.
 _BATCH = 32
-# The density is 0 in float64 beyond this.
+# The density is 0 in float64 beyond this, times the norm of the weights.
 _FARTHEST = 100.0
 
 
-def _density(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
-    """ψ(s) N(s) E[2Φ(u)/Z(ω, 1 − q)], over the ω ~ N(qs, q(1 − q)) that go with s."""
-    factor, q, variance = problem.model.factor, order.overlap, 1 - order.overlap
+def _density(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Array:
+    """ψ(s) N(s; 0, Q) E[2Φ(u)/Z(ω, V)], over the ω ~ N(qs/Q, qV/Q) that go with s."""
+    factor, q, variance = problem.model.factor, order.overlap / order.square, order.variance
+    norm = jnp.sqrt(order.square)
     layers, gain = problem.factor_layers(variance), label_gain(problem, alpha, order)
     if gain is not None:
-        layers.append((jnp.zeros(()), 1 / jnp.sqrt(1 + gain**2)))
+        layers.append((jnp.zeros(()), 1 / jnp.sqrt(norm**-2 + gain**2)))
 
     def log_f(omega: Array) -> Array:
         label = 0 if gain is None else jnp.log(2) + log_cdf(gain * omega)
         return label - problem.log_z(omega, variance)
 
-    present = allows(factor, s) & (jnp.abs(s) < _FARTHEST)
+    far = _FARTHEST * jax.lax.stop_gradient(jnp.maximum(norm, 1))
+    present = allows(factor, s) & (jnp.abs(s) < far)
     lower, *_, upper = panels(factor)
-    lower, upper = (-_FARTHEST if lower is None else lower), (_FARTHEST if upper is None else upper)
+    lower, upper = (-far if lower is None else lower), (far if upper is None else upper)
     safe = jnp.where(
         present, s, jnp.clip(0, lower + (upper - lower) / 100, upper - (upper - lower) / 100)
     )
     zero = jnp.zeros(())
     resolution = layers, jnp.sqrt(variance), problem.factor_nodes(layers)
     mass = tilted_average(log_f, q * safe, q * variance, (zero, zero), *resolution).log_mass
-    value = jnp.exp(factor.log_weight(safe[None])[0] + log_pdf(safe) + mass)
+    value = jnp.exp(factor.log_weight(safe[None])[0] + log_pdf(safe / norm) + mass) / norm
     return jnp.where(present, value, jnp.where(jnp.isnan(s), s, 0) + 0 * q)
 
 
 @compiled
-def _densities(problem: Problem, alpha: Array, order: Order, s: Array) -> Array:
+def _densities(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Array:
     return elementwise(lambda *row: _density(problem, *row), alpha, order, s, batch=_BATCH)
 
 
@@ -63,5 +67,5 @@ def stability_density(
     It is 0 off the factor's support, and NaN if there is no saddle point.
     """
     problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
-    order = solve_problem(problem, load, None).order
+    order = solve_problem(problem, load, None)._order
     return _densities(problem, load, order, jnp.asarray(s, jnp.float64))

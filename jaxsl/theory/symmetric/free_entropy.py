@@ -1,13 +1,13 @@
 """The replica-symmetric free entropy, for any prior, factor and teacher.
 
-    φ = A/2 − q̂(1 − q)/2 − m m̂ + E log ζ(A, B) + α E[2Φ(u) log Z(ω, 1 − q)] − ½ log 2πe
+    φ = AQ/2 − q̂V/2 − m m̂ + E log ζ(A, B) + α E[2Φ(u) log Z(ω, V)] − ½ log 2πe
 
-with B = m̂w₀ + √q̂ z, ω = √q x, u = mω/(q√D) and D = 1 + σ² − m²/q. Random labels have m = m̂ = 0.
-Off the sphere, A and the last term are absent. This is eq. 6 of Lage-Castellanos et al., arXiv
-1209.5941, with the prior and the factor left general.
+with V = Q − q, B = m̂w₀ + √q̂ z, ω = √q x, u = mω/(q√D) and D = 1 + σ² − m²/q. Random labels have
+m = m̂ = 0. On the sphere Q = 1, and off it the last term is absent. This is eq. 6 of
+Lage-Castellanos et al., arXiv 1209.5941, with the prior and the factor left general.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,34 +18,14 @@ from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.problem import Problem
+from jaxsl.theory.symmetric.order import FullOrder
 
 # Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
 _SMOOTH_PRIOR_NODES = 32
+# With this many layers the panels between them are short, and take fewer nodes.
+_MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
 # m/q is 0/0 for a symmetric factor. It is sent smoothly to 0 for q under this, times α.
 _LEAST_OVERLAP = 1e-7
-
-
-class Order(NamedTuple):
-    """The order parameters. Those that a problem does not have are None.
-
-    Attributes:
-        overlap: q.
-        conjugate: q̂.
-        precision: A, with the sphere's multiplier in it.
-        teacher_overlap: m.
-        teacher_conjugate: m̂.
-    """
-
-    overlap: Any
-    conjugate: Any
-    precision: Any = None
-    teacher_overlap: Any = None
-    teacher_conjugate: Any = None
-
-
-def total_precision(order: Order) -> Array:
-    """A, which is 0 off the sphere."""
-    return jnp.zeros_like(order.overlap) if order.precision is None else order.precision
 
 
 def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], Array, int]:
@@ -53,7 +33,8 @@ def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], A
     layers = list(problem.model.prior.layers(precision))
     if not layers:
         return layers, jnp.sqrt(jnp.maximum(precision, 1)), problem.nodes(_SMOOTH_PRIOR_NODES)
-    return layers, jnp.min(jnp.stack([width for _, width in layers])), problem.nodes()
+    nodes = problem.nodes() if len(layers) < _MANY_LAYERS else problem.nodes(_SHORT_PANEL_NODES)
+    return layers, jnp.min(jnp.stack([width for _, width in layers])), nodes
 
 
 def field_mixture(
@@ -73,9 +54,9 @@ def field_mixture(
     return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
 
 
-def field_rule(problem: Problem, order: Order) -> Rule:
+def field_rule(problem: Problem, order: FullOrder) -> Rule:
     """The law of the field B on one weight."""
-    layers, scale, nodes = prior_resolution(problem, total_precision(order))
+    layers, scale, nodes = prior_resolution(problem, order.total_precision)
 
     def component(share: Any, mean: Any, variance: Array) -> Rule:
         even = problem.model.prior.mirror_symmetric and isinstance(mean, float)
@@ -96,48 +77,50 @@ def field_rule(problem: Problem, order: Order) -> Rule:
     return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
 
 
-def label_gain(problem: Problem, alpha: Array, order: Order) -> Array | None:
+def label_gain(problem: Problem, alpha: Array, order: FullOrder) -> Array | None:
     """u/ω, or None for random labels."""
     if problem.teacher is None:
         return None
     q, m = order.overlap, order.teacher_overlap
-    ratio = m * q / (q**2 + (_LEAST_OVERLAP * jnp.clip(alpha, 1e-20, 1)) ** 2)
+    ratio = m * q / (q**2 + (_LEAST_OVERLAP * order.square * jnp.clip(alpha, 1e-20, 1)) ** 2)
     return ratio / jnp.sqrt(1 + problem.teacher.noise**2 - m * ratio)
 
 
-def cavity_rule(problem: Problem, alpha: Array, order: Order) -> Rule:
+def cavity_rule(problem: Problem, alpha: Array, order: FullOrder) -> Rule:
     """The law of the cavity mean ω of one stability, with the weight 2Φ(u) of its label."""
-    q, variance = order.overlap, 1 - order.overlap
+    q, variance = order.overlap, order.variance
     layers, gain = problem.factor_layers(variance), label_gain(problem, alpha, order)
     if gain is None:
         return gaussian_rule(0.0, q, layers, jnp.sqrt(variance), problem.factor_nodes(layers))
-    width = 1 / jnp.sqrt(1 + gain**2)
+    width = 1 / jnp.sqrt(1 / order.square + gain**2)
     layers.append((jnp.zeros(()), width))
     rule = gaussian_rule(0.0, q, layers, jnp.minimum(jnp.sqrt(variance), width), problem.nodes())
     return Rule(rule.nodes, rule.weights * 2 * jnp.exp(log_cdf(gain * rule.nodes)))
 
 
-def replica_free_entropy(problem: Problem, alpha: Array, order: Order) -> Float[Array, ""]:
+def replica_free_entropy(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
     """φ, per weight."""
-    prior, precision, variance = problem.model.prior, total_precision(order), 1 - order.overlap
+    prior, precision, variance = problem.model.prior, order.total_precision, order.variance
     fields, means = field_rule(problem, order), cavity_rule(problem, alpha, order)
-    phi = fields.average(prior.log_partition(precision, fields.nodes))
+    phi = fields.average(problem.log_zeta(precision, fields.nodes))
     phi += alpha * means.average(problem.log_z(means.nodes, variance))
     phi -= order.conjugate * variance / 2
-    if prior.on_sphere:
-        phi += precision / 2 - LOG_SPHERE_AREA
+    phi += precision * order.square / 2 - (LOG_SPHERE_AREA if prior.on_sphere else 0)
     if problem.teacher is not None:
         phi -= order.teacher_overlap * order.teacher_conjugate
     return phi
 
 
-def hard_limit(problem: Problem, x: Array) -> tuple[Array, Array]:
-    """E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = 1 and m = tanh x.
+def hard_limit(problem: Problem, x: Array, norm: Any = 1.0) -> tuple[Array, Array]:
+    """E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = Q = norm² and m = norm·tanh x.
 
-    d is the distance from ω to the factor's support: as q → 1, log Z tends to −d²/(2(1 − q)).
+    d is the distance from ω to the factor's support, over the norm: as V → 0, log Z tends to
+    −Qd²/2V.
     """
-    lower, *_, upper = panels(problem.model.factor)
-    layers, gain = problem.factor_layers(jnp.ones(())), jnp.zeros(())
+    lower, *_, upper = (None if end is None else end / norm for end in panels(problem.model.factor))
+    # Further out than this, an edge has all of the mass on one side.
+    ends = [jnp.clip(end, -2 * REACH, 2 * REACH) for end in (lower, upper) if end is not None]
+    layers, gain = [(end, jnp.ones(())) for end in ends or [jnp.zeros(())]], jnp.zeros(())
     if problem.teacher is not None:
         gain = jnp.tanh(x) / jnp.sqrt(1 / jnp.cosh(x) ** 2 + problem.teacher.noise**2)
     layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))

@@ -17,7 +17,7 @@ from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.free_entropy import Order
+from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.saddle import solve_problem
 from jaxsl.theory.symmetric.stability import sites
 
@@ -78,8 +78,8 @@ def _eigenvalues(hessian: Array) -> Float[Array, " 6"]:
 
 
 @compiled
-def _blocks(problem: Problem, alpha: Array, order: Order) -> tuple[Array, ...]:
-    def at(alpha: Array, order: Order) -> tuple[Array, ...]:
+def _blocks(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, ...]:
+    def at(alpha: Array, order: FullOrder) -> tuple[Array, ...]:
         return tuple(_four_replicas(*site) for site in sites(problem, alpha, order))
 
     blocks = elementwise(at, alpha, order)
@@ -94,4 +94,4 @@ def gardner_hessian(
     """The replica Hessian's two blocks at the saddle point, with their eigenvalues."""
     problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
     point = solve_problem(problem, load, None)
-    return GardnerHessian(point._status, *_blocks(problem, load, point.order), point.longitudinal)  # type: ignore[call-arg]
+    return GardnerHessian(point._status, *_blocks(problem, load, point._order), point.longitudinal)  # type: ignore[call-arg]

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
@@ -9,31 +10,38 @@ from jaxtyping import Array, ArrayLike
 from jaxsl.models.factor import has_closed_form
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.models.prior import defines
+from jaxsl.models.support import mean_square
+from jaxsl.numerics.derivatives import slope
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.compiling import compiled
-from jaxsl.theory.float64 import as_float64, elementwise, in_float64
+from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.branch import find_saddle, solvable_alpha, to_coordinates
-from jaxsl.theory.symmetric.free_entropy import Order, replica_free_entropy
+from jaxsl.theory.symmetric.branch import find_saddle, solvable_alpha
+from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.measure import entropy, is_metastable
+from jaxsl.theory.symmetric.order import FullOrder, Order, to_coordinates
 from jaxsl.theory.symmetric.sparse_limit import solve_limit
 from jaxsl.theory.symmetric.stability import gammas, longitudinal
 
-# A result is refused if finer quadrature moves φ, or γ₁, by these shares of 1 + their size.
-_QUADRATURE_TOLERANCES = (1e-5, 3e-4)
+# A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these shares of their size.
+_QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
 
 
 class SaddlePoint(Solved):
     """The replica-symmetric saddle point. The teacher's fields are None for random labels.
 
     Attributes:
-        overlap: q, of two samples.
+        overlap: q = w·w′/N, of two samples.
+        self_overlap: Q = ‖w‖²/N.
         free_entropy: φ, per weight.
+        entropy: for discrete weights, the log of the number that share the measure, per weight.
         replicon: 1 − γ₁γ₂, positive where replica symmetry is stable.
         longitudinal: the eigenvalues of the map (q, m) → (q, m). The branch is lost where one
             reaches +1; below −1, plain iteration oscillates.
         teacher_overlap: m, of a sample with the teacher.
-        generalization_error: of one sample on a fresh label, arccos(m/√(1 + noise²))/π.
+        generalization_error: of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π.
         order: all the order parameters, as `free_entropy` takes them.
         nonzero_fraction: the share of non-zero weights at h = ∞; None otherwise. In that limit
             there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
@@ -49,45 +57,65 @@ class SaddlePoint(Solved):
     longitudinal: Any = None
     order: Any = None
     nonzero_fraction: Any = None
+    self_overlap: Any = None
+    entropy: Any = None
+    _order: Any = eqx.field(default=None, repr=False)
 
 
-def quadrature_fails(problem: Problem, alpha: Array, order: Order) -> Array:
-    """Whether φ or γ₁ changes on a finer rule, as at a kink that the factor did not list.
+def quadrature_fails(problem: Problem, alpha: Array, order: FullOrder) -> Array:
+    """Whether φ, γ₁ or γ₂ changes on a finer rule, as at a kink that the model did not list.
 
-    γ₁ squares a second derivative, so it feels a thin layer long before φ does.
+    Each γ squares a second derivative, so it feels a thin layer long before φ does.
     """
     coarse, fine = (
-        jnp.stack([replica_free_entropy(rule, alpha, order), gammas(rule, alpha, order)[0]])
+        jnp.stack([replica_free_entropy(rule, alpha, order), *gammas(rule, alpha, order)])
         for rule in (problem, problem.scaled(1.5))
     )
-    allowed = jnp.array(_QUADRATURE_TOLERANCES) * (1 + jnp.abs(coarse))
+    floors = jnp.stack([1, order.square**-2, order.variance**2])
+    allowed = jnp.array(_QUADRATURE_TOLERANCES) * (floors + jnp.abs(coarse))
     return ~jnp.all(jnp.abs(fine - coarse) <= allowed)
 
 
 def suspect(problem: Problem, status: Array) -> Array:
     """Whether a walk that ended with this status should have its quadrature checked."""
-    # A factor's unlisted kink can also derail the walk, which would then give the wrong reason.
+    # An unlisted kink or layer can also derail the walk, which would then give the wrong reason.
     derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
-    return succeeded(status) | (derailed & (not has_closed_form(problem.model.factor)))
+    known = has_closed_form(problem.model.factor) and defines(type(problem.model.prior), "layers")
+    return succeeded(status) | (derailed & (not known))
 
 
-def generalization_error(teacher: Teacher | None, overlap: Array) -> Array | None:
-    """The error of a sample with this teacher overlap, on a fresh noisy label."""
+def generalization_error(teacher: Teacher | None, overlap: Any) -> Array | None:
+    """The error of a sample with this m/√Q, on a fresh noisy label."""
     return (
         None if teacher is None else jnp.arccos(overlap / jnp.sqrt(1 + teacher.noise**2)) / jnp.pi
     )
 
 
+def _with_norm(problem: Problem, order: Order) -> FullOrder:
+    """With the Q that the prior gives in these fields, which is the Q of any saddle point."""
+    full = FullOrder(*order)
+    if not problem.free_norm:
+        return full
+    fields = field_rule(problem, full)
+    change = slope(lambda a: problem.log_zeta(a, fields.nodes), full.total_precision)
+    return full._replace(self_overlap=-2 * fields.average(change))
+
+
 def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
-    if not isinstance(start, Order):
-        # Every overlap is the one given, and the conjugates are those that the patterns ask for.
-        one = jnp.ones(())
-        order = Order(start, one, one, *([] if problem.teacher is None else [start, one]))
-        slope = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
-        start = order._replace(conjugate=1 - 2 * slope.overlap, precision=1 / (1 - start))
-        if problem.teacher is not None:
-            start = start._replace(teacher_conjugate=1 + slope.teacher_overlap)
-    return to_coordinates(problem, start)
+    if isinstance(start, Order):
+        return to_coordinates(problem, _with_norm(problem, start))
+    # Every overlap is the one given, and the conjugates are those that the patterns ask for.
+    one, square = jnp.ones(()), mean_square(problem.model.prior, jnp.float64)
+    taught = (None, None) if problem.teacher is None else (start * square**0.5, one)
+    order = FullOrder(start * square, one, one, *taught)._replace(self_overlap=square)
+    slopes = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
+    asked = 1 - 2 * (slopes.overlap + slopes.self_overlap)
+    order = order._replace(
+        conjugate=1 - 2 * slopes.overlap, precision=asked if problem.free_norm else 1 / (1 - start)
+    )
+    if problem.teacher is not None:
+        order = order._replace(teacher_conjugate=1 + slopes.teacher_overlap)
+    return to_coordinates(problem, order)
 
 
 def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
@@ -96,28 +124,35 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
         values["generalization_error"] = generalization_error(
             problem.teacher, values["teacher_overlap"]
         )
-        return SaddlePoint(status, **or_nan(status, values))
+        return SaddlePoint(status, **or_nan(status, values | {"self_overlap": jnp.ones(())}))
     alpha = solvable_alpha(problem, alpha)
     order, status = find_saddle(
         problem, alpha, None if start is None else _guess(problem, alpha, start)
     )
     phi = replica_free_entropy(problem, alpha, order)
     first, second = gammas(problem, alpha, order)
+    count = entropy(problem, alpha, order) if problem.model.prior.discrete else None
     status = first_of(
         (suspect(problem, status) & quadrature_fails(problem, alpha, order), Status.QUADRATURE),
         (~succeeded(status), status),
+        (is_metastable(*constant((problem, alpha, order, phi))), Status.METASTABLE),
+        (count is not None and count < 0, Status.NEGATIVE_ENTROPY),
         (first * second > 1, Status.UNSTABLE),
     )
+    cosine = None if problem.teacher is None else order.teacher_overlap / jnp.sqrt(order.square)
     values = {
         "overlap": order.overlap,
+        "self_overlap": order.square,
         "free_entropy": phi,
+        "entropy": count,
         "replicon": 1 - first * second,
         "gamma_1": first,
         "gamma_2": second,
-        "longitudinal": longitudinal(jax.hessian(replica_free_entropy, 2)(problem, alpha, order)),
+        "longitudinal": longitudinal(problem, alpha, order),
         "teacher_overlap": order.teacher_overlap,
-        "generalization_error": generalization_error(problem.teacher, order.teacher_overlap),
-        "order": order,
+        "generalization_error": generalization_error(problem.teacher, cosine),
+        "order": Order(*order[:-1]),
+        "_order": order,
     }
     return SaddlePoint(status, **or_nan(status, values))
 
@@ -131,10 +166,12 @@ def solve_problem(problem: Problem, alpha: Array, start: Order | Array | None) -
 def _as_order(problem: Problem, order: Order) -> Order:
     if not isinstance(order, Order):
         raise TypeError(f"order must be a theory.Order, such as solve(...).order, not {order!r}.")
-    sphere, taught = problem.model.prior.on_sphere, problem.teacher is not None
+    has_a, taught = not problem.model.prior.fixed_square, problem.teacher is not None
+    if problem.model.prior.discrete and order.precision is None:  # as for weights of ±1
+        order = order._replace(precision=0.0)
     fields = []
     for name, value, needed in zip(
-        Order._fields, order, (1, 1, sphere, taught, taught), strict=True
+        Order._fields, order, (1, 1, has_a, taught, taught), strict=True
     ):
         if needed and value is None:
             raise ValueError(f"The order parameters lack `{name}`, which this problem needs.")
@@ -157,7 +194,7 @@ def solve(
 
     Args:
         teacher: the source of the labels; None for random ones.
-        start: where two branches exist, an earlier result, its `.order`, or an overlap to start
+        start: where two branches exist, an earlier result, its `.order`, or a q/Q to start
             from. By default the branch is the one connected to α = 0.
         resolution: multiplies the number of quadrature nodes.
     """
@@ -172,7 +209,9 @@ def solve(
 
 @compiled
 def _free_entropy(problem: Problem, alpha: Array, order: Order) -> Array:
-    return elementwise(lambda *point: replica_free_entropy(problem, *point), alpha, order)
+    return elementwise(
+        lambda a, o: replica_free_entropy(problem, a, _with_norm(problem, o)), alpha, order
+    )
 
 
 @in_float64
@@ -184,6 +223,9 @@ def free_entropy(
     *,
     resolution: float = 1.0,
 ) -> Array:
-    """φ as a function of the order parameters. `solve(...).order` is its saddle point."""
+    """φ as a function of the order parameters. `solve(...).order` is its saddle point.
+
+    A free norm Q is set to the ⟨w²⟩ that the prior gives with these conjugates.
+    """
     problem = make_problem(model, teacher, resolution)
     return _free_entropy(problem, as_float64("alpha", alpha, 0), _as_order(problem, order))

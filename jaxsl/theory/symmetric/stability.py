@@ -8,24 +8,25 @@ from jaxtyping import Array, Float
 
 from jaxsl.numerics.averages import Rule
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import Order, cavity_rule, field_rule, total_precision
+from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.order import FullOrder
 
 Site = tuple[Rule, Callable[[Array], Array]]
 
 
-def sites(problem: Problem, alpha: Array, order: Order) -> tuple[Site, Site]:
+def sites(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Site, Site]:
     """For a stability and for a weight: the law of its field, and its log partition in that field.
 
     The first law has the total mass α.
     """
-    means, prior = cavity_rule(problem, alpha, order), problem.model.prior
+    means = cavity_rule(problem, alpha, order)
     return (
-        (Rule(means.nodes, alpha * means.weights), lambda x: problem.log_z(x, 1 - order.overlap)),
-        (field_rule(problem, order), lambda x: prior.log_partition(total_precision(order), x)),
+        (Rule(means.nodes, alpha * means.weights), lambda x: problem.log_z(x, order.variance)),
+        (field_rule(problem, order), lambda x: problem.log_zeta(order.total_precision, x)),
     )
 
 
-def gammas(problem: Problem, alpha: Array, order: Order) -> tuple[Array, Array]:
+def gammas(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, Array]:
     """γ₁ = α E[2Φ(u) (∂²_ω log Z)²] and γ₂ = E[(∂²_B log ζ)²]."""
     first, second = (
         rule.average(jax.vmap(jax.hessian(log_partition))(rule.nodes) ** 2)
@@ -34,33 +35,41 @@ def gammas(problem: Problem, alpha: Array, order: Order) -> tuple[Array, Array]:
     return first, second
 
 
-def replicon(problem: Problem, alpha: Array, order: Order) -> Float[Array, ""]:
+def replicon(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
     """1 − γ₁γ₂, positive where replica symmetry is stable."""
     first, second = gammas(problem, alpha, order)
     return 1 - first * second
 
 
-def longitudinal(hessian: Order) -> Float[Array, " modes"]:
+def longitudinal(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, " modes"]:
     """The eigenvalues of the map (q, m) → (q, m) that the saddle-point equations define.
 
-    `hessian` is that of φ. Its own eigenvalues depend on the coordinates; these do not. They come
-    in increasing order, and a complex pair is given by its real part.
+    They come from the Hessian of φ. Its own eigenvalues depend on the coordinates; these do not.
+    They are in increasing order, and a complex pair is given by its real part. A free norm follows
+    at once, and the overlaps are taken in its units.
     """
-    pairs = [("overlap", "conjugate", 2.0), ("teacher_overlap", "teacher_conjugate", -1.0)]
-    overlaps, conjugates, scales = zip(
-        *pairs[: 1 + (hessian.teacher_overlap is not None)], strict=True
-    )
+    rows = jax.hessian(replica_free_entropy, 2)(problem, alpha, order)
 
-    def block(rows: tuple[str, ...], columns: tuple[str, ...]) -> Array:
-        return jnp.array([[getattr(getattr(hessian, a), b) for b in columns] for a in rows])
+    def block(first: list[str], second: list[str]) -> Array:
+        return jnp.array([[getattr(getattr(rows, a), b) for b in second] for a in first])
 
+    k, free = 1 + (problem.teacher is not None), problem.free_norm
+    overlaps = ["overlap", "teacher_overlap"][:k] + ["self_overlap"] * free
+    conjugates = ["conjugate", "teacher_conjugate"][:k] + ["precision"] * free
     response = block(conjugates, conjugates)
-    if hessian.precision is not None:  # the multiplier follows, to keep the weights on the sphere
-        mixed = block(conjugates, ("precision",))
-        response -= mixed @ mixed.T / hessian.precision.precision
-    scale = jnp.diag(jnp.array(scales))
-    jacobian = scale @ response @ scale @ block(overlaps, overlaps)
-    if len(scales) == 1:
+    if problem.model.prior.on_sphere:  # the multiplier follows, to keep the weights on the sphere
+        mixed = block(conjugates, ["precision"])
+        response -= mixed @ mixed.T / rows.precision.precision
+    pairing = jnp.linalg.inv(block(conjugates, overlaps))
+    jacobian = pairing @ response @ pairing.T @ block(overlaps, overlaps)
+    if free:
+        along = jnp.stack([order.overlap, *([order.teacher_overlap / 2] if k > 1 else [])])
+        units = jnp.eye(k + 1).at[:k, k].set(along / order.square)
+        jacobian = jnp.linalg.solve(units, jacobian @ units)
+        jacobian = jacobian[:k, :k] + jnp.outer(jacobian[:k, k], jacobian[k, :k]) / (
+            1 - jacobian[k, k]
+        )
+    if k == 1:
         return jacobian[0]
     (a, b), (c, d) = jacobian
     square = (a - d) ** 2 / 4 + b * c

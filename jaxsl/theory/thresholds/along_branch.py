@@ -14,11 +14,10 @@ from jaxsl.theory.symmetric.branch import (
     GREATEST_ALPHA,
     first_point,
     stationarity,
-    to_order,
     walk_in_alpha,
     why_ended,
 )
-from jaxsl.theory.symmetric.free_entropy import Order
+from jaxsl.theory.symmetric.order import FullOrder, to_order
 from jaxsl.theory.symmetric.saddle import quadrature_fails, suspect
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
 
@@ -52,7 +51,7 @@ class BranchKind(ThresholdKind):
     """The first zero of `excess` along the branch that starts at α = 0."""
 
     @abc.abstractmethod
-    def excess(self, problem: Problem, alpha: Array, order: Order) -> Array:
+    def excess(self, problem: Problem, alpha: Array, order: FullOrder) -> Array:
         """Positive below the threshold."""
 
     def obstacle(self, problem: Problem) -> Array:

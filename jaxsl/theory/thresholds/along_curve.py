@@ -29,13 +29,12 @@ from jaxsl.theory.symmetric.branch import (
     first_point,
     inside,
     stationarity,
-    to_order,
     walk_in_alpha,
 )
-from jaxsl.theory.symmetric.free_entropy import Order
+from jaxsl.theory.symmetric.order import FullOrder, to_order
 from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.along_branch import search_status
-from jaxsl.theory.thresholds.capacity import Capacity
+from jaxsl.theory.thresholds.capacity import Frozen
 from jaxsl.theory.thresholds.kind import Located, Threshold, ThresholdKind
 from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted.edge_peak import always_peaked
@@ -55,11 +54,13 @@ _HALF_WIDTH = 3e-4
 _END_DEPTH = 2e-2
 
 
-def greatest_depth(problem: Problem, order: Order) -> Array:
+def greatest_depth(problem: Problem, order: FullOrder) -> Array:
     """How deep the ratios are scanned."""
     if problem.model.prior.discrete:
         return jnp.array(_DISCRETE_DEPTH)
-    return jnp.clip(jnp.log((1 - order.overlap) / _LEAST_TILTED_VARIANCE), 1, _CONTINUOUS_DEPTH)
+    return jnp.clip(
+        jnp.log(order.variance / order.square / _LEAST_TILTED_VARIANCE), 1, _CONTINUOUS_DEPTH
+    )
 
 
 def _live_if(flag: Array, problem: Problem) -> Problem:
@@ -80,7 +81,6 @@ class CurveKind(ThresholdKind):
     With the status CONTINUOUS the depth is pinned to 0, and the root is the dAT point.
     """
 
-    needs_teacher: ClassVar[bool | None] = False
     continuous: ClassVar[bool] = False  # whether the dAT point counts as this threshold
 
     @abc.abstractmethod
@@ -105,7 +105,7 @@ class CurveKind(ThresholdKind):
             return zero
         return _either(peaked, zero, super().find(_live_if(~peaked, problem)))
 
-    def highest(self, problem: Problem, alpha: Array, order: Order) -> tuple[Array, Array]:
+    def highest(self, problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, Array]:
         """The greatest value of the ratio, and its depth. NaN if the quadrature fails."""
         curve = Curve(problem, alpha, order)
 
@@ -134,7 +134,7 @@ class CurveKind(ThresholdKind):
     def _search(self, problem: Problem, start: Point, stop: Array) -> tuple[Located, Array]:
         """Walk the branch until the ratio reaches 1. Also returns the log of its last value."""
 
-        def event(alpha: Array, order: Order) -> Array:
+        def event(alpha: Array, order: FullOrder) -> Array:
             ratio, depth = self.highest(problem, alpha, order)
             return jnp.stack([-jnp.log(jnp.maximum(ratio, 1e-30)), depth])
 
@@ -217,4 +217,4 @@ class Kauzmann(CurveKind):
         usual = self.with_derivatives(_live_if(~frozen, problem), found)
         if known(~frozen):
             return usual
-        return _either(frozen, Capacity().find(_live_if(frozen, problem)), usual)
+        return _either(frozen, Frozen().find(_live_if(frozen, problem)), usual)

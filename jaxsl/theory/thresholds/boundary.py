@@ -44,7 +44,8 @@ class _ThresholdLine(Line):
     resolution: float = eqx.field(static=True)
 
     def _problem(self, parameter: Any) -> Problem:
-        return make_problem(self.model_of(parameter), self.teacher, self.resolution)
+        model = self.model_of(parameter)
+        return self.kind.restated(make_problem(model, self.teacher, self.resolution))
 
     def locate(self, parameter: float) -> Located:
         problem = self._problem(parameter)

@@ -1,88 +1,170 @@
-"""The capacity: the load beyond which there is no solution."""
+"""The capacity: the load beyond which there is no solution. It depends on the prior's support."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.factor import panels
+from jaxsl.models.factor import is_hard, panels
+from jaxsl.models.model import Model
+from jaxsl.models.prior import Prior
+from jaxsl.models.support import Hull, atoms_of, hull_of
+from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.continuation import EXACT
-from jaxsl.numerics.convolution import NODES, log_convolution
-from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.newton import Vector, newton
+from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.branch import (
-    GREATEST_ALPHA,
-)
-from jaxsl.theory.symmetric.free_entropy import Order, cavity_rule, hard_limit, replica_free_entropy
+from jaxsl.theory.symmetric.branch import GREATEST_ALPHA
+from jaxsl.theory.symmetric.free_entropy import field_mixture, hard_limit
+from jaxsl.theory.symmetric.measure import entropy, teacher_is_a_solution
+from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.thresholds.along_branch import BranchKind
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
-from jaxsl.theory.thresholds.taught import teacher_is_a_solution
+
+# log a is looked for within ± this. A best value at either end means a norm of 0 or ∞.
+_WIDEST = 18.0
 
 
-def _log_z_of_power(problem: Problem, omega: Array, variance: Array, power: Array) -> Array:
-    factor = problem.model.factor
-    return log_convolution(
-        lambda s: power * factor.log_weight(s),
-        panels(factor),
-        omega,
-        variance,
-        problem.nodes(NODES),
-    )
+def _zero_is_a_solution(problem: Problem) -> Any:
+    """With room to spare. At κ = 0 it is the one trivial solution, which does not count."""
+    lower, upper = problem.model.factor.support
+    return jnp.logical_and(lower < 0, upper > 0) & (not problem.model.prior.on_sphere)
 
 
-class Capacity(BranchKind):
-    """Off the sphere: the entropy, φ − α⟨log ψ⟩, reaches 0."""
+class Frozen(BranchKind):
+    """The entropy of discrete weights reaches 0."""
 
-    def suited_to(self, problem: Problem) -> ThresholdKind:
-        return SphereCapacity() if problem.model.prior.on_sphere else self
-
-    def excess(self, problem: Problem, alpha: Array, order: Order) -> Array:
-        means = cavity_rule(problem, alpha, order)
-        mean_log = slope(
-            lambda power: _log_z_of_power(problem, means.nodes, 1 - order.overlap, power),
-            jnp.ones(()),
-        )
-        return replica_free_entropy(problem, alpha, order) - alpha * means.average(mean_log)
+    def excess(self, problem: Problem, alpha: Array, order: FullOrder) -> Array:
+        return entropy(problem, alpha, order)
 
     def obstacle(self, problem: Problem) -> Array:
-        return first_of((teacher_is_a_solution(problem), Status.NO_CAPACITY))
+        values = atoms_of(problem.model.prior, jnp.float64).values
+        zero = _zero_is_a_solution(problem) & is_hard(problem.model.factor) & jnp.any(values == 0)
+        return first_of(
+            (jnp.isnan(values).any(), Status.UNKNOWN_SUPPORT),
+            (zero | teacher_is_a_solution(problem), Status.NO_CAPACITY),
+        )
 
 
-class SphereCapacity(ThresholdKind):
-    """The capacity on the sphere, where q → 1.
+class _Counting(Prior):
+    """The atoms of a prior, each with the weight 1."""
 
-    There 2(1 − q)φ tends to 1 − m² − α E[2Φ(u) d²], with d the distance from a standard normal ω
-    to the factor's support. The capacity is where its maximum over m is 0. The root is (atanh m,
-    log(1 + α)), with m = 0 for random labels.
+    atoms: Array
+    masses: Array
+
+    def __init__(self, prior: Prior) -> None:
+        self.atoms, log_masses = atoms_of(prior, jnp.float64)
+        self.masses = jnp.where(jnp.isinf(log_masses), log_masses, 0)
+
+    def atom_log_weights(self, atoms: Array) -> Array:
+        return self.masses
+
+
+class Capacity(Frozen):
+    """For discrete weights: the entropy reaches 0, with every value counted alike."""
+
+    def suited_to(self, problem: Problem) -> ThresholdKind:
+        return self if problem.model.prior.discrete else IntervalCapacity()
+
+    def restated(self, problem: Problem) -> Problem:
+        prior = problem.model.prior
+        if prior.fixed_square or prior.on_sphere:
+            return problem
+        model = Model(_Counting(prior), problem.model.factor)
+        return Problem(model, problem.teacher, problem.resolution)
+
+
+def _best_gain(problem: Problem, hull: Hull, stiffness: Array, pull: Array, noise: Array) -> Array:
+    """E max (bw − aw²/2) over the interval, for b = pull·w₀ + √noise·z."""
+    total = (noise + pull**2) / 2
+    for share, mean, variance in field_mixture(problem, noise, pull, fold=False):
+        for side, end in ((-1, hull.lower), (1, hull.upper)):
+            closed = jnp.isfinite(end)
+            x = side * (mean - stiffness * jnp.where(closed, end, 0)) / jnp.sqrt(variance)
+            tail = truncated(x)
+            beyond = variance * jnp.exp(log_cdf(x)) * (tail.variance + tail.excess**2) / 2
+            total -= share * jnp.where(closed, beyond, 0)
+    return total / stiffness
+
+
+class IntervalCapacity(ThresholdKind):
+    """The capacity of weights that fill an interval, where q → Q.
+
+    Each weight is then w = clip((z + μw₀)/a) with z standard normal, and 2Vφ tends to
+    E[zw]² − αQ E[2Φ(u) d²], with d as in `hard_limit`. The capacity is where the maximum of that
+    over μ and a is 0. On the sphere, a follows from Q = 1 instead. The root is (asinh μ, log a,
+    log Q, log(1 + α)), with μ = 0 for random labels.
     """
 
-    def _limit(self, problem: Problem, x: Array, alpha: Array) -> Array:
-        return -jnp.log(alpha * hard_limit(problem, x)[0] * jnp.cosh(x) ** 2)
+    def _logs(self, problem: Problem, hull: Hull, x: Array, u: Array) -> tuple[Array, Array]:
+        """log α and log Q, at μ = sinh x and a = √(1 + μ²)·exp u."""
+        pull = jnp.sinh(x) if problem.teacher is not None else 0 * x
+        arguments = jnp.sqrt(1 + pull**2) * jnp.exp(u), pull, jnp.ones(())
+        by_a, overlap, by_noise = jax.grad(_best_gain, (2, 3, 4))(problem, hull, *arguments)
+        norm = jnp.sqrt(-2 * by_a)
+        distance = hard_limit(problem, jnp.arctanh(overlap / norm), norm)[0]
+        return 2 * jnp.log(2 * by_noise / norm) - jnp.log(distance), 2 * jnp.log(norm)
 
     def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
-        return jnp.stack(jax.value_and_grad(self._limit, 1)(problem, root[0], jnp.expm1(root[1])))
+        hull, (x, u, log_square, log_load) = hull_of(problem.model.prior), root
+        (load, square), along_x = jax.jvp(
+            lambda x: self._logs(problem, hull, x, u), (x,), (jnp.ones(()),)
+        )
+        _, along_u = jax.jvp(lambda u: self._logs(problem, hull, x, u), (u,), (jnp.ones(()),))
+        if problem.model.prior.on_sphere:
+            first, second = along_x[0] - along_u[0] * along_x[1] / along_u[1], square
+        else:
+            pinned = jnp.abs(u) > _WIDEST - 0.5
+            first, second = along_x[0], jnp.where(pinned, u - jnp.sign(u) * _WIDEST, along_u[0])
+        first = x if problem.teacher is None else first
+        return jnp.stack([first, second, square - log_square, load - jnp.log(jnp.expm1(log_load))])
+
+    def _guess(self, problem: Problem, hull: Hull) -> Vector:
+        def row(x: Array) -> Vector:
+            def logs(u: Array) -> tuple[Array, Array]:
+                return self._logs(problem, hull, x, u)
+
+            if problem.model.prior.on_sphere:
+                u = bisect(lambda u: logs(u)[1] > 0, jnp.array(-8.0), jnp.array(8.0), 30)[None]
+            else:
+                u = jnp.linspace(-_WIDEST, _WIDEST, 145)
+            load, square = jax.vmap(logs)(u)
+            # With both ends close on the scale of the field, rounding swamps Q.
+            sound = (jnp.exp(u) * (hull.upper - hull.lower) > 1e-4) & jnp.isfinite(load)
+            score = jnp.where(sound, load, -jnp.inf) + 1e-9 * (jnp.abs(u) == _WIDEST)
+            best = jnp.argmax(score)
+            return jnp.stack([x, u[best], square[best], jnp.logaddexp(0, score[best])])
+
+        rows = jax.lax.map(row, jnp.zeros(1) if problem.teacher is None else jnp.linspace(0, 8, 33))
+        return rows[jnp.argmax(rows[:, -1])]
 
     @compiled
     def locate(self, problem: Problem) -> Located:
-        grid = jnp.linspace(0.0, 8.0, 33)
-        loads = jax.vmap(lambda x: self._limit(problem, x, jnp.ones(())))(grid)
-        best = jnp.argmax(loads)
-        guess = jnp.stack([grid[best], jnp.logaddexp(0, loads[best])])
+        prior, hull = problem.model.prior, hull_of(problem.model.prior)
+        guess = self._guess(problem, hull)
         root = newton(lambda z: self.residual(problem, z, first_of()), guess, EXACT, 30)
         lower, *_, upper = panels(problem.model.factor)
-        soft = lower is None and upper is None
         convex = (lower is None or lower >= 0) if upper is None else lower is None and upper <= 0
+        ends = jnp.abs(jnp.stack([hull.lower, hull.upper]))
+        convex &= jnp.all((ends < 1e-6) | jnp.isinf(ends))
+        zero = _zero_is_a_solution(problem) & (hull.lower < 1e-6) & (hull.upper > -1e-6)
         status = first_of(
-            (soft | teacher_is_a_solution(problem), Status.NO_CAPACITY),
+            (not is_hard(problem.model.factor), Status.NO_CAPACITY),
+            (~hull.filled, Status.UNKNOWN_SUPPORT),
+            (zero | teacher_is_a_solution(problem), Status.NO_CAPACITY),
             (~root.converged, Status.FAILED),
-            (jnp.logical_not(convex), Status.UPPER_BOUND),
+            (prior.on_sphere & jnp.logical_not(convex), Status.UPPER_BOUND),
         )
         return Located(root.value, status)
 
-    def overlap(self, root: Vector) -> Array:
-        return jnp.ones(())
+    def overlap(self, problem: Problem, root: Vector) -> Array:
+        """Q; or NaN, if the norm is free to shrink or has to grow without end."""
+        if problem.model.prior.on_sphere:
+            return jnp.ones(())
+        return jnp.where(jnp.abs(root[1]) > _WIDEST - 0.5, jnp.nan, jnp.exp(root[2]))
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
-        return root[1] < jnp.log(GREATEST_ALPHA)
+        return root[-1] < jnp.log(GREATEST_ALPHA)

@@ -7,14 +7,9 @@ from jaxtyping import Array
 from jaxsl.status import succeeded
 from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.branch import (
-    GREATEST_ALPHA,
-    Point,
-    find_saddle,
-    to_coordinates,
-    walk_in_alpha,
-)
-from jaxsl.theory.symmetric.free_entropy import Order, hard_limit
+from jaxsl.theory.symmetric.branch import GREATEST_ALPHA, Point, find_saddle, walk_in_alpha
+from jaxsl.theory.symmetric.free_entropy import hard_limit
+from jaxsl.theory.symmetric.order import FullOrder, to_coordinates
 from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.along_branch import BranchKind, search_status
 from jaxsl.theory.thresholds.kind import Located
@@ -23,7 +18,7 @@ from jaxsl.theory.thresholds.kind import Located
 class Dat(BranchKind):
     """De Almeida and Thouless: the replicon reaches 0."""
 
-    def excess(self, problem: Problem, alpha: Array, order: Order) -> Array:
+    def excess(self, problem: Problem, alpha: Array, order: FullOrder) -> Array:
         return replicon(problem, alpha, order)
 
     def locate(self, problem: Problem) -> Located:

@@ -24,10 +24,10 @@ from jaxsl.theory.symmetric.branch import (
     inside,
     solvable_alpha,
     stationarity,
-    to_order,
     walk_from_rest,
     why_ended,
 )
+from jaxsl.theory.symmetric.order import to_order
 from jaxsl.theory.symmetric.saddle import generalization_error, quadrature_fails, suspect
 from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.kind import Located

@@ -15,6 +15,7 @@ from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import inside
+from jaxsl.theory.symmetric.order import to_order
 
 
 class Located(NamedTuple):
@@ -39,8 +40,7 @@ class Threshold(Solved):
 class ThresholdKind(eqx.Module):
     """One kind of threshold. A root starts with the branch's coordinates, unless said otherwise."""
 
-    # True if it needs a teacher, False if it needs random labels, and None if either will do.
-    needs_teacher: ClassVar[bool | None] = None
+    needs_teacher: ClassVar[bool] = False
 
     @abc.abstractmethod
     def locate(self, problem: Problem) -> Located:
@@ -53,6 +53,10 @@ class ThresholdKind(eqx.Module):
     def suited_to(self, problem: Problem) -> "ThresholdKind":
         """The object that finds this threshold for this problem, where it takes several forms."""
         return self
+
+    def restated(self, problem: Problem) -> Problem:
+        """The problem that is solved in place of the one that was asked."""
+        return problem
 
     def vanishes(self, problem: Problem) -> Any:
         """Whether the threshold is known to be exactly 0, with no search."""
@@ -70,12 +74,12 @@ class ThresholdKind(eqx.Module):
     def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
         """The threshold at a root that `locate` found."""
         root = implicit(_equations, (self, problem, found.status), found.root)
-        values = jnp.expm1(root[-1]), self.overlap(root)
+        values = jnp.expm1(root[-1]), self.overlap(problem, root)
         return Threshold(found.status, *or_nan(found.status, values))
 
-    def overlap(self, root: Vector) -> Array:
+    def overlap(self, problem: Problem, root: Vector) -> Array:
         """The untilted overlap at a root."""
-        return -jnp.expm1(-root[0])
+        return to_order(problem, root).overlap
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
         """Whether float64 can still follow the line here."""

@@ -13,10 +13,6 @@ def kind_named(name: str, problem: Problem) -> ThresholdKind:
     kind: ThresholdKind = look_up("kind", name, THRESHOLDS)()
     if kind.needs_teacher and problem.teacher is None:
         raise ValueError(f'The "{name}" threshold needs a teacher.')
-    if kind.needs_teacher is False and problem.teacher is not None:
-        raise ValueError(
-            f'The "{name}" threshold is for random labels only; leave out the teacher.'
-        )
     return kind.suited_to(problem)
 
 
@@ -29,11 +25,11 @@ def threshold(
     It is differentiable in every numeric parameter of the model and the teacher.
 
     Args:
-        kind: with any labels, "capacity" (q → 1 on the sphere; zero entropy for binary weights)
-            or "dat" (the replicon vanishes). With random labels, "sl" (sampling by SL fails),
-            "dynamical" or "kauzmann". With a teacher, "recovery" (the teacher alone outweighs
-            the other solutions) or "spinodal" (the other solutions vanish).
+        kind: "capacity" (no solution is left), "dat" (the replicon vanishes), "sl" (sampling by
+            SL fails), "dynamical" or "kauzmann". With a teacher, also "recovery" (the teacher
+            alone outweighs the other solutions) or "spinodal" (the other solutions vanish).
         resolution: multiplies the number of quadrature nodes.
     """
     problem = make_problem(model, teacher, resolution)
-    return kind_named(kind, problem).find(problem)
+    named = kind_named(kind, problem)
+    return named.find(named.restated(problem))

@@ -17,16 +17,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import has_closed_form
+from jaxsl.models.support import atoms_of
 from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid, interpolant
+from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import Order, prior_resolution, total_precision
+from jaxsl.theory.symmetric.free_entropy import prior_resolution
+from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.stability import sites
 
 # A factor without a closed form is integrated at this many means, and interpolated between them.
 _TABLE_POINTS = 512
-# For discrete weights 1 − q falls as exp(−λ/2), on a scale of λ that does not depend on r.
+# For discrete weights Q − q falls as exp(−grain·λ/2), on a scale that does not depend on r.
 _DISCRETE_UNIT = 1.5
 # A point whose `error` is above this is refused.
 QUADRATURE_TOLERANCE = 1e-5
@@ -86,18 +89,20 @@ class Stationary(NamedTuple):
 
 
 class Curve(eqx.Module):
-    """The tilted measures that start from one saddle point with random labels.
+    """The tilted measures that start from one saddle point. A teacher acts only through that.
 
     Points are named by a depth ℓ ≥ 0, which is about log((1 − r)/(1 − q)) on the sphere.
     """
 
     problem: Problem
-    order: Order
+    order: FullOrder
+    grain: Array | None
     factor: _Side
     prior: _Side
 
-    def __init__(self, problem: Problem, alpha: Array, order: Order) -> None:
-        self.problem, self.order = problem, order
+    def __init__(self, problem: Problem, alpha: Array, order: FullOrder) -> None:
+        self.problem, self.order, prior = problem, order, problem.model.prior
+        self.grain = constant(atoms_of(prior, jnp.float64).grain) if prior.discrete else None
         self.factor, self.prior = (
             _Side(rule, f(rule.nodes), slope_and_curvature(f, rule.nodes))
             for rule, f in sites(problem, alpha, order)
@@ -106,8 +111,7 @@ class Curve(eqx.Module):
     @property
     def unit(self) -> Array:
         """The scale of λ."""
-        discrete = self.problem.model.prior.discrete
-        return jnp.array(_DISCRETE_UNIT) if discrete else 1 / (1 - self.order.overlap)
+        return 1 / self.order.variance if self.grain is None else _DISCRETE_UNIT / self.grain
 
     def conjugate(self, depth: Array) -> Array:
         """λ at this depth."""
@@ -115,8 +119,8 @@ class Curve(eqx.Module):
 
     def entropic(self, conjugate: Array) -> tuple[Array, Array]:
         """G_S(λ) − G_S(0) − λr/2, and the error."""
-        precision, prior = total_precision(self.order) + conjugate, self.problem.model.prior
-        log_zeta = functools.partial(prior.log_partition, precision)
+        precision = self.order.total_precision + conjugate
+        log_zeta = functools.partial(self.problem.log_zeta, precision)
         resolution = prior_resolution(self.problem, precision)
         if not resolution[0]:
             return self.prior.spread_gaussian(log_zeta, conjugate)
@@ -126,16 +130,17 @@ class Curve(eqx.Module):
         if has_closed_form(self.problem.model.factor):
             return lambda omega: self.problem.log_z(omega, variance)
         edges = tuple(position for position, _ in layers)
-        reach = REACH + 3 + sum(jnp.abs(edge) for edge in edges)
+        norm = jnp.sqrt(self.order.square)
+        reach = (REACH + 3) * norm + sum(jnp.abs(edge) for edge in edges)
         size = self.problem.nodes(_TABLE_POINTS)
         grid = jax.lax.stop_gradient(
-            GradedGrid(edges, 2 * jnp.sqrt(variance), jnp.ones(()), jnp.asarray(reach), size)
+            GradedGrid(edges, 2 * jnp.sqrt(variance), norm, jnp.asarray(reach), size)
         )
         return interpolant(grid, self.problem.log_z(grid.points(), variance))
 
     def energetic(self, overlap: Array) -> tuple[Array, Array]:
         """α(G_E(q) − G_E(r)) − r̂(q − r)/2, and the error."""
-        variance, gap = 1 - overlap, overlap - self.order.overlap
+        variance, gap = self.order.square - overlap, overlap - self.order.overlap
         layers = self.problem.factor_layers(variance)
         resolution = layers, jnp.sqrt(variance), self.problem.factor_nodes(layers)
         return self.factor.spread(self._log_z(variance, layers), gap, resolution)
@@ -144,8 +149,8 @@ class Curve(eqx.Module):
         """The q at which λ is the minimum; the cost λq/2 − G_S there; and the error."""
         conjugate = self.conjugate(depth)
         value, slope, error = jax.jvp(self.entropic, (conjugate,), (jnp.ones(()),), has_aux=True)
-        # This is 1 at a saddle point. On the way to one, it keeps q below 1.
-        share = (1 - self.order.overlap) / self.prior.rule.average(self.prior.response[1])
+        # This is 1 at a saddle point. On the way to one, it keeps q below Q.
+        share = self.order.variance / self.prior.rule.average(self.prior.response[1])
         return self.order.overlap + 2 * share * slope, share * (conjugate * slope - value), error
 
     def at(self, depth: Float[Array, ""]) -> Stationary:

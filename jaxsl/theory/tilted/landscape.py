@@ -1,4 +1,4 @@
-"""φ_t(q), its maxima, and the overlap that SL follows. All are for random labels."""
+"""φ_t(q), its maxima, and the overlap that SL follows."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 from scipy.integrate import cumulative_trapezoid
 
+from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import rising_root
@@ -17,7 +18,8 @@ from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.free_entropy import Order
+from jaxsl.theory.symmetric.branch import solvable_alpha
+from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
 from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted.edge_peak import always_peaked
@@ -25,7 +27,7 @@ from jaxsl.theory.tilted.edge_peak import always_peaked
 # t(q) is computed at these shares of the greatest depth, and interpolated by cubics between them.
 _SCAN = np.sinh(3 * np.linspace(0, 1, 48)) / np.sinh(3)
 _SUBDIVISIONS = 64
-# The curve ends where 1 − q is about 1e-10 for discrete weights, and 1e-7 otherwise.
+# The curve ends where 1 − q/Q is about 1e-10 for discrete weights, and 1e-7 otherwise.
 _DISCRETE_DEPTH, _GREATEST_CONJUGATE = 3.45, 1e7
 MOST_MAXIMA = 4
 # A q this far under the untilted overlap is taken to be it, rounded.
@@ -59,7 +61,7 @@ class _Base(NamedTuple):
 
     problem: Problem
     alpha: Array
-    order: Order
+    order: FullOrder
 
     def curve(self) -> Curve:
         return Curve(self.problem, self.alpha, self.order)
@@ -67,7 +69,7 @@ class _Base(NamedTuple):
     def greatest_depth(self) -> Array:
         if self.problem.model.prior.discrete:
             return jnp.array(_DISCRETE_DEPTH)
-        return jnp.log1p(_GREATEST_CONJUGATE * (1 - constant(self.order.overlap)))
+        return jnp.log1p(_GREATEST_CONJUGATE * constant(self.order.variance / self.order.square))
 
 
 def _height(base: _Base, point: Stationary, time: Array) -> Array:
@@ -119,12 +121,14 @@ def _maxima(
         )
         depth = jnp.where(inner, implicit(_time_gap, (base, time), depth[None])[0], depths[-1])
         point = curve.at(depth)
-        # Past the end of the scan, 1 − q is 0 for discrete weights, and falls as 1/t otherwise.
-        rest = 0 if base.problem.model.prior.discrete else point.time / jnp.maximum(time, 1)
-        overlap = jnp.where(inner, point.overlap, 1 - (1 - point.overlap) * rest)
+        # Past the end of the scan, Q − q is 0 for discrete weights, and falls as 1/t otherwise.
+        square, left = base.order.square, base.order.square - point.overlap
+        later = jnp.where(inner, 1, point.time / jnp.where(inner, 1, time))
+        rest = 0 if base.problem.model.prior.discrete else later
+        overlap = jnp.where(inner, point.overlap, square - left * rest)
         height = _height(base, point, time) + time * (overlap - point.overlap) / 2
         if not base.problem.model.prior.discrete:
-            height += jnp.where(inner, 0, jnp.log(rest) / 2)
+            height += curve.conjugate(depth) * left * jnp.log(rest) / 2
         return overlap, height, found & (~inner | (point.error < QUADRATURE_TOLERANCE))
 
     overlaps, heights, fine_enough = jax.lax.map(refine, cells)
@@ -135,7 +139,7 @@ def _maxima(
 def _landscape(
     problem: Problem, alpha: Array, point: SaddlePoint, time: Array, most: int
 ) -> Landscape:
-    def at_load(alpha: Array, status: Array, order: Order, time: Array) -> Landscape:
+    def at_load(alpha: Array, status: Array, order: FullOrder, time: Array) -> Landscape:
         base = _Base(problem, alpha, order)
         fine = _fine_curve(constant(base))[:2]
 
@@ -161,29 +165,30 @@ def _over_loads(
 ) -> Any:
     """Broadcast α against other arrays. For a scalar α, the work on α alone is shared."""
     if alpha.ndim == 0:
-        return at_load(alpha, point._status, point.order, *arrays)
-    return elementwise(at_load, alpha, point._status, point.order, *arrays)
+        return at_load(alpha, point._status, point._order, *arrays)
+    return elementwise(at_load, alpha, point._status, point._order, *arrays)
 
 
 def _overlap_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
     base, overlap = parameters
-    return (jnp.log1p(-overlap) - jnp.log1p(-base.curve().overlap(depth[0])[0]))[None]
+    square = base.order.square
+    return jnp.log((square - overlap) / (square - base.curve().overlap(depth[0])[0]))[None]
 
 
 @compiled
 def _free_entropy(
     problem: Problem, alpha: Array, point: SaddlePoint, time: Array, overlap: Array
 ) -> Array:
-    def at_load(alpha: Array, _: Array, order: Order, time: Array, overlap: Array) -> Array:
+    def at_load(alpha: Array, _: Array, order: FullOrder, time: Array, overlap: Array) -> Array:
         base = _Base(problem, alpha, order)
         curve, deepest = base.curve(), base.greatest_depth()
         last = constant(curve.overlap(deepest)[0])
 
         def at(time: Array, overlap: Array) -> Array:
-            in_range = (overlap >= order.overlap - _ROUNDING) & (overlap <= 1)
+            in_range = (overlap >= order.overlap - _ROUNDING) & (overlap <= order.square + 1e-12)
             q = jnp.where(in_range & (overlap < last), overlap, last)
             fixed = constant((base, q))
-            guess = jnp.clip(jnp.log((1 - fixed[0].order.overlap) / (1 - fixed[1])), 0, deepest)
+            guess = jnp.clip(constant(jnp.log(order.variance / (order.square - q))), 0, deepest)
             depth, _, found = rising_root(
                 lambda d: _overlap_gap(fixed, d[None])[0],
                 jnp.array(-1e-3),
@@ -195,7 +200,9 @@ def _free_entropy(
             stationary = curve.at(depth)
             height = _height(base, stationary, time) + time * (overlap - q) / 2
             if not problem.model.prior.discrete:  # past the last q, only the volume still changes
-                height += (jnp.log1p(-overlap) - jnp.log1p(-q)) / 2
+                left = order.square - q
+                shrunk = jnp.maximum(order.square - overlap, 0) / left
+                height += curve.conjugate(depth) * left * jnp.log(shrunk) / 2
             good = in_range & found & (stationary.error < QUADRATURE_TOLERANCE)
             return height * jnp.where(good, 1, jnp.nan)
 
@@ -205,54 +212,78 @@ def _free_entropy(
 
 
 def _untilted(
-    model: Model, alpha: ArrayLike, resolution: float
+    model: Model, alpha: ArrayLike, teacher: Teacher | None, resolution: float
 ) -> tuple[Problem, Array, SaddlePoint]:
-    problem, load = make_problem(model, None, resolution), as_float64("alpha", alpha, 0)
-    return problem, load, solve_problem(problem, load, None)
+    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    return problem, solvable_alpha(problem, load), solve_problem(problem, load, None)
 
 
 @in_float64
 def sl_free_entropy(
-    model: Model, alpha: ArrayLike, t: ArrayLike, q: ArrayLike, *, resolution: float = 1.0
+    model: Model,
+    alpha: ArrayLike,
+    t: ArrayLike,
+    q: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
 ) -> Array:
     """φ_t(q) − φ_t(r), where r is the untilted overlap. α, t and q broadcast.
 
-    It is NaN for q outside [r, 1], and where the untilted saddle point does not exist.
+    It is NaN for q outside [r, Q], and where the untilted saddle point does not exist.
     """
     return _free_entropy(
-        *_untilted(model, alpha, resolution), as_float64("t", t, 0), jnp.asarray(q, jnp.float64)
+        *_untilted(model, alpha, teacher, resolution),
+        as_float64("t", t, 0),
+        jnp.asarray(q, jnp.float64),
     )
 
 
 @in_float64
 def sl_landscape(
-    model: Model, alpha: ArrayLike, t: ArrayLike, *, resolution: float = 1.0
+    model: Model,
+    alpha: ArrayLike,
+    t: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
 ) -> Landscape:
     """Every maximum of φ_t, and which is the highest. α and t broadcast."""
-    return _landscape(*_untilted(model, alpha, resolution), as_float64("t", t, 0), MOST_MAXIMA)
+    return _landscape(
+        *_untilted(model, alpha, teacher, resolution), as_float64("t", t, 0), MOST_MAXIMA
+    )
 
 
 @in_float64
 def sl_overlap(
-    model: Model, alpha: ArrayLike, t: ArrayLike, *, resolution: float = 1.0
+    model: Model,
+    alpha: ArrayLike,
+    t: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
 ) -> TiltedOverlap:
     """The overlap that AMP reaches at time t: the first maximum of φ_t. α and t broadcast."""
-    found = _landscape(*_untilted(model, alpha, resolution), as_float64("t", t, 0), 1)
+    found = _landscape(*_untilted(model, alpha, teacher, resolution), as_float64("t", t, 0), 1)
     return TiltedOverlap(found._status, found.overlaps[..., 0])
 
 
 @compiled
 def _stationary_curve(problem: Problem, alpha: Array, point: SaddlePoint) -> tuple[Array, ...]:
-    return *_fine_curve(_Base(problem, alpha, point.order))[1:], always_peaked(problem)
+    return *_fine_curve(_Base(problem, alpha, point._order))[1:], always_peaked(problem)
 
 
 @in_float64
-def phases(model: Model, alpha: float, times: np.ndarray) -> np.ndarray:
+def phases(
+    model: Model, alpha: float, times: np.ndarray, teacher: Teacher | None = None
+) -> np.ndarray:
     """At each time: 0 if φ_t has one maximum, 1 if the first of several is the highest, else 2.
 
     This reads the interpolated curve alone, so it is fast enough to fill a diagram.
     """
-    curve, overlaps, peaked = map(np.asarray, _stationary_curve(*_untilted(model, alpha, 1.0)))
+    curve, overlaps, peaked = map(
+        np.asarray, _stationary_curve(*_untilted(model, alpha, teacher, 1.0))
+    )
     if not np.isfinite(curve).all():
         return np.full(len(times), np.nan)
     rise = np.asarray(times)[:, None] - curve  # twice the slope of φ_t

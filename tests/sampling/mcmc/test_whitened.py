@@ -5,7 +5,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.sampling.mcmc.whitened import chart, warm_up
+from jaxsl.sampling.mcmc.whitened import walls, warm_up
 from tests import tables
 from tests.cases import digits, diluted, sphere, warned
 from tests.exact import exact_samples, signed
@@ -111,7 +111,7 @@ def test_mirror_images_that_no_path_joins_get_their_shares():
 
 
 def test_walls_that_flights_ignore_still_hold(monkeypatch):
-    monkeypatch.setattr(chart, "_NEAR", 0.0)
+    monkeypatch.setattr(walls, "_NEAR", 0.0)
     result = trusted(sphere(), tables.wine())
     check_fair(result, reference(result.instance, result.weights))
 

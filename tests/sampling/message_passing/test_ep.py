@@ -3,7 +3,12 @@ import pytest
 from scipy import stats
 
 import jaxsl
+from jaxsl.models.outline import outline
 from jaxsl.sampling.message_passing import ep
+
+
+def on_sphere(factor, rows, n):
+    return ep.propagate(outline(jaxsl.Spherical()), factor, rows, np.zeros(len(rows)), n)
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +19,7 @@ def tight(monkeypatch):
 @pytest.mark.parametrize("spread", [1, 1e12])
 def test_orthogonal_walls_give_half_normals_at_any_scale(spread):
     basis = stats.ortho_group.rvs(6, random_state=0)
-    found = ep.propagate(jaxsl.Margin(0), np.geomspace(1, spread, 4)[:, None] * basis[:4], 9)
+    found = on_sphere(jaxsl.Margin(0), np.geomspace(1, spread, 4)[:, None] * basis[:4], 9)
     covariance = basis @ found.axes * found.variances @ (basis @ found.axes).T
     walled = np.arange(6) < 4
     assert found.converged
@@ -25,7 +30,7 @@ def test_orthogonal_walls_give_half_normals_at_any_scale(spread):
 
 def test_a_gaussian_factor_is_matched_exactly_and_keeps_to_the_sphere():
     rows = np.random.default_rng(0).normal(size=(30, 5))
-    found = ep.propagate(jaxsl.Potential(lambda s: (s - 0.1) ** 2 / 2), rows, 5)
+    found = on_sphere(jaxsl.Potential(lambda s: (s - 0.1) ** 2 / 2), rows, 5)
     precision = found.axes / found.variances @ found.axes.T
     multiplier = precision - rows.T @ rows
     np.testing.assert_allclose(multiplier, multiplier[0, 0] * np.eye(5), atol=1e-4)
@@ -35,6 +40,6 @@ def test_a_gaussian_factor_is_matched_exactly_and_keeps_to_the_sphere():
 
 
 def test_without_room_it_collapses():
-    found = ep.propagate(jaxsl.Margin(0), np.random.default_rng(0).normal(size=(100, 10)), 10)
+    found = on_sphere(jaxsl.Margin(0), np.random.default_rng(0).normal(size=(100, 10)), 10)
     assert found.collapsed
     assert not found.converged

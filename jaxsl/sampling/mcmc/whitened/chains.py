@@ -9,10 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.sampling.mcmc.rounds import Round
 from jaxsl.sampling.mcmc.whitened.chart import Chart
 from jaxsl.sampling.mcmc.whitened.move import inside, mirrored, propose
+from jaxsl.sampling.mcmc.window import filled_up
 from jaxsl.sampling.sampler import Target
 
-# The metric and the diagnostics need this many chains. A smaller batch is filled up.
-LEAST_CHAINS = 32
 # The time of a move, in which a free chain covers as many deviations, and how much it varies.
 # The leapfrog step is tuned to this acceptance, within this number of steps.
 # Fitted: `python -m benchmarks.constants whitened-moves`.
@@ -38,16 +37,9 @@ class Chains(NamedTuple):
     draws: Float[Array, "chains draws n"]
 
 
-def _filled_up(keys: PRNGKeyArray) -> PRNGKeyArray:
-    missing = LEAST_CHAINS - len(keys)
-    if missing <= 0:
-        return keys
-    return jnp.concatenate([keys, jax.random.split(jax.random.fold_in(keys[0], 2**31), missing)])
-
-
 def begin(target: Charted, keys: PRNGKeyArray, start: Array | None, draws: int) -> Chains:
     """From draws of the metric's Gaussian, or from those rows of `start` that are valid."""
-    chart, keys = target.chart, _filled_up(keys)
+    chart, keys = target.chart, filled_up(keys)
     chains, n = len(keys), chart.scales.size
 
     def drawn(key: PRNGKeyArray) -> Array:
@@ -55,20 +47,22 @@ def begin(target: Charted, keys: PRNGKeyArray, start: Array | None, draws: int) 
         return chart.weights(chart.centre + noise)
 
     def valid(weights: Array) -> Array:
-        return inside(target.model, target.patterns, chart.guards, weights)
+        return inside(target.model, target.patterns, chart, weights)
 
     weights = jax.vmap(drawn)(keys)
     if start is not None:
         given = jnp.where(valid(start)[:, None], start, weights[: len(start)])
         weights = weights.at[: len(start)].set(given)
     kept, steps = jnp.zeros((chains, draws, n), jnp.float32), jnp.float32(4 + 2 * n**0.25)
-    return Chains(weights, valid(weights), steps, jnp.bool_(False), jnp.zeros(chains, jnp.float32), kept)
+    return Chains(
+        weights, valid(weights), steps, jnp.bool_(False), jnp.zeros(chains, jnp.float32), kept
+    )
 
 
 def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, ""]) -> Chains:
     """One move of every chain. Those that are not valid take it, wherever it leads."""
     course, valid = target.course, state.valid
-    own, swing = course.keys(_filled_up(keys), index), course.swing(index)
+    own, swing = course.keys(filled_up(keys), index), course.swing(index)
     duration, steps = _DURATION * (1 + _JITTER * swing), jnp.ceil(state.steps)
     problem = target.model, target.patterns, target.chart
     proposal = propose(*problem, own, state.weights, valid, duration, steps)
@@ -79,7 +73,7 @@ def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, "
     if target.chart.two_sided:
         weights, hopeful = jax.lax.cond(
             turning | (index < course.tuning),
-            lambda w: mirrored(target.model, target.patterns, target.chart.guards, own, w),
+            lambda w: mirrored(target.model, target.patterns, target.chart, own, w),
             lambda w: (w, turning),
             weights,
         )

@@ -10,20 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import Factor
-from jaxsl.sampling.mcmc.collision import has_walls, is_curved
 from jaxsl.sampling.mcmc.whitened.metric import Metric
 from jaxsl.sampling.mcmc.whitened.table import Complement, Table
+from jaxsl.sampling.mcmc.whitened.walls import Walls, make_walls
 from jaxsl.sampling.patterns import in_float32, product
 
-# Hard walls further than this many deviations from the mean are left out of the flights. A move
-# that ends beyond one is refused, so it stays exact.
-# Fitted: `python -m benchmarks.constants whitened-moves`.
-_NEAR = 5.0
 # A move has to end several rounding errors inside the constraints, so that the sample is still
 # inside when it is checked in float64. This is that of one term in a stability.
 _ROUNDING = float(np.finfo(np.float32).eps)
-# Off flat walls, a bounce reads a row of their Gram matrix, if that has at most this many entries.
-GRAM_ENTRIES = 250_000_000
 
 
 class Chart(eqx.Module):
@@ -31,10 +25,12 @@ class Chart(eqx.Module):
 
     Attributes:
         centre: the metric's mean, in u.
-        rows: row·u is a stability, times the radius ‖v‖/√N.
+        rows: row·u/radius − offset is a stability. None for a factor that has no slope.
+        stiffness: v has the weight exp(−stiffness·‖v‖²/2), from the lift or a Gaussian prior.
+        limits: the bounds of a weight.
         guards: how far inside each constraint a move has to end, for all the patterns.
         coarseness: the largest guard over the deviation of its stability.
-        flat: every wall is a plane through the origin.
+        weighed: the prior has a slope beyond that.
         two_sided: a stability may have either sign.
     """
 
@@ -42,31 +38,33 @@ class Chart(eqx.Module):
     complement: Complement | None
     scales: Float[Array, " n"]
     centre: Float[Array, " n"]
-    rows: Float[Array, "walls r"]
-    gram: Float[Array, "walls walls"] | None
+    rows: Float[Array, "present r"] | None
+    offsets: Float[Array, " present"]
+    walls: Walls | None
+    stiffness: Float[Array, ""]
+    limits: Float[Array, "2"]
     guards: Float[Array, " m"]
     coarseness: Float[Array, ""]
-    flat: bool = eqx.field(static=True)
+    on_sphere: bool = eqx.field(static=True)
+    weighed: bool = eqx.field(static=True)
     two_sided: bool = eqx.field(static=True)
 
     def dot(self, u: Array, other: Array) -> Float[Array, ""]:
         """v·v′/N of two points."""
         return jnp.mean(self.scales**2 * u * other)
 
-    def forward(self, u: Float[Array, " n"]) -> Float[Array, " walls"]:
-        """rows·u."""
-        return product(u[: self.rows.shape[1]], self.rows.T)
-
-    def normal(self, index: Array) -> Float[Array, " n"]:
-        """One row, with zeros along the complement."""
-        return jnp.pad(self.rows[index], (0, self.scales.size - self.rows.shape[1]))
+    def stabilities(self, u: Float[Array, " n"]) -> Float[Array, " present"]:
+        """Those of the rows that are not all zero."""
+        assert self.rows is not None
+        u = u / jnp.sqrt(self.dot(u, u)) if self.on_sphere else u
+        return product(u[: self.rows.shape[1]], self.rows.T) - self.offsets
 
     def weights(self, u: Float[Array, " n"]) -> Float[Array, " n"]:
-        """The point of the sphere that u stands for."""
+        """Those that u stands for."""
         v, r = self.scales * u, self.axes.shape[1]
         w = product(v[:r], self.axes.T)
         w = w if self.complement is None else w + self.complement.embed(v[r:])
-        return w / jnp.sqrt(jnp.mean(w**2))
+        return w / jnp.sqrt(jnp.mean(w**2)) if self.on_sphere else w
 
     def coordinates(self, w: Float[Array, " n"]) -> Float[Array, " n"]:
         """The u of a point."""
@@ -75,53 +73,37 @@ class Chart(eqx.Module):
         return v / self.scales
 
 
-def only_walls(factor: Factor) -> bool:
-    """Whether the factor is constant on its support."""
-    return factor.piecewise_constant and not factor.breaks
-
-
-@eqx.filter_jit
-def _gram(rows: Array) -> Array:
-    return product(rows, rows.T)
-
-
-def _rounded_up(count: int) -> int:
-    """To one of two sizes an octave, so that a program for another count is seldom compiled."""
-    unit = 2 ** max(count.bit_length() - 2, 4)
-    return -(-max(count, 1) // unit) * unit
-
-
 def make_chart(factor: Factor, table: Table, metric: Metric, m: int, least_walls: int = 0) -> Chart:
     """The chart of a metric, for patterns that were filled up to m rows."""
-    axes = table.to_weights(metric.axes.T).T
-    n, r = axes.shape
-    rows = table.rows @ (metric.axes * metric.scales)
-    means, deviations = table.rows @ metric.mean, np.sqrt(np.einsum("mr,mr->m", rows, rows))
+    axes, shape = table.to_weights(metric.axes.T).T, table.shape
+    (n, r), root = axes.shape, metric.axes * metric.scales
+    rows, centre = table.rows @ root, metric.mean @ metric.axes / metric.scales
     outside = (1 - np.sum(axes**2, axis=1)).clip(0) * metric.free_scale**2 if n > r else 0
     squares = table.to_weights(metric.mean) ** 2 + axes**2 @ metric.scales**2 + outside
-    guards = _ROUNDING * (2 + np.sqrt(n) / 2) * table.term_sizes(squares)
+    rounding = _ROUNDING * (2 + np.sqrt(n) / 2)
+    guards = rounding * table.term_sizes(squares)
 
-    flat = has_walls(factor) and not is_curved(factor)
-    if flat and factor.piecewise_constant:  # then a row's length has no effect, and may be extreme
-        rows /= deviations[:, None]
-    lower, upper = (float(end) for end in factor.support)
-    distances = np.minimum(means - lower, upper - means) / deviations
-    near = distances < _NEAR
+    held, errors = rows, guards[table.present]
+    if shape.bounded:
+        held, errors = np.vstack([rows, root]), np.append(errors, rounding * np.sqrt(squares))
+    walls, near = make_walls(factor, table, held, centre, least_walls)
     # Away from the walls only the rounding itself matters, which is far less than a guard.
-    coarseness = np.max(guards[table.present] / deviations * np.where(near, 1, 0.1), initial=0)
-    if only_walls(factor):
-        rows = rows[np.argsort(distances)[: max(_rounded_up(int(near.sum())), least_walls)]]
-    walls = in_float32(rows if len(rows) else np.zeros((1, r)))
-    centre = np.pad(metric.mean @ metric.axes / metric.scales, (0, n - r))
+    shares = errors / np.sqrt(np.einsum("mr,mr->m", held, held))
+    coarseness = max(shares[near].max(initial=0), 0.1 * shares.max(initial=0))
+    lower, upper = (float(end) for end in factor.support)
     return Chart(
         in_float32(axes),
         table.complement,
         in_float32(np.pad(metric.scales, (0, n - r), constant_values=metric.free_scale)),
-        in_float32(centre),
+        in_float32(np.pad(centre, (0, n - r))),
+        None if factor.piecewise_constant else in_float32(rows),
+        in_float32(table.offsets),
         walls,
-        _gram(walls) if flat and len(walls) ** 2 <= GRAM_ENTRIES else None,
+        in_float32(1 if shape.prior.on_sphere else shape.stiffness),
+        in_float32([shape.lower, shape.upper]),
         in_float32(np.pad(guards, (0, m - len(guards)))),
         in_float32(coarseness),
-        flat,
-        lower < 0 < upper,
+        shape.prior.on_sphere,
+        not (shape.prior.uniform_on_support or shape.stiffness > 0),
+        bool(np.all((lower < -table.offsets) & (-table.offsets < upper))) and shape.lower < 0,
     )

@@ -1,7 +1,8 @@
 """The Gaussian whose coordinates the chains move in: from EP at first, then from the chains.
 
 The sphere is lifted to all of space. A point v stands for the weights √N·v/‖v‖, and has their
-weight times exp(−‖v‖²/2). So its direction follows the measure exactly, whatever the model.
+weight times exp(−‖v‖²/2). So its direction follows the measure exactly, whatever the model. Off
+the sphere, v is the weights themselves.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,11 @@ def _from_root(mean: np.ndarray, root: np.ndarray, free_variance: float) -> Metr
     return Metric(mean, axes, np.maximum(scales, 1e-18), float(np.sqrt(free_variance)))
 
 
+def unlifted(found: Approximation) -> Metric:
+    """EP's Gaussian as it is."""
+    return Metric(found.mean, found.axes, np.sqrt(found.variances), np.sqrt(found.free_variance))
+
+
 def lifted(found: Approximation, n: int) -> Metric:
     """EP's Gaussian, conditioned on its norm to first order, and then given the lift's radius."""
     root = found.axes * np.sqrt(found.variances)
@@ -48,9 +54,11 @@ def corrected(metric: Metric, table: Table, draws: np.ndarray) -> Metric | None:
     """
     n, r = draws.shape[2], len(metric.mean)
     weights = draws.reshape(-1, n).astype(np.float64)
-    radii = np.sqrt(np.random.default_rng(0).chisquare(n, (len(weights), 1)) / n)
-    points = table.from_weights(weights * radii)
-    free = np.mean(n * radii[:, 0] ** 2 - np.sum(points**2, axis=1)) / (n - r) if n > r else 1.0
+    if table.shape.prior.on_sphere:
+        weights *= np.sqrt(np.random.default_rng(0).chisquare(n, (len(weights), 1)) / n)
+    points = table.from_weights(weights)
+    outside = np.vdot(weights, weights) - np.vdot(points, points)
+    free = outside / (len(weights) * (n - r)) if n > r else 1.0
     mean = points.mean(axis=0)
     first, second = np.array_split((points - mean) @ (metric.axes / metric.scales), 2)
     turned = np.linalg.eigh(first.T @ first)[1]

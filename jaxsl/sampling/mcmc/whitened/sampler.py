@@ -1,18 +1,25 @@
 """HMC in the geometry of the patterns, as a `Sampler`."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.models.outline import outline
 from jaxsl.sampling.advice import ALLOW_ERRORS
 from jaxsl.sampling.mcmc.exact_moves import ExactMoves
 from jaxsl.sampling.mcmc.whitened import chains
-from jaxsl.sampling.mcmc.whitened.chains import LEAST_CHAINS, Chains, Charted
-from jaxsl.sampling.mcmc.whitened.chart import GRAM_ENTRIES
+from jaxsl.sampling.mcmc.whitened.chains import Chains, Charted
 from jaxsl.sampling.mcmc.whitened.table import width
-from jaxsl.sampling.mcmc.whitened.warm_up import RHAT, WINDOW, Batch, Setup, set_up
+from jaxsl.sampling.mcmc.whitened.walls import GRAM_ENTRIES
+from jaxsl.sampling.mcmc.whitened.warm_up import RHAT, Batch, Setup, set_up
+from jaxsl.sampling.mcmc.window import LEAST_CHAINS, WINDOW, gathered
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Trajectory, Verdict
 from jaxsl.sampling.sampler import Driver, Source
 
@@ -24,6 +31,7 @@ _STANDARDIZE = (
     "Load the table with center=True, standardize=True and bias=True "
     "(--center --standardize --bias)."
 )
+_RECENTRE = "Choose coordinates in which the polytope is wide beside its distance from 0."
 
 
 def _trajectory(setup: Setup, n: int) -> Trajectory:
@@ -34,15 +42,25 @@ def _trajectory(setup: Setup, n: int) -> Trajectory:
 
 
 class WhitenedHmc(ExactMoves[Chains]):
-    """It needs no start, and takes any valid ones that it is given."""
+    """It needs no start, and takes any valid ones that it is given.
 
+    It is `dense` if the prior makes it whiten every direction, however few the patterns.
+    """
+
+    dense: bool = eqx.field(static=True, default=False)
     geometry: ClassVar[str] = "whitened"
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        found = super().planned(model, instance, options)
+        return dataclasses.replace(found, dense=not outline(model.prior).isotropic)
 
     @property
     def _kept(self) -> int:
         return max(WINDOW, self.draws)
 
     def memory(self, m: int, n: int, chains: int) -> int:
+        m += self.dense * n
         tables = 8 * (3 * m + 6 * width(m, n)) * n + 4 * min(m * m, GRAM_ENTRIES)
         return tables + 16 * max(chains, LEAST_CHAINS) * self._kept * n
 
@@ -56,8 +74,7 @@ class WhitenedHmc(ExactMoves[Chains]):
         return chains.move(target, keys, state, index)
 
     def finish(self, target: Charted, state: Chains) -> Outcome:
-        acceptance = state.accepted / target.course.moves.astype(np.float32)
-        return Outcome(state.weights, records={"draws": state.draws, "acceptance": acceptance})
+        return Outcome(state.weights)
 
     def run(self, source: Source, driver: Driver) -> Outcome:
         setup = source.once(self, lambda: set_up(source))
@@ -66,36 +83,26 @@ class WhitenedHmc(ExactMoves[Chains]):
             batch.mix(self.budget)
             if self.draws:
                 batch.draw(self.draws)
-        weights, _, _, records = self.finish(batch.target, batch.state)
-        assert records is not None
-        (ess, rhat), coarseness = batch.mixing, float(batch.chart.coarseness)
-        figures = {"ess": ess / len(weights), "rhat": rhat, "coarseness": coarseness}
-        figures["moves"] = batch.course.end
-        fair = batch.mixed and rhat < RHAT + _RHAT_SLACK and coarseness < _COARSE
-        by_chain: Any = {name: np.full(len(weights), x) for name, x in figures.items()}
-        by_chain |= {"repaired": batch.restarted, **records}
+        coarseness = float(batch.chart.coarseness)
+        fair = batch.mixed and batch.mixing.rhat < RHAT + _RHAT_SLACK and coarseness < _COARSE
         return Outcome(
-            weights[: driver.chains],
+            batch.state.weights[: driver.chains],
             np.full(driver.chains, fair),  # type: ignore[arg-type]
             _trajectory(setup, source.instance.n),
-            {name: x[: driver.chains] for name, x in by_chain.items()},
+            batch.records(coarseness=coarseness),
         )
 
     def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
-        figures = {"repaired": int(arrays["repaired"].sum()), "moves": int(arrays["moves"].max())}
-        figures |= {"coarseness": arrays["coarseness"].max().item()}
-        judged = ok & ~np.isnan(arrays["rhat"])
-        if judged.any():
-            for name, gather in (("ess", np.sum), ("rhat", np.max), ("acceptance", np.mean)):
-                figures[name] = gather(arrays[name][judged]).item()
+        figures = gathered(arrays, ok) | {"coarseness": arrays["coarseness"].max().item()}
         return Verdict(arrays["converged"] & ok, figures)
 
     def warnings(self, findings: Findings) -> Iterator[str]:
         coarse = not findings.figure("coarseness") < _COARSE
+        mend = _STANDARDIZE if findings.instance.offsets is None else _RECENTRE
         if findings.separable:
             yield (
                 f"{findings.failed}, although there are solutions: they are too thin for weights "
-                f"in float32. {_STANDARDIZE} {ALLOW_ERRORS}"
+                f"in float32. {mend} {ALLOW_ERRORS}"
             )
         elif findings.separable is None and not findings.ok.all():
             yield (
@@ -107,7 +114,7 @@ class WhitenedHmc(ExactMoves[Chains]):
         if coarse:
             yield (
                 "The measure is nearly as thin as the rounding of float32 weights, so the samples "
-                f"may be biased. {_STANDARDIZE}"
+                f"may be biased. {mend}"
             )
         elif findings.figure("acceptance") < 0.2:
             yield (

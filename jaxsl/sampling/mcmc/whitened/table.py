@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.linalg import lapack
 
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.outline import Outline
 from jaxsl.sampling.patterns import in_float32, product
 
 
@@ -38,17 +39,22 @@ def width(m: int, n: int) -> int:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Table:
-    """The rows that are not all zero. A stability is rows·spanᵀ·w.
+    """The rows that are not all zero. A stability is rows·spanᵀ·w − offsets.
 
     Attributes:
         span: an orthonormal basis that holds the rows; None for the weights' own coordinates.
     """
 
     instance: Instance
+    shape: Outline
     present: np.ndarray
     rows: Float[np.ndarray, "m r"]
     span: Float[np.ndarray, "n r"] | None = None
     complement: Complement | None = None
+
+    @property
+    def offsets(self) -> Float[np.ndarray, " m"]:
+        return offsets_of(self.instance)[self.present]
 
     def to_weights(self, vectors: np.ndarray) -> np.ndarray:
         """Vectors, one a row, from the table's coordinates to the weights'."""
@@ -58,28 +64,28 @@ class Table:
         """And back, leaving out the complement."""
         return weights if self.span is None else weights @ self.span
 
-    def distinct_rows(self) -> np.ndarray:
-        """Each row once."""
+    def distinct_rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row once, with its offset."""
         images = self.rows @ np.random.default_rng(0).standard_normal(self.rows.shape[1])
-        first = np.unique(images, return_index=True)[1]
-        return self.rows if len(first) == len(self.rows) else self.rows[np.sort(first)]
+        first = np.sort(np.unique(images + 1j * self.offsets, return_index=True)[1])
+        return self.rows if len(first) == len(self.rows) else self.rows[first], self.offsets[first]
 
     def term_sizes(self, mean_squares: np.ndarray) -> np.ndarray:
         """For every pattern, the root of the sum of squares of the terms in its stability."""
         x: Any = np.asarray(self.instance.patterns)
         sums = np.einsum("mn,mn,n->m", x, x, mean_squares, dtype=np.float64, casting="unsafe")
-        return np.sqrt(sums / self.instance.n)
+        return np.sqrt(sums / self.instance.n + offsets_of(self.instance) ** 2)
 
 
-def make_table(instance: Instance) -> Table:
-    """The table of an instance."""
+def make_table(instance: Instance, shape: Outline) -> Table:
+    """The table of an instance, for a prior of this shape."""
     rows = np.array(instance.patterns, np.float64)
     rows *= np.asarray(instance.labels, np.float64)[:, None] / np.sqrt(instance.n)
     present = np.asarray(rows.any(axis=1))
     rows = rows if present.all() else rows[present]
     m, n = rows.shape
-    if width(m, n) == n or m == 0:
-        return Table(instance, present, rows)
+    if width(m, n) == n or m == 0 or not shape.isotropic:
+        return Table(instance, shape, present, rows)
     # With the largest columns first, each coordinate keeps its own relative accuracy.
     order = np.argsort(-np.abs(rows).max(axis=0), kind="stable")
     packed, triangle, _ = lapack.dgeqrt(m, rows.T[order])
@@ -88,4 +94,4 @@ def make_table(instance: Instance) -> Table:
     span = (np.eye(n, m) - left @ reflectors[:m].T)[back]
     free = jnp.asarray(order[m:], jnp.int32)
     complement = Complement(free, in_float32(left[back]), in_float32(reflectors[m:].T))
-    return Table(instance, present, rows @ span, span, complement)
+    return Table(instance, shape, present, rows @ span, span, complement)

@@ -1,0 +1,87 @@
+"""A weight on the line, tilted by exp(Bw − Aw²/2), as a finite sum over nodes.
+
+Unlike a convolution it allows A = 0, and its nodes stay where they are under differentiation in A
+and B. So moments of any order are those of the sum, and keep their digits in float32.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxsl.numerics.convolution import clear_of, tied, window
+from jaxsl.numerics.quadrature import Nodes, clustered
+
+# Nodes a panel. Each zoom narrows the search for the mass by up to 8.
+NODES, _ZOOMS = 96, 4
+
+
+class Terms(NamedTuple):
+    """The integral is exp(constant)·Σ exp(exponents)."""
+
+    points: Float[Array, " k"]
+    exponents: Float[Array, " k"]
+    constant: Float[Array, ""]
+
+    def log_mass(self) -> Float[Array, ""]:
+        return self.constant + jax.nn.logsumexp(self.exponents)
+
+    def moments(self) -> tuple[Array, Array]:
+        """The mean and the variance."""
+        masses = jax.nn.softmax(self.exponents)
+        mean = jnp.sum(masses * self.points)
+        return mean, jnp.sum(masses * (self.points - mean) ** 2)
+
+
+def tilted_terms(
+    log_f: Callable[[Array], Array],
+    bounds: Sequence[ArrayLike | None],
+    atoms: tuple[Array, Array] | None,
+    precision: Float[Array, ""],
+    field: Float[Array, ""],
+    nodes: int = NODES,
+) -> Terms:
+    """For a density that is smooth between `bounds`, and atoms with the logs of their masses.
+
+    None is an infinite bound. The density is taken to be of order one in width, within a factor of
+    a hundred, or to have breaks that show where it is.
+    """
+    dtype = field.dtype
+    ends = [None if bound is None else jnp.asarray(bound, dtype) for bound in bounds]
+    stiffness = jax.lax.stop_gradient(jnp.maximum(precision, 0) + 1)
+    unit, centre = jax.lax.rsqrt(stiffness), jnp.clip(field / stiffness, ends[0], ends[-1])
+    centre = jax.lax.stop_gradient(centre)
+
+    def tilt(w: Array) -> Array:
+        return (w - centre) * (field - precision * (w + centre) / 2)
+
+    def panel(lower: Array | None, upper: Array | None) -> tuple[Array, Array]:
+        anchor = jax.lax.stop_gradient(jnp.clip(centre, lower, upper))
+
+        def log_integrand(x: Array) -> Array:
+            w = clear_of(anchor + x, lower, upper)
+            return log_f(w).astype(dtype) + tilt(w)
+
+        limits = (
+            -jnp.inf if lower is None else lower - anchor,
+            jnp.inf if upper is None else upper - anchor,
+        )
+        # The nodes thin out away from the anchor, which suits a narrow core with long tails.
+        found = tied(*window(log_integrand, unit, *limits, _ZOOMS), *limits)
+        start, stop = (jnp.arcsinh(end / (2 * unit)) for end in found)
+        even = Nodes((np.arange(nodes) + 0.5) / nodes, np.full(nodes, 1 / nodes))
+        shares, weights = even if lower is None and upper is None else clustered(nodes)
+        u = start + (stop - start) * jnp.asarray(shares, dtype)
+        lengths = 2 * unit * jnp.cosh(u) * (stop - start) * jnp.asarray(weights, dtype)
+        x = 2 * unit * jnp.sinh(u)
+        return anchor + x, log_integrand(x) + jnp.log(jnp.maximum(lengths, 1e-30))
+
+    parts = [panel(*pair) for pair in pairwise(ends)]
+    if atoms is not None:
+        parts.append((atoms[0], atoms[1] + tilt(atoms[0])))
+    points, exponents = map(jnp.concatenate, zip(*parts, strict=True))
+    return Terms(points, exponents, centre * (field - precision * centre / 2))

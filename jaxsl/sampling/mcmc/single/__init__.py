@@ -1,0 +1,1 @@
+"""Exact moves of one weight at a time, for priors with atoms."""

@@ -1,0 +1,179 @@
+"""One move: a sweep over the weights and back, and a few jumps of many weights at once.
+
+Solutions may lie apart, so some sweeps soften the walls. A sweep and its reverse are reversible
+under the softened measure, which is the true one on the solutions. So a move that is undone unless
+it ends at a solution leaves the true measure exactly invariant.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.models.factor import is_hard
+from jaxsl.models.model import Model
+from jaxsl.models.support import mean_square
+from jaxsl.sampling.mcmc.rounds import Round
+from jaxsl.sampling.mcmc.single.proposals import Proposals
+from jaxsl.sampling.mcmc.window import filled_up
+from jaxsl.sampling.patterns import Patterns, product
+from jaxsl.sampling.sampler import Target
+
+# The energy of a broken constraint: in a hard sweep, and its range in a soft one. Half are soft.
+_HARD, _SOFT = 1e5, (0.3, 6.0)
+# A chain without a solution is annealed over this range of that energy, once in so many moves.
+_SEARCHING, CYCLE = (0.5, 30.0), 16
+_JUMPS = 6
+# Discrete weights can lie exactly on a wall. A stability counts as on it within these shares of its
+# usual size: in a sweep, where rounding adds up, and at the end of a move.
+_SLACK, _FINAL_SLACK = 1e-5, 5e-7
+
+
+class Terrain(Target):
+    """The measure, what a sweep needs of it, and the round to run.
+
+    Attributes:
+        columns: of the patterns times their labels. With whole numbers, their sums stay exact.
+        sizes: the usual size of each stability.
+        reaches: the least and the greatest that each weight is moved by.
+    """
+
+    proposals: Proposals
+    columns: Float[Array, "n m"]
+    sizes: Float[Array, " m"]
+    reaches: Float[Array, "2 n"]
+    course: Round
+
+
+@eqx.filter_jit
+def _survey(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, Array]:
+    proposals, (m, n) = Proposals(model.prior), patterns.shape
+    columns = (jnp.sign(patterns.signs)[:, None] * patterns.matrix).T
+    widest = jnp.full(n, 2 * jnp.sqrt(proposals.widest))
+    if model.prior.discrete:
+        least = jnp.full(n, 2 * jnp.sqrt(proposals.atoms.grain))
+    else:  # a weight has less room between the nearest of M walls than under M slopes
+        stiffness = (m if is_hard(model.factor) else 1) * jnp.sum(columns**2, axis=1) / n
+        least = jax.lax.rsqrt(widest**-2 + stiffness)
+    sizes = jnp.sqrt(patterns.norms * mean_square(model.prior, jnp.float32))
+    return proposals, columns, sizes, jnp.stack([least, jnp.maximum(widest, least)])
+
+
+def make_terrain(model: Model, patterns: Patterns) -> Terrain:
+    """With a round of no moves."""
+    return Terrain(model, patterns, *_survey(model, patterns), Round(0, 0))
+
+
+class Chains(NamedTuple):
+    """The state of a batch."""
+
+    weights: Float[Array, "chains n"]
+    valid: Bool[Array, " chains"]
+    accepted: Float[Array, " chains"]  # moves that changed a weight
+    draws: Float[Array, "chains draws n"]
+
+
+def _depths(terrain: Terrain, sums: Array) -> tuple[Array, Array]:
+    """The stabilities, and how far each is beyond a wall, over its usual size."""
+    s = terrain.patterns.shifted(sums / len(terrain.columns) ** 0.5)
+    return s, jnp.abs(s - jnp.clip(s, *terrain.model.factor.support)) * (1 / terrain.sizes)
+
+
+def _energy(terrain: Terrain, height: Array, sums: Array) -> Float[Array, ""]:
+    factor, (s, depths) = terrain.model.factor, _depths(terrain, sums)
+    s += _SLACK * terrain.sizes if factor.piecewise_constant else 0  # a break belongs above
+    terms = jnp.minimum(-factor.log_weight(jnp.clip(s, *factor.support)), _HARD)
+    if is_hard(factor):
+        root, (lower, upper) = len(terrain.columns) ** 0.5, factor.support
+        # ψ may vanish at its wall, so the energy beyond starts from that of one step inside.
+        step = jnp.minimum(terrain.sizes / root, (upper - lower) / 2)
+        base = -factor.log_weight(jnp.where(jnp.isfinite(lower), lower + step, upper - step))
+        terms = jnp.where(depths > _SLACK, base + height * (1 + root / 2 * depths), terms)
+    return jnp.sum(terms, where=terrain.patterns.present)
+
+
+def _is_valid(terrain: Terrain, w: Float[Array, " n"]) -> Bool[Array, ""]:
+    sums, prior = product(w, terrain.columns), terrain.model.prior
+    inside = _depths(terrain, sums)[1] <= _FINAL_SLACK * prior.discrete
+    weighty = (
+        _energy(terrain, jnp.float32(0), sums) < _HARD / 2
+        if is_hard(terrain.model.factor)
+        else True
+    )
+    return jnp.all(inside, where=terrain.patterns.present) & prior.contains(w) & weighty
+
+
+def _between(ends: Array, shares: Array) -> Array:
+    return ends[0] * (ends[1] / ends[0]) ** shares
+
+
+def _sweep(terrain: Terrain, height: Array, key: PRNGKeyArray, w: Array, back: bool) -> Array:
+    def update(state: tuple[Array, Array], site: tuple[Array, ...]) -> tuple[tuple, Array]:
+        (sums, old), (column, change, allowance) = state, site
+        new = _energy(terrain, height, sums + change * column)
+        taken = new - old < allowance
+        return (sums + jnp.where(taken, change, 0) * column, jnp.where(taken, new, old)), taken
+
+    keys = jax.random.split(key)
+    shares = jax.random.uniform(keys[0], (2, w.size), jnp.float32)
+    new = terrain.proposals.nearby(keys[1], w, _between(terrain.reaches, shares[0]))
+    sums, sites = product(w, terrain.columns), (terrain.columns, new - w, -jnp.log1p(-shares[1]))
+    _, taken = jax.lax.scan(update, (sums, _energy(terrain, height, sums)), sites, reverse=back)
+    return jnp.where(taken, new, w)
+
+
+def _jump(terrain: Terrain, key: PRNGKeyArray, w: Array) -> Array:
+    """Draw some of the weights anew, or all. At small N this passes between distant solutions."""
+    keys, n = jax.random.split(key), w.size
+    shares = jax.random.uniform(keys[0], (n + 2,), jnp.float32)
+    share = _between(jnp.array([min(2 / n, 1), 2], jnp.float32), shares[n])
+    new = jnp.where(shares[:n] < share, terrain.proposals.fresh(keys[1], n), w)
+    first, last = (
+        _energy(terrain, jnp.float32(_HARD), product(x, terrain.columns)) for x in (w, new)
+    )
+    cost = last - first + jnp.sum(terrain.proposals.log_ratio(w) - terrain.proposals.log_ratio(new))
+    return jnp.where((cost < -jnp.log1p(-shares[-1])) & _is_valid(terrain, new), new, w)
+
+
+def _move(terrain: Terrain, index: Array, key: PRNGKeyArray, w: Array, valid: Array) -> Array:
+    keys = jax.random.split(key, 3 + _JUMPS)
+    share = 2 * jax.random.uniform(keys[0], (), jnp.float32)
+    height = jnp.where(share < 1, _between(jnp.array(_SOFT, jnp.float32), share), _HARD)
+    phase = (index % CYCLE).astype(jnp.float32) / (CYCLE - 1)
+    height = jnp.where(valid, height, _between(jnp.array(_SEARCHING, jnp.float32), phase))
+    new = _sweep(terrain, height, keys[2], _sweep(terrain, height, keys[1], w, False), True)
+    new = jnp.where(valid & ~_is_valid(terrain, new), w, new)
+    return jax.lax.scan(lambda x, key: (_jump(terrain, key, x), None), new, keys[3:])[0]
+
+
+def begin(terrain: Terrain, keys: PRNGKeyArray, start: Array | None, draws: int) -> Chains:
+    """From those rows of `start` that the prior allows, and else from its own draws."""
+    keys, n, proposals = filled_up(keys), len(terrain.columns), terrain.proposals
+    weights = jax.vmap(lambda key: proposals.fresh(jax.random.fold_in(key, 2**31 + 1), n))(keys)
+    weights = jnp.where(
+        proposals.prior.contains(weights[..., None]), weights, proposals.atoms.values[0]
+    )
+    if start is not None:
+        given = jnp.where(proposals.prior.contains(start)[:, None], start, weights[: len(start)])
+        weights = weights.at[: len(start)].set(given)
+    valid = jax.vmap(lambda w: _is_valid(terrain, w))(weights)
+    kept = jnp.zeros((len(keys), draws, n), jnp.float32)
+    return Chains(weights, valid, jnp.zeros(len(keys), jnp.float32), kept)
+
+
+def move(terrain: Terrain, keys: PRNGKeyArray, state: Chains, index: Int[Array, ""]) -> Chains:
+    """One move of every chain. Those without a solution look for one, in rounds that keep none."""
+    course = terrain.course
+    own = course.keys(filled_up(keys), index)
+    weights = jax.vmap(lambda *chain: _move(terrain, index, *chain))(
+        own, state.weights, state.valid
+    )
+    weights = jnp.where((state.valid | (index < course.skipped))[:, None], weights, state.weights)
+    return Chains(
+        weights,
+        jax.vmap(lambda w: _is_valid(terrain, w))(weights),
+        state.accepted + jnp.any(weights != state.weights, axis=1).astype(jnp.float32),
+        course.keep(state.draws, weights, index),
+    )

@@ -1,0 +1,126 @@
+"""Whether a saddle point is the measure: its entropy, and the states that may outweigh it."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsl.models.factor import allows, only_walls, panels
+from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.models.support import atoms_of, hull_of
+from jaxsl.numerics.averages import REACH, graded_rule
+from jaxsl.numerics.convolution import NODES, log_convolution
+from jaxsl.numerics.derivatives import slope
+from jaxsl.numerics.tails import log_pdf
+from jaxsl.status import Status
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.symmetric.branch import Point, walk_in_alpha
+from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order
+
+# Another branch is looked for by walking out to this many times the load, and back.
+_DETOUR = 4.0
+# Free entropies this close are equal.
+_TIE = 1e-7
+
+
+def _mean_log_factor(problem: Problem, alpha: Array, order: FullOrder) -> Array:
+    factor, means = problem.model.factor, cavity_rule(problem, alpha, order)
+    if only_walls(factor):
+        return factor.log_weight(jnp.clip(jnp.zeros(1), *factor.support))[0]
+
+    def log_z(power: Array) -> Array:
+        return log_convolution(
+            lambda s: power * factor.log_weight(s),
+            panels(factor),
+            means.nodes,
+            order.variance,
+            problem.nodes(NODES),
+        )
+
+    return means.average(slope(log_z, jnp.ones(())))
+
+
+def entropy(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
+    """For discrete weights: φ less the mean logs of ψ and of the prior. NaN for unknown atoms."""
+    prior, fields = problem.model.prior, field_rule(problem, order)
+    atoms = atoms_of(prior, jnp.float64)
+    shares = jax.nn.softmax(atoms.exponents(order.total_precision, fields.nodes), axis=0)
+    own = fields.average(jnp.where(jnp.isinf(atoms.log_masses), 0, atoms.log_masses) @ shares)
+    phi = replica_free_entropy(problem, alpha, order) + prior.on_sphere * LOG_SPHERE_AREA
+    return phi - own - alpha * _mean_log_factor(problem, alpha, order)
+
+
+def _log_prior_of_teacher(problem: Problem) -> tuple[Array, Array]:
+    """Each atom as the size of a copy of a binary teacher, and that copy's log prior per weight."""
+    assert problem.teacher is not None
+    (values, log_masses), density = (
+        atoms_of(problem.model.prior, jnp.float64),
+        problem.teacher.density,
+    )
+
+    def log_mass(w: Array) -> Array:
+        return jnp.max(jnp.where(jnp.abs(values - w) < 1e-9, log_masses, -jnp.inf))
+
+    spike = (1 - density) * jnp.where(density < 1, log_mass(jnp.zeros(())), 0)
+    signs = (log_masses + jax.vmap(log_mass)(-values)) / 2
+    held = (values > 0) & jnp.isfinite(signs + spike)
+    return values * jnp.sqrt(density), jnp.where(
+        held, density * jnp.where(held, signs, 0) + spike, -jnp.inf
+    )
+
+
+def teacher_is_a_solution(problem: Problem) -> Array:
+    """Whether the prior and the factor both allow some multiple of the teacher's weights."""
+    teacher, prior = problem.teacher, problem.model.prior
+    lower, *_, upper = panels(problem.model.factor)
+    if teacher is None or upper is not None or (prior.discrete and not teacher.binary):
+        return jnp.array(False)
+    if prior.discrete:
+        in_prior = jnp.any(_log_prior_of_teacher(problem)[1] > -jnp.inf)
+    else:
+        hull = hull_of(prior)
+        size = teacher.density**-0.5 if teacher.binary else jnp.inf
+        room = jnp.minimum(-hull.lower, hull.upper)
+        in_prior = hull.filled & ((room >= size) if prior.on_sphere else (room > 0))
+    return in_prior & (True if lower is None else (teacher.noise == 0) & (lower <= 0))
+
+
+def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
+    """The free entropy of discrete weights that equal the teacher's; −∞ if none can."""
+    teacher, factor = problem.teacher, problem.model.factor
+    if teacher is None or not (teacher.binary and problem.model.prior.discrete):
+        return jnp.array(-jnp.inf)
+    layers = [(jnp.zeros(()), jnp.array(1e-3)), *problem.factor_layers(jnp.ones(()))]
+    x, weights = graded_rule(jnp.zeros(()), jnp.array(REACH), layers, problem.nodes())
+
+    def energy(norm: Array) -> Array:
+        """Its stabilities are norm·|x|, with x standard normal."""
+        used = allows(factor, norm * x) & (weights > 0)
+        logs = jnp.where(used, factor.log_weight(jnp.where(used, norm * x, REACH)), 0)
+        return jnp.sum(2 * weights * jnp.exp(log_pdf(x)) * logs)
+
+    norms, log_priors = _log_prior_of_teacher(problem)
+    best = jnp.max(log_priors + alpha * jax.vmap(energy)(jnp.where(norms > 0, norms, 1)))
+    return jnp.where(teacher_is_a_solution(problem) & (teacher.noise == 0), best, -jnp.inf)
+
+
+def _other_branch(problem: Problem, alpha: Array, order: FullOrder) -> Array:
+    """φ where the branch comes back to this load, from a greater one. −∞ if it does not."""
+
+    def leg(start: Point, stop: Array) -> tuple[Point, Array]:
+        walk = walk_in_alpha(problem, start, stop, max_steps=60)
+        arrived = walk.ending == int(Status.ARRIVED)
+        return Point(jnp.where(arrived, walk.point[:-1], jnp.nan), stop), arrived
+
+    here = Point(to_coordinates(problem, order), alpha)
+    back, arrived = jax.lax.scan(leg, here, jnp.stack([_DETOUR * alpha + 1, alpha]))
+    phi = replica_free_entropy(problem, alpha, to_order(problem, back.coordinates))
+    return jnp.where(arrived.all(), phi, -jnp.inf)
+
+
+def is_metastable(problem: Problem, alpha: Array, order: FullOrder, phi: Array) -> Array:
+    """Whether a state that is closer to the teacher has the higher free entropy."""
+    if problem.teacher is None or problem.model.prior.on_sphere:
+        return jnp.array(False)
+    rival = jnp.maximum(teacher_alone(problem, alpha), _other_branch(problem, alpha, order))
+    return rival > phi + _TIE
