@@ -12,6 +12,8 @@ nav:
   - Guide:
       - models.md
       - sampler.md
+      - tables.md
+      - polytopes.md
       - theory.md
       - binary.md
       - dilution.md

@@ -17,6 +17,7 @@ import numpy as np
 import jaxsl
 from benchmarks.suite.peers import HOW_TO_INSTALL
 from benchmarks.timing import alternate, machine, spread, timed
+from jaxsl.models.instance import offsets_of
 from jaxsl.sampling.mcmc.mixing import mixing
 from tests import tables
 from tests.cases import sphere
@@ -46,8 +47,8 @@ def _peer_runs(
 ) -> Iterator[tuple[float, float, np.ndarray, dict[str, Any]]]:
     """For each trial: seconds an effective sample, the ESS, the draws, and the settings."""
     with tempfile.TemporaryDirectory() as folder:
-        start = result.weights.mean(axis=0, dtype=float)
-        np.savez(f"{folder}/problem.npz", x=signed(result.instance), start=start)
+        start, bounds = result.weights.mean(axis=0, dtype=float), offsets_of(result.instance)
+        np.savez(f"{folder}/problem.npz", x=signed(result.instance), bounds=bounds, start=start)
         for trial in trials:
             line = python, Path(__file__).with_name("peer_worker.py"), folder, peer
             done = subprocess.run([*line, json.dumps(trial)], capture_output=True, text=True)
@@ -55,7 +56,8 @@ def _peer_runs(
                 print(f"  {trial} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
                 continue
             draws = np.load(f"{folder}/draws.npy")
-            draws /= np.sqrt(np.mean(draws**2, axis=2, keepdims=True))
+            if result.model.prior.on_sphere:
+                draws /= np.sqrt(np.mean(draws**2, axis=2, keepdims=True))
             ess = max(mixing(draws).ess, 1)
             yield float(done.stdout.split()[-1]) / ess, ess, draws, trial
 
@@ -98,7 +100,7 @@ def image() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = "image", "nuts", "hopsy"
+    parts = "image", "nuts", "hopsy", "polytope"
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--files", nargs="*", default=(), help="more tables for hopsy")
     parser.add_argument("--peers", type=Path, default=Path(".peers/bin/python"))
@@ -118,6 +120,11 @@ def main() -> None:
         trials = [trial | {"seconds": args.seconds} for trial in _HOPSY]
         for name, instance in (cases | {x: jaxsl.load_instance(x) for x in args.files}).items():
             race(name, sphere(), instance, args.peers, "hopsy", trials)
+    if "polytope" in args.parts:  # rounding it would take hopsy longer than all its trials
+        trials = [trial | {"seconds": 4 * args.seconds} for trial in _HOPSY if not trial["rounded"]]
+        rng, model = np.random.default_rng(0), jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))
+        instance = jaxsl.Instance(rng.normal(size=(1000, 1000)), offsets=rng.normal(0, 0.3, 1000))
+        race("truncated Gaussian", model, instance, args.peers, "hopsy", trials)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 _BOX = 6.0
 
 
-def _nuts(x: np.ndarray, start: np.ndarray, warmup: int, draws: int) -> tuple[np.ndarray, float]:
+def _nuts(x: np.ndarray, bounds: np.ndarray, start: np.ndarray, warmup: int, draws: int) -> tuple[np.ndarray, float]:
     """The logistic factor, with a dense mass matrix and a chain on each of two cores."""
     import numpyro
 
@@ -25,7 +25,7 @@ def _nuts(x: np.ndarray, start: np.ndarray, warmup: int, draws: int) -> tuple[np
     from numpyro.infer import MCMC, NUTS
 
     def energy(v: jax.Array) -> jax.Array:
-        return v @ v / 2 + jnp.sum(jax.nn.softplus(-x @ v / jnp.sqrt(jnp.mean(v**2))))
+        return v @ v / 2 + jnp.sum(jax.nn.softplus(bounds - x @ v / jnp.sqrt(jnp.mean(v**2))))
 
     @jax.pmap
     def chain(key: jax.Array) -> jax.Array:
@@ -41,15 +41,14 @@ def _nuts(x: np.ndarray, start: np.ndarray, warmup: int, draws: int) -> tuple[np
 
 
 def _hopsy(
-    x: np.ndarray, start: np.ndarray, proposal: str, rounded: bool, step: float, seconds: float
+    x: np.ndarray, bounds: np.ndarray, start: np.ndarray, proposal: str, rounded: bool, step: float, seconds: float
 ) -> tuple[np.ndarray, float]:
-    """A Gaussian on the cone, from a solution that is given for free, as is the rounding."""
+    """A Gaussian on the polytope, from a solution that is given for free, as is the rounding."""
     import hopsy
 
-    m, n = x.shape
-    x = x / np.linalg.norm(x, axis=1, keepdims=True)
+    n, norms = x.shape[1], np.linalg.norm(x, axis=1)
     gaussian = hopsy.Gaussian(np.zeros(n), np.eye(n))
-    problem = hopsy.Problem(-x, np.zeros(m), gaussian, starting_point=start)
+    problem = hopsy.Problem(-x / norms[:, None], -bounds / norms, gaussian, starting_point=start)
     if rounded:
         problem = hopsy.round(hopsy.add_box_constraints(problem, -_BOX, _BOX), simplify=False)
     settings = {"stepsize": step} if step else {}

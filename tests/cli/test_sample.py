@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
+from jaxsl.io.storage.records import from_record, to_record
 from tests.cases import digits
 
 SMALL = "sample --n 60 --alpha 1 --chains 16"
@@ -116,3 +117,38 @@ def test_help_does_not_import_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--kappa" in done.stdout
     assert "jaxlib" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "model"),
+    [
+        ("--prior gaussian --scale 2", "Gaussian(scale=2), Margin(kappa=0)"),
+        ("--factor logistic --scale 2", "Spherical(), Logistic(scale=2)"),
+        ("--prior non-negative --factor probit --noise 0.5", "NonNegative(), Probit(noise=0.5)"),
+        ("--prior sparse --density 0.25", "Sparse(density=0.25), Margin(kappa=0)"),
+        ("--prior discrete --values=-1,0,2", "Discrete(values=[-1, 0, 2]), Margin(kappa=0)"),
+        (
+            "--prior gaussian --factor logistic --prior-scale 3 --factor-scale 2",
+            "Gaussian(scale=3), Logistic(scale=2)",
+        ),
+    ],
+)
+def test_each_prior_and_factor_has_its_flags_and_is_saved(flags, model, monkeypatch):
+    def stop(key, built, *_, **__):
+        raise ValueError(repr(from_record(json.loads(json.dumps(to_record(built))))))
+
+    monkeypatch.setattr(jaxsl, "sample", stop)
+    assert model in run(f"{SMALL} {flags}").stderr
+
+
+def test_a_scale_that_two_parts_take_is_ambiguous():
+    assert "ambiguous" in run(f"{SMALL} --prior gaussian --factor logistic --scale 2").stderr
+
+
+def test_offsets_from_a_file(tmp_path):
+    np.savetxt(tmp_path / "rows.txt", np.sqrt(10) * np.vstack([np.eye(10), -np.eye(10)]))
+    np.savetxt(tmp_path / "offsets.txt", np.repeat([2.0, -3.0], 10))
+    files = f"{tmp_path}/rows.txt --offsets {tmp_path}/offsets.txt --out {tmp_path}/run.npz"
+    assert run(f"sample {files} --no-labels --prior gaussian --chains 512").exit_code == 0
+    weights = jaxsl.load_result(tmp_path / "run.npz").weights
+    assert 2 <= weights.min() < weights.max() <= 3
