@@ -15,7 +15,9 @@ import numpy as np
 _BOX = 6.0
 
 
-def _nuts(x: np.ndarray, bounds: np.ndarray, start: np.ndarray, warmup: int, draws: int) -> tuple[np.ndarray, float]:
+def _nuts(
+    x: np.ndarray, bounds: np.ndarray, start: np.ndarray, warmup: int, draws: int
+) -> tuple[np.ndarray, float]:
     """The logistic factor, with a dense mass matrix and a chain on each of two cores."""
     import numpyro
 
@@ -41,7 +43,13 @@ def _nuts(x: np.ndarray, bounds: np.ndarray, start: np.ndarray, warmup: int, dra
 
 
 def _hopsy(
-    x: np.ndarray, bounds: np.ndarray, start: np.ndarray, proposal: str, rounded: bool, step: float, seconds: float
+    x: np.ndarray,
+    bounds: np.ndarray,
+    start: np.ndarray,
+    proposal: str,
+    rounded: bool,
+    step: float,
+    seconds: float,
 ) -> tuple[np.ndarray, float]:
     """A Gaussian on the polytope, from a solution that is given for free, as is the rounding."""
     import hopsy

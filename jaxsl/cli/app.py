@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -15,13 +16,21 @@ from jaxsl.cli.predict import predict
 from jaxsl.cli.runtime import keep_compilations
 from jaxsl.cli.sample import sample
 from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
+from jaxsl.io.storage.writing import reserved
+
+
+def _own_output(options: dict[str, Any]) -> Any:
+    """The file that this process will write. Of several, the first is known only once they join."""
+    return None if options.get("distributed") or options.get("process_id") else options.get("out")
 
 
 def _prepared(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         keep_compilations()
-        command(**options)
+        with warnings.catch_warnings(), reserved(_own_output(options)):
+            warnings.showwarning = lambda text, *_, **__: print(f"note: {text}", file=sys.stderr)
+            command(**options)
 
     return reporting_errors(run)
 

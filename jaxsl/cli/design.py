@@ -21,12 +21,9 @@ def design(
     as_json: AsJson = False,
 ) -> None:
     """Design a potential with a high SL threshold. This takes minutes."""
-    from jaxsl.io.storage.archive import check_writable
     from jaxsl.io.storage.records import to_record
     from jaxsl.runs.progress import progress_bar
 
-    if out is not None:
-        check_writable(out)
     with progress_bar("Designing", None) as report:
         found = jaxsl.theory.design_potential(
             ModelFlags(prior).build().prior, kappa, n=n, steps=steps, report=report

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import typer
@@ -25,6 +26,13 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
+    """Raise ValueError if the output is one of the inputs."""
+    for file in filter(None, inputs):
+        if out and out.expanduser().exists() and out.expanduser().samefile(file.expanduser()):
+            raise ValueError(f"--out {out} is the input file, which would be lost.")
+
+
 def finish(text: str, fields: dict[str, Any], as_json: bool, success: bool) -> NoReturn:
     """Print the answer, and exit with 0 or 1."""
     print(json.dumps(_plain(fields), allow_nan=False) if as_json else text)
@@ -39,7 +47,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**options)
         except (ValueError, OSError, MemoryError) as error:
-            message = str(error)
+            message = str(error) or "there is not enough memory."
             if isinstance(error, OSError) and error.filename:
                 message = f"{error.filename}: {error.strerror}."
             print(f"error: {message}", file=sys.stderr)

@@ -39,12 +39,11 @@ def _figure(out: Path) -> Iterator[Any]:
     """Axes that are saved to `out` afterwards. A path that will not do is refused first."""
     from matplotlib.figure import Figure
 
-    from jaxsl.io.storage.archive import check_writable, replacing
+    from jaxsl.io.storage.writing import replacing
 
     figure, kind = Figure(figsize=(5.5, 4), layout="constrained"), out.suffix.lower()[1:]
     if kind not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"--out {out} must end in an image format, such as .png, .pdf or .svg.")
-    check_writable(out)
     yield figure.subplots()
     with replacing(out) as file:
         figure.savefig(file, format=kind, dpi=150)

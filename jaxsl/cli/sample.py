@@ -11,7 +11,8 @@ import typer
 import jaxsl
 from jaxsl.catalog import METHODS
 from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, choices, option, with_flag_groups
-from jaxsl.cli.output import finish
+from jaxsl.cli.output import finish, refuse_overwriting
+from jaxsl.cli.reading import FileFlags
 from jaxsl.cli.runtime import DeviceFlags
 
 _DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
@@ -21,35 +22,6 @@ ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
 Geometry = StrEnum("Geometry", ["sphere", "whitened", "single"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
-
-
-@dataclasses.dataclass(frozen=True)
-class FileFlags:
-    """How to read a data file."""
-
-    label_column: Annotated[str | None, option("File", "The labels' name, or index from 0.")] = None
-    no_labels: Annotated[bool, option("File", "Every column is a feature.", "--no-labels")] = False
-    decimal: Annotated[str | None, option("File", "The decimal mark, where it is in doubt.")] = None
-    center: Annotated[bool, option("File", "Take each column's mean out.", "--center")] = False
-    standardize: Annotated[
-        bool, option("File", "Scale columns to variance 1.", "--standardize")
-    ] = False
-    normalize: Annotated[bool, option("File", "Scale rows to mean square 1.", "--normalize")] = (
-        False
-    )
-    bias: Annotated[bool, option("File", "Append a column of ones.", "--bias")] = False
-
-    def read(self, file: Path) -> "jaxsl.Instance":
-        return jaxsl.load_instance(
-            file,
-            self.label_column,
-            labeled=not self.no_labels,
-            decimal=self.decimal,
-            center=self.center,
-            standardize=self.standardize,
-            normalize=self.normalize,
-            bias=self.bias,
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +54,7 @@ def sample(
     *,
     file: Annotated[
         Path | None,
-        typer.Argument(help="Patterns, one a row: CSV, LIBSVM, NPY or NPZ. Random if left out."),
+        typer.Argument(help="Patterns, one a row: CSV, xlsx, LIBSVM, NPZ, …. Random if left out."),
     ] = None,
     model: ModelFlags,
     reading: FileFlags,
@@ -115,18 +87,13 @@ def sample(
     """Draw independent samples of the weights, and say whether to trust them."""
     import jax
 
-    from jaxsl.io.storage.archive import check_writable
-
     leads = where.join()
     if not 0 <= seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
     if resume and out is None:
         raise ValueError("--resume needs the --out of the run to continue.")
     checkpoint = None if out is None else Path(f"{out}.checkpoint").expanduser()
-    if out is not None:
-        check_writable(out)
-        if file is not None and out.exists() and out.samefile(file):
-            raise ValueError(f"--out {out} is the input file, which would be lost.")
+    refuse_overwriting(out, file, offsets, model.potential)
     instance_key, run_key = jax.random.split(jax.random.key(seed))
     built = model.build()
     if file is None:
@@ -137,7 +104,9 @@ def sample(
             _refuse_given(group, "describes a random instance, and cannot go with a file.")
         instance = reading.read(file)
     if offsets is not None:
-        column = jaxsl.load_instance(offsets, labeled=False, decimal=reading.decimal).patterns
+        column = jaxsl.load_instance(
+            offsets, labeled=False, decimal=reading.decimal, row_names=False
+        ).patterns
         given = {
             field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)
         }
@@ -170,7 +139,7 @@ def sample(
         return
     if out is not None and checkpoint is not None:
         result.save(out)
-        checkpoint.unlink()
+        checkpoint.unlink(missing_ok=True)
     summary = result.summary(theory)
     if as_json:
         for warning in summary.warnings:

@@ -102,10 +102,9 @@ def boundary(
     as_json: AsJson = False,
 ) -> None:
     """Trace a threshold along a parameter of the model."""
-    from jaxsl.io.storage.archive import FORMAT_VERSION, check_writable, replacing
+    from jaxsl.io.storage.archive import FORMAT_VERSION
+    from jaxsl.io.storage.writing import replacing
 
-    if out is not None:
-        check_writable(out)
     line = trace(model, kind, span, labels, resolution)
     rows = zip(line.parameter, line.alpha, line.slope, strict=True)
     table = [f"{span.parameter},alpha,slope", *(",".join(f"{x:.10g}" for x in row) for row in rows)]

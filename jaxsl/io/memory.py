@@ -3,23 +3,45 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-# Where Linux gives a container's limit, in the two versions of control groups.
-_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# The files of a control group's limit, in the two versions.
+_GROUPS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 # The patterns may fill this share of an accelerator. The rest is for their copies and the chains.
 _PATTERN_SHARE = 0.4
 
 
-def total_memory() -> float:
-    """The bytes that this process could ever have; infinity where the system does not say."""
-    limits = [math.inf]
+def _group_limits(root: Path) -> Iterator[int]:
+    """Those of this process's control group and of all above it. Slurm nests a job's."""
+    own = []
+    with contextlib.suppress(OSError):
+        own = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    for controller, name in _GROUPS.items():
+        group = Path(next((x[2] for x in own if controller in x[1].split(",")), "/").lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(ValueError, OSError):
+                yield int((root / "sys/fs/cgroup" / controller / folder / name).read_text())
+
+
+def _address_room(root: Path) -> Iterator[int]:
+    """What `ulimit -v` and `ulimit -d` leave, beside what JAX and the rest have mapped."""
+    with contextlib.suppress(ImportError, OSError):
+        import resource
+
+        for kind, field in ((resource.RLIMIT_AS, 0), (resource.RLIMIT_DATA, 5)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                yield limit
+                pages = (root / "proc/self/statm").read_text().split()[field]
+                yield limit - int(pages) * resource.getpagesize()
+
+
+def total_memory(root: Path = Path("/")) -> float:
+    """The bytes that this process could have; infinity where the system does not say."""
+    limits = [math.inf, *_group_limits(root), *_address_room(root)]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _LIMITS:
-        with contextlib.suppress(ValueError, OSError):
-            limits.append(int(Path(path).read_text()))
     return min(limits)
 
 
@@ -32,6 +54,6 @@ def require_memory(size: float, what: str) -> None:
     """Raise MemoryError if `size` bytes cannot fit."""
     if size > total_memory():
         raise MemoryError(
-            f"{what} needs about {size / 1e9:,.1f} GB of memory, and this machine has "
+            f"{what} needs about {size / 1e9:,.1f} GB of memory, and this process can have "
             f"{total_memory() / 1e9:,.1f} GB."
         )

@@ -21,6 +21,7 @@ class Layout:
         normalize: whether rows were then scaled to a mean square of 1.
         bias: whether a column of ones was then appended.
         scale: what each column was divided by, after centring and before normalizing.
+        dropped: the indices, from 0, of the columns that were left out.
     """
 
     columns: tuple[str, ...] | None = None
@@ -33,6 +34,21 @@ class Layout:
     normalize: bool = False
     bias: bool = False
     scale: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    dropped: tuple[int, ...] = ()
+
+    def fitted(
+        self, patterns: np.ndarray, center: bool, standardize: bool, normalize: bool, bias: bool
+    ) -> "Layout":
+        """With these steps of preparation, and the means and deviations of these patterns."""
+        steps: dict[str, Any] = {"normalize": bool(normalize), "bias": bool(bias)}
+        if center or standardize:  # so that a sum is rounded alike, whatever the source
+            patterns = np.ascontiguousarray(patterns)
+        if center:
+            steps["center"] = tuple(patterns.mean(axis=0, dtype=float).tolist())
+        if standardize:  # a constant's deviation is not 0, but rounding
+            varies = (patterns != patterns[0]).any(axis=0)
+            steps["scale"] = tuple(np.where(varies, patterns.std(axis=0, dtype=float), 1).tolist())
+        return dataclasses.replace(self, **steps)
 
     @property
     def preparation(self) -> tuple[str, ...]:
@@ -49,7 +65,7 @@ class Layout:
         """Raw rows as the instance holds them. With nothing to do, they are not copied."""
         if not self.preparation:
             return patterns
-        patterns = np.asarray(patterns, np.float64)
+        patterns = np.ascontiguousarray(patterns, np.float64)
         if self.center is not None:
             patterns = patterns - np.array(self.center)
         if self.scale is not None:

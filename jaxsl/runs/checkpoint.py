@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.io.storage.archive import PathLike, check_writable, read_archive, write_archive
+from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.records import to_record
+from jaxsl.io.storage.writing import PathLike, check_writable
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.runs.devices import Placement
@@ -73,8 +74,10 @@ def _stored(path: Path, resume: bool) -> tuple[dict[str, Any], Arrays] | None:
             f"{path} holds an unfinished run. Continue it with resume=True (--resume), "
             "or delete the file."
         )
-    header, arrays = read_archive(path, "checkpoint")
-    return completed(header["run"]), arrays
+    with opened_archive(path, "checkpoint") as (header, arrays):
+        if len(arrays["weights"]) != len(arrays["converged"]):
+            raise ValueError("it is damaged: its arrays do not fit together.")
+        return completed(header["run"]), arrays
 
 
 def _differences(run: dict[str, Any], stored: dict[str, Any]) -> list[str]:
@@ -85,6 +88,7 @@ def open_checkpoint(
     path: PathLike | None,
     resume: bool,
     key: PRNGKeyArray,
+    instance: Instance,
     source: Source,
     placement: Placement,
     request: Request,
@@ -98,7 +102,7 @@ def open_checkpoint(
         raise ValueError("resume needs the checkpoint to continue from.")
     if path is None and not placement.several_hosts:
         return plan, None
-    problem = identity(key, source.model, source.instance)  # it reads all the data
+    problem = identity(key, source.model, instance)  # it reads all the data
     run, checkpoint = problem | settings_record(plan.settings), None
     if path is not None:
         check_writable(path)

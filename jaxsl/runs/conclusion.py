@@ -13,7 +13,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.runs.batches import merged_trajectory
 from jaxsl.runs.plan import Plan
-from jaxsl.runs.record import Report
+from jaxsl.runs.record import Report, fingerprint
 from jaxsl.runs.result import Result
 from jaxsl.sampling.judging import exact_stabilities, judge
 from jaxsl.sampling.outcome import Arrays, Figures
@@ -50,7 +50,12 @@ def conclude(
     fields, figures = _judged(plan.samplers, plan, model, instance, arrays)
     versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
     report = Report(plan.reason, plan.independent, time.perf_counter() - began, versions, figures)
-    given = {"key": key, "model": model, "instance": instance}
+    given = {
+        "key": key,
+        "model": model,
+        "instance": instance,
+        "_fingerprint": fingerprint(instance),
+    }
     return Result(**fields, **given, trajectory=merged_trajectory(arrays), _report=report)  # type: ignore[arg-type]
 
 

@@ -15,6 +15,7 @@ from jaxsl.sampling.sampler import Sampler
 
 # A batch holds about this many arrays of shape (chains, N + M).
 COPIES = 10
+_MOST_CHAINS = 10_000_000
 # The settings of SL, for a run that has none.
 WITHOUT_SL = {"drift": None, "schedule": "tuned", "variances": "scalar", "precision": "float32"}
 GEOMETRIES: dict[str, type[Sampler[Any]]] = {
@@ -75,3 +76,5 @@ class Plan:
         size = 4 * (3 * self.chains + COPIES * self.batch) * (m + n)
         size += sum(sampler.memory(m, n, self.chains) for sampler in self.samplers)
         require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {m}")
+        if self.chains > _MOST_CHAINS:
+            raise ValueError(f"{self.chains:,} chains are past the limit of {_MOST_CHAINS:,}.")

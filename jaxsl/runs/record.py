@@ -1,12 +1,13 @@
 """What is kept of a run. `Result` adds what can be done with it, and the report only reads it."""
 
 import dataclasses
+import zlib
 from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.runs.plan import Plan
 from jaxsl.sampling.outcome import Figures, Trajectory
@@ -35,6 +36,18 @@ class Report:
         return cls(*own, figures=figures)  # type: ignore[misc]
 
 
+def fingerprint(instance: Instance) -> int:
+    """A checksum of an instance's NumPy arrays, which their owner can change in place."""
+    total = 0
+    for array in (instance.patterns, instance.labels, instance.offsets):
+        if isinstance(array, np.ndarray):
+            table = array.reshape(len(array), -1)
+            table = table.T if table.flags.f_contiguous else table
+            for rows in row_blocks(table):
+                total = zlib.crc32(np.ascontiguousarray(table[rows]).view(np.uint8).data, total)
+    return total
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Record:
     """The fields of a `Result`."""
@@ -51,6 +64,16 @@ class Record:
     instance: Instance
     settings: dict[str, Any]
     _report: Report
+    _fingerprint: int | None = None
+
+    @property
+    def _unchanged_instance(self) -> Instance:
+        if self._fingerprint not in (None, fingerprint(self.instance)):
+            raise ValueError(
+                "The patterns were changed in place after the run, so these samples are not "
+                "theirs. Restore them, or sample from a copy."
+            )
+        return self.instance
 
     @property
     def solved(self) -> np.ndarray:

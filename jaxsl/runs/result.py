@@ -1,16 +1,19 @@
 """The result of a run, and its file."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage import records
-from jaxsl.io.storage.archive import PathLike, read_archive, write_archive
+from jaxsl.io.storage.archive import opened_archive, write_archive
+from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.model import Model
-from jaxsl.runs.record import Record, Report
+from jaxsl.runs.record import Record, Report, fingerprint
 from jaxsl.runs.report.summary import Summary, summarize
 from jaxsl.runs.settings import settings_from, settings_record
 from jaxsl.runs.vote import Vote, vote
@@ -47,13 +50,25 @@ class Result(Record):
         """
         return summarize(self, theory)
 
-    def predict(self, patterns: Any) -> Vote:
+    def predict(
+        self,
+        patterns: Any,
+        *,
+        decimal: str | None = None,
+        separator: str | None = None,
+        header: bool | None = None,
+        encoding: str | None = None,
+        drop: Sequence[str | int] = (),
+    ) -> Vote:
         """Label new patterns by the vote of the `ok` samples, with its uncertainty.
 
         `patterns` is anything that `load_instance` takes, or an `Instance`, raw and with or without
-        labels. It is read and prepared as the training data were.
+        labels. It is read and prepared as the training data were. The other arguments are those of
+        `load_instance`.
         """
-        return vote(self.weights[self.ok], self.instance, patterns)
+        dialect = {"decimal": decimal, "separator": separator, "header": header}
+        found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
+        return vote(self.weights[self.ok], self.instance, *found)
 
     def to_arviz(self) -> Any:
         """The `ok` chains as ArviZ data. Independent samples are the draws of a single chain."""
@@ -71,7 +86,7 @@ class Result(Record):
 
     def save(self, path: PathLike) -> None:
         """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""
-        instance, arrays = records.pack_instance(self.instance)
+        instance, arrays = records.pack_instance(self._unchanged_instance)
         arrays |= {name: getattr(self, name) for name in _PER_CHAIN}
         arrays |= {f"trajectory_{name}": x for name, x in self.trajectory._asdict().items()}
         if self.draws is not None:
@@ -96,19 +111,24 @@ def load_result(path: PathLike, model: Model | None = None) -> Result:
 
     A file holds no code, so a run with a prior, factor or potential of your own needs `model`.
     """
-    header, arrays = read_archive(path, "run")
+    with opened_archive(path, "run") as (header, arrays):
+        return _unpacked(header, arrays, model)
+
+
+def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Model | None) -> Result:
     if model is None:
         try:
             model = records.from_record(header["model"])
         except records.NeedsCodeError as error:
-            raise ValueError(
-                f"{path}: {error}. Pass the model: load_result(path, model)."
-            ) from None
+            raise ValueError(f"{error}. Pass the model: load_result(path, model).") from None
     elif records.to_record(model) != header["model"]:
-        raise ValueError(
-            f"{path}: it was made with another model than {model!r}: {header['model']}"
-        )
-    instance = records.unpack_instance(header["instance"], arrays)
+        raise ValueError(f"it was made with another model than {model!r}: {header['model']}")
+    instance, settings = records.unpack_instance(header["instance"], arrays), header["settings"]
+    shapes = [(settings["chains"], instance.n), *[(settings["chains"],)] * 3]
+    if [arrays[name].shape for name in _PER_CHAIN] != shapes or (
+        settings.get("draws") and "draws" not in arrays
+    ):
+        raise ValueError("it is damaged: its arrays do not fit together.")
     return Result(
         **{name: arrays[name] for name in _PER_CHAIN},
         draws=arrays.get("draws"),
@@ -117,6 +137,7 @@ def load_result(path: PathLike, model: Model | None = None) -> Result:
         key=jax.random.wrap_key_data(jnp.asarray(arrays["key"]), impl=header["generator"]),
         model=model,
         instance=instance,
-        settings=settings_from(header["settings"]),
+        settings=settings_from(settings),
         _report=Report.from_record(header["report"]),
+        _fingerprint=fingerprint(instance),
     )

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.io.storage.archive import PathLike
+from jaxsl.io.storage.writing import PathLike, reserved
 from jaxsl.models.checks import check_factor
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
@@ -25,8 +25,7 @@ from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.localization.schedule import Schedule
 from jaxsl.sampling.mcmc.exact_moves import REFINE
 from jaxsl.sampling.options import Options, Variances, check_problem
-from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.sampler import Source
+from jaxsl.sampling.units import source_of
 
 
 def _check_input(key: Any, model: Model, instance: Instance) -> None:
@@ -71,6 +70,7 @@ def sample(
             "vamp" are SL with that drift. The first is the fastest, and needs patterns with
             independent entries. "hmc" is HMC, and "anneal" is MCMC for binary weights.
         effort: multiplies the steps of SL, whose bias falls about as 1/effort, and the `budget`.
+            From 0.001 to 1000.
         refine: the least number of exact moves. 0 for none.
         draws: further states of those moves, kept in `.draws`; 40 by default for "hmc".
         budget: they go on until they have mixed, or would pass this many. By default 2·10⁹/MN, but
@@ -97,12 +97,15 @@ def sample(
         effort, refine, draws, drift, schedule, variances, precision, geometry, budget
     )
     request = Request(method, chains, batch, options)
-    source = Source(model, instance, Patterns(instance, placement.by_pattern))
-    plan = make_plan(source, placement, request)
-    plan, saved = open_checkpoint(checkpoint, resume, key, source, placement, request, plan)
-    engine = Engine(plan.samplers, source, placement)
-    with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
-        arrays = run_batches(engine, plan, key, report, saved)
+    with reserved(checkpoint if placement.leads else None):
+        source = source_of(model, instance, placement.by_pattern, placement.fetch)
+        plan = make_plan(source, placement, request)
+        plan, saved = open_checkpoint(
+            checkpoint, resume, key, instance, source, placement, request, plan
+        )
+        engine = Engine(plan.samplers, source, placement)
+        with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
+            arrays = run_batches(engine, plan, key, report, saved)
     return conclude(plan, key, model, instance, arrays, placement.devices[0].platform, began)
 
 
@@ -120,14 +123,14 @@ def refine(
     refined is run again from its key, with `moves` more moves.
     """
     began = time.perf_counter()
-    model, instance, plan = result.model, result.instance, result._plan
+    model, instance, plan = result.model, result._unchanged_instance, result._plan
     earlier = result.settings.get("refine", 0) + result.settings.get("draws", 0)
     options = Options(refine=earlier + count("moves", moves), draws=count("draws", draws, least=0))
     settings: dict[str, Any] = result.settings | {"refine": options.refine, "draws": options.draws}
     if earlier:
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
     placement = place(instance, devices, None)
-    source = Source(model, instance, Patterns(instance, placement.by_pattern))
+    source = source_of(model, instance, placement.by_pattern, placement.fetch)
     geometry = geometry_for(source, plan.independent, result.trajectory)
     hmc = sampler_kinds(settings | {"geometry": geometry})[-1].planned(model, instance, options)
     plan = dataclasses.replace(plan, samplers=(*plan.samplers, hmc))

@@ -1,11 +1,9 @@
 """The samples' vote on new patterns."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.load import read_like
 from jaxsl.models.instance import Instance, row_blocks
 
 
@@ -28,11 +26,12 @@ class Vote:
     accuracy: float
 
 
-def vote(weights: np.ndarray, trained_on: Instance, source: Any) -> Vote:
-    """The vote of these samples on patterns, read and prepared like the training data."""
+def vote(
+    weights: np.ndarray, trained_on: Instance, patterns: np.ndarray, truth: np.ndarray | None
+) -> Vote:
+    """The vote of these samples on patterns that are prepared like the training data."""
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to vote.")
-    patterns, truth = read_like(source, trained_on)
     signs = [
         np.sign(patterns[rows] @ weights.T.astype(float)).mean(axis=1)
         for rows in row_blocks(patterns)

@@ -11,6 +11,7 @@ from jaxsl.models.parameters import count, is_traced, positive
 
 Variances = Literal["scalar", "site"]
 DRIFTS = ("amp", "vamp")
+_EFFORT_RANGE = 1000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Options:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "effort", float(positive("effort", self.effort)))
+        if not 1 / _EFFORT_RANGE <= self.effort <= _EFFORT_RANGE:
+            raise ValueError(
+                f"effort must be within the limits of {1 / _EFFORT_RANGE:g} and {_EFFORT_RANGE}, "
+                f"not {self.effort:g}."
+            )
         for name in ("refine", "draws", "budget"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, count(name, getattr(self, name), least=0))

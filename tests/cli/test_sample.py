@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl.cli.app import app
 from jaxsl.io.storage.records import from_record, to_record
-from tests.cases import digits
+from tests.cases import digits, small_instance
 
 SMALL = "sample --n 60 --alpha 1 --chains 16"
 
@@ -31,6 +31,19 @@ def test_json_and_the_saved_file(tmp_path):
         json.loads(run(f"{SMALL} --kappa -0.2 --seed 3 --json").stdout)["overlap"]
         == fields["overlap"]
     )
+
+
+def test_predictions_stay_text_in_a_spreadsheet(tmp_path):
+    patterns = np.asarray(small_instance().patterns)
+    rows = [",".join([*map(str, x), "note", "=1+1" if x[0] > 0 else "-2"]) for x in patterns]
+    (tmp_path / "data.csv").write_text("\n".join(rows))
+    flags = f"--drop 60 --label-column -1 --chains 16 --refine 0 --out {tmp_path}/run.npz"
+    run(f"sample {tmp_path}/data.csv {flags} --no-theory")
+    line = f"predict {tmp_path}/run.npz {tmp_path}/data.csv --out {tmp_path}"
+    assert run(f"{line}/vote.csv").exit_code == 0
+    classes = [row.split(",")[0] for row in (tmp_path / "vote.csv").read_text().splitlines()]
+    assert classes == ["class", *("'=1+1" if x[0] > 0 else "-2" for x in patterns)]
+    assert "is the input file" in run(f"{line}/data.csv").stderr
 
 
 def test_raw_digits_from_a_csv_file(tmp_path):

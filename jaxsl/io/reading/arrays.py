@@ -1,81 +1,52 @@
-"""Patterns and labels from NPY and NPZ files."""
+"""Tables from arrays, frames and sparse matrices, in memory or in NumPy's files."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from jaxsl.io.numpy_files import load_numpy
-from jaxsl.io.reading.delimited import refuse_hidden_labels
-from jaxsl.io.reading.request import Found, Request
+from jaxsl.io.limits import check_shape
+from jaxsl.io.reading.table import Request, Table, from_frame
+from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 
-NUMPY_MARKS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
-_PATTERN_NAMES = ("patterns", "x", "data", "features")
-_LABEL_NAMES = ("labels", "y", "label", "target")
+
+def read_object(source: Any, request: Request) -> Table:
+    """The table of a frame, a sparse matrix, or anything that NumPy takes as an array."""
+    if hasattr(source, "iloc") and hasattr(source, "columns") and source.size:
+        names = [str(name).strip() for name in source.columns]
+        return from_frame(source, request.decimal or ".", names=names)
+    if hasattr(source, "toarray"):
+        check_shape(*source.shape)
+        source = source.toarray()
+    matrix = np.ma.filled(source.astype(float), np.nan) if np.ma.is_masked(source) else source
+    matrix = np.atleast_2d(np.asarray(matrix)) if request.like else np.asarray(matrix)
+    if matrix.ndim == 2 and matrix.size and matrix.dtype.kind in "OU":
+        import pandas as pd
+
+        return from_frame(pd.DataFrame(matrix), request.decimal or ".")
+    if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind in "cmMS" or matrix.dtype.names:
+        Instance(matrix)  # which says what is wrong
+    return Table(matrix)
 
 
-def _pick(arrays: dict[str, np.ndarray], names: tuple[str, ...], fitting: list[str]) -> str | None:
-    for wanted in names:
-        for name in arrays:
-            if name.lower() == wanted:
-                return name
-    if len(fitting) > 1:
-        raise ValueError(
-            f"any of {', '.join(fitting)} may be the {names[0]}. Name one {names[0]!r}."
-        )
-    return fitting[0] if fitting else None
+def _pick(arrays: dict[str, np.ndarray], axes: int, *names: str) -> str | None:
+    named = [key for name in names for key in arrays if key.lower() == name]
+    found = named[:1] or [key for key in arrays if arrays[key].ndim == axes]
+    if len(found) > 1:
+        raise ValueError(f"any of {', '.join(found)} may be the {names[0]}. Name one {names[0]!r}.")
+    return next(iter(found), None)
 
 
-def label_texts(labels: np.ndarray, where: str) -> list[str]:
-    """An array of labels, as a file would write them."""
-    if labels.ndim == 2 and 1 in labels.shape:
-        labels = labels.ravel()
-    if labels.ndim != 1:
-        raise ValueError(f"the labels in {where} have shape {labels.shape}, not (M,).")
-    return list(labels.astype(str))
-
-
-def read_matrix(matrix: np.ndarray, request: Request) -> Found:
-    """The patterns in a matrix, one of whose columns may hold the labels."""
-    if matrix.ndim != 2 or matrix.size == 0 or not request.labeled:
-        return Found(matrix, None, Layout())
-    wanted, width = request.label_column, matrix.shape[1]
-    if request.like is not None:
-        wanted = request.label_like_training(None, width)
-    elif wanted is None:
-        refuse_hidden_labels(matrix)
-    if wanted is None:
-        return Found(matrix, None, Layout())
-    if not (str(wanted).lstrip("-").isdigit() and -width <= int(wanted) < width):
-        raise ValueError(
-            f"there is no label column {wanted!r}. Give an index into its {width} columns."
-        )
-    column, layout = (
-        int(wanted) % width,
-        Layout(None, int(wanted) % width, label_position=int(wanted) % width),
-    )
-    where = f"column {column + 1}"
-    return Found(
-        np.delete(matrix, column, axis=1), label_texts(matrix[:, column], where), layout, where
-    )
-
-
-def read_arrays(file: Any, request: Request) -> Found:
-    """The patterns and the labels in an NPY or NPZ file."""
-    arrays = load_numpy(file)
-    if isinstance(arrays, np.ndarray):
-        return read_matrix(arrays, request)
-    name = _pick(arrays, _PATTERN_NAMES, [key for key in arrays if arrays[key].ndim == 2])
-    if name is None:
-        raise ValueError(
-            f"it has no (M, N) array of patterns. It holds: {', '.join(arrays) or 'nothing'}."
-        )
-    patterns, key = arrays.pop(name), request.label_column
+def read_arrays(arrays: dict[str, np.ndarray], request: Request) -> Table:
+    """The table of an NPZ file, whose labels may be an array of their own."""
+    if (name := _pick(arrays, 2, "patterns", "x", "data", "features")) is None:
+        raise ValueError(f"it has no (M, N) array of patterns, only: {', '.join(arrays)}.")
+    table, key = read_object(arrays.pop(name), request), request.label_column
     if request.labeled and key is None:
-        key = _pick(arrays, _LABEL_NAMES, [key for key in arrays if arrays[key].ndim == 1])
-    if not (request.labeled and isinstance(key, str) and key in arrays):
-        return read_matrix(patterns, request)
-    labels, where = arrays[key], f"the array {key!r}"
-    if request.like is None and labels.shape == patterns.shape[:1] and np.all(labels == 1):
-        return Found(patterns, None, Layout())  # patterns that are already signed
-    return Found(patterns, label_texts(labels, where), Layout(None, key), where)
+        key = _pick(arrays, 1, "labels", "y", "label", "target")
+    if not (isinstance(key, str) and key in arrays):
+        return table
+    if not request.like and np.array_equal(arrays[key], np.ones(len(table.numbers))):
+        return dataclasses.replace(table, labels=())  # patterns that are already signed
+    return dataclasses.replace(table, labels=arrays[key], layout=Layout(label_column=key))

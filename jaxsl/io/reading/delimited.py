@@ -1,138 +1,109 @@
-"""Which columns of a table are features, and which holds the labels."""
+"""Delimited text as people save it. Its first rows give the dialect, and pandas parses it once."""
 
-from typing import NamedTuple
+import contextlib
+import csv
+import io
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
 
-import numpy as np
-
-from jaxsl.io.reading.request import Found, Request
-from jaxsl.io.reading.table import Table, is_missing, is_number
+from jaxsl.io.limits import check_shape
+from jaxsl.io.reading.header import Row, find_start, is_value
+from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, Request, Table, from_frame
 from jaxsl.models.layout import Layout
 
-LABEL_NAMES = ("label", "labels", "class", "target")
-_INDEX_NAMES = ("", "unnamed: 0", "index", "id")
-_HOW = "Give label_column (--label-column), or labeled=False (--no-labels) if there is none."
+# A spreadsheet's errors, such as #DIV/0! and #N/A, are bad cells and not comments.
+_COMMENT = re.compile(r'(?m)^[ \t]*#(?![A-Z/0]+[!?]|N/A|#*[,;\t|])[^"\n]*(?:"[^"\n]*"[^"\n]*)*$')
+# A whole cell with a decimal comma, unless it could as well be thousands, as 1,234 could.
+_COMMA = r"{0}[+-]?(?![1-9]\d?\d?,\d\d\d{1})\d*,\d+([eE][+-]?\d+)?{1}"
 
 
-def _column(table: Table, wanted: str | int) -> int:
-    names = table.names or []
-    if isinstance(wanted, str):
-        for fold in (str, str.casefold):
-            found = [k for k, name in enumerate(names) if fold(name) == fold(wanted.strip())]
-            if len(found) > 1:
-                raise ValueError(f"{len(found)} columns are named {wanted!r}. Give its index.")
-            if found:
-                return found[0]
-        if not wanted.lstrip("-").isdigit():
-            shown = ", ".join(names if len(names) <= 12 else [*names[:6], "...", *names[-6:]])
-            known = f"Its columns are {shown}." if names else "It has no header; give an index."
-            raise ValueError(f"there is no label column named {wanted!r}. {known}")
-    width = table.width - (not any(row[-1] for row in table.sample()))
-    if not -width <= int(wanted) < width:
-        raise ValueError(f"the label column {wanted} is out of range for {width} columns.")
-    return int(wanted) % width
+def _rows(lines: list[str], separator: str, start: int = 0) -> Iterator[Row]:
+    """Those that are not blank. A quoted cell may span lines."""
+    lines = [" ".join(line.split()) for line in lines] if separator == " " else lines
+    while start < len(lines):
+        cells, span = lines[start].replace('"', "").split(separator), 1
+        rest = (f"{lines[k]}\n" for k in range(start, len(lines)))
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        with contextlib.suppress(csv.Error):
+            cells, span = (next(reader), reader.line_num) if '"' in lines[start] else (cells, 1)
+        if any(cells := [cell.strip() for cell in cells]):
+            yield start + 1, cells
+        start += span
 
 
-def _unused_columns(table: Table) -> tuple[list[int], list[str]]:
-    """A column of row names, and the empty one after a trailing separator."""
-    unused, notes = [], []
-    if table.width > 1 and table.names and table.names[0].lower() in _INDEX_NAMES:
-        cells = table.text(0)
-        if len(set(cells)) == len(cells) and all(c.isdigit() or not is_number(c) for c in cells):
-            unused.append(0)
-            notes.append(f"{table.name(0)} names the rows, and was left out")
-    for column in (0, table.width - 1):
-        unnamed = not (table.names and table.names[column])
-        if (
-            unnamed
-            and not any(row[column] for row in table.sample())
-            and not any(table.text(column))
-        ):
-            unused.append(column)
-    return unused, notes
+def _dialect(head: list[str], separator: str) -> tuple[float, int, str, list[Row]]:
+    """How much of the text a separator cuts into numbers, the usual width, and the rows."""
+    check_shape(1, 1 + max(line.count(separator) for line in head))
+    rows = list(_rows(head, separator))
+    # On a tie the later rows win, because titles come first.
+    width = Counter([len(row) for _, row in rows[::-1]] or [1]).most_common(1)[0][0]
+    cells = [c for _, row in rows if len(row) == width for c in row if not c.endswith(",")]
+    score = len("".join(filter(is_value, cells)).replace(",", "")) if width > 1 else -1
+    # A comma, and still more a space, is likelier than the others to be part of a cell.
+    score -= len(rows) * (separator == " ") * any("," in cell for cell in cells)
+    return score * (1 if separator in ", " else 1.5), width, separator, rows
 
 
-def _guess_label(table: Table, columns: list[int]) -> int | None:
-    """The label column, where the file leaves no doubt about it."""
-    names = [name.lower() for name in table.names or [""] * table.width]
-    named = [k for k in columns if names[k] in LABEL_NAMES]
-    if not named:
-        named = [k for k in columns if names[k] == "y" and len(set(table.text(k))) == 2]
-    sample = table.sample()
-    worded = [
-        k for k in columns if not any(is_number(row[k]) or is_missing(row[k]) for row in sample)
+def read_delimited(written: str, request: Request) -> Table:
+    """The table in a text whose lines end in a line feed."""
+    import pandas as pd
+
+    end = written.find("\n", written.rfind("#")) + 1 if "#" in written else 0
+    uncommented, comments = _COMMENT.subn("", written[:end])
+    text = uncommented + written[end:]
+    first = [found.end() for found in islice(re.finditer(r"\S.*", text), 100)] or [0]
+    head = text[: max([*first[:6], *(end for end in first if end < 30_000)])].split("\n")
+    marks = request.separator or "".join(re.findall(r'^"?sep=(.)', head[0])) or "\t;|, "
+    _, width, separator, rows = max((_dialect(head, mark) for mark in marks), key=lambda x: x[0])
+    check_shape(text.count("\n"), width, copies=3)
+    rows = rows[head[0].strip('"').startswith("sep=") :]
+    index, header = find_start(rows, width, request)
+    start, names = rows[index][0] - 1, header and header[1]
+    if comments and not names and request.header is not False:  # as numpy.savetxt writes them
+        above = _rows([x.lstrip("# ") for x in written.split("\n", start)[:start]], separator)
+        names = next((c for _, c in list(above)[-1:] if len(c) == width and all(c)), None)
+    body = text[sum(map(len, head[:start])) + start :]
+
+    def checked() -> Iterator[Row]:
+        for line, cells in _rows(text.split("\n"), separator, start):
+            if len(cells) != width:
+                raise ValueError(f"row {line} has {len(cells)} cells, but others have {width}.")
+            yield line, cells
+
+    edges = ('"', '"') if separator == "," else (r'(?<![^\s;|"])', r'(?![^\s;|"])')
+    comma = "," in body and re.search(_COMMA.format(*edges), body)
+    decimal, wanted = request.decimal or ("," if comma else "."), str(request.label_column).lower()
+    spelled = [  # columns that may hold labels keep their spelling
+        k
+        for k, (name, cell) in enumerate(zip(names or [""] * width, rows[-1][1], strict=False))
+        if (cell and {name.lower(), str(k), str(k - width)} & {*LABEL_NAMES, "y", wanted})
+        or (cell and not NUMBER.fullmatch(cell))
     ]
-    for found in (named, worded):
-        if len(found) == 1:
-            return found[0]
-        if found:
-            raise ValueError(
-                f"{table.name(found[0])} or {table.name(found[1])} may hold the labels. {_HOW}"
-            )
-    return None
-
-
-def refuse_hidden_labels(patterns: np.ndarray) -> None:
-    """Refuse unlabeled patterns whose first or last column looks like labels."""
-    if len(patterns) < 4 or patterns.shape[1] < 2:
-        return
-    values = np.unique(patterns[:100, 1:-1])
-    for index, place in ((-1, "last"), (0, "first")):
-        classes = np.unique(patterns[:, index])
-        if classes.size == 2 and not np.array_equal(values, classes):
-            raise ValueError(
-                f"the {place} column (index {index}) holds two values, so it may be the "
-                f"labels. {_HOW}"
-            )
-
-
-def _label_of(table: Table, columns: list[int], request: Request) -> int | None:
-    if request.like is not None:
-        place = request.label_like_training(
-            table.names and [table.names[k] for k in columns], len(columns)
-        )
-        return None if place is None else columns[place]
-    if request.label_column is not None:
-        return _column(table, request.label_column)
-    return _guess_label(table, columns) if request.labeled else None
-
-
-class Columns(NamedTuple):
-    """What each column is for, with notes on those that are left out."""
-
-    features: list[int]
-    label: int | None
-    notes: list[str]
-
-
-def choose_columns(table: Table, request: Request) -> Columns:
-    """Tell the features from the labels and from the names of the rows."""
-    unused, notes = _unused_columns(table)
-    label = _label_of(table, [k for k in range(table.width) if k not in unused], request)
-    features = [k for k in range(table.width) if k != label and k not in unused]
-    if not features:
-        raise ValueError("it has no columns of features. Is the separator , ; | a tab or a space?")
-    return Columns(features, label, notes)
-
-
-def read_table(table: Table, request: Request) -> Found:
-    """The features and the labels of a table."""
-    columns, label, notes = choose_columns(table, request)
-    patterns = table.numbers(columns, request.decimal)
-    names = tuple(table.names[k] for k in columns) if table.names else None
-    if label is None:
-        if request.labeled and request.like is None:
-            refuse_hidden_labels(patterns)
-        return Found(patterns, None, Layout(names, notes=tuple(notes)))
-
-    cells = table.text(label)
-    classes = set(cells)
-    # "none" may be one of two classes.
-    missing = {cell for cell in classes if not cell or (len(classes) > 2 and is_missing(cell))}
-    if missing:
-        rows = (row for row, cell in zip(table.rows, cells, strict=True) if cell in missing)
-        raise ValueError(f"row {next(rows)}, {table.name(label)} has no label.")
-    place = table.names[label] if table.names and table.names[label] else label
-    layout = Layout(
-        names, place, notes=tuple(notes), label_position=sum(k < label for k in columns)
-    )
-    return Found(patterns, cells, layout, table.name(label))
+    try:
+        with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
+            frame = pd.read_csv(
+                io.BytesIO(body.encode()), sep=separator.replace(" ", r"\s+"), decimal=decimal,
+                header=None, dtype=dict.fromkeys(spelled, object), na_values=[""],
+                keep_default_na=False, skipinitialspace=separator != "\t",
+                # Earlier versions round long numbers wrongly unless they are asked.
+                **({"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}),
+            )  # fmt: skip
+    except (pd.errors.ParserError, OverflowError) as error:
+        sum(1 for _ in checked())
+        raise ValueError(f"a quote is not closed, or a cell is too long ({error}).") from error
+    if frame.iloc[:, -1].hasnans:
+        frame = frame.dropna(how="all")
+    if frame.shape[1] != width or 0 < frame.iloc[:, -1].count() < len(frame):
+        sum(1 for _ in checked())
+    skipped = [str(line) for line, _ in rows[:index] if not header or line != header[0]]
+    notes = [f"rows above the data were skipped: {', '.join(skipped)}"] if skipped else []
+    if header and any(map(is_value, header[1])) and not request.header:
+        notes.append(f"row {header[0]} was taken for the header; if it is not, give --no-header")
+    notes += [f"lines that begin with # were skipped: {comments}"] if comments else []
+    return from_frame(
+        frame, decimal, names=names, layout=Layout(notes=tuple(notes)),
+        locate=lambda row: next(islice(checked(), row, None), (start + row + 1, [])),
+    )  # fmt: skip

@@ -1,45 +1,46 @@
 """Two classes, however they are written, as −1 and +1."""
 
-from collections.abc import Sequence
+import unicodedata
+from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.table import is_number
+from jaxsl.io.reading.table import NUMBER
 
 
-def _key(label: str) -> tuple[int, float, str]:
-    """What makes two labels the same class, and orders them: 1 is 1.0, and Yes is yes."""
-    return (
-        (0, float(label.replace(",", ".")), "") if is_number(label) else (1, 0.0, label.casefold())
-    )
+def folded(text: Any) -> str:
+    """Without its case, and with one spelling of each accent."""
+    return unicodedata.normalize("NFC", str(text).strip()).casefold()
 
 
-def _shown(key: tuple[int, float, str]) -> str:
-    return key[2] if key[0] else f"{key[1]:.12g}"
+def _key(label: Any) -> tuple[int, Any]:
+    """What makes two labels one class, and orders the classes: 1 is 1.0, and Yes is yes."""
+    text = folded(label)
+    is_number = NUMBER.fullmatch(text) and "nan" not in text
+    return (0, float(f"{float(text.replace(',', '.')):.15g}")) if is_number else (1, text)
 
 
-def to_signs(labels: Sequence[str], where: str) -> tuple[np.ndarray, tuple[str, str]]:
-    """The labels as ±1, and the two classes. The lesser number or word becomes −1."""
-    keys = {label: _key(label) for label in set(labels)}
-    if any(np.isnan(key[1]) for key in keys.values()):
-        raise ValueError(f"the labels in {where} hold NaN.")
-    classes = sorted(set(keys.values()))
-    if len(classes) != 2:
-        shown = ", ".join(map(_shown, classes[:10])) + (", ..." if len(classes) > 10 else "")
+def distinct(labels: np.ndarray) -> dict[tuple[int, Any], str]:
+    """Each class, as it was first written."""
+    cells = np.unique(labels) if labels.dtype.kind == "f" else dict.fromkeys(labels.tolist())
+    spelled = [str(x).removesuffix("" if isinstance(x, str) else ".0") for x in cells]
+    return {_key(label): label for label in reversed(spelled)}
+
+
+def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tuple[str, str]]:
+    """The labels as ±1, and the classes: those `known`, or with the lesser as −1."""
+    labels = np.asarray(labels)
+    if labels.ndim != 1 and not (labels.ndim == 2 and 1 in labels.shape):
+        raise ValueError(f"{where} have shape {labels.shape}, not (M,).")
+    labels = labels.ravel().astype(str) if labels.dtype.kind in "fS" else labels.ravel()
+    found = distinct(labels)
+    classes = known or [found[key] for key in sorted(found)]
+    if (1, "nan") in found or len(classes) != 2 or found.keys() - set(map(_key, classes)):
+        shown = ", ".join(found[key] for key in sorted(found)[:10]) + ", ..." * (len(found) > 10)
+        wanted = f"the training classes, {' and '.join(known)}" if known else "exactly two classes"
         raise ValueError(
-            f"the labels must be exactly two classes, but {where} holds {len(classes)}: {shown}."
+            f"the labels must be {wanted}, but {where} holds {len(found)}: {shown}. For other "
+            "labels give --label-column, and to leave a column out give --drop."
         )
-    sign_of = {label: 1.0 if key == classes[1] else -1.0 for label, key in keys.items()}
-    signs = np.fromiter(map(sign_of.get, labels), float, len(labels))
-    return signs, (_shown(classes[0]), _shown(classes[1]))
-
-
-def to_known_signs(labels: Sequence[str], where: str, classes: tuple[str, str]) -> np.ndarray:
-    """The labels as ±1, given the classes of a training set."""
-    signs = {_shown(_key(classes[0])): -1.0, _shown(_key(classes[1])): 1.0}
-    shown = {label: _shown(_key(label)) for label in set(labels)}
-    for label in sorted(set(shown.values()) - signs.keys()):
-        raise ValueError(
-            f"{where} holds {label}, but the training classes are {' and '.join(classes)}."
-        )
-    return np.array([signs[shown[label]] for label in labels])
+    signs = {cell: 1.0 if _key(cell) == _key(classes[1]) else -1.0 for cell in set(labels.tolist())}
+    return np.fromiter(map(signs.get, labels.tolist()), float), (classes[0], classes[1])

@@ -4,148 +4,119 @@ import contextlib
 import dataclasses
 import io
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading import bulk
-from jaxsl.io.reading.arrays import NUMPY_MARKS, label_texts, read_arrays
-from jaxsl.io.reading.delimited import read_table
-from jaxsl.io.reading.frames import read_object
-from jaxsl.io.reading.labels import to_known_signs, to_signs
-from jaxsl.io.reading.libsvm import looks_like_libsvm, read_libsvm
-from jaxsl.io.reading.request import Found, Request
-from jaxsl.io.reading.table import find_table
-from jaxsl.io.reading.text import split_lines, unpacked
+from jaxsl.io.numpy_files import NUMPY_MARKS, load_numpy
+from jaxsl.io.reading.arrays import read_arrays, read_object
+from jaxsl.io.reading.columns import split_columns
+from jaxsl.io.reading.delimited import read_delimited
+from jaxsl.io.reading.formats import read_arff, read_binary
+from jaxsl.io.reading.labels import to_signs
+from jaxsl.io.reading.libsvm import is_libsvm, read_libsvm
+from jaxsl.io.reading.table import Request, Table
+from jaxsl.io.reading.text import as_text
+from jaxsl.io.unpacking import content_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 
 
-def _is_path(source: Any) -> bool:
-    return isinstance(source, str | os.PathLike)
-
-
-def _read(source: Any, request: Request) -> Found:
-    if not _is_path(source):
+def _table(source: Any, request: Request) -> Table:
+    if not isinstance(source, str | os.PathLike):
         return read_object(source, request)
-    file = unpacked(Path(source).expanduser())
-    if (len(file) if isinstance(file, bytes) else file.stat().st_size) >= bulk.LEAST_BYTES:
-        with contextlib.suppress(ValueError):
-            return bulk.read_bulk(file, request)
-    content = file if isinstance(file, bytes) else file.read_bytes()
+    if table := read_binary(content := content_of(Path(source).expanduser()), request):
+        return table
     if content.startswith(NUMPY_MARKS):
-        return read_arrays(io.BytesIO(content), request)
-    lines = split_lines(content)
-    if looks_like_libsvm(lines):
-        return read_libsvm(lines, request)
-    return read_table(find_table(lines, request.label_name), request)
+        arrays = load_numpy(io.BytesIO(content))
+        return (read_arrays if isinstance(arrays, dict) else read_object)(arrays, request)
+    text, content = as_text(content, request.encoding), b""
+    sparse = request.separator is None and is_libsvm(text, request)
+    return read_arff(text, request) or (read_libsvm if sparse else read_delimited)(text, request)
 
 
-def _named(source: Any, error: ValueError) -> ValueError:
-    return ValueError(f"{source if _is_path(source) else 'The data'}: {error}")
+def _read(source: Any, request: Request, given: Any = None) -> tuple[np.ndarray, Any, Layout]:
+    """Raw patterns, their labels as ±1 or None, and what was decided."""
+    if request.decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {request.decimal!r}.')
+    names: Any = {"tab": "\t", "\\t": "\t", "space": " "}
+    separator = names.get(request.separator, request.separator)
+    if separator is not None and (len(separator.encode()) != 1 or separator in '"\n\r'):
+        raise ValueError(f"the separator must be one character, or tab, not {separator!r}.")
+    drop = [request.drop] if isinstance(request.drop, str | int) else request.drop
+    request = request._replace(separator=separator, drop=drop)
+    patterns, labels, layout = split_columns(_table(source, request), request)
+    if (labels := labels if given is None else given) is None:
+        return patterns, None, layout
+    where = "labels" if given is not None else f"the column {layout.label_column!r}"
+    signs, classes = to_signs(labels, where, request.like and (request.like.classes or ("-1", "1")))
+    return patterns, signs, dataclasses.replace(layout, classes=classes)
 
 
-def _deviations(patterns: np.ndarray) -> tuple[float, ...]:
-    varies = (patterns != patterns[0]).any(axis=0)  # a constant's deviation is not 0, but rounding
-    return tuple(np.where(varies, patterns.std(axis=0, dtype=float), 1).tolist())
+@contextlib.contextmanager
+def _naming(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        name = source if isinstance(source, str | os.PathLike) else "The data"
+        raise ValueError(f"{name}: {error}") from error
 
 
 def load_instance(
-    source: Any,
-    label_column: str | int | None = None,
-    *,
-    labels: Any = None,
-    labeled: bool = True,
-    decimal: str | None = None,
-    center: bool = False,
-    standardize: bool = False,
-    normalize: bool = False,
-    bias: bool = False,
-) -> Instance:
+    source: Any, label_column: str | int | None = None, *, labels: Any = None,
+    labeled: bool = True, decimal: str | None = None, separator: str | None = None,
+    header: bool | None = None, encoding: str | None = None, drop: Sequence[str | int] = (),
+    row_names: bool = True, center: bool = False, standardize: bool = False,
+    normalize: bool = False, bias: bool = False,
+) -> Instance:  # fmt: skip
     """Read patterns, one a row, with labels of two classes. The lesser number or word becomes −1.
 
     `.layout` on the result says what was decided, and `Result.predict` treats new data alike.
 
     Args:
-        source: a file of delimited text, LIBSVM, NPY or NPZ, gzipped or not, told by its content;
-            or an array, a pandas frame or a SciPy sparse matrix.
+        source: a file of delimited text, LIBSVM, NPY, NPZ, xlsx, Parquet or ARFF, compressed or
+            not, told by its content; or an array, a pandas frame or a SciPy sparse matrix.
         label_column: the name, or the index from 0, of the labels' column; in an NPZ file, the
             name of their array. By default it is found where the data leave no doubt.
         labels: the labels, if they are not in `source`.
-        labeled: False to read every column as a feature, and label every pattern +1.
-        decimal: "." or ",", for a file that leaves it in doubt.
+        labeled: False if no column holds labels. Every pattern is then labelled +1.
+        decimal: "." or ",". This and the next three are for a text that leaves them in doubt.
+        separator: one character. A space stands for any run of white space.
+        header: whether the first row names the columns.
+        encoding: as Python names it, if it is not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        drop: the names, or indices from 0, of columns to leave out.
+        row_names: False to keep, as a feature, a column that seems to name the rows.
         center: take each column's mean out.
         standardize: scale each column to a variance of 1. A constant one is left as it is.
         normalize: then scale each row to a mean square of 1.
         bias: then append a column of ones, whose weight is the perceptron's threshold.
     """
-    if decimal not in (None, ".", ","):
-        raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
     if (label_column is not None) + (labels is not None) + (not labeled) > 1:
         raise ValueError("Give only one of a label column, labels, and that there are no labels.")
-    try:
-        found = _read(source, Request(label_column, labeled and labels is None, decimal))
-        if labels is not None:
-            found = found._replace(labels=label_texts(np.asarray(labels), "labels"), where="labels")
-        signs, classes = (
-            (None, None) if found.labels is None else to_signs(found.labels, found.where)
-        )
-        raw = Instance(found.patterns, signs).patterns
-        mean = tuple(map(float, np.asarray(raw).mean(axis=0, dtype=float))) if center else None
-        layout = dataclasses.replace(
-            found.layout,
-            classes=classes,
-            center=mean,
-            scale=_deviations(np.asarray(raw)) if standardize else None,
-            normalize=bool(normalize),
-            bias=bool(bias),
-        )
-        return Instance(layout.prepare(raw), signs, layout=layout)
-    except ValueError as error:
-        raise _named(source, error) from error
+    dialect = decimal, separator, header, encoding, drop, row_names
+    with _naming(source):
+        request = Request(label_column, labeled and labels is None, *dialect)
+        patterns, signs, layout = _read(source, request, labels)
+        layout = layout.fitted(patterns, center, standardize, normalize, bias)
+        return Instance(layout.prepare(patterns), signs, layout=layout)
 
 
-def _aligned(found: Found, layout: Layout, width: int) -> np.ndarray:
-    """The training data's columns, by name where both have names."""
-    patterns, ours, theirs = (
-        np.asarray(Instance(found.patterns).patterns),
-        found.layout.columns,
-        layout.columns,
-    )
-    if ours and theirs and ours != theirs and not all(map(str.isdigit, ours)):
-        places = {name.casefold(): k for k, name in enumerate(ours)}
-        missing = [name for name in theirs if name.casefold() not in places]
-        if missing:
-            raise ValueError(f"it lacks the training data's columns {', '.join(missing[:10])}.")
-        return patterns[:, [places[name.casefold()] for name in theirs]]
-    if patterns.shape[1] != width:
-        raise ValueError(f"it has {patterns.shape[1]} features, and the training data had {width}.")
-    return patterns
-
-
-def read_like(source: Any, trained_on: Instance) -> tuple[np.ndarray, np.ndarray | None]:
+def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.ndarray, Any]:
     """New patterns, read and prepared as an instance was, and any labels as ±1."""
-    layout = trained_on.layout or Layout()
-    width = trained_on.n - layout.bias
-    try:
-        if isinstance(source, Instance):
-            own = source.layout or Layout()
-            if own.preparation:
-                raise ValueError(
-                    "it is already prepared. Give raw data, to be prepared like the training set."
-                )
-            names = own.classes and [
-                own.classes[int(label > 0)] for label in np.asarray(source.labels)
-            ]
-            found, signs = (
-                Found(source.patterns, names if layout.classes else None, own),
-                np.asarray(source.labels),
+    like = trained_on.layout or Layout()
+    request = Request(**dialect, like=like, width=trained_on.n - like.bias)
+    with _naming(source):
+        if not isinstance(source, Instance):
+            patterns, signs, _ = _read(source, request)
+            return like.prepare(Instance(patterns, signs).patterns), signs
+        own, signs = source.layout or Layout(), np.asarray(source.labels)
+        if own.preparation:
+            raise ValueError(
+                "it is already prepared. Give raw data, to be prepared as in training."
             )
-        else:
-            found, signs = _read(source, Request(like=layout, width=width)), None
-        if found.labels is not None:
-            signs = to_known_signs(found.labels, found.where, layout.classes or ("-1", "1"))
-        return layout.prepare(_aligned(found, layout, width)), signs
-    except ValueError as error:
-        raise _named(source, error) from error
+        if own.classes and like.classes:
+            signs = to_signs(np.array(own.classes)[(signs > 0) * 1], "it", like.classes)[0]
+        table = Table(np.asarray(source.patterns), own.columns, labels=())
+        return like.prepare(split_columns(table, request)[0]), signs

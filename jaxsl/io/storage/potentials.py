@@ -5,7 +5,8 @@ import jax
 import numpy as np
 
 from jaxsl.io.storage import records
-from jaxsl.io.storage.archive import PathLike, read_archive, write_archive
+from jaxsl.io.storage.archive import opened_archive, write_archive
+from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.factors import Potential
 
 
@@ -23,15 +24,15 @@ def load_potential(path: PathLike, like: Potential | None = None) -> Potential:
 
     A potential whose `fn` is your own needs `like`: one of the same form, to put the numbers in.
     """
-    header, arrays = read_archive(path, "potential")
-    if like is None:
-        try:
-            return records.from_record(header["potential"])
-        except records.NeedsCodeError as error:
-            raise ValueError(f"{path}: {error}. Pass one of the same form as `like`.") from None
-    numbers, rest = eqx.partition(like, eqx.is_array)
-    leaves, structure = jax.tree.flatten(numbers)
-    stored = [arrays[f"leaf_{k}"] for k in range(len(arrays))]
-    if [np.shape(x) for x in leaves] != [x.shape for x in stored]:
-        raise ValueError(f"{path}: its arrays do not have the shapes of those in `like`.")
-    return eqx.combine(jax.tree.unflatten(structure, stored), rest)
+    with opened_archive(path, "potential") as (header, arrays):
+        if like is None:
+            try:
+                return records.from_record(header["potential"])
+            except records.NeedsCodeError as error:
+                raise ValueError(f"{error}. Pass one of the same form as `like`.") from None
+        numbers, rest = eqx.partition(like, eqx.is_array)
+        leaves, structure = jax.tree.flatten(numbers)
+        stored = [arrays[f"leaf_{k}"] for k in range(len(arrays))]
+        if [np.shape(x) for x in leaves] != [x.shape for x in stored]:
+            raise ValueError("its arrays do not have the shapes of those in `like`.")
+        return eqx.combine(jax.tree.unflatten(structure, stored), rest)

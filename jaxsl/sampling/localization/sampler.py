@@ -18,7 +18,7 @@ from jaxsl.models.support import atoms_of, has_atoms
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop, warnings
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.localization.schedule import Schedule, make_schedule
+from jaxsl.sampling.localization.schedule import Schedule, fineness, make_schedule
 from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, site_moments
 from jaxsl.sampling.message_passing.drifts import drift_kind
 from jaxsl.sampling.message_passing.factor_table import with_fast_response
@@ -29,6 +29,8 @@ from jaxsl.sampling.pure import Samples
 from jaxsl.sampling.sampler import Sampler, Target
 
 _RECORDS = ("collapsed", "held", "repaired")
+# With less than this share of the default steps, a run has not converged, whatever its drift did.
+_TOO_COARSE = 0.15
 _ROUNDING = 3e-7  # of a mean in float32
 
 
@@ -99,13 +101,16 @@ class Localization(Sampler[loop.Run]):
             weights, repaired = mend(model, target.patterns, weights, flips)
         records = dict(zip(_RECORDS, (chains.collapsed, chains.held, repaired), strict=True))
         converged = chains.settled & state.trajectory.converged.all()
+        converged &= fineness(self.schedule, self.drift, model.prior) >= _TOO_COARSE
         return Outcome(weights, converged, state.trajectory, records)
 
     def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
         return Verdict(arrays["converged"], {name: int(arrays[name].sum()) for name in _RECORDS})
 
     def warnings(self, findings: Findings) -> Iterator[str]:
-        return warnings.of_run(findings, self.drift.upper(), self._drift_kind().needs_independence)
+        share = fineness(self.schedule, self.drift, findings.model.prior)
+        needs = self._drift_kind().needs_independence
+        return warnings.of_run(findings, self.drift.upper(), needs, share)
 
 
 def localize(

@@ -254,3 +254,9 @@ def make_schedule(schedule: Schedule | str, drift: str, prior: Prior, effort: fl
         check_choice("schedule", schedule, SCHEDULES)
         schedule = SCHEDULES[schedule]()  # type: ignore[call-arg]
     return schedule.completed(drift, prior.discrete, effort)
+
+
+def fineness(schedule: Schedule, drift: str, prior: Prior) -> float:
+    """The steps of a completed schedule, over those of the default."""
+    usual = TunedSchedule().completed(drift, prior.discrete, 1.0)
+    return schedule.steps_of().stop.size / usual.steps_of().stop.size

@@ -35,7 +35,7 @@ def _failure(run: Findings, name: str, misapplied: bool) -> str:
     )
 
 
-def _convergence(run: Findings, name: str) -> Iterator[str]:
+def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
     trajectory = run.trajectory
     if not trajectory.converged[0]:
         yield (
@@ -50,7 +50,7 @@ def _convergence(run: Findings, name: str) -> Iterator[str]:
             f"t = {late[0]:.3g} and {late[-1]:.3g}. The ok samples are valid, but may be biased."
         )
     moving = int((run.ok & ~run.converged).sum())
-    if moving and run.figures.get("rhat") is None and trajectory.converged[:-1].all():
+    if moving and fine and run.figures.get("rhat") is None and trajectory.converged[:-1].all():
         yield f"{name} had not converged at the final time in {moving} ok chains."
     if run.figures["held"]:
         yield (
@@ -84,10 +84,11 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
     yield (
         f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
         + (advice or "jaxsl has no exact moves to correct it for this prior.")
-    )
+        * ("moves" not in run.figures)
+    ).rstrip()
 
 
-def of_run(run: Findings, name: str, needs_independence: bool) -> Iterator[str]:
+def of_run(run: Findings, name: str, needs_independence: bool, fineness: float) -> Iterator[str]:
     """Every warning that applies, the gravest first."""
     misapplied = needs_independence and not run.independent
     if misapplied and not run.corrected:
@@ -98,7 +99,12 @@ def of_run(run: Findings, name: str, needs_independence: bool) -> Iterator[str]:
     if not run.ok.all() and run.separable is not False:
         yield _failure(run, name, misapplied)
     if run.ok.any() and not run.corrected:
-        yield from _convergence(run, name)
+        if fineness < 0.45:
+            yield (
+                f"SL took only {fineness:.0%} of its usual steps, so the samples are biased. Raise "
+                "the effort."
+            )
+        yield from _convergence(run, name, fineness >= 0.45)
         yield from _bias(run, name)
         if not misapplied:
             yield from _unchecked(run, name)

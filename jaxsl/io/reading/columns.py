@@ -1,0 +1,164 @@
+"""Which columns of a table are its labels, its row names and its features."""
+
+import dataclasses
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxsl.io.reading.labels import distinct, folded
+from jaxsl.io.reading.table import LABEL_NAMES, MISSING, NUMBER, TRUTHS, Request, Table
+from jaxsl.models.layout import Layout
+
+_IDENTIFIER = re.compile(
+    r".*[a-z]I[dD]|(?i:(.*[_ .-])?id|id[_ .-].*|#|index|row[_ .]?names?|unnamed: [\d.]+|level_\d)"
+)
+_ASK = "Give label_column (--label-column), or labeled=False (--no-labels) if there is none."
+_DROP = "To leave the column out, give drop (--drop)."
+
+
+def _named(table: Table, columns: list[int], name: Any) -> list[int]:
+    """The columns with this name, in its own spelling if there are any."""
+    names = table.names or ()
+    columns = columns if names else []
+    found = [k for k in columns if names[k] == str(name).strip()]
+    return found or [k for k in columns if folded(names[k]) == folded(name)]
+
+
+def _find(table: Table, columns: list[int], wanted: str | int) -> int:
+    found = _named(table, columns, wanted) if isinstance(wanted, str) or not table.locate else []
+    if len(found) > 1:
+        raise ValueError(f"{len(found)} columns are named {wanted!r}. Give an index.")
+    width = columns[-1] + 1
+    if found or (re.fullmatch(r"-?\d+", str(wanted)) and -width <= int(wanted) < width):
+        return found[0] if found else int(wanted) % width
+    known = ", ".join(table.names[:30]) if table.names else f"0 to {columns[-1]}, with no header"
+    raise ValueError(f"there is no column {wanted!r}. Its columns are {known}.")
+
+
+def _names_rows(table: Table, column: int) -> bool:
+    name, values = table.names[column] if table.names else None, table.numbers[:, column]
+    named = name is not None and (_IDENTIFIER.fullmatch(name) or (not name and column < 2))
+    first = column == 0 and table.locate is not None and len(values) > 9
+    if not (named or first) or (np.nan_to_num(values, posinf=0, neginf=0) % 1).any():
+        return False
+    share = len(set(table.column(column).tolist())) / len(values)
+    if (named and share > 0.9) or (values[0] in (0, 1) and (np.diff(values) == 1).all()):
+        return True
+    if (named and share * len(values) > 2) or (name is None and share > 0.9 and min(values) > 5e3):
+        raise ValueError(
+            f"{table.title(column)} may name the rows. {_DROP} To keep it, give row_names=False "
+            "(--no-row-names)."
+        )
+    return False
+
+
+def _guess_label(table: Table, columns: list[int]) -> int | None:
+    """The labels' column, where the table leaves no doubt about it."""
+    found = [k for name in LABEL_NAMES for k in _named(table, columns, name)]
+    found = found or [k for k in _named(table, columns, "y") if len(distinct(table.column(k))) == 2]
+    if len(found) == 1:
+        return found[0]
+    numbers, ends = table.numbers, (columns[-1], columns[0])
+    two = (numbers == (low := numbers.min(0))) | (numbers == (high := numbers.max(0)))
+    two = two.all(0) & (low != high) & (len(numbers) > 1)
+    rivals = [k for k in columns if two[k] and (len(numbers) > 3 or low[k] % 1 == high[k] % 1 == 0)]
+    worded = [k for k in columns if k in table.texts and np.isnan(numbers[:, k]).all()]
+    worded = [k for k in worded if not NUMBER.fullmatch(table.texts[k][0] or "0")]
+    words = [k for k in worded if len(distinct(table.texts[k])) == 2] or worded[-1:]
+    truths = [k for k in rivals if k in table.texts and table.texts[k][0].lower() in TRUTHS]
+    words = words or [k for k in truths if len(truths) == 1 and (k in ends or not table.names)]
+    rivals = [k for k in rivals if k not in words and (len(numbers) > 2 or not words)]
+    last = words == [ends[0]] and len(rivals) > 2
+    if not found and len(words) == 1 and (not rivals or last or not table.names):
+        return words[0]
+    if not (found or words or table.names):  # patterns of ±1 have two values in every column
+        inner = np.unique(numbers[:100, 1:-1]).tolist()
+        alike = [k for k in ends if [low[k], high[k]] == inner and (low[k] or not table.locate)]
+        rivals = [k for k in rivals if k in ends and k not in alike and len(numbers) > 3]
+    if doubtful := found or [*words, *rivals[::-1]]:
+        end = "" if table.names else f"the {'last' if doubtful[0] else 'first'} column or another: "
+        listed = " or ".join(map(table.title, doubtful[:4]))
+        raise ValueError(f"{end}{listed} may be the labels. {_ASK}")
+    return None
+
+
+def _like_training(table: Table, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
+    """The labels' column if there is one, and the features in the training set's order."""
+    label = _named(table, columns, like.label_column) if isinstance(like.label_column, str) else []
+    label = [k for k in label if table.names and table.names[k] not in (like.columns or ())]
+    rest, names = [k for k in columns if k not in label], table.names or ()
+    counted = [names[k] for k in rest if names] == [str(k) for k in range(len(rest))]
+    if like.columns and names and not (counted and set(like.columns) - set(names)):
+        places: dict[str, list[int]] = {}
+        exact = set(like.columns) <= set(names)
+        for k in rest:
+            places.setdefault(names[k] if exact else folded(names[k]), []).append(k)
+        found = [(places.get(x if exact else folded(x)) or [-1]).pop(0) for x in like.columns]
+        if missing := [name for name, k in zip(like.columns, found, strict=True) if k < 0]:
+            raise ValueError(f"it lacks the training data's columns {', '.join(missing[:10])}.")
+        return next(iter(label), None), found
+    if len(columns) == width + len(like.dropped) + (like.label_position is not None):
+        rest = [k for k in rest if k not in like.dropped]
+    elif len(rest) > width and like.dropped and _names_rows(table, rest[0]):
+        rest = rest[1:]
+    if len(rest) == width + 1 and like.label_position is not None and table.labels is None:
+        label = [rest.pop(like.label_position)]
+    if len(rest) != width:
+        raise ValueError(f"it has {len(rest)} features, and the training data had {width}.")
+    return next(iter(label), None), rest
+
+
+def _refuse_cell(table: Table, row: int, column: int) -> None:
+    place, cell = table.cell(row, column)
+    problem = f"holds {cell!r}, which is not a number. {_DROP}" if cell else f"is empty. {_DROP}"
+    if NUMBER.fullmatch(cell) and not np.isfinite(value := float(cell.replace(",", "."))):
+        problem = f"is {'NaN' if np.isnan(value) else cell}, not a finite number."
+    elif NUMBER.fullmatch(cell):
+        problem = f"holds {cell!r}: a thousands separator, or another decimal mark (--decimal)."
+    raise ValueError(f"{place} {problem}")
+
+
+def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layout]:
+    """A table's features, its labels as written or None, and what was decided."""
+    numbers, names, label, notes = table.numbers, table.names, None, [*table.layout.notes]
+    blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
+    blank = [k for k in blank if k not in table.texts and not (names and names[k])]
+    empty = {k for k in blank if np.isnan(numbers[:, k]).all()}  # as after a trailing separator
+    present = [k for k in range(numbers.shape[1]) if k not in empty] or [0]
+    dropped = {_find(table, present, wanted) for wanted in request.drop}
+    notes += [f"{table.title(k)} was left out" for k in sorted(dropped)]
+    if request.label_column is not None and table.labels is None:
+        label = _find(table, present, request.label_column)
+    columns = [k for k in present if k not in dropped and k != label]
+    if request.like is not None:
+        label, columns = _like_training(table, columns, request.like, request.width)
+    else:
+        for k in [k for k in columns if request.row_names and _names_rows(table, k)]:
+            notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
+            dropped.add(columns.pop(columns.index(k)))
+        if label is None and request.labeled and table.labels is None and columns:
+            label = _guess_label(table, columns)
+    if not (features := [k for k in columns if k != label]):
+        raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
+    patterns = numbers if features == list(range(numbers.shape[1])) else numbers[:, features]
+    if not np.isfinite(patterns).all():
+        row, column = np.unravel_index(np.isfinite(patterns).argmin(), patterns.shape)
+        _refuse_cell(table, int(row), features[column])
+    layout = dataclasses.replace(
+        table.layout, columns=tuple(names[k] for k in features) if names else None,
+        notes=tuple(notes), dropped=tuple(sorted(dropped)),
+    )  # fmt: skip
+    if label is None:
+        return patterns, table.labels if request.labeled and np.size(table.labels) else None, layout
+    kinds = distinct(cells := table.column(label))  # "none" may be one of two classes
+    for kind in [
+        x for x in kinds.values() if x.lower() in MISSING[: 1 if len(kinds) < 3 else None]
+    ]:
+        row = [str(cell) for cell in cells].index(kind)
+        raise ValueError(f"{table.cell(row, label)[0]} has no label.")
+    name, position = (
+        names[label] if names and names[label] else label,
+        sum(k < label for k in features),
+    )
+    return patterns, cells, dataclasses.replace(layout, label_column=name, label_position=position)

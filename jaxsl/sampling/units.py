@@ -1,0 +1,37 @@
+"""Patterns in units whose squares float32 cannot hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxsl.models.factor import edges
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.sampler import Source
+
+# A row's mean square is safe within this factor of 1. The samplers square it again.
+_RANGE = 1e12
+
+
+def _decade(sizes: Any) -> Any:
+    return 10.0 ** np.round(np.log10(np.where(sizes > 0, sizes, 1)))
+
+
+def source_of(model: Model, instance: Instance, put: Callable[[Any], Any], fetch: Any) -> Source:
+    """What a run samples. If only the signs of the stabilities matter, extreme units are left."""
+    patterns = Patterns(instance, put)
+    norms, signs = (x[: instance.m] for x in fetch((patterns.norms, patterns.signs)))
+    unsafe = (signs == 0) | (np.abs(np.log(norms)) > np.log(_RANGE))
+    by_signs = model.factor.piecewise_constant and not any(edges(model.factor))
+    if not (unsafe.any() and by_signs and instance.offsets is None):
+        return Source(model, instance, patterns)
+    rows = np.asarray(instance.patterns)
+    if not rows[unsafe].any():
+        return Source(model, instance, patterns)
+    sizes = np.abs(rows).mean(axis=1, dtype=float)
+    usual = _decade(np.median(sizes[sizes > 0]))
+    far = np.abs(np.log10(_decade(sizes) / usual)) > 3
+    scaled = Instance(rows / np.where(far, _decade(sizes), usual)[:, None], instance.labels)
+    return Source(model, scaled, Patterns(scaled, put))
