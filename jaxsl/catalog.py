@@ -24,6 +24,11 @@ THRESHOLDS = {
     "recovery": "jaxsl.theory.thresholds.taught:Recovery",
     "spinodal": "jaxsl.theory.thresholds.taught:Spinodal",
 }
+# Those with broken symmetry.
+BROKEN_THRESHOLDS = {
+    "capacity": "jaxsl.theory.thresholds.broken_capacity:BrokenCapacity",
+    "gardner": "jaxsl.theory.thresholds.gardner:Gardner",
+}
 
 
 class Part:

@@ -28,7 +28,7 @@ class Status(IntEnum):
     )
     UPPER_BOUND = 2, (
         "converged, but the problem is not convex, so the replica-symmetric capacity is only an "
-        "upper bound"
+        "upper bound. Breaking the symmetry (rsb) lowers it"
     )
     ALWAYS_PEAKED = 3, (
         "converged: the threshold is exactly 0, because the factor is too abrupt at its edge, and "
@@ -45,48 +45,67 @@ class Status(IntEnum):
         "converged, but this branch is metastable: message passing finds it, while the measure "
         "lies on another one, or on the teacher alone, with a higher free entropy"
     )
+    SYMMETRIC = 9, "converged: no breaking lowers it, so this is the replica-symmetric solution"
+    MORE_STEPS = 10, (
+        "converged, but the last level is unstable, so more steps of breaking would lower it"
+    )
+    UNSURE = 11, (
+        "converged, but it is unsure of its minimum: a search from another start went lower and "
+        "did not converge, or more steps still moved the answer"
+    )
+    FROZEN = 12, (
+        "converged: the weights have frozen onto single configurations, so the last overlap is Q "
+        "and the entropy is 0"
+    )
 
-    FAILED = 10, "did not converge: Newton's method found no saddle point"
-    NO_ROOM = 11, (
+    FAILED = 20, "did not converge: Newton's method found no saddle point"
+    NO_ROOM = 21, (
         "no saddle point: the overlap reaches 1 first, so α is at or beyond the replica-symmetric "
         "capacity"
     )
-    TURNED_BACK = 12, (
+    TURNED_BACK = 22, (
         "no saddle point: the branch turns back at a spinodal point before it gets here; with a "
         "teacher that the prior can match, only perfect recovery remains"
     )
-    CONDENSED = 13, (
+    CONDENSED = 23, (
         "no saddle point: the branch ends where the sphere's multiplier reaches 0, and beyond it "
         "the norm condenses on a few weights"
     )
-    QUADRATURE = 14, (
+    QUADRATURE = 24, (
         "did not converge: the quadrature is not accurate here. Raise `resolution`, and if the "
         "factor or the prior has a kink or a jump, list it in `breaks`. A prior may also need its "
         "`layers`"
     )
-    NOT_BEFORE_CAPACITY = 15, (
+    NOT_BEFORE_CAPACITY = 25, (
         "this threshold does not exist: the overlap reaches 1, at capacity, before it is met"
     )
-    NEVER = 16, "this threshold does not exist: it is not met anywhere along the branch"
-    DAT_COMES_FIRST = 17, (
+    NEVER = 26, "this threshold does not exist: it is not met anywhere along the branch"
+    DAT_COMES_FIRST = 27, (
         "this threshold does not exist: replica symmetry breaks continuously, at the dAT point, "
         "before it is met"
     )
-    NO_CAPACITY = 18, (
+    NO_CAPACITY = 28, (
         "this threshold does not exist: the factor is soft, or the teacher or w = 0 is a solution, "
         "so there are samples at every α"
     )
-    NO_RECOVERY = 19, (
+    NO_RECOVERY = 29, (
         "this threshold does not exist: perfect recovery needs discrete weights, and a noiseless "
         "teacher that is itself a solution"
     )
-    AT_THE_EDGE = 20, (
+    AT_THE_EDGE = 30, (
         "did not converge: the threshold is set closer to q = 1 than float64 can resolve"
     )
-    UNSTABLE_UNDILUTED = 21, "this threshold does not exist: the replicon is unstable at h = 0"
-    UNKNOWN_SUPPORT = 22, (
+    UNSTABLE_UNDILUTED = 31, "this threshold does not exist: the replicon is unstable at h = 0"
+    UNKNOWN_SUPPORT = 32, (
         "no result: this needs the prior's support, which is neither an interval nor at most 32 "
         "atoms, or cannot be read off its log_partition. Give `support` or `atoms`"
+    )
+    NO_BROKEN_ROOM = 33, (
+        "no saddle point: with broken symmetry the volume falls to 0, so α is at or beyond capacity"
+    )
+    NO_STABLE_STEP = 34, (
+        "this threshold does not exist: one step of breaking is unstable from where it appears, or "
+        "stable for as long as it exists"
     )
 
     STILL_MOVING = 40, (

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeAlias
 
 import jaxsl
-from jaxsl.catalog import THRESHOLDS
+from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS
 from jaxsl.cli.options import (
     NUMBERS,
     AsJson,
@@ -17,12 +17,18 @@ from jaxsl.cli.options import (
 )
 from jaxsl.cli.output import finish
 
-Kind: TypeAlias = choices("Kind", THRESHOLDS)  # type: ignore[valid-type]
+Kind: TypeAlias = choices("Kind", THRESHOLDS | BROKEN_THRESHOLDS)  # type: ignore[valid-type]
 Varied: TypeAlias = choices("Varied", NUMBERS)  # type: ignore[valid-type]
 Alpha = Annotated[float, option("Model", "The load M/N.")]
 Power = Annotated[float, option("Model", "The power of the dilution.")]
 KindFlag = Annotated[Kind, option("Theory", "Which threshold.")]
 Resolution = Annotated[float, option("Theory", "Multiplies the quadrature nodes.")]
+Rsb = Annotated[str, option("Theory", "Steps of replica symmetry breaking, or full.")]
+
+
+def steps(rsb: str) -> Any:
+    """The flag --rsb, as the argument."""
+    return int(rsb) if rsb.isdecimal() else rsb
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +45,8 @@ def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
     values = {
         k: v for k, v in vars(result).items() if k[0] != "_" and k != "order" and v is not None
     }
+    if not getattr(values.get("sizes"), "size", 0):
+        values = {k: v for k, v in values.items() if k not in ("overlaps", "sizes")}
     fields = given | values | {"converged": result.converged, "reason": result.reason}
     text = "\n".join(f"{name:<22}{value}" for name, value in fields.items())
     finish(text, fields, as_json, bool(result.converged))
@@ -52,11 +60,14 @@ def solve(
     labels: TeacherFlags,
     start: Annotated[float | None, option("Theory", "An overlap to start from.")] = None,
     resolution: Resolution = 1.0,
+    rsb: Rsb = "0",
     as_json: AsJson = False,
 ) -> None:
     """Predict the overlap, the free entropy and the stability at one load."""
     built = model.build()
-    point = jaxsl.theory.solve(built, alpha, labels.build(), start=start, resolution=resolution)
+    point = jaxsl.theory.solve(
+        built, alpha, labels.build(), start=start, resolution=resolution, rsb=steps(rsb)
+    )
     _report(point, {"model": repr(built), "alpha": alpha}, as_json)
 
 
@@ -67,16 +78,24 @@ def threshold(
     kind: KindFlag = Kind.sl,
     labels: TeacherFlags,
     resolution: Resolution = 1.0,
+    rsb: Rsb = "0",
     as_json: AsJson = False,
 ) -> None:
     """Find the load at which sampling fails, or another threshold."""
     built = model.build()
-    found = jaxsl.theory.threshold(built, kind.value, labels.build(), resolution=resolution)
+    found = jaxsl.theory.threshold(
+        built, kind.value, labels.build(), resolution=resolution, rsb=steps(rsb)
+    )
     _report(found, {"model": repr(built), "kind": kind.value}, as_json)
 
 
 def trace(
-    model: ModelFlags, kind: Any, span: RangeFlags, labels: TeacherFlags, resolution: float = 1.0
+    model: ModelFlags,
+    kind: Any,
+    span: RangeFlags,
+    labels: TeacherFlags,
+    resolution: float = 1.0,
+    rsb: str = "0",
 ) -> Any:
     """The boundary that these flags describe."""
     return jaxsl.theory.phase_boundary(
@@ -87,6 +106,7 @@ def trace(
         labels.build(),
         points=span.points,
         resolution=resolution,
+        rsb=steps(rsb),
     )
 
 
@@ -98,6 +118,7 @@ def boundary(
     span: RangeFlags,
     labels: TeacherFlags,
     resolution: Resolution = 1.0,
+    rsb: Rsb = "0",
     out: Annotated[Path | None, option("Output", "Also write the points to this CSV file.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -105,7 +126,7 @@ def boundary(
     from jaxsl.io.storage.archive import FORMAT_VERSION
     from jaxsl.io.storage.writing import replacing
 
-    line = trace(model, kind, span, labels, resolution)
+    line = trace(model, kind, span, labels, resolution, rsb)
     rows = zip(line.parameter, line.alpha, line.slope, strict=True)
     table = [f"{span.parameter},alpha,slope", *(",".join(f"{x:.10g}" for x in row) for row in rows)]
     text = "\n".join([f"# {kind} threshold; {line.reason}", *table])

@@ -5,10 +5,10 @@ or under `vmap`, a function turns float64 on for itself; `jit` and `grad` need `
 """
 
 from jaxsl.theory.design.training import design_potential
-from jaxsl.theory.symmetric.density import stability_density
+from jaxsl.theory.solution import solve, stability_density
 from jaxsl.theory.symmetric.hessian import gardner_hessian
 from jaxsl.theory.symmetric.order import Order
-from jaxsl.theory.symmetric.saddle import free_entropy, solve
+from jaxsl.theory.symmetric.saddle import free_entropy
 from jaxsl.theory.thresholds.boundary import phase_boundary
 from jaxsl.theory.thresholds.dilution import critical_dilution, dilution_boundary
 from jaxsl.theory.thresholds.threshold import threshold

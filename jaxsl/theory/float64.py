@@ -73,3 +73,15 @@ def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None =
     rows = jax.tree.map(lambda x: jnp.broadcast_to(x, shape).ravel(), trees)
     mapped = jax.lax.map(lambda row: function(*row), rows, batch_size=batch)
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), mapped)
+
+
+def numbers_of(tree: Value, what: str) -> Value:
+    """The tree with its actual numbers, for a search on the host. Gradients are restored later."""
+    leaves, structure = jax.tree.flatten(tree)
+    values = [x.to_concrete_value() if is_traced(x) else x for x in leaves]
+    if not (being_compiled() or any(x is None for x in values)):
+        return jax.tree.unflatten(structure, values)
+    raise TypeError(
+        f"{what} runs a search of its own, so it cannot be traced under jit or vmap. jax.grad and "
+        "jax.jvp work."
+    )

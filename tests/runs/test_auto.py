@@ -54,7 +54,7 @@ def planned(model, instance, method="auto", **options):
         (sphere(), tables.wine, {"method": "vamp", "refine": 5}, ["vamp", "whitened"]),
         (sphere(), tables.wine, {"method": "hmc", "drift": "vamp"}, ["vamp", "whitened"]),
         (sphere(), tables.wine, {"geometry": "sphere"}, ["vamp", "sphere"]),
-        (BARRIER, tables.wine, {}, ["vamp"]),
+        (BARRIER, tables.wine, {}, ["vamp", "single"]),
     ],
 )
 def test_the_samplers(model, table, options, samplers):
@@ -70,7 +70,8 @@ def test_the_choice_costs_no_second_fixed_point(monkeypatch):
 
 def test_sl_alone_off_its_ground_says_that_it_is_unchecked(monkeypatch):
     twins = tables.repeated_rows(60, 2)
-    assert warned(jaxsl.sample(key(0), BARRIER, twins, 16), "unchecked: the patterns are not")
+    alone = jaxsl.sample(key(0), BARRIER, twins, 16, refine=0)
+    assert warned(alone, "unchecked: the patterns are not")
     assert not jaxsl.sample(key(0), BARRIER, gaussian(60), 16).summary(False).warnings
     monkeypatch.setattr(planning, "GRAM_ENTRIES", 0)
     monkeypatch.setattr("jaxsl.runs.survey._MOST_CURVED_WORK", 0)

@@ -51,7 +51,7 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Predi
     if (by_sl or exact) and not model.prior.needs_quadrature:
         threshold = float(theory.threshold(model, "sl", instance.teacher).alpha)
     warnings = []
-    if exact and alpha > threshold:
+    if exact and alpha > threshold > 0:
         warnings.append(
             f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}. There the "
             "measure may break into pieces, and exact moves may miss some even if they seem to mix."

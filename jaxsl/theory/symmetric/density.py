@@ -2,19 +2,16 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from jaxsl.models.factor import allows, panels
-from jaxsl.models.instance import Teacher
-from jaxsl.models.model import Model
 from jaxsl.numerics.averages import tilted_average
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.compiling import compiled
-from jaxsl.theory.float64 import as_float64, elementwise, in_float64
-from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.float64 import elementwise
+from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import label_gain
 from jaxsl.theory.symmetric.order import FullOrder
-from jaxsl.theory.symmetric.saddle import solve_problem
 
 # Stabilities are handled this many at a time, which bounds the memory of a nested quadrature.
 _BATCH = 32
@@ -49,23 +46,6 @@ def _density(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Arra
 
 
 @compiled
-def _densities(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Array:
+def densities(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Array:
+    """At these stabilities, which broadcast with the load and its order parameters."""
     return elementwise(lambda *row: _density(problem, *row), alpha, order, s, batch=_BATCH)
-
-
-@in_float64
-def stability_density(
-    model: Model,
-    alpha: ArrayLike,
-    s: ArrayLike,
-    teacher: Teacher | None = None,
-    *,
-    resolution: float = 1.0,
-) -> Array:
-    """The density of the stabilities of a sample. α and s broadcast.
-
-    It is 0 off the factor's support, and NaN if there is no saddle point.
-    """
-    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
-    order = solve_problem(problem, load, None)._order
-    return _densities(problem, load, order, jnp.asarray(s, jnp.float64))

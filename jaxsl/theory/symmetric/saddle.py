@@ -1,4 +1,4 @@
-"""`solve` and `free_entropy`: the typical solutions at one load."""
+"""The replica-symmetric saddle point at one load, and `free_entropy`."""
 
 from typing import Any
 
@@ -30,10 +30,10 @@ _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
 
 
 class SaddlePoint(Solved):
-    """The replica-symmetric saddle point. The teacher's fields are None for random labels.
+    """A saddle point. The teacher's fields are None for random labels.
 
     Attributes:
-        overlap: q = w·w′/N, of two samples.
+        overlap: q = w·w′/N, of two samples, on average.
         self_overlap: Q = ‖w‖²/N.
         free_entropy: φ, per weight.
         entropy: for discrete weights, the log of the number that share the measure, per weight.
@@ -45,6 +45,10 @@ class SaddlePoint(Solved):
         order: all the order parameters, as `free_entropy` takes them.
         nonzero_fraction: the share of non-zero weights at h = ∞; None otherwise. In that limit
             there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
+        overlaps: q₀ to q_k, with k steps of breaking. The replicon is then the last level's, and
+            there is no `entropy`, `order` or `longitudinal`.
+        sizes: m₁ to m_k. Two samples have the overlap q_l with probability m_{l+1} − m_l.
+        error: for rsb="full", an estimate of how far more steps would lower φ.
     """
 
     overlap: Any
@@ -59,7 +63,11 @@ class SaddlePoint(Solved):
     nonzero_fraction: Any = None
     self_overlap: Any = None
     entropy: Any = None
+    overlaps: Any = None
+    sizes: Any = None
+    error: Any = None
     _order: Any = eqx.field(default=None, repr=False)
+    _levels: Any = eqx.field(default=None, repr=False)
 
 
 def quadrature_fails(problem: Problem, alpha: Array, order: FullOrder) -> Array:
@@ -118,13 +126,20 @@ def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
     return to_coordinates(problem, order)
 
 
+def _unbroken(overlap: Array, square: Array) -> dict[str, Array]:
+    steps = {"overlaps": overlap[None], "sizes": jnp.zeros(0)}
+    return {"overlap": overlap, "self_overlap": square, **steps}
+
+
 def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
     if problem.model.prior.sparse_limit is not None:
         values, status = solve_limit(problem, alpha)
         values["generalization_error"] = generalization_error(
             problem.teacher, values["teacher_overlap"]
         )
-        return SaddlePoint(status, **or_nan(status, values | {"self_overlap": jnp.ones(())}))
+        return SaddlePoint(
+            status, **or_nan(status, values | _unbroken(values["overlap"], jnp.ones(())))
+        )
     alpha = solvable_alpha(problem, alpha)
     order, status = find_saddle(
         problem, alpha, None if start is None else _guess(problem, alpha, start)
@@ -141,8 +156,7 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
     )
     cosine = None if problem.teacher is None else order.teacher_overlap / jnp.sqrt(order.square)
     values = {
-        "overlap": order.overlap,
-        "self_overlap": order.square,
+        **_unbroken(order.overlap, order.square),
         "free_entropy": phi,
         "entropy": count,
         "replicon": 1 - first * second,
@@ -163,7 +177,7 @@ def solve_problem(problem: Problem, alpha: Array, start: Order | Array | None) -
     return elementwise(lambda alpha: _solve_one(problem, alpha, start), alpha)
 
 
-def _as_order(problem: Problem, order: Order) -> Order:
+def as_order(problem: Problem, order: Order) -> Order:
     if not isinstance(order, Order):
         raise TypeError(f"order must be a theory.Order, such as solve(...).order, not {order!r}.")
     has_a, taught = not problem.model.prior.fixed_square, problem.teacher is not None
@@ -177,34 +191,6 @@ def _as_order(problem: Problem, order: Order) -> Order:
             raise ValueError(f"The order parameters lack `{name}`, which this problem needs.")
         fields.append(jnp.asarray(value, jnp.float64) if needed else None)
     return Order(*fields)
-
-
-@in_float64
-def solve(
-    model: Model,
-    alpha: ArrayLike,
-    teacher: Teacher | None = None,
-    *,
-    start: SaddlePoint | Order | ArrayLike | None = None,
-    resolution: float = 1.0,
-) -> SaddlePoint:
-    """The replica-symmetric saddle point at the load α, which may be an array.
-
-    It is differentiable in α and in every numeric parameter of the model and the teacher.
-
-    Args:
-        teacher: the source of the labels; None for random ones.
-        start: where two branches exist, an earlier result, its `.order`, or a q/Q to start
-            from. By default the branch is the one connected to α = 0.
-        resolution: multiplies the number of quadrature nodes.
-    """
-    problem = make_problem(model, teacher, resolution, limit=True)
-    guess: Any = start.order if isinstance(start, SaddlePoint) else start
-    if guess is not None:
-        guess = (
-            _as_order(problem, guess) if isinstance(guess, Order) else as_float64("start", guess, 0)
-        )
-    return solve_problem(problem, as_float64("alpha", alpha, 0), guess)
 
 
 @compiled
@@ -228,4 +214,4 @@ def free_entropy(
     A free norm Q is set to the ⟨w²⟩ that the prior gives with these conjugates.
     """
     problem = make_problem(model, teacher, resolution)
-    return _free_entropy(problem, as_float64("alpha", alpha, 0), _as_order(problem, order))
+    return _free_entropy(problem, as_float64("alpha", alpha, 0), as_order(problem, order))

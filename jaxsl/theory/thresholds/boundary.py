@@ -13,10 +13,12 @@ from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
+from jaxsl.theory.broken.ladder import Breaking
 from jaxsl.theory.float64 import in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
-from jaxsl.theory.thresholds.threshold import kind_named
+from jaxsl.theory.thresholds.searched import trace_searched
+from jaxsl.theory.thresholds.threshold import broken_kind, kind_named
 from jaxsl.theory.thresholds.tracing import Line, trace
 
 
@@ -79,16 +81,17 @@ def phase_boundary(
     *,
     points: int = 50,
     resolution: float = 1.0,
+    rsb: Breaking = 0,
 ) -> Boundary:
     """Trace a threshold as a parameter goes from `start` to `stop`, wherever it exists.
 
     This is pseudo-arclength continuation, so the line is followed through turning points, and the
-    steps shorten where it bends.
+    steps shorten where it bends. With broken symmetry the points are evenly spaced.
 
     Args:
         model_of: builds the model from the parameter, in JAX operations. Each new function object
             compiles anew.
-        kind: as for `threshold`.
+        kind: as for `threshold`, and so is `rsb`.
         points: no step covers more than 1/(points − 1) of the range.
     """
     if not callable(model_of):
@@ -96,5 +99,11 @@ def phase_boundary(
             "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
         )
     first, _ = (make_problem(model_of(end), teacher, resolution) for end in (start, stop))
+    if broken := broken_kind(kind, first, rsb):
+
+        def problem_of(value: Any) -> Problem:
+            return make_problem(model_of(value), teacher, resolution)
+
+        return Boundary(*trace_searched(broken, problem_of, start, stop, points))
     line = _ThresholdLine(model_of, first.teacher, kind_named(kind, first), first.resolution)
     return Boundary(*trace(line, start, stop, points))

@@ -134,7 +134,7 @@ class IntervalCapacity(ThresholdKind):
             load, square = jax.vmap(logs)(u)
             # With both ends close on the scale of the field, rounding swamps Q.
             sound = (jnp.exp(u) * (hull.upper - hull.lower) > 1e-4) & jnp.isfinite(load)
-            score = jnp.where(sound, load, -jnp.inf) + 1e-9 * (jnp.abs(u) == _WIDEST)
+            score = jnp.where(sound, load, -jnp.inf) + jnp.where(jnp.abs(u) == _WIDEST, 1e-9, 0)
             best = jnp.argmax(score)
             return jnp.stack([x, u[best], square[best], jnp.logaddexp(0, score[best])])
 

@@ -31,10 +31,18 @@ class Threshold(Solved):
     Attributes:
         alpha: the load.
         overlap: of two samples, at that load.
+        overlaps: with broken symmetry, q₀ to q_k there.
+        sizes: and m₁ to m_k. At capacity they vanish, and these are the m_l/(1 − q_k).
+        contacts: at a broken capacity, the patterns that touch their wall, per weight.
+        error: for rsb="full", an estimate of how far more steps would lower α.
     """
 
     alpha: Any
     overlap: Any
+    overlaps: Any = None
+    sizes: Any = None
+    contacts: Any = None
+    error: Any = None
 
 
 class ThresholdKind(eqx.Module):

@@ -1,11 +1,14 @@
 """`threshold`: the load at which something happens, with its gradient."""
 
-from jaxsl.catalog import THRESHOLDS, look_up
+from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.theory.broken.ladder import Breaking, checked
+from jaxsl.theory.broken.saddle import check_covered
 from jaxsl.theory.float64 import in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.thresholds.kind import Threshold, ThresholdKind
+from jaxsl.theory.thresholds.searched import SearchedKind
 
 
 def kind_named(name: str, problem: Problem) -> ThresholdKind:
@@ -16,11 +19,29 @@ def kind_named(name: str, problem: Problem) -> ThresholdKind:
     return kind.suited_to(problem)
 
 
+def broken_kind(name: str, problem: Problem, rsb: Breaking) -> SearchedKind | None:
+    """The kind of this name with broken symmetry. None if the symmetric one is asked for."""
+    check_choice("kind", name, THRESHOLDS | BROKEN_THRESHOLDS)
+    if not checked(rsb) and name in THRESHOLDS:
+        return None
+    if name not in BROKEN_THRESHOLDS:
+        raise ValueError(
+            f'The "{name}" threshold is a property of the symmetric solution, and takes no rsb.'
+        )
+    check_covered(problem)
+    return look_up("kind", name, BROKEN_THRESHOLDS)(checked(rsb))
+
+
 @in_float64
 def threshold(
-    model: Model, kind: str, teacher: Teacher | None = None, *, resolution: float = 1.0
+    model: Model,
+    kind: str,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
+    rsb: Breaking = 0,
 ) -> Threshold:
-    """The least α at which something happens to the replica-symmetric solution.
+    """The least α at which something happens to the solutions.
 
     It is differentiable in every numeric parameter of the model and the teacher.
 
@@ -28,8 +49,13 @@ def threshold(
         kind: "capacity" (no solution is left), "dat" (the replicon vanishes), "sl" (sampling by
             SL fails), "dynamical" or "kauzmann". With a teacher, also "recovery" (the teacher
             alone outweighs the other solutions) or "spinodal" (the other solutions vanish).
+            "gardner" is where one step of breaking becomes unstable.
         resolution: multiplies the number of quadrature nodes.
+        rsb: for the capacity, the steps of replica symmetry breaking, or "full". With breaking it
+            can be differentiated, but not traced by `jit` or `vmap`.
     """
     problem = make_problem(model, teacher, resolution)
+    if broken := broken_kind(kind, problem, rsb):
+        return broken.find(problem)
     named = kind_named(kind, problem)
     return named.find(named.restated(problem))

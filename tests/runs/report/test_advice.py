@@ -19,11 +19,11 @@ WALL = jaxsl.Margin(0)
 
 def test_an_identifier_column_is_neither_inseparable_nor_contradictory():
     instance = tables.identifier()
-    assert separable(instance, WALL) is True
+    assert separable(sphere(), instance) is True
     assert not list(faulty_rows(instance, WALL))
     x, y = instance.patterns.copy(), instance.labels.copy()
     x[40], y[40] = 3 * x[7], -y[7]
-    assert separable(jaxsl.Instance(x, y), WALL) is False
+    assert separable(sphere(), jaxsl.Instance(x, y)) is False
     assert "7 and 40." in next(faulty_rows(jaxsl.Instance(x, y), WALL))
 
 
@@ -31,15 +31,15 @@ def test_separability_is_that_of_a_linear_program():
     instances = [tables.spoilt(seed) for seed in range(150)]
     truths = [tables.separable(instance) for instance in instances]
     assert 5 < truths.count(False) < 75
-    found = [separable(instance, WALL) for instance in instances]
+    found = [separable(sphere(), instance) for instance in instances]
     assert all(ours in (truth, None) for ours, truth in zip(found, truths, strict=True))
     assert found.count(None) <= 2
 
 
 def test_the_widest_margin_of_orthogonal_rows():
     instance = jaxsl.Instance(np.diag([3.0, 4.0]))  # it is 12/5
-    assert separable(instance, jaxsl.Margin(2.399)) is True
-    assert separable(instance, jaxsl.Margin(2.401)) is False
+    assert separable(sphere(2.399), instance) is True
+    assert separable(sphere(2.401), instance) is False
 
 
 def thin():

@@ -80,7 +80,7 @@ def test_the_method_keeps_draws_and_reports_how_they_mix(tmp_path):
     result.save(tmp_path / "run.npz")
     posterior = jaxsl.load_result(tmp_path / "run.npz").to_arviz().posterior
     np.testing.assert_array_equal(posterior["weights"], result.draws)
-    with pytest.raises(ValueError, match="anneal"):
+    with pytest.raises(ValueError, match="refine=20"):
         jaxsl.sample(key(0), binary(), small_instance(), method="hmc")
 
 

@@ -97,7 +97,6 @@ def test_an_unlisted_kink_is_noticed():
         (lambda: theory.solve(jaxsl.Margin(0), 1), "jaxsl.Model"),
         (lambda: theory.threshold(sphere(), "glass"), "kind must be one of"),
         (lambda: theory.threshold(binary(), "recovery"), "needs a teacher"),
-        (lambda: theory.threshold(sphere(), "sl", jaxsl.Teacher()), "random labels"),
         (lambda: theory.sl_overlap(sphere(), 1, -1), "t must be"),
         (lambda: theory.free_entropy(sphere(), 1, theory.Order(0.5, 1.0)), "precision"),
         (lambda: theory.phase_boundary(sphere, "dat", -1, -1), "must differ"),

@@ -1,0 +1,1 @@
+"""Replica symmetry breaking, from one step to the full solution."""

@@ -1,0 +1,143 @@
+"""An ansatz: its order parameters, their coordinates, and the function that they minimise."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from scipy.special import expit, logit
+
+from jaxsl.numerics.descent import Derivatives
+from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.newton import Vector
+from jaxsl.theory.broken.free_entropy import Levels, entropy_and_energy
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import constant
+from jaxsl.theory.problem import Problem
+
+
+class Profile(NamedTuple):
+    """The coordinates of an ansatz, taken apart on the host so that levels can be added.
+
+    Attributes:
+        gaps: 1 − q_l/Q, for l from 0 to k.
+        sizes: m₁ to m_k.
+        conjugates: the log of each step of q̂, over what it would be on the plain sphere.
+        others: the coordinates that do not depend on k.
+    """
+
+    gaps: np.ndarray
+    sizes: np.ndarray
+    conjugates: np.ndarray
+    others: np.ndarray
+
+
+class Steps(eqx.Module):
+    """k steps of breaking at the load α. φ is stationary in the first coordinates, and a minimum
+    in the rest.
+
+    The first are the conjugates, and then whichever of A, Q, m and m̂ the problem has. They are
+    taken in units that make them 0 on the plain sphere, and so barely move with the others. The
+    rest are the log-odds of each step's share of what is left to Q, and of each m_l/m_{l+1}.
+    """
+
+    problem: Problem
+    alpha: Array
+    k: int = eqx.field(static=True)
+    sharp: ClassVar[bool] = False  # the last overlap is Q itself
+
+    def with_steps(self, k: int) -> Any:
+        """The same ansatz with another k."""
+        return type(self)(self.problem, self.alpha, k)
+
+    @property
+    def logs(self) -> np.ndarray:
+        """Which of the stationary coordinates are logarithms."""
+        problem = self.problem
+        others = [True] * problem.model.prior.on_sphere + [False, True] * problem.free_norm
+        return np.array(
+            [True] * (self.k + 1) + others + [False] * 2 * (problem.teacher is not None)
+        )
+
+    def _shape(self, odds: Vector, square: Any) -> tuple[Array, Array, Array]:
+        """The steps of q, the sizes, and V."""
+        shares, ratios = odds[: self.k + 1], odds[self.k + 1 :]
+        gaps = square * jnp.exp(jnp.cumsum(jax.nn.log_sigmoid(-shares)))
+        sizes = jnp.exp(jnp.cumsum(jax.nn.log_sigmoid(ratios)[::-1])[::-1])
+        return jnp.append(square, gaps[:-1]) * jax.nn.sigmoid(shares), sizes, gaps[-1]
+
+    def levels(self, x: Vector) -> Levels:
+        """The order parameters at these coordinates."""
+        problem, others = self.problem, x[self.k + 1 : len(self.logs)]
+        square = jnp.exp(others[1]) if problem.free_norm else jnp.ones(())
+        steps, sizes, variance = self._shape(x[len(self.logs) :], square)
+        responses = variance + jnp.append(jnp.cumsum((sizes * steps[1:])[::-1])[::-1], 0)
+        first, own, taught = responses[0], jnp.ones(()), (None, None)
+        if problem.teacher is not None:
+            overlap, own = jnp.sqrt(steps[0]) * jnp.tanh(others[-2]), jnp.cosh(others[-2]) ** -2
+            taught = overlap, jnp.sinh(others[-1]) * jnp.sqrt(square) / first  # type: ignore[assignment]
+        conjugates = jnp.exp(x[: self.k + 1]) * steps.at[0].multiply(own)
+        conjugates /= responses * jnp.append(first, responses[:-1])
+        # Below this sum, the averages diverge for a prior with Gaussian tails.
+        precision: Any = sizes @ conjugates[1:]
+        if problem.model.prior.fixed_square:
+            precision = None
+        else:
+            precision += (jnp.sinh if problem.free_norm else jnp.exp)(others[0]) / first
+        return Levels(steps, conjugates, sizes, variance, square, precision, *taught)
+
+    def value(self, x: Vector) -> Float[Array, ""]:
+        """φ."""
+        entropy, energy = entropy_and_energy(self.problem, self.alpha, self.levels(x))
+        return entropy + self.alpha * energy
+
+    def finer_value(self, x: Vector) -> Float[Array, ""]:
+        """The value with half as many nodes again, as a check."""
+        finer = type(self)(self.problem.scaled(1.5), self.alpha, self.k)
+        return constant(finer).value(constant(x))
+
+    def profile(self, x: np.ndarray) -> Profile:
+        """The coordinates, taken apart."""
+        conjugates, others, odds = np.split(x, [self.k + 1, len(self.logs)])
+        gaps = np.cumprod(expit(-odds[: self.k + 1]))
+        return Profile(gaps, np.cumprod(expit(odds[: self.k : -1]))[::-1], conjugates, others)
+
+    def coordinates(self, profile: Profile) -> np.ndarray:
+        """The inverse of `profile`."""
+        shares = -logit(profile.gaps / np.append(1, profile.gaps[:-1]))
+        ratios = logit(profile.sizes / np.append(profile.sizes[1:], 1))
+        return np.concatenate([profile.conjugates, profile.others, shares, ratios])
+
+    def stationary(self, root: Any) -> Vector:
+        """Coordinates at which the gradient vanishes, with their derivatives in the problem."""
+        return implicit(gradient, self, jnp.asarray(root))
+
+    def derivatives(self) -> Derivatives:
+        """Those of `value`, for a search on the host."""
+        leaves, structure = jax.tree.flatten(self)
+
+        def at(x: np.ndarray, rows: int) -> tuple[float, np.ndarray, np.ndarray]:
+            ansatz = jax.tree.unflatten(structure, leaves)
+            value, slope, hessian = map(np.array, _derivatives(ansatz, x, np.int32(rows)))
+            return float(value), slope, hessian[:rows]
+
+        return at
+
+
+def gradient(ansatz: Steps, x: Vector) -> Vector:
+    """The saddle-point equations."""
+    return jax.grad(ansatz.value)(x)
+
+
+@compiled
+def _derivatives(ansatz: Steps, x: Any, rows: Any) -> tuple[Array, Array, Array]:
+    """One program serves for any number of the Hessian's rows."""
+    (value, slope), change = jax.linearize(jax.value_and_grad(ansatz.value), x)
+    identity = jnp.eye(x.size)
+
+    def fill(row: Array, hessian: Array) -> Array:
+        return hessian.at[row].set(change(identity[row])[1])
+
+    return value, slope, jax.lax.fori_loop(0, rows, fill, identity)

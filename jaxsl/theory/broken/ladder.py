@@ -1,0 +1,182 @@
+"""The search for a minimum: add steps to the solution with fewer, in each place that may gain.
+
+Minima can be local, so every such start is followed down, and the lowest end is kept.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jaxsl.models.parameters import count
+from jaxsl.numerics.descent import Minimum, descend
+from jaxsl.status import Status
+from jaxsl.theory.broken.ansatz import Profile, Steps
+
+Breaking = int | Literal["full"]
+MOST_STEPS = 32
+# Up to this k, one step is added at a time. Beyond it, their number is doubled.
+_ONE_BY_ONE = 4
+# "full" stops when the error that is left in φ, or in log α at capacity, is within this share.
+_SETTLED, _FULLEST = {False: 1e-7, True: 5e-6}, 16
+# The error falls about as k⁻⁴. To be safe it is taken to fall as this power.
+_ORDER = 3
+# A step must gain this share of the value, which is above the error of the quadrature.
+_GAIN = 1e-9
+# Levels closer than this, as a share of what is left to Q or of the next size, have merged.
+_MERGED = 1e-3
+# V/Q has collapsed below this.
+_COLLAPSED = 1e-6
+# A discontinuous step is looked for with its size held here.
+_NEARLY_ONE = 0.999
+
+
+class Rung(NamedTuple):
+    """The best solution so far. It is the symmetric one if it has no ansatz."""
+
+    ansatz: Steps | None
+    point: np.ndarray
+    profile: Profile
+    value: float
+    status: Status = Status.CONVERGED
+    error: float = 0.0  # what more steps would gain, going by the latest
+
+
+def checked(rsb: Breaking) -> Breaking:
+    """The argument `rsb`."""
+    if isinstance(rsb, str) and rsb != "full":
+        raise ValueError(f'rsb must be a number of steps, or "full", not {rsb!r}.')
+    if rsb != "full" and count("rsb", rsb, least=0) > MOST_STEPS:
+        raise ValueError(f'rsb must be at most {MOST_STEPS}, or "full", not {rsb}.')
+    return rsb if rsb == "full" else int(rsb)
+
+
+def _with_step(old: Profile, place: int, gap: float, size: float) -> Profile:
+    """With a new level at this index, and a new size just before or after it."""
+    like = old.conjugates[min(place, len(old.sizes))]
+    gaps, conjugates = np.insert(old.gaps, place, gap), np.insert(old.conjugates, place, like)
+    return Profile(gaps, np.sort(np.append(old.sizes, size)), conjugates, old.others)
+
+
+def _split(old: Profile, level: int, sharp: bool) -> Profile:
+    """With the step up to this level in two."""
+    sizes, m = old.sizes.copy(), old.sizes[level - 1]
+    below = sizes[level - 2] if level > 1 else m / 4
+    above = sizes[level] if level < len(sizes) else 40 * m if sharp else min(1, 8 * m)
+    sizes[level - 1] = m * (below / m) ** 0.25
+    upper, lower = old.gaps[level - 1 : level + 1]
+    gap = np.sqrt(upper * lower) if lower else 0.1 * upper
+    return _with_step(old._replace(sizes=sizes), level, gap, m * (above / m) ** 0.3)
+
+
+def _starts(old: Profile, sharp: bool, stable: bool) -> Iterator[tuple[Profile, int]]:
+    """Profiles with one more step, each with the number of coordinates to hold at first."""
+    k, first, last = len(old.sizes), old.gaps[0], old.gaps[-1]
+    if k == 0 and sharp:
+        for gap, size in ((0.3, 5.0), (0.8, 50.0)):
+            yield _with_step(old, 0, gap * (1 - np.tanh(old.others[1:2].sum()) ** 2), size), 0
+    elif k == 0:
+        if not stable:
+            lower = old._replace(gaps=old.gaps + min(0.2 * first, 0.2 * (1 - first)))
+            yield _with_step(lower, 1, 0.7 * first, 0.4 * np.sqrt(first)), 0
+        for share in (0.2, 0.03):
+            yield _with_step(old, 1, share * first, _NEARLY_ONE), 1
+    else:
+        yield from ((_split(old, level, sharp), 0) for level in range(1, k + 1))
+        yield _with_step(old, 0, first + min(0.3 * (1 - first), 0.5 * first), old.sizes[0] / 2), 0
+        if not sharp:
+            yield _with_step(old, k + 1, last / 3, np.sqrt(old.sizes[-1])), 0
+
+
+def _refined(old: Profile, k: int, sharp: bool) -> Profile:
+    """With k steps, by splitting the last ones."""
+    for level in range(len(old.sizes), 2 * len(old.sizes) - k, -1):
+        old = _split(old, level, sharp)
+    return old
+
+
+def _collapsed(ansatz: Steps, x: np.ndarray) -> bool:
+    return not ansatz.sharp and bool(ansatz.profile(x).gaps[-1] < _COLLAPSED)
+
+
+def merged(ansatz: Steps, x: np.ndarray) -> bool:
+    """Whether two levels have become one."""
+    gaps, sizes = ansatz.profile(x)[:2]
+    idle = sizes[0] < 1e-3 * _MERGED or (not ansatz.sharp and sizes[-1] > 1 - 1e-3 * _MERGED)
+    ratios = np.append(gaps[1:] / gaps[:-1], sizes[:-1] / sizes[1:])
+    return bool(idle or ratios.max() > 1 - _MERGED)
+
+
+def follow(ansatz: Steps, start: np.ndarray, held: int = 0, rough: bool = False) -> Minimum:
+    """Descend from these coordinates. A `rough` descent only has to rank its start."""
+
+    def pointless(x: np.ndarray) -> bool:
+        return _collapsed(ansatz, x) or (ansatz.k <= _ONE_BY_ONE and merged(ansatz, x))
+
+    f, logs = ansatz.derivatives(), ansatz.logs
+    if held:
+        found = descend(f, start, logs, held, 1e-10, pointless)
+        if pointless(start := found.point):
+            return found._replace(converged=False)
+    tolerance = 1e-8 if rough else 1e-14 if ansatz.k <= _ONE_BY_ONE else 1e-11
+    return descend(f, start, logs, 0, tolerance, pointless)
+
+
+def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
+    """The best solution with up to k steps."""
+    ansatz, scale = family.with_steps(k), 1 + abs(old.value)
+    starts = list(_starts(old.profile, family.sharp, stable))
+    if k > _ONE_BY_ONE:
+        starts = [(_refined(old.profile, k, family.sharp), 0)]
+    rough, ends = 1 < k <= _ONE_BY_ONE, []
+    for profile, held in starts:
+        ends.append(follow(ansatz, ansatz.coordinates(profile), held, rough))
+        if held and ends[-1].converged:
+            break  # the other held start is for a step that this one is too far from
+    ends.sort(key=lambda end: end.value)
+    if _collapsed(ansatz, ends[0].point) and ends[0].value < old.value - 1e-3 * scale:
+        return old._replace(status=Status.NO_BROKEN_ROOM)
+    if not np.isfinite(ends[0].value):
+        return old._replace(status=Status.FAILED)
+    ends = [end for end in ends if not _collapsed(ansatz, end.point)]
+    ends = [end for end in ends if k > _ONE_BY_ONE or not merged(ansatz, end.point)]
+    if rough and ends:
+        ends[0] = follow(ansatz, ends[0].point)
+    best = next((end for end in ends if end.converged), None)
+    # Just past a discontinuous transition, the gain is too small to see, but the step is not.
+    nascent = best is not None and k == 1 and 0.99 < ansatz.profile(best.point).sizes[0] < 1
+    if best is None or best.value > old.value + (10 * nascent - 1) * _GAIN * scale:
+        new = old._replace(error=0.0)
+    else:
+        error = abs(old.value - best.value) / max((k / max(len(old.profile.sizes), 1)) ** _ORDER - 1, 1)
+        new = Rung(ansatz, best.point, ansatz.profile(best.point), best.value, error=error)
+    missed = new.value - ends[0].value if ends else 0.0
+    if missed < 100 * _GAIN * scale:
+        return new
+    return new._replace(status=Status.UNSURE, error=max(old.error, missed))
+
+
+def climb(family: Steps, symmetric: Rung, rsb: Breaking, stable: bool = False) -> Rung:
+    """The best solution with up to `rsb` steps. `stable` is said of the symmetric one."""
+    rung, most = symmetric, _FULLEST if rsb == "full" else int(rsb)
+    while (k := len(rung.profile.sizes)) < most:
+        rung = _higher(family, rung, k + 1 if k < _ONE_BY_ONE else min(2 * k, most), stable)
+        settled = rung.error < _SETTLED[family.sharp] * (1 + abs(rung.value))
+        if len(rung.profile.sizes) == k or rung.status != Status.CONVERGED:
+            return rung
+        if rsb == "full" and k >= (_ONE_BY_ONE if family.sharp else 1) and settled:
+            return rung
+    return rung._replace(status=Status.UNSURE) if rsb == "full" else rung
+
+
+def resumed(family: Steps, near: Rung) -> Rung | None:
+    """The minimum that is reached from the solution of a problem nearby, if it keeps its levels."""
+    if near.ansatz is None:
+        return None
+    ansatz = family.with_steps(near.ansatz.k)
+    end = follow(ansatz, near.point)
+    lost = _collapsed(ansatz, end.point) or (ansatz.k <= _ONE_BY_ONE and merged(ansatz, end.point))
+    if lost or not end.converged:
+        return None
+    profile = ansatz.profile(end.point)
+    return near._replace(ansatz=ansatz, point=end.point, profile=profile, value=end.value)

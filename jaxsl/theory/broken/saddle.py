@@ -1,0 +1,148 @@
+"""The typical solutions at one load, with replica symmetry broken."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.status import Status, first_of, or_nan, succeeded
+from jaxsl.theory.broken import frozen
+from jaxsl.theory.broken.ansatz import Profile, Steps
+from jaxsl.theory.broken.free_entropy import gammas
+from jaxsl.theory.broken.ladder import Breaking, Rung, climb
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import numbers_of
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem
+
+# A result is refused if a finer grid moves its value by this share.
+QUADRATURE_TOLERANCE = 3e-6
+
+
+def check_covered(problem: Problem) -> None:
+    """Refuse a model that the ansatz does not cover."""
+    prior = problem.model.prior
+    if prior.sparse_limit is not None or (prior.discrete and prior.on_sphere):
+        raise ValueError(
+            f"Broken symmetry does not cover {prior!r}: it needs a finite h, and discrete weights "
+            "that are not also held to the sphere."
+        )
+
+
+def _symmetric_rung(problem: Problem, point: SaddlePoint) -> Rung:
+    """The symmetric solution, in the coordinates of `Steps` with k = 0."""
+    order: Any = jax.tree.map(float, point._order)
+    square, m = float(point.self_overlap), order.teacher_overlap or 0.0
+    q, variance = max(order.overlap, 1e-4 * square), square - order.overlap
+    own, others = max(q - m**2, 1e-6 * q), []
+    if problem.model.prior.on_sphere:
+        others += [np.log(order.precision * variance)]
+    if problem.free_norm:
+        others += [np.arcsinh(order.precision * variance), np.log(square)]
+    if problem.teacher is not None:
+        others += [np.arcsinh(m / own**0.5)]
+        others += [np.arcsinh(order.teacher_conjugate * variance / square**0.5)]
+    ratio = order.conjugate * variance**2 / own if q == order.overlap else 1.0
+    profile = Profile(np.array([1 - q / square]), np.empty(0), np.log([ratio]), np.array(others))
+    return Rung(None, np.empty(0), profile, float(point.free_entropy))
+
+
+def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> Rung:
+    """The minimum, for a problem with its actual numbers."""
+    point = solve_problem(problem, alpha, start)
+    status = Status(int(point._status))
+    if not succeeded(status) or status == Status.NEGATIVE_ENTROPY:
+        nothing: Any = None
+        return Rung(None, np.empty(0), nothing, np.nan, status)
+    rung = climb(Steps(problem, alpha, 1), _symmetric_rung(problem, point), rsb, point.replicon > 0)
+    outweighed = status == Status.METASTABLE and rung.status == Status.CONVERGED
+    return rung._replace(status=status) if outweighed else rung
+
+
+@compiled
+def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
+    """The fields of a result, and φ on a finer grid."""
+    x, problem = ansatz.stationary(root), ansatz.problem
+    levels = ansatz.levels(x)
+    first, second = gammas(problem, ansatz.alpha, levels)
+    overlaps, m = jnp.cumsum(levels.steps), levels.teacher_overlap
+    cosine = None if m is None else m / jnp.sqrt(levels.square)
+    values = {
+        "overlap": overlaps[-1] - levels.sizes @ levels.steps[1:],
+        "overlaps": overlaps,
+        "sizes": levels.sizes,
+        "self_overlap": levels.square,
+        "free_entropy": ansatz.value(x),
+        "replicon": 1 - first * second,
+        "gamma_1": first,
+        "gamma_2": second,
+        "teacher_overlap": m,
+        "generalization_error": generalization_error(problem.teacher, cosine),
+        "_levels": levels,
+    }
+    return values, ansatz.finer_value(root)
+
+
+def _frozen(problem: Problem, alpha: Array, fixed: tuple[Problem, Array]) -> SaddlePoint | None:
+    size = frozen.find_size(*fixed)
+    if size is None:
+        return None
+    m = frozen.with_derivatives(problem, alpha, size)
+    point = solve_problem(frozen.powered(problem, m), alpha, None)
+    status = first_of((point.replicon < 0, Status.MORE_STEPS), otherwise=Status.FROZEN)
+    return dataclasses.replace(
+        point,
+        _status=status,
+        overlap=m * point.overlap + (1 - m) * point.self_overlap,
+        overlaps=jnp.stack([point.overlap, point.self_overlap]),
+        sizes=m[None],
+        free_entropy=point.free_entropy / m,
+        entropy=0 * m,
+    )
+
+
+def broken_saddle(problem: Problem, alpha: Array, rsb: Breaking, start: Any) -> SaddlePoint:
+    """The solution at one load, with as many steps as gain anything, and its derivatives."""
+    fixed, load, guess = numbers_of((problem, alpha, start), "A solve with broken symmetry")
+    rung, error = search(fixed, load, rsb, guess), None
+    if rsb == "full":
+        error = jnp.asarray(rung.error if succeeded(rung.status) else np.nan)
+    if rung.ansatz is None or not succeeded(rung.status):
+        point, status = solve_problem(problem, alpha, start), rung.status
+        if problem.model.prior.discrete and rung.profile is None:
+            if glass := _frozen(problem, alpha, (fixed, load)):
+                return dataclasses.replace(
+                    glass, error=error if error is None else 0 * glass.entropy
+                )
+            status = Status.NO_BROKEN_ROOM if status == Status.NEGATIVE_ENTROPY else status
+        elif status == Status.CONVERGED:  # too close to the transition, a gain cannot be seen
+            status = Status.SYMMETRIC if point.replicon >= 0 else Status.UNSTABLE
+        code = jnp.asarray(status, jnp.int32)
+        return dataclasses.replace(or_nan(code, point), _status=code, error=error)
+    values, finer = _measured(Steps(problem, alpha, rung.ansatz.k), jnp.asarray(rung.point))
+    coarse = ~(jnp.abs(finer - rung.value) < QUADRATURE_TOLERANCE * (1 + abs(rung.value)))
+    code = first_of(
+        (coarse, Status.QUADRATURE),
+        (rung.status != Status.CONVERGED, rung.status),
+        ((values["replicon"] < 0) & (rsb != "full"), Status.MORE_STEPS),
+    )
+    return SaddlePoint(code, **or_nan(code, values), error=error)
+
+
+def stacked(points: list[SaddlePoint], shape: tuple[int, ...], least: int) -> SaddlePoint:
+    """One result from those of an array of loads. Idle steps repeat the last overlap, at size 1."""
+    k = max(least, *(point.sizes.size for point in points))
+
+    def padded(point: SaddlePoint) -> SaddlePoint:
+        idle, one = k - point.sizes.size, 1 + 0 * point.overlap
+        return dataclasses.replace(
+            point,
+            overlaps=jnp.pad(point.overlaps, (0, idle), mode="edge"),
+            sizes=jnp.append(point.sizes, jnp.full(idle, one)),
+            **dict.fromkeys(("entropy", "longitudinal", "order", "_order", "_levels")),
+        )
+
+    return jax.tree.map(lambda *x: jnp.stack(x).reshape(shape + x[0].shape), *map(padded, points))

@@ -1,0 +1,87 @@
+"""`solve` and `stability_density`: the typical solutions at one load, under either ansatz."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike
+
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
+from jaxsl.theory.broken import density, frozen
+from jaxsl.theory.broken.ladder import Breaking, checked
+from jaxsl.theory.broken.saddle import broken_saddle, check_covered, stacked
+from jaxsl.theory.float64 import as_float64, in_float64
+from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.symmetric.density import densities
+from jaxsl.theory.symmetric.order import Order
+from jaxsl.theory.symmetric.saddle import SaddlePoint, as_order, solve_problem
+
+
+@in_float64
+def solve(
+    model: Model,
+    alpha: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    start: SaddlePoint | Order | ArrayLike | None = None,
+    resolution: float = 1.0,
+    rsb: Breaking = 0,
+) -> SaddlePoint:
+    """The saddle point at the load α, which may be an array.
+
+    It is differentiable in α and in every numeric parameter of the model and the teacher.
+
+    Args:
+        teacher: the source of the labels; None for random ones.
+        start: where two symmetric branches exist, an earlier symmetric result, its `.order`, or a
+            q/Q to start from. By default the branch is the one connected to α = 0.
+        resolution: multiplies the number of quadrature nodes.
+        rsb: the steps of replica symmetry breaking, or "full" for as many as move the answer.
+            Steps that gain nothing repeat the last overlap, and have size 1. With breaking it can
+            be differentiated, but not traced by `jit` or `vmap`.
+    """
+    problem, load = make_problem(model, teacher, resolution, True), as_float64("alpha", alpha, 0)
+    guess: Any = start.order if isinstance(start, SaddlePoint) else start
+    if guess is not None:
+        guess = (
+            as_order(problem, guess) if isinstance(guess, Order) else as_float64("start", guess, 0)
+        )
+    if not (rsb := checked(rsb)):
+        return solve_problem(problem, load, guess)
+    check_covered(problem)
+    points = [broken_saddle(problem, one, rsb, guess) for one in load.ravel()]
+    return stacked(points, load.shape, 0 if rsb == "full" else int(rsb))
+
+
+def _broken_density(problem: Problem, alpha: Array, s: Array, rsb: Breaking) -> Array:
+    point = broken_saddle(problem, alpha, rsb, None)
+    if point._levels is not None:
+        return density.densities(problem, alpha, point._levels, s)
+    problem = frozen.powered(problem, point.sizes[0]) if point.sizes.size else problem
+    return densities(problem, alpha, point._order, s)
+
+
+@in_float64
+def stability_density(
+    model: Model,
+    alpha: ArrayLike,
+    s: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    resolution: float = 1.0,
+    rsb: Breaking = 0,
+) -> Array:
+    """The density of the stabilities of a sample. α and s broadcast.
+
+    It is 0 off the factor's support, and NaN if there is no saddle point. `rsb` is as for `solve`.
+    """
+    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    places = jnp.asarray(s, jnp.float64)
+    if not (rsb := checked(rsb)):
+        return densities(problem, load, solve_problem(problem, load, None)._order, places)
+    check_covered(problem)
+    rows = jnp.stack([_broken_density(problem, one, places.ravel(), rsb) for one in load.ravel()])
+    return rows[
+        np.arange(load.size).reshape(load.shape), np.arange(places.size).reshape(places.shape)
+    ]

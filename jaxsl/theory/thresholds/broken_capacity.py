@@ -1,0 +1,98 @@
+"""The capacity with broken symmetry. It differs only where the symmetric one is a bound."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.status import Status, or_nan, succeeded
+from jaxsl.theory.broken.ansatz import Profile
+from jaxsl.theory.broken.jammed import Jammed, at_capacity, open_ends
+from jaxsl.theory.broken.ladder import Rung, climb, resumed
+from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.float64 import constant
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.symmetric.free_entropy import hard_limit
+from jaxsl.theory.thresholds.capacity import Capacity
+from jaxsl.theory.thresholds.kind import Threshold
+from jaxsl.theory.thresholds.searched import Found, SearchedKind
+
+
+@compiled
+def _finer(ansatz: Jammed, root: Array) -> Array:
+    return ansatz.finer_value(root)
+
+
+@compiled
+def _load(ansatz: Jammed, root: Array) -> Array:
+    return jnp.exp(ansatz.value(root))
+
+
+@compiled
+def _measured(ansatz: Jammed, root: Array) -> dict[str, Array]:
+    x = ansatz.stationary(root)
+    alpha, levels = jnp.exp(ansatz.value(x)), ansatz.levels(x)
+    steps = {"overlaps": jnp.cumsum(levels.steps), "sizes": levels.sizes}
+    return {
+        "alpha": alpha,
+        "overlap": jnp.ones(()),
+        "contacts": alpha * ansatz.contacts(x),
+        **steps,
+    }
+
+
+def _ansatz(problem: Problem, like: Any) -> Jammed:
+    unbounded = tuple(end is None for end in like.problem.model.prior.ends)
+    return Jammed(at_capacity(problem, unbounded), like.alpha, like.k)
+
+
+class BrokenCapacity(SearchedKind):
+    """The least α at which the free entropy of k steps falls to −∞."""
+
+    def search(self, problem: Problem, near: Found | None = None) -> Found:
+        kind = Capacity().suited_to(problem)
+        root, code = kind.locate(kind.restated(problem))
+        status, bound = Status(int(code)), float(np.expm1(root[-1]))
+        if status != Status.UPPER_BOUND:
+            return Found(status, bound)
+        family = Jammed(at_capacity(problem, open_ends(problem)), jnp.ones(()), 1)
+        rung = resumed(family, near.rung) if near and near.rung else None
+        if rung is None:
+            # The symmetric root gives m = tanh x. A first step is placed between m² and 1.
+            m = np.tanh(float(root[0]))
+            taught = [] if problem.teacher is None else [np.arctanh(m), np.arcsinh(m)]
+            flat = Profile(np.zeros(1), np.empty(0), np.zeros(1), np.array([0.0, *taught]))
+            rung = climb(family, Rung(None, np.empty(0), flat, np.log(bound)), self.rsb)
+        if rung.ansatz is None:
+            return Found(status if succeeded(rung.status) else rung.status, bound)
+        error = abs(_finer(rung.ansatz, jnp.asarray(rung.point)) - rung.value)  # type: ignore[arg-type]
+        sound = error < QUADRATURE_TOLERANCE * (1 + abs(rung.value))
+        return Found(rung.status if sound else Status.QUADRATURE, np.exp(rung.value), rung)
+
+    def load(self, problem: Problem, found: Found) -> Any:
+        if found.rung is None:
+            return super().load(problem, found)
+        return _load(_ansatz(problem, found.rung.ansatz), jnp.asarray(found.rung.point))
+
+    def with_derivatives(self, problem: Problem, found: Found) -> Threshold:
+        code, full = jnp.asarray(found.status, jnp.int32), self.rsb == "full"
+        if found.rung is None:
+            kind = Capacity().suited_to(problem)
+            plain = kind.find(kind.restated(problem))
+            exact = found.status == Status.CONVERGED
+            if problem.model.prior.discrete:
+                code = jnp.asarray(Status.FROZEN if exact else found.status, jnp.int32)
+            elif problem.model.prior.on_sphere:
+                m = jnp.asarray(kind.locate(constant(problem)).root[0])
+                plain = dataclasses.replace(plain, contacts=plain.alpha * hard_limit(problem, m)[1])
+            error = (0.0 if exact else np.nan) * plain.alpha if full else None
+            return dataclasses.replace(or_nan(code, plain), _status=code, error=error)
+        values = _measured(_ansatz(problem, found.rung.ansatz), jnp.asarray(found.rung.point))
+        if full:
+            values["error"] = jnp.asarray(found.alpha * found.rung.error)
+        elif found.status == Status.CONVERGED:  # a finite k is never marginal at capacity
+            code = jnp.asarray(Status.MORE_STEPS, jnp.int32)
+        return Threshold(code, **or_nan(code, values))

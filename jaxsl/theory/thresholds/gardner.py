@@ -1,0 +1,114 @@
+"""Gardner's transition, at which the states of one step of breaking become unstable."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from scipy.optimize import brentq
+
+from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.newton import Vector
+from jaxsl.status import Status, gave_up, or_nan, succeeded
+from jaxsl.theory.broken.ansatz import Steps, gradient
+from jaxsl.theory.broken.free_entropy import gammas
+from jaxsl.theory.broken.ladder import Rung, resumed
+from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE, search
+from jaxsl.theory.compiling import compiled
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.thresholds.dat import Dat
+from jaxsl.theory.thresholds.kind import Threshold
+from jaxsl.theory.thresholds.searched import Found, SearchedKind
+
+# A stable range is missed if it is narrower than this share of α.
+_NARROWEST = 5e-3
+# While a step is under this share of 1 − q₀, its replicon is too small to have a sign.
+_YOUNG = 0.05
+
+
+def _replicon(ansatz: Steps, x: Vector) -> Array:
+    first, second = gammas(ansatz.problem, ansatz.alpha, ansatz.levels(x))
+    return 1 - first * second
+
+
+@compiled
+def _checks(ansatz: Steps, x: Vector) -> tuple[Array, Array]:
+    return _replicon(ansatz, x), ansatz.finer_value(x)
+
+
+def _equations(problem: Problem, root: Vector) -> Vector:
+    ansatz = Steps(problem, jnp.exp(root[-1]), 1)
+    return jnp.append(gradient(ansatz, root[:-1]), _replicon(ansatz, root[:-1]))
+
+
+@compiled
+def _measured(problem: Problem, root: Vector) -> dict[str, Array]:
+    root = implicit(_equations, problem, root)
+    levels = Steps(problem, jnp.exp(root[-1]), 1).levels(root[:-1])
+    overlaps = jnp.cumsum(levels.steps)
+    mean = overlaps[-1] - levels.sizes @ levels.steps[1:]
+    return {
+        "alpha": jnp.exp(root[-1]),
+        "overlap": mean,
+        "overlaps": overlaps,
+        "sizes": levels.sizes,
+    }
+
+
+class _Loads:
+    """The one-step solutions that were tried. As α grows they are symmetric, stable, unstable
+    and gone, though either of the middle two may be missing."""
+
+    def __init__(self, problem: Problem, hint: Rung | None) -> None:
+        self.problem, self.latest, self.trouble = problem, hint, Status.NO_STABLE_STEP
+
+    def replicon(self, alpha: float) -> float:
+        """+∞ where symmetry holds, and −∞ where there is no solution."""
+        load = jnp.asarray(alpha, jnp.float64)
+        rung = self.latest and resumed(Steps(self.problem, load, 1), self.latest)
+        rung = rung or search(self.problem, load, 1)
+        if rung.ansatz is None or not succeeded(rung.status):
+            self.trouble = rung.status if gave_up(rung.status) else self.trouble
+            return np.inf if succeeded(rung.status) and rung.profile else -np.inf
+        if rung.profile.gaps[1] > (1 - _YOUNG) * rung.profile.gaps[0]:
+            return np.inf
+        self.latest, (replicon, finer) = rung, _checks(rung.ansatz, jnp.asarray(rung.point))
+        self.sound = abs(finer - rung.value) < QUADRATURE_TOLERANCE * (1 + abs(rung.value))
+        return float(replicon)
+
+
+class Gardner(SearchedKind):
+    """The replicon of one step falls to 0, after it has been positive."""
+
+    def __check_init__(self) -> None:
+        if self.rsb not in (0, 1):
+            raise ValueError('The "gardner" threshold is that of one step. Give rsb=1, or no rsb.')
+
+    def search(self, problem: Problem, near: Found | None = None) -> Found:
+        if near is None:
+            root, code = Dat().locate(problem)
+            if not succeeded(code):
+                return Found(Status(int(code)))
+        alpha = near.alpha if near else 1.1 * float(np.expm1(root[-1]))
+        loads = _Loads(problem, near.rung if near else None)
+        low, high = (0.0, np.inf), (np.inf, -np.inf)  # each a load, and its replicon
+        for _ in range(40):
+            value = loads.replicon(alpha)
+            low, high = ((alpha, value), high) if value > 0 else (low, (alpha, value))
+            if np.isfinite(low[1] + high[1]) or high[0] < low[0] * (1 + _NARROWEST):
+                break
+            bracketed = low[0] > 0 and high[0] < np.inf
+            alpha = np.sqrt(low[0] * high[0]) if bracketed else alpha * 1.2 ** np.sign(value)
+        if not np.isfinite(low[1] + high[1]):
+            return Found(loads.trouble)
+        alpha = brentq(lambda x: np.clip(loads.replicon(x), -9, 9), low[0], high[0], rtol=1e-9)
+        if not abs(loads.replicon(alpha)) < 1e-5:
+            return Found(Status.FAILED)
+        return Found(Status.CONVERGED if loads.sound else Status.QUADRATURE, alpha, loads.latest)
+
+    def with_derivatives(self, problem: Problem, found: Found) -> Threshold:
+        code = jnp.asarray(found.status, jnp.int32)
+        if found.rung is None:
+            nothing = sum(jnp.sum(x) for x in jax.tree.leaves(problem)) * jnp.nan
+            return Threshold(code, nothing, nothing)
+        root = jnp.append(found.rung.point, np.log(found.alpha))
+        return Threshold(code, **or_nan(code, _measured(problem, root)))
