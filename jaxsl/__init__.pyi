@@ -1,6 +1,7 @@
 from . import plots as plots
 from . import theory as theory
 from ._version import __version__ as __version__
+from .io.cache.folder import use_cache as use_cache
 from .io.reading.load import load_instance as load_instance
 from .io.storage.potentials import load_potential as load_potential
 from .io.storage.potentials import save_potential as save_potential

@@ -21,6 +21,9 @@ if "XLA_FLAGS" not in os.environ:
     tried = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": QUICK}, capture_output=True)
     os.environ["XLA_FLAGS"] = "" if tried.returncode else QUICK
 
+# Workers and subprocesses share one accelerator.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 jaxtyping.install_import_hook("jaxsl", f"{shapes.__name__}.check")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -44,6 +47,12 @@ def shared_compilations(tmp_path_factory):
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     compilation_cache.reset_cache()
+
+
+@pytest.fixture(autouse=True)
+def no_store(monkeypatch):
+    """A command that ran in this process would leave its cache on, and hide a test's patches."""
+    monkeypatch.setattr("jaxsl.numerics.compiling.store", None)
 
 
 @pytest.fixture

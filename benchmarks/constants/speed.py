@@ -9,7 +9,6 @@ import jaxsl
 from benchmarks.constants.scan import Rows, values_of
 from benchmarks.suite.contestants import Arena, Hmc
 from benchmarks.timing import alternate, spread
-from jaxsl.runs.bfloat16 import measured_gain
 from jaxsl.sampling.mcmc import billiard, hamiltonian
 from jaxsl.sampling.mcmc.whitened import chains, walls
 from tests import tables
@@ -53,7 +52,6 @@ def whitened_moves() -> Rows:
 
 def bfloat16() -> Rows:
     """The time of a run of 128 chains in float32 over that in bfloat16, at κ = −2.1 and α = 5."""
-    yield "the trial product", f"{measured_gain(jax.devices()[0]):.2f}"
     for n in (100, 280, 1001):
         instance = jaxsl.random_instance(jax.random.key(0), n, 5.0)
         run = functools.partial(jaxsl.sample, jax.random.key(1), sphere(-2.1), instance, refine=0)

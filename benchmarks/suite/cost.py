@@ -43,9 +43,8 @@ def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Cal
     """A call that does `REPEATS` AMP iterations on a batch, under a tilt."""
     drift = Amp(Patterns(instance))
     model = with_fast_response(cast(model, jnp.float32), drift.patterns.norms)
-    run = eqx.filter_jit(loop.begin)(
-        model, drift, make_schedule("tuned", "amp", model.prior, 1.0), chains
-    )
+    schedule = make_schedule("tuned", "amp", model.prior, 1.0)
+    run = loop.begin(loop.origin(model, drift, schedule), chains)
     field = jax.random.normal(jax.random.key(0), (chains, instance.n))
     return lambda: _iterate(model, drift, run.chains.belief, field)
 

@@ -1,19 +1,22 @@
 """The command's entry point. JAX is imported only once a subcommand runs."""
 
 import functools
+import gc
+import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
+import jaxsl
 from jaxsl._version import __version__
 from jaxsl.cli.design import design
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.predict import predict
-from jaxsl.cli.runtime import keep_compilations
 from jaxsl.cli.sample import sample
 from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
 from jaxsl.io.storage.writing import reserved
@@ -27,8 +30,8 @@ def _own_output(options: dict[str, Any]) -> Any:
 def _prepared(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
-        keep_compilations()
         with warnings.catch_warnings(), reserved(_own_output(options)):
+            jaxsl.use_cache()
             warnings.showwarning = lambda text, *_, **__: print(f"note: {text}", file=sys.stderr)
             command(**options)
 
@@ -67,4 +70,15 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a legacy code page has no α
             stream.reconfigure(errors="replace")
-    app()
+    gc.set_threshold(
+        200_000
+    )  # frequent passes over what the imports made take a tenth of a short command
+    try:
+        app()
+    except SystemExit as ending:
+        if any(thread.daemon for thread in threading.enumerate()):  # theory that is not needed now
+            sys.stdout.flush()
+            os._exit(int(ending.code or 0))
+        raise
+    finally:
+        gc.freeze()  # nor need the interpreter's exit look at any of it

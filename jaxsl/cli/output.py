@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import typer
 
+from jaxsl.io.memory import device_memory
+
 FAILED, BAD_INPUT = 1, 2
 
 
@@ -35,7 +37,8 @@ def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
 
 def finish(text: str, fields: dict[str, Any], as_json: bool, success: bool) -> NoReturn:
     """Print the answer, and exit with 0 or 1."""
-    print(json.dumps(_plain(fields), allow_nan=False) if as_json else text)
+    if as_json or text:
+        print(json.dumps(_plain(fields), allow_nan=False) if as_json else text)
     raise typer.Exit(0 if success else FAILED)
 
 
@@ -45,7 +48,8 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
-            command(**options)
+            with device_memory():
+                command(**options)
         except (ValueError, OSError, MemoryError) as error:
             message = str(error) or "there is not enough memory."
             if isinstance(error, OSError) and error.filename:

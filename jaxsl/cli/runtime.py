@@ -1,35 +1,11 @@
-"""What the command sets up before JAX runs: the compilation cache, and other hosts."""
+"""Where a command runs: its devices, and other hosts."""
 
 import dataclasses
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
-import platformdirs
-
 from jaxsl.cli.options import option
-
-# Past this many bytes, the programs that were used longest ago are dropped.
-_CACHE_BYTES = 1_000_000_000
-
-
-def keep_compilations() -> None:
-    """Store every compiled program on disk, so that a repeated command compiles nothing."""
-    import jax
-
-    if not jax.config.jax_compilation_cache_dir:  # type: ignore[attr-defined]
-        folder = Path(platformdirs.user_cache_dir("jaxsl"))
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds code that will be run
-        except OSError:
-            return
-        if not os.access(folder, os.W_OK):
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,9 +45,27 @@ def total_memory(root: Path = Path("/")) -> float:
     return min(limits)
 
 
+def room_on(device: Any) -> float:
+    """The bytes of a device; infinity if it uses the host's memory."""
+    return float((device.memory_stats() or {}).get("bytes_limit", math.inf))
+
+
 def room_for_patterns(device: Any) -> float:
-    """The bytes of patterns that a device can take; infinity if it uses the host's memory."""
-    return _PATTERN_SHARE * (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    """The bytes of patterns that a device can take."""
+    return _PATTERN_SHARE * room_on(device)
+
+
+@contextlib.contextmanager
+def device_memory() -> Iterator[None]:
+    """Turn XLA's report that a device is full into a MemoryError."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise MemoryError(
+            f"The device ran out of memory ({str(error).splitlines()[0]}). Lower batch (--batch)."
+        ) from error
 
 
 def require_memory(size: float, what: str) -> None:

@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ from jaxsl.models.factor import Factor, allows, edges, panels
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior, defines, integrate
 from jaxsl.models.support import has_atoms, prior_panels
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.
@@ -24,7 +24,7 @@ _TILTS = np.array([[1.0, 0.0], [1.0, 1.5], [1.0, -1.5], [30.0, 20.0], [30.0, -5.
 _QUADRATURE_ERROR = 1e-4
 
 
-@eqx.filter_jit
+@compiled
 def _log_weight(factor: Factor, s: Array) -> Array:
     return factor.log_weight(s)
 
@@ -66,7 +66,7 @@ def check_factor(factor: Factor) -> None:
             raise ValueError(f"The integral of {factor!r} diverges at the edge s = {end:g}.")
 
 
-@eqx.filter_jit
+@compiled
 def _integrals(prior: Prior) -> tuple[Array, Array, Array]:
     """log ζ by the usual rule and by a finer one, and ⟨w²⟩ as A falls to 0."""
     precisions, fields = jnp.asarray(_TILTS)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.models.factors import Potential
-from jaxsl.models.parameters import Parameter, count, is_traced
+from jaxsl.models.parameters import Parameter, count
+from jaxsl.numerics.compiling import is_traced
 
 
 class ShapedBarrier(eqx.Module):

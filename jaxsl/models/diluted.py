@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.models.parameters import Parameter, describe, is_traced, parameter
+from jaxsl.models.parameters import Parameter, describe, parameter
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.bisection import bisect
+from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.cusp import half_line_rule
 
 # Nodes in each of the four panels of the integral over w. They give about 1e-9.

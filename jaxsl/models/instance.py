@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxsl.models.layout import Layout
-from jaxsl.models.parameters import Parameter, describe, is_traced, non_negative, parameter
+from jaxsl.models.parameters import Parameter, describe, non_negative, parameter
+from jaxsl.numerics.compiling import is_traced
 
 # Rows are checked in blocks of this many entries, so that no copy of the patterns is made.
 _BLOCK_ENTRIES = 1 << 20

@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,11 +11,12 @@ from jaxtyping import Array
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior, defines, integrate
 from jaxsl.models.support import bounds, has_atoms, hull_of, is_described, mean_square
+from jaxsl.numerics.compiling import compiled
 
 # Where a user's log ζ is compared with the integral of their log weight, and how well they agree.
 _PRECISIONS, _FIELDS, _MISMATCH = (1.0, 1.0, 1.0, 30.0, 30.0), (0.0, 1.5, -1.5, 20.0, -5.0), 1e-2
 
-_mean_square, _hull = eqx.filter_jit(mean_square), eqx.filter_jit(hull_of)
+_mean_square, _hull = compiled(mean_square), compiled(hull_of)
 
 
 def usual_square(prior: Prior) -> float:
@@ -26,7 +26,7 @@ def usual_square(prior: Prior) -> float:
     return float(_mean_square(cast(prior, jnp.float32), jnp.float32))
 
 
-@eqx.filter_jit
+@compiled
 def _mismatch(prior: Prior) -> Array:
     tilts = jnp.array(_PRECISIONS), jnp.array(_FIELDS)
     return jnp.ptp(integrate(prior, *tilts) - prior.log_partition(*tilts))
@@ -52,7 +52,7 @@ def limits(prior: Prior) -> tuple[float, float]:
     return (low, high) if low < high else (lower, upper)
 
 
-@eqx.filter_jit
+@compiled
 def _moments(prior: Prior, precision: Any, field: Any) -> tuple[Array, Array]:
     return prior.moments(precision, field)
 

@@ -10,14 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxsl.numerics.compiling import is_traced
+
 Tree = TypeVar("Tree")
 # A NumPy float64 0-d array when concrete, and a JAX array under a transformation.
 Parameter = Any
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether any leaf belongs to a `jit`, `grad` or `vmap` in progress."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
 def parameter(

@@ -1,12 +1,14 @@
 """The ensemble of random instances."""
 
-import equinox as eqx
+import functools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Teacher
 from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled
 
 # Rows are drawn this many at a time: the generator's temporaries are several times its output.
 _ROWS_AT_ONCE = 256
@@ -26,7 +28,7 @@ def _teacher_weights(key: PRNGKeyArray, n: int, teacher: Teacher) -> Float[Array
     return weights / jnp.sqrt(jnp.mean(weights**2))
 
 
-@eqx.filter_jit
+@functools.partial(compiled, hot=True)
 def draw_instance(
     key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None
 ) -> tuple[Array, Array, Array | None]:

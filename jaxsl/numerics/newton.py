@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optimistix as optx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 Vector = Float[Array, " n"]
@@ -93,29 +92,6 @@ class Bracket(Safeguard):
         return new, type(self)(lower, upper, jnp.abs(new - x) + 0 * here.residual)
 
 
-class _Newton(optx.AbstractRootFinder):
-    """The function's auxiliary output is its `Linearized`. The state is a safeguard and a count."""
-
-    rtol: float = 0.0
-    atol: float = 0.0
-    norm: Callable[[Any], Array] = _size
-
-    def init(self, fn: Any, y: Array, args: Any, options: Any, *_: Any) -> Any:  # type: ignore[override]
-        return options["safeguard"], jnp.int32(0)
-
-    def step(self, fn: Any, y: Array, args: Any, options: Any, state: Any, tags: Any) -> Any:
-        here = fn(y, args)[1]
-        y, safeguard = state[0].step(y, here)
-        return y, (safeguard, state[1] + 1), here
-
-    def terminate(self, fn: Any, y: Array, args: Any, options: Any, state: Any, tags: Any) -> Any:
-        going = (state[0].size >= options["tolerance"]) & (state[1] < options["max_steps"])
-        return ~(going & jnp.isfinite(y).all()), optx.RESULTS.successful
-
-    def postprocess(self, fn: Any, y: Array, aux: Any, *_: Any) -> Any:  # type: ignore[override]
-        return y, aux, {}
-
-
 class Root(NamedTuple):
     """Where Newton's method stopped, and the equations at the point before."""
 
@@ -135,15 +111,13 @@ def drive(
 
     That step is still taken, so the error left is about its square.
     """
+    from jaxsl.numerics.newton_loop import run
 
     def equations(x: Array, _: None) -> Any:
         here = linearize(x)
         return here.residual, here
 
-    options = {"safeguard": safeguard, "tolerance": tolerance, "max_steps": max_steps}
-    found: Any = optx.root_find(
-        equations, _Newton(), guess, options=options, has_aux=True, max_steps=None, throw=False
-    )
+    found = run(equations, guess, safeguard=safeguard, tolerance=tolerance, max_steps=max_steps)
     return Root(found.value, found.aux, found.state[0].size < tolerance)
 
 

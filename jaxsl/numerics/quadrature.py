@@ -4,7 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 
 class Nodes(NamedTuple):
@@ -22,14 +22,14 @@ def _frozen(nodes: np.ndarray, weights: np.ndarray) -> Nodes:
 @cache
 def gauss_hermite(count: int) -> Nodes:
     """The rule for E f(z), z standard normal. Exact below degree 2·count."""
-    nodes, weights = special.roots_hermitenorm(count)
+    nodes, weights = scipy.special.roots_hermitenorm(count)
     return _frozen(nodes, weights / weights.sum())
 
 
 @cache
 def gauss_legendre(count: int) -> Nodes:
     """The rule for ∫₀¹ f(x) dx. Exact below degree 2·count."""
-    nodes, weights = special.roots_legendre(count)
+    nodes, weights = scipy.special.roots_legendre(count)
     return _frozen((nodes + 1) / 2, weights / 2)
 
 
@@ -57,5 +57,7 @@ def hermite_variance_series(count: int) -> np.ndarray:
     """
     nodes, weights = gauss_hermite(count)
     orders = np.arange(count // 2)[:, None]
-    series = special.eval_hermitenorm(2 * orders, nodes) / (2.0**orders * special.factorial(orders))
+    series = scipy.special.eval_hermitenorm(2 * orders, nodes) / (
+        2.0**orders * scipy.special.factorial(orders)
+    )
     return _frozen(nodes, series * weights).weights

@@ -10,28 +10,27 @@ from jaxtyping import PRNGKeyArray
 
 from jaxsl._version import __version__
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
 from jaxsl.runs.batches import merged_trajectory
+from jaxsl.runs.engine import Engine
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.record import Report, fingerprint
 from jaxsl.runs.result import Result
-from jaxsl.sampling.judging import exact_stabilities, judge
+from jaxsl.runs.verdicts import verdicts
 from jaxsl.sampling.outcome import Arrays, Figures
 from jaxsl.sampling.sampler import Sampler
 
 
 def _judged(
-    samplers: Sequence[Sampler[Any]], plan: Plan, model: Model, instance: Instance, arrays: Arrays
+    samplers: Sequence[Sampler[Any]], plan: Plan, engine: Engine, instance: Instance, arrays: Arrays
 ) -> tuple[dict[str, Any], Figures]:
     """The fields of a `Result` that follow from the final weights, and the samplers' figures."""
     weights = arrays["weights"]
     figures: Figures = {}
-    stabilities = exact_stabilities(instance, weights)
-    ok, errors = judge(jax.device_get(model), weights.astype(float), stabilities)
+    ok, errors = verdicts(engine, instance, weights, plan.batch)
     for sampler in samplers:
         verdict = sampler.report(arrays, ok)
         arrays, figures = arrays | {"converged": verdict.converged}, figures | verdict.figures
-    fields = {"weights": weights, "stabilities": stabilities, "ok": ok, "errors": errors}
+    fields = {"weights": weights, "stabilities": None, "ok": ok, "errors": errors}
     fields |= {"converged": arrays["converged"], "settings": plan.settings}
     draws = plan.settings.get("draws")
     return fields | {"draws": arrays["draws"][:, -draws:] if draws else None}, figures
@@ -40,14 +39,14 @@ def _judged(
 def conclude(
     plan: Plan,
     key: PRNGKeyArray,
-    model: Model,
     instance: Instance,
+    engine: Engine,
     arrays: Arrays,
-    device: str,
     began: float,
 ) -> Result:
     """The result of a whole run, which began at this `time.perf_counter()`."""
-    fields, figures = _judged(plan.samplers, plan, model, instance, arrays)
+    fields, figures = _judged(plan.samplers, plan, engine, instance, arrays)
+    model, device = engine.source.model, engine.placement.devices[0].platform
     versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
     report = Report(plan.reason, plan.independent, time.perf_counter() - began, versions, figures)
     given = {
@@ -59,10 +58,10 @@ def conclude(
     return Result(**fields, **given, trajectory=merged_trajectory(arrays), _report=report)  # type: ignore[arg-type]
 
 
-def continued(earlier: Result, plan: Plan, arrays: Arrays, began: float) -> Result:
+def continued(earlier: Result, plan: Plan, engine: Engine, arrays: Arrays, began: float) -> Result:
     """An earlier result, after the last sampler of this plan has continued its chains."""
     arrays = {"converged": earlier.converged} | arrays
-    fields, figures = _judged(plan.samplers[-1:], plan, earlier.model, earlier.instance, arrays)
+    fields, figures = _judged(plan.samplers[-1:], plan, engine, earlier.instance, arrays)
     report = dataclasses.replace(
         earlier._report,
         seconds=earlier._report.seconds + time.perf_counter() - began,

@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from jaxsl.catalog import METHODS, look_up
-from jaxsl.io.memory import require_memory
+from jaxsl.io.memory import require_memory, room_on
 from jaxsl.models.instance import Instance
+from jaxsl.runs.devices import Placement
 from jaxsl.sampling.localization.sampler import Localization
 from jaxsl.sampling.mcmc.hmc import Hmc
 from jaxsl.sampling.mcmc.single.sampler import SingleWeights
@@ -70,11 +73,23 @@ class Plan:
         sizes = settings["chains"], settings["batch"]
         return cls(settings["method"], samplers, *sizes, reason, independent)
 
-    def check_memory(self, instance: Instance) -> None:
+    def check_memory(self, instance: Instance, placement: Placement) -> None:
         """Refuse a run that cannot fit."""
         m, n = instance.m, instance.n
-        size = 4 * (3 * self.chains + COPIES * self.batch) * (m + n)
+        size = 4 * (3 * self.chains * n + COPIES * self.batch * (m + n))
         size += sum(sampler.memory(m, n, self.chains) for sampler in self.samplers)
         require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {m}")
+        size = 4 * m * n // placement.pattern_shards
+        size += 4 * COPIES * self.batch * (m + n) // len(placement.devices)
+        size += (
+            max(sampler.memory(m, n, self.batch) for sampler in self.samplers)
+            // placement.pattern_shards
+        )
+        local = [x for x in placement.devices if x.process_index == jax.process_index()]
+        if size > (room := room_on(local[0])):
+            raise MemoryError(
+                f"A batch of {self.batch} chains needs about {size / 1e9:,.1f} GB on its device, "
+                f"which has {room / 1e9:,.1f} GB. Lower batch (--batch), or use more devices."
+            )
         if self.chains > _MOST_CHAINS:
             raise ValueError(f"{self.chains:,} chains are past the limit of {_MOST_CHAINS:,}.")

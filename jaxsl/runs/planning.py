@@ -112,7 +112,7 @@ def _settled(source: Source, placement: Placement, found: Survey, request: Reque
     options = Options(**{name: settings[name] for name in vars(options)})
     samplers = tuple(kind.planned(model, instance, options) for kind in kinds)
     plan = Plan(method, samplers, request.chains, batch, reason, found.independent)
-    plan.check_memory(instance)
+    plan.check_memory(instance, placement)
     return plan
 
 

@@ -1,11 +1,9 @@
 """A progress bar for long runs. It stays out of the pure core, and on standard error."""
 
 import contextlib
+import sys
 import time
 from collections.abc import Callable, Iterator
-
-from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
 
 # By default a bar appears once a run has taken this many seconds.
 _PATIENCE = 3.0
@@ -18,6 +16,12 @@ def progress_bar(title: str, show: bool | None) -> Iterator[Tick]:
 
     With `show=None`, the bar appears for a long run in a terminal or a notebook.
     """
+    if show is False or not (show or sys.stderr.isatty() or "IPython" in sys.modules):
+        yield lambda share: None
+        return
+    from rich.console import Console
+    from rich.progress import Progress, TimeElapsedColumn
+
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), TimeElapsedColumn()
     bar = Progress(

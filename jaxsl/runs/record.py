@@ -10,6 +10,7 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.models.instance import Instance, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.runs.plan import Plan
+from jaxsl.sampling.judging import exact_stabilities
 from jaxsl.sampling.outcome import Figures, Trajectory
 
 
@@ -46,6 +47,20 @@ def fingerprint(instance: Instance) -> int:
             for rows in row_blocks(table):
                 total = zlib.crc32(np.ascontiguousarray(table[rows]).view(np.uint8).data, total)
     return total
+
+
+class _Stabilities:
+    """A field that is worked out when it is first read, if it was given as None."""
+
+    def __get__(self, record: Any, kind: type) -> np.ndarray:
+        if record is None:
+            return self  # type: ignore[return-value]
+        if vars(record)["stabilities"] is None:
+            self.__set__(record, exact_stabilities(record._unchanged_instance, record.weights))
+        return vars(record)["stabilities"]
+
+    def __set__(self, record: Any, value: np.ndarray | None) -> None:
+        vars(record)["stabilities"] = value
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -88,3 +103,6 @@ class Record:
     @property
     def _plan(self) -> Plan:
         return Plan.from_settings(self.settings, self._report.reason, self._report.independent)
+
+
+Record.stabilities = _Stabilities()  # type: ignore[assignment]

@@ -17,7 +17,6 @@ from jaxsl.runs.record import Record, Report, fingerprint
 from jaxsl.runs.report.summary import Summary, summarize
 from jaxsl.runs.settings import settings_from, settings_record
 from jaxsl.runs.vote import Vote, vote
-from jaxsl.sampling.judging import exact_stabilities
 from jaxsl.sampling.outcome import Trajectory
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
@@ -31,7 +30,7 @@ class Result(Record):
 
     Attributes:
         weights: (chains, N), in float32. Use only the rows that are `ok`.
-        stabilities: (chains, M), recomputed from the weights in float64.
+        stabilities: (chains, M), made from the weights in float64, on first use.
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
         converged: (chains,) the drift converged all along, or HMC mixed, so the sample should
@@ -132,7 +131,7 @@ def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Mode
     return Result(
         **{name: arrays[name] for name in _PER_CHAIN},
         draws=arrays.get("draws"),
-        stabilities=exact_stabilities(instance, arrays["weights"]),
+        stabilities=None,  # type: ignore[arg-type]
         trajectory=Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields),
         key=jax.random.wrap_key_data(jnp.asarray(arrays["key"]), impl=header["generator"]),
         model=model,

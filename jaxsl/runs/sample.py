@@ -6,11 +6,13 @@ from typing import Any, Literal
 
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.io.memory import device_memory
 from jaxsl.io.storage.writing import PathLike, reserved
 from jaxsl.models.checks import check_factor
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import count, is_traced
+from jaxsl.models.parameters import count
+from jaxsl.numerics.compiling import is_traced
 from jaxsl.runs.batches import run_batches
 from jaxsl.runs.checkpoint import open_checkpoint
 from jaxsl.runs.conclusion import conclude, continued
@@ -97,7 +99,7 @@ def sample(
         effort, refine, draws, drift, schedule, variances, precision, geometry, budget
     )
     request = Request(method, chains, batch, options)
-    with reserved(checkpoint if placement.leads else None):
+    with device_memory(), reserved(checkpoint if placement.leads else None):
         source = source_of(model, instance, placement.by_pattern, placement.fetch)
         plan = make_plan(source, placement, request)
         plan, saved = open_checkpoint(
@@ -106,7 +108,7 @@ def sample(
         engine = Engine(plan.samplers, source, placement)
         with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
             arrays = run_batches(engine, plan, key, report, saved)
-    return conclude(plan, key, model, instance, arrays, placement.devices[0].platform, began)
+        return conclude(plan, key, instance, engine, arrays, began)
 
 
 def refine(
@@ -134,8 +136,8 @@ def refine(
     geometry = geometry_for(source, plan.independent, result.trajectory)
     hmc = sampler_kinds(settings | {"geometry": geometry})[-1].planned(model, instance, options)
     plan = dataclasses.replace(plan, samplers=(*plan.samplers, hmc))
-    plan.check_memory(instance)
+    plan.check_memory(instance, placement)
     engine = Engine([hmc], source, placement)
-    with progress_bar("Refining", placement.leads and progress) as report:
+    with device_memory(), progress_bar("Refining", placement.leads and progress) as report:
         arrays = run_batches(engine, plan, result.key, report, start=result.weights)
-    return continued(result, plan, arrays, began)
+        return continued(result, plan, engine, arrays, began)

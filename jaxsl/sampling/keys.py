@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Integer, PRNGKeyArray
 
+from jaxsl.numerics.compiling import compiled
+
 
 def as_key(key: Any) -> PRNGKeyArray:
     """Check a JAX random key, new style or old, and return it in the new style."""
@@ -19,7 +21,7 @@ def as_key(key: Any) -> PRNGKeyArray:
     raise TypeError(f"The first argument must be one key, such as jax.random.key(0), not {key!r}.")
 
 
-@eqx.filter_jit
+@compiled
 def chain_keys(key: PRNGKeyArray, indices: Integer[Array | np.ndarray, " chains"]) -> PRNGKeyArray:
     """Each chain's key, from the run's key and the chain's index alone."""
     return jax.vmap(jax.random.fold_in, (None, 0))(key, indices)

@@ -7,7 +7,8 @@ from jaxsl.catalog import check_choice
 from jaxsl.models.checks import check_prior
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, check_model
-from jaxsl.models.parameters import count, is_traced, positive
+from jaxsl.models.parameters import count, positive
+from jaxsl.numerics.compiling import is_traced
 
 Variances = Literal["scalar", "site"]
 DRIFTS = ("amp", "vamp")

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.instance import Instance
+from jaxsl.numerics.compiling import compiled
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
 _FULL_FLOAT32 = "highest"
@@ -69,7 +70,7 @@ class Patterns(eqx.Module):
         return product(self.signs * forces, self.matrix)
 
 
-@eqx.filter_jit
+@compiled
 def _signs_and_norms(matrix: Float[Array, "m n"], labels: Array) -> tuple[Array, Array]:
     n = matrix.shape[1]
     norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=_FULL_FLOAT32) / n

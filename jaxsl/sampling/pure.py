@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.judging import judge
 from jaxsl.sampling.keys import as_key, chain_keys
 from jaxsl.sampling.outcome import Outcome, Trajectory
@@ -44,7 +44,7 @@ def run_through(
     return finish(sampler, target, state)
 
 
-@eqx.filter_jit
+@compiled
 def _judged(model: Model, patterns: Patterns, outcome: Any) -> Samples:
     stabilities = jax.vmap(patterns.stabilities)(outcome.weights)
     ok, errors = judge(model, outcome.weights, stabilities)

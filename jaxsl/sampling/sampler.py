@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
 from jaxsl.sampling.patterns import Patterns
@@ -166,7 +167,7 @@ class Sampler(eqx.Module, Generic[State]):
             yield "Not every chain converged. The ok samples are valid, but may be biased."
 
 
-@eqx.filter_jit
+@compiled
 def begin(
     sampler: Sampler[State],
     target: Target,
@@ -177,15 +178,18 @@ def begin(
     return sampler.begin(target, keys, start)
 
 
-@eqx.filter_jit
-def advance(
+def _advance(
     sampler: Sampler[State], target: Target, keys: PRNGKeyArray, state: State, first: Any, stop: Any
 ) -> State:
     """The steps from `first` up to `stop`. The result is the same however a run is cut up."""
     return jax.lax.fori_loop(first, stop, lambda k, now: sampler.step(target, keys, now, k), state)
 
 
-@eqx.filter_jit
+# The state that it is given cannot be used again.
+advance = compiled(_advance, hot=True, donated=3)
+
+
+@compiled
 def finish(sampler: Sampler[State], target: Target, state: State) -> Outcome:
     """`Sampler.finish`, compiled."""
     return sampler.finish(target, state)

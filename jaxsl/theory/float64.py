@@ -1,5 +1,6 @@
 """Float64 for the theory, without touching the caller's settings."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.models.parameters import is_traced
-from jaxsl.theory.compiling import Arguments, Value, being_compiled
+from jaxsl.numerics.compiling import Arguments, Value, being_compiled, is_traced
 
 
 def _only_mapped(leaf: Any) -> bool:
@@ -23,6 +23,17 @@ def _only_mapped(leaf: Any) -> bool:
 
 def _to_numpy(leaf: Any) -> Any:
     return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+
+
+def _to_host(leaf: Any) -> Any:
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
+
+
+def _on_cpu() -> Any:
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:  # JAX_PLATFORMS leaves it out
+        return contextlib.nullcontext()
 
 
 def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
@@ -38,7 +49,11 @@ def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
                 f"theory.{function.__name__} needs float64, which it cannot turn on under jit or "
                 'grad. Call jax.config.update("jax_enable_x64", True) at the start of the program.'
             )
-        with jax.enable_x64(True):
+        # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
+        free = not (is_traced(leaves) or being_compiled()) and jax.default_backend() != "cpu"
+        with jax.enable_x64(True), _on_cpu() if free else contextlib.nullcontext():
+            if free:
+                args, kwargs = jax.tree.map(_to_host, (args, kwargs))
             return jax.tree.map(_to_numpy, function(*args, **kwargs))
 
     return wrapped

@@ -8,13 +8,13 @@ from jaxsl.models.checks import check_factor, check_prior
 from jaxsl.models.factor import has_closed_form, integrate
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model, check_model
-from jaxsl.models.parameters import cast, is_traced, positive
+from jaxsl.models.parameters import cast, positive
 from jaxsl.models.prior import defines
 from jaxsl.models.prior import integrate as integrate_prior
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import Layer
+from jaxsl.numerics.compiling import being_compiled, is_traced
 from jaxsl.numerics.convolution import NODES
-from jaxsl.theory.compiling import being_compiled
 
 # Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
 _PANEL_NODES = 48

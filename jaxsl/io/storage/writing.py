@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
-
 PathLike = str | os.PathLike[str]
 
 
@@ -46,6 +44,8 @@ def reserved(path: PathLike | None) -> Iterator[None]:
     if path is None:
         yield
         return
+    import filelock
+
     check_writable(path)
     marker = _beside(path, "lock")
     lock = filelock.FileLock(marker, timeout=0, is_singleton=True)

@@ -1,13 +1,16 @@
 """What the replica theory expects of a run."""
 
+import contextlib
 import math
-from typing import NamedTuple
+import threading
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsl import theory
-from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.instance import Instance, Teacher, row_blocks
 from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import remembered
 
 # The theory is for entries of variance 1. This much of a departure moves κ by 2%.
 _SCALE_SLACK = 0.04
@@ -25,17 +28,38 @@ def fits_the_ensemble(instance: Instance) -> bool:
     """Whether independent patterns have unit scale, no offsets, and a known source of labels."""
     if instance.offsets is not None:
         return False
-    patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, np.float64)
+    patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels)
     total, squares = np.zeros(instance.n), 0.0
     for rows in row_blocks(patterns):
-        block = np.asarray(patterns[rows], np.float64)
-        total += labels[rows] @ block
-        squares += np.vdot(block, block)
+        block = np.asarray(patterns[rows], np.float32)
+        total += np.einsum("m,mn->n", labels[rows], block)
+        squares += float(np.einsum("mn,mn->", block, block))
     if abs(squares / patterns.size - 1) > _SCALE_SLACK + 5 * math.sqrt(2 / patterns.size):
         return False
     # Random labels make the signed patterns add up like a random walk. A teacher makes them drift.
     drift = float(total @ total / squares)
     return instance.teacher is not None or drift < 1 + 5 * math.sqrt(2 / instance.n)
+
+
+@remembered
+def _saddle(model: Model, alpha: float, teacher: Teacher | None) -> Any:
+    return theory.solve(model, alpha, teacher)
+
+
+def foresee(model: Model, instance: Instance, by_sl: bool) -> list[threading.Thread]:
+    """Start on what `predict` will ask of the theory, which reaches it through the cache."""
+
+    def quietly(function: Any, *arguments: Any) -> None:
+        with contextlib.suppress(Exception):  # `predict` meets the same fault, and reports it
+            function(*arguments)
+
+    tasks: list[Any] = [(_saddle, model, instance.alpha, instance.teacher)]
+    if by_sl and not model.prior.needs_quadrature:
+        tasks.insert(0, (theory.threshold, model, "sl", instance.teacher))
+    threads = [threading.Thread(target=quietly, args=task, daemon=True) for task in tasks]
+    for thread in threads:
+        thread.start()
+    return threads
 
 
 def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Prediction:
@@ -45,7 +69,7 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Predi
     """
     if not fits_the_ensemble(instance):
         return Prediction()
-    alpha, point = instance.alpha, theory.solve(model, instance.alpha, instance.teacher)
+    alpha, point = instance.alpha, _saddle(model, instance.alpha, instance.teacher)
     # The tilted theory takes minutes for a prior that needs a quadrature.
     threshold = math.nan
     if (by_sl or exact) and not model.prior.needs_quadrature:

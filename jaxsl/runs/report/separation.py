@@ -8,7 +8,7 @@ A polytope Aw ≥ b is the cone of the rows (A, −b) and (0, 1), cut where the 
 """
 
 import numpy as np
-from scipy import optimize
+import scipy
 
 from jaxsl.models.factor import is_hard, panels
 from jaxsl.models.instance import Instance, offsets_of
@@ -26,7 +26,7 @@ def _shortest_sum(rows: np.ndarray) -> np.ndarray:
     """The weights y. They are all 0 if the search does not end."""
     system = np.vstack([rows.T, np.ones(len(rows))])
     try:
-        y = optimize.nnls(system, np.eye(len(system))[-1], maxiter=30 * sum(rows.shape))[0]
+        y = scipy.optimize.nnls(system, np.eye(len(system))[-1], maxiter=30 * sum(rows.shape))[0]
     except RuntimeError:
         return np.zeros(len(rows))
     return np.where(y > _CANCELLED * y.max(), y / y.sum(), 0)

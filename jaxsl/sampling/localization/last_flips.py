@@ -10,7 +10,6 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.factor import allows
 from jaxsl.models.model import Model
-from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.soft_walls import soft_energy
 
@@ -29,20 +28,25 @@ def mend(
     def broken(s: Array) -> Array:
         return jnp.sum(~allows(factor, s) & patterns.present)
 
-    def one(start: Array) -> tuple[Array, Array]:
-        def flip(state: tuple[Array, Array]) -> tuple[Array, Array]:
-            w, s = state
-            after = s[:, None] - 2 * patterns.signs[:, None] * patterns.matrix * w[None]
-            energies = jnp.sum(
-                soft_energy(factor, after, jnp.float32(0)), axis=0, where=patterns.present[:, None]
-            )
-            energies += (plus - minus) * w
-            w = w.at[jnp.argmin(jnp.where(w == start, energies, jnp.inf))].multiply(-1)
-            return w, patterns.stabilities(w)
+    def flip(start: Array, w: Array) -> Array:
+        s = patterns.stabilities(w)
+        after = s[:, None] - 2 * patterns.signs[:, None] * patterns.matrix * w[None]
+        energies = jnp.sum(
+            soft_energy(factor, after, jnp.float32(0)), axis=0, where=patterns.present[:, None]
+        )
+        energies += (plus - minus) * w
+        best = jnp.argmin(jnp.where(w == start, energies, jnp.inf))
+        return jnp.where(broken(s) > 0, w.at[best].multiply(-1), w)
 
-        s = patterns.stabilities(start)
-        allowed = jnp.where((broken(s) <= flips) & ~jnp.isnan(plus), flips, 0)
-        end = iterate(flip, lambda state, _: broken(state[1]) == 0, (start, s), allowed)
-        return jnp.where(end.finished, end.state[0], start), end.finished & (end.iterations > 0)
+    counts = jax.vmap(lambda w: broken(patterns.stabilities(w)))(weights)
+    hopeful = (counts > 0) & (counts <= flips) & ~jnp.isnan(plus)
+    chains = jnp.argsort(~hopeful, stable=True)
 
-    return jax.lax.map(one, weights)
+    def one(index: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
+        """Its flips are a loop of fixed length, which an accelerator runs without the host."""
+        chain, start = chains[index], weights[chains[index]]
+        end = jax.lax.fori_loop(0, flips, lambda _, w: flip(start, w), start)
+        mended = broken(patterns.stabilities(end)) == 0
+        return found[0].at[chain].set(jnp.where(mended, end, start)), found[1].at[chain].set(mended)
+
+    return jax.lax.fori_loop(0, jnp.sum(hopeful), one, (weights, jnp.zeros_like(hopeful)))

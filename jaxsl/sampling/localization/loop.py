@@ -6,12 +6,12 @@ So the chains share their matrix products and their stopping rule.
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.localization.noise import step_noise
 from jaxsl.sampling.localization.schedule import Schedule, Stages
@@ -151,7 +151,7 @@ def _step(
     return chains if correction is None else move(chains, correction), record
 
 
-@eqx.filter_jit
+@compiled
 def origin(model: Model, drift: Drift, schedule: Schedule) -> Run:
     """A run of one chain, at its fixed point for t = 0."""
     belief = drift.start(model)

@@ -1,15 +1,21 @@
 """The chains' Brownian increments."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float, PRNGKeyArray
-from scipy import special
 
 # At α = 1, `jax.random.normal` would take a tenth of a run. Each half of a random word picks one
 # of these quantiles instead. Their variance is 1 − 2e-5, and a sample sums dozens of increments.
 _BITS = 16
-_QUANTILES = special.ndtri((np.arange(2**_BITS) + 0.5) / 2**_BITS).astype(np.float32)
+
+
+@functools.cache
+def _quantiles() -> np.ndarray:
+    return scipy.special.ndtri((np.arange(2**_BITS) + 0.5) / 2**_BITS).astype(np.float32)
 
 
 def step_noise(keys: PRNGKeyArray, step: Array, n: int) -> Float[Array, "chains n"]:
@@ -18,6 +24,6 @@ def step_noise(keys: PRNGKeyArray, step: Array, n: int) -> Float[Array, "chains 
     def draw(key: PRNGKeyArray) -> Array:
         words = jax.random.bits(jax.random.fold_in(key, step), ((n + 1) // 2,), jnp.uint32)
         halves = jnp.concatenate([words >> _BITS, words & (2**_BITS - 1)])[:n]
-        return jnp.asarray(_QUANTILES).at[halves].get(mode="promise_in_bounds")
+        return jnp.asarray(_quantiles()).at[halves].get(mode="promise_in_bounds")
 
     return jax.vmap(draw)(keys)

@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, is_traced
+from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.sampling import pure
 from jaxsl.sampling.options import Options, check_problem
 from jaxsl.sampling.outcome import Findings, Outcome, Trajectory
@@ -43,12 +44,12 @@ class _Target(Target):
     log_odds: Float[Array, ""]  # of +1 against −1, in the prior. NaN if it has other values.
 
 
-@eqx.filter_jit
+@compiled
 def _signed_columns(patterns: Patterns) -> Float[Array, "n m"]:
     return (jnp.sign(patterns.signs)[:, None] * patterns.matrix).T
 
 
-@eqx.filter_jit
+@compiled
 def _log_odds(prior: Prior) -> Float[Array, ""]:
     return jnp.diff(prior.spin_log_weights(jnp.float32))[0]
 

@@ -19,7 +19,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.models.factor import Factor
-from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.fixed_point import in_blocks, iterate
 from jaxsl.sampling.mcmc.collision import barrier, cells_of, most_urgent, urgency
 from jaxsl.sampling.patterns import Patterns, product
 
@@ -58,7 +59,7 @@ class Walls(eqx.Module):
         return self.patterns.forward(self.patterns.signs[index] * self.patterns.matrix[index])
 
 
-@eqx.filter_jit
+@compiled
 def _gram(patterns: Patterns) -> Float[Array, "m m"]:
     signed = patterns.signs[:, None] * patterns.matrix
     return product(signed, signed.T)
@@ -167,8 +168,8 @@ def glide(
 
     def in_one_frame(motion: Motion) -> Motion:
         bounce = jax.vmap(lambda motion: _bounce(factor, walls, motion))
-        end = iterate(bounce, lambda now, _: ~jnp.any(now.ready), motion, _FRAME_STEPS)
-        return jax.vmap(_multiplied_out)(end.state)
+        end = in_blocks(bounce, lambda now: jnp.any(now.ready), motion, _FRAME_STEPS)
+        return jax.vmap(_multiplied_out)(end)
 
     def fly(motion: Motion) -> Motion:
         return iterate(in_one_frame, lambda now, _: ~jnp.any(now.flying), motion, most_bounces)[0]

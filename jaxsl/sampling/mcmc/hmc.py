@@ -12,7 +12,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import count, is_traced
+from jaxsl.models.parameters import count
+from jaxsl.numerics.compiling import is_traced
 from jaxsl.sampling import pure
 from jaxsl.sampling.mcmc import hamiltonian
 from jaxsl.sampling.mcmc.billiard import Walls

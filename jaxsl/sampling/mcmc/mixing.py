@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 # Ranks cost a sort, so they are taken only in this many directions of each kind: those that look
 # worst without ranks.
@@ -30,7 +30,7 @@ def _scores(values: np.ndarray) -> np.ndarray:
     """The normal quantile of each value's rank. Equal values share theirs."""
     _, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     ranks = np.cumsum(counts) - (counts - 1) / 2
-    return special.ndtri((ranks - 3 / 8) / (values.size + 1 / 4))[which].reshape(values.shape)
+    return scipy.special.ndtri((ranks - 3 / 8) / (values.size + 1 / 4))[which].reshape(values.shape)
 
 
 def _plain_rhat(halves: np.ndarray) -> np.ndarray:

@@ -14,30 +14,49 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import compiled, platform
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.drift import Belief, Tilt
 from jaxsl.sampling.patterns import Patterns
 
 
-def bfloat16_product(a: Array, b: Array) -> Array:
-    """a @ b, from bfloat16 factors summed in float32."""
-    return jnp.matmul(a.astype(jnp.bfloat16), b, preferred_element_type=jnp.float32)
+def _product(a: Array, b: Array) -> Array:
+    """a @ b, from bfloat16 factors summed in float32. b may be padded."""
+    padded = jnp.pad(a.astype(jnp.bfloat16), (0, len(b) - a.size))
+    return jnp.matmul(padded, b, preferred_element_type=jnp.float32)
+
+
+@compiled
+def _rounded(matrix: Array) -> tuple[Array, Array]:
+    """The matrix and its transpose. XLA is fast only on a right factor that is stored as it is
+    used, and on a GPU would pad it to multiples of 8 at every product."""
+    padding = [(0, -size % 8 * (platform() != "cpu")) for size in matrix.shape]
+    rounded = jnp.pad(matrix.astype(jnp.bfloat16), padding)
+    return rounded, rounded.T
+
+
+class _Anchored(Amp):
+    """An iteration in float32, on messages whose anchor was just renewed."""
+
+    def stabilities(self, belief: Belief) -> Float[Array, " m"]:
+        return belief.messages.anchor[1]
 
 
 class Bfloat16Amp(Amp):
     """Its messages also hold the anchor, and the anchor's stabilities."""
 
-    rounded: Float[Array, "m n"]
+    rounded: Array
+    transposed: Array
     exact: Bool[Array, ""]  # this stage is in float32, and renews the anchor
 
     def __init__(self, patterns: Patterns) -> None:
         self.patterns = patterns
-        self.rounded = patterns.matrix.astype(jnp.bfloat16)
+        self.rounded, self.transposed = _rounded(patterns.matrix)
         self.exact = jnp.array(True)
 
     @staticmethod
     def memory(m: int, n: int) -> int:
-        return 2 * m * n
+        return 4 * m * n
 
     def between(self, start: Array, stop: Array) -> Self:
         decades = jnp.floor(jnp.log10(1 + jnp.stack([start, stop])))
@@ -50,29 +69,20 @@ class Bfloat16Amp(Amp):
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         anchor, image = belief.messages.anchor
-        return jax.lax.cond(
-            self.exact,
-            lambda move: image,
-            lambda move: image + self.patterns.signs * bfloat16_product(move, self.rounded.T),
-            belief.mean - anchor,
-        )
+        move = _product(belief.mean - anchor, self.transposed)
+        return image + self.patterns.signs * move[: image.size]
 
     def pull(self, force: Float[Array, " m"]) -> Float[Array, " n"]:
-        return jax.lax.cond(
-            self.exact,
-            lambda force: self.patterns.backward(force),
-            lambda force: bfloat16_product(self.patterns.signs * force, self.rounded),
-            force,
-        )
+        return _product(self.patterns.signs * force, self.rounded)[: self.patterns.shape[1]]
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
-        belief = jax.lax.cond(
-            self.exact,
-            lambda belief: _anchored(belief, self.patterns.forward(belief.mean)),
-            lambda belief: belief,
-            belief,
+        def exactly(belief: Belief) -> Belief:
+            renewed = _anchored(belief, self.patterns.forward(belief.mean))
+            return _Anchored(self.patterns).step(model, renewed, tilt, damping)
+
+        return jax.lax.cond(
+            self.exact, exactly, lambda belief: Amp.step(self, model, belief, tilt, damping), belief
         )
-        return super().step(model, belief, tilt, damping)
 
 
 def _anchored(belief: Belief, image: Float[Array, " m"]) -> Belief:

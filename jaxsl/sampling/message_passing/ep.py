@@ -9,16 +9,16 @@ real data can span ten orders of magnitude.
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
-from scipy import optimize
 
 from jaxsl.models.factor import Factor
 from jaxsl.models.outline import Outline, exact_moments
 from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled
 
 # The sites have settled once no stability would move by more than this, in standard deviations.
 # The moves that use them are exact anyway, so more digits would buy nothing.
@@ -74,7 +74,7 @@ def _on_sphere(root: np.ndarray, field: np.ndarray, n: int) -> Approximation:
         return np.log(np.sum((field * variances) ** 2 + variances) + free / np.exp(log_least))
 
     ends = np.log([0.5 / n, 2 + 2 * np.linalg.norm(field)])
-    least = np.exp(optimize.brentq(lambda x: surplus(x) - np.log(n), *ends))
+    least = np.exp(scipy.optimize.brentq(lambda x: surplus(x) - np.log(n), *ends))
     variances = 1 / (excess + least)
     return Approximation(axes @ (field * variances), axes, variances, 1 / least)
 
@@ -85,7 +85,7 @@ def _off_sphere(root: np.ndarray, field: np.ndarray, stiffness: float) -> Approx
     return Approximation(axes @ (field @ axes * variances), axes, variances, 1 / stiffness)
 
 
-@eqx.filter_jit
+@compiled
 def _response(factor: Factor, mean: Any, variance: Any) -> tuple[Array, Array]:
     return factor.response(mean, variance)
 

@@ -1,6 +1,5 @@
 """A factor's response read from a table, so that no iteration pays for a quadrature."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -10,6 +9,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
 from jaxsl.models.prior import defines
 from jaxsl.models.support import mean_square
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import GradedGrid, bilinear
 from jaxsl.sampling.message_passing.prior_table import tabulate_prior
 
@@ -67,7 +67,7 @@ class Tabulated(Factor):
         )
 
 
-@eqx.filter_jit
+@compiled
 def _tabulate(factor: Factor, norms: Float[Array, " m"]) -> Tabulated:
     return Tabulated(factor, norms)
 

@@ -8,11 +8,11 @@ largest eigenvalue, for about the cost of one iteration of the sampler.
 import math
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.patterns import Patterns
 
 _PROBES, _POWER_STEPS = 16, 8
@@ -37,7 +37,7 @@ class Spectrum(NamedTuple):
         )
 
 
-@eqx.filter_jit
+@compiled
 def _probe(patterns: Patterns) -> tuple[Array, Array]:
     n = patterns.shape[1]
     alpha = jnp.maximum(jnp.sum(patterns.present.astype(jnp.float32)), 1) / n

@@ -8,8 +8,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from jaxsl.models.factor import allows
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, count, is_traced, non_negative, positive
+from jaxsl.models.parameters import cast, count, non_negative, positive
 from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.drift import (
@@ -75,7 +76,7 @@ def bethe_free_entropy(model: Model, drift: Amp, belief: Belief, tilt: Tilt) -> 
     return jnp.sum(factors) / mean.size + jnp.mean(sites) - area
 
 
-@eqx.filter_jit
+@compiled
 def _solve(
     model: Model,
     drift: Amp,

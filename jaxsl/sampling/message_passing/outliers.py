@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.instance import Instance
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.patterns import Patterns
 
 _BITS, _BANDS, _CANDIDATES = 128, 32, 64
@@ -24,7 +24,7 @@ _CORRELATION = 0.6
 _COLUMN_SLACK = 0.15
 
 
-@eqx.filter_jit
+@compiled
 def _sketch(patterns: Patterns, directions: Any) -> tuple[Array, Array]:
     """Each row's bits in two words, and each column's mean square once the rows are normalized."""
     bits = jnp.packbits(jnp.matmul(patterns.matrix, directions.astype(jnp.float32)) > 0, axis=1)

@@ -1,11 +1,11 @@
 """A diluted prior's moments read from a table, so that no iteration pays for a quadrature."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior, defines
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import bilinear
 
 # Rows are in log A and columns in the field, graded about the field B* at which the mean switches
@@ -68,7 +68,7 @@ def _extents(position: Array, width: Array) -> tuple[Array, Array]:
     return jnp.arcsinh(position / width), above
 
 
-@eqx.filter_jit
+@compiled
 def tabulate_prior(prior: Prior) -> TabulatedPrior:
     """Build the table."""
     return TabulatedPrior(prior)

@@ -7,12 +7,12 @@ site, and the Gaussian that remains is solved exactly in the eigenbasis of XᵀX
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.model import Model
 from jaxsl.models.support import mean_square
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
 from jaxsl.sampling.patterns import Patterns, product
 
@@ -30,7 +30,7 @@ class Site(NamedTuple):
     pull: Float[Array, " r"]  # Xᵀb, in the eigenbasis
 
 
-@eqx.filter_jit
+@compiled
 def _decompose(patterns: Patterns) -> tuple[Array, Array, Array]:
     rows = (patterns.signs / jnp.sqrt(patterns.norms))[:, None] * patterns.matrix
     span = None

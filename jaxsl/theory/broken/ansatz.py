@@ -6,14 +6,14 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
-from scipy.special import expit, logit
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.descent import Derivatives
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import Vector
 from jaxsl.theory.broken.free_entropy import Levels, entropy_and_energy
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 
@@ -101,13 +101,15 @@ class Steps(eqx.Module):
     def profile(self, x: np.ndarray) -> Profile:
         """The coordinates, taken apart."""
         conjugates, others, odds = np.split(x, [self.k + 1, len(self.logs)])
-        gaps = np.cumprod(expit(-odds[: self.k + 1]))
-        return Profile(gaps, np.cumprod(expit(odds[: self.k : -1]))[::-1], conjugates, others)
+        gaps = np.cumprod(scipy.special.expit(-odds[: self.k + 1]))
+        return Profile(
+            gaps, np.cumprod(scipy.special.expit(odds[: self.k : -1]))[::-1], conjugates, others
+        )
 
     def coordinates(self, profile: Profile) -> np.ndarray:
         """The inverse of `profile`."""
-        shares = -logit(profile.gaps / np.append(1, profile.gaps[:-1]))
-        ratios = logit(profile.sizes / np.append(profile.sizes[1:], 1))
+        shares = -scipy.special.logit(profile.gaps / np.append(1, profile.gaps[:-1]))
+        ratios = scipy.special.logit(profile.sizes / np.append(profile.sizes[1:], 1))
         return np.concatenate([profile.conjugates, profile.others, shares, ratios])
 
     def stationary(self, root: Any) -> Vector:

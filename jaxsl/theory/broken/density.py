@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.factor import allows
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.smoothing import Grid
 from jaxsl.numerics.tails import log_cdf
 from jaxsl.theory.broken.free_entropy import Levels, stability_side
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import label_gain
 
@@ -24,7 +24,9 @@ def densities(problem: Problem, alpha: Array, levels: Levels, s: Array) -> Array
     first, reach = levels.steps[0] + 1e-9 * levels.square, side.grid.points[-1]
     # The outermost field bends at 0, by its label or by its own narrowness.
     bends = [*side.bends, (0 * first, jax.lax.rsqrt(1 / first + (0 if gain is None else gain**2)))]
-    grid = Grid.around(bends, 2 * jnp.sqrt(levels.square), reach, side.grid.points.size + problem.nodes(120))
+    grid = Grid.around(
+        bends, 2 * jnp.sqrt(levels.square), reach, side.grid.points.size + problem.nodes(120)
+    )
     side, x = side._replace(grid=grid), grid.points
     outer, rows = side.inward(problem.log_z(x, levels.variance))
     law = -(x**2) / (2 * first) - jnp.log(2 * jnp.pi * first) / 2

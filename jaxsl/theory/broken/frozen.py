@@ -8,8 +8,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array
-from scipy.optimize import brentq
 
 from jaxsl.models.factor import Factor
 from jaxsl.models.model import Model
@@ -67,7 +67,11 @@ def find_size(problem: Problem, alpha: Array) -> float | None:
         value = float(_entropy((problem, alpha), jnp.array([power]))[0])
         return value if np.isfinite(value) else -1.0
 
-    return brentq(entropy, 1e-4, 1.0, xtol=1e-11) if entropy(1e-4) > 0 > entropy(1.0) else None
+    return (
+        scipy.optimize.brentq(entropy, 1e-4, 1.0, xtol=1e-11)
+        if entropy(1e-4) > 0 > entropy(1.0)
+        else None
+    )
 
 
 def with_derivatives(problem: Problem, alpha: Array, size: float) -> Array:

@@ -11,8 +11,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float
-from scipy.special import expit, logit
 
 from jaxsl.models.factor import Factor, panels
 from jaxsl.models.model import Model
@@ -105,11 +105,14 @@ class Jammed(Steps):
 
     def profile(self, x: np.ndarray) -> Profile:
         conjugates, others, odds = np.split(x, [self.k + 1, len(self.logs)])
-        factors = np.append(expit(odds[self.k : -1]), np.exp(odds[-1]))
-        gaps = np.append(np.cumprod(expit(-odds[: self.k])), 0)
+        factors = np.append(scipy.special.expit(odds[self.k : -1]), np.exp(odds[-1]))
+        gaps = np.append(np.cumprod(scipy.special.expit(-odds[: self.k])), 0)
         return Profile(gaps, np.cumprod(factors[::-1])[::-1], conjugates, others)
 
     def coordinates(self, profile: Profile) -> np.ndarray:
         gaps, sizes = profile.gaps[:-1], profile.sizes
-        odds = -logit(gaps / np.append(1, gaps[:-1])), logit(sizes[:-1] / sizes[1:])
+        odds = (
+            -scipy.special.logit(gaps / np.append(1, gaps[:-1])),
+            scipy.special.logit(sizes[:-1] / sizes[1:]),
+        )
         return np.concatenate([profile.conjugates, profile.others, *odds, np.log(sizes[-1:])])

@@ -18,7 +18,7 @@ MOST_STEPS = 32
 # Up to this k, one step is added at a time. Beyond it, their number is doubled.
 _ONE_BY_ONE = 4
 # "full" stops when the error that is left in φ, or in log α at capacity, is within this share.
-_SETTLED, _FULLEST = {False: 1e-7, True: 5e-6}, 16
+_SETTLED, _FULLEST = {False: 3e-7, True: 5e-6}, 16
 # The error falls about as k⁻⁴. To be safe it is taken to fall as this power.
 _ORDER = 3
 # A step must gain this share of the value, which is above the error of the quadrature.
@@ -64,8 +64,7 @@ def _split(old: Profile, level: int, sharp: bool) -> Profile:
     below = sizes[level - 2] if level > 1 else m / 4
     above = sizes[level] if level < len(sizes) else 40 * m if sharp else min(1, 8 * m)
     sizes[level - 1] = m * (below / m) ** 0.25
-    upper, lower = old.gaps[level - 1 : level + 1]
-    gap = np.sqrt(upper * lower) if lower else 0.1 * upper
+    gap = np.mean(old.gaps[level - 1 : level + 1] ** 0.25) ** 4
     return _with_step(old._replace(sizes=sizes), level, gap, m * (above / m) ** 0.3)
 
 
@@ -89,9 +88,15 @@ def _starts(old: Profile, sharp: bool, stable: bool) -> Iterator[tuple[Profile, 
 
 
 def _refined(old: Profile, k: int, sharp: bool) -> Profile:
-    """With k steps, by splitting the last ones."""
-    for level in range(len(old.sizes), 2 * len(old.sizes) - k, -1):
-        old = _split(old, level, sharp)
+    """With k steps, by splitting the longest. One that is far longer than the rest is a true gap.
+
+    In a continuous solution the best levels are about evenly spaced in (1 − q)^¼.
+    """
+    lengths = -np.diff(old.gaps**0.25)
+    longest = 2.5 * np.median(lengths)
+    while len(old.sizes) < k:
+        lengths = -np.diff(old.gaps**0.25)
+        old = _split(old, 1 + int(np.argmax(lengths * (lengths < longest))), sharp)
     return old
 
 
@@ -118,7 +123,7 @@ def follow(ansatz: Steps, start: np.ndarray, held: int = 0, rough: bool = False)
         found = descend(f, start, logs, held, 1e-10, pointless)
         if pointless(start := found.point):
             return found._replace(converged=False)
-    tolerance = 1e-8 if rough else 1e-14 if ansatz.k <= _ONE_BY_ONE else 1e-11
+    tolerance = 1e-8 if rough else 1e-14 if ansatz.k <= _ONE_BY_ONE else 3e-10
     return descend(f, start, logs, 0, tolerance, pointless)
 
 
@@ -148,7 +153,9 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
     if best is None or best.value > old.value + (10 * nascent - 1) * _GAIN * scale:
         new = old._replace(error=0.0)
     else:
-        error = abs(old.value - best.value) / max((k / max(len(old.profile.sizes), 1)) ** _ORDER - 1, 1)
+        error = abs(old.value - best.value) / max(
+            (k / max(len(old.profile.sizes), 1)) ** _ORDER - 1, 1
+        )
         new = Rung(ansatz, best.point, ansatz.profile(best.point), best.value, error=error)
     missed = new.value - ends[0].value if ends else 0.0
     if missed < 100 * _GAIN * scale:

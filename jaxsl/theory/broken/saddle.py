@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.broken import frozen
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.broken.free_entropy import gammas
 from jaxsl.theory.broken.ladder import Breaking, Rung, climb
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem

@@ -13,8 +13,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.newton import Halving, Linearized, Root, Vector, drive
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import inside, stationarity
 from jaxsl.theory.symmetric.order import to_order

@@ -16,11 +16,11 @@ from jaxtyping import Array
 from jaxsl.models.designed import SCALES, ShapedBarrier
 from jaxsl.models.factors import Potential
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import count, is_traced, parameter
+from jaxsl.models.parameters import count, parameter
 from jaxsl.models.prior import Prior
+from jaxsl.numerics.compiling import being_compiled, is_traced
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, succeeded, words
-from jaxsl.theory.compiling import being_compiled
 from jaxsl.theory.design.soft_threshold import (
     Iterate,
     Objective,

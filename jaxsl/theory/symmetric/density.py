@@ -6,8 +6,8 @@ from jaxtyping import Array
 
 from jaxsl.models.factor import allows, panels
 from jaxsl.numerics.averages import tilted_average
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.tails import log_cdf, log_pdf
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import elementwise
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import label_gain

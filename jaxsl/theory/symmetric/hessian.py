@@ -12,8 +12,8 @@ from jaxtyping import Array, ArrayLike, Float
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.averages import Rule
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved

@@ -12,9 +12,9 @@ from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.prior import defines
 from jaxsl.models.support import mean_square
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved

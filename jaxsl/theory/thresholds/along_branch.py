@@ -5,10 +5,10 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Walk
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of, succeeded
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import (
     GREATEST_ALPHA,

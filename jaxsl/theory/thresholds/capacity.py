@@ -11,11 +11,11 @@ from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
 from jaxsl.models.support import Hull, atoms_of, hull_of
 from jaxsl.numerics.bisection import bisect
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import EXACT
 from jaxsl.numerics.newton import Vector, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import GREATEST_ALPHA
 from jaxsl.theory.symmetric.free_entropy import field_mixture, hard_limit

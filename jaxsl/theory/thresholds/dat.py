@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.status import succeeded
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import GREATEST_ALPHA, Point, find_saddle, walk_in_alpha
 from jaxsl.theory.symmetric.free_entropy import hard_limit

@@ -13,10 +13,10 @@ from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import positive
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of, or_nan
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved

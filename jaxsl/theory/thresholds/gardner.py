@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array
-from scipy.optimize import brentq
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, gave_up, or_nan, succeeded
@@ -13,7 +14,6 @@ from jaxsl.theory.broken.ansatz import Steps, gradient
 from jaxsl.theory.broken.free_entropy import gammas
 from jaxsl.theory.broken.ladder import Rung, resumed
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE, search
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.thresholds.dat import Dat
 from jaxsl.theory.thresholds.kind import Threshold
@@ -100,7 +100,9 @@ class Gardner(SearchedKind):
             alpha = np.sqrt(low[0] * high[0]) if bracketed else alpha * 1.2 ** np.sign(value)
         if not np.isfinite(low[1] + high[1]):
             return Found(loads.trouble)
-        alpha = brentq(lambda x: np.clip(loads.replicon(x), -9, 9), low[0], high[0], rtol=1e-9)
+        alpha = scipy.optimize.brentq(
+            lambda x: np.clip(loads.replicon(x), -9, 9), low[0], high[0], rtol=1e-9
+        )
         if not abs(loads.replicon(alpha)) < 1e-5:
             return Found(Status.FAILED)
         return Found(Status.CONVERGED if loads.sound else Status.QUADRATURE, alpha, loads.latest)

@@ -7,10 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import or_nan
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.solved import Solved

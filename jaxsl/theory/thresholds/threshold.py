@@ -3,6 +3,7 @@
 from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import remembered
 from jaxsl.theory.broken.ladder import Breaking, checked
 from jaxsl.theory.broken.saddle import check_covered
 from jaxsl.theory.float64 import in_float64
@@ -32,6 +33,7 @@ def broken_kind(name: str, problem: Problem, rsb: Breaking) -> SearchedKind | No
     return look_up("kind", name, BROKEN_THRESHOLDS)(checked(rsb))
 
 
+@remembered
 @in_float64
 def threshold(
     model: Model,

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.parameters import count, is_traced, parameter
+from jaxsl.models.parameters import count, parameter
+from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
 from jaxsl.numerics.continuation import Walk, follow
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, gave_up, succeeded, words
-from jaxsl.theory.compiling import being_compiled, compiled
 from jaxsl.theory.thresholds.kind import Located
 
 # The range of the parameter has this length along the curve, like the range of a logarithm.

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, ArrayLike
-from scipy.integrate import cumulative_trapezoid
 
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import rising_root
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.compiling import compiled
 from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
@@ -287,7 +287,7 @@ def phases(
     if not np.isfinite(curve).all():
         return np.full(len(times), np.nan)
     rise = np.asarray(times)[:, None] - curve  # twice the slope of φ_t
-    heights = cumulative_trapezoid(rise, overlaps)
+    heights = scipy.integrate.cumulative_trapezoid(rise, overlaps)
     maxima = (rise[:, :-1] >= 0) & (rise[:, 1:] < 0)
     maxima[:, -1] |= (rise[:, -1] >= 0) | (peaked & (alpha > 0))
     highest = np.argmax(np.where(maxima, heights, -np.inf), axis=1)

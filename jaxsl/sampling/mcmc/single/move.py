@@ -7,7 +7,6 @@ it ends at a solution leaves the true measure exactly invariant.
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -15,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.models.factor import is_hard
 from jaxsl.models.model import Model
 from jaxsl.models.support import mean_square
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.mcmc.rounds import Round
 from jaxsl.sampling.mcmc.single.proposals import Proposals
 from jaxsl.sampling.mcmc.window import filled_up
@@ -47,7 +47,7 @@ class Terrain(Target):
     course: Round
 
 
-@eqx.filter_jit
+@compiled
 def _survey(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, Array]:
     proposals, (m, n) = Proposals(model.prior), patterns.shape
     columns = (jnp.sign(patterns.signs)[:, None] * patterns.matrix).T

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxsl.numerics.fixed_point import in_blocks
 from jaxsl.sampling.mcmc.collision import falling_to, most_urgent
 from jaxsl.sampling.mcmc.whitened.chart import Chart
 from jaxsl.sampling.mcmc.whitened.walls import Walls
@@ -111,14 +112,18 @@ def _bounce(chart: Chart, walls: Walls, flight: Flight) -> Flight:
     )
 
 
-def fly(chart: Chart, flights: Flight) -> Flight:
-    """Take a batch to the end of its time. A chain whose allowance runs out stops short."""
+def fly(chart: Chart, flights: Flight, closing: Any = 0) -> Flight:
+    """Take a batch to the end of its time. A chain whose allowance runs out stops short.
+
+    Flat walls may move inwards, each at its speed in `closing`.
+    """
     walls = chart.walls
     if walls is None:
         position = flights.position + flights.remaining[:, None] * flights.velocity
         return flights._replace(position=position, remaining=0 * flights.remaining)
-    return jax.lax.while_loop(
-        lambda now: jnp.any((now.remaining > 0) & (now.allowance > 0)),
+    return in_blocks(
         jax.vmap(lambda flight: _bounce(chart, walls, flight)),
-        flights._replace(rates=jax.vmap(walls.forward)(flights.velocity)),
+        lambda now: jnp.any((now.remaining > 0) & (now.allowance > 0)),
+        flights._replace(rates=jax.vmap(lambda v: walls.forward(v) - closing)(flights.velocity)),
+        2**30,
     )

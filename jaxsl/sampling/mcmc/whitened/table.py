@@ -6,8 +6,8 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Float, Int
-from scipy.linalg import lapack
 
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.outline import Outline
@@ -88,7 +88,7 @@ def make_table(instance: Instance, shape: Outline) -> Table:
         return Table(instance, shape, present, rows)
     # With the largest columns first, each coordinate keeps its own relative accuracy.
     order = np.argsort(-np.abs(rows).max(axis=0), kind="stable")
-    packed, triangle, _ = lapack.dgeqrt(m, rows.T[order])
+    packed, triangle, _ = scipy.linalg.lapack.dgeqrt(m, rows.T[order])
     reflectors = np.tril(packed, -1) + np.eye(n, m)
     left, back = reflectors @ np.triu(triangle), np.argsort(order)
     span = (np.eye(n, m) - left @ reflectors[:m].T)[back]

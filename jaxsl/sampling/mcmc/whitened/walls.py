@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import Factor
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.mcmc.collision import barrier, wall_edges
 from jaxsl.sampling.mcmc.whitened.table import Table
 from jaxsl.sampling.patterns import in_float32, product
@@ -43,7 +44,7 @@ class Walls(eqx.Module):
         return jnp.pad(self.rows[index], (0, n - self.rows.shape[1]))
 
 
-@eqx.filter_jit
+@compiled
 def _gram(rows: Array) -> Array:
     return product(rows, rows.T)
 
