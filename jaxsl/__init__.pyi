@@ -26,6 +26,7 @@ from .models.priors import Gaussian as Gaussian
 from .models.priors import NonNegative as NonNegative
 from .models.priors import Sparse as Sparse
 from .models.priors import Spherical as Spherical
+from .runs.evidence import evidence as evidence
 from .runs.random_instance import random_instance as random_instance
 from .runs.result import Result as Result
 from .runs.result import load_result as load_result

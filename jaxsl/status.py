@@ -57,6 +57,10 @@ class Status(IntEnum):
         "converged: the weights have frozen onto single configurations, so the last overlap is Q "
         "and the entropy is 0"
     )
+    CORRELATED = 13, (
+        "converged, but the patterns are correlated and AMP assumes independent entries, so the "
+        'values may be far off. Use method="ep" or "vamp", and jaxsl.evidence for log Z.'
+    )
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"
     NO_ROOM = 21, (
@@ -118,6 +122,9 @@ class Status(IntEnum):
     DIVERGED = 42, "AMP diverged to NaN. The patterns may be correlated."
     OFF_THE_SPHERE = 43, (
         "No multiplier brings the weights out to the sphere: the norm condenses on a few of them."
+    )
+    BROKE_DOWN = 44, (
+        'AMP diverged or collapsed, on patterns that are correlated. Use method="ep" or "vamp".'
     )
 
     WALKING = 50, "the walk ran out of steps, or of room for its points"

@@ -69,7 +69,12 @@ def vamp_schedule() -> Rows:
     """VAMP's schedule: the error of the overlap, with the iterations in brackets."""
     case = _Case(digits(scaled=False), 0.0, 40_000)
     yield "", "digits 3 and 8"
-    others = {"steps": (28,), "tolerance": (0.2,), "min_iterations": (1,), "damping": (0, 0.5)}
+    others = {
+        "steps": (28, 56),
+        "tolerance": (0.02,),
+        "min_iterations": (1, 3),
+        "damping": (0, 0.5),
+    }
     for label, tried in schedules(**others):
         yield label, case.cell(method="vamp", schedule=tried)
 

@@ -13,7 +13,9 @@ import typer
 
 import jaxsl
 from jaxsl._version import __version__
+from jaxsl.cli.checkup import checkup
 from jaxsl.cli.design import design
+from jaxsl.cli.evidence import evidence
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.predict import predict
@@ -39,7 +41,17 @@ def _prepared(command: Callable[..., None]) -> Callable[..., None]:
 
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (sample, predict, solve, threshold, boundary, critical_dilution, design):
+for command in (
+    sample,
+    predict,
+    evidence,
+    solve,
+    threshold,
+    boundary,
+    critical_dilution,
+    design,
+    checkup,
+):
     app.command()(_prepared(command))
 plot = typer.Typer(no_args_is_help=True, help="Draw a figure into an image file.")
 for command in PLOTS:

@@ -10,7 +10,7 @@ import typer
 
 import jaxsl
 from jaxsl.cli.options import ModelFlags, TeacherFlags, option, with_flag_groups
-from jaxsl.cli.theory import Alpha, Kind, Power, RangeFlags, trace
+from jaxsl.cli.theory import Alpha, Kind, Power, RangeFlags, Rsb, steps, trace
 
 Out = Annotated[Path, option("Output", "The image: .png, .pdf or .svg.")]
 Run = Annotated[Path, typer.Argument(help="A file from `jaxsl sample --out`.")]
@@ -101,6 +101,28 @@ def phase_diagram(
         jaxsl.plots.phase_diagram(lines, _SYMBOLS.get(span.parameter, span.parameter.value), ax)
 
 
+@with_flag_groups
+def phases(*, model: ModelFlags, span: RangeFlags, rsb: Rsb = "2", out: Out) -> None:
+    """The (κ, α) plane with its phases shaded and named. This takes minutes."""
+    with _figure(out) as ax:
+        name, ends = span.parameter.value, (span.start, span.stop)
+        options = {"rsb": steps(rsb), "points": span.points}
+        jaxsl.plots.phases(model.along(name), *ends, _SYMBOLS.get(name, name), ax, **options)
+
+
+@with_flag_groups
+def overlap_function(
+    *, model: ModelFlags, alpha: Alpha, labels: TeacherFlags, rsb: Rsb = "full", out: Out
+) -> None:
+    """Parisi's q(x), beside the symmetric overlap."""
+    with _figure(out) as ax:
+        points = {
+            f"rsb = {k}": jaxsl.theory.solve(model.build(), alpha, labels.build(), rsb=steps(k))
+            for k in ("0", rsb)
+        }
+        jaxsl.plots.overlap_function(points, ax)
+
+
 def stabilities(run: Run, out: Out) -> None:
     """Sampled stabilities, against the predicted density."""
     with _figure(out) as ax:
@@ -157,6 +179,8 @@ PLOTS = (
     free_entropy,
     time_diagram,
     phase_diagram,
+    phases,
+    overlap_function,
     stabilities,
     trajectory,
     replicon,

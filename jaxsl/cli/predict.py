@@ -36,7 +36,7 @@ def predict(
     refuse_overwriting(out, run, file)
     vote = jaxsl.load_result(run).predict(file, **reading.dialect())
     cells = {name: _field(str(name)) for name in set(vote.classes.tolist())}
-    columns = {"probability": vote.probability, "error": vote.error}
+    columns = {"probability": vote.probability, "error": vote.error, "predictive": vote.predictive}
     rows = zip(vote.classes.tolist(), *(x.round(6).tolist() for x in columns.values()), strict=True)
     lines = (",".join([cells[name], *map(str, numbers)]) for name, *numbers in rows)
     text = "\n".join([",".join(["class", *columns]), *lines])

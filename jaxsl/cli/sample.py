@@ -1,68 +1,34 @@
 """`jaxsl sample`."""
 
-import dataclasses
 import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
-import typer
-
 import jaxsl
 from jaxsl.catalog import METHODS
+from jaxsl.cli.instance import DataFile, Offsets, RandomFlags, instance_of, keys_of
 from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, choices, option, with_flag_groups
 from jaxsl.cli.output import finish, refuse_overwriting
 from jaxsl.cli.reading import FileFlags
 from jaxsl.cli.runtime import DeviceFlags
 
-_DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
 Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-type]
-Entries = StrEnum("Entries", ["gaussian", "binary"])
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
 Geometry = StrEnum("Geometry", ["sphere", "whitened", "single"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
-@dataclasses.dataclass(frozen=True)
-class RandomFlags:
-    """The shape of a random instance."""
-
-    n: Annotated[int | None, option("Random instance", f"Weights; {_DEFAULT_N} by default.")] = None
-    alpha: Annotated[
-        float | None, option("Random instance", f"M/N; {_DEFAULT_ALPHA} by default.")
-    ] = None
-    entries: Annotated[Entries | None, option("Random instance", "Gaussian by default, or ±1.")] = (
-        None
-    )
-
-    def draw(self, key: Any, teacher: "jaxsl.Teacher | None") -> "jaxsl.Instance":
-        n = _DEFAULT_N if self.n is None else self.n
-        alpha = _DEFAULT_ALPHA if self.alpha is None else self.alpha
-        entries: Any = str(self.entries or "gaussian")
-        return jaxsl.random_instance(key, n, alpha, teacher, entries)
-
-
-def _refuse_given(group: Any, why: str) -> None:
-    for field in dataclasses.fields(group):
-        if getattr(group, field.name) is not field.default:
-            raise ValueError(f"--{field.name.replace('_', '-')} {why}")
-
-
 @with_flag_groups
 def sample(
     *,
-    file: Annotated[
-        Path | None,
-        typer.Argument(help="Patterns, one a row: CSV, xlsx, LIBSVM, NPZ, …. Random if left out."),
-    ] = None,
+    file: DataFile = None,
     model: ModelFlags,
     reading: FileFlags,
     random: RandomFlags,
     labels: TeacherFlags,
-    offsets: Annotated[
-        Path | None, option("File", "A file of one number a pattern, taken off its stability.")
-    ] = None,
+    offsets: Offsets = None,
     chains: Annotated[int, option("Run", "Independent samples to draw.")] = 128,
     seed: Annotated[int, option("Run", "Seeds the chains, and a random instance.")] = 0,
     method: Annotated[Method, option("Run", "auto tests the patterns and chooses.")] = Method.auto,
@@ -85,35 +51,14 @@ def sample(
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
 ) -> None:
     """Draw independent samples of the weights, and say whether to trust them."""
-    import jax
-
     leads = where.join()
-    if not 0 <= seed < 2**32:
-        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
     if resume and out is None:
         raise ValueError("--resume needs the --out of the run to continue.")
     checkpoint = None if out is None else Path(f"{out}.checkpoint").expanduser()
     refuse_overwriting(out, file, offsets, model.potential)
-    instance_key, run_key = jax.random.split(jax.random.key(seed))
+    instance_key, run_key = keys_of(seed)
     built = model.build()
-    if file is None:
-        _refuse_given(reading, "describes a file, and none was given.")
-        instance = random.draw(instance_key, labels.build())
-    else:
-        for group in (random, labels):
-            _refuse_given(group, "describes a random instance, and cannot go with a file.")
-        instance = reading.read(file)
-    if offsets is not None:
-        column = jaxsl.load_instance(
-            offsets, labeled=False, decimal=reading.decimal, row_names=False
-        ).patterns
-        given = {
-            field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)
-        }
-        instance = jaxsl.Instance(
-            **given
-            | {"offsets": column.squeeze(column.shape.index(1)) if 1 in column.shape else column}
-        )
+    instance = instance_of(instance_key, file, reading, random, labels, offsets)
 
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names |= {"precision": precision, "geometry": geometry}

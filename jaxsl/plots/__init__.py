@@ -1,5 +1,6 @@
 """Matplotlib figures. Each takes an optional `ax`, and returns the axes that it drew on."""
 
+from jaxsl.plots.breaking import overlap_function, phases
 from jaxsl.plots.dilution import against_load, convergence, critical_dilution, generalization
 from jaxsl.plots.localization import free_entropy, phase_diagram, time_diagram
 from jaxsl.plots.samples import stabilities, success, trajectory
@@ -10,7 +11,9 @@ __all__ = [
     "critical_dilution",
     "free_entropy",
     "generalization",
+    "overlap_function",
     "phase_diagram",
+    "phases",
     "stabilities",
     "success",
     "time_diagram",

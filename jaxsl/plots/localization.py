@@ -20,7 +20,7 @@ _PHASES = {
     "two, and AMP's is the higher": "#F0E442",
     "two, and AMP's is the lower": "#D55E00",
 }
-_NAMES = {"sl": "SL", "dat": "dAT", "kauzmann": "Kauzmann"}
+_NAMES = {"sl": "SL", "dat": "dAT", "kauzmann": "Kauzmann", "gardner": "Gardner"}
 
 
 def free_entropy(

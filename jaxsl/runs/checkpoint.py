@@ -20,6 +20,7 @@ from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.planning import Request, make_plan
 from jaxsl.runs.settings import completed, settings_record
+from jaxsl.sampling.localization.schedule import FORMER_VAMP, with_defaults
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
 
@@ -108,10 +109,15 @@ def open_checkpoint(
         check_writable(path)
         path = Path(path).expanduser()
         stored, done = _stored(path, resume) or (run, {})
-        if _differences(run, stored) and not _differences(problem, stored):
-            with contextlib.suppress(ValueError):  # then the differences say more
-                plan = make_plan(source, placement, request.settled_as(stored))
-            run = problem | settings_record(plan.settings)
+        schedules = [request.options.schedule]
+        if stored.get("drift") == "vamp":
+            schedules.append(with_defaults(schedules[0], FORMER_VAMP, source.model.prior))
+        for schedule in schedules:
+            if _differences(run, stored) and not _differences(problem, stored):
+                with contextlib.suppress(ValueError):  # then the differences say more
+                    settled = request.settled_as(stored).but(schedule=schedule)
+                    plan = make_plan(source, placement, settled)
+                run = problem | settings_record(plan.settings)
         if names := [_NAMES.get(name, name) for name in _differences(run, stored)]:
             raise ValueError(f"{path} is from another run. What differs: {', '.join(names)}.")
         checkpoint = Checkpoint(path, run, done, placement.leads)

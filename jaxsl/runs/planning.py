@@ -14,6 +14,7 @@ from jaxsl.runs.plan import COPIES, WITHOUT_SL, Plan, sampler_kinds
 from jaxsl.runs.survey import Survey, geometry_for, survey
 from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.localization.ground import SMALL_N, TINY_N, is_tight
+from jaxsl.sampling.localization.schedule import UNDAMPED_VAMP, with_defaults
 from jaxsl.sampling.mcmc.billiard import GRAM_ENTRIES
 from jaxsl.sampling.mcmc.exact_moves import REFINE
 from jaxsl.sampling.options import DRIFTS, Options
@@ -109,6 +110,8 @@ def _settled(source: Source, placement: Placement, found: Survey, request: Reque
     if request.method == "auto" and not options.moves():  # they were for HMC, had it been needed
         options = dataclasses.replace(options, geometry=None, budget=None)
     _refuse_unheeded(method, kinds, options)
+    if settings["drift"] == "vamp" and found.independent:
+        settings["schedule"] = with_defaults(options.schedule, UNDAMPED_VAMP, model.prior)
     options = Options(**{name: settings[name] for name in vars(options)})
     samplers = tuple(kind.planned(model, instance, options) for kind in kinds)
     plan = Plan(method, samplers, request.chains, batch, reason, found.independent)

@@ -67,7 +67,7 @@ class Result(Record):
         """
         dialect = {"decimal": decimal, "separator": separator, "header": header}
         found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
-        return vote(self.weights[self.ok], self.instance, *found)
+        return vote(self.model.factor, self.weights[self.ok], self.instance, *found)
 
     def to_arviz(self) -> Any:
         """The `ok` chains as ArviZ data. Independent samples are the draws of a single chain."""

@@ -1,10 +1,18 @@
 """The samples' vote on new patterns."""
 
 import dataclasses
+from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import scipy
+from jaxtyping import Array
 
-from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.factor import Factor, allows, is_hard
+from jaxsl.models.instance import Instance
+from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +25,9 @@ class Vote:
         probability: the share of samples that say +1. Near ½, the data leave the label open.
         error: the standard error of that share, from the finite number of chains.
         accuracy: the share of `labels` that are right, if the patterns came with labels; else NaN.
+        predictive: the posterior predictive probability of +1. It is the mean of ψ(s) over the
+            samples, as a share of that and the mean of ψ(−s). Under a hard factor each label also
+            gets half a sample's worth, so that no finite run claims to be certain.
     """
 
     labels: np.ndarray
@@ -24,18 +35,46 @@ class Vote:
     probability: np.ndarray
     error: np.ndarray
     accuracy: float
+    predictive: np.ndarray
+
+
+def _log_weights(factor: Factor, s: Any) -> Array:
+    """log Σ ψ(±s) over the samples."""
+    both = jnp.stack([s, -s])
+    logs = factor.log_weight(jnp.clip(both, *factor.support))
+    return jax.nn.logsumexp(jnp.where(allows(factor, both), logs, -jnp.inf), axis=-1)
+
+
+_summed = compiled(_log_weights)
+
+
+def _predictive(factor: Factor, s: np.ndarray) -> np.ndarray:
+    """For stabilities of shape (patterns, samples). Where ψ rules out both labels, signs decide."""
+    count, padding = s.shape[1], -len(s) % (1 << (len(s) - 1).bit_length())  # for fewer programs
+    with jax.enable_x64(True), np.errstate(invalid="ignore"):
+        given = cast(factor, jnp.float64), np.pad(s, ((0, padding), (0, 0)))
+        plus, minus = np.asarray(_summed(*given))[:, : len(s)]
+        share = scipy.special.expit(plus - minus)
+    share = np.where(np.isnan(share), (1 + np.sign(s).mean(axis=1)) / 2, share)
+    return (count * share + 0.5) / (count + 1) if is_hard(factor) else share
 
 
 def vote(
-    weights: np.ndarray, trained_on: Instance, patterns: np.ndarray, truth: np.ndarray | None
+    factor: Factor,
+    weights: np.ndarray,
+    trained_on: Instance,
+    patterns: np.ndarray,
+    truth: np.ndarray | None,
 ) -> Vote:
     """The vote of these samples on patterns that are prepared like the training data."""
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to vote.")
-    signs = [
-        np.sign(patterns[rows] @ weights.T.astype(float)).mean(axis=1)
-        for rows in row_blocks(patterns)
-    ]
+    scaled, signs, predictive = weights.T.astype(float) / np.sqrt(trained_on.n), [], []
+    step = 1 << max(0, 20 - max(weights.shape).bit_length())
+    for first in range(0, len(patterns), step):
+        s = patterns[first : first + step] @ scaled
+        signs.append(np.sign(s).mean(axis=1))
+        predictive.append(_predictive(factor, s))
     probability = (1 + np.concatenate(signs)) / 2
     # One more vote for each side keeps a unanimous vote from claiming to be exact.
     smoothed = (len(weights) * probability + 1) / (len(weights) + 2)
@@ -47,4 +86,5 @@ def vote(
         probability=probability,
         error=np.sqrt(smoothed * (1 - smoothed) / len(weights)),
         accuracy=np.nan if truth is None else float(np.mean(labels == truth)),
+        predictive=np.concatenate(predictive),
     )

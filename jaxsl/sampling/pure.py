@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.sampling.judging import judge
 from jaxsl.sampling.keys import as_key, chain_keys
 from jaxsl.sampling.outcome import Outcome, Trajectory
@@ -39,7 +39,8 @@ def run_through(
 ) -> Outcome:
     """One batch, with the keys and the programs that `sample` would use."""
     keys = chain_keys(as_key(key), np.arange(count("chains", chains), dtype=np.uint32))
-    steps = np.int32(0), np.int32(sampler.length(target))
+    steps: Any = 0, sampler.length(target)  # a loop can be reversed only if its length is known
+    steps = steps if is_traced(target) else tuple(map(np.int32, steps))
     state = advance(sampler, target, keys, begin(sampler, target, keys, start), *steps)
     return finish(sampler, target, state)
 

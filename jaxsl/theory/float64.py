@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,11 +67,6 @@ def as_float64(name: str, value: ArrayLike, least: float = -np.inf) -> Array:
             limit = "" if least == -np.inf else f" and at least {least:g}"
             raise ValueError(f"{name} must be finite{limit}, not {value[bad].flat[0]}.")
     return jnp.asarray(value, jnp.float64)
-
-
-def constant(tree: Value) -> Value:
-    """The tree with no derivatives. Searches run on constants; `implicit` restores derivatives."""
-    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
 
 
 def known(flag: Any) -> bool:

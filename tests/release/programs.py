@@ -109,6 +109,7 @@ CHECKPOINTS = {
     "auto": (SPHERE, instance(), {}),
     "amp": RUNS["amp"],
     "anneal": RUNS["anneal"],
+    "vamp": RUNS["vamp"],
 }
 
 

@@ -136,7 +136,8 @@ def test_a_key_gives_the_samples_that_it_gave(name):
     assert same_samples(again.weights, old.weights, 0.05 if name in ("hmc", "bfloat16") else 1e-3)
     assert not same_samples(again.weights[::-1], old.weights, 0.05)
     assert new.settings.keys() >= old.settings.keys()
-    if name not in ("diluted", "flips"):  # which "auto" corrects by exact moves, at this N
+    # At this N "auto" corrects the first two by exact moves, and VAMP has a shorter schedule.
+    if name not in ("diluted", "flips", "vamp", "file"):
         np.testing.assert_array_equal(again.weights, new.weights)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.models.factor import is_hard
+from jaxsl.models.instance import Instance
 from jaxsl.runs.record import Record
 from jaxsl.runs.report.prediction import Prediction, predict
 from jaxsl.runs.report.warnings import gather_warnings
@@ -121,8 +122,9 @@ class Summary:
         )
 
 
-def _notes(result: Record) -> tuple[str, ...]:
-    layout = result.instance.layout
+def notes_on(instance: Instance) -> tuple[str, ...]:
+    """How it was read."""
+    layout = instance.layout
     if layout is None:
         return ()
     if layout.classes is not None:
@@ -183,7 +185,7 @@ def summarize(result: Record, theory: bool) -> Summary:
         rhat=findings.figure("rhat"),
         acceptance=findings.figure("acceptance"),
         seconds=report.seconds,
-        notes=_notes(result),
+        notes=notes_on(result.instance),
         warnings=(*gather_warnings(samplers, findings), *prediction.warnings),
         _soft=not is_hard(result.model.factor),
         _rows=tuple(row for sampler in samplers for row in sampler.describe(findings)),

@@ -4,7 +4,7 @@ Each step is written for one chain and mapped over the batch, and one loop runs 
 So the chains share their matrix products and their stopping rule.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.loop_derivatives import constant, iterated
 from jaxsl.sampling.localization.noise import step_noise
 from jaxsl.sampling.localization.schedule import Schedule, Stages
 from jaxsl.sampling.message_passing.drift import (
@@ -61,6 +62,11 @@ def _alive(belief: Belief, was_collapsed: Array, time: Array) -> Bool[Array, " c
     return ~(was_collapsed | jax.vmap(collapsed, (0, None))(belief, time) | diverged(belief))
 
 
+def _root(x: Array) -> Array:
+    """√x, with a derivative of 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
 def _mean_over(alive: Array, values: Array) -> Array:
     return jnp.sum(jnp.where(alive, values, 0)) / jnp.maximum(
         jnp.sum(alive.astype(values.dtype)), 1
@@ -88,6 +94,11 @@ def _lag(
     return left / jnp.maximum(1 - left, left * length / _LONGEST_DELAY)
 
 
+def _iteration(parameters: tuple[Any, ...], beliefs: Belief) -> Belief:
+    model, drift, fields, time, damping = parameters
+    return jax.vmap(lambda b, y: drift.step(model, b, Tilt(y, time), damping))(beliefs, fields)
+
+
 def _relax(
     model: Model, drift: Drift, chains: Chains, stage: Stages
 ) -> tuple[Chains, Trajectory, Array]:
@@ -97,10 +108,8 @@ def _relax(
     kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
     allowed = stage.absolute + stage.relative * kick
 
-    def step(belief: Belief) -> Belief:
-        return jax.vmap(lambda b, y: drift.step(model, b, Tilt(y, stage.stop), stage.damping))(
-            belief, chains.field
-        )
+    parameters = model, drift, chains.field, stage.stop, stage.damping
+    fixed = constant(parameters)
 
     def finished(belief: Belief, iterations: Array) -> Array:
         alive = _alive(belief, chains.collapsed, stage.stop)
@@ -112,7 +121,13 @@ def _relax(
         done = (_mean_over(alive, excess) <= 1) & everyone & (iterations >= stage.min_iterations)
         return done | ~jnp.any(alive)
 
-    belief, iterations, done = iterate(step, finished, chains.belief, stage.max_iterations)
+    belief, iterations, done = iterate(
+        lambda belief: _iteration(fixed, belief),
+        finished,
+        constant(chains.belief),
+        stage.max_iterations,
+    )
+    belief = iterated(_iteration, parameters, chains.belief, iterations, belief)
     alive = _alive(belief, chains.collapsed, stage.stop)
     chains = chains._replace(
         belief=belief,
@@ -122,9 +137,7 @@ def _relax(
     )
     squares = jnp.mean(belief.mean**2, axis=1)
     overlap = jnp.where(jnp.any(alive), _mean_over(alive, squares), jnp.nan)
-    error = jnp.sqrt(
-        _mean_over(alive, (squares - overlap) ** 2) / jnp.sum(alive, dtype=squares.dtype)
-    )
+    error = _root(_mean_over(alive, (squares - overlap) ** 2) / jnp.sum(alive, dtype=squares.dtype))
     last_move = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
     lag = _lag(model, drift, chains, stage, iterations, last_move)
     return chains, Trajectory(stage.stop, overlap, error, iterations, done & jnp.any(alive)), lag
@@ -143,7 +156,7 @@ def _step(
         )
         return chains._replace(belief=belief, field=field)
 
-    tilted = move(chains, dt * before.mean + jnp.sqrt(dt) * noise)
+    tilted = move(chains, dt * before.mean + _root(dt) * noise)
     chains, record, lag = _relax(model, drift, tilted, stage)
     correction = jax.vmap(lambda v, lag, means: schedule.correction(dt, jnp.mean(v), lag, means))(
         before.variance, lag, (before.mean, tilted.belief.mean, chains.belief.mean)

@@ -15,6 +15,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
 from jaxsl.models.support import atoms_of, has_atoms
+from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop, warnings
 from jaxsl.sampling.localization.last_flips import mend
@@ -129,9 +130,18 @@ def localize(
 
     The other arguments are those of `sample`, and are static. This does not test the patterns
     for independence, so choose `method="vamp"` for real data.
+
+    Each sample is a smooth function of the model and the patterns at a fixed key, and derivatives
+    follow it along its path. A prior with atoms has none.
     """
     check_problem(model, instance)
     check_choice("method", method, DRIFTS)
+    if model.prior.discrete or has_atoms(model.prior):
+        model, instance = without_derivative(
+            (model, instance),
+            f"Samples of {type(model.prior).__name__} weights jump between its atoms, so they have "
+            "no derivative. The results of jaxsl.amp have, and so has the theory.",
+        )
     options = Options(
         effort, drift=method, schedule=schedule, variances=variances, precision=precision
     )

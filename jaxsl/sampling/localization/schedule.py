@@ -121,8 +121,11 @@ def _typed(stages: Stages) -> Stages:
 # tighter tolerance. Fitted: `python -m benchmarks.constants schedule vamp-schedule`.
 _TUNED = {
     "amp": {"steps": 36, "tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
-    "vamp": {"steps": 56, "tolerance": 0.02, "min_iterations": 3, "damping": 0.3},
+    "vamp": {"steps": 40, "tolerance": 0.1, "min_iterations": 2, "damping": 0.3},
 }
+# VAMP's where the patterns are known to be independent, and in checkpoints of format 1.
+UNDAMPED_VAMP = {"steps": 36, "tolerance": 0.3, "min_iterations": 2, "damping": 0.0}
+FORMER_VAMP = {"steps": 56, "tolerance": 0.02, "min_iterations": 3, "damping": 0.3}
 _CONTINUOUS = {
     "final_time": 1e5,
     "curvature": 4.0,
@@ -246,6 +249,17 @@ class UniformSchedule(Schedule):
 
 
 SCHEDULES: dict[str, type[Schedule]] = {"tuned": TunedSchedule, "uniform": UniformSchedule}
+
+
+def with_defaults(schedule: Any, defaults: dict[str, Any], prior: Prior) -> Any:
+    """A tuned schedule for continuous weights, with these values where it has none."""
+    tuned = TunedSchedule() if isinstance(schedule, str) and schedule == "tuned" else schedule
+    if prior.discrete or not isinstance(tuned, TunedSchedule):
+        return schedule
+    given = {name: value for name, value in vars(tuned).items() if value is not None}
+    if given.get("max_iterations", math.inf) < defaults["min_iterations"]:
+        defaults = defaults | {"min_iterations": given["max_iterations"]}
+    return type(tuned)(**defaults | given)
 
 
 def make_schedule(schedule: Schedule | str, drift: str, prior: Prior, effort: float) -> Schedule:

@@ -13,6 +13,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.options import Options, check_problem
 from jaxsl.sampling.outcome import Findings, Outcome, Trajectory
@@ -175,6 +176,8 @@ def anneal(
 ) -> Samples:
     """Annealed MCMC for weights of ±1, as a pure function of `key`, `model` and `instance`."""
     check_problem(model, instance)
+    why = "Samples of binary weights jump, so they have no derivative. The results of amp have."
+    model, instance = without_derivative((model, instance), why)
     return pure.draw(
         Annealing.planned(model, instance, Options(effort)), key, model, instance, chains
     )

@@ -14,6 +14,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import is_traced
+from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.mcmc import hamiltonian
 from jaxsl.sampling.mcmc.billiard import Walls
@@ -155,6 +156,8 @@ def hmc(
         raise ValueError("HMC needs a sphere here, and no offsets. Use jaxsl.sample.")
     if jnp.shape(start)[1:] != (instance.n,):
         raise ValueError(f"start must have shape (chains, {instance.n}), not {jnp.shape(start)}.")
+    why = "HMC bounces and rejects, so its samples have no derivative. Those of localize have."
+    model, instance, start = without_derivative((model, instance, start), why)
     sampler = Hmc(count("warmup", warmup, least=0), count("draws", draws), restarts=False)
     target, weights = pure.prepared(sampler, model, instance), jnp.asarray(start, jnp.float32)
     records = pure.run_through(sampler, target, key, len(weights), weights).records

@@ -91,6 +91,11 @@ class Amp(Drift):
         )
         return denoise(model.prior, belief, tilt)
 
+    def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
+        variance = self.cavity_variance(belief.variance)
+        factors = model.factor.log_partition(self.cavity_mean(belief, variance), variance)
+        return factors + variance * belief.messages.force**2 / 2, jnp.zeros((), variance.dtype)
+
     def _gain(self, curvature: Float[Array, " m"]) -> Array:
         return product(curvature**2, self._present_norms() ** 2) / self.patterns.shape[1]
 

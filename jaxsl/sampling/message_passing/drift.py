@@ -64,6 +64,10 @@ class Drift(eqx.Module):
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         """One iteration for one chain. `damping` is the weight of the old messages."""
 
+    @abc.abstractmethod
+    def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
+        """At a fixed point, the patterns' part of log Z: a term for each, and one for all."""
+
     def between(self, start: Array, stop: Array) -> Self:
         """The drift to use in the stage between these times."""
         return self

@@ -23,6 +23,8 @@ from jaxsl.numerics.compiling import compiled
 # The sites have settled once no stability would move by more than this, in standard deviations.
 # The moves that use them are exact anyway, so more digits would buy nothing.
 _TOLERANCE, _MOST_ITERATIONS = 0.05, 120
+# A move of the mean along one axis counts for this share of one of a stability.
+_JOINT_SHARE = 0.1
 # The share of each update that is taken. It is cut while successive updates oppose each other.
 _LONGEST_STEP, _SHORTEST_STEP = 0.6, 0.05
 # Up to this trace, the precision matrix keeps enough digits. Past it, its root is used instead.
@@ -43,6 +45,8 @@ class Approximation(NamedTuple):
         variances: along the `axes`, which are columns.
         free_variance: along each direction that the coordinates leave out.
         collapsed: the variance of a stability fell to nothing.
+        stiffness: λ.
+        sites: τ and ν of each row, and then of each weight that has a site.
     """
 
     mean: Float[np.ndarray, " r"]
@@ -52,6 +56,8 @@ class Approximation(NamedTuple):
     iterations: int = 0
     converged: bool = False
     collapsed: bool = False
+    stiffness: float = 0.0
+    sites: Any = None
 
 
 def _spectrum(root: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -76,13 +82,18 @@ def _on_sphere(root: np.ndarray, field: np.ndarray, n: int) -> Approximation:
     ends = np.log([0.5 / n, 2 + 2 * np.linalg.norm(field)])
     least = np.exp(scipy.optimize.brentq(lambda x: surplus(x) - np.log(n), *ends))
     variances = 1 / (excess + least)
-    return Approximation(axes @ (field * variances), axes, variances, 1 / least)
+    stiffness = least - (0 if free else values.min())
+    return Approximation(
+        axes @ (field * variances), axes, variances, 1 / least, stiffness=stiffness
+    )
 
 
 def _off_sphere(root: np.ndarray, field: np.ndarray, stiffness: float) -> Approximation:
     values, axes = _spectrum(root)
     variances = 1 / (values + stiffness)
-    return Approximation(axes @ (field @ axes * variances), axes, variances, 1 / stiffness)
+    return Approximation(
+        axes @ (field @ axes * variances), axes, variances, 1 / stiffness, stiffness=stiffness
+    )
 
 
 @compiled
@@ -114,7 +125,13 @@ def _prior_sites(
 
 
 def propagate(
-    shape: Outline, factor: Factor, rows: Float[np.ndarray, "m r"], offsets: np.ndarray, n: int
+    shape: Outline,
+    factor: Factor,
+    rows: Float[np.ndarray, "m r"],
+    offsets: np.ndarray,
+    n: int,
+    tolerance: float = _TOLERANCE,
+    most_iterations: int = _MOST_ITERATIONS,
 ) -> Approximation:
     """The Gaussian for stabilities rows·w − offsets, where w has n − r further coordinates.
 
@@ -129,11 +146,11 @@ def propagate(
         sites[:, m:] = _prior_sites(shape, stiffness, sites[:, m:], *alone)
     step, active = _LONGEST_STEP, sites[0] > 0
     lengths = shape.square * np.einsum("mr,mr->m", rows, rows)
-    for iteration in range(1, _MOST_ITERATIONS + 1):
+    for iteration in range(1, most_iterations + 1):
         precision, field = sites
         gaussian = np.sqrt(precision[active, None]) * rows[active], field @ rows
         found = _on_sphere(*gaussian, n) if on_sphere else _off_sphere(*gaussian, stiffness)
-        found = found._replace(iterations=iteration)
+        found = found._replace(iterations=iteration, sites=sites)
         root = found.axes * np.sqrt(found.variances)
         whitened = rows @ root
         mean, variance = rows @ found.mean, np.einsum("mr,mr->m", whitened, whitened)
@@ -151,7 +168,9 @@ def propagate(
             fitted = np.hstack([fitted, own])
         update = np.where(np.isfinite(fitted).all(axis=0), fitted - sites, 0)
         move = np.stack([update[0] * variance, (update[1] - update[0] * mean) * np.sqrt(variance)])
-        if np.abs(move).max(initial=0) < _TOLERANCE and iteration > 1:
+        # Many weak sites may each barely move, and together move the Gaussian far along one axis.
+        joint = (update[1] - update[0] * mean) @ whitened * _JOINT_SHARE
+        if np.abs(np.append(move, joint)).max(initial=0) < tolerance and iteration > 1:
             return found._replace(converged=True)
         opposed = np.vdot(move, last) < -0.3 * np.linalg.norm(move) * np.linalg.norm(last)
         step = np.clip(step * (0.6 if opposed else 1.15), _SHORTEST_STEP, _LONGEST_STEP)

@@ -11,6 +11,7 @@ from jaxsl.models.prior import defines
 from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import GradedGrid, bilinear
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.sampling.message_passing.prior_table import tabulate_prior
 
 # Bilinear interpolation on this many values of √V and of ω gives g to about 0.2%.
@@ -34,7 +35,7 @@ class Tabulated(Factor):
         least = _LEAST_DEVIATION * jnp.minimum(jnp.sqrt(jnp.mean(norms)), 1)
         layers = tuple(jnp.asarray(edge, norms.dtype) for edge in edges(factor))
         self.factor = factor
-        self.grid = GradedGrid(layers, least, longest / 2, _REACH * longest, _MEANS)
+        self.grid = constant(GradedGrid(layers, least, longest / 2, _REACH * longest, _MEANS))
         ends = 2 * jnp.log(least), 2 * jnp.log(_GREATEST_DEVIATION * longest)
         self.log_variances = jnp.linspace(*ends, _DEVIATIONS, dtype=norms.dtype)
         means = self.grid.points()

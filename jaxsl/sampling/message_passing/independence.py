@@ -6,7 +6,7 @@ largest eigenvalue, for about the cost of one iteration of the sampler.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -54,11 +54,18 @@ def _probe(patterns: Patterns) -> tuple[Array, Array]:
     return jnp.mean(images**2) / alpha, top / (1 + 2 * jnp.sqrt(alpha))
 
 
-def spectrum(patterns: Patterns) -> Spectrum:
-    """Test the patterns. The probes are fixed, so the answer depends on the patterns alone."""
-    m, n = patterns.shape
-    variance, edge = (float(x) for x in _probe(patterns))
+def _within_chance(m: int, n: int, variance: Any, edge: Any) -> Any:
     # Four standard deviations of the estimate, from the probes and from the instance itself.
     noise = 4 * math.sqrt(2 * (2 + n / m) / (_PROBES * n)) + 4 / min(m, n)
-    independent = abs(variance - 1) <= _VARIANCE_SLACK + min(noise, 0.5) and edge <= 1 + _EDGE_SLACK
-    return Spectrum(variance, edge, independent)
+    return (abs(variance - 1) <= _VARIANCE_SLACK + min(noise, 0.5)) & (edge <= 1 + _EDGE_SLACK)
+
+
+def looks_independent(patterns: Patterns) -> Array:
+    """The verdict of `spectrum`, as a pure function."""
+    return _within_chance(*patterns.shape, *_probe(jax.lax.stop_gradient(patterns)))
+
+
+def spectrum(patterns: Patterns) -> Spectrum:
+    """Test the patterns. The probes are fixed, so the answer depends on the patterns alone."""
+    variance, edge = (float(x) for x in _probe(patterns))
+    return Spectrum(variance, edge, _within_chance(*patterns.shape, variance, edge))

@@ -1,20 +1,28 @@
-"""AMP on its own: the marginals and the Bethe free entropy of one instance."""
+"""Message passing on its own: the marginals and the Bethe free entropy of one instance."""
+
+import functools
+import warnings
+from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from jaxsl.catalog import check_choice
 from jaxsl.models.factor import allows
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
+from jaxsl.models.outline import has_density, outline
 from jaxsl.models.parameters import cast, count, non_negative, positive
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.fixed_point import iterate
-from jaxsl.sampling.message_passing.amp import Amp
+from jaxsl.numerics.loop_derivatives import constant, settled
 from jaxsl.sampling.message_passing.drift import (
     Belief,
+    Drift,
     Tilt,
     check_damping,
     collapsed,
@@ -23,14 +31,17 @@ from jaxsl.sampling.message_passing.drift import (
     diverged,
 )
 from jaxsl.sampling.message_passing.drifts import drift_kind
+from jaxsl.sampling.message_passing.ep_estimates import empty_rows, estimates, fit
 from jaxsl.sampling.message_passing.factor_table import with_fast_response
-from jaxsl.sampling.options import Variances, check_problem
+from jaxsl.sampling.message_passing.independence import looks_independent
+from jaxsl.sampling.options import DRIFTS, Variances, check_problem
 from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.table import make_table
 from jaxsl.status import Status, first_of, succeeded, words
 
 
 class FixedPoint(eqx.Module):
-    """Where AMP stopped. After a collapse or a divergence, the values are NaN.
+    """Where message passing stopped. After a collapse or a divergence, the values are NaN.
 
     Attributes:
         mean: (N,), of each weight.
@@ -45,7 +56,7 @@ class FixedPoint(eqx.Module):
     converged: Bool[Array, ""]
     iterations: Int[Array, ""]
     _status: Int[Array, ""] = eqx.field(repr=False)
-    _belief: Belief = eqx.field(repr=False)
+    _belief: Belief | None = eqx.field(repr=False)
 
     @property
     def reason(self) -> str | list[str]:
@@ -53,19 +64,19 @@ class FixedPoint(eqx.Module):
         return words(np.asarray(self._status))
 
 
-def bethe_free_entropy(model: Model, drift: Amp, belief: Belief, tilt: Tilt) -> Float[Array, ""]:
-    """Per weight, at a fixed point. With λ the sphere's multiplier, N times it is
+def bethe_free_entropy(
+    model: Model, patterns: Patterns, drift: Drift, belief: Belief, tilt: Tilt
+) -> Float[Array, ""]:
+    """Per weight, at a fixed point. With λ the sphere's multiplier, N times it is for AMP
 
     Σ_μ [log Z + V g²/2] + Σ_i [log ζ(A + t + λ, B + y) − B m + (A + λ)(m² + v)/2],
 
     less the log of the sphere's area if the prior is on it.
     """
-    variance = drift.cavity_variance(belief.variance)
-    omega = drift.cavity_mean(belief, variance)
-    factors = model.factor.log_partition(omega, variance) + variance * belief.messages.force**2 / 2
-    zero = drift.patterns.shifted(jnp.zeros_like(omega))  # the stability of an all-zero row
+    factors, shared = drift.pattern_terms(model, belief)
+    zero = patterns.shifted(jnp.zeros_like(factors))  # the stability of an all-zero row
     empty = jnp.where(allows(model.factor, zero), model.factor.log_weight(zero), -jnp.inf)
-    factors = jnp.where(drift.patterns.present, factors, empty)
+    factors = jnp.where(patterns.present, factors, empty)
 
     field = belief.field + tilt.field
     precision = model.prior.total_precision(belief.precision + tilt.time, field)
@@ -73,36 +84,47 @@ def bethe_free_entropy(model: Model, drift: Amp, belief: Belief, tilt: Tilt) -> 
     sites = model.prior.log_partition(precision, field) - belief.field * mean
     sites += (precision - tilt.time) * (mean**2 + spread) / 2
     area = LOG_SPHERE_AREA if model.prior.on_sphere else 0.0
-    return jnp.sum(factors) / mean.size + jnp.mean(sites) - area
+    return (jnp.sum(factors) + shared) / mean.size + jnp.mean(sites) - area
+
+
+def _iteration(parameters: tuple[Any, ...], belief: Belief) -> Belief:
+    model, drift, tilt, damping = parameters
+    new = drift.step(model, belief, tilt, damping)
+    return new._replace(change=constant(new.change), unit=constant(new.unit))
 
 
 @compiled
 def _solve(
     model: Model,
-    drift: Amp,
+    patterns: Patterns,
+    drift: Drift,
     tilt: Tilt,
     start: Belief | None,
     damping: Array,
     tolerance: Array,
     max_iterations: Array,
 ) -> FixedPoint:
-    fast = with_fast_response(model, drift.patterns.norms)
+    fast = with_fast_response(model, patterns.norms)
     belief = drift.start(fast) if start is None else denoise(model.prior, start, tilt)
 
     def finished(belief: Belief, iterations: Array) -> Array:
         # Damping shortens each move, by as much as it slows the approach.
-        settled = belief.change < tolerance * (1 - damping) ** 2
-        return (iterations > 1) & (settled | collapsed(belief, tilt.time) | diverged(belief))
+        still = belief.change < tolerance * (1 - damping) ** 2
+        return (iterations > 1) & (still | collapsed(belief, tilt.time) | diverged(belief))
 
-    belief, iterations, done = iterate(
-        lambda belief: drift.step(fast, belief, tilt, damping), finished, belief, max_iterations
-    )
+    parameters = fast, drift, tilt, damping
+    step = functools.partial(_iteration, constant(parameters))
+    belief, iterations, done = iterate(step, finished, constant(belief), max_iterations)
+    belief = settled(_iteration, parameters, belief)
+    misapplied = drift.needs_independence and ~looks_independent(patterns)
     short = model.prior.on_sphere & condensed(belief)
     status = first_of(
+        (misapplied & (collapsed(belief, tilt.time) | diverged(belief)), Status.BROKE_DOWN),
         (collapsed(belief, tilt.time), Status.COLLAPSED),
         (diverged(belief), Status.DIVERGED),
         (short, Status.OFF_THE_SPHERE),
         (~done, Status.STILL_MOVING),
+        (misapplied, Status.CORRELATED),
     )
     converged = succeeded(status)
     usable = converged | (status == int(Status.STILL_MOVING))
@@ -111,7 +133,7 @@ def _solve(
     mean, variance = (jnp.where(usable, x, jnp.nan) for x in fast.prior.moments(precision, field))
     free_entropy = jnp.where(
         converged,
-        bethe_free_entropy(Model(fast.prior, model.factor), drift, belief, tilt),
+        bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt),
         jnp.nan,
     )
     return FixedPoint(mean, variance, free_entropy, converged, iterations, status, belief)
@@ -127,6 +149,30 @@ def _tilt(tilt: tuple[ArrayLike, ArrayLike] | None, n: int) -> Tilt:
     return Tilt(jnp.asarray(field, jnp.float32), jnp.asarray(time, jnp.float32))
 
 
+def _by_ep(model: Model, instance: Instance, tolerance: float, most: int) -> FixedPoint:
+    if is_traced(model, instance):
+        raise TypeError(
+            'The method "ep" runs on the host, so it cannot be under jit, vmap or grad. "vamp" can.'
+        )
+    if not has_density(model.prior):
+        raise ValueError(
+            f'The method "ep" needs a density, which {model.prior!r} lacks. Use "vamp".'
+        )
+    table = make_table(instance, outline(model.prior))
+    found = fit(model, table, tolerance=10 * tolerance**0.5, most_iterations=most)
+    values: Any = (np.full(instance.n, np.nan),) * 2 + (np.nan,)
+    status = Status.COLLAPSED if found.collapsed else Status.STILL_MOVING
+    if not found.collapsed:
+        mean, variance, log_z = estimates(model, table, found)
+        log_z += empty_rows(model, instance, table.present)
+        values = mean, variance, log_z / instance.n if found.converged else np.nan
+    code = np.int32(Status.CONVERGED if found.converged else status)
+    arrays = jax.tree.map(
+        jnp.asarray, (*map(np.float32, values), found.converged, found.iterations, code)
+    )
+    return FixedPoint(*arrays, None)  # type: ignore[call-arg]
+
+
 def amp(
     model: Model,
     instance: Instance,
@@ -137,8 +183,10 @@ def amp(
     tolerance: float = 1e-8,
     max_iterations: int = 1000,
     variances: Variances = "scalar",
+    method: Literal["amp", "vamp", "ep"] = "amp",
 ) -> FixedPoint:
-    """Run AMP to a fixed point, in float32. It is pure, and assumes independent patterns.
+    """Run message passing to a fixed point. AMP and VAMP are pure, in float32, and have implicit
+    derivatives.
 
     Args:
         tilt: (y, t), to weight the measure by exp(y·w − t‖w‖²/2).
@@ -147,24 +195,39 @@ def amp(
             prior's `amp_damping`: 0.2, or 0.5 for `Diluted`.
         tolerance: on an iteration's mean square move of the mean, over the variance.
         variances: "scalar", or "site" for the paper's variance for each weight.
+        method: "amp" assumes independent patterns, and says so if they are not. "vamp" takes any.
+            "ep" keeps the full covariance, and is by far the most accurate on real tables. It runs
+            on the host, for a prior with a density, and takes no tilt, start or damping.
     """
     check_problem(model, instance)
+    check_choice("method", method, (*DRIFTS, "ep"))
+    tolerance, max_iterations = (
+        positive("tolerance", tolerance),
+        count("max_iterations", max_iterations),
+    )
+    if method == "ep":
+        if (tilt, start, damping) != (None,) * 3:
+            raise ValueError('The method "ep" takes no tilt, start or damping.')
+        return _by_ep(model, instance, float(tolerance), max_iterations)
     damping = model.prior.amp_damping if damping is None else damping
     check_damping(damping)
-    drift = drift_kind("amp", variances)(Patterns(instance))
+    patterns, rounded = Patterns(instance), cast(model, jnp.float32)
+    drift = drift_kind(method, variances)(patterns)
     belief = None if start is None else start._belief
-    if belief is not None and (
-        belief.messages.force.shape,
-        belief.mean.shape,
-        belief.variance.shape,
-    ) != ((instance.m,), (instance.n,), drift.initial_variance().shape):
-        raise ValueError("start must come from an instance of this shape, with the same variances.")
-    return _solve(
-        cast(model, jnp.float32),
-        drift,
-        _tilt(tilt, instance.n),
-        belief,
-        jnp.asarray(damping, jnp.float32),
-        jnp.asarray(positive("tolerance", tolerance), jnp.float32),
-        jnp.int32(count("max_iterations", max_iterations)),
+    if start is not None:
+        shapes = [
+            [x.shape for x in jax.tree.leaves(tree)]
+            for tree in (belief, eqx.filter_eval_shape(drift.start, rounded))
+        ]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                "start must come from an instance of this shape, and the same method and variances."
+            )
+    numbers = (
+        *(jnp.asarray(x, jnp.float32) for x in (damping, tolerance)),
+        jnp.int32(max_iterations),
     )
+    found = _solve(rounded, patterns, drift, _tilt(tilt, instance.n), belief, *numbers)
+    if not is_traced(found._status) and found._status == int(Status.CORRELATED):
+        warnings.warn(f"AMP {Status.CORRELATED.reason}", stacklevel=2)
+    return found

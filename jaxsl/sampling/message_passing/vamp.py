@@ -7,12 +7,14 @@ site, and the Gaussian that remains is solved exactly in the eigenbasis of XᵀX
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.model import Model
 from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
 from jaxsl.sampling.patterns import Patterns, product
 
@@ -57,7 +59,12 @@ class Vamp(Drift):
     offsets: Float[Array, " m"] | None
 
     def __init__(self, patterns: Patterns) -> None:
-        self.rotated, self.basis, self.eigenvalues = _decompose(patterns)
+        why = (
+            "VAMP uses the patterns' eigenbasis, which has no derivative where eigenvalues "
+            'meet. For derivatives in the patterns, use method="amp".'
+        )
+        fixed = eqx.tree_at(lambda x: x.offsets, patterns, None, is_leaf=lambda x: x is None)
+        self.rotated, self.basis, self.eigenvalues = _decompose(without_derivative(fixed, why))
         self.lengths = jnp.sqrt(patterns.norms)
         self.present = patterns.present.astype(self.lengths.dtype)
         self.offsets = patterns.offsets
@@ -88,19 +95,39 @@ class Vamp(Drift):
             excess += (spread / variance - excess) * spread / jnp.mean(modes**2)
         return excess - least
 
+    def _cavities(self, site: Site, precision: Array, field: Array) -> tuple[Array, ...]:
+        """The mean and the variance of each unit row's stability without its own site; and then
+        the same with it."""
+        modes = 1 / (precision + site.precision * self.eigenvalues)
+        mean = product(modes * (field + site.pull), self.rotated.T)
+        spread = jnp.sum(self.eigenvalues * modes) / jnp.sum(self.present)
+        variance = spread / jnp.maximum(1 - site.precision * spread, _LEAST_SHARE)
+        return mean - variance * (site.field - site.precision * mean), variance, mean, spread
+
+    def _shifted(self, omega: Array) -> Array:
+        return self.lengths * omega - (0 if self.offsets is None else self.offsets)
+
+    def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
+        (n, r), site = self.basis.shape, belief.messages
+        precision = self._precision_for(site, belief.variance)
+        field = belief.mean / belief.variance - belief.field
+        rotated = product(field, self.basis)
+        omega, variance, mean, spread = self._cavities(site, precision, rotated)
+        factors = model.factor.log_partition(self._shifted(omega), self.lengths**2 * variance)
+        factors += jnp.log(variance / spread) / 2 + (mean - omega) ** 2 / (2 * variance)
+        # The rest is the Gaussian's entropy less those of its marginals, with no large terms.
+        shrunk = (precision + site.precision * self.eigenvalues) * belief.variance
+        outside = (n - r) * jnp.log(precision * belief.variance) if r < n else 0
+        stiffness = jnp.sum(self.present) * (spread / variance - 1)
+        return factors, (stiffness - jnp.sum(jnp.log(shrunk)) - outside) / 2
+
     def _factor_site(
         self, model: Model, site: Site, precision: Array, field: Float[Array, " r"]
     ) -> tuple[Site, Array]:
         """The factor's new site, given the prior's, and whether it had to be held in range."""
         count = jnp.sum(self.present)
-        modes = 1 / (precision + site.precision * self.eigenvalues)
-        mean = product(modes * (field + site.pull), self.rotated.T)
-        spread = jnp.sum(self.eigenvalues * modes) / count
-        variance = spread / jnp.maximum(1 - site.precision * spread, _LEAST_SHARE)
-        omega = mean - variance * (site.field - site.precision * mean)
-
-        s = self.lengths * omega if self.offsets is None else self.lengths * omega - self.offsets
-        force, curvature = model.factor.response(s, self.lengths**2 * variance)
+        omega, variance, *_ = self._cavities(site, precision, field)
+        force, curvature = model.factor.response(self._shifted(omega), self.lengths**2 * variance)
         stiffness = -product(curvature, self.present * self.lengths**2) / count
         kept = 1 - variance * stiffness  # the posterior variance over the cavity's
         gain = 1 / jnp.maximum(kept, _LEAST_SHARE)

@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.descent import Derivatives
 from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.theory.broken.free_entropy import Levels, entropy_and_energy
-from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 
 

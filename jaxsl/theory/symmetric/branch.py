@@ -10,9 +10,9 @@ from jaxtyping import Array
 from jaxsl.models.support import mean_square
 from jaxsl.numerics.continuation import Walk, follow
 from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
-from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
 from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order

@@ -14,8 +14,9 @@ from jaxsl.models.prior import defines
 from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
+from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import find_saddle, solvable_alpha

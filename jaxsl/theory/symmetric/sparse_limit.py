@@ -21,10 +21,10 @@ from jaxsl.models.factor import is_hard
 from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.continuation import EXACT
 from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
-from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import field_mixture, hard_limit
 

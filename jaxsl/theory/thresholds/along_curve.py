@@ -18,10 +18,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.numerics.peaks import highest_peak
 from jaxsl.status import Status, first_of, succeeded
-from jaxsl.theory.float64 import constant, known
+from jaxsl.theory.float64 import known
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import (
     GREATEST_ALPHA,

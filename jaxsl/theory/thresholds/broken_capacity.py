@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.status import Status, or_nan, succeeded
 from jaxsl.theory.broken.ansatz import Profile
 from jaxsl.theory.broken.jammed import Jammed, at_capacity, open_ends
 from jaxsl.theory.broken.ladder import Rung, climb, resumed
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE
-from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import hard_limit
 from jaxsl.theory.thresholds.capacity import Capacity

@@ -15,9 +15,10 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import positive
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of, or_nan
-from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
+from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import (

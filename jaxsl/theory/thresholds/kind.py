@@ -9,9 +9,9 @@ from jaxtyping import Array
 
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import or_nan
-from jaxsl.theory.float64 import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import inside

@@ -21,7 +21,7 @@ from jaxsl.models.support import atoms_of
 from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid, interpolant
-from jaxsl.theory.float64 import constant
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import prior_resolution
 from jaxsl.theory.symmetric.order import FullOrder

@@ -13,9 +13,10 @@ from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import rising_root
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.float64 import as_float64, constant, elementwise, in_float64
+from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import solvable_alpha

@@ -12,7 +12,7 @@ from scipy import stats
 import jaxsl
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.message_passing.amp import Amp
-from jaxsl.sampling.message_passing.amp_bfloat16 import Bfloat16Amp, bfloat16_product
+from jaxsl.sampling.message_passing.amp_bfloat16 import Bfloat16Amp
 from jaxsl.sampling.message_passing.drifts import DRIFT_KINDS
 from tests.cases import digits, sphere
 from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
@@ -213,7 +213,8 @@ def test_bfloat16_products_give_the_same_samples():
 
 class WithoutAnchors(Bfloat16Amp):
     def stabilities(self, belief):
-        return self.patterns.signs * bfloat16_product(belief.mean, self.rounded.T)
+        rounded = belief.mean.astype("bfloat16").astype("float32")
+        return self.patterns.forward(rounded)
 
 
 @slow

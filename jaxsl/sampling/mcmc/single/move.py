@@ -5,7 +5,7 @@ under the softened measure, which is the true one on the solutions. So a move th
 it ends at a solution leaves the true measure exactly invariant.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxsl.sampling.patterns import Patterns, product
 from jaxsl.sampling.sampler import Target
 
 # The energy of a broken constraint: in a hard sweep, and its range in a soft one. Half are soft.
-_HARD, _SOFT = 1e5, (0.3, 6.0)
+HARD, _SOFT = 1e5, (0.3, 6.0)
 # A chain without a solution is annealed over this range of that energy, once in so many moves.
 _SEARCHING, CYCLE = (0.5, 30.0), 16
 _JUMPS = 6
@@ -81,10 +81,11 @@ def _depths(terrain: Terrain, sums: Array) -> tuple[Array, Array]:
     return s, jnp.abs(s - jnp.clip(s, *terrain.model.factor.support)) * (1 / terrain.sizes)
 
 
-def _energy(terrain: Terrain, height: Array, sums: Array) -> Float[Array, ""]:
+def energy(terrain: Terrain, height: Array, sums: Array) -> Float[Array, ""]:
+    """−Σ log ψ, with walls that have this height."""
     factor, (s, depths) = terrain.model.factor, _depths(terrain, sums)
     s += _SLACK * terrain.sizes if factor.piecewise_constant else 0  # a break belongs above
-    terms = jnp.minimum(-factor.log_weight(jnp.clip(s, *factor.support)), _HARD)
+    terms = jnp.minimum(-factor.log_weight(jnp.clip(s, *factor.support)), HARD)
     if is_hard(factor):
         root, (lower, upper) = len(terrain.columns) ** 0.5, factor.support
         # ψ may vanish at its wall, so the energy beyond starts from that of one step inside.
@@ -94,13 +95,12 @@ def _energy(terrain: Terrain, height: Array, sums: Array) -> Float[Array, ""]:
     return jnp.sum(terms, where=terrain.patterns.present)
 
 
-def _is_valid(terrain: Terrain, w: Float[Array, " n"]) -> Bool[Array, ""]:
+def is_valid(terrain: Terrain, w: Float[Array, " n"]) -> Bool[Array, ""]:
+    """Whether these weights are a solution."""
     sums, prior = product(w, terrain.columns), terrain.model.prior
     inside = _depths(terrain, sums)[1] <= _FINAL_SLACK * prior.discrete
     weighty = (
-        _energy(terrain, jnp.float32(0), sums) < _HARD / 2
-        if is_hard(terrain.model.factor)
-        else True
+        energy(terrain, jnp.float32(0), sums) < HARD / 2 if is_hard(terrain.model.factor) else True
     )
     return jnp.all(inside, where=terrain.patterns.present) & prior.contains(w) & weighty
 
@@ -109,18 +109,22 @@ def _between(ends: Array, shares: Array) -> Array:
     return ends[0] * (ends[1] / ends[0]) ** shares
 
 
-def _sweep(terrain: Terrain, height: Array, key: PRNGKeyArray, w: Array, back: bool) -> Array:
+def sweep(
+    terrain: Terrain, height: Array, key: PRNGKeyArray, w: Array, back: bool, power: Any = 1
+) -> Array:
+    """Update each weight in turn, under this power of the factors with walls of this height."""
+
     def update(state: tuple[Array, Array], site: tuple[Array, ...]) -> tuple[tuple, Array]:
         (sums, old), (column, change, allowance) = state, site
-        new = _energy(terrain, height, sums + change * column)
-        taken = new - old < allowance
+        new = energy(terrain, height, sums + change * column)
+        taken = power * (new - old) < allowance
         return (sums + jnp.where(taken, change, 0) * column, jnp.where(taken, new, old)), taken
 
     keys = jax.random.split(key)
     shares = jax.random.uniform(keys[0], (2, w.size), jnp.float32)
     new = terrain.proposals.nearby(keys[1], w, _between(terrain.reaches, shares[0]))
     sums, sites = product(w, terrain.columns), (terrain.columns, new - w, -jnp.log1p(-shares[1]))
-    _, taken = jax.lax.scan(update, (sums, _energy(terrain, height, sums)), sites, reverse=back)
+    _, taken = jax.lax.scan(update, (sums, energy(terrain, height, sums)), sites, reverse=back)
     return jnp.where(taken, new, w)
 
 
@@ -131,20 +135,20 @@ def _jump(terrain: Terrain, key: PRNGKeyArray, w: Array) -> Array:
     share = _between(jnp.array([min(2 / n, 1), 2], jnp.float32), shares[n])
     new = jnp.where(shares[:n] < share, terrain.proposals.fresh(keys[1], n), w)
     first, last = (
-        _energy(terrain, jnp.float32(_HARD), product(x, terrain.columns)) for x in (w, new)
+        energy(terrain, jnp.float32(HARD), product(x, terrain.columns)) for x in (w, new)
     )
     cost = last - first + jnp.sum(terrain.proposals.log_ratio(w) - terrain.proposals.log_ratio(new))
-    return jnp.where((cost < -jnp.log1p(-shares[-1])) & _is_valid(terrain, new), new, w)
+    return jnp.where((cost < -jnp.log1p(-shares[-1])) & is_valid(terrain, new), new, w)
 
 
 def _move(terrain: Terrain, index: Array, key: PRNGKeyArray, w: Array, valid: Array) -> Array:
     keys = jax.random.split(key, 3 + _JUMPS)
     share = 2 * jax.random.uniform(keys[0], (), jnp.float32)
-    height = jnp.where(share < 1, _between(jnp.array(_SOFT, jnp.float32), share), _HARD)
+    height = jnp.where(share < 1, _between(jnp.array(_SOFT, jnp.float32), share), HARD)
     phase = (index % CYCLE).astype(jnp.float32) / (CYCLE - 1)
     height = jnp.where(valid, height, _between(jnp.array(_SEARCHING, jnp.float32), phase))
-    new = _sweep(terrain, height, keys[2], _sweep(terrain, height, keys[1], w, False), True)
-    new = jnp.where(valid & ~_is_valid(terrain, new), w, new)
+    new = sweep(terrain, height, keys[2], sweep(terrain, height, keys[1], w, False), True)
+    new = jnp.where(valid & ~is_valid(terrain, new), w, new)
     return jax.lax.scan(lambda x, key: (_jump(terrain, key, x), None), new, keys[3:])[0]
 
 
@@ -158,7 +162,7 @@ def begin(terrain: Terrain, keys: PRNGKeyArray, start: Array | None, draws: int)
     if start is not None:
         given = jnp.where(proposals.prior.contains(start)[:, None], start, weights[: len(start)])
         weights = weights.at[: len(start)].set(given)
-    valid = jax.vmap(lambda w: _is_valid(terrain, w))(weights)
+    valid = jax.vmap(lambda w: is_valid(terrain, w))(weights)
     kept = jnp.zeros((len(keys), draws, n), jnp.float32)
     return Chains(weights, valid, jnp.zeros(len(keys), jnp.float32), kept)
 
@@ -173,7 +177,7 @@ def move(terrain: Terrain, keys: PRNGKeyArray, state: Chains, index: Int[Array, 
     weights = jnp.where((state.valid | (index < course.skipped))[:, None], weights, state.weights)
     return Chains(
         weights,
-        jax.vmap(lambda w: _is_valid(terrain, w))(weights),
+        jax.vmap(lambda w: is_valid(terrain, w))(weights),
         state.accepted + jnp.any(weights != state.weights, axis=1).astype(jnp.float32),
         course.keep(state.draws, weights, index),
     )

@@ -1,6 +1,7 @@
 """One move of HMC in a chart: a fresh radius, flights between kicks, and a Metropolis test."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def mirrored(
     return jnp.where(turns[:, None], -weights, weights), jnp.any(odds > _HOPELESS)
 
 
-def _energies(model: Model, chart: Chart, u: Float[Array, " n"]) -> Array:
+def energies(model: Model, chart: Chart, u: Float[Array, " n"]) -> Array:
     """The terms beyond the chart's own. A flight pays for the jumps of a flat factor by itself."""
     terms = [u[:0]]
     if chart.weighed:
@@ -69,12 +70,46 @@ def _energies(model: Model, chart: Chart, u: Float[Array, " n"]) -> Array:
     return -jnp.concatenate(terms)
 
 
-def _gain(model: Model, chart: Chart, start: Flight, end: Flight) -> Float[Array, ""]:
-    """The rise of the energy, term by term, since the sums may be too large for float32."""
-    first, last = start.position, end.position
+def rise(model: Model, chart: Chart, first: Array, last: Array) -> Float[Array, ""]:
+    """Of the potential energy, term by term, since the sums may be too large for float32."""
     own = chart.stiffness * chart.scales**2 * (last - first) * (last + first)
-    slopes = _energies(model, chart, last) - _energies(model, chart, first)
-    return jnp.sum(own + end.velocity**2 - start.velocity**2) / 2 + jnp.sum(slopes)
+    return jnp.sum(own) / 2 + jnp.sum(energies(model, chart, last) - energies(model, chart, first))
+
+
+def forces(model: Model, chart: Chart, u: Float[Array, "chains n"], felt: Array) -> Array:
+    """The gradient of that energy. Where the model is not `felt`, that of the chart's own part."""
+    gradient = jax.vmap(jax.grad(lambda u: jnp.sum(energies(model, chart, u))))(u)
+    return jnp.where(felt[:, None], gradient, 0) + chart.stiffness * chart.scales[None] ** 2 * u
+
+
+def leapfrog(
+    chart: Chart,
+    pull: Callable[[Array], Array],
+    start: Flight,
+    duration: Array,
+    steps: Array,
+    closing: Any = 0,
+) -> tuple[Flight, Float[Array, " chains"]]:
+    """Flights between kicks from the gradient `pull`, and the work that the walls did in them."""
+    step = duration / steps
+
+    def one(_: Array, carry: tuple[Flight, Array, Array]) -> tuple:
+        flight, gradient, work = carry
+        before = flight.velocity - step / 2 * gradient
+        # After a kick this hard the move is lost, and its bounces would hold up the batch.
+        lost = ~(jnp.mean(before**2, axis=1) < 100) | (flight.remaining != 0)
+        allowance, remaining = jnp.where(lost, 0, flight.allowance), jnp.full(lost.shape, step)
+        flight = flight._replace(velocity=before, remaining=remaining, allowance=allowance)
+        flight = fly(chart, flight, closing)
+        work += jnp.sum(flight.velocity**2 - before**2, axis=1) / 2
+        gradient = pull(flight.position)
+        after = flight.velocity - step / 2 * gradient
+        flight = flight._replace(velocity=after, remaining=jnp.where(lost, step, flight.remaining))
+        return flight, gradient, work
+
+    carry = start, pull(start.position), jnp.zeros_like(start.remaining)
+    end, _, work = jax.lax.fori_loop(0, steps.astype(jnp.int32), one, carry)
+    return end, work
 
 
 def propose(
@@ -88,7 +123,7 @@ def propose(
     steps: Array,
 ) -> Proposal:
     """A trajectory of this many leapfrog steps. Chains that are not valid feel only the walls."""
-    n, step = weights.shape[1], duration / steps
+    n = weights.shape[1]
 
     def begin(key: PRNGKeyArray, w: Array) -> tuple[Flight, Array]:
         noise = jax.random.normal(key, (2 * n + 2,), jnp.float32)
@@ -96,33 +131,10 @@ def propose(
         flight = launch(chart, radius * chart.coordinates(w), noise[:n])
         return flight, jnp.sum(noise[-2:] ** 2) / 2  # an exponential, for the Metropolis test
 
-    def slope(u: Array) -> Array:
-        return jnp.sum(_energies(model, chart, u))
-
-    def pull(u: Array) -> Array:
-        gradient = jax.vmap(jax.grad(slope))(u)
-        return (
-            jnp.where(valid[:, None], gradient, 0) + chart.stiffness * chart.scales[None] ** 2 * u
-        )
-
-    def leapfrog(_: Array, carry: tuple[Flight, Array, Array]) -> tuple:
-        flight, gradient, work = carry
-        before = flight.velocity - step / 2 * gradient
-        # After a kick this hard the move is lost, and its bounces would hold up the batch.
-        lost = ~(jnp.mean(before**2, axis=1) < 100) | (flight.remaining != 0)
-        allowance, remaining = jnp.where(lost, 0, flight.allowance), jnp.full(lost.shape, step)
-        flight = flight._replace(velocity=before, remaining=remaining, allowance=allowance)
-        flight = fly(chart, flight)
-        work += jnp.sum(flight.velocity**2 - before**2, axis=1) / 2  # paid by crossing jumps
-        gradient = pull(flight.position)
-        after = flight.velocity - step / 2 * gradient
-        flight = flight._replace(velocity=after, remaining=jnp.where(lost, step, flight.remaining))
-        return flight, gradient, work
-
     start, allowed = jax.vmap(begin)(keys, weights)
-    carry = start, pull(start.position), jnp.zeros_like(allowed)
-    end, _, work = jax.lax.fori_loop(0, steps.astype(jnp.int32), leapfrog, carry)
-    gained = jax.vmap(lambda first, last: _gain(model, chart, first, last))(start, end) - work
+    end, work = leapfrog(chart, lambda u: forces(model, chart, u, valid), start, duration, steps)
+    gained = jax.vmap(lambda a, b: rise(model, chart, a, b))(start.position, end.position)
+    gained += jnp.sum(end.velocity**2 - start.velocity**2, axis=1) / 2 - work
     ends = jax.vmap(chart.weights)(end.position)
     passed = (gained < allowed) & (end.remaining == 0)
     return Proposal(ends, passed, inside(model, patterns, chart, ends))

@@ -15,18 +15,18 @@ from jaxsl.sampling.advice import ALLOW_ERRORS
 from jaxsl.sampling.mcmc.exact_moves import ExactMoves
 from jaxsl.sampling.mcmc.whitened import chains
 from jaxsl.sampling.mcmc.whitened.chains import Chains, Charted
-from jaxsl.sampling.mcmc.whitened.table import width
 from jaxsl.sampling.mcmc.whitened.walls import GRAM_ENTRIES
 from jaxsl.sampling.mcmc.whitened.warm_up import RHAT, Batch, Setup, set_up
 from jaxsl.sampling.mcmc.window import LEAST_CHAINS, WINDOW, gathered
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Trajectory, Verdict
 from jaxsl.sampling.sampler import Driver, Source
+from jaxsl.sampling.table import width
 
 # Draws that follow a mixed window may be this much worse by chance.
 _RHAT_SLACK = 0.1
 # Past this `coarseness` of a chart, the guards cut a share of the measure that could be seen.
-_COARSE = 0.03
+COARSE = 0.03
 _STANDARDIZE = (
     "Load the table with center=True, standardize=True and bias=True "
     "(--center --standardize --bias)."
@@ -84,7 +84,7 @@ class WhitenedHmc(ExactMoves[Chains]):
             if self.draws:
                 batch.draw(self.draws)
         coarseness = float(batch.chart.coarseness)
-        fair = batch.mixed and batch.mixing.rhat < RHAT + _RHAT_SLACK and coarseness < _COARSE
+        fair = batch.mixed and batch.mixing.rhat < RHAT + _RHAT_SLACK and coarseness < COARSE
         return Outcome(
             batch.state.weights[: driver.chains],
             np.full(driver.chains, fair),  # type: ignore[arg-type]
@@ -97,7 +97,7 @@ class WhitenedHmc(ExactMoves[Chains]):
         return Verdict(arrays["converged"] & ok, figures)
 
     def warnings(self, findings: Findings) -> Iterator[str]:
-        coarse = not findings.figure("coarseness") < _COARSE
+        coarse = not findings.figure("coarseness") < COARSE
         mend = _STANDARDIZE if findings.instance.offsets is None else _RECENTRE
         if findings.separable:
             yield (

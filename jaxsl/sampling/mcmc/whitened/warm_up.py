@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxsl.models.factor import only_walls
 from jaxsl.models.outline import outline
 from jaxsl.sampling.mcmc.mixing import Mixing, mixing
 from jaxsl.sampling.mcmc.whitened.chains import Charted
 from jaxsl.sampling.mcmc.whitened.chart import Chart, make_chart
 from jaxsl.sampling.mcmc.whitened.metric import Metric, corrected, lifted, unlifted
-from jaxsl.sampling.mcmc.whitened.table import Table, make_table
 from jaxsl.sampling.mcmc.window import TUNING, WINDOW, Windowed
-from jaxsl.sampling.message_passing.ep import Approximation, propagate
+from jaxsl.sampling.message_passing.ep import Approximation
+from jaxsl.sampling.message_passing.ep_estimates import fit
 from jaxsl.sampling.sampler import Driver, Source
+from jaxsl.sampling.table import Table, make_table
 
 # Chains count as mixed once R-hat is below this, and each has accepted so many of its moves.
 RHAT, _LEAST_ACCEPTED = 1.1, 4
@@ -30,13 +30,11 @@ class Setup(NamedTuple):
     chart: Chart
 
 
-def set_up(source: Source) -> Setup:
-    """Run EP, and whiten the patterns by it."""
+def set_up(source: Source, **options: float) -> Setup:
+    """Run EP with these options, and whiten the patterns by it."""
     prior, factor, n = source.model.prior, source.model.factor, source.instance.n
     table = make_table(source.instance, outline(prior))
-    # EP counts a row each time that it stands, and a second copy of a wall changes nothing.
-    rows, offsets = table.distinct_rows() if only_walls(factor) else (table.rows, table.offsets)
-    found = propagate(table.shape, factor, rows, offsets, n)
+    found = fit(source.model, table, **options)
     metric = lifted(found, n) if prior.on_sphere else unlifted(found)
     return Setup(table, found, metric, make_chart(factor, table, metric, source.patterns.shape[0]))
 

@@ -1,0 +1,86 @@
+"""The instance that a command's flags describe: from a file, or random."""
+
+import dataclasses
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import jaxsl
+from jaxsl.cli.options import TeacherFlags, option
+from jaxsl.cli.reading import FileFlags
+
+_DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
+Entries = StrEnum("Entries", ["gaussian", "binary"])
+DataFile = Annotated[
+    Path | None,
+    typer.Argument(help="Patterns, one a row: CSV, xlsx, LIBSVM, NPZ, …. Random if left out."),
+]
+Offsets = Annotated[
+    Path | None, option("File", "A file of one number a pattern, taken off its stability.")
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomFlags:
+    """The shape of a random instance."""
+
+    n: Annotated[int | None, option("Random instance", f"Weights; {_DEFAULT_N} by default.")] = None
+    alpha: Annotated[
+        float | None, option("Random instance", f"M/N; {_DEFAULT_ALPHA} by default.")
+    ] = None
+    entries: Annotated[Entries | None, option("Random instance", "Gaussian by default, or ±1.")] = (
+        None
+    )
+
+    def draw(self, key: Any, teacher: "jaxsl.Teacher | None") -> "jaxsl.Instance":
+        n = _DEFAULT_N if self.n is None else self.n
+        alpha = _DEFAULT_ALPHA if self.alpha is None else self.alpha
+        entries: Any = str(self.entries or "gaussian")
+        return jaxsl.random_instance(key, n, alpha, teacher, entries)
+
+
+def _refuse_given(group: Any, why: str) -> None:
+    for field in dataclasses.fields(group):
+        if getattr(group, field.name) is not field.default:
+            raise ValueError(f"--{field.name.replace('_', '-')} {why}")
+
+
+def keys_of(seed: int) -> Any:
+    """The key of a random instance, and that of the run."""
+    import jax
+
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
+    return jax.random.split(jax.random.key(seed))
+
+
+def instance_of(
+    key: Any,
+    file: Path | None,
+    reading: FileFlags,
+    random: RandomFlags,
+    labels: TeacherFlags,
+    offsets: Path | None,
+) -> "jaxsl.Instance":
+    """Flags that do not go with the source are refused."""
+    if file is None:
+        _refuse_given(reading, "describes a file, and none was given.")
+        instance = random.draw(key, labels.build())
+    else:
+        for group in (random, labels):
+            _refuse_given(group, "describes a random instance, and cannot go with a file.")
+        instance = reading.read(file)
+    if offsets is not None:
+        column = jaxsl.load_instance(
+            offsets, labeled=False, decimal=reading.decimal, row_names=False
+        ).patterns
+        given = {
+            field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)
+        }
+        instance = jaxsl.Instance(
+            **given
+            | {"offsets": column.squeeze(column.shape.index(1)) if 1 in column.shape else column}
+        )
+    return instance

@@ -1,0 +1,169 @@
+"""Derivatives, forward and in reverse, of loops that stop when they have converged.
+
+JAX cannot reverse such a loop. So it is run on constants, and these functions give its result the
+derivative afterwards. Without a derivative they cost nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.numerics.compiling import is_traced
+from jaxsl.numerics.fixed_point import iterate
+
+Tree = TypeVar("Tree")
+Step = Callable[[Any, Any], Any]  # from the parameters and a state to the next state
+# So many iterations are retraced one by one. Later ones barely move, and are taken at the end.
+_RETRACED = 6
+# The derivative of a fixed point is iterated to this relative change in mean square.
+_TOLERANCE, _MOST_ITERATIONS = 1e-9, 2000
+
+
+def constant(tree: Tree) -> Tree:
+    """The tree with no derivatives."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
+
+
+@eqx.filter_custom_jvp
+def _refusing(tree: Any, *, why: str) -> Any:
+    return tree
+
+
+@_refusing.def_jvp
+def _refuse(primals: Any, tangents: Any, *, why: str) -> Any:
+    if jax.tree.leaves(tangents):
+        raise TypeError(why)
+    return primals[0], tangents[0]
+
+
+def without_derivative(tree: Tree, why: str) -> Tree:
+    """The same tree. A derivative that is taken through it raises TypeError, with this message."""
+    return _refusing(tree, why=why) if is_traced(tree) else tree
+
+
+def _linear(
+    forward: Callable[[Any], Any], backward: Callable[[Any], Any], x: Any, like: Any
+) -> Any:
+    """`forward(x)`, which is shaped `like` this, and has the transpose `backward`.
+
+    JAX's one public way to give a transpose that also has a rule for `vmap` is a linear solve. That
+    must be square, so it takes (x, 0) to (0, y).
+    """
+    no_x, no_y = jax.tree.map(jnp.zeros_like, (x, like))
+    solve, transposed = lambda _, b: (no_x, forward(b[0])), lambda _, b: (backward(b[1]), no_y)
+    # JAX transposes it only if every entry depends on x, so each is given a zero that does.
+    zero = sum(jnp.where(False, leaf.ravel()[0], 0) for leaf in jax.tree.leaves(x) if leaf.size)
+    given = jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), (x, no_y))
+    return jax.lax.custom_linear_solve(lambda b: b, given, solve, transposed)[1]
+
+
+class _Linearized:
+    """A step as a function of what has tangents: some of its parameters, and the state's floats."""
+
+    def __init__(self, step: Step, primals: Any, moves: Any) -> None:
+        why = "The sampler and message passing have first derivatives only."
+        parameters, start, self.end = without_derivative(primals, why)
+        moved = jax.tree.map(lambda _, move: move is not None, parameters, moves, is_leaf=_is_none)
+        self.moving, self.fixed = eqx.partition(parameters, moved, is_leaf=_is_none)
+        self.step, self.start, self.floats = step, start, eqx.filter(self.end, eqx.is_inexact_array)
+
+    def at(self, state: Any) -> tuple[Callable[[Any, Any], Any], tuple[Any, Any]]:
+        floats, rest = eqx.partition(state, eqx.is_inexact_array)
+
+        def function(moving: Any, floats: Any) -> Any:
+            new = self.step(eqx.combine(moving, self.fixed), eqx.combine(floats, rest))
+            return eqx.filter(new, eqx.is_inexact_array)
+
+        return function, (self.moving, floats)
+
+    def before(self, index: Array) -> Any:
+        """The state that this iteration started from."""
+        parameters, late = eqx.combine(self.moving, self.fixed), index >= _RETRACED
+        count = jnp.where(late, 0, index)
+        state = jax.lax.fori_loop(0, count, lambda _, x: self.step(parameters, x), self.start)
+        return jax.tree.map(lambda a, b: jnp.where(late, b, a), state, self.end)
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def _added(a: Any, b: Any) -> Any:
+    return jax.tree.map(jnp.add, a, b)
+
+
+@eqx.filter_custom_jvp
+def _iterated(given: tuple[Any, Any, Any], count: Array, *, step: Step) -> Any:
+    return given[2]
+
+
+@_iterated.def_jvp
+def _iterated_jvp(primals: Any, tangents: Any, *, step: Step) -> Any:
+    (given, count), ((moves, first, _), _) = primals, tangents
+    line = _Linearized(step, given, moves)
+    first = eqx.combine(first, jax.tree.map(jnp.zeros_like, line.floats))
+
+    def forward(x: Any) -> Any:
+        def one(index: Array, change: Any) -> Any:
+            return jax.jvp(*line.at(line.before(index)), (x[0], change))[1]
+
+        return jax.lax.fori_loop(0, count, one, x[1])
+
+    def backward(weights: Any) -> Any:
+        def one(index: Array, carry: Any) -> Any:
+            function, point = line.at(line.before(count - 1 - index))
+            own, earlier = jax.vjp(function, *point)[1](carry[1])
+            return _added(carry[0], own), earlier
+
+        return jax.lax.fori_loop(
+            0, count, one, (jax.tree.map(jnp.zeros_like, line.moving), weights)
+        )
+
+    return given[2], _linear(forward, backward, (moves, first), line.floats)
+
+
+def iterated(step: Step, parameters: Any, start: Tree, count: Array, end: Tree) -> Tree:
+    """`end`, which `count` steps made of `start`. `step` must not close over traced values."""
+    return _iterated((parameters, start, end), count, step=step)
+
+
+def _series(term: Callable[[Any], Any], first: Any) -> Any:
+    """first + term(first) + ..., as the fixed point of x → first + term(x)."""
+
+    def size(tree: Any) -> Array:
+        return sum(jnp.sum(x**2) for x in jax.tree.leaves(tree))  # type: ignore[return-value]
+
+    def more(carry: Any) -> Any:
+        latest = term(carry[1])
+        return _added(carry[0], latest), latest
+
+    def enough(carry: Any, _: Array) -> Array:
+        return ~(size(carry[1]) > _TOLERANCE * size(carry[0]))
+
+    return iterate(more, enough, (first, first), _MOST_ITERATIONS).state[0]
+
+
+@eqx.filter_custom_jvp
+def _settled(given: tuple[Any, Any, Any], *, step: Step) -> Any:
+    return given[2]
+
+
+@_settled.def_jvp
+def _settled_jvp(primals: Any, tangents: Any, *, step: Step) -> Any:
+    (given,), ((moves, _, _),) = primals, tangents
+    line = _Linearized(step, given, moves)
+    function, (moving, floats) = line.at(line.end)
+    push = jax.jvp(lambda moving: function(moving, floats), (moving,), (moves,))[1]
+    term = jax.linearize(lambda floats: function(moving, floats), floats)[1]
+    back = jax.linear_transpose(term, floats)
+    forward, backward = lambda x: _series(term, x), lambda y: _series(lambda z: back(z)[0], y)
+    return given[2], _linear(forward, backward, push, floats)
+
+
+def settled(step: Step, parameters: Any, point: Tree) -> Tree:
+    """A stable fixed point of `step`, with its implicit derivative in the parameters."""
+    return _settled((parameters, None, point), step=step)

@@ -1,0 +1,102 @@
+"""A run keeps to its device: its verdicts, its memory, and the tests that wait for the host."""
+
+import re
+import tracemalloc
+
+import jax
+import numpy as np
+import pytest
+from jax.random import key
+from typer.testing import CliRunner
+
+import jaxsl
+from jaxsl.cli.app import app
+from jaxsl.numerics import fixed_point
+from jaxsl.runs.devices import place
+from jaxsl.runs.engine import Engine
+from jaxsl.runs.verdicts import verdicts
+from jaxsl.sampling.judging import exact_stabilities, judge
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.sampler import Source
+from tests.cases import small_instance, small_run, sphere
+
+
+@pytest.mark.parametrize(
+    "factor", [jaxsl.Margin(-3.3), jaxsl.Window(3.3), jaxsl.ErrorCount(1, -3.3)]
+)
+def test_verdicts_within_rounding_of_a_wall_are_those_of_float64(factor):
+    rng, model = np.random.default_rng(0), jaxsl.Model(jaxsl.Gaussian(), factor)
+    weights, rows = rng.normal(size=(50, 400)).astype("f"), 0.2 * rng.normal(size=(52, 400))
+    w = weights.astype(float)
+    wanted = -3.3 + rng.choice([-1e-10, 1e-10], 50)
+    rows[:50] += ((20 * wanted - np.vecdot(rows[:50], w)) / np.vecdot(w, w))[:, None] * w
+    rows[50], rows[51] = 0, 1e-30 * rows[51]
+    instance = jaxsl.Instance(rows)
+    engine = Engine([], Source(model, instance, Patterns(instance)), place(instance, None, None))
+    ok, errors = verdicts(engine, instance, weights, 16)
+    expected = judge(model, w, exact_stabilities(instance, weights))
+    np.testing.assert_array_equal([ok, errors], expected)
+    np.testing.assert_array_equal(errors, wanted < -3.3)
+
+
+@pytest.mark.slow
+def test_numpy_holds_a_few_copies_of_the_weights_however_many_the_patterns():
+    instance = jaxsl.random_instance(key(0), 200, 40.0)
+    jaxsl.sample(key(0), sphere(-2.5), instance, 256)
+    tracemalloc.start()
+    result = jaxsl.sample(key(0), sphere(-2.5), instance, 2048)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 12 * result.weights.nbytes
+
+
+def for_cuda(function):
+    return jax.export.export(jax.jit(function), platforms=["cuda"])(key(0)).mlir_module()
+
+
+def test_sl_has_two_predicates_an_iteration():
+    def predicates(precision):
+        text = for_cuda(
+            lambda k: jaxsl.localize(k, sphere(), small_instance(), 16, precision=precision)[0]
+        )
+        return len(re.findall(r"stablehlo\.(while|case|if)\b", text))
+
+    # One more in the loop at t = 0, and one more in that of the steps.
+    assert predicates("bfloat16") - predicates("float32") == 2
+
+
+@pytest.mark.slow
+def test_blocks_of_bounces_give_the_same_draws(monkeypatch):
+    def draws(k):
+        return jaxsl.hmc(k, sphere(), small_run().instance, small_run().weights, 2, warmup=0).draws
+
+    small_run()
+    assert re.search(r"(call @closed_call\w*)\((?:.*\n.*\1\(){15}", for_cuda(draws))
+    single = draws(key(0))
+    monkeypatch.setattr(fixed_point, "CPU_BLOCK", 16)
+    jax.clear_caches()
+    np.testing.assert_allclose(draws(key(0)), single, atol=2e-3)
+    jax.clear_caches()
+
+
+def test_a_full_device_is_one_message(monkeypatch):
+    def full(*_):
+        raise jax.errors.JaxRuntimeError(
+            "RESOURCE_EXHAUSTED: 8 GB.\nBuffers"
+        )
+
+    monkeypatch.setattr(Engine, "run", full)
+    done = CliRunner().invoke(
+        app, ["sample", "--n", "60", "--alpha", "1", "--chains", "16", "--no-theory"]
+    )
+    assert (done.exit_code, done.stderr.count("\n")) == (2, 1)
+    assert "--batch" in done.stderr
+    monkeypatch.setattr("jaxsl.runs.plan.room_on", lambda _: 1000)
+    with pytest.raises(MemoryError, match="on its device"):
+        jaxsl.sample(key(0), sphere(), small_instance(), 16)
+
+
+@pytest.mark.slow
+def test_the_checkup_passes():
+    done = CliRunner().invoke(app, ["checkup", "--n", "200", "--chains", "32"])
+    assert done.exit_code == 0, done.output

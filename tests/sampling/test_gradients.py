@@ -1,0 +1,94 @@
+"""Derivatives through message passing and through the sampler, against central differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.random import key
+
+import jaxsl
+from tests.cases import binary, digits, diluted, sphere
+
+slow = pytest.mark.slow
+INSTANCE = jaxsl.random_instance(key(0), 200, 1.5)
+
+
+def soft(beta):
+    return jaxsl.Model(jaxsl.Spherical(), jaxsl.CrossEntropy(beta, 1.0))
+
+
+def scaled(factor):
+    return jaxsl.Instance(factor * INSTANCE.patterns, INSTANCE.labels)
+
+
+def entropy(model, instance=INSTANCE, **options):
+    return jaxsl.amp(model, instance, **options).free_entropy
+
+
+def overlap(model, instance=INSTANCE, **options):
+    weights = jaxsl.localize(key(1), model, instance, 32, **options).weights
+    return jnp.mean(weights[::2] * weights[1::2])
+
+
+CASES = {
+    "amp, kappa": (lambda x: entropy(sphere(-0.3 * x)), 0.01),
+    "sl, kappa": (lambda x: overlap(sphere(-0.3 * x)), 0.1),
+    "amp, potential": (lambda x: entropy(soft(x)), 0.01),
+    "amp, patterns": (lambda x: entropy(sphere(-0.3), scaled(x)), 0.01),
+    "amp, h": (lambda x: entropy(diluted(x)), 0.01),
+    "amp, binary": (lambda x: entropy(binary(-0.9 * x)), 0.01),
+    "amp, mean": (lambda x: jnp.mean(jaxsl.amp(sphere(-0.3 * x), INSTANCE).mean ** 2), 0.01),
+    "vamp, kappa": (lambda x: entropy(sphere(-0.3 * x), method="vamp"), 0.01),
+    "sl, potential": (lambda x: overlap(soft(x)), 0.1),
+    "sl, patterns": (lambda x: overlap(sphere(-0.3), scaled(x)), 0.1),
+    "sl, h": (lambda x: overlap(diluted(x)), 0.1),
+    "sl with vamp": (lambda x: overlap(sphere(-0.3 * x), method="vamp"), 0.1),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [name if k < 2 else pytest.param(name, marks=slow) for k, name in enumerate(CASES)]
+)
+def test_reverse_derivatives(name):
+    value, tolerance = CASES[name]
+    difference = (value(1.05) - value(0.95)) / 0.1
+    assert jax.grad(value)(1.0) == pytest.approx(difference, rel=tolerance)
+
+
+@slow
+@pytest.mark.parametrize("name", ["amp, kappa", "sl, kappa"])
+def test_forward_derivatives_equal_them(name):
+    value = CASES[name][0]
+    assert jax.jacfwd(value)(1.0) == pytest.approx(jax.grad(value)(1.0), rel=2e-3)
+
+
+@slow
+def test_every_field_has_a_finite_derivative():
+    def fields(kappa):
+        found = jaxsl.localize(key(1), sphere(kappa), INSTANCE, 32)
+        return found.weights, found.stabilities, *found.trajectory[:3]
+
+    assert all(np.isfinite(x).all() for x in jax.jacfwd(fields)(-0.3))
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (lambda x: overlap(binary(-x)), "Binary weights jump"),
+        (lambda x: jaxsl.anneal(key(0), binary(-x), INSTANCE).weights.sum(), "binary weights"),
+        (lambda x: entropy(sphere(), scaled(x), method="vamp"), 'use method="amp"'),
+        (lambda x: entropy(sphere(-x), method="ep"), "runs on the host"),
+    ],
+)
+def test_a_derivative_without_meaning_is_refused(value, message):
+    with pytest.raises(TypeError, match=message):
+        jax.grad(value)(1.0)
+
+
+def test_the_three_methods_agree_on_random_patterns_and_amp_objects_to_real_ones():
+    found = [jaxsl.amp(sphere(-0.3), INSTANCE, method=name) for name in ("amp", "vamp", "ep")]
+    for other in found[1:]:
+        assert other.free_entropy == pytest.approx(found[0].free_entropy, abs=0.003)
+        np.testing.assert_allclose(other.mean, found[0].mean, atol=0.2)
+    with pytest.warns(UserWarning, match="patterns are correlated"):
+        jaxsl.amp(soft(0.02), digits())
