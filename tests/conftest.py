@@ -32,11 +32,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    """The notebooks are the longest tests. Were they last, one worker would wait for the other."""
-    items.sort(key=lambda item: item.path.name != "test_notebooks.py")
-
-
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory):
     """Most of the time goes into compiling, so workers and their subprocesses share a cache."""

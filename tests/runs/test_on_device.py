@@ -81,9 +81,7 @@ def test_blocks_of_bounces_give_the_same_draws(monkeypatch):
 
 def test_a_full_device_is_one_message(monkeypatch):
     def full(*_):
-        raise jax.errors.JaxRuntimeError(
-            "RESOURCE_EXHAUSTED: 8 GB.\nBuffers"
-        )
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 8 GB.\nBuffers")
 
     monkeypatch.setattr(Engine, "run", full)
     done = CliRunner().invoke(

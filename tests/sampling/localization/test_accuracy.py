@@ -50,10 +50,8 @@ def error_at_full_size(kappa, alpha, chains=2048, **options):
     return overlap(result.weights) - exact
 
 
-@pytest.mark.parametrize(
-    ("kappa", "alpha"),
-    [(0.0, 1.0), *(pytest.param(*x, marks=slow) for x in [(-0.5, 2.0), (0.5, 0.5), (-2.1, 5.0)])],
-)
+@slow
+@pytest.mark.parametrize(("kappa", "alpha"), [(0.0, 1.0), (-0.5, 2.0), (0.5, 0.5), (-2.1, 5.0)])
 def test_the_overlap_is_as_close_as_the_readme_claims(kappa, alpha):
     assert f"The overlap is within {CLAIM} " in (Path(__file__).parents[3] / "README.md").read_text(
         "utf-8"

@@ -1,0 +1,84 @@
+"""Broken symmetry: its cost beside nested sums in SciPy, and its overlap beside HMC's."""
+
+import argparse
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxsl
+from benchmarks.timing import alternate, machine, timed
+from jaxsl import theory
+from jaxsl.theory.broken.ansatz import Profile, Steps
+from jaxsl.theory.problem import make_problem
+from tests import nested
+from tests.cases import sphere
+
+
+def speed() -> None:
+    """Print seconds after compilation, and the answers."""
+    tasks = {
+        "saddle point, 1 step": (
+            lambda: theory.solve(sphere(-1), 9.5, rsb=1).free_entropy,
+            lambda: nested.one_step(-1, 9.5, [0.6, 0.9, 0.3])[0],
+        )
+    }
+    for rsb in (1, 3, "full"):
+        tasks[f"capacity, rsb={rsb}"] = (
+            lambda rsb=rsb: theory.threshold(sphere(-1.12), "capacity", rsb=rsb).alpha,
+            functools.partial(nested.capacity, -1.12, rsb) if rsb != "full" else lambda: np.nan,
+        )
+    for name, (ours, theirs) in tasks.items():
+        first = timed(ours)[1]
+        (value, seconds), (other, its) = timed(ours), timed(theirs)
+        print(f"{name}: {value:.7f} in {seconds:.3g} s ({first:.0f} s at first);", end=" ")
+        print(f"SciPy {other:.7f} in {its:.3g} s", flush=True)
+    with jax.enable_x64(True):
+        problem, calls = make_problem(sphere(-1), None, 1.0), {}
+        for k in (2, 20):
+            ansatz = Steps(problem, jnp.float64(9.5), k)
+            levels = np.linspace(0.37, 0.11, k + 1), np.linspace(0.23, 0.3, k), np.zeros(k + 1)
+            x = ansatz.coordinates(Profile(*levels, np.zeros(1)))
+            calls[str(k)] = functools.partial(jax.jit(lambda x, a=ansatz: a.value(x)), x)
+        few, many = alternate(calls, 9).values()
+    print(f"φ at k = 20 over k = 2: {np.median((many / few)[1:]):.1f}")
+
+
+def overlaps(instances: int) -> None:
+    """Print the mean overlap of exact samples at κ = −1 and α = 9.5, beside the predictions."""
+    print([float(theory.solve(sphere(-1), 9.5, rsb=k).overlap) for k in (0, 1)])
+    for n in (40, 80, 160):
+        found = []
+        for key in map(jax.random.key, range(instances)):
+            instance = jaxsl.random_instance(key, n, 9.5)
+            options = {
+                "method": "hmc",
+                "geometry": "whitened",
+                "refine": 300,
+                "draws": 1,
+                "budget": 0,
+            }
+            found.append(jaxsl.sample(key, sphere(-1), instance, 32, **options).summary(False))
+        values = np.array([x.overlap for x in found if x.ok > 1])
+        error, mixed = values.std(ddof=1) / len(values) ** 0.5, sum(x.converged for x in found)
+        print(
+            f"N = {n}: {values.mean():.3f} ± {error:.3f} on {len(values)}; {mixed} mixed",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=("speed", "hmc"), default=("speed", "hmc"))
+    parser.add_argument("--instances", type=int, default=6)
+    args = parser.parse_args()
+    print(machine())
+    if "speed" in args.parts:
+        speed()
+    if "hmc" in args.parts:
+        overlaps(args.instances)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""The time of whole commands, with an empty cache and repeated, beside that to start JAX."""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+
+COMMANDS = {
+    "README": "sample --kappa -2.1 --alpha 5 --seed {k}",
+    "binary": "sample --prior binary --factor designed --designed-for 1001 --alpha 0.66 --seed {k}",
+    "solve": "solve --alpha 1.{k}",
+}
+# Each command twice in one process, whose second time is that of the sampling alone.
+_TWICE = "import sys; from jaxsl.cli.app import app; [app(sys.argv[1:], standalone_mode=False) for _ in 'ab']"
+
+
+def run(arguments: list[str], cache: str, folder: str = ".") -> tuple[float, str]:
+    """The seconds that Python takes with these arguments, and what it prints."""
+    env = {k: v for k, v in os.environ.items() if "_CACHE_" not in k} | {"XDG_CACHE_HOME": cache}
+    began = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, *arguments], env=env, cwd=folder, capture_output=True, text=True
+    )
+    assert done.returncode < 2, done.stderr
+    return time.perf_counter() - began, done.stdout
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--other", help="the folder of another version, to time beside this one")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    print(
+        "| command | first, s | the other's | repeated, s | JAX's start | sampling | over the floor |"
+    )
+    for name, line in COMMANDS.items():
+        lines = [["-m", "jaxsl", *line.format(k=k).split()] for k in range(1 + args.rounds)]
+        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as second:
+            first = run(lines[0], cache)[0]
+            other = run(lines[0], second, args.other)[0] if args.other else np.nan
+            start = ["-c", "import jax; jax.devices()"]
+            repeated, start = np.median(
+                [[run(x, cache)[0] for x in (again, start)] for again in lines[1:]], 0
+            )
+            costs = re.findall(r"([\d.]+) s\n", run(["-c", _TWICE, *lines[0][2:]], cache)[1])
+        sampling = float(costs[-1]) if costs else 0.0
+        figures = first, other, repeated, start, sampling, repeated / (start + sampling)
+        print(f"| {name} | " + " | ".join(f"{x:.3g}" for x in figures) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
