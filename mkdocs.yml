@@ -14,7 +14,9 @@ nav:
       - sampler.md
       - tables.md
       - polytopes.md
+      - evidence.md
       - theory.md
+      - breaking.md
       - binary.md
       - dilution.md
       - files.md

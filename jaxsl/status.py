@@ -160,4 +160,4 @@ def gave_up(status: Any) -> bool:
 def or_nan(status: Array, values: Tree) -> Tree:
     """The values, or NaN after a failure. It is a product, so that derivatives are NaN too."""
     mask = jnp.where(succeeded(status), 1.0, jnp.nan)
-    return jax.tree.map(lambda x: x * mask, values)
+    return jax.tree.map(lambda x: x * mask if jnp.result_type(x).kind == "f" else x, values)

@@ -46,8 +46,8 @@ def shared_compilations(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_store(monkeypatch):
-    """A command that ran in this process would leave its cache on, and hide a test's patches."""
-    monkeypatch.setattr("jaxsl.numerics.compiling.store", None)
+    """Stored programs would hide a test's patches. Commands in their own processes use them."""
+    monkeypatch.setattr("jaxsl.use_cache", lambda: None)
 
 
 @pytest.fixture

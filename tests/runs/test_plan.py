@@ -58,7 +58,7 @@ def test_a_plan_and_its_samplers_are_frozen():
     ("options", "extra"),
     [
         ({"method": "amp", "variances": "site"}, 4 * 60 * 60),  # the squared patterns
-        ({"method": "amp", "precision": "bfloat16"}, 2 * 60 * 60),  # the rounded ones
+        ({"method": "amp", "precision": "bfloat16"}, 4 * 60 * 60),  # two rounded copies
         ({"method": "amp", "draws": 10}, 2 * 4 * 16 * 10 * 60 + 2 * 4 * 60 * 60),  # draws, Gram
     ],
 )

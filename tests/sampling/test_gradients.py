@@ -51,7 +51,7 @@ CASES = {
 )
 def test_reverse_derivatives(name):
     value, tolerance = CASES[name]
-    difference = (value(1.05) - value(0.95)) / 0.1
+    difference = float(value(1.05) - value(0.95)) / 0.1
     assert jax.grad(value)(1.0) == pytest.approx(difference, rel=tolerance)
 
 
@@ -59,7 +59,7 @@ def test_reverse_derivatives(name):
 @pytest.mark.parametrize("name", ["amp, kappa", "sl, kappa"])
 def test_forward_derivatives_equal_them(name):
     value = CASES[name][0]
-    assert jax.jacfwd(value)(1.0) == pytest.approx(jax.grad(value)(1.0), rel=2e-3)
+    assert jax.jacfwd(value)(1.0) == pytest.approx(float(jax.grad(value)(1.0)), rel=2e-3)
 
 
 @slow
@@ -88,7 +88,7 @@ def test_a_derivative_without_meaning_is_refused(value, message):
 def test_the_three_methods_agree_on_random_patterns_and_amp_objects_to_real_ones():
     found = [jaxsl.amp(sphere(-0.3), INSTANCE, method=name) for name in ("amp", "vamp", "ep")]
     for other in found[1:]:
-        assert other.free_entropy == pytest.approx(found[0].free_entropy, abs=0.003)
+        assert other.free_entropy == pytest.approx(float(found[0].free_entropy), abs=0.003)
         np.testing.assert_allclose(other.mean, found[0].mean, atol=0.2)
     with pytest.warns(UserWarning, match="patterns are correlated"):
         jaxsl.amp(soft(0.02), digits())

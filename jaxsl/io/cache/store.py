@@ -69,6 +69,9 @@ class Files:
         return self._kept(key, compute)
 
     def program(self, function: Any, arguments: Any, options: Any, form: Any) -> Any:
+        # A stored program pins its results to one device, and a mesh would then refuse them.
+        if jax.device_count(platform()) > 1:
+            return None
         try:
             key = key_of(function, arguments, numbers=False)
         except ForeignError:

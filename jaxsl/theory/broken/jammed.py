@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import Factor, panels
@@ -21,10 +22,11 @@ from jaxsl.models.support import hull_of
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.newton import Vector
 from jaxsl.theory.broken.ansatz import Profile, Steps
-from jaxsl.theory.broken.free_entropy import energy, entropy_and_energy, stability_side
+from jaxsl.theory.broken.free_entropy import energy, entropy_and_energy
 from jaxsl.theory.problem import Problem
 
 Ends = tuple[Any, Any]  # None where it is open
+_BLUR = 0.15
 
 
 class _Nearest(Factor):
@@ -89,14 +91,14 @@ class Jammed(Steps):
     def contacts(self, x: Vector) -> Float[Array, ""]:
         """The share of the patterns that touch their wall."""
         levels = self.levels(x)
-        side = stability_side(self.problem, levels, sharp=True)
-        spacing = jnp.min(jnp.diff(side.grid.points))
+        # The grid cannot hold a jump. This smooth one differs from it by the cube of its width.
+        width = _BLUR * jax.lax.rsqrt(1 / levels.steps[-1] + levels.sizes[-1])
 
         def changed(size: Array) -> Array:
             def last(omega: Array) -> Array:
                 ends = zip((1, -1), self.problem.model.factor.ends, strict=True)  # type: ignore[attr-defined]
-                past = [s * (end - omega) / spacing for s, end in ends if end is not None]
-                touching = sum(jnp.clip(0.5 + distance, 0, 1) for distance in past)
+                past = [s * (end - omega) / width for s, end in ends if end is not None]
+                touching = sum(norm.cdf(u) + u * norm.pdf(u) / 2 for u in past)
                 return self.problem.log_z(omega, levels.variance) + size * touching
 
             return energy(self.problem, self.alpha, levels, last, sharp=True)

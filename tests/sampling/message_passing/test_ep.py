@@ -8,12 +8,8 @@ from jaxsl.sampling.message_passing import ep
 
 
 def on_sphere(factor, rows, n):
-    return ep.propagate(outline(jaxsl.Spherical()), factor, rows, np.zeros(len(rows)), n)
-
-
-@pytest.fixture(autouse=True)
-def tight(monkeypatch):
-    monkeypatch.setattr(ep, "_TOLERANCE", 1e-7)
+    shape = outline(jaxsl.Spherical())
+    return ep.propagate(shape, factor, rows, np.zeros(len(rows)), n, tolerance=1e-7)
 
 
 @pytest.mark.parametrize("spread", [1, 1e12])

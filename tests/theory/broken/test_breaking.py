@@ -44,7 +44,7 @@ def test_the_phases_along_a_line_with_a_discontinuous_transition():
 def test_a_continuous_transition_joins_the_symmetric_solution():
     loads = 7.87356 + np.array([0.15, 0.3])
     gains = theory.solve(sphere(-1), loads).free_entropy
-    gains -= theory.solve(sphere(-1), loads, rsb=1).free_entropy
+    gains = gains - theory.solve(sphere(-1), loads, rsb=1).free_entropy
     assert gains[1] / gains[0] == pytest.approx(8, rel=0.25)
 
 
@@ -56,7 +56,7 @@ def test_a_continuous_transition_joins_the_symmetric_solution():
 def test_published_capacities(kappa, rsb, published):
     found = theory.threshold(sphere(kappa), "capacity", rsb=rsb)
     assert found.alpha == pytest.approx(published, abs=5e-3 if kappa == -1.5 else 1e-5)
-    assert kappa == -1.5 or found.contacts == pytest.approx({1: 1.294, 3: 1.089}[rsb], abs=2e-3)
+    assert kappa == -1.5 or found.contacts == pytest.approx({1: 1.294, 3: 1.089}[rsb], abs=1e-3)
 
 
 def test_what_is_not_covered_is_refused():
@@ -107,7 +107,7 @@ def test_gardners_line_ends_where_one_step_is_never_stable():
     ids=["capacity", "kappa", "overlap", "h", "potential"],
 )
 def test_gradients_match_central_differences(x64, value):
-    difference = (value(1.0005) - value(0.9995)) / 0.001
+    difference = float(value(1.0005) - value(0.9995)) / 0.001
     assert jax.grad(value)(1.0) == pytest.approx(difference, rel=1e-4)
 
 

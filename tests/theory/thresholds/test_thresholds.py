@@ -112,7 +112,7 @@ def test_a_zero_threshold_has_a_zero_gradient_under_jit(x64):
         (sphere(0.5), "dat", None, "at capacity"),
         (sphere(-2.04), "dynamical", None, "continuously"),
         (sphere(-1.0), "kauzmann", None, "continuously"),
-        (sphere(0.0), "capacity", jaxsl.Teacher(), "teacher is a solution"),
+        (sphere(0.0), "capacity", jaxsl.Teacher(), "is a solution"),
         (jaxsl.Model(jaxsl.Spherical(), jaxsl.ErrorCount(1)), "capacity", None, "soft"),
         (binary(), "recovery", jaxsl.Teacher(noise=0.1, binary=True), "noiseless"),
     ],
