@@ -65,10 +65,10 @@ def near_capacity():
     return jaxsl.Instance(np.random.default_rng(3).standard_normal((360, 200)))
 
 
-def wide():
-    """Far fewer rows than columns, whose scales span six orders of magnitude."""
+def wide(span=1e6):
+    """Far fewer rows than columns, whose scales span orders of magnitude."""
     rng = np.random.default_rng(1)
-    return taught((rng.standard_normal((20, 90)) + 1) * np.geomspace(1, 1e6, 90), rng)
+    return taught((rng.standard_normal((20, 90)) + 1) * np.geomspace(1, span, 90), rng)
 
 
 def noisy():

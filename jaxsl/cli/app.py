@@ -82,9 +82,8 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a legacy code page has no α
             stream.reconfigure(errors="replace")
-    gc.set_threshold(
-        200_000
-    )  # frequent passes over what the imports made take a tenth of a short command
+    # Frequent passes over what the imports made take a tenth of a short command.
+    gc.set_threshold(200_000)
     try:
         app()
     except SystemExit as ending:

@@ -33,7 +33,7 @@ LONG = {
     "digits, margin -0.3": (digits, jaxsl.Margin(-0.3), Measure(-0.3)),
     "digits, margin 0.02": (digits, jaxsl.Margin(0.02), Measure(0.02)),
     "window": (lambda: tables.repeated_rows(100, 3), jaxsl.Window(1), Measure(-1, 1)),
-    "wide, window": (tables.wide, jaxsl.Window(1), Measure(-1, 1)),
+    "wide, window": (lambda: tables.wide(1e3), jaxsl.Window(1), Measure(-1, 1)),
 }
 
 
@@ -57,6 +57,14 @@ def test_defaults_are_fair(name):
     result = trusted(jaxsl.Model(jaxsl.Spherical(), factor), table())
     assert result.settings["geometry"] == "whitened"
     check_fair(result, reference(result.instance, result.weights, measure))
+
+
+@slow
+def test_a_window_as_narrow_as_the_rounding_is_not_trusted():
+    model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Window(1))
+    result = jaxsl.sample(key(0), model, tables.wide(), 512)
+    assert not result.converged.any()
+    assert warned(result, "as thin as the rounding")
 
 
 @pytest.mark.parametrize("table", [tables.wine, pytest.param(tables.zero_columns, marks=slow)])
