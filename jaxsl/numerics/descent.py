@@ -41,6 +41,13 @@ def _solved(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (scale * np.linalg.lstsq(balanced, (scale * right.T).T, rcond=1e-14)[0].T).T
 
 
+def last_curvature(hessian: np.ndarray) -> float:
+    """That along the last coordinate, when the others stay stationary. NaN if there is none."""
+    if not np.isfinite(hessian).all():
+        return np.nan
+    return float(hessian[-1, -1] - hessian[-1, :-1] @ _solved(hessian[:-1, :-1], hessian[:-1, -1]))
+
+
 def settle(
     f: Derivatives, x: np.ndarray, logs: np.ndarray, rows: np.ndarray | None = None
 ) -> _Reduced | None:

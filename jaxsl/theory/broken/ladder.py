@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxsl.models.parameters import count
-from jaxsl.numerics.descent import Minimum, descend
+from jaxsl.numerics.descent import Minimum, descend, last_curvature
 from jaxsl.status import Status
 from jaxsl.theory.broken.ansatz import Profile, Steps
 
@@ -40,6 +40,7 @@ class Rung(NamedTuple):
     value: float
     status: Status = Status.CONVERGED
     error: float = 0.0  # what more steps would gain, going by the latest
+    crest: bool = False  # see `on_crest`
 
 
 def checked(rsb: Breaking) -> Breaking:
@@ -112,13 +113,26 @@ def merged(ansatz: Steps, x: np.ndarray) -> bool:
     return bool(idle or ratios.max() > 1 - _MERGED)
 
 
-def follow(ansatz: Steps, start: np.ndarray, held: int = 0, rough: bool = False) -> Minimum:
+def on_crest(ansatz: Steps, symmetric: Profile) -> bool:
+    """Whether φ is a maximum in the symmetric overlap, once the conjugates have followed it.
+
+    It can be, where the prior is far from Gaussian. That says nothing about stability, so φ is then
+    only made stationary in the scale of all the gaps, and minimised in their ratios and the sizes.
+    """
+    idle, inner = _with_step(symmetric, 1, 0.999 * symmetric.gaps[0], 0.01), len(ansatz.logs) + 1
+    rows = ansatz.derivatives()(ansatz.coordinates(idle), inner)[2][:, :inner]
+    return bool(last_curvature(rows) < 0)
+
+
+def follow(
+    ansatz: Steps, start: np.ndarray, crest: bool, held: int = 0, rough: bool = False
+) -> Minimum:
     """Descend from these coordinates. A `rough` descent only has to rank its start."""
 
     def pointless(x: np.ndarray) -> bool:
         return _collapsed(ansatz, x) or (ansatz.k <= _ONE_BY_ONE and merged(ansatz, x))
 
-    f, logs = ansatz.derivatives(), ansatz.logs
+    f, logs = ansatz.derivatives(), np.append(ansatz.logs, np.zeros(int(crest), bool))
     if held:
         found = descend(f, start, logs, held, 1e-10, pointless)
         if pointless(start := found.point):
@@ -135,9 +149,11 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
         starts = [(_refined(old.profile, k, family.sharp), 0)]
     rough, ends = 1 < k <= _ONE_BY_ONE, []
     for profile, held in starts:
-        ends.append(follow(ansatz, ansatz.coordinates(profile), held, rough))
+        ends.append(follow(ansatz, ansatz.coordinates(profile), old.crest, held, rough))
         if held and ends[-1].converged:
             break  # the other held start is for a step that this one is too far from
+        if k == 1 and old.crest and ends[-1].converged and ends[-1].value < old.value:
+            break  # from m = 1, the stationary coordinates run into a fold
     ends.sort(key=lambda end: end.value)
     if _collapsed(ansatz, ends[0].point) and ends[0].value < old.value - 1e-3 * scale:
         return old._replace(status=Status.NO_BROKEN_ROOM)
@@ -146,7 +162,7 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
     ends = [end for end in ends if not _collapsed(ansatz, end.point)]
     ends = [end for end in ends if k > _ONE_BY_ONE or not merged(ansatz, end.point)]
     if rough and ends:
-        ends[0] = follow(ansatz, ends[0].point)
+        ends[0] = follow(ansatz, ends[0].point, old.crest)
     best = next((end for end in ends if end.converged), None)
     # Just past a discontinuous transition, the gain is too small to see, but the step is not.
     nascent = best is not None and k == 1 and 0.99 < ansatz.profile(best.point).sizes[0] < 1
@@ -156,7 +172,8 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
         error = abs(old.value - best.value) / max(
             (k / max(len(old.profile.sizes), 1)) ** _ORDER - 1, 1
         )
-        new = Rung(ansatz, best.point, ansatz.profile(best.point), best.value, error=error)
+        profile = ansatz.profile(best.point)
+        new = Rung(ansatz, best.point, profile, best.value, error=error, crest=old.crest)
     missed = new.value - ends[0].value if ends else 0.0
     if missed < 100 * _GAIN * scale:
         return new
@@ -181,7 +198,7 @@ def resumed(family: Steps, near: Rung) -> Rung | None:
     if near.ansatz is None:
         return None
     ansatz = family.with_steps(near.ansatz.k)
-    end = follow(ansatz, near.point)
+    end = follow(ansatz, near.point, near.crest)
     lost = _collapsed(ansatz, end.point) or (ansatz.k <= _ONE_BY_ONE and merged(ansatz, end.point))
     if lost or not end.converged:
         return None

@@ -13,13 +13,15 @@ from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.broken import frozen
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.broken.free_entropy import gammas
-from jaxsl.theory.broken.ladder import Breaking, Rung, climb
+from jaxsl.theory.broken.ladder import Breaking, Rung, climb, on_crest
 from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem
 
 # A result is refused if a finer grid moves its value by this share.
 QUADRATURE_TOLERANCE = 3e-6
+# The coordinates cannot hold q₀ = 0, so a search starts from this share of Q at least.
+_LEAST_OVERLAP = 1e-4
 
 
 def check_covered(problem: Problem) -> None:
@@ -36,7 +38,7 @@ def _symmetric_rung(problem: Problem, point: SaddlePoint) -> Rung:
     """The symmetric solution, in the coordinates of `Steps` with k = 0."""
     order: Any = jax.tree.map(float, point._order)
     square, m = float(point.self_overlap), order.teacher_overlap or 0.0
-    q, variance = max(order.overlap, 1e-4 * square), square - order.overlap
+    q, variance = max(order.overlap, _LEAST_OVERLAP * square), square - order.overlap
     own, others = max(q - m**2, 1e-6 * q), []
     if problem.model.prior.on_sphere:
         others += [np.log(order.precision * variance)]
@@ -57,7 +59,10 @@ def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> 
     if not succeeded(status) or status == Status.NEGATIVE_ENTROPY:
         nothing: Any = None
         return Rung(None, np.empty(0), nothing, np.nan, status)
-    rung = climb(Steps(problem, alpha, 1), _symmetric_rung(problem, point), rsb, point.replicon > 0)
+    family, rung = Steps(problem, alpha, 1), _symmetric_rung(problem, point)
+    if point.overlap > _LEAST_OVERLAP * point.self_overlap:
+        rung = rung._replace(crest=on_crest(family, rung.profile))
+    rung = climb(family, rung, rsb, point.replicon > 0)
     outweighed = status == Status.METASTABLE and rung.status == Status.CONVERGED
     return rung._replace(status=status) if outweighed else rung
 

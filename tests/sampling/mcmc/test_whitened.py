@@ -151,7 +151,10 @@ def silently_unfair_and_warned(instances):
             continue
         assert result.ok.all()
         assert result.converged.all()
-        if unfairness(instance, result.weights, reference(instance, result.weights)) > LIMIT:
+        # Rounding moves float32 weights off the sphere by more than some measures are thick there.
+        weights = result.weights.astype(float)
+        weights /= np.sqrt(np.mean(weights**2, axis=1, keepdims=True))
+        if unfairness(instance, weights, reference(instance, weights)) > LIMIT:
             unfair.append(seed)
     return count, unfair, warning
 

@@ -111,6 +111,27 @@ def test_gradients_match_central_differences(x64, value):
     assert jax.grad(value)(1.0) == pytest.approx(difference, rel=1e-4)
 
 
+@slow
+def test_one_step_with_dilution():
+    """The values are from a separate solver, with nested sums."""
+    point = theory.solve(diluted(8.0), 1.0, rsb=1)
+    np.testing.assert_allclose(point.overlaps, [0.737, 0.888], atol=1e-3)
+    assert point.free_entropy == pytest.approx(-5.58082, abs=1e-5)
+
+
+@slow
+def test_a_step_grows_out_of_a_symmetric_solution_that_is_a_maximum_in_its_overlap():
+    """Past a continuous transition, the gain starts as the cube of the distance."""
+    teacher, gains = jaxsl.Teacher(0.05), []
+    for past in (0.1, 0.2):
+        model = diluted(36.8461 * (1 + past))
+        symmetric, broken = (theory.solve(model, 0.5, teacher, rsb=k) for k in (0, 1))
+        assert broken.overlaps[0] < symmetric.overlap < broken.overlaps[1]
+        assert symmetric.replicon / 5 < broken.replicon < 0
+        gains.append(float(symmetric.free_entropy - broken.free_entropy))
+    assert 2.5 < np.log2(gains[1] / gains[0]) < 3.5
+
+
 def barrier(beta):
     return jaxsl.Model(jaxsl.Spherical(), jaxsl.LogBarrier(beta, -1))
 
