@@ -12,7 +12,7 @@ from benchmarks.timing import alternate, machine, timed
 from jaxsl import theory
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.problem import make_problem
-from tests import nested
+from tests import exact, nested
 from tests.cases import sphere
 
 
@@ -46,26 +46,28 @@ def speed() -> None:
 
 
 def overlaps(instances: int) -> None:
-    """Print the mean overlap of exact samples at κ = −1 and α = 9.5, beside the predictions."""
-    print([float(theory.solve(sphere(-1), 9.5, rsb=k).overlap) for k in (0, 1)])
-    for n in (40, 80, 160):
+    """Print the overlaps of long exact chains at κ = −1 and α = 9.5, beside the predictions.
+
+    Each chain starts from an SL sample of its own, so chains may be in pieces that no path joins.
+    """
+    for point in (theory.solve(sphere(-1), 9.5, rsb=k) for k in (0, 1)):
+        print(f"predicted: {point.overlap:.4f}, from {point.overlaps}")
+    for n in (50, 100, 200):
         found = []
         for key in map(jax.random.key, range(instances)):
             instance = jaxsl.random_instance(key, n, 9.5)
-            options = {
-                "method": "hmc",
-                "geometry": "whitened",
-                "refine": 300,
-                "draws": 1,
-                "budget": 0,
-            }
-            found.append(jaxsl.sample(key, sphere(-1), instance, 32, **options).summary(False))
-        values = np.array([x.overlap for x in found if x.ok > 1])
-        error, mixed = values.std(ddof=1) / len(values) ** 0.5, sum(x.converged for x in found)
-        print(
-            f"N = {n}: {values.mean():.3f} ± {error:.3f} on {len(values)}; {mixed} mixed",
-            flush=True,
-        )
+            weights = jaxsl.sample(key, sphere(-1), instance, 16, refine=0).weights.astype(float)
+            starts = weights[(weights @ exact.signed(instance).T >= -1).all(axis=1)][:4]
+            if len(starts) > 1:
+                runs = [
+                    exact.exact_samples(instance, -1.0, w, 400, k, 100)
+                    for k, w in enumerate(starts)
+                ]
+                within = np.mean([exact.chain_overlap(run) for run in runs])
+                found.append((within, exact.overlap([run.mean(axis=0) for run in runs])))
+        means, errors = np.mean(found, 0), np.std(found, 0, ddof=1) / len(found) ** 0.5
+        cells = " | ".join(f"{x:.3f} ± {e:.3f}" for x, e in zip(means, errors, strict=True))
+        print(f"| {n} | {len(found)} | {cells} |", flush=True)
 
 
 def main() -> None:

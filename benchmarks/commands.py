@@ -16,7 +16,12 @@ COMMANDS = {
     "solve": "solve --alpha 1.{k}",
 }
 # Each command twice in one process, whose second time is that of the sampling alone.
-_TWICE = "import sys; from jaxsl.cli.app import app; [app(sys.argv[1:], standalone_mode=False) for _ in 'ab']"
+_TWICE = """
+import sys
+from jaxsl.cli.app import app
+for _ in range(2):
+    app(sys.argv[1:], standalone_mode=False)
+"""
 
 
 def run(arguments: list[str], cache: str, folder: str = ".") -> tuple[float, str]:
@@ -35,9 +40,7 @@ def main() -> None:
     parser.add_argument("--other", help="the folder of another version, to time beside this one")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print(
-        "| command | first, s | the other's | repeated, s | JAX's start | sampling | over the floor |"
-    )
+    print("| command | first, s | the other's | repeated | JAX's start | sampling | over both |")
     for name, line in COMMANDS.items():
         lines = [["-m", "jaxsl", *line.format(k=k).split()] for k in range(1 + args.rounds)]
         with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as second:
