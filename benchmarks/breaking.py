@@ -1,4 +1,4 @@
-"""Broken symmetry: its cost beside nested sums in SciPy, and its overlap beside HMC's."""
+"""Broken symmetry: its cost beside nested sums, its lines, and its overlap beside HMC's."""
 
 import argparse
 import functools
@@ -14,6 +14,8 @@ from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.problem import make_problem
 from tests import exact, nested
 from tests.cases import sphere
+
+PARTS = "speed", "lines", "hmc"
 
 
 def speed() -> None:
@@ -45,6 +47,17 @@ def speed() -> None:
     print(f"φ at k = 20 over k = 2: {np.median((many / few)[1:]):.1f}")
 
 
+def lines() -> None:
+    """Print the capacity by the number of steps, and Gardner's line."""
+    for rsb in (1, 3, "full"):
+        x = theory.threshold(sphere(-1.12), "capacity", rsb=rsb)
+        print(f"κ = −1.12, rsb={rsb}: {x.alpha:.6f} ± {x.error}, {x.contacts:.3f} contacts")
+    for kind, rsb in (("gardner", 0), ("capacity", 1), ("capacity", "full")):
+        line = theory.phase_boundary(sphere, kind, -2.5, -0.3, points=12, rsb=rsb)
+        print(kind, rsb, line.parameter.round(1), line.alpha.round(4), flush=True)
+    print([f"{theory.threshold(sphere(k), 'capacity').alpha:.4f}" for k in line.parameter.tolist()])
+
+
 def overlaps(instances: int) -> None:
     """Print the overlaps of long exact chains at κ = −1 and α = 9.5, beside the predictions.
 
@@ -72,12 +85,14 @@ def overlaps(instances: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=("speed", "hmc"), default=("speed", "hmc"))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--instances", type=int, default=6)
     args = parser.parse_args()
     print(machine())
     if "speed" in args.parts:
         speed()
+    if "lines" in args.parts:
+        lines()
     if "hmc" in args.parts:
         overlaps(args.instances)
 
