@@ -148,7 +148,7 @@ def test_drawn_priors_agree_with_amp_or_are_refused(kind):
     [
         (lambda w: -jnp.log1p(w**2), "no finite variance"),
         (lambda w: jnp.log(w) - w, "give the `support`"),
-        (lambda w: -(w**2) / 2 - 3 * (w > 0.3), "`breaks`"),
+        (lambda w: -(w**2) / 2 - jnp.where(w > 0.3, 3.0, 0.0), "`breaks`"),
     ],
 )
 @slow
