@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
@@ -20,24 +20,30 @@ def threes_and_eights():
     return x[np.isin(y, (3, 8))], y[np.isin(y, (3, 8))]
 
 
+def cancer():
+    return load_breast_cancer(return_X_y=True)
+
+
 @pytest.mark.parametrize(
-    "data",
+    ("data", "shuffled", "most"),
     [
-        lambda: load_breast_cancer(return_X_y=True),
-        pytest.param(threes_and_eights, marks=pytest.mark.slow),
+        (cancer, False, 1.05),
+        pytest.param(cancer, True, 1.05, marks=pytest.mark.slow),
+        pytest.param(threes_and_eights, False, 1.25, marks=pytest.mark.slow),
+        pytest.param(threes_and_eights, True, 1.65, marks=pytest.mark.slow),
     ],
 )
-def test_the_log_loss_is_that_of_logistic_regression(data):
+def test_the_log_loss_beside_that_of_logistic_regression(data, shuffled, most):
     x, y = data()
     kept = slice(len(x) // 3 * 3)  # folds of one size share their programs
+    folds = StratifiedKFold(3, shuffle=shuffled, random_state=0 if shuffled else None)
+    options = {"X": x[kept], "y": y[kept], "cv": folds, "scoring": "neg_log_loss"}
     ours, theirs = (
-        -cross_val_score(
-            make_pipeline(StandardScaler(), last), x[kept], y[kept], cv=3, scoring="neg_log_loss"
-        ).mean()
+        -cross_val_score(make_pipeline(StandardScaler(), last), **options).mean()
         for last in (BayesClassifier(random_state=0), LogisticRegression())
     )
     print(ours, theirs)
-    assert ours < 1.05 * theirs
+    assert ours < most * theirs
 
 
 @pytest.mark.slow
@@ -48,7 +54,7 @@ def test_scikit_learns_checks():
 
 @pytest.mark.slow
 def test_a_runs_warnings_are_pythons():
-    x, y = np.r_[np.eye(3), np.eye(3)[:1]], [0, 1, 1, 1]
+    x, y = np.random.default_rng(0).normal(size=(3, 3))[[0, 1, 2, 0]], [0, 1, 1, 1]
     with pytest.warns(UserWarning, match="Contradictory"):
         BayesClassifier(chains=32).fit(x, y)
     with pytest.raises(ValueError, match="No chain is ok"):

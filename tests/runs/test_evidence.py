@@ -106,7 +106,9 @@ def test_exact_cases(name):
     found = jaxsl.evidence(key(0), model, instance)
     assert agrees(found, truth), (found, truth)
     assert found.error < 0.1 + 0.001 * abs(truth)
-    assert name in ("sparse", "plane") or found.estimate == pytest.approx(truth, abs=0.5, rel=0.02)
+    assert name in ("sparse", "plane") or found.estimate == pytest.approx(
+        float(truth), abs=0.5, rel=0.02
+    )
 
 
 def test_walls_that_do_no_work_fail(monkeypatch):

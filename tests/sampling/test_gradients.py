@@ -41,7 +41,7 @@ CASES = {
     "vamp, kappa": (lambda x: entropy(sphere(-0.3 * x), method="vamp"), 0.01),
     "sl, potential": (lambda x: overlap(soft(x)), 0.1),
     "sl, patterns": (lambda x: overlap(sphere(-0.3), scaled(x)), 0.1),
-    "sl, h": (lambda x: overlap(diluted(x)), 0.1),
+    "sl, h": (lambda x: overlap(diluted(5 * x)), 0.1),
     "sl with vamp": (lambda x: overlap(sphere(-0.3 * x), method="vamp"), 0.1),
 }
 
