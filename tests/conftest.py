@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -20,6 +21,8 @@ if "XLA_FLAGS" not in os.environ:
     trial = [sys.executable, "-c", "import jax; jax.numpy.zeros(1)"]
     tried = subprocess.run(trial, env=os.environ | {"XLA_FLAGS": QUICK}, capture_output=True)
     os.environ["XLA_FLAGS"] = "" if tried.returncode else QUICK
+
+gc.set_threshold(200_000)  # tracing makes many objects, and little garbage
 
 # Workers and subprocesses share one accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

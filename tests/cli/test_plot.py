@@ -28,6 +28,7 @@ def drawn(tmp_path, monkeypatch):
     return plot
 
 
+@slow
 def test_the_phase_diagram_has_gardners_capacity(drawn):
     kappa, alpha = drawn("phase-diagram --kind capacity").lines[0].get_data()
     inverse = (1 + kappa**2) * stats.norm.cdf(kappa) + kappa * stats.norm.pdf(kappa)

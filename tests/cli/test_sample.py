@@ -82,6 +82,7 @@ def test_a_killed_run_resumes_to_the_same_samples(tmp_path):
     np.testing.assert_array_equal(killed, whole)
 
 
+@pytest.mark.slow
 def test_binary_weights_with_a_saved_potential(tmp_path):
     jaxsl.save_potential(tmp_path / "potential.npz", jaxsl.designed_potential(200))
     line = "sample --prior binary --n 200 --alpha 0.3 --chains 16 --no-theory --json"

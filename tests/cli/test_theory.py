@@ -14,7 +14,10 @@ def test_solve_and_threshold():
     assert "269.73595" in run("threshold --kappa -2.5").stdout
 
 
-@pytest.mark.parametrize("line", ["solve --alpha 3", "threshold --kind dat --kappa 1"])
+@pytest.mark.parametrize(
+    "line",
+    ["solve --alpha 3", pytest.param("threshold --kind dat --kappa 1", marks=pytest.mark.slow)],
+)
 def test_no_solution_exits_with_one_and_says_why(line):
     done = run(f"{line} --json")
     assert done.exit_code == 1
@@ -34,6 +37,7 @@ def test_the_diluted_prior():
     assert "p = 0.1" in run("solve --prior diluted --h 3 --p 0 --alpha 1").stderr
 
 
+@pytest.mark.slow
 def test_a_boundary_as_csv(tmp_path):
     assert (
         run(f"boundary --kind capacity --start -1 --stop 0 --out {tmp_path}/line.csv").exit_code

@@ -56,6 +56,7 @@ def test_a_later_libsvm_file_keeps_the_width_and_the_first_index(tmp_path):
     assert result.predict(tmp_path / "test").probability == np.mean(result.weights[:, 1] > 0)
 
 
+@pytest.mark.slow
 def test_data_that_nothing_separates():
     frame = cloud().assign(kind=["up", "down"] * 20)
     result = fit(frame, "kind")

@@ -125,9 +125,8 @@ def drawn_prior(kind, rng):
     return own_priors.Mixture(rng.uniform(-1.2, 1.2, 2), rng.uniform(0.15, 1, 2))
 
 
-@pytest.mark.parametrize(
-    "kind", ["atoms", pytest.param("interval", marks=slow), pytest.param("mixture", marks=slow)]
-)
+@pytest.mark.parametrize("kind", ["atoms", "interval", "mixture"])
+@slow
 def test_drawn_priors_agree_with_amp_or_are_refused(kind):
     rng, agreed = np.random.default_rng(0), 0
     instances = [jaxsl.random_instance(key(seed), 1000, 0.4) for seed in range(8)]

@@ -54,6 +54,7 @@ def test_the_replicon_without_dilution():
     ("below", "h", "p", "alpha"),
     [(1.41, 1.42, 1, 0), (1.17, 1.174, 1.5, 0.5), (18.3, 18.7, 0.1, 0)],
 )
+@slow
 def test_a_condensed_norm_is_reported(below, h, p, alpha):
     assert theory.solve(diluted(below, p), alpha).converged
     point = theory.solve(diluted(h, p), alpha)
@@ -61,6 +62,7 @@ def test_a_condensed_norm_is_reported(below, h, p, alpha):
     assert np.isnan(point.overlap)
 
 
+@slow
 def test_where_there_is_no_critical_dilution():
     assert "condenses" in theory.critical_dilution(1.5, 0.5).reason
     assert "capacity" in theory.critical_dilution(1, 2.5).reason

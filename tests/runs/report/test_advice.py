@@ -54,12 +54,14 @@ def thin():
     ("table", "flags", "words"),
     [
         (tables.noisy, "", "no weight vector separates"),
-        (tables.wine, "--kappa 0.1", "with a margin of 0.1"),
-        (tables.wine, "--method vamp", "although there are solutions"),
+        pytest.param(tables.wine, "--kappa 0.1", "with a margin of 0.1", marks=pytest.mark.slow),
+        pytest.param(
+            tables.wine, "--method vamp", "although there are solutions", marks=pytest.mark.slow
+        ),
         (tables.wine, "--method amp", "are correlated"),
         (lambda: tables.repeated_rows(60, 2), "--refine 0", "unchecked"),
         (tables.noisy, "--factor error-count --beta 3 --budget 1", "did not mix"),
-        (thin, "", "float32"),
+        pytest.param(thin, "", "float32", marks=pytest.mark.slow),
     ],
 )
 def test_advice_works_as_it_stands(tmp_path, table, flags, words):

@@ -18,6 +18,7 @@ def test_a_warning_beyond_the_threshold():
     assert warned(result, "beyond the SL threshold of this model, 7.874", theory=True)
 
 
+@pytest.mark.slow
 def test_the_flat_binary_measure_points_to_the_barrier():
     assert warned(jaxsl.sample(key(0), binary(-1), small_instance(), 4), "LogBarrier", theory=True)
 

@@ -64,6 +64,7 @@ class WithoutLagCredit(jaxsl.TunedSchedule):
         return super().correction(dt, variance, 0 * lag, means)
 
 
+@slow
 def test_dropping_the_lag_credit_fails():
     assert error_at_full_size(0.0, 1.0, 512, schedule=WithoutLagCredit()) > 3 * CLAIM
 
@@ -80,7 +81,12 @@ def test_the_exact_sampler_matches_rejection():
 
 @pytest.mark.parametrize(
     ("kappa", "alpha"),
-    [(0.0, 1.0), (-0.5, 2.0), (0.5, 0.5), (-2.1, 5.0), pytest.param(-2.1, 20.0, marks=slow)],
+    [
+        (0.0, 1.0),
+        (-0.5, 2.0),
+        (0.5, 0.5),
+        *(pytest.param(-2.1, x, marks=slow) for x in (5.0, 20.0)),
+    ],
 )
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow), pytest.param(2, marks=slow)])
 def test_defaults_match_exact_samples(kappa, alpha, seed):
@@ -91,6 +97,7 @@ def test_defaults_match_exact_samples(kappa, alpha, seed):
 
 
 @pytest.mark.parametrize("options", [{"method": "vamp"}, {"variances": "site"}])
+@slow
 def test_the_other_drifts_match_exact_samples(options):
     instance, _, draws = case(0.5, 0.5)
     result = jaxsl.sample(key(2), sphere(0.5), instance, 256, refine=0, **options)
@@ -123,6 +130,7 @@ def test_the_uniform_schedule_is_fair_but_stops_short():
     assert overlap(result.weights) * resolved == pytest.approx(chain_overlap(draws), abs=0.02)
 
 
+@slow
 def test_effort_trades_time_for_accuracy():
     instance, default, draws = case(-0.5, 2.0)
     rough = jaxsl.sample(key(1), sphere(-0.5), instance, 256, effort=0.25, refine=0)
@@ -166,6 +174,7 @@ def test_dropping_the_noise_fails(monkeypatch):
 
 
 @pytest.mark.parametrize(("centred", "published"), [(False, 0.343), (True, 0.347)])
+@slow
 def test_digits_match_exact_samples(centred, published):
     instance = digits(centred=centred)
     result = jaxsl.sample(key(0), sphere(), instance, 1024, refine=0)
@@ -176,6 +185,7 @@ def test_digits_match_exact_samples(centred, published):
     assert accurate(instance, result.weights, draws, claim=0.005)
 
 
+@slow
 def test_vamp_with_fewer_patterns_than_weights_and_unequal_rows():
     rng = np.random.default_rng(0)
     patterns = (rng.normal(size=(60, 150)) + 0.5) * rng.uniform(0.5, 3, size=(60, 1))
@@ -210,9 +220,8 @@ def test_bfloat16_products_give_the_same_samples():
 
 
 class WithoutAnchors(Bfloat16Amp):
-    def stabilities(self, belief):
-        rounded = belief.mean.astype("bfloat16").astype("float32")
-        return self.patterns.forward(rounded)
+    def step(self, *arguments):
+        return Amp.step(self, *arguments)
 
 
 @slow

@@ -74,9 +74,10 @@ def check_supports(result, draws, psi):
     ("factor", "psi"),
     [
         (jaxsl.Margin(0.05), lambda s: s >= 0.05),
-        pytest.param(jaxsl.Logistic(3), lambda s: special.expit(3 * s), marks=slow),
+        (jaxsl.Logistic(3), lambda s: special.expit(3 * s)),
     ],
 )
+@slow
 def test_the_support_of_sparse_weights(factor, psi):
     instance, rng = jaxsl.random_instance(key(2), 5, 0.8), np.random.default_rng(0)
     draws = rng.normal(0, 0.4**-0.5, (2_000_000, 5)) * (rng.random((2_000_000, 5)) < 0.4)
@@ -91,6 +92,7 @@ def test_a_spike_and_a_slab_written_by_hand():
     check_supports(result, draws, special.ndtr)
 
 
+@slow
 def test_samples_of_nothing_but_zeros_are_named():
     instance = jaxsl.Instance(np.random.default_rng(0).normal(size=(40, 5)))
     result = jaxsl.sample(key(0), jaxsl.Model(jaxsl.Sparse(0.4), jaxsl.Margin(0)), instance, 32)

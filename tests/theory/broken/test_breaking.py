@@ -41,6 +41,7 @@ def test_the_phases_along_a_line_with_a_discontinuous_transition():
     assert np.isnan(points.overlap[5])
 
 
+@slow
 def test_a_continuous_transition_joins_the_symmetric_solution():
     loads = 7.87356 + np.array([0.15, 0.3])
     gains = theory.solve(sphere(-1), loads).free_entropy

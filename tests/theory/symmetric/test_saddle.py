@@ -20,6 +20,7 @@ def test_the_saddle_point_solves_the_hand_derived_equation(kappa, overlap):
     assert point.overlap == pytest.approx(overlap, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_no_patterns():
     assert theory.solve(sphere(), 0).free_entropy == pytest.approx(0, abs=1e-12)
     assert theory.solve(binary(), 0).free_entropy == pytest.approx(math.log(2))
@@ -41,6 +42,7 @@ def test_a_very_noisy_teacher_gives_random_labels():
     assert noisy.overlap == pytest.approx(theory.solve(sphere(), 1.0).overlap, rel=1e-8)
 
 
+@pytest.mark.slow
 def test_the_capacity_with_a_noisy_teacher_is_where_the_overlap_reaches_one():
     teacher = jaxsl.Teacher(noise=0.5)
     capacity = theory.threshold(sphere(), "capacity", teacher).alpha
@@ -60,6 +62,7 @@ def test_two_branches_with_a_binary_teacher():
     assert "spinodal" in theory.solve(binary(), 1.5, teacher).reason
 
 
+@pytest.mark.slow
 def test_beyond_capacity_everything_is_nan_and_says_why():
     point = theory.solve(sphere(), [1.0, 2.001, 50.0])
     assert point.converged.tolist() == [True, False, False]

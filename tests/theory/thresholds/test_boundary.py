@@ -7,7 +7,8 @@ from jaxsl import theory
 from tests.cases import sphere
 
 
-@pytest.mark.parametrize("ends", [(-3, -0.05), pytest.param((-0.05, -3), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ends", [(-3, -0.05), (-0.05, -3)])
 def test_the_sl_line_joins_the_dat_line(ends):
     line = theory.phase_boundary(sphere, "sl", *ends, points=20)
     assert line.converged
@@ -38,6 +39,7 @@ def test_the_dat_line_ends_at_capacity():
     assert "capacity" in line.reason
 
 
+@pytest.mark.slow
 def test_a_line_along_any_function_of_the_parameter():
     line = theory.phase_boundary(lambda x: sphere(jnp.cos(x)), "capacity", 0, 6)
     assert line.alpha.max() == pytest.approx(13.273, rel=0.01)

@@ -35,8 +35,8 @@ def case(*values, quick=False):
 
 
 CASES = [
-    case(sphere, -2.5, "sl", None, quick=True),
-    case(sphere, -1.0, "sl", None, quick=True),
+    case(sphere, -2.5, "sl", None),
+    case(sphere, -1.0, "sl", None),
     case(sphere, -2.5, "dat", None, quick=True),
     case(sphere, -2.5, "capacity", None, quick=True),
     case(sphere, -2.5, "dynamical", None),
@@ -112,9 +112,11 @@ def test_a_zero_threshold_has_a_zero_gradient_under_jit(x64):
         (sphere(0.5), "dat", None, "at capacity"),
         (sphere(-2.04), "dynamical", None, "continuously"),
         (sphere(-1.0), "kauzmann", None, "continuously"),
-        (sphere(0.0), "capacity", jaxsl.Teacher(), "is a solution"),
+        pytest.param(sphere(0.0), "capacity", jaxsl.Teacher(), "is a solution", marks=slow),
         (jaxsl.Model(jaxsl.Spherical(), jaxsl.ErrorCount(1)), "capacity", None, "soft"),
-        (binary(), "recovery", jaxsl.Teacher(noise=0.1, binary=True), "noiseless"),
+        pytest.param(
+            binary(), "recovery", jaxsl.Teacher(noise=0.1, binary=True), "noiseless", marks=slow
+        ),
     ],
     ids=str,
 )
@@ -148,6 +150,7 @@ def error_count_replicon(beta, alpha):
 
 
 @pytest.mark.parametrize("beta", [2.0, 13.0, 17.0, 60.0])
+@slow
 def test_the_replicon_resolves_where_errors_become_cheaper_than_the_tail(beta):
     point = theory.solve(jaxsl.Model(jaxsl.Spherical(), jaxsl.ErrorCount(beta)), 1.7)
     assert point.replicon == pytest.approx(error_count_replicon(beta, 1.7), abs=1e-6)

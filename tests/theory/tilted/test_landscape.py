@@ -10,6 +10,7 @@ from tests import by_hand
 from tests.cases import binary, sphere
 
 
+@pytest.mark.slow
 def test_the_three_times_of_the_papers_first_figure():
     times = np.array([0.02062, 0.02064, 0.03629, 0.03631, 0.04701, 0.04703])
     found = theory.sl_landscape(sphere(-2.5), 278, times)
