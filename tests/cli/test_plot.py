@@ -36,6 +36,7 @@ def test_the_phase_diagram_has_gardners_capacity(drawn):
     assert (kappa[0], kappa[-1]) == (-3, -0.05)
 
 
+@slow
 def test_the_stabilities_are_a_histogram_beside_the_density(drawn):
     ax = drawn("stabilities {}/run.npz")
     (centres, heights), (s, density) = ax.lines[0].get_data(), ax.lines[-1].get_data()

@@ -62,6 +62,7 @@ def test_the_limit_of_an_enclosing_control_group_is_seen(tmp_path, line, file):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v")
+@pytest.mark.slow
 def test_an_address_limit_is_seen(tmp_path):
     (tmp_path / "wide").write_text("1 900000:1\n-1 1:1\n" * 400)
     cap = "resource.setrlimit(resource.RLIMIT_AS, (5 * 10**9,) * 2)"

@@ -35,6 +35,7 @@ def on_four_devices(*names):
     return found
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_samples_of_one():
     found = on_four_devices("chains", "uneven")
     assert max(found["chains"]["gaps"] + found["uneven"]["gaps"]) < 1e-3

@@ -39,6 +39,7 @@ def test_values_from_equations_derived_by_hand(model, alpha, teacher, values):
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 50])
+@slow
 def test_at_margin_zero_gaussian_weights_point_like_the_sphere(scale):
     loads = np.array([0.2, 1.0, 1.9, 3.0])
     ours, known = theory.solve(walled(Gaussian(scale)), loads), theory.solve(sphere(), loads)

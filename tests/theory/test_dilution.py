@@ -35,6 +35,7 @@ def test_independent_values(record):
 
 
 @pytest.mark.parametrize(("h", "p"), [(0, 1), (0, 0.1), (3, 2)])
+@slow
 def test_without_dilution_the_prior_is_the_sphere(h, p):
     found, plain = theory.solve(diluted(h, p), 1.3), theory.solve(sphere(), 1.3)
     for name in ("overlap", "replicon", "gamma_1", "gamma_2", "longitudinal"):
@@ -131,6 +132,7 @@ def test_the_replicon_matches_the_papers_formula_and_four_real_replicas():
     )
 
 
+@slow
 def test_the_factors_block_is_the_response_to_correlated_stabilities():
     """Two of four stabilities with covariance e: differentiate their joint Gaussian mass."""
     hessian, q = theory.gardner_hessian(binary(), 0.5), theory.solve(binary(), 0.5).overlap

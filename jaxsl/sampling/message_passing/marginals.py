@@ -228,6 +228,12 @@ def amp(
         jnp.int32(max_iterations),
     )
     found = _solve(rounded, patterns, drift, _tilt(tilt, instance.n), belief, *numbers)
-    if not is_traced(found._status) and found._status == int(Status.CORRELATED):
-        warnings.warn(f"AMP {Status.CORRELATED.reason}", stacklevel=2)
+    # Where it broke down, the values are NaN and the reason says why.
+    usable = int(Status.CORRELATED), int(Status.STILL_MOVING)
+    asked = drift.needs_independence and not is_traced(found._status)
+    if asked and int(found._status) in usable and not looks_independent(patterns):
+        advice = 'Use method="ep" or "vamp".'
+        warnings.warn(
+            f"The patterns are correlated, so AMP is wrong on them. {advice}", stacklevel=2
+        )
     return found

@@ -85,6 +85,7 @@ def test_advice_works_as_it_stands(tmp_path, table, flags, words):
         assert "WARNING" not in text, (more, text)
 
 
+@pytest.mark.slow
 def test_hmc_on_the_sphere_that_cannot_mix_points_to_the_other_geometry():
     stuck = jaxsl.sample(key(0), sphere(), tables.identifier(), 32, geometry="sphere", budget=0)
     assert not stuck.converged.any()

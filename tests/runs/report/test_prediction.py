@@ -13,6 +13,7 @@ def test_the_summary_predicts_the_overlap_only_when_asked():
     assert math.isnan(small_run().summary(theory=False).predicted_overlap)
 
 
+@pytest.mark.slow
 def test_a_warning_beyond_the_threshold():
     result = jaxsl.sample(key(0), sphere(-1.0), jaxsl.random_instance(key(0), 60, 9.0), 4)
     assert warned(result, "beyond the SL threshold of this model, 7.874", theory=True)

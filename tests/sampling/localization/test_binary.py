@@ -40,6 +40,7 @@ def test_the_undecided_share_follows_the_theory_and_a_sluggish_drift_does_not():
     assert distance(jaxsl.TunedSchedule(max_iterations=1, damping=0.5)) > 0.3
 
 
+@slow
 def test_last_flips_only_touch_chains_that_failed():
     instance = jaxsl.random_instance(key(0), 200, 0.55)
     plain = jaxsl.sample(key(1), BARRIER, instance, 64, schedule=jaxsl.TunedSchedule(repairs=0))
