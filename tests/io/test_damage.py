@@ -101,3 +101,9 @@ def test_a_damaged_archive_is_whole_or_refused(tmp_path, name, numbers):
             messages.append(str(error))
     assert len(messages) > 75
     assert all("damaged" in text or "memory" in text for text in messages)
+
+
+def test_an_infinity_in_a_column_of_two_values_is_refused_without_a_warning(tmp_path):
+    (tmp_path / "data.csv").write_text("1,0.5,cat\ninf,0.7,dog\n1,0.2,cat\n")
+    with pytest.raises(ValueError, match=r"data\.csv"):
+        jaxsl.load_instance(tmp_path / "data.csv")

@@ -62,7 +62,8 @@ def _guess_label(table: Table, columns: list[int]) -> int | None:
     numbers, ends = table.numbers, (columns[-1], columns[0])
     two = (numbers == (low := numbers.min(0))) | (numbers == (high := numbers.max(0)))
     two = two.all(0) & (low != high) & (len(numbers) > 1)
-    rivals = [k for k in columns if two[k] and (len(numbers) > 3 or low[k] % 1 == high[k] % 1 == 0)]
+    whole = (np.floor(low) == low) & (np.floor(high) == high)
+    rivals = [k for k in columns if two[k] and (len(numbers) > 3 or whole[k])]
     worded = [k for k in columns if k in table.texts and np.isnan(numbers[:, k]).all()]
     worded = [k for k in worded if not NUMBER.fullmatch(table.texts[k][0] or "0")]
     words = [k for k in worded if len(distinct(table.texts[k])) == 2] or worded[-1:]
