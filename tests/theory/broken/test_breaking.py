@@ -114,7 +114,7 @@ def test_gradients_match_central_differences(x64, value):
 
 @slow
 def test_one_step_with_dilution():
-    """The values are from a separate solver, with nested sums."""
+    """The values were computed independently of this package."""
     point = theory.solve(diluted(8.0), 1.0, rsb=1)
     np.testing.assert_allclose(point.overlaps, [0.737, 0.888], atol=1e-3)
     assert point.free_entropy == pytest.approx(-5.58082, abs=1e-5)
