@@ -18,13 +18,13 @@ _OPENERS: dict[Any, Any] = {
 }
 
 
-def content_of(path: Path) -> bytes:
-    """Its bytes, unpacked if they are gzip, bz2 or xz."""
+def content_of(path: Path) -> tuple[bytes, Path | None]:
+    """Its bytes, unpacked if they are gzip, bz2 or xz, and the path if it gives them again."""
     require_memory(2 * path.stat().st_size, f"Reading {path}")
     content = path.read_bytes()
     opener = next((x for mark, x in _OPENERS.items() if content.startswith(mark)), None)
     if opener is None:
-        return content
+        return content, path if path.is_file() and path.parent.name not in ("dev", "fd") else None
     unpacked = io.BytesIO()
     try:
         with opener(io.BytesIO(content)) as file:
@@ -32,4 +32,4 @@ def content_of(path: Path) -> bytes:
                 check_unpacked(unpacked.tell())
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise ValueError(f"the {opener.__module__} data is damaged ({error}).") from error
-    return unpacked.getvalue()
+    return unpacked.getvalue(), None

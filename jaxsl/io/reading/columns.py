@@ -142,7 +142,9 @@ def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layo
             label = _guess_label(table, columns)
     if not (features := [k for k in columns if k != label]):
         raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
-    patterns = numbers if features == list(range(numbers.shape[1])) else numbers[:, features]
+    block = slice(features[0], features[-1] + 1)
+    chosen = block if features == [*range(block.start, block.stop)] else features
+    patterns = numbers if chosen == slice(0, numbers.shape[1]) else numbers[:, chosen]
     if not np.isfinite(patterns).all():
         row, column = np.unravel_index(np.isfinite(patterns).argmin(), patterns.shape)
         _refuse_cell(table, int(row), features[column])
@@ -152,14 +154,10 @@ def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layo
     )  # fmt: skip
     if label is None:
         return patterns, table.labels if request.labeled and np.size(table.labels) else None, layout
-    kinds = distinct(cells := table.column(label))  # "none" may be one of two classes
-    for kind in [
-        x for x in kinds.values() if x.lower() in MISSING[: 1 if len(kinds) < 3 else None]
-    ]:
+    kinds = distinct(cells := table.column(label)).values()
+    missing = MISSING[: 1 if len(kinds) < 3 else None]  # "none" may be one of two classes
+    for kind in [x for x in kinds if x.lower() in missing]:
         row = [str(cell) for cell in cells].index(kind)
         raise ValueError(f"{table.cell(row, label)[0]} has no label.")
-    name, position = (
-        names[label] if names and names[label] else label,
-        sum(k < label for k in features),
-    )
+    name, position = (names and names[label]) or label, sum(k < label for k in features)
     return patterns, cells, dataclasses.replace(layout, label_column=name, label_position=position)

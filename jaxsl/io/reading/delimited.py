@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 from jaxsl.io.limits import check_shape
 from jaxsl.io.reading.header import Row, find_start, is_value
@@ -47,8 +48,8 @@ def _dialect(head: list[str], separator: str) -> tuple[float, int, str, list[Row
     return score * (1 if separator in ", " else 1.5), width, separator, rows
 
 
-def read_delimited(written: str, request: Request) -> Table:
-    """The table in a text whose lines end in a line feed."""
+def read_delimited(written: str, request: Request, file: Path | None = None) -> Table:
+    """The table in a text whose lines end in a line feed. `file` holds just that text, if given."""
     import pandas as pd
 
     end = written.find("\n", written.rfind("#")) + 1 if "#" in written else 0
@@ -65,7 +66,9 @@ def read_delimited(written: str, request: Request) -> Table:
     if comments and not names and request.header is not False:  # as numpy.savetxt writes them
         above = _rows([x.lstrip("# ") for x in written.split("\n", start)[:start]], separator)
         names = next((c for _, c in list(above)[-1:] if len(c) == width and all(c)), None)
-    body = text[sum(map(len, head[:start])) + start :]
+    begin = sum(map(len, head[:start])) + start
+    # pandas parses a file on all cores, but skips a quoted cell's lines as one.
+    file = None if comments or '"' in text[:begin] else file
 
     def checked() -> Iterator[Row]:
         for line, cells in _rows(text.split("\n"), separator, start):
@@ -74,7 +77,8 @@ def read_delimited(written: str, request: Request) -> Table:
             yield line, cells
 
     edges = ('"', '"') if separator == "," else (r'(?<![^\s;|"])', r'(?![^\s;|"])')
-    comma = "," in body and re.search(_COMMA.format(*edges), body)
+    possible = "," in text and (separator != "," or '"' in text)
+    comma = possible and re.compile(_COMMA.format(*edges)).search(text, begin)
     decimal, wanted = request.decimal or ("," if comma else "."), str(request.label_column).lower()
     spelled = [  # columns that may hold labels keep their spelling
         k
@@ -85,18 +89,19 @@ def read_delimited(written: str, request: Request) -> Table:
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
             frame = pd.read_csv(
-                io.BytesIO(body.encode()), sep=separator.replace(" ", r"\s+"), decimal=decimal,
-                header=None, dtype=dict.fromkeys(spelled, object), na_values=[""],
-                keep_default_na=False, skipinitialspace=separator != "\t",
+                file or io.BytesIO(text[begin:].encode()), skiprows=start if file else 0,
+                compression=None, sep=separator.replace(" ", r"\s+"), decimal=decimal, header=None,
+                dtype=dict.fromkeys(spelled, str), na_values=[""], keep_default_na=False,
+                skipinitialspace=separator != "\t" and text.find(" ", begin) >= 0,
                 # Earlier versions round long numbers wrongly unless they are asked.
                 **({"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}),
             )  # fmt: skip
     except (pd.errors.ParserError, OverflowError) as error:
         sum(1 for _ in checked())
         raise ValueError(f"a quote is not closed, or a cell is too long ({error}).") from error
-    if frame.iloc[:, -1].hasnans:
+    if gaps := frame.iloc[:, -1].hasnans:
         frame = frame.dropna(how="all")
-    if frame.shape[1] != width or 0 < frame.iloc[:, -1].count() < len(frame):
+    if frame.shape[1] != width or (gaps and 0 < frame.iloc[:, -1].count() < len(frame)):
         sum(1 for _ in checked())
     skipped = [str(line) for line, _ in rows[:index] if not header or line != header[0]]
     notes = [f"rows above the data were skipped: {', '.join(skipped)}"] if skipped else []

@@ -32,15 +32,18 @@ def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tu
     labels = np.asarray(labels)
     if labels.ndim != 1 and not (labels.ndim == 2 and 1 in labels.shape):
         raise ValueError(f"{where} have shape {labels.shape}, not (M,).")
-    labels = labels.ravel().astype(str) if labels.dtype.kind in "fS" else labels.ravel()
-    found = distinct(labels)
+    labels = labels.ravel().astype(str) if labels.dtype.kind == "S" else labels.ravel()
+    numeric = labels.dtype.kind == "f"
+    cells = np.unique(labels) if numeric else np.array([*dict.fromkeys(labels.tolist())], object)
+    found = distinct(cells.astype(str) if numeric else cells)
     classes = known or [found[key] for key in sorted(found)]
-    if (1, "nan") in found or len(classes) != 2 or found.keys() - set(map(_key, classes)):
+    missing = found.keys() & {(1, "nan"), (1, "<na>")}
+    if missing or len(classes) != 2 or found.keys() - set(map(_key, classes)):
         shown = ", ".join(found[key] for key in sorted(found)[:10]) + ", ..." * (len(found) > 10)
         wanted = f"the training classes, {' and '.join(known)}" if known else "exactly two classes"
         raise ValueError(
             f"the labels must be {wanted}, but {where} holds {len(found)}: {shown}. For other "
             "labels give --label-column, and to leave a column out give --drop."
         )
-    signs = {cell: 1.0 if _key(cell) == _key(classes[1]) else -1.0 for cell in set(labels.tolist())}
-    return np.fromiter(map(signs.get, labels.tolist()), float), (classes[0], classes[1])
+    positive = cells[np.array([_key(cell) == _key(classes[1]) for cell in cells], bool)]
+    return np.where(np.isin(labels, positive), 1.0, -1.0), (classes[0], classes[1])

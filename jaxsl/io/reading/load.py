@@ -18,7 +18,7 @@ from jaxsl.io.reading.formats import read_arff, read_binary
 from jaxsl.io.reading.labels import to_signs
 from jaxsl.io.reading.libsvm import is_libsvm, read_libsvm
 from jaxsl.io.reading.table import Request, Table
-from jaxsl.io.reading.text import as_text
+from jaxsl.io.reading.text import as_text, is_verbatim
 from jaxsl.io.unpacking import content_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
@@ -27,14 +27,19 @@ from jaxsl.models.layout import Layout
 def _table(source: Any, request: Request) -> Table:
     if not isinstance(source, str | os.PathLike):
         return read_object(source, request)
-    if table := read_binary(content := content_of(Path(source).expanduser()), request):
+    content, file = content_of(Path(source).expanduser())
+    if table := read_binary(content, request):
         return table
     if content.startswith(NUMPY_MARKS):
         arrays = load_numpy(io.BytesIO(content))
         return (read_arrays if isinstance(arrays, dict) else read_object)(arrays, request)
-    text, content = as_text(content, request.encoding), b""
-    sparse = request.separator is None and is_libsvm(text, request)
-    return read_arff(text, request) or (read_libsvm if sparse else read_delimited)(text, request)
+    text = as_text(content, request.encoding)
+    file, content = file if not request.encoding and is_verbatim(content, text) else None, b""
+    if table := read_arff(text, request):
+        return table
+    if request.separator is None and is_libsvm(text, request):
+        return read_libsvm(text, request)
+    return read_delimited(text, request, file)
 
 
 def _read(source: Any, request: Request, given: Any = None) -> tuple[np.ndarray, Any, Layout]:

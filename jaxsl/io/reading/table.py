@@ -66,8 +66,10 @@ def _number(cell: Any, decimal: str) -> float:
 def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Table:
     """The table of a pandas frame. A column of True and False is one of 1 and 0."""
     plain = np.array([kind.kind in "fiu" for kind in frame.dtypes], bool)
-    numbers, texts = np.empty(frame.shape, order="F"), {}
-    numbers[:, plain] = frame.iloc[:, plain].to_numpy(float)
+    # One copy makes the whole array, with a plain column in the place of each of the others.
+    filled = frame.iloc[:, np.where(plain, np.arange(plain.size), plain.argmax())]
+    numbers = filled.to_numpy(float, copy=True) if plain.any() else np.empty(frame.shape)
+    texts = {}
     for column in np.flatnonzero(~plain).tolist():
         codes, cells = frame.iloc[:, column].factorize()
         words = [str(cell).strip() for cell in cells.tolist()]

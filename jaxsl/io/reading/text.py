@@ -17,3 +17,9 @@ def as_text(content: bytes, encoding: str | None) -> str:
     text = text.lstrip("\ufeff").rstrip("\x1a").replace("\u2212", "-").replace("\u00a0", " ")
     text = text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
     return text if text.endswith("\n") else text + "\n"
+
+
+def is_verbatim(content: bytes, text: str) -> bool:
+    """Whether `as_text` changed no byte."""
+    same_length = len(text) == len(content) and content.endswith(b"\n")
+    return same_length and content.isascii() and b"\r" not in content

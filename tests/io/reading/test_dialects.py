@@ -136,3 +136,21 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(ValueError, match="xlsx extra: pip install openpyxl"):
         jaxsl.load_instance(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize("title", ["", "Results\n\n", 'A 5" disk,"unclosed\n'])
+def test_a_file_large_enough_for_several_cores_reads_as_its_compressed_copy(tmp_path, title):
+    rows = [f"{k},{k / 7!r},{k % 5 or ''}1,{'007' if k % 3 else '012'}" for k in range(400_000)]
+    text = title + "\n".join(["a,b,c,label", *rows, ""])
+    plain, packed = (
+        load(tmp_path, x, row_names=False) for x in (text, gzip.compress(text.encode(), 1))
+    )
+    assert plain.layout == packed.layout and plain.layout.classes == ("007", "012")
+    np.testing.assert_array_equal(plain.patterns, packed.patterns)
+    np.testing.assert_array_equal(plain.patterns[:, 1], np.arange(400_000) / 7)
+    np.testing.assert_array_equal(plain.labels > 0, np.arange(400_000) % 3 == 0)
+
+
+def test_a_missing_label_is_not_a_class():
+    with pytest.raises(ValueError, match="exactly two classes"):
+        jaxsl.load_instance(PATTERNS[:3], labels=pd.array(["a", None, "a"], "string"))
