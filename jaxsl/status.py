@@ -9,6 +9,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 Tree = TypeVar("Tree")
+MISAPPLIED = (
+    "the patterns are correlated and AMP assumes independent entries, so the values may be far "
+    'off. Use method="ep" or "vamp", and jaxsl.evidence for log Z.'
+)
 
 
 class Status(IntEnum):
@@ -57,9 +61,11 @@ class Status(IntEnum):
         "converged: the weights have frozen onto single configurations, so the last overlap is Q "
         "and the entropy is 0"
     )
-    CORRELATED = 13, (
-        "converged, but the patterns are correlated and AMP assumes independent entries, so the "
-        'values may be far off. Use method="ep" or "vamp", and jaxsl.evidence for log Z.'
+    CORRELATED = 13, f"converged, but {MISAPPLIED}"
+    ON_A_CREST = 14, (
+        "converged, but φ is a maximum in the symmetric overlap here, so the search may have "
+        "missed a lower solution with a discontinuous first step. A negative replicon means that "
+        "more steps would lower it too"
     )
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"

@@ -8,15 +8,44 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.instance import Instance
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import being_compiled, compiled, is_traced, platform
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
 _FULL_FLOAT32 = "highest"
+# A matrix is stored a second time, transposed, if it has at most this many entries.
+_TRANSPOSED_ENTRIES = 50_000_000
 
 
 def product(a: Array, b: Array) -> Array:
     """a @ b at full float32 precision on every device."""
     return jnp.matmul(a, b, precision=_FULL_FLOAT32)
+
+
+class RightFactor(eqx.Module):
+    """A matrix for products a @ matrix, which a CPU may take a third faster from its transpose."""
+
+    stored: Array
+    transposed: bool = eqx.field(static=True)
+
+    def __init__(self, matrix: Array) -> None:
+        eager = not (is_traced(matrix) or being_compiled())
+        on_one_cpu = eager and [device.platform for device in matrix.devices()] == ["cpu"]
+        self.transposed = on_one_cpu and matrix.size <= _TRANSPOSED_ENTRIES
+        self.stored = _transposed(matrix) if self.transposed else matrix
+
+    @staticmethod
+    def memory(entries: int) -> int:
+        """The most bytes that it adds."""
+        return 4 * entries if entries <= _TRANSPOSED_ENTRIES and platform() == "cpu" else 0
+
+    def after(self, a: Array) -> Array:
+        """a @ matrix."""
+        return product(a, self.stored.T if self.transposed else self.stored)
+
+
+@compiled
+def _transposed(matrix: Array) -> Array:
+    return matrix.T
 
 
 def in_float32(array: Any) -> Array:

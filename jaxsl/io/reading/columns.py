@@ -159,5 +159,5 @@ def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layo
     for kind in [x for x in kinds if x.lower() in missing]:
         row = [str(cell) for cell in cells].index(kind)
         raise ValueError(f"{table.cell(row, label)[0]} has no label.")
-    name, position = (names and names[label]) or label, sum(k < label for k in features)
+    name, position = (names[label] if names else "") or label, sum(k < label for k in features)
     return patterns, cells, dataclasses.replace(layout, label_column=name, label_position=position)

@@ -16,7 +16,7 @@ from jaxsl.sampling.message_passing.drift import (
     denoise,
     site_moments,
 )
-from jaxsl.sampling.patterns import Patterns, product
+from jaxsl.sampling.patterns import Patterns, RightFactor, product
 
 
 class Messages(NamedTuple):
@@ -41,7 +41,15 @@ class Amp(Drift):
     """
 
     patterns: Patterns
+    matrix: RightFactor | None
     needs_independence: ClassVar[bool] = True
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns, self.matrix = patterns, RightFactor(patterns.matrix)
+
+    @staticmethod
+    def memory(m: int, n: int) -> int:
+        return RightFactor.memory(m * n)
 
     def initial_variance(self) -> Array:
         return jnp.ones((), self.patterns.matrix.dtype)
@@ -61,7 +69,9 @@ class Amp(Drift):
 
     def pull(self, force: Float[Array, " m"]) -> Float[Array, " n"]:
         """Xᵀg."""
-        return self.patterns.backward(force)
+        if self.matrix is None:
+            return self.patterns.backward(force)
+        return self.matrix.after(self.patterns.signs * force)
 
     def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
         """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
@@ -112,7 +122,7 @@ class SiteAmp(Amp):
     squares: Float[Array, "m n"]
 
     def __init__(self, patterns: Patterns) -> None:
-        self.patterns = patterns
+        self.patterns, self.matrix = patterns, None
         self.squares = (patterns.signs[:, None] * patterns.matrix) ** 2
 
     @staticmethod

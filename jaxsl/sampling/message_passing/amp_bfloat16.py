@@ -38,6 +38,9 @@ def _rounded(matrix: Array) -> tuple[Array, Array]:
 class _Anchored(Amp):
     """An iteration in float32, on messages whose anchor was just renewed."""
 
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns, self.matrix = patterns, None
+
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         return belief.messages.anchor[1]
 
@@ -50,7 +53,7 @@ class Bfloat16Amp(Amp):
     exact: Bool[Array, ""]  # this stage is in float32, and renews the anchor
 
     def __init__(self, patterns: Patterns) -> None:
-        self.patterns = patterns
+        self.patterns, self.matrix = patterns, None
         self.rounded, self.transposed = _rounded(patterns.matrix)
         self.exact = jnp.array(True)
 

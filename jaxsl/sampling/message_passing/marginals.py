@@ -37,7 +37,7 @@ from jaxsl.sampling.message_passing.independence import looks_independent
 from jaxsl.sampling.options import DRIFTS, Variances, check_problem
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.table import make_table
-from jaxsl.status import Status, first_of, succeeded, words
+from jaxsl.status import MISAPPLIED, Status, first_of, succeeded, words
 
 
 class FixedPoint(eqx.Module):
@@ -103,7 +103,8 @@ def _solve(
     damping: Array,
     tolerance: Array,
     max_iterations: Array,
-) -> FixedPoint:
+) -> tuple[FixedPoint, Array]:
+    """Also returns whether it has values that correlated patterns make wrong."""
     fast = with_fast_response(model, patterns.norms)
     belief = drift.start(fast) if start is None else denoise(model.prior, start, tilt)
 
@@ -136,7 +137,8 @@ def _solve(
         bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt),
         jnp.nan,
     )
-    return FixedPoint(mean, variance, free_entropy, converged, iterations, status, belief)
+    found = FixedPoint(mean, variance, free_entropy, converged, iterations, status, belief)
+    return found, usable & misapplied
 
 
 def _tilt(tilt: tuple[ArrayLike, ArrayLike] | None, n: int) -> Tilt:
@@ -227,13 +229,7 @@ def amp(
         *(jnp.asarray(x, jnp.float32) for x in (damping, tolerance)),
         jnp.int32(max_iterations),
     )
-    found = _solve(rounded, patterns, drift, _tilt(tilt, instance.n), belief, *numbers)
-    # Where it broke down, the values are NaN and the reason says why.
-    usable = int(Status.CORRELATED), int(Status.STILL_MOVING)
-    asked = drift.needs_independence and not is_traced(found._status)
-    if asked and int(found._status) in usable and not looks_independent(patterns):
-        advice = 'Use method="ep" or "vamp".'
-        warnings.warn(
-            f"The patterns are correlated, so AMP is wrong on them. {advice}", stacklevel=2
-        )
+    found, wrong = _solve(rounded, patterns, drift, _tilt(tilt, instance.n), belief, *numbers)
+    if not is_traced(wrong) and wrong:
+        warnings.warn(f"Do not trust this: {MISAPPLIED}", stacklevel=2)
     return found

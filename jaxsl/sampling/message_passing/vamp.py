@@ -16,7 +16,7 @@ from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
-from jaxsl.sampling.patterns import Patterns, product
+from jaxsl.sampling.patterns import Patterns, RightFactor, product
 
 # A site may cancel all but this share of the precision that it is added to.
 _LEAST_SHARE = 1e-3
@@ -53,6 +53,7 @@ class Vamp(Drift):
 
     rotated: Float[Array, "m r"]
     basis: Float[Array, "n r"]
+    factors: tuple[RightFactor, RightFactor]  # of those two
     eigenvalues: Float[Array, " r"]
     lengths: Float[Array, " m"]
     present: Float[Array, " m"]  # 0 for an all-zero row
@@ -65,13 +66,15 @@ class Vamp(Drift):
         )
         fixed = eqx.tree_at(lambda x: x.offsets, patterns, None, is_leaf=lambda x: x is None)
         self.rotated, self.basis, self.eigenvalues = _decompose(without_derivative(fixed, why))
+        self.factors = RightFactor(self.rotated), RightFactor(self.basis)
         self.lengths = jnp.sqrt(patterns.norms)
         self.present = patterns.present.astype(self.lengths.dtype)
         self.offsets = patterns.offsets
 
     @staticmethod
     def memory(m: int, n: int) -> int:
-        return 4 * (2 * m * n + n * min(m, n) + 4 * min(m, n) ** 2)
+        r = min(m, n)
+        return 4 * (2 * m * n + n * r + 4 * r**2) + sum(map(RightFactor.memory, (m * r, n * r)))
 
     def start(self, model: Model) -> Belief:
         (m, r), dtype = self.rotated.shape, self.rotated.dtype
@@ -136,7 +139,7 @@ class Vamp(Drift):
         tau = jnp.maximum(stiffness * gain, least)
         pulled = tau * omega + (1 + variance * tau) * self.lengths * force
         held = (kept < _LEAST_SHARE) | (stiffness * gain < least)
-        return Site(tau, pulled, product(pulled, self.rotated)), held
+        return Site(tau, pulled, self.factors[0].after(pulled)), held
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         n, r = self.basis.shape
@@ -146,7 +149,7 @@ class Vamp(Drift):
         # spread of the modes, and oscillates where a negative margin makes it negative.
         matched = self._precision_for(old, belief.variance)
         field = belief.mean / belief.variance - belief.field
-        rotated_field = product(field, self.basis)
+        rotated_field = self.factors[1].after(field)
         new, held = self._factor_site(model, old, matched, rotated_field)
         site = Site(*(damp(a, b, damping) for a, b in zip(old, new, strict=True)))
 

@@ -132,6 +132,7 @@ def broken_saddle(problem: Problem, alpha: Array, rsb: Breaking, start: Any) -> 
     code = first_of(
         (coarse, Status.QUADRATURE),
         (rung.status != Status.CONVERGED, rung.status),
+        (rung.crest, Status.ON_A_CREST),
         ((values["replicon"] < 0) & (rsb != "full"), Status.MORE_STEPS),
     )
     return SaddlePoint(code, **or_nan(code, values), error=error)
