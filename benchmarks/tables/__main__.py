@@ -2,11 +2,7 @@
 
 import argparse
 import functools
-import json
 import resource
-import subprocess
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +12,12 @@ import numpy as np
 
 import jaxsl
 from benchmarks.suite.peers import HOW_TO_INSTALL
+from benchmarks.tables.peers import peer_runs
+from benchmarks.tables.polytope import polytope
 from benchmarks.timing import alternate, machine, spread, timed
-from jaxsl.models.instance import offsets_of
 from jaxsl.sampling.mcmc.mixing import mixing
 from tests import tables
 from tests.cases import sphere
-from tests.exact import signed
 from tests.fairness import unfairness
 
 _CHAINS, _DRAWS = 64, 200
@@ -42,33 +38,21 @@ _HOPSY = [
 ]
 
 
-def _peer_runs(
-    python: Path, peer: str, trials: list[dict[str, Any]], result: jaxsl.Result
-) -> Iterator[tuple[float, float, np.ndarray, dict[str, Any]]]:
-    """For each trial: seconds an effective sample, the ESS, the draws, and the settings."""
-    with tempfile.TemporaryDirectory() as folder:
-        start, bounds = result.weights.mean(axis=0, dtype=float), offsets_of(result.instance)
-        np.savez(f"{folder}/problem.npz", x=signed(result.instance), bounds=bounds, start=start)
-        for trial in trials:
-            line = python, Path(__file__).with_name("peer_worker.py"), folder, peer
-            done = subprocess.run([*line, json.dumps(trial)], capture_output=True, text=True)
-            if done.returncode:
-                print(f"  {trial} failed: {done.stderr.strip().rpartition(chr(10))[2]}")
-                continue
-            draws = np.load(f"{folder}/draws.npy")
-            if result.model.prior.on_sphere:
-                draws /= np.sqrt(np.mean(draws**2, axis=2, keepdims=True))
-            ess = max(mixing(draws).ess, 1)
-            yield float(done.stdout.split()[-1]) / ess, ess, draws, trial
-
-
 def race(name: str, model: jaxsl.Model, instance: jaxsl.Instance, *peer: Any) -> None:
     """Print the cost of an effective sample, ours and the peer's at the best of its settings."""
     run = functools.partial(jaxsl.sample, jax.random.key(0), model, instance)
-    calls = {"draws": lambda: run(_CHAINS, draws=_DRAWS), "defaults": lambda: run(512)}
-    seconds, result = alternate(calls, 3), calls["defaults"]()
-    ours = np.median(seconds["draws"][1:]) / mixing(calls["draws"]().draws).ess
-    cost, ess, draws, trial = min(_peer_runs(*peer, result), key=lambda found: found[0])
+    runs, found = {}, []
+    calls = {
+        "draws": lambda: runs.update(draws=run(_CHAINS, draws=_DRAWS)),
+        "defaults": lambda: runs.update(defaults=run(512)),
+    }
+    seconds, result = alternate(calls, 3), runs["defaults"]
+    ours = np.median(seconds["draws"][1:]) / mixing(runs["draws"].draws).ess
+    for took, draws, trial in peer_runs(*peer, instance, result.weights.mean(axis=0, dtype=float)):
+        draws /= np.sqrt(np.mean(draws**2, axis=2, keepdims=True))
+        ess = max(mixing(draws).ess, 1)
+        found.append((took / ess, ess, draws, trial))
+    cost, ess, draws, trial = min(found, key=lambda row: row[0])
     bound, default = "≥ " * (ess < _MIXED), np.median(seconds["defaults"][1:]) / 512
     print(f"{name}: {1e3 * ours:.3f} ms; {peer[1]} {bound}{1e3 * cost:.3f} ms, with {trial}")
     print(
@@ -120,11 +104,8 @@ def main() -> None:
         trials = [trial | {"seconds": args.seconds} for trial in _HOPSY]
         for name, instance in (cases | {x: jaxsl.load_instance(x) for x in args.files}).items():
             race(name, sphere(), instance, args.peers, "hopsy", trials)
-    if "polytope" in args.parts:  # rounding it would take hopsy longer than all its trials
-        trials = [trial | {"seconds": 4 * args.seconds} for trial in _HOPSY if not trial["rounded"]]
-        rng, model = np.random.default_rng(0), jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))
-        instance = jaxsl.Instance(rng.normal(size=(1000, 1000)), offsets=rng.normal(0, 0.3, 1000))
-        race("truncated Gaussian", model, instance, args.peers, "hopsy", trials)
+    if "polytope" in args.parts:
+        polytope(args.peers, 3 * args.seconds)
 
 
 if __name__ == "__main__":

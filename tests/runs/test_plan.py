@@ -63,6 +63,8 @@ def test_a_plan_and_its_samplers_are_frozen():
     ],
 )
 def test_each_sampler_adds_its_own_memory(monkeypatch, options, extra):
+    monkeypatch.setattr("jaxsl.sampling.patterns._TRANSPOSED_ENTRIES", 0)
+
     def needed(**options):
         def refuse(size, _):
             raise MemoryError(size)
@@ -80,3 +82,10 @@ def test_a_chain_that_sl_failed_on_restarts_from_another():
     refined = jaxsl.refine(dataclasses.replace(small_run(), weights=weights))
     assert refined.ok.all()
     assert "16 of 16 chains, 3 of them restarted" in str(refined.summary(theory=False))
+
+
+def test_the_transposed_copy_changes_no_sample(monkeypatch):
+    expected = small_run()
+    monkeypatch.setattr("jaxsl.sampling.patterns._TRANSPOSED_ENTRIES", 0)
+    again = jaxsl.sample(expected.key, expected.model, expected.instance, **expected.settings)
+    np.testing.assert_allclose(again.weights, expected.weights, atol=1e-3)
