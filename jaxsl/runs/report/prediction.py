@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+import sys
 import threading
 from typing import Any, NamedTuple
 
@@ -50,6 +52,9 @@ def foresee(model: Model, instance: Instance, by_sl: bool) -> list[threading.Thr
     """Start on what `predict` will ask of the theory, which reaches it through the cache."""
 
     def quietly(function: Any, *arguments: Any) -> None:
+        if sys.platform == "linux":  # there a thread has its own priority, and the samples go first
+            with contextlib.suppress(OSError):
+                os.nice(10)
         with contextlib.suppress(Exception):  # `predict` meets the same fault, and reports it
             function(*arguments)
 
