@@ -104,4 +104,4 @@ def test_the_critical_dilution_passes_through_its_reference_value(drawn):
 @slow
 def test_the_generalization_errors_are_the_manuals(drawn):
     errors = [line.get_ydata()[1] for line in drawn("generalization --points 3").lines]
-    assert errors == pytest.approx([0.338, 0.0952, 0.0961], rel=2e-3)
+    assert errors == pytest.approx([0.338, 0.0952, 0.0961, 0.0585], rel=2e-3)

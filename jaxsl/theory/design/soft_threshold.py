@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.newton import Halving, Linearized, Root, Vector, drive
@@ -21,6 +21,7 @@ from jaxsl.theory.symmetric.order import to_order
 from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, greatest_depth, rise
 from jaxsl.theory.tilted.curve import Curve
 
+Parameters = Float[Array, " parameters"]
 # Shares of the greatest depth.
 _DEPTHS = np.linspace(0, 1, 32)
 # The deepest ratio is held this much under 1, so that the threshold is not set out of sight.
@@ -46,19 +47,19 @@ class Objective(NamedTuple):
 class Iterate(NamedTuple):
     """Parameters, with the root (branch coordinates, log(1 + α)) of their soft threshold."""
 
-    parameters: Vector
+    parameters: Parameters
     root: Vector
     sensitivity: Array  # of the root to the parameters
     effects: Array  # of the parameters on the log of each ratio, as the root follows them
 
 
-def parameters_of(problem: Problem) -> Vector:
+def parameters_of(problem: Problem) -> Parameters:
     """The trainable numbers of the problem's `Potential`."""
     potential: Any = problem.model.factor
     return ravel_pytree(eqx.filter(potential.fn, eqx.is_inexact_array))[0]
 
 
-def with_parameters(problem: Problem, parameters: Vector) -> Problem:
+def with_parameters(problem: Problem, parameters: Parameters) -> Problem:
     """The problem with these in place of `parameters_of(problem)`."""
     potential: Any = problem.model.factor
     trainable, rest = eqx.partition(potential.fn, eqx.is_inexact_array)
@@ -66,7 +67,7 @@ def with_parameters(problem: Problem, parameters: Vector) -> Problem:
     return eqx.tree_at(lambda p: p.model.factor.fn, problem, fn)
 
 
-def _linearize(objective: Objective, parameters: Vector, root: Vector) -> Linearized:
+def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Linearized:
     """The equations of the soft threshold, with the sensitivity and the effects of `Iterate`.
 
     One reverse pass through each costly ratio serves all three.
@@ -106,7 +107,7 @@ def _linearize(objective: Objective, parameters: Vector, root: Vector) -> Linear
 
 
 @compiled
-def _search(objective: Objective, parameters: Vector, guess: Vector, steps: Array) -> Root:
+def _search(objective: Objective, parameters: Parameters, guess: Vector, steps: Array) -> Root:
     return drive(
         lambda root: _linearize(objective, parameters, root),
         guess,
@@ -116,7 +117,7 @@ def _search(objective: Objective, parameters: Vector, guess: Vector, steps: Arra
     )
 
 
-def settle(objective: Objective, parameters: Vector, root: Vector, steps: int) -> Iterate | None:
+def settle(objective: Objective, parameters: Parameters, root: Vector, steps: int) -> Iterate | None:
     """The soft threshold, by at most this many Newton steps from a guess, or else None."""
     found = _search(objective, parameters, root, jnp.int32(steps))
     return Iterate(parameters, found.value, *found.last.extra) if found.converged else None

@@ -24,6 +24,7 @@ from jaxsl.status import Status, succeeded, words
 from jaxsl.theory.design.soft_threshold import (
     Iterate,
     Objective,
+    Parameters,
     parameters_of,
     settle,
     with_parameters,
@@ -75,7 +76,7 @@ def _whitening(effects: Array) -> Array:
     return directions / jnp.sqrt(jnp.abs(squares) + _LEAST_EFFECT**2 * squares[-1])[None]
 
 
-def _ascend(objective: Objective, now: Iterate, move: Vector) -> Iterate | None:
+def _ascend(objective: Objective, now: Iterate, move: Parameters) -> Iterate | None:
     """The first of the move and its halves that raises the soft threshold."""
     move *= jnp.minimum(1, _LONGEST_MOVE / jnp.sqrt(jnp.mean((now.effects @ move) ** 2)))
     for _ in range(_HALVINGS):
