@@ -6,7 +6,6 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 import equinox as eqx
 import jax
-import numpy as np
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
@@ -40,7 +39,7 @@ def is_traced(*trees: Any) -> bool:
 
 def being_compiled() -> bool:
     """Whether a caller's `jit` or `scan` is tracing, even with no traced argument in sight."""
-    return is_traced(jax.lax.stop_gradient(jax.device_put(np.float32(0))))
+    return is_traced(jax.lax.stop_gradient(0.0))
 
 
 def platform() -> str:
