@@ -86,7 +86,11 @@ class Localization(Sampler[loop.Run]):
         return loop.begin(target.origin, len(keys))
 
     def step(self, target: _Target, keys: PRNGKeyArray, state: loop.Run, index: Array) -> loop.Run:
-        return loop.do_stage(target.model, target.drift, self.schedule, keys, state, index)
+        def stage(state: loop.Run) -> loop.Run:
+            return loop.do_stage(target.model, target.drift, self.schedule, keys, state, index)
+
+        # A gradient then keeps only the state between stages, and does each stage again.
+        return jax.checkpoint(stage, prevent_cse=False)(state)
 
     def finish(self, target: _Target, state: loop.Run) -> Outcome:
         """Round each chain's mean onto the prior's support."""
