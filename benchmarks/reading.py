@@ -27,7 +27,7 @@ def _added_peak(path: Path) -> int:
     def peak() -> int:
         return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
-    jaxsl.load_instance(write(20, 2, path.with_name("tiny.csv")))
+    jaxsl.load_instance(write(200, 2, path.with_name("tiny.csv")))
     before = peak()
     jaxsl.load_instance(path)
     return peak() - before
