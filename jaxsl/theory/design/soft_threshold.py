@@ -117,7 +117,9 @@ def _search(objective: Objective, parameters: Parameters, guess: Vector, steps: 
     )
 
 
-def settle(objective: Objective, parameters: Parameters, root: Vector, steps: int) -> Iterate | None:
+def settle(
+    objective: Objective, parameters: Parameters, root: Vector, steps: int
+) -> Iterate | None:
     """The soft threshold, by at most this many Newton steps from a guess, or else None."""
     found = _search(objective, parameters, root, jnp.int32(steps))
     return Iterate(parameters, found.value, *found.last.extra) if found.converged else None
