@@ -5,6 +5,7 @@ import math
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -91,6 +92,15 @@ def is_hard(factor: Factor) -> bool:
 def only_walls(factor: Factor) -> bool:
     """Whether the factor is constant on its support."""
     return factor.piecewise_constant and not factor.breaks
+
+
+def log_top(factor: Factor) -> float:
+    """log ψ on the last piece of a factor that is piecewise constant."""
+    lower, upper = map(float, factor.support)
+    last = max([lower, *map(float, factor.breaks)])
+    inset = min(1, (upper - last) / 2)
+    with jax.enable_x64(True):
+        return float(factor.log_weight(jnp.clip(jnp.zeros(1), last + inset, upper - inset))[0])
 
 
 def edge_powers(factor: Factor, distance: Array) -> list[Array]:

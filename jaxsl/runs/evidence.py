@@ -20,12 +20,12 @@ from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import is_traced
 from jaxsl.runs.report.separation import separable
 from jaxsl.sampling.advice import geometries
-from jaxsl.sampling.counting import from_ep, from_prior
+from jaxsl.sampling.counting import by_walls, from_ep, from_prior
 from jaxsl.sampling.counting.population import ExtinctError, Population
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.mcmc.single.move import make_terrain
 from jaxsl.sampling.mcmc.whitened.sampler import COARSE, WhitenedHmc
-from jaxsl.sampling.mcmc.whitened.warm_up import set_up
+from jaxsl.sampling.mcmc.whitened.warm_up import Setup, set_up
 from jaxsl.sampling.message_passing.ep_estimates import empty_rows, estimates
 from jaxsl.sampling.message_passing.independence import spectrum
 from jaxsl.sampling.message_passing.marginals import amp
@@ -81,15 +81,20 @@ def _combined(runs: list[Population]) -> tuple[float, float, str | None]:
     return scipy.special.logsumexp(logs) - math.log(count) + min(error**2 / 2, error), error, doubt
 
 
-def _path(source: Source) -> tuple[Callable[..., None], float, bool, str | None]:
+def _aim(log_z: float, effort: float) -> float:
+    return _AIM * (0.1 + 0.001 * abs(log_z)) / math.sqrt(effort)
+
+
+def _path(
+    source: Source, setup: Setup | None
+) -> tuple[Callable[..., None], float, bool, str | None]:
     """What runs a population; the estimate; whether it hints at no solutions; and any doubt."""
     model, instance = source.model, source.instance
-    if "single" in geometries(model, instance):
+    if setup is None:
         method: Any = "amp" if spectrum(source.patterns).independent else "vamp"
         estimate = instance.n * float(amp(model, instance, method=method).free_entropy)
         run = functools.partial(from_prior.run, make_terrain(source.rounded_model, source.patterns))
         return run, estimate, not estimate > -math.inf, None
-    setup = set_up(source, tolerance=0.005)
     found, estimate = setup.approximation, math.nan
     if found.converged:
         estimate = estimates(model, setup.table, found).log_z
@@ -125,7 +130,14 @@ def evidence(key: PRNGKeyArray, model: Model, instance: Instance, effort: float 
         source = source_of(model, instance, in_float32, jax.device_get)
         if (constant := empty_rows(model, instance, source.patterns.present)) == -math.inf:
             return Evidence(-math.inf, 0.0, False, NO_SOLUTIONS, math.nan)
-        run, estimate, suspect, doubt = _path(source)
+        atoms = "single" in geometries(model, instance)
+        setup = None if atoms else set_up(source, tolerance=0.005)
+        run, estimate, suspect, doubt = _path(source, setup)
+        seed = np.asarray(jax.random.key_data(key))
+        volume = setup and by_walls.measure(model, setup, seed, effort)
+        if volume and volume.error <= _aim(volume.log_z, effort):
+            reason = f"converged: {volume.draws} draws, one wall at a time"
+            return Evidence(volume.log_z + constant, volume.error, True, reason, estimate)
         if suspect and is_hard(model.factor) and separable(model, instance) is False:
             return Evidence(-math.inf, 0.0, False, NO_SOLUTIONS, estimate)
         runs = []
@@ -141,7 +153,7 @@ def evidence(key: PRNGKeyArray, model: Model, instance: Instance, effort: float 
                 return Evidence(math.nan, math.nan, False, reason, estimate)
             if len(runs) > 1:
                 log_z, error, stuck = _combined(runs)
-                aim = _AIM * (0.1 + 0.001 * abs(log_z)) / math.sqrt(effort)
+                aim = _aim(log_z, effort)
                 if error <= aim or len(runs) >= (4 if stuck else _MOST_RUNS) * effort:
                     break
     if stuck:

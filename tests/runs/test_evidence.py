@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.cli.app import app
-from jaxsl.sampling.counting import from_ep
+from jaxsl.sampling.counting import by_walls, from_ep
 from tests import tables
 from tests.cases import binary, sphere
 from tests.exact import signed
@@ -69,15 +69,59 @@ def far_box():
     )
 
 
+def redundant_box():
+    """A further wall that cuts nothing off leaves more directions than dimensions."""
+    model, box, truth = far_box()
+    return model, Instance(np.r_[box.patterns, np.ones((1, 5))], offsets=[*box.offsets, 0]), truth
+
+
+def one_factor(loadings, lower, upper=np.inf):
+    """P(lower ≤ z ≤ upper) for z = loadings·t + noise, which is an integral over t."""
+    n, t = len(loadings), np.linspace(-12, 16, 14001)
+    root = n**0.5 * np.linalg.cholesky(np.outer(loadings, loadings) + np.diag(1 - loadings**2))
+    low, high = ((x - np.outer(t, loadings)) / np.sqrt(1 - loadings**2) for x in (lower, upper))
+    terms = special.log_ndtr(-low) + np.log(
+        -np.expm1(stats.norm.logsf(high) - stats.norm.logsf(low)) + 1e-300
+    )
+    truth = special.logsumexp(terms.sum(axis=1) + stats.norm.logpdf(t), b=t[1] - t[0])
+    if upper == np.inf:
+        return CONE, Instance(root, offsets=np.full(n, lower)), truth
+    return CONE, Instance(np.r_[root, -root], offsets=np.repeat([lower, -upper], n)), truth
+
+
+class Slab(jaxsl.Factor):
+    support = (0.5, 2.0)
+    piecewise_constant = True
+
+    def log_weight(self, s):
+        return 0 * s + 0.3
+
+
+def in_slabs():
+    """A factor with two walls and a height, a wider prior, and a row that stands twice."""
+    _, instance, truth = one_factor(np.full(6, 0.6), 0.25, 1.0)
+    rows = np.c_[instance.patterns[[0, *range(6)]], np.zeros((7, 18))]
+    return Model(Gaussian(2), Slab()), Instance(2 * rows), truth + 7 * 0.3
+
+
+MIXED = np.random.default_rng(0).uniform(-0.8, 0.8, 100)
+VOLUMES = {
+    "orthant": lambda: one_factor(MIXED, 0.0),
+    "far and tight": lambda: one_factor(np.full(10, 0.975), 9.0),
+    "rectangle": lambda: one_factor(MIXED[:20], -0.5, 1.5),
+    "slabs": in_slabs,
+    "ordered": lambda: (CONE, *ordered(40)[1:]),
+}
 QUICK = {
     "orthogonal": lambda: orthogonal(30),
     "ordered": lambda: ordered(30),
     "enumerated": enumerated,
+    "box": far_box,
 }
 LONG = {
     "plane": in_a_plane,
     "cap": cap,
-    "box": far_box,
+    "redundant box": redundant_box,
     "errors": separate(
         Gaussian(), jaxsl.ErrorCount(2, 0.5), 1 - (1 - math.exp(-2)) * stats.norm.cdf(0.5)
     ),
@@ -90,6 +134,7 @@ LONG = {
         ordered(12)[2] + orthogonal(12)[2],
     ),
     "equicorrelated": lambda: equicorrelated(1000),
+    "equicorrelated, on the sphere": lambda: (sphere(), *equicorrelated(1000)[1:]),
     "large": lambda: orthogonal(300),
 }
 
@@ -111,6 +156,23 @@ def test_exact_cases(name):
     )
 
 
+@pytest.mark.parametrize("name", VOLUMES)
+def test_gaussian_volumes_have_three_digits(name):
+    model, instance, truth = VOLUMES[name]()
+    found = jaxsl.evidence(key(0), model, instance)
+    assert agrees(found, truth), (found, truth)
+    assert found.error < (5e-5 if name == "orthant" else 1e-3)
+
+
+def test_uneven_weights_are_left_to_the_populations(monkeypatch):
+    guides = by_walls._guides
+    monkeypatch.setattr(by_walls, "_guides", lambda box, *sites: guides(box, *0 * np.array(sites)))
+    _, instance, truth = ordered(30)
+    found = jaxsl.evidence(key(0), CONE, instance)
+    assert "populations" in found.reason
+    assert agrees(found, truth)
+
+
 def test_walls_that_do_no_work_fail(monkeypatch):
     moved = from_ep._moved
 
@@ -124,7 +186,7 @@ def test_walls_that_do_no_work_fail(monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("case", [lambda: ordered(30), cap, enumerated])
+@pytest.mark.parametrize("case", [lambda: ordered(30), cap, enumerated, *VOLUMES.values()])
 def test_the_error_is_the_scatter(case):
     model, instance, truth = case()
     found = [jaxsl.evidence(key(seed), model, instance) for seed in range(50)]

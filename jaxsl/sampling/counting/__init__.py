@@ -1,1 +1,1 @@
-"""log Z of one instance, by a population that is led from a known measure to the model's."""
+"""log Z of one instance, by draws that are led from a known measure to the model's."""

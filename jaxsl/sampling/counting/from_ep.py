@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.models.factor import log_top
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.tails import LOG_SQRT_2PI
@@ -130,10 +131,7 @@ def _constant(source: Source, setup: Setup) -> float:
     if not chart.weighed:
         total += n * float(prior.log_weight(jnp.float32([np.clip(0, shape.lower, shape.upper)]))[0])
     if factor.piecewise_constant:  # the jumps are counted down from its last piece
-        (lower, upper), breaks = map(float, factor.support), [*map(float, factor.breaks)]
-        last = max([lower, *breaks])
-        top = np.clip(0.0, last + min(1, (upper - last) / 2), upper)
-        total += len(setup.table.rows) * float(factor.log_weight(jnp.float32([top]))[0])
+        total += len(setup.table.rows) * log_top(factor)
     return total
 
 
