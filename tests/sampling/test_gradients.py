@@ -56,10 +56,17 @@ def test_reverse_derivatives(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["amp, kappa", "sl, kappa"])
+@pytest.mark.parametrize("name", ["amp, kappa", "sl, patterns"])
 def test_forward_derivatives_equal_them(name):
     value = CASES[name][0]
     assert jax.jacfwd(value)(1.0) == pytest.approx(float(jax.grad(value)(1.0)), rel=2e-3)
+
+
+@slow
+def test_two_parameters_alone_get_what_they_get_beside_the_patterns():
+    alone = jax.jit(jax.grad(overlap))(soft(1.0))
+    beside, _ = jax.grad(overlap, (0, 1))(soft(1.0), scaled(1.0))
+    np.testing.assert_allclose(jax.tree.leaves(alone), jax.tree.leaves(beside), rtol=2e-3)
 
 
 @slow

@@ -1,5 +1,6 @@
 """Stochastic localization as a `Sampler`, and as the pure function `localize`."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
@@ -15,6 +16,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
 from jaxsl.models.support import atoms_of, has_atoms
+from jaxsl.numerics.forward_mode import applied
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop, warnings
@@ -149,4 +151,5 @@ def localize(
     options = Options(
         effort, drift=method, schedule=schedule, variances=variances, precision=precision
     )
-    return pure.draw(Localization.planned(model, instance, options), key, model, instance, chains)
+    sampler = Localization.planned(model, instance, options)
+    return applied(functools.partial(pure.draw, sampler, chains=chains), key, model, instance)
