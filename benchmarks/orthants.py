@@ -1,7 +1,6 @@
 """log P(every z ≥ b) for correlated normal z: error against time, beside SciPy and botorch.
 
-The covariance has one factor, with loadings of both signs, so the truth is an integral in one
-dimension.
+The covariance has one factor, so the truth is an integral in one dimension.
 """
 
 import argparse
@@ -26,9 +25,9 @@ print(float(MVNXPB(covariance, bounds).solve()), time.perf_counter() - began)
 """
 
 
-def measure(n: int, bound: float, peers: Path) -> str:
+def measure(loadings: np.ndarray, bound: float, peers: Path) -> str:
     """One row: each contestant's root mean square error in log P, and its seconds."""
-    loadings, t = np.random.default_rng(0).uniform(-0.8, 0.8, n), np.linspace(-8, 8, 8001)
+    n, t = len(loadings), np.linspace(-8, 16, 12001)
     terms = special.log_ndtr((np.outer(t, loadings) - bound) / np.sqrt(1 - loadings**2)).sum(axis=1)
     truth = special.logsumexp(terms + stats.norm.logpdf(t)) + np.log(t[1] - t[0])
     covariance = np.outer(loadings, loadings) + np.diag(1 - loadings**2)
@@ -57,16 +56,18 @@ def measure(n: int, bound: float, peers: Path) -> str:
     if peers.exists():
         line = [peers, "-c", _BOTORCH, str(loadings.tolist()), str(bound)]
         cells.append(cell([tuple(map(float, subprocess.check_output(line).split()))]))
-    return f"| {n} | {truth:.1f} | " + " | ".join(cells) + " |"
+    return f"| {n} | {bound:g} | {truth:.1f} | " + " | ".join(cells) + " |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=Path(".peers/bin/python"))
     peers = parser.parse_args().peers
-    print(machine(), "\n| dimensions | log P | jaxsl | its estimate | SciPy | botorch |")
+    print(machine(), "\n| dimensions | b | log P | jaxsl | its estimate | SciPy | botorch |")
     for n in (20, 100, 500):
-        print(measure(n, 0.0, peers), flush=True)
+        print(measure(np.random.default_rng(0).uniform(-0.8, 0.8, n), 0.0, peers), flush=True)
+    for n in (20, 100, 500):
+        print(measure(np.full(n, 0.5**0.5), 6.0, peers), flush=True)
 
 
 if __name__ == "__main__":

@@ -54,6 +54,12 @@ class Guide(NamedTuple):
     width: Float[np.ndarray, " m"]
 
 
+def _triangle(tall: np.ndarray) -> np.ndarray:
+    """The R of its QR decomposition, with no negative entry on the diagonal."""
+    upper = np.asarray(np.linalg.qr(tall, mode="r"))
+    return np.sign(np.diag(upper))[:, None] * upper
+
+
 def _box(model: Model, setup: Setup) -> tuple[Box, np.ndarray, np.ndarray] | None:
     """With τ and ν of each row. Rows that differ only in sign become one."""
     rows, offsets = setup.table.distinct_rows()
@@ -71,8 +77,7 @@ def _box(model: Model, setup: Setup) -> tuple[Box, np.ndarray, np.ndarray] | Non
     # The walls that bind hardest go first.
     order = np.argsort(-precision * ((rows[first] @ found.axes) ** 2 @ found.variances))
     rows = rows[first[order]] / math.sqrt(found.stiffness)
-    triangle = np.linalg.qr(rows.T, mode="r").T
-    triangle *= np.sign(np.diag(triangle))
+    triangle = _triangle(rows.T).T
     if np.any(np.diag(triangle) < _DEPENDENT * np.linalg.norm(rows, axis=1)) or any(lower >= upper):
         return None
     return Box(triangle, lower[order], upper[order]), precision[order], field[order]
@@ -82,7 +87,7 @@ def _guides(box: Box, precision: np.ndarray, field: np.ndarray) -> tuple[Guide, 
     """By the sites of the later walls, and by their slopes at the mean alone."""
     rows, own = box.rows, np.diag(box.rows)
     stacked = np.vstack([np.sqrt(precision)[:, None] * rows, np.eye(len(own))])
-    root = np.linalg.qr(stacked[:, ::-1], mode="r")[::-1, ::-1]  # a lower triangle
+    root = _triangle(stacked[:, ::-1])[::-1, ::-1]  # a lower triangle
     pulled = scipy.linalg.solve_triangular(root, field @ rows, lower=True, trans="T")
     mean = scipy.linalg.solve_triangular(root, pulled, lower=True)
     variance = 1 / np.maximum(np.diag(root) ** 2 - precision * own**2, 1)
