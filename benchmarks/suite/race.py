@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from benchmarks.suite.contestants import (
@@ -19,6 +20,7 @@ from benchmarks.suite.contestants import (
 from benchmarks.suite.paper import Paper
 from benchmarks.suite.peers import Peer, peers_for
 from benchmarks.timing import cores, in_turns, quartiles, timed
+from jaxsl.runs.bfloat16 import has_bfloat16
 from tests import exact
 
 # Fewer independent samples say too little about a sampler's accuracy.
@@ -41,10 +43,11 @@ def race(
     arena: Arena, rounds: int, peers: Path, seconds: float, entered: Callable[[str], bool]
 ) -> dict[str, dict[str, Any]]:
     """Each contestant's figures, or why it did not run."""
+    other = "float32" if has_bfloat16(jax.devices()[0]) else "bfloat16"
     entries: dict[str, Callable[[], Contestant]] = {
         "SL": partial(Localization, arena),
         "SL, VAMP": partial(Localization, arena, method="vamp"),
-        "SL, bfloat16": partial(Localization, arena, precision="bfloat16"),
+        f"SL, {other}": partial(Localization, arena, precision=other),
         "HMC": partial(Hmc, arena),
         "Numba HMC": partial(CompiledHmc, arena),
         "paper": partial(Paper, arena, rounds),
