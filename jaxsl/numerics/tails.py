@@ -37,7 +37,7 @@ _DOUBLE = (
 )
 # fmt: on
 # Past these points e(u) = 2/u to rounding, and the polynomials would soon overflow.
-_SINGLE_REACH, _DOUBLE_REACH = 1e6, 1e20
+_SINGLE_REACH, _DOUBLE_REACH = 1e5, 1e20
 
 
 class Truncated(NamedTuple):
@@ -55,15 +55,13 @@ def _horner(coefficients: tuple[float, ...], u: Array) -> Array:
     return total
 
 
-def _fraction(u: Array) -> tuple[Array, Array]:
-    """1/(u + e(u)) and e(u)."""
+def _polynomials(u: Array) -> tuple[Array, Array, Array, Array]:
+    """The numerator and the denominator of e, the u that they are taken at, and if u is beyond."""
     double = u.dtype == jnp.float64
     numerator, denominator = _DOUBLE if double else _SINGLE
     reach = _DOUBLE_REACH if double else _SINGLE_REACH
     near = jnp.minimum(u, reach)
-    remainder = _horner(numerator, near) / _horner(denominator, near)
-    excess = 1 / (u + remainder)
-    return excess, jnp.where(u > reach, 2 * excess, remainder)
+    return _horner(numerator, near), _horner(denominator, near), near, u > reach
 
 
 def log_pdf(x: Array) -> Array:
@@ -74,16 +72,21 @@ def log_pdf(x: Array) -> Array:
 @jax.custom_jvp
 def truncated(x: Array) -> Truncated:
     """The moments of a standard normal restricted to the half-line of mass Φ(x)."""
-    u = jnp.abs(x)
-    excess, remainder = _fraction(u)
-    hazard = u + excess
+    u, tail = jnp.abs(x), x < 0
+    p, q, near, far = _polynomials(u)
+    d = near * q + p  # 1/(u + e) = q/d
+    h = near * d + q  # N(u)/Φ(−u) = h/d
     density = jnp.exp(log_pdf(u))
-    mean = density * hazard / (hazard - density)
-    tail = x < 0
+    # XLA makes a pass over memory for each quotient, so one serves both sides: it is the excess in
+    # the tail, and the mean elsewhere.
+    small = jnp.where(tail, jnp.where(far, 1, q), density * h) / jnp.where(
+        tail, jnp.where(far, u, d), h - density * d
+    )
+    remainder = jnp.where(far, 2 * small, p / q)
     return Truncated(
-        mean=jnp.where(tail, hazard, mean),
-        excess=jnp.where(tail, excess, mean + x),
-        variance=jnp.where(tail, excess * (remainder - excess), 1 - mean * (mean + x)),
+        mean=small + jnp.maximum(-x, 0),
+        excess=small + jnp.maximum(x, 0),
+        variance=jnp.where(tail, small * (remainder - small), 1 - small * (small + x)),
     )
 
 
@@ -98,7 +101,8 @@ def _truncated_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Trunc
 def log_cdf(x: Array) -> Array:
     """log Φ(x)."""
     u = jnp.abs(x)
-    hazard = u + _fraction(u)[0]
+    p, q, near, _ = _polynomials(u)
+    hazard = u + q / (near * q + p)
     log_density = log_pdf(u)
     return jnp.where(
         x < 0, log_density - jnp.log(hazard), jnp.log1p(-jnp.exp(log_density) / hazard)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -40,7 +41,8 @@ class RightFactor(eqx.Module):
 
     def after(self, a: Array) -> Array:
         """a @ matrix."""
-        return product(a, self.stored.T if self.transposed else self.stored)
+        axes = ((a.ndim - 1,), (int(self.transposed),)), ((), ())
+        return jax.lax.dot_general(a, self.stored, axes, precision=_FULL_FLOAT32)
 
 
 @compiled
