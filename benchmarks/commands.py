@@ -15,11 +15,11 @@ COMMANDS = {
     "binary": "sample --prior binary --factor designed --designed-for 1001 --alpha 0.66 --seed {k}",
     "solve": "solve --alpha 1.{k}",
 }
-# Each command twice in one process, whose second time is that of the sampling alone.
-_TWICE = """
+# A command several times in one process, whose later times are those of the sampling alone.
+_AGAIN = """
 import sys
 from jaxsl.cli.app import app
-for _ in range(2):
+for _ in range(6):
     app(sys.argv[1:], standalone_mode=False)
 """
 
@@ -27,6 +27,7 @@ for _ in range(2):
 def run(arguments: list[str], cache: str, folder: str = ".") -> tuple[float, str]:
     """The seconds that Python takes with these arguments, and what it prints."""
     env = {k: v for k, v in os.environ.items() if "_CACHE_" not in k} | {"XDG_CACHE_HOME": cache}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, JAX takes twice as long to start
     began = time.perf_counter()
     done = subprocess.run(
         [sys.executable, *arguments], env=env, cwd=folder, capture_output=True, text=True
@@ -38,8 +39,11 @@ def run(arguments: list[str], cache: str, folder: str = ".") -> tuple[float, str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", help="the folder of another version, to time beside this one")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
+    for folder in (".", args.other or "."):  # so that no timed run has to write bytecode
+        with tempfile.TemporaryDirectory() as cache:
+            run(["-m", "jaxsl", "sample", "--n", "200"], cache, folder)
     print("| command | first, s | the other's | repeated | JAX's start | sampling | over both |")
     for name, line in COMMANDS.items():
         lines = [["-m", "jaxsl", *line.format(k=k).split()] for k in range(1 + args.rounds)]
@@ -50,8 +54,8 @@ def main() -> None:
             repeated, start = np.median(
                 [[run(x, cache)[0] for x in (again, start)] for again in lines[1:]], 0
             )
-            costs = re.findall(r"([\d.]+) s\n", run(["-c", _TWICE, *lines[0][2:]], cache)[1])
-        sampling = float(costs[-1]) if costs else 0.0
+            costs = re.findall(r"([\d.]+) s\n", run(["-c", _AGAIN, *lines[0][2:]], cache)[1])
+        sampling = np.median([float(x) for x in costs[1:]]) if costs else 0.0
         figures = first, other, repeated, start, sampling, repeated / (start + sampling)
         print(f"| {name} | " + " | ".join(f"{x:.3g}" for x in figures) + " |", flush=True)
 
