@@ -7,6 +7,8 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 import equinox as eqx
 import jax
 
+from jaxsl.numerics.hardware import platform
+
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
@@ -40,12 +42,6 @@ def is_traced(*trees: Any) -> bool:
 def being_compiled() -> bool:
     """Whether a caller's `jit` or `scan` is tracing, even with no traced argument in sight."""
     return is_traced(jax.lax.stop_gradient(0.0))
-
-
-def platform() -> str:
-    """That of the device on which new arrays are made."""
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return getattr(default, "platform", default) or jax.default_backend()
 
 
 @functools.cache

@@ -1,9 +1,8 @@
 """Whether products in bfloat16 are worth it on this hardware."""
 
-import contextlib
-from pathlib import Path
 from typing import Any
 
+from jaxsl.numerics.hardware import cpu_features
 from jaxsl.runs.devices import Placement
 
 # Below this many multiplications in a product, the rest of an iteration takes most of the time.
@@ -14,11 +13,7 @@ _LEAST_WORK = 5e7
 def has_bfloat16(device: Any) -> bool:
     """Whether it multiplies in bfloat16: a TPU, a GPU from Ampere on, or a CPU that says so."""
     if device.platform == "cpu":
-        with contextlib.suppress(OSError):
-            return not {"amx_bf16", "avx512_bf16"}.isdisjoint(
-                Path("/proc/cpuinfo").read_text().split()
-            )
-        return False
+        return not {"amx_bf16", "avx512_bf16"}.isdisjoint(cpu_features())
     capability = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return device.platform == "tpu" or (capability.isdigit() and int(capability) >= 8)
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.instance import Instance
-from jaxsl.numerics.compiling import being_compiled, compiled, is_traced, platform
+from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
+from jaxsl.numerics.hardware import platform
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
 _FULL_FLOAT32 = "highest"
@@ -22,6 +23,12 @@ def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=_FULL_FLOAT32)
 
 
+def on_one_cpu(matrix: Array) -> bool:
+    """Whether it is known to lie whole on a CPU, which under a transformation it is not."""
+    eager = not (is_traced(matrix) or being_compiled())
+    return eager and [device.platform for device in matrix.devices()] == ["cpu"]
+
+
 class RightFactor(eqx.Module):
     """A matrix for products a @ matrix, which a CPU may take a third faster from its transpose."""
 
@@ -29,9 +36,7 @@ class RightFactor(eqx.Module):
     transposed: bool = eqx.field(static=True)
 
     def __init__(self, matrix: Array) -> None:
-        eager = not (is_traced(matrix) or being_compiled())
-        on_one_cpu = eager and [device.platform for device in matrix.devices()] == ["cpu"]
-        self.transposed = on_one_cpu and matrix.size <= _TRANSPOSED_ENTRIES
+        self.transposed = on_one_cpu(matrix) and matrix.size <= _TRANSPOSED_ENTRIES
         self.stored = _transposed(matrix) if self.transposed else matrix
 
     @staticmethod

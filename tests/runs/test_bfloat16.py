@@ -22,6 +22,6 @@ def test_bfloat16_is_chosen_from_the_hardware_and_the_shapes(
     monkeypatch, platform, feature, work, chosen
 ):
     device = SimpleNamespace(platform=platform, compute_capability=feature)
-    monkeypatch.setattr(bfloat16, "Path", lambda _: SimpleNamespace(read_text=lambda: feature))
+    monkeypatch.setattr(bfloat16, "cpu_features", lambda: feature.split())
     placement = SimpleNamespace(devices=[device], several_hosts=False)
     assert bfloat16.choose_precision(placement, work) == chosen

@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.numerics.compiling import platform
+from jaxsl.numerics.hardware import platform
 
 _LIBRARIES = ("jax", "jaxlib", "equinox", "optimistix", "numpy", "scipy")
 

@@ -12,7 +12,8 @@ import equinox as eqx
 import jax
 
 from jaxsl.io.cache.keys import ForeignError, key_of
-from jaxsl.numerics.compiling import Value, platform
+from jaxsl.numerics.compiling import Value
+from jaxsl.numerics.hardware import platform
 
 
 def _arrays(tree: Any) -> list[Any]:

@@ -14,22 +14,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.model import Model
-from jaxsl.numerics.compiling import compiled, platform
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.hardware import cpu_features, platform
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.drift import Belief, Tilt
-from jaxsl.sampling.patterns import Patterns
-
-
-def _product(a: Array, b: Array) -> Array:
-    """a @ b, from bfloat16 factors summed in float32. b may be padded."""
-    padded = jnp.pad(a.astype(jnp.bfloat16), (0, len(b) - a.size))
-    return jnp.matmul(padded, b, preferred_element_type=jnp.float32)
+from jaxsl.sampling.patterns import Patterns, on_one_cpu
 
 
 @compiled
 def _rounded(matrix: Array) -> tuple[Array, Array]:
-    """The matrix and its transpose. XLA is fast only on a right factor that is stored as it is
-    used, and on a GPU would pad it to multiples of 8 at every product."""
+    """The matrix and its transpose. XLA is fast on a right factor in only one of the two
+    layouts, and on a GPU would pad it to multiples of 8 at every product."""
     padding = [(0, -size % 8 * (platform() != "cpu")) for size in matrix.shape]
     rounded = jnp.pad(matrix.astype(jnp.bfloat16), padding)
     return rounded, rounded.T
@@ -51,11 +46,14 @@ class Bfloat16Amp(Amp):
     rounded: Array
     transposed: Array
     exact: Bool[Array, ""]  # this stage is in float32, and renews the anchor
+    # AMX is a third faster on a right factor's transpose, and AVX512-BF16 three times slower.
+    from_transpose: bool = eqx.field(static=True)
 
     def __init__(self, patterns: Patterns) -> None:
         self.patterns, self.matrix = patterns, None
         self.rounded, self.transposed = _rounded(patterns.matrix)
         self.exact = jnp.array(True)
+        self.from_transpose = on_one_cpu(patterns.matrix) and "amx_bf16" in cpu_features()
 
     @staticmethod
     def memory(m: int, n: int) -> int:
@@ -70,13 +68,21 @@ class Bfloat16Amp(Amp):
         belief = super().start(model)
         return _anchored(belief, jnp.zeros_like(self.patterns.signs))
 
+    def _product(self, a: Array, b: Array, transpose: Array) -> Array:
+        """a @ b, from bfloat16 factors summed in float32. b may be padded."""
+        padded = jnp.pad(a.astype(jnp.bfloat16), (0, len(b) - a.size))
+        right, axis = (transpose, 1) if self.from_transpose else (b, 0)
+        axes = ((0,), (axis,)), ((), ())
+        return jax.lax.dot_general(padded, right, axes, preferred_element_type=jnp.float32)
+
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         anchor, image = belief.messages.anchor
-        move = _product(belief.mean - anchor, self.transposed)
+        move = self._product(belief.mean - anchor, self.transposed, self.rounded)
         return image + self.patterns.signs * move[: image.size]
 
     def pull(self, force: Float[Array, " m"]) -> Float[Array, " n"]:
-        return _product(self.patterns.signs * force, self.rounded)[: self.patterns.shape[1]]
+        pull = self._product(self.patterns.signs * force, self.rounded, self.transposed)
+        return pull[: self.patterns.shape[1]]
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         def exactly(belief: Belief) -> Belief:

@@ -11,6 +11,7 @@ from scipy import stats
 
 import jaxsl
 from jaxsl.sampling.localization import loop
+from jaxsl.sampling.message_passing import amp_bfloat16
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.amp_bfloat16 import Bfloat16Amp
 from jaxsl.sampling.message_passing.drifts import DRIFT_KINDS
@@ -24,7 +25,7 @@ CLAIM = 0.002  # the README's bound on the error of the overlap, on random patte
 @cache
 def case(kappa, alpha, seed=0):
     instance = jaxsl.random_instance(key(seed), 400, alpha)
-    result = jaxsl.sample(key(1), sphere(kappa), instance, 256, refine=0)
+    result = jaxsl.sample(key(1), sphere(kappa), instance, 256, refine=0, precision="float32")
     return instance, result, exact_samples(instance, kappa, result.weights[0], 1000)
 
 
@@ -209,7 +210,9 @@ def test_every_chain_is_ok_at_full_size(kappa, alpha, entries):
     np.testing.assert_allclose(np.mean(weights**2, axis=1), 1, atol=1e-5)
 
 
-def test_bfloat16_products_give_the_same_samples():
+@pytest.mark.parametrize("features", [{"avx512_bf16"}, {"amx_bf16"}], ids=["AVX", "AMX"])
+def test_bfloat16_products_give_the_same_samples(monkeypatch, features):
+    monkeypatch.setattr(amp_bfloat16, "cpu_features", lambda: features)
     instance, exact, draws = case(-0.5, 2.0)
     result = jaxsl.sample(key(1), sphere(-0.5), instance, 256, precision="bfloat16", refine=0)
     assert result.ok.all()
