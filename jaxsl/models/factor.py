@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.parameters import Parameter, describe, finite_or_none
+from jaxsl.models.parameters import Parameter, cast, describe, finite_or_none
 from jaxsl.models.shortcuts import drop_stale_shortcuts
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
@@ -100,7 +100,8 @@ def log_top(factor: Factor) -> float:
     last = max([lower, *map(float, factor.breaks)])
     inset = min(1, (upper - last) / 2)
     with jax.enable_x64(True):
-        return float(factor.log_weight(jnp.clip(jnp.zeros(1), last + inset, upper - inset))[0])
+        inside = jnp.clip(jnp.zeros(1), last + inset, upper - inset)
+        return float(cast(factor, jnp.float64).log_weight(inside)[0])
 
 
 def edge_powers(factor: Factor, distance: Array) -> list[Array]:
