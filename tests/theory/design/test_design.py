@@ -46,10 +46,15 @@ def test_the_shipped_potentials_have_the_thresholds_that_the_manual_gives(n, res
 
 @slow
 def test_the_potential_designed_for_a_size_solves_more_chains_there():
-    instance = jaxsl.random_instance(jax.random.key(20), 4001, 0.7)
-    barrier, designed = (
-        jaxsl.sample(jax.random.key(0), jaxsl.Model(jaxsl.Binary(), factor), instance, 64).ok.sum()
+    """Between the loads at which the manual has each solve half. One instance may suit both."""
+    instances = [jaxsl.random_instance(jax.random.key(seed), 4001, 0.72) for seed in range(20, 24)]
+    models = [
+        jaxsl.Model(jaxsl.Binary(), factor)
         for factor in (jaxsl.LogBarrier(2), jaxsl.designed_potential(4001))
+    ]
+    barrier, designed = (
+        sum(jaxsl.sample(jax.random.key(0), model, each, 16).ok.sum() for each in instances)
+        for model in models
     )
     assert designed > barrier + 10
 
