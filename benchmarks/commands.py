@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--other", help="the folder of another version, to time beside this one")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    for folder in (".", args.other or "."):  # so that no timed run has to write bytecode
+    for folder in {".", args.other or "."}:  # so that no timed run has to write bytecode
         with tempfile.TemporaryDirectory() as cache:
             run(["-m", "jaxsl", "sample", "--n", "200"], cache, folder)
     print("| command | first, s | the other's | repeated | JAX's start | sampling | over both |")
