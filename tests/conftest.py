@@ -36,6 +36,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """ArviZ writes a file on its first import of a day. Workers that do so at once collide."""
+    if config.getoption("numprocesses", None):
+        subprocess.run([sys.executable, "-c", "import arviz"], capture_output=True)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_compilations(tmp_path_factory):
     """Most of the time goes into compiling, so workers and their subprocesses share a cache."""
