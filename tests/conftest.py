@@ -2,7 +2,6 @@ import gc
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jaxtyping
@@ -58,16 +57,6 @@ def shared_compilations(tmp_path_factory):
 def no_store(monkeypatch):
     """Stored programs would hide a test's patches. Commands in their own processes use them."""
     monkeypatch.setattr("jaxsl.use_cache", lambda: None)
-
-
-@pytest.fixture(autouse=True)
-def room_for_programs(request):
-    """Compiled programs hold memory maps, and XLA crashes at Linux's limit of 65,530 of them."""
-    maps = Path("/proc/self/maps")
-    slow = request.node.get_closest_marker("slow")
-    if slow and maps.exists() and maps.read_bytes().count(b"\n") > 20_000:
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture

@@ -3,10 +3,10 @@ import jaxtyping
 import pytest
 
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 from tests.cases import binary, small_instance
 
 
 def test_the_tests_check_annotated_shapes():
     with pytest.raises(jaxtyping.TypeCheckError, match="weights"):
-        mend(binary(), Patterns(small_instance()), jnp.ones(60), 1)
+        mend(binary(), patterns_of(small_instance()), jnp.ones(60), 1)

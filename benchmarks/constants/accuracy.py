@@ -17,7 +17,7 @@ from jaxsl.sampling.localization.ground import is_tight
 from jaxsl.sampling.mcmc import hmc
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
 from jaxsl.sampling.message_passing.independence import spectrum
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 from tests import exact
 from tests.cases import digits, sphere
 from tests.fairness import unfairness
@@ -110,7 +110,7 @@ def independence() -> Rows:
     yield "patterns", "variance", "edge", "taken as independent", "gap"
     for name, patterns in spoilt.items():
         instance = jaxsl.Instance(patterns)
-        found = spectrum(Patterns(instance))
+        found = spectrum(patterns_of(instance))
         amp, vamp = (
             exact.overlap(jaxsl.localize(jax.random.key(0), sphere(), instance, 2048, method=x)[0])
             for x in ("amp", "vamp")

@@ -5,7 +5,6 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
-import equinox as eqx
 import jax
 
 import jaxsl
@@ -18,8 +17,7 @@ def values_of(module: ModuleType, name: str, *others: float) -> Iterator[str]:
     for value in (getattr(module, name), *others):
         with mock.patch.object(module, name, value):
             yield f"{name} = {value:g}" + " (in use)" * (value not in others)
-        eqx.clear_caches()  # the value is part of what was compiled
-        jax.clear_caches()
+        jax.clear_caches()  # the value is part of what was compiled
 
 
 def schedules(**others: Sequence[float]) -> Iterator[tuple[str, jaxsl.TunedSchedule]]:

@@ -11,14 +11,14 @@ from typing import Any
 
 import jax
 
-from benchmarks.suite import cost, memory, one_core, report
+from benchmarks.suite import cost, host, memory, one_core, report
 from benchmarks.suite.contestants import Arena
 from benchmarks.suite.race import race
 from benchmarks.suite.sweeps import sweep
 from benchmarks.timing import machine
 
 POINTS = ((-2.1, 5.0), (-2.1, 20.0), (0.0, 1.0), (-0.5, 2.0))
-PARTS = ("memory", "cost", "races", "one_core", "sweeps")
+PARTS = ("memory", "host", "cost", "races", "one_core", "sweeps")
 
 
 def _sweeps(n: int, chains: int) -> dict[str, list[dict[str, Any]]]:
@@ -36,6 +36,8 @@ def measure(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
     if "memory" in args.parts:
         sizes = (2.0, chains), (20.0, chains), (2.0, 10 * chains), (80.0, chains)
         yield "memory", [memory.measure(-2.1, alpha, n, count) for alpha, count in sizes]
+    if "host" in args.parts and args.device == "cpu":
+        yield "host", host.measure(n, chains, 2 * rounds + 1)
     if "cost" in args.parts:
         yield "cost", [cost.measure(*point, n, chains, 2 * rounds + 1) for point in POINTS]
         yield "tabulated", cost.tabulated(n, chains, 2 * rounds + 1)

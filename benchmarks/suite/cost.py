@@ -16,7 +16,7 @@ from jaxsl.sampling.localization.schedule import make_schedule
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.drift import Belief, Tilt
 from jaxsl.sampling.message_passing.factor_table import with_fast_response
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 
 REPEATS = 10
 
@@ -41,7 +41,7 @@ def _iterate(model: jaxsl.Model, drift: Amp, belief: Belief, field: jax.Array) -
 
 def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Callable[[], Any]:
     """A call that does `REPEATS` AMP iterations on a batch, under a tilt."""
-    drift = Amp(Patterns(instance))
+    drift = Amp(patterns_of(instance))
     model = with_fast_response(cast(model, jnp.float32), drift.patterns.norms)
     schedule = make_schedule("tuned", "amp", model.prior, 1.0)
     run = loop.begin(loop.origin(model, drift, schedule), chains)

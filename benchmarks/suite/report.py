@@ -84,10 +84,12 @@ def tables(results: Results) -> str:
         [*(x[k] for k in place), *(number(x[k]) for k in figures)]
         for x in results.get("memory", ())
     )
+    host = ([x["call"], _spread(x["ms"]), _spread(x["percent"])] for x in results.get("host", ()))
     parts = [
         "; ".join(f"{name} {value}" for name, value in results["machine"].items()),
         table("κ|α|iteration, pairs|sample, pairs|compilation, s", cost),
         table("κ, α|sampler|ms|over SL|cores|solved|bias|KS|settings", _race_rows(results)),
+        table("warm call|the host's ms|its share, %", host),
         table("κ|α|N|chains|ms a sample|ms an iteration|solved", sweeps),
         table("κ|α|N|chains|peak MB|idle MB|device MB|solved|iterations|s", memory),
     ]

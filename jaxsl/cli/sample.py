@@ -63,7 +63,7 @@ def sample(
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names |= {"precision": precision, "geometry": geometry}
     names = {name: choice and choice.value for name, choice in names.items()}
-    ahead = []
+    ahead = None
     if theory and leads and file is None and offsets is None and jaxsl.use_cache():
         from jaxsl.runs.report.prediction import foresee
 
@@ -93,12 +93,13 @@ def sample(
     early = [] if as_json or not theory else str(result.summary(False)).splitlines()
     if early:  # the samples need not wait for the theory
         print("\n".join(early), flush=True)
-    for thread in ahead:
-        thread.join()
+    if ahead:
+        ahead.join()
     summary = result.summary(theory)
     if as_json:
         for warning in summary.warnings:
             print(f"warning: {warning}", file=sys.stderr)
-    fields = summary.as_dict() | {"seed": seed, "out": None if out is None else str(out)}
+    given = {"seed": seed, "out": None if out is None else str(out)}
+    fields = summary.as_dict() | given if as_json else {}  # which solves for the SL threshold
     rest = [line for line in str(summary).splitlines() if line not in early]
     finish("\n".join(rest), fields, as_json, success=summary.ok > 0 and summary.converged)

@@ -1,6 +1,7 @@
 """Refusing at once what cannot fit, rather than being killed half way."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -25,6 +26,12 @@ def _group_limits(root: Path) -> Iterator[int]:
                 yield int((root / "sys/fs/cgroup" / controller / folder / name).read_text())
 
 
+@functools.cache
+def _group_limit(root: Path) -> float:
+    """It is set before a job starts, so its files are read once."""
+    return min(_group_limits(root), default=math.inf)
+
+
 def _address_room(root: Path) -> Iterator[int]:
     """What `ulimit -v` and `ulimit -d` leave, beside what JAX and the rest have mapped."""
     with contextlib.suppress(ImportError, OSError):
@@ -39,7 +46,7 @@ def _address_room(root: Path) -> Iterator[int]:
 
 def total_memory(root: Path = Path("/")) -> float:
     """The bytes that this process could have; infinity where the system does not say."""
-    limits = [math.inf, *_group_limits(root), *_address_room(root)]
+    limits = [_group_limit(root), *_address_room(root)]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(limits)

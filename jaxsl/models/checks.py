@@ -1,6 +1,7 @@
 """Checks of a model that need its numbers, and so are made before a run and outside any trace."""
 
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +26,8 @@ _QUADRATURE_ERROR = 1e-4
 
 
 @compiled
-def _log_weight(factor: Factor, s: Array) -> Array:
-    return factor.log_weight(s)
+def _log_weight(factor: Factor, s: Any) -> Array:
+    return cast(factor, jnp.float32).log_weight(s)
 
 
 def check_factor(factor: Factor) -> None:
@@ -40,7 +41,7 @@ def check_factor(factor: Factor) -> None:
     ends = [(float(end), side) for end, side in ((lower, 1), (upper, -1)) if end is not None]
     s = np.concatenate([_FAR, *(end + side * _CLOSE for end, side in ends), _NEAR])
     inside = allows(factor, s)
-    values = np.asarray(_log_weight(cast(factor, jnp.float32), jnp.asarray(s, jnp.float32)))
+    values = np.asarray(_log_weight(factor, s.astype(np.float32)))
     if values.shape != s.shape:
         raise ValueError(f"log_weight of {factor!r} must return one value for each stability.")
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxsl.models.layers import find_layers
-from jaxsl.models.parameters import describe
+from jaxsl.models.parameters import cast, describe
 from jaxsl.models.shortcuts import drop_stale_shortcuts
 from jaxsl.models.support import atoms_of, bounds, has_atoms, has_member, prior_panels
 from jaxsl.numerics.averages import Layer
@@ -174,9 +174,9 @@ class Prior(eqx.Module):
         slack, (lower, upper) = _ROUNDING * abs(weights), bounds(self)
         allowed = (weights + slack >= lower) & (weights - slack <= upper) & (not self.discrete)
         if self.discrete or has_atoms(self):
-            values: Any = atoms_of(self, jnp.float32).values
+            values: Any = atoms_of(cast(self, jnp.float32), jnp.float32).values
             for value in np.asarray(values) if isinstance(weights, np.ndarray) else values:
-                allowed |= abs(weights - value) <= slack
+                allowed |= abs(weights - value.astype(slack.dtype)) <= slack
         inside = (allowed & (slack < math.inf)).all(axis=-1)
         if self.on_sphere:
             inside &= abs((weights**2).mean(axis=-1) - 1) <= NORM_TOLERANCE

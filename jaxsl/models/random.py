@@ -2,13 +2,15 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import padded_rows
 
 # Rows are drawn this many at a time: the generator's temporaries are several times its output.
 _ROWS_AT_ONCE = 256
@@ -29,10 +31,10 @@ def _teacher_weights(key: PRNGKeyArray, n: int, teacher: Teacher) -> Float[Array
 
 
 @functools.partial(compiled, hot=True)
-def draw_instance(
+def _draw_rows(
     key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None
 ) -> tuple[Array, Array, Array | None]:
-    """The patterns, their labels, and the weights of the teacher if there is one."""
+    """The patterns, their labels, and the weights of the teacher. No row depends on m."""
     patterns_key, labels_key, teacher_key = jax.random.split(key, 3)
 
     def write_block(block: Array, patterns: Array) -> Array:
@@ -52,3 +54,23 @@ def draw_instance(
     field = jnp.matmul(patterns, weights, precision="highest") / n**0.5
     field += teacher.noise * _draw(labels_key, m, binary=False)
     return patterns, 1 - 2 * (field < 0).astype(jnp.float32), weights
+
+
+@compiled
+def _first_rows(patterns: Array, labels: Array, m: int) -> Instance:
+    return Instance(patterns[:m], labels[:m])
+
+
+def draw_instance(
+    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None
+) -> Instance:
+    """It draws a few rows more, so that the costly program serves many loads."""
+    patterns, labels, weights = _draw_rows(key, padded_rows(m, n), n, binary, teacher)
+    if len(patterns) == m:
+        return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)
+    return eqx.tree_at(
+        lambda instance: (instance.teacher_weights, instance.teacher),
+        _first_rows(patterns, labels, m),
+        (weights, teacher),
+        is_leaf=lambda x: x is None,
+    )

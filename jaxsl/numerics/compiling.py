@@ -1,16 +1,23 @@
-"""`jit` for the package: quick to compile, and kept between processes once there is a store."""
+"""`jit` for the package: quick to call, bounded in memory, and kept between processes."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
-import equinox as eqx
 import jax
+import numpy as np
+from jax.core import Tracer
+from jax.extend.core import get_opaque_trace_state
 
 from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.programs import Programs
 
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 # On a CPU these halve the time to compile. Only a long loop over large arrays runs any slower.
 _QUICK: dict[str, Any] = {
@@ -18,14 +25,48 @@ _QUICK: dict[str, Any] = {
     "xla_backend_optimization_level": 1,
     "xla_llvm_disable_expensive_passes": True,
 }
+_whole: Programs[Any] = Programs(hold_code=True)
+_parts: Programs[Any] = Programs(hold_code=False)  # of larger programs, and so only traced
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """A tree without its arrays. `...` stands in the place of each."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+    def filled(self, arrays: list[Any]) -> Any:
+        """The tree with these arrays."""
+        rest = iter(arrays)
+        return self.structure.unflatten([next(rest) if x is ... else x for x in self.leaves])
+
+
+@functools.cache
+def _is_array(kind: Any) -> bool:
+    """Asked of the type, since `isinstance` with JAX's classes would take most of a call."""
+    return issubclass(kind, (jax.Array, Tracer, np.ndarray, np.generic))
+
+
+def flattened(tree: Any) -> tuple[Template, list[Any]]:
+    """What a program is specific to, and the arrays that it takes or gives."""
+    leaves, structure = jax.tree.flatten(tree)
+    kinds: list[Any] = list(map(type, leaves))
+    arrays = list(map(_is_array, kinds))
+    others = tuple([... if array else x for x, array in zip(leaves, arrays, strict=True)])
+    return Template(structure, others), list(itertools.compress(leaves, arrays))
+
+
+# From the arrays that it must leave alone, and those whose memory it may reuse, to its result.
+Flat = Callable[[list[Any], list[Any]], tuple[Template, list[Any]]]
 
 
 class Store(Protocol):
     """Where traced programs and solved values outlive a process."""
 
-    def program(self, function: Any, arguments: Any, options: Any, form: Any) -> Any:
-        """A program that does what `form`, which is `function` with two arguments, does with
-        these. It may reuse the second's memory. None if it cannot be kept."""
+    def program(self, function: Any, arguments: Any, flat: Flat) -> Flat:
+        """What does the work of `flat`, which is `function` for arguments like these."""
 
     def value(self, function: Any, arguments: Any, compute: Callable[[], Value]) -> Value:
         """What `compute` returned when the function last had these very arguments."""
@@ -36,12 +77,12 @@ store: Store | None = None
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf belongs to a `jit`, `grad` or `vmap` in progress."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
 def being_compiled() -> bool:
     """Whether a caller's `jit` or `scan` is tracing, even with no traced argument in sight."""
-    return is_traced(jax.lax.stop_gradient(0.0))
+    return get_opaque_trace_state() != _EAGER and is_traced(jax.lax.stop_gradient(0.0))
 
 
 @functools.cache
@@ -56,39 +97,74 @@ def _quick_options() -> dict[str, Any]:
     return {}
 
 
+def _program(
+    function: Callable[..., Any],
+    templates: tuple[Template, Template],
+    donated: int | None,
+    source: Store | None,
+    **options: Any,
+) -> Flat:
+    """A `jit` of its own for each kind of call, so that it can be dropped alone."""
+
+    def arguments(kept: list[Any], given: list[Any]) -> tuple[Any, Any]:
+        args, kwargs = templates[0].filled(kept)
+        if donated is not None:
+            args = *args[:donated], templates[1].filled(given), *args[donated + 1 :]
+        return args, kwargs
+
+    def flat(kept: list[Any], given: list[Any]) -> tuple[Template, list[Any]]:
+        args, kwargs = arguments(kept, given)
+        return flattened(function(*args, **kwargs))
+
+    def stored(kept: list[Any], given: list[Any]) -> tuple[Template, list[Any]]:
+        """It runs only when JAX traces it, so the store builds a program's key once."""
+        assert source is not None
+        return source.program(function, arguments(kept, given), flat)(kept, given)
+
+    flat.__name__ = flat.__qualname__ = stored.__name__ = stored.__qualname__ = function.__name__
+    return jax.jit(flat if source is None else stored, **options)
+
+
+def _are_on(name: str, arrays: list[Any]) -> bool:
+    """Whether none lies on another platform than this."""
+    if jax.default_backend() == "cpu":
+        return True
+    layouts: Any = [x.sharding for x in arrays if isinstance(x, jax.Array)]
+    return all(device.platform == name for layout in layouts for device in layout.device_set)
+
+
 def compiled(
     function: Callable[Arguments, Value], hot: bool = False, donated: int | None = None
 ) -> Callable[Arguments, Value]:
-    """`equinox.filter_jit`, unless the call is part of a larger program.
+    """`jax.jit`, with every argument static that is not an array.
 
     Args:
         hot: it runs for longer than it compiles, so XLA takes its time.
         donated: the position of an argument whose memory it may reuse.
     """
-    nested = eqx.filter_jit(function)
-
-    def rejoined(kept: Any, given: Any) -> Value:
-        args, kwargs = kept
-        args = args if donated is None else (*args[:donated], given, *args[donated + 1 :])
-        return function(*args, **kwargs)
-
-    rejoined.__name__ = rejoined.__qualname__ = function.__name__
-
-    @functools.cache
-    def outermost(quick: bool) -> Any:
-        jit: Any = eqx.filter_jit
-        options = _quick_options() if quick else None
-        return jit(rejoined, donate="all-except-first", compiler_options=options)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        if is_traced(args, kwargs) or being_compiled():
-            return nested(*args, **kwargs)
-        quick = not hot and platform() == "cpu"
-        kept = tuple(None if k == donated else x for k, x in enumerate(args))
-        parts = (kept, kwargs), None if donated is None else args[donated]
-        found = store and store.program(function, parts, quick and _quick_options(), rejoined)
-        return (found or outermost(quick))(*parts)
+        others = args if donated is None else (*args[:donated], None, *args[donated + 1 :])
+        first, kept = flattened((others, kwargs))
+        second, given = flattened(None if donated is None else args[donated])
+        arrays, source, options = kept + given, None, {}
+        held = _parts if being_compiled() else _whole
+        if held is _whole and not is_traced(arrays):
+            here = platform()
+            at_home = _are_on(here, arrays)
+            quick = not hot and at_home and here == "cpu"
+            source = store if at_home else None
+            options = {"donate_argnums": 1, "compiler_options": _quick_options() if quick else None}
+        types = tuple(map(type, first.leaves))  # since 1, 1.0 and True are equal
+        shapes = tuple([x.shape for x in arrays])
+        key: Any = function, first, second, types, shapes, source, repr(options)
+        program = held.get(
+            key,
+            lambda: _program(function, (first, second), donated, source, **options),
+        )
+        template, results = program(kept, given)
+        return template.filled(results)
 
     return call
 

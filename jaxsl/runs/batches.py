@@ -33,11 +33,14 @@ def run_batches(
     The last batch is filled up with further chains, which are dropped, so that it compiles nothing.
     """
     batches = math.ceil(plan.chains / plan.batch)
-    parts = [checkpoint.done] if checkpoint and checkpoint.done else []
+    parts = []
+    if checkpoint and checkpoint.done:
+        weights = np.split(checkpoint.done["weights"], checkpoint.chains // plan.batch)
+        parts.append(checkpoint.done | _joined([engine.judge(batch) for batch in weights]))
     for index in range(checkpoint.chains // plan.batch if checkpoint else 0, batches):
         chains = np.arange(index * plan.batch, (index + 1) * plan.batch, dtype=np.uint32)
-        weights = None if start is None else start[chains % plan.chains]
-        parts.append(engine.run(chain_keys(key, chains), part_of(report, index, batches), weights))
+        first = None if start is None else start[chains % plan.chains]
+        parts.append(engine.run(chain_keys(key, chains), part_of(report, index, batches), first))
         if checkpoint:
             checkpoint.save(_joined(parts))
     return {

@@ -20,7 +20,10 @@ from jaxtyping import Array
 from jaxsl.io.memory import room_for_patterns
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count
-from jaxsl.sampling.patterns import in_float32
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import MOST_COPIED, padded_rows
+from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import Fingerprint, arrays_of, fingerprint, prepared, to_device
 
 Devices = int | Sequence[Any] | None
 Tree = TypeVar("Tree")
@@ -39,12 +42,12 @@ def _by_chain(tree: Tree, mesh: Mesh, chains: int) -> Tree:
     return jax.tree.map(split, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
 
 
-@eqx.filter_jit
+@functools.partial(compiled, hot=True)
 def _call(function: Callable[..., Tree], mesh: Mesh, chains: int, *args: Any) -> Tree:
     return _by_chain(function(*_by_chain(args, mesh, chains)), mesh, chains)
 
 
-@eqx.filter_jit
+@compiled
 def _everywhere(tree: Tree, mesh: Mesh) -> Tree:
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
@@ -71,21 +74,27 @@ class Placement:
             return None
         return Mesh(np.reshape(self.devices, (-1, self.pattern_shards)), ("chains", "patterns"))
 
-    def by_pattern(self, array: Any) -> Array:
-        """An array with a row a pattern, in float32. Rows of zeros fill up the last block."""
+    def put(self, instance: Instance) -> tuple[Patterns, Fingerprint]:
+        """The instance on the devices, padded so that its blocks of rows are equal."""
         if self._mesh is None:
-            return in_float32(array)
-        array = np.asarray(array)
-        rows = -(-len(array) // self.pattern_shards)
-
-        def block(index: Any) -> np.ndarray:
-            part = np.asarray(array[index], np.float32)
-            filler = np.zeros((rows - len(part), *array.shape[1:]), np.float32)
-            return np.concatenate([part, filler]) if len(filler) else part
-
-        shape = (rows * self.pattern_shards, *array.shape[1:])
+            return to_device(instance)
+        block_rows = -(-padded_rows(instance.m, instance.n) // self.pattern_shards)
+        rows = block_rows * self.pattern_shards
         layout = NamedSharding(self._mesh, PartitionSpec("patterns"))
-        return jax.make_array_from_callback(shape, layout, block)
+        if not self.several_hosts and instance.m * instance.n <= MOST_COPIED:
+            patterns, checksums = to_device(instance, rows)
+            return jax.device_put(patterns, layout), checksums
+
+        def spread(array: Any) -> Array:
+            def block(index: Any) -> np.ndarray:
+                part = np.asarray(array)[index]
+                padded = np.zeros((block_rows, *array.shape[1:]), np.float32)
+                padded[: len(part)] = part
+                return padded
+
+            return jax.make_array_from_callback((rows, *array.shape[1:]), layout, block)
+
+        return prepared(jax.tree.map(spread, arrays_of(instance)), rows)[0], fingerprint(instance)
 
     def call(self, chains: int, function: Callable[..., Tree], *args: Any) -> Tree:
         """`function(*args)`, with the rows of this many chains split over the devices."""
@@ -95,7 +104,10 @@ class Placement:
         """The whole of each array, in NumPy, on every host."""
         if self._mesh is not None and self.several_hosts:
             tree = _everywhere(tree, self._mesh)
-        return jax.device_get(tree)
+        leaves, structure = jax.tree.flatten(tree)
+        on_cpu = self.devices[0].platform == "cpu"  # where there is no transfer to start early
+        found = map(np.asarray, leaves) if on_cpu else jax.device_get(leaves)
+        return jax.tree.unflatten(structure, found)
 
     def check_hosts_agree(self, record: Any, what: str) -> None:
         """Refuse a run that differs between hosts. They would mix up their data, or hang."""

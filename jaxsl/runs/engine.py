@@ -11,10 +11,13 @@ from jaxtyping import PRNGKeyArray
 
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.progress import Tick, part_of
+from jaxsl.runs.verdicts import verdicts
 from jaxsl.sampling.outcome import Arrays, Outcome
 from jaxsl.sampling.sampler import Sampler, Source, advance, begin, finish
 
-_SECONDS_A_STRIDE = 0.5
+_SECONDS_A_STRIDE = 1.0
+# The first steps may be the cheapest, so a stride is at most this many times the one before.
+_MOST_GROWTH = 64
 _SHARED_STRIDES = 10
 
 
@@ -25,7 +28,7 @@ class Strides:
     sampler: Sampler[Any]
     placement: Placement
     keys: PRNGKeyArray
-    start: np.ndarray | None
+    start: Any
     report: Tick
 
     @property
@@ -43,10 +46,9 @@ class Strides:
         while done < total:
             stop, began = min(done + stride, total), time.perf_counter()
             state = self._call(advance, target, self.keys, state, np.int32(done), np.int32(stop))
-            jax.block_until_ready(state)
-            stride = min(
-                8 * stride, int(stride * _SECONDS_A_STRIDE / (time.perf_counter() - began))
-            )
+            jax.block_until_ready(jax.tree.leaves(state)[0])
+            growth = _SECONDS_A_STRIDE / (time.perf_counter() - began)
+            stride = int(stride * min(growth, _MOST_GROWTH))
             if self.placement.several_hosts:  # their clocks differ, and their strides must not
                 stride = total // _SHARED_STRIDES
             done, stride = stop, max(stride, 1)
@@ -57,7 +59,7 @@ class Strides:
         return self.placement.fetch(tree)
 
     def finish(self, target: Any, state: Any) -> Outcome:
-        return self.fetch(self._call(finish, target, state))
+        return self._call(finish, target, state)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,11 +71,17 @@ class Engine:
     placement: Placement
 
     def run(self, keys: PRNGKeyArray, report: Tick, start: np.ndarray | None = None) -> Arrays:
-        """Take these chains through each sampler in turn. The trajectory is the first one's."""
+        """Take these chains through each sampler, and judge them. The trajectory is the first's."""
         arrays: Arrays = {}
+        weights: Any = start
         for index, sampler in enumerate(self.samplers):
             share = part_of(report, index, len(self.samplers))
-            outcome = sampler.run(self.source, Strides(sampler, self.placement, keys, start, share))
-            arrays |= (outcome._replace(trajectory=None) if index else outcome).arrays()
-            start = arrays["weights"]
-        return arrays
+            driver = Strides(sampler, self.placement, keys, weights, share)
+            outcome = sampler.run(self.source, driver)
+            weights = outcome.weights
+            arrays |= driver.fetch(outcome._replace(trajectory=None) if index else outcome).arrays()
+        return arrays | self.judge(weights)
+
+    def judge(self, weights: Any) -> Arrays:
+        """`ok` and `errors` for one batch."""
+        return verdicts(self.source, self.placement, weights)

@@ -18,6 +18,7 @@ from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import is_traced
+from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.report.separation import separable
 from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.counting import by_walls, from_ep, from_prior
@@ -30,7 +31,6 @@ from jaxsl.sampling.message_passing.ep_estimates import empty_rows, estimates
 from jaxsl.sampling.message_passing.independence import spectrum
 from jaxsl.sampling.message_passing.marginals import amp
 from jaxsl.sampling.options import Options, check_problem
-from jaxsl.sampling.patterns import in_float32
 from jaxsl.sampling.sampler import Source
 from jaxsl.sampling.units import source_of
 
@@ -98,7 +98,7 @@ def _path(
     found, estimate = setup.approximation, math.nan
     if found.converged:
         estimate = estimates(model, setup.table, found).log_z
-        estimate += empty_rows(model, instance, source.patterns.present)
+        estimate += empty_rows(model, instance, source.absent)
     thin = "the measure is nearly as thin as float32 rounding. Centre and standardize the columns"
     doubt = None if float(setup.chart.coarseness) < COARSE else thin
     return functools.partial(from_ep.run, source, setup), estimate, not found.converged, doubt
@@ -125,10 +125,11 @@ def evidence(key: PRNGKeyArray, model: Model, instance: Instance, effort: float 
     if not geometries(model, instance):
         WhitenedHmc.check(model, instance)  # which says why there are no exact moves
     size = int(np.clip(2 ** np.floor(np.log2(_WORK / (n * (m + n)))), *_SIZES))
-    require_memory(WhitenedHmc(0, 0).memory(m, n, 0) + 60 * size * (m + n), "This evidence")
+    rows = padded_rows(m, n)
+    require_memory(WhitenedHmc(0, 0).memory(rows, n, 0) + 60 * size * (rows + n), "This evidence")
     with device_memory():
-        source = source_of(model, instance, in_float32, jax.device_get)
-        if (constant := empty_rows(model, instance, source.patterns.present)) == -math.inf:
+        source = source_of(model, instance)
+        if (constant := empty_rows(model, instance, source.absent)) == -math.inf:
             return Evidence(-math.inf, 0.0, False, NO_SOLUTIONS, math.nan)
         atoms = "single" in geometries(model, instance)
         setup = None if atoms else set_up(source, tolerance=0.005)

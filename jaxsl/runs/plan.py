@@ -9,6 +9,7 @@ import jax
 from jaxsl.catalog import METHODS, look_up
 from jaxsl.io.memory import require_memory, room_on
 from jaxsl.models.instance import Instance
+from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.localization.sampler import Localization
 from jaxsl.sampling.mcmc.hmc import Hmc
@@ -75,11 +76,12 @@ class Plan:
 
     def check_memory(self, instance: Instance, placement: Placement) -> None:
         """Refuse a run that cannot fit."""
-        m, n = instance.m, instance.n
-        size = 4 * (3 * self.chains * n + COPIES * self.batch * (m + n))
+        m, n = padded_rows(instance.m, instance.n), instance.n
+        copy = 4 * m * n if m > instance.m else 0
+        size = copy + 4 * (3 * self.chains * n + COPIES * self.batch * (m + n))
         size += sum(sampler.memory(m, n, self.chains) for sampler in self.samplers)
-        require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {m}")
-        size = 4 * m * n // placement.pattern_shards
+        require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {instance.m}")
+        size = copy + 4 * m * n // placement.pattern_shards
         size += 4 * COPIES * self.batch * (m + n) // len(placement.devices)
         size += (
             max(sampler.memory(m, n, self.batch) for sampler in self.samplers)

@@ -36,5 +36,4 @@ def random_instance(
     # Patterns that one device cannot hold stay on the host, until a run cuts them into blocks.
     fits = 4 * m * n <= room_for_patterns(jax.local_devices()[0])
     with contextlib.nullcontext() if fits else jax.default_device("cpu"):
-        patterns, labels, weights = draw_instance(as_key(key), m, n, entries == "binary", teacher)
-    return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)
+        return draw_instance(as_key(key), m, n, entries == "binary", teacher)

@@ -1,17 +1,18 @@
 """What is kept of a run. `Result` adds what can be done with it, and the report only reads it."""
 
 import dataclasses
-import zlib
 from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
+from jaxsl.runs.deferred import OnFirstUse
 from jaxsl.runs.plan import Plan
 from jaxsl.sampling.judging import exact_stabilities
 from jaxsl.sampling.outcome import Figures, Trajectory
+from jaxsl.sampling.transfer import fingerprint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,32 +38,6 @@ class Report:
         return cls(*own, figures=figures)  # type: ignore[misc]
 
 
-def fingerprint(instance: Instance) -> int:
-    """A checksum of an instance's NumPy arrays, which their owner can change in place."""
-    total = 0
-    for array in (instance.patterns, instance.labels, instance.offsets):
-        if isinstance(array, np.ndarray):
-            table = array.reshape(len(array), -1)
-            table = table.T if table.flags.f_contiguous else table
-            for rows in row_blocks(table):
-                total = zlib.crc32(np.ascontiguousarray(table[rows]).view(np.uint8).data, total)
-    return total
-
-
-class _Stabilities:
-    """A field that is worked out when it is first read, if it was given as None."""
-
-    def __get__(self, record: Any, kind: type) -> np.ndarray:
-        if record is None:
-            return self  # type: ignore[return-value]
-        if vars(record)["stabilities"] is None:
-            self.__set__(record, exact_stabilities(record._unchanged_instance, record.weights))
-        return vars(record)["stabilities"]
-
-    def __set__(self, record: Any, value: np.ndarray | None) -> None:
-        vars(record)["stabilities"] = value
-
-
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Record:
     """The fields of a `Result`."""
@@ -79,7 +54,7 @@ class Record:
     instance: Instance
     settings: dict[str, Any]
     _report: Report
-    _fingerprint: int | None = None
+    _fingerprint: tuple[int, ...] | None = None
 
     @property
     def _unchanged_instance(self) -> Instance:
@@ -105,4 +80,6 @@ class Record:
         return Plan.from_settings(self.settings, self._report.reason, self._report.independent)
 
 
-Record.stabilities = _Stabilities()  # type: ignore[assignment]
+Record.stabilities = OnFirstUse(  # type: ignore[assignment]
+    "stabilities", lambda record: exact_stabilities(record._unchanged_instance, record.weights)
+)

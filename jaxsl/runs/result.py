@@ -13,11 +13,12 @@ from jaxsl.io.storage import records
 from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.model import Model
-from jaxsl.runs.record import Record, Report, fingerprint
+from jaxsl.runs.record import Record, Report
 from jaxsl.runs.report.summary import Summary, summarize
 from jaxsl.runs.settings import settings_from, settings_record
 from jaxsl.runs.vote import Vote, vote
 from jaxsl.sampling.outcome import Trajectory
+from jaxsl.sampling.transfer import fingerprint
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
 

@@ -100,7 +100,7 @@ def sample(
     )
     request = Request(method, chains, batch, options)
     with device_memory(), reserved(checkpoint if placement.leads else None):
-        source = source_of(model, instance, placement.by_pattern, placement.fetch)
+        source = source_of(model, instance, placement.put, placement.fetch)
         plan = make_plan(source, placement, request)
         plan, saved = open_checkpoint(
             checkpoint, resume, key, instance, source, placement, request, plan
@@ -108,7 +108,7 @@ def sample(
         engine = Engine(plan.samplers, source, placement)
         with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
             arrays = run_batches(engine, plan, key, report, saved)
-        return conclude(plan, key, instance, engine, arrays, began)
+        return conclude(plan, key, engine, arrays, began)
 
 
 def refine(
@@ -132,7 +132,7 @@ def refine(
     if earlier:
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
     placement = place(instance, devices, None)
-    source = source_of(model, instance, placement.by_pattern, placement.fetch)
+    source = source_of(model, instance, placement.put, placement.fetch)
     geometry = geometry_for(source, plan.independent, result.trajectory)
     hmc = sampler_kinds(settings | {"geometry": geometry})[-1].planned(model, instance, options)
     plan = dataclasses.replace(plan, samplers=(*plan.samplers, hmc))
@@ -140,4 +140,4 @@ def refine(
     engine = Engine([hmc], source, placement)
     with device_memory(), progress_bar("Refining", placement.leads and progress) as report:
         arrays = run_batches(engine, plan, result.key, report, start=result.weights)
-        return continued(result, plan, engine, arrays, began)
+        return continued(result, plan, arrays, began)

@@ -13,6 +13,7 @@ from jaxsl.models.factor import Factor, allows, is_hard
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import padded_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +51,12 @@ _summed = compiled(_log_weights)
 
 def _predictive(factor: Factor, s: np.ndarray) -> np.ndarray:
     """For stabilities of shape (patterns, samples). Where ψ rules out both labels, signs decide."""
-    count, padding = s.shape[1], -len(s) % (1 << (len(s) - 1).bit_length())  # for fewer programs
+    # A few sizes serve all. NaN is on no support, so those samples have no weight.
+    rows, count = s.shape
+    padded = np.full((1 << (rows - 1).bit_length(), padded_rows(count)), np.nan)
+    padded[:rows, :count] = s
     with jax.enable_x64(True), np.errstate(invalid="ignore"):
-        given = cast(factor, jnp.float64), np.pad(s, ((0, padding), (0, 0)))
-        plus, minus = np.asarray(_summed(*given))[:, : len(s)]
+        plus, minus = np.asarray(_summed(cast(factor, jnp.float64), padded))[:, :rows]
         share = scipy.special.expit(plus - minus)
     share = np.where(np.isnan(share), (1 + np.sign(s).mean(axis=1)) / 2, share)
     return (count * share + 0.5) / (count + 1) if is_hard(factor) else share

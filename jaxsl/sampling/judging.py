@@ -9,13 +9,13 @@ from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model
 
 
-def judge(model: Model, weights: Any, stabilities: Any) -> tuple[Any, Any]:
+def judge(model: Model, weights: Any, stabilities: Any, counted: Any = True) -> tuple[Any, Any]:
     """Each chain's `ok` and its number of errors, from its weights alone, in NumPy or JAX.
 
-    NaN is on no support, so a chain that holds one is not `ok`.
+    NaN is on no support, so a chain that holds one is not `ok`. Only the `counted` rows matter.
     """
-    ok = model.prior.contains(weights) & allows(model.factor, stabilities).all(axis=-1)
-    return ok, model.factor.is_error(stabilities).sum(axis=-1)
+    ok = model.prior.contains(weights) & allows(model.factor, stabilities).all(-1, where=counted)
+    return ok, model.factor.is_error(stabilities).sum(-1, where=counted)
 
 
 def exact_stabilities(instance: Instance, weights: np.ndarray) -> np.ndarray:

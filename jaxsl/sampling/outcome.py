@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
         named = {"weights": self.weights, "converged": self.converged, **(self.records or {})}
         if self.trajectory is not None:
             named |= {f"trajectory_{k}": x[None] for k, x in self.trajectory._asdict().items()}
-        return {name: np.array(x) for name, x in named.items() if x is not None}
+        return {name: np.asarray(x) for name, x in named.items() if x is not None}
 
 
 class Verdict(NamedTuple):

@@ -1,6 +1,5 @@
 """The signed patterns as a linear map from weights to stabilities."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxsl.models.instance import Instance
-from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
-from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.hardware import on_one_cpu
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
 _FULL_FLOAT32 = "highest"
@@ -23,12 +20,6 @@ def product(a: Array, b: Array) -> Array:
     return jnp.matmul(a, b, precision=_FULL_FLOAT32)
 
 
-def on_one_cpu(matrix: Array) -> bool:
-    """Whether it is known to lie whole on a CPU, which under a transformation it is not."""
-    eager = not (is_traced(matrix) or being_compiled())
-    return eager and [device.platform for device in matrix.devices()] == ["cpu"]
-
-
 class RightFactor(eqx.Module):
     """A matrix for products a @ matrix, which a CPU may take a third faster from its transpose."""
 
@@ -36,23 +27,18 @@ class RightFactor(eqx.Module):
     transposed: bool = eqx.field(static=True)
 
     def __init__(self, matrix: Array) -> None:
-        self.transposed = on_one_cpu(matrix) and matrix.size <= _TRANSPOSED_ENTRIES
-        self.stored = _transposed(matrix) if self.transposed else matrix
+        self.transposed = on_one_cpu() and matrix.size <= _TRANSPOSED_ENTRIES
+        self.stored = matrix.T if self.transposed else matrix
 
     @staticmethod
     def memory(entries: int) -> int:
         """The most bytes that it adds."""
-        return 4 * entries if entries <= _TRANSPOSED_ENTRIES and platform() == "cpu" else 0
+        return 4 * entries if entries <= _TRANSPOSED_ENTRIES and on_one_cpu() else 0
 
     def after(self, a: Array) -> Array:
         """a @ matrix."""
         axes = ((a.ndim - 1,), (int(self.transposed),)), ((), ())
         return jax.lax.dot_general(a, self.stored, axes, precision=_FULL_FLOAT32)
-
-
-@compiled
-def _transposed(matrix: Array) -> Array:
-    return matrix.T
 
 
 def in_float32(array: Any) -> Array:
@@ -63,21 +49,19 @@ def in_float32(array: Any) -> Array:
 class Patterns(eqx.Module):
     """X = diag(labels)·patterns/√N, applied without making a signed copy of the matrix.
 
+    Rows of zeros follow the instance's own, so that instances of about one size share programs.
+
     Attributes:
-        norms: ‖X_μ‖², about 1 for random patterns. It is 1 for an all-zero row, which
-            `signs` removes from every product.
+        norms: ‖X_μ‖², about 1 for random patterns. A row of zeros, which `signs` removes from
+            every product, has the mean of the others, and so changes no scale.
+        given: which rows are the instance's own.
     """
 
     matrix: Float[Array, "m n"]
     signs: Float[Array, " m"]
     norms: Float[Array, " m"]
+    given: Bool[Array, " m"]
     offsets: Float[Array, " m"] | None
-
-    def __init__(self, instance: Instance, put: Callable[[Any], Array] = in_float32) -> None:
-        """`put` moves an array to the devices, and may append rows of zeros."""
-        self.matrix = put(instance.patterns)
-        self.signs, self.norms = _signs_and_norms(self.matrix, put(instance.labels))
-        self.offsets = None if instance.offsets is None else put(instance.offsets)
 
     @property
     def present(self) -> Bool[Array, " m"]:
@@ -86,7 +70,7 @@ class Patterns(eqx.Module):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """M and N."""
+        """The rows, with the padding, and N."""
         return self.signs.shape[0], self.matrix.shape[1]
 
     def forward(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
@@ -106,8 +90,12 @@ class Patterns(eqx.Module):
         return product(self.signs * forces, self.matrix)
 
 
-@compiled
-def _signs_and_norms(matrix: Float[Array, "m n"], labels: Array) -> tuple[Array, Array]:
+def signed(matrix: Float[Array, "m n"], labels: Array, offsets: Array | None) -> Patterns:
+    """Of arrays in float32, whose padding has the label 0."""
     n = matrix.shape[1]
     norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=_FULL_FLOAT32) / n
-    return jnp.where(norms > 0, labels / n**0.5, 0), jnp.where(norms > 0, norms, 1)
+    present = norms > 0
+    usual = jnp.sum(norms / jnp.maximum(jnp.sum(present, dtype=norms.dtype), 1))
+    filler = jax.lax.stop_gradient(jnp.where(usual > 0, usual, 1))
+    signs = jnp.where(present, labels / n**0.5, 0)
+    return Patterns(matrix, signs, jnp.where(present, norms, filler), labels != 0, offsets)

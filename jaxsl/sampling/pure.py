@@ -16,6 +16,7 @@ from jaxsl.sampling.keys import as_key, chain_keys
 from jaxsl.sampling.outcome import Outcome, Trajectory
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Sampler, Target, advance, begin, finish
+from jaxsl.sampling.transfer import patterns_of
 
 
 class Samples(NamedTuple):
@@ -31,7 +32,7 @@ class Samples(NamedTuple):
 
 def prepared(sampler: Sampler[Any], model: Model, instance: Instance) -> Target:
     """The sampler's target, on the default device."""
-    return sampler.prepare(cast(model, jnp.float32), Patterns(instance))
+    return sampler.prepare(cast(model, jnp.float32), patterns_of(instance))
 
 
 def run_through(
@@ -48,8 +49,13 @@ def run_through(
 @compiled
 def _judged(model: Model, patterns: Patterns, outcome: Any) -> Samples:
     stabilities = jax.vmap(patterns.stabilities)(outcome.weights)
-    ok, errors = judge(model, outcome.weights, stabilities)
+    ok, errors = judge(model, outcome.weights, stabilities, patterns.given[None])
     return Samples(outcome.weights, stabilities, ok, errors, outcome.converged, outcome.trajectory)
+
+
+@compiled
+def _unpadded(stabilities: Float[Array, "chains rows"], m: int) -> Array:
+    return stabilities[:, :m]
 
 
 def draw(
@@ -58,4 +64,5 @@ def draw(
     """The judged samples of a sampler that needs no start."""
     target = prepared(sampler, model, instance)
     outcome = run_through(sampler, target, key, chains)
-    return _judged(cast(model, jnp.float32), target.patterns, outcome)
+    samples = _judged(cast(model, jnp.float32), target.patterns, outcome)
+    return samples._replace(stabilities=_unpadded(samples.stabilities, instance.m))

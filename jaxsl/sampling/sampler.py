@@ -30,12 +30,24 @@ class Target(eqx.Module):
     patterns: Patterns
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """The problem of a run, with whatever its samplers have worked out for all batches."""
+    """The problem of a run, with whatever its samplers have worked out for all batches.
 
-    def __init__(self, model: Model, instance: Instance, patterns: Patterns) -> None:
-        self.model, self.instance, self.patterns = model, instance, patterns
-        self._made: dict[int, tuple[Any, Any]] = {}
+    Attributes:
+        given: the caller's instance.
+        instance: the one that is sampled, which has the same solutions, perhaps in other units.
+        absent: its rows that are all zero in float32.
+        fingerprint: of the caller's arrays, as they were sampled.
+    """
+
+    model: Model
+    given: Instance
+    instance: Instance
+    patterns: Patterns
+    absent: np.ndarray
+    fingerprint: tuple[int, ...]
+    _made: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict, init=False)
 
     def once(self, owner: object, make: Callable[[], Value]) -> Value:
         """What `make` returned the first time that this owner asked."""
@@ -70,7 +82,7 @@ class Driver(Protocol):
         """Arrays of the devices, in NumPy."""
 
     def finish(self, target: Any, state: Any) -> Outcome:
-        """The outcome, in NumPy."""
+        """The outcome, which stays on the devices."""
 
 
 class Sampler(eqx.Module, Generic[State]):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.outline import Outline
+from jaxsl.numerics.padding import pad_rows, padded_rows
 from jaxsl.sampling.patterns import in_float32, product
 
 
@@ -34,7 +35,7 @@ class Complement(eqx.Module):
 
 def width(m: int, n: int) -> int:
     """The number r of coordinates that are whitened: all, unless the rows span at most half."""
-    return m if 2 * m <= n else n
+    return min(padded_rows(m, n), n) if 2 * m <= n else n
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,14 +85,15 @@ def make_table(instance: Instance, shape: Outline) -> Table:
     present = np.asarray(rows.any(axis=1))
     rows = rows if present.all() else rows[present]
     m, n = rows.shape
-    if width(m, n) == n or m == 0 or not shape.isotropic:
+    r = width(m, n)
+    if r == n or m == 0 or not shape.isotropic:
         return Table(instance, shape, present, rows)
     # With the largest columns first, each coordinate keeps its own relative accuracy.
     order = np.argsort(-np.abs(rows).max(axis=0), kind="stable")
-    packed, triangle, _ = scipy.linalg.lapack.dgeqrt(m, rows.T[order])
-    reflectors = np.tril(packed, -1) + np.eye(n, m)
+    packed, triangle, _ = scipy.linalg.lapack.dgeqrt(r, pad_rows(rows, r).T[order])
+    reflectors = np.tril(packed, -1) + np.eye(n, r)
     left, back = reflectors @ np.triu(triangle), np.argsort(order)
-    span = (np.eye(n, m) - left @ reflectors[:m].T)[back]
-    free = jnp.asarray(order[m:], jnp.int32)
-    complement = Complement(free, in_float32(left[back]), in_float32(reflectors[m:].T))
+    span = (np.eye(n, r) - left @ reflectors[:r].T)[back]
+    free = jnp.asarray(order[r:], jnp.int32)
+    complement = Complement(free, in_float32(left[back]), in_float32(reflectors[r:].T))
     return Table(instance, shape, present, rows @ span, span, complement)

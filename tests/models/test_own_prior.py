@@ -15,7 +15,7 @@ import jaxsl
 from jaxsl import theory
 from jaxsl.models.parameters import cast
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 from tests.exact import signed
 from tests.release.programs import Leaning, Spins
 
@@ -103,7 +103,7 @@ def test_annealing_gives_nan_for_other_values_that_it_cannot_see():
 
 def flipped(prior):
     """One broken constraint, which a flip of the first or of the second weight mends."""
-    patterns = Patterns(jaxsl.Instance(np.array([[1.0, -1.0, 0.5]])))
+    patterns = patterns_of(jaxsl.Instance(np.array([[1.0, -1.0, 0.5]])))
     model = cast(jaxsl.Model(prior, jaxsl.Margin(0)), jnp.float32)
     return mend(model, patterns, jnp.array([[-1.0, 1.0, 1.0]]), 1)[0][0].tolist()
 

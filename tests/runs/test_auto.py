@@ -8,10 +8,9 @@ import jaxsl
 from jaxsl.runs import planning
 from jaxsl.runs.devices import place
 from jaxsl.runs.engine import Engine
-from jaxsl.sampling.localization import loop
+from jaxsl.sampling.localization import sampler
 from jaxsl.sampling.options import Options
-from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.sampler import Source
+from jaxsl.sampling.units import source_of
 from tests import tables
 from tests.cases import diluted, small_instance, sphere, warned
 
@@ -28,7 +27,7 @@ def opposite_rows():
 
 
 def planned(model, instance, method="auto", **options):
-    source = Source(model, instance, Patterns(instance))
+    source = source_of(model, instance)
     request = planning.Request(method, 16, None, Options(**options))
     plan = planning.make_plan(source, place(instance, None, None), request)
     return [getattr(sampler, "geometry", None) or sampler.drift for sampler in plan.samplers]
@@ -62,8 +61,8 @@ def test_the_samplers(model, table, options, samplers):
 
 
 def test_the_choice_costs_no_second_fixed_point(monkeypatch):
-    calls, origin = [], loop.origin
-    monkeypatch.setattr(loop, "origin", lambda *given: calls.append(None) or origin(*given))
+    calls, origin = [], sampler._drift_and_origin
+    monkeypatch.setattr(sampler, "_drift_and_origin", lambda *x: calls.append(None) or origin(*x))
     jaxsl.sample(key(0), sphere(), small_instance(), 32, batch=16)
     assert len(calls) == 1
 

@@ -39,7 +39,7 @@ def on_four_devices(*names):
 def test_four_devices_give_the_samples_of_one():
     found = on_four_devices("chains", "uneven")
     assert max(found["chains"]["gaps"] + found["uneven"]["gaps"]) < 1e-3
-    assert (found["chains"]["chains"], found["chains"]["patterns"]) == (2, 31)
+    assert (found["chains"]["chains"], found["chains"]["patterns"]) == (2, 32)
     assert found["uneven"]["patterns"] == 16
 
 

@@ -11,13 +11,13 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
-from jaxsl.numerics import fixed_point
+from jaxsl.io.cache import store
+from jaxsl.numerics import compiling, fixed_point
 from jaxsl.runs.devices import place
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.verdicts import verdicts
 from jaxsl.sampling.judging import exact_stabilities, judge
-from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.sampler import Source
+from jaxsl.sampling.units import source_of
 from tests.cases import small_instance, small_run, sphere
 
 
@@ -32,11 +32,36 @@ def test_verdicts_within_rounding_of_a_wall_are_those_of_float64(factor):
     rows[:50] += ((20 * wanted - np.vecdot(rows[:50], w)) / np.vecdot(w, w))[:, None] * w
     rows[50], rows[51] = 0, 1e-30 * rows[51]
     instance = jaxsl.Instance(rows)
-    engine = Engine([], Source(model, instance, Patterns(instance)), place(instance, None, None))
-    ok, errors = verdicts(engine, instance, weights, 16)
+    ok, errors = verdicts(source_of(model, instance), place(instance, None, None), weights).values()
     expected = judge(model, w, exact_stabilities(instance, weights))
     np.testing.assert_array_equal([ok, errors], expected)
     np.testing.assert_array_equal(errors, wanted < -3.3)
+
+
+def test_ties_and_near_ties_in_float32_patterns_never_reach_the_host(monkeypatch):
+    rng, model = np.random.default_rng(0), jaxsl.Model(jaxsl.Binary(), jaxsl.ErrorCount(1, 0.2))
+    weights, rows = (rng.choice(np.float32([-1, 1]), (k, 100)) for k in (50, 300))
+    rows[::2, 0] += rng.choice(np.float32([-1, 1]), 150) * 2**-22
+    instance = jaxsl.Instance(rows)
+    s = exact_stabilities(instance, weights)
+    assert (s == 0.2).any()
+    assert ((s < 0.2) & (s > 0.2 - 1e-7)).any()
+    monkeypatch.setattr("jaxsl.runs.verdicts._stabilities", None)
+    found = verdicts(source_of(model, instance), place(instance, None, None), weights)
+    np.testing.assert_array_equal(found["errors"], (s < 0.2).sum(axis=1))
+
+
+def test_a_warm_call_is_a_few_programs_and_builds_no_key(tmp_path, monkeypatch):
+    def run():
+        return jaxsl.sample(key(1), sphere(), small_instance(), 16, refine=0)
+
+    monkeypatch.setattr(compiling, "store", store.Files(tmp_path))
+    run()
+    calls, get = [], compiling._whole.get
+    monkeypatch.setattr(store, "key_of", None)
+    monkeypatch.setattr(compiling._whole, "get", lambda *x: calls.append(x[0][0]) or get(*x))
+    assert run().ok.any()
+    assert len(set(calls)) <= 12
 
 
 @pytest.mark.slow

@@ -57,12 +57,13 @@ def test_a_plan_and_its_samplers_are_frozen():
 @pytest.mark.parametrize(
     ("options", "extra"),
     [
-        ({"method": "amp", "variances": "site"}, 4 * 60 * 60),  # the squared patterns
-        ({"method": "amp", "precision": "bfloat16"}, 4 * 60 * 60),  # two rounded copies
-        ({"method": "amp", "draws": 10}, 2 * 4 * 16 * 10 * 60 + 2 * 4 * 60 * 60),  # draws, Gram
+        ({"method": "amp", "variances": "site"}, 4 * 64 * 60),  # the squared patterns
+        ({"method": "amp", "precision": "bfloat16"}, 4 * 64 * 60),  # two rounded copies
+        ({"method": "amp", "draws": 10}, 2 * 4 * 16 * 10 * 60 + 4 * 64 * (64 + 60)),  # draws, Gram
     ],
 )
 def test_each_sampler_adds_its_own_memory(monkeypatch, options, extra):
+    """The 60 rows are padded to 64."""
     monkeypatch.setattr("jaxsl.sampling.patterns._TRANSPOSED_ENTRIES", 0)
 
     def needed(**options):

@@ -47,6 +47,28 @@ def test_the_core_under_jit_and_vmap_gives_the_eager_samples():
     np.testing.assert_allclose(batch.stabilities[0], small_run().stabilities, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"method": "vamp"}, marks=pytest.mark.slow),
+        pytest.param({"precision": "bfloat16"}, marks=pytest.mark.slow),
+    ],
+)
+def test_instances_under_vmap_get_the_samples_that_each_gets_alone(options):
+    def run(key, instance):
+        return jaxsl.localize(key, sphere(0.1), instance, 16, **options)
+
+    cases = [(key(seed), small_instance(seed)) for seed in range(3)]
+    together = jax.vmap(run)(*jax.tree.map(lambda *x: jnp.stack(x), *cases))
+    tolerance = 0.05 if "precision" in options else 2e-3
+    for k, alone in enumerate(run(*case) for case in cases):
+        np.testing.assert_allclose(together.weights[k], alone.weights, atol=tolerance)
+        np.testing.assert_allclose(together.stabilities[k], alone.stabilities, atol=tolerance)
+        np.testing.assert_array_equal(together.trajectory.iterations[k], alone[-1].iterations)
+    assert together.ok.mean(dtype=float) > 0.9
+
+
 def test_sample_under_jit_points_to_the_core():
     with pytest.raises(TypeError, match="localize"):
         jax.jit(lambda key: jaxsl.sample(key, sphere(), small_instance()))(key(0))

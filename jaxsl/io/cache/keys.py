@@ -39,14 +39,10 @@ def _name(code: Any) -> str:
 
 def _described(x: Any, numbers: bool) -> Any:
     if eqx.is_array(x):
-        if isinstance(x, jax.Array) and len(x.sharding.device_set) > 1:
+        if numbers and isinstance(x, jax.Array) and len(x.sharding.device_set) > 1:
             raise ForeignError
-        return (
-            str(x.dtype),
-            x.shape,
-            getattr(x, "weak_type", False),
-            numbers and np.asarray(x).tobytes(),
-        )
+        weak = isinstance(x, jax.Array) and jax.typeof(x).weak_type
+        return str(x.dtype), x.shape, weak, numbers and np.asarray(x).tobytes()
     if x is None or type(x) in (bool, int, float, str):
         return x
     if isinstance(x, type):

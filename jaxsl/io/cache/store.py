@@ -8,38 +8,29 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
 import jax
 
 from jaxsl.io.cache.keys import ForeignError, key_of
-from jaxsl.numerics.compiling import Value
+from jaxsl.numerics.compiling import Flat, Template, Value, flattened
 from jaxsl.numerics.hardware import platform
 
 
-def _arrays(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf)]
+def _exported(flat: Flat, *arrays: list[Any]) -> tuple[bytes, Any]:
+    """The program, and its result with `...` in the place of each array."""
+    results = []
 
+    def plain(*arrays: list[Any]) -> list[Any]:
+        template, found = flat(*arrays)
+        results.append(template.filled([...] * len(found)))
+        return found
 
-def _filled(tree: Any, arrays: list[Any], slot: Callable[[Any], bool]) -> Any:
-    rest = iter(arrays)
-    return jax.tree.map(lambda leaf: next(rest) if slot(leaf) else leaf, tree)
-
-
-def _exported(form: Any, arguments: Any) -> tuple[bytes, Any]:
-    """The program on flat lists of arrays, and its result with `...` in the place of each."""
-    templates = []
-
-    def flat(*arrays: list[Any]) -> list[Any]:
-        result = form(
-            *(_filled(x, a, eqx.is_array) for x, a in zip(arguments, arrays, strict=True))
-        )
-        templates.append(jax.tree.map(lambda leaf: ... if eqx.is_array(leaf) else leaf, result))
-        return _arrays(result)
-
-    flat.__name__ = form.__name__
+    plain.__name__ = flat.__name__
     target = "cpu" if platform() == "cpu" else jax.export.default_export_platform()
-    program = jax.export.export(jax.jit(flat), platforms=[target])(*map(_arrays, arguments))
-    return bytes(program.serialize()), templates[0]
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type), arrays
+    )
+    program = jax.export.export(jax.jit(plain), platforms=[target])(*shapes)
+    return bytes(program.serialize()), results[0]
 
 
 class Files:
@@ -47,7 +38,6 @@ class Files:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._programs: dict[str, Any] = {}
 
     def _kept(self, key: str, make: Callable[[], Value]) -> Value:
         path = self.folder / f"{key}.jaxsl"
@@ -69,24 +59,18 @@ class Files:
             return compute()
         return self._kept(key, compute)
 
-    def program(self, function: Any, arguments: Any, options: Any, form: Any) -> Any:
+    def program(self, function: Any, arguments: Any, flat: Flat) -> Flat:
         # A stored program pins its results to one device, and a mesh would then refuse them.
         if jax.device_count(platform()) > 1:
-            return None
+            return flat
         try:
             key = key_of(function, arguments, numbers=False)
         except ForeignError:
-            return None
-        if key not in self._programs:
-            serialized, template = self._kept(key, lambda: _exported(form, arguments))
+            return flat
+
+        def stored(*arrays: list[Any]) -> tuple[Template, list[Any]]:
+            serialized, result = self._kept(key, lambda: _exported(flat, *arrays))
             program = jax.export.deserialize(bytearray(serialized))
+            return flattened(result)[0], program.call(*arrays)
 
-            def flat(*arrays: list[Any]) -> list[Any]:
-                return program.call(*arrays)
-
-            flat.__name__ = form.__name__
-            run = jax.jit(flat, donate_argnums=1, compiler_options=options or None)
-            self._programs[key] = lambda *given: _filled(
-                template, run(*map(_arrays, given)), lambda leaf: leaf is ...
-            )
-        return self._programs[key]
+        return stored

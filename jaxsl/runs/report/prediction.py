@@ -5,24 +5,27 @@ import math
 import os
 import sys
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxsl import theory
 from jaxsl.models.instance import Instance, Teacher, row_blocks
 from jaxsl.models.model import Model
-from jaxsl.numerics.compiling import remembered
+from jaxsl.theory.outlook import outlook
 
 # The theory is for entries of variance 1. This much of a departure moves κ by 2%.
 _SCALE_SLACK = 0.04
 
 
 class Prediction(NamedTuple):
-    """The predicted overlap and SL threshold, NaN where there is none, and what to warn of."""
+    """The predicted overlap and SL threshold, NaN where there is none, and what to warn of.
+
+    Where SL is safe, the threshold is None: it is left to whoever wants it.
+    """
 
     overlap: float = math.nan
-    threshold: float = math.nan
+    threshold: float | None = math.nan
     warnings: tuple[str, ...] = ()
 
 
@@ -43,28 +46,29 @@ def fits_the_ensemble(instance: Instance) -> bool:
     return instance.teacher is not None or drift < 1 + 5 * math.sqrt(2 / instance.n)
 
 
-@remembered
-def _saddle(model: Model, alpha: float, teacher: Teacher | None) -> Any:
-    return theory.solve(model, alpha, teacher)
+def sl_threshold(model: Model, teacher: Teacher | None) -> float:
+    """NaN if there is none."""
+    return float(theory.threshold(model, "sl", teacher).alpha)
 
 
-def foresee(model: Model, instance: Instance, by_sl: bool) -> list[threading.Thread]:
+def _has_tilted_theory(model: Model) -> bool:
+    """It takes minutes for a prior that needs a quadrature."""
+    return not model.prior.needs_quadrature
+
+
+def foresee(model: Model, instance: Instance, by_sl: bool) -> threading.Thread:
     """Start on what `predict` will ask of the theory, which reaches it through the cache."""
 
-    def quietly(function: Any, *arguments: Any) -> None:
+    def quietly() -> None:
         if sys.platform == "linux":  # there a thread has its own priority, and the samples go first
             with contextlib.suppress(OSError):
                 os.nice(10)
         with contextlib.suppress(Exception):  # `predict` meets the same fault, and reports it
-            function(*arguments)
+            outlook(model, instance.alpha, instance.teacher, by_sl and _has_tilted_theory(model))
 
-    tasks: list[Any] = [(_saddle, model, instance.alpha, instance.teacher)]
-    if by_sl and not model.prior.needs_quadrature:
-        tasks.insert(0, (theory.threshold, model, "sl", instance.teacher))
-    threads = [threading.Thread(target=quietly, args=task, daemon=True) for task in tasks]
-    for thread in threads:
-        thread.start()
-    return threads
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    return thread
 
 
 def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Prediction:
@@ -74,11 +78,11 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool) -> Predi
     """
     if not fits_the_ensemble(instance):
         return Prediction()
-    alpha, point = instance.alpha, _saddle(model, instance.alpha, instance.teacher)
-    # The tilted theory takes minutes for a prior that needs a quadrature.
-    threshold = math.nan
-    if (by_sl or exact) and not model.prior.needs_quadrature:
-        threshold = float(theory.threshold(model, "sl", instance.teacher).alpha)
+    alpha, for_sl = instance.alpha, (by_sl or exact) and _has_tilted_theory(model)
+    point = outlook(model, alpha, instance.teacher, for_sl)
+    if point.safe:
+        return Prediction(float(point.overlap), None)
+    threshold = sl_threshold(model, instance.teacher) if for_sl else math.nan
     warnings = []
     if exact and alpha > threshold > 0:
         warnings.append(

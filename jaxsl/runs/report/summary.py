@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxsl.models.factor import is_hard
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.model import Model
+from jaxsl.runs.deferred import OnFirstUse
 from jaxsl.runs.record import Record
-from jaxsl.runs.report.prediction import Prediction, predict
+from jaxsl.runs.report.prediction import Prediction, predict, sl_threshold
 from jaxsl.runs.report.warnings import gather_warnings
 from jaxsl.sampling.judging import mean_overlap
 from jaxsl.sampling.outcome import Findings
@@ -28,7 +30,7 @@ class Summary:
         overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few.
         overlap_error: its standard error, from the chains.
         predicted_overlap: from the replica theory; NaN where it does not apply.
-        sl_threshold: likewise.
+        sl_threshold: likewise. Where SL is safe at this α, it is solved when it is first read.
         generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
@@ -64,13 +66,16 @@ class Summary:
     warnings: tuple[str, ...]
     _rows: tuple[tuple[str, str], ...] = ()  # the samplers' own
     _soft: bool = False  # the factor allows errors
+    # The model and the teacher, if α is well clear of their SL threshold.
+    _safe: tuple[Model, Teacher | None] | None = dataclasses.field(default=None, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with None for NaN."""
+        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        values = {name: getattr(self, name) for name in names}
         return {
             name: None if isinstance(value, float) and not math.isfinite(value) else value
-            for name, value in dataclasses.asdict(self).items()
-            if name[0] != "_"
+            for name, value in values.items()
         }
 
     def _headline(self) -> tuple[str, str]:
@@ -94,14 +99,13 @@ class Summary:
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
         error = self.generalization_error
-        predicted = [
-            f"{name} {value:{form}}"
-            for name, value, form in (
-                ("overlap", self.predicted_overlap, ".4f"),
-                ("SL threshold α =", self.sl_threshold, ".5g"),
-            )
-            if not math.isnan(value)
-        ]
+        predicted = []
+        if not math.isnan(self.predicted_overlap):
+            predicted += [f"overlap {self.predicted_overlap:.4f}"]
+        if self._safe:
+            predicted += ["SL is safe at this α"]
+        elif not math.isnan(self.sl_threshold):
+            predicted += [f"SL threshold α = {self.sl_threshold:.5g}"]
         rows = [
             ("model", self.model),
             ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
@@ -120,6 +124,11 @@ class Summary:
             textwrap.fill(text, 100, initial_indent=f"{name:<11}", subsequent_indent=" " * 11)
             for name, text in rows
         )
+
+
+Summary.sl_threshold = OnFirstUse(  # type: ignore[assignment]
+    "sl_threshold", lambda summary: sl_threshold(*summary._safe)
+)
 
 
 def notes_on(instance: Instance) -> tuple[str, ...]:
@@ -176,7 +185,7 @@ def summarize(result: Record, theory: bool) -> Summary:
         overlap=overlap,
         overlap_error=error,
         predicted_overlap=prediction.overlap,
-        sl_threshold=prediction.threshold,
+        sl_threshold=prediction.threshold,  # type: ignore[arg-type]
         generalization_error=_generalization_error(result),
         mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
         iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
@@ -188,5 +197,6 @@ def summarize(result: Record, theory: bool) -> Summary:
         notes=notes_on(result.instance),
         warnings=(*gather_warnings(samplers, findings), *prediction.warnings),
         _soft=not is_hard(result.model.factor),
+        _safe=(result.model, result.instance.teacher) if prediction.threshold is None else None,
         _rows=tuple(row for sampler in samplers for row in sampler.describe(findings)),
     )

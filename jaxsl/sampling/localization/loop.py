@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.models.model import Model
-from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.loop_derivatives import constant, iterated
 from jaxsl.sampling.localization.noise import step_noise
@@ -104,7 +103,7 @@ def _relax(
 ) -> tuple[Chains, Trajectory, Array]:
     """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
     # Discrete weights are rounded in the end, so one or two that still waver do no harm.
-    rounded, drift = model.prior.discrete, drift.between(stage.start, stage.stop)
+    rounded = model.prior.discrete
     kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
     allowed = stage.absolute + stage.relative * kick
 
@@ -164,7 +163,6 @@ def _step(
     return chains if correction is None else move(chains, correction), record
 
 
-@compiled
 def origin(model: Model, drift: Drift, schedule: Schedule) -> Run:
     """A run of one chain, at its fixed point for t = 0."""
     belief = drift.start(model)
@@ -203,6 +201,8 @@ def do_stage(
 ) -> Run:
     """One stage of the schedule. The trajectory has t = 0 first, and then an entry a stage."""
     stage = jax.tree.map(lambda x: jnp.asarray(x)[index], schedule.stages())
+    # In the schedule's own units, which instances under `vmap` share, so all take one branch.
+    drift = drift.between(stage.start, stage.stop)
     times = run.time_unit * jnp.stack([stage.start, stage.stop])
     if model.prior.discrete:
         variance = model.prior.moments(jnp.zeros_like(times), jnp.zeros_like(times))[1][0]

@@ -1,7 +1,7 @@
 """Stochastic localization as a `Sampler`, and as the pure function `localize`."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
@@ -16,6 +16,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
 from jaxsl.models.support import atoms_of, has_atoms
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.forward_mode import applied
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
@@ -78,11 +79,13 @@ class Localization(Sampler[loop.Run]):
         return self._drift_kind().memory(m, n)
 
     def prepare(self, model: Model, patterns: Patterns) -> _Target:
-        fast, drift = with_fast_response(model, patterns.norms), self._drift_kind()(patterns)
-        return _Target(fast, patterns, drift, loop.origin(fast, drift, self.schedule))
+        fast = with_fast_response(model, patterns.norms)
+        drift, origin = _drift_and_origin(self._drift_kind(), fast, patterns, self.schedule)
+        drift = jax.tree.map(lambda x: patterns if x is Patterns else x, drift)
+        return _Target(fast, patterns, drift, origin)
 
     def length(self, target: _Target) -> int:
-        return self.schedule.stages().stop.size
+        return target.origin.trajectory.times.shape[0] - 1
 
     def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> loop.Run:
         return loop.begin(target.origin, len(keys))
@@ -118,6 +121,18 @@ class Localization(Sampler[loop.Run]):
         share = fineness(self.schedule, self.drift, findings.model.prior)
         needs = self._drift_kind().needs_independence
         return warnings.of_run(findings, self.drift.upper(), needs, share)
+
+
+@compiled
+def _drift_and_origin(
+    kind: Callable[[Patterns], Drift], model: Model, patterns: Patterns, schedule: Schedule
+) -> tuple[Drift, loop.Run]:
+    """A program would copy the patterns to return them, so their class stands in their place."""
+    drift = kind(patterns)
+    bare = jax.tree.map(
+        lambda x: Patterns if x is patterns else x, drift, is_leaf=lambda x: x is patterns
+    )
+    return bare, loop.origin(model, drift, schedule)
 
 
 def localize(

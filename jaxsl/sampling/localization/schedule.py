@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -262,12 +263,17 @@ def with_defaults(schedule: Any, defaults: dict[str, Any], prior: Prior) -> Any:
     return type(tuned)(**defaults | given)
 
 
+@functools.cache
+def _named(name: str, drift: str, discrete: bool, effort: float) -> Schedule:
+    return SCHEDULES[name]().completed(drift, discrete, effort)  # type: ignore[call-arg]
+
+
 def make_schedule(schedule: Schedule | str, drift: str, prior: Prior, effort: float) -> Schedule:
     """The schedule, or the one of that name, completed for this drift and prior."""
-    if not isinstance(schedule, Schedule):
-        check_choice("schedule", schedule, SCHEDULES)
-        schedule = SCHEDULES[schedule]()  # type: ignore[call-arg]
-    return schedule.completed(drift, prior.discrete, effort)
+    if isinstance(schedule, Schedule):
+        return schedule.completed(drift, prior.discrete, effort)
+    check_choice("schedule", schedule, SCHEDULES)
+    return _named(schedule, drift, prior.discrete, effort)
 
 
 def fineness(schedule: Schedule, drift: str, prior: Prior) -> float:

@@ -25,8 +25,8 @@ from jaxsl.sampling.mcmc.collision import barrier, cells_of, most_urgent, urgenc
 from jaxsl.sampling.patterns import Patterns, product
 
 # The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many
-# entries, which is 2 GB.
-GRAM_ENTRIES = 500_000_000
+# entries, which is 2 GB, at one of the sizes that rows are padded to.
+GRAM_ENTRIES = 22_528**2
 # On a CPU, chains bounce in groups with about this many stabilities in all.
 # Fitted: `python -m benchmarks.constants cached-entries`.
 _CACHED_ENTRIES = 330_000

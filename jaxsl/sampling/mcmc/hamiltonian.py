@@ -50,8 +50,10 @@ def _energy(model: Model, walls: Walls, w: Float[Array, " n"]) -> Float[Array, "
     """Of the sloping parts only: a glide accounts for the jumps of a flat factor by itself."""
     energy = -jnp.sum(model.prior.log_weight(w))
     if not model.factor.piecewise_constant:
-        terms = model.factor.log_weight(walls.patterns.forward(w))
-        energy -= jnp.sum(jnp.where(walls.patterns.present, terms, 0))
+        # log ψ may have no slope at a row of zeros, and the inner choice keeps that NaN out.
+        present = walls.patterns.present
+        terms = model.factor.log_weight(jnp.where(present, walls.patterns.forward(w), 0))
+        energy -= jnp.sum(jnp.where(present, terms, 0))
     return energy
 
 

@@ -58,10 +58,7 @@ class Amp(Drift):
         return self.patterns.norms * variance
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
-        return -product(curvature, self._present_norms()) / self.patterns.shape[1]
-
-    def _present_norms(self) -> Float[Array, " m"]:
-        return jnp.where(self.patterns.present, self.patterns.norms, 0)
+        return -product(curvature, self.patterns.norms) / self.patterns.shape[1]
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         """X m."""
@@ -90,6 +87,8 @@ class Amp(Drift):
         weight_variance = damp(old.variance, belief.variance, damping)
         variance = self.cavity_variance(weight_variance)
         force, curvature = model.factor.response(self.cavity_mean(belief, variance), variance)
+        # Nothing holds the stability of a row of zeros, so its force could grow without bound.
+        force, curvature = (jnp.where(self.patterns.present, x, 0) for x in (force, curvature))
         force = damp(old.force, force, damping)
         precision = damp(belief.precision, self.cavity_precision(curvature), damping)
         mean = damp(old.mean, belief.mean, damping)
@@ -107,7 +106,7 @@ class Amp(Drift):
         return factors + variance * belief.messages.force**2 / 2, jnp.zeros((), variance.dtype)
 
     def _gain(self, curvature: Float[Array, " m"]) -> Array:
-        return product(curvature**2, self._present_norms() ** 2) / self.patterns.shape[1]
+        return product(curvature**2, self.patterns.norms**2) / self.patterns.shape[1]
 
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
         gain = belief.messages.gain

@@ -14,14 +14,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.model import Model
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.hardware import cpu_features, platform
+from jaxsl.numerics.hardware import cpu_features, on_one_cpu, platform
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.drift import Belief, Tilt
-from jaxsl.sampling.patterns import Patterns, on_one_cpu
+from jaxsl.sampling.patterns import Patterns
 
 
-@compiled
 def _rounded(matrix: Array) -> tuple[Array, Array]:
     """The matrix and its transpose. XLA is fast on a right factor in only one of the two
     layouts, and on a GPU would pad it to multiples of 8 at every product."""
@@ -53,7 +51,7 @@ class Bfloat16Amp(Amp):
         self.patterns, self.matrix = patterns, None
         self.rounded, self.transposed = _rounded(patterns.matrix)
         self.exact = jnp.array(True)
-        self.from_transpose = on_one_cpu(patterns.matrix) and "amx_bf16" in cpu_features()
+        self.from_transpose = on_one_cpu() and "amx_bf16" in cpu_features()
 
     @staticmethod
     def memory(m: int, n: int) -> int:

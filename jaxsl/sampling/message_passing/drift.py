@@ -69,7 +69,7 @@ class Drift(eqx.Module):
         """At a fixed point, the patterns' part of log Z: a term for each, and one for all."""
 
     def between(self, start: Array, stop: Array) -> Self:
-        """The drift to use in the stage between these times."""
+        """The drift to use in the stage between these times, in the schedule's units."""
         return self
 
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:

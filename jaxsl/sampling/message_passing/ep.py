@@ -19,6 +19,7 @@ from jaxsl.models.factor import Factor
 from jaxsl.models.outline import Outline, exact_moments
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import pad_rows, padded_rows
 
 # The sites have settled once no stability would move by more than this, in standard deviations.
 # The moves that use them are exact anyway, so more digits would buy nothing.
@@ -101,13 +102,18 @@ def _response(factor: Factor, mean: Any, variance: Any) -> tuple[Array, Array]:
     return factor.response(mean, variance)
 
 
+def padded(*cavities: np.ndarray) -> list[np.ndarray]:
+    """With the last row's again, so that tables of about one size share a program."""
+    return [pad_rows(x, padded_rows(len(x)), "edge") for x in cavities]
+
+
 def _factor_sites(
     factor: Factor, offsets: np.ndarray, mean: np.ndarray, variance: np.ndarray
 ) -> np.ndarray:
     """τ and ν for these cavities. Where ψ is not log-concave, τ stops at 0."""
     with jax.enable_x64(True):
-        cavities = cast((factor, mean - offsets, variance), jnp.float64)
-        force, curvature = map(np.asarray, _response(*cavities))
+        found = _response(cast(factor, jnp.float64), *padded(mean - offsets, variance))
+        force, curvature = (np.asarray(x)[: len(mean)] for x in found)
     precision = np.maximum(-curvature / np.maximum(1 + variance * curvature, 1e-8), 0)
     return np.stack([precision, force + precision * (mean + variance * force)])
 

@@ -13,7 +13,7 @@ from jaxsl.models.parameters import cast
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.tails import LOG_SQRT_2PI
-from jaxsl.sampling.message_passing.ep import Approximation, propagate
+from jaxsl.sampling.message_passing.ep import Approximation, padded, propagate
 from jaxsl.sampling.table import Table
 
 
@@ -35,9 +35,9 @@ def fit(model: Model, table: Table, **options: Any) -> Approximation:
     return propagate(table.shape, model.factor, *_rows(model, table), table.instance.n, **options)
 
 
-def empty_rows(model: Model, instance: Instance, present: Any) -> float:
-    """The log weight of the rows that are all zero, which are not `present`."""
-    s = -offsets_of(instance)[~np.asarray(present)]
+def empty_rows(model: Model, instance: Instance, absent: np.ndarray) -> float:
+    """The log weight of the rows that are all zero, which are the `absent` ones."""
+    s = -offsets_of(instance)[absent]
     if not (s.size and allows(model.factor, s).all()):
         return -np.inf if s.size else 0.0
     return float(jnp.sum(cast(model.factor, jnp.float32).log_weight(jnp.asarray(s, jnp.float32))))
@@ -74,9 +74,9 @@ def estimates(model: Model, table: Table, found: Approximation) -> Estimates:
     kept = 1 / variance - own[0] - (0 if prior.on_sphere else found.stiffness)
     kept = np.maximum(kept, 1e-12 / variance if prior.on_sphere else 0)
     with jax.enable_x64(True):
-        given = model, centre - offsets, cavity, kept, mean / variance - own[1]
-        factors, weights = map(np.asarray, _log_partitions(*cast(given, jnp.float64)))
-    total += factors.sum() + np.sum(weights - _log_gaussian(1 / variance, mean / variance))
+        given = *padded(centre - offsets, cavity), kept, mean / variance - own[1]
+        factors, weights = map(np.asarray, _log_partitions(cast(model, jnp.float64), *given))
+    total += factors[:m].sum() + np.sum(weights - _log_gaussian(1 / variance, mean / variance))
     if prior.on_sphere:  # the density of ‖w‖² at N, over that for the bare sphere
         wobble = np.sum(found.variances * (found.variances + 2 * (found.mean @ found.axes) ** 2))
         wobble += free * found.free_variance**2

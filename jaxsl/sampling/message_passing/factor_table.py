@@ -69,8 +69,8 @@ class Tabulated(Factor):
 
 
 @compiled
-def _tabulate(factor: Factor, norms: Float[Array, " m"]) -> Tabulated:
-    return Tabulated(factor, norms)
+def _tabulate(model: Model, norms: Float[Array, " m"]) -> Tabulated:
+    return Tabulated(model.factor, norms * mean_square(model.prior, norms.dtype))
 
 
 def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:
@@ -80,7 +80,7 @@ def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:
         prior.on_sphere and prior.mirror_symmetric and defines(type(prior), "log_partition")
     )
     if not has_closed_form(factor):
-        factor = _tabulate(factor, norms * mean_square(prior, norms.dtype))
+        factor = _tabulate(model, norms)
     return Model(
         tabulate_prior(prior) if prior.needs_quadrature and fits_a_table else prior, factor
     )

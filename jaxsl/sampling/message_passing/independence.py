@@ -5,8 +5,7 @@ variance α, and no eigenvalue beyond (1 + √α)². Random probes estimate the 
 largest eigenvalue, for about the cost of one iteration of the sampler.
 """
 
-import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +37,7 @@ class Spectrum(NamedTuple):
 
 
 @compiled
-def _probe(patterns: Patterns) -> tuple[Array, Array]:
+def _probe(patterns: Patterns) -> tuple[Array, Array, Array]:
     n = patterns.shape[1]
     alpha = jnp.maximum(jnp.sum(patterns.present.astype(jnp.float32)), 1) / n
 
@@ -51,21 +50,20 @@ def _probe(patterns: Patterns) -> tuple[Array, Array]:
     images = jax.vmap(centred)(jax.random.normal(jax.random.key(0), (_PROBES, n), jnp.float32))
     longest = images[jnp.argmax(jnp.sum(images**2, axis=1))]
     top = jnp.linalg.norm(jax.lax.fori_loop(0, _POWER_STEPS, power_step, longest))
-    return jnp.mean(images**2) / alpha, top / (1 + 2 * jnp.sqrt(alpha))
-
-
-def _within_chance(m: int, n: int, variance: Any, edge: Any) -> Any:
+    variance, edge = jnp.mean(images**2) / alpha, top / (1 + 2 * jnp.sqrt(alpha))
     # Four standard deviations of the estimate, from the probes and from the instance itself.
-    noise = 4 * math.sqrt(2 * (2 + n / m) / (_PROBES * n)) + 4 / min(m, n)
-    return (abs(variance - 1) <= _VARIANCE_SLACK + min(noise, 0.5)) & (edge <= 1 + _EDGE_SLACK)
+    m = jnp.sum(patterns.given, dtype=jnp.float32)
+    noise = 4 * jnp.sqrt(2 * (2 + n / m) / (_PROBES * n)) + 4 / jnp.minimum(m, n)
+    usual = jnp.abs(variance - 1) <= _VARIANCE_SLACK + jnp.minimum(noise, 0.5)
+    return variance, edge, usual & (edge <= 1 + _EDGE_SLACK)
 
 
 def looks_independent(patterns: Patterns) -> Array:
     """The verdict of `spectrum`, as a pure function."""
-    return _within_chance(*patterns.shape, *_probe(jax.lax.stop_gradient(patterns)))
+    return _probe(jax.lax.stop_gradient(patterns))[2]
 
 
 def spectrum(patterns: Patterns) -> Spectrum:
     """Test the patterns. The probes are fixed, so the answer depends on the patterns alone."""
-    variance, edge = (float(x) for x in _probe(patterns))
-    return Spectrum(variance, edge, _within_chance(*patterns.shape, variance, edge))
+    variance, edge, independent = _probe(patterns)
+    return Spectrum(float(variance), float(edge), bool(independent))

@@ -1,7 +1,9 @@
 """Message passing on its own: the marginals and the Bethe free entropy of one instance."""
 
+import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal
 
 import equinox as eqx
@@ -37,6 +39,7 @@ from jaxsl.sampling.message_passing.independence import looks_independent
 from jaxsl.sampling.options import DRIFTS, Variances, check_problem
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.table import make_table
+from jaxsl.sampling.transfer import patterns_of
 from jaxsl.status import MISAPPLIED, Status, first_of, succeeded, words
 
 
@@ -57,6 +60,7 @@ class FixedPoint(eqx.Module):
     iterations: Int[Array, ""]
     _status: Int[Array, ""] = eqx.field(repr=False)
     _belief: Belief | None = eqx.field(repr=False)
+    _m: int | None = eqx.field(static=True, repr=False, default=None)  # which padding hides
 
     @property
     def reason(self) -> str | list[str]:
@@ -76,7 +80,7 @@ def bethe_free_entropy(
     factors, shared = drift.pattern_terms(model, belief)
     zero = patterns.shifted(jnp.zeros_like(factors))  # the stability of an all-zero row
     empty = jnp.where(allows(model.factor, zero), model.factor.log_weight(zero), -jnp.inf)
-    factors = jnp.where(patterns.present, factors, empty)
+    factors = jnp.where(patterns.present, factors, jnp.where(patterns.given, empty, 0))
 
     field = belief.field + tilt.field
     precision = model.prior.total_precision(belief.precision + tilt.time, field)
@@ -97,7 +101,7 @@ def _iteration(parameters: tuple[Any, ...], belief: Belief) -> Belief:
 def _solve(
     model: Model,
     patterns: Patterns,
-    drift: Drift,
+    kind: Callable[[Patterns], Drift],
     tilt: Tilt,
     start: Belief | None,
     damping: Array,
@@ -105,7 +109,7 @@ def _solve(
     max_iterations: Array,
 ) -> tuple[FixedPoint, Array]:
     """Also returns whether it has values that correlated patterns make wrong."""
-    fast = with_fast_response(model, patterns.norms)
+    fast, drift = with_fast_response(model, patterns.norms), kind(patterns)
     belief = drift.start(fast) if start is None else denoise(model.prior, start, tilt)
 
     def finished(belief: Belief, iterations: Array) -> Array:
@@ -166,7 +170,7 @@ def _by_ep(model: Model, instance: Instance, tolerance: float, most: int) -> Fix
     status = Status.COLLAPSED if found.collapsed else Status.STILL_MOVING
     if not found.collapsed:
         mean, variance, log_z = estimates(model, table, found)
-        log_z += empty_rows(model, instance, table.present)
+        log_z += empty_rows(model, instance, ~table.present)
         values = mean, variance, log_z / instance.n if found.converged else np.nan
     code = np.int32(Status.CONVERGED if found.converged else status)
     arrays = jax.tree.map(
@@ -213,15 +217,15 @@ def amp(
         return _by_ep(model, instance, float(tolerance), max_iterations)
     damping = model.prior.amp_damping if damping is None else damping
     check_damping(damping)
-    patterns, rounded = Patterns(instance), cast(model, jnp.float32)
-    drift = drift_kind(method, variances)(patterns)
+    patterns, rounded = patterns_of(instance), cast(model, jnp.float32)
+    kind = drift_kind(method, variances)
     belief = None if start is None else start._belief
     if start is not None:
         shapes = [
             [x.shape for x in jax.tree.leaves(tree)]
-            for tree in (belief, eqx.filter_eval_shape(drift.start, rounded))
+            for tree in (belief, jax.eval_shape(lambda x: kind(x).start(rounded), patterns))
         ]
-        if shapes[0] != shapes[1]:
+        if shapes[0] != shapes[1] or start._m != instance.m:
             raise ValueError(
                 "start must come from an instance of this shape, and the same method and variances."
             )
@@ -229,7 +233,7 @@ def amp(
         *(jnp.asarray(x, jnp.float32) for x in (damping, tolerance)),
         jnp.int32(max_iterations),
     )
-    found, wrong = _solve(rounded, patterns, drift, _tilt(tilt, instance.n), belief, *numbers)
+    found, wrong = _solve(rounded, patterns, kind, _tilt(tilt, instance.n), belief, *numbers)
     if not is_traced(wrong) and wrong:
         warnings.warn(f"Do not trust this: {MISAPPLIED}", stacklevel=2)
-    return found
+    return dataclasses.replace(found, _m=instance.m)

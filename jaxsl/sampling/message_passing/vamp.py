@@ -13,7 +13,6 @@ from jaxtyping import Array, Float
 
 from jaxsl.models.model import Model
 from jaxsl.models.support import mean_square
-from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
 from jaxsl.sampling.patterns import Patterns, RightFactor, product
@@ -32,16 +31,17 @@ class Site(NamedTuple):
     pull: Float[Array, " r"]  # Xᵀb, in the eigenbasis
 
 
-@compiled
-def _decompose(patterns: Patterns) -> tuple[Array, Array, Array]:
-    rows = (patterns.signs / jnp.sqrt(patterns.norms))[:, None] * patterns.matrix
+def _decompose(patterns: Patterns) -> tuple[Array, ...]:
+    lengths = jnp.sqrt(patterns.norms)
+    rows = (patterns.signs / lengths)[:, None] * patterns.matrix
     span = None
     if rows.shape[0] < rows.shape[1]:
         span = jnp.linalg.qr(rows.T)[0]
         rows = product(rows, span)
     basis = jnp.linalg.eigh(product(rows.T, rows))[1]
     rows = product(rows, basis)
-    return rows, basis if span is None else product(span, basis), jnp.sum(rows**2, axis=0)
+    basis = basis if span is None else product(span, basis)
+    return rows, basis, jnp.sum(rows**2, axis=0), lengths, patterns.present.astype(rows.dtype)
 
 
 class Vamp(Drift):
@@ -65,10 +65,9 @@ class Vamp(Drift):
             'meet. For derivatives in the patterns, use method="amp".'
         )
         fixed = eqx.tree_at(lambda x: x.offsets, patterns, None, is_leaf=lambda x: x is None)
-        self.rotated, self.basis, self.eigenvalues = _decompose(without_derivative(fixed, why))
+        found = _decompose(without_derivative(fixed, why))
+        self.rotated, self.basis, self.eigenvalues, self.lengths, self.present = found
         self.factors = RightFactor(self.rotated), RightFactor(self.basis)
-        self.lengths = jnp.sqrt(patterns.norms)
-        self.present = patterns.present.astype(self.lengths.dtype)
         self.offsets = patterns.offsets
 
     @staticmethod
@@ -131,7 +130,8 @@ class Vamp(Drift):
         count = jnp.sum(self.present)
         omega, variance, *_ = self._cavities(site, precision, field)
         force, curvature = model.factor.response(self._shifted(omega), self.lengths**2 * variance)
-        stiffness = -product(curvature, self.present * self.lengths**2) / count
+        force, curvature = (jnp.where(self.present > 0, x, 0) for x in (force, curvature))
+        stiffness = -product(curvature, self.lengths**2) / count
         kept = 1 - variance * stiffness  # the posterior variance over the cavity's
         gain = 1 / jnp.maximum(kept, _LEAST_SHARE)
         # A factor that is not log-concave may take precision away, but not all of it.

@@ -93,6 +93,15 @@ def suspect(problem: Problem, status: Array) -> Array:
     return succeeded(status) | (derailed & (not known))
 
 
+def checked_saddle(
+    problem: Problem, alpha: Array, guess: Array | None = None
+) -> tuple[FullOrder, Array]:
+    """`find_saddle`, which also fails where the quadrature does."""
+    order, status = find_saddle(problem, alpha, guess)
+    coarse = suspect(problem, status) & quadrature_fails(problem, alpha, order)
+    return order, first_of((coarse, Status.QUADRATURE), otherwise=status)
+
+
 def generalization_error(teacher: Teacher | None, overlap: Any) -> Array | None:
     """The error of a sample with this m/√Q, on a fresh noisy label."""
     return (
@@ -142,14 +151,13 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
             status, **or_nan(status, values | _unbroken(values["overlap"], jnp.ones(())))
         )
     alpha = solvable_alpha(problem, alpha)
-    order, status = find_saddle(
+    order, status = checked_saddle(
         problem, alpha, None if start is None else _guess(problem, alpha, start)
     )
     phi = replica_free_entropy(problem, alpha, order)
     first, second = gammas(problem, alpha, order)
     count = entropy(problem, alpha, order) if problem.model.prior.discrete else None
     status = first_of(
-        (suspect(problem, status) & quadrature_fails(problem, alpha, order), Status.QUADRATURE),
         (~succeeded(status), status),
         (is_metastable(*constant((problem, alpha, order, phi))), Status.METASTABLE),
         (count is not None and count < 0, Status.NEGATIVE_ENTROPY),

@@ -9,6 +9,7 @@ at q = r. With t = λ − pull:
 """
 
 import abc
+import functools
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -106,16 +107,19 @@ class CurveKind(ThresholdKind):
             return zero
         return _either(peaked, zero, super().find(_live_if(~peaked, problem)))
 
+    def _checked_ratio(self, curve: Curve, depth: Array) -> Array:
+        ratio, point = self.ratio(curve, depth)
+        return jnp.where(point.error < QUADRATURE_TOLERANCE, ratio, jnp.nan)
+
+    def scanned(self, problem: Problem, alpha: Array, order: FullOrder) -> Array:
+        """The ratio at each depth of the scan. NaN where the quadrature fails."""
+        ratio = functools.partial(self._checked_ratio, Curve(problem, alpha, order))
+        return jax.lax.map(ratio, _SCAN * greatest_depth(problem, order))
+
     def highest(self, problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, Array]:
         """The greatest value of the ratio, and its depth. NaN if the quadrature fails."""
-        curve = Curve(problem, alpha, order)
-
-        def checked(depth: Array) -> Array:
-            ratio, point = self.ratio(curve, depth)
-            return jnp.where(point.error < QUADRATURE_TOLERANCE, ratio, jnp.nan)
-
         return highest_peak(
-            checked,
+            functools.partial(self._checked_ratio, Curve(problem, alpha, order)),
             np.append(0, _SCAN) * greatest_depth(problem, order),
             1 - replicon(problem, alpha, order),
             _CONTENDER,

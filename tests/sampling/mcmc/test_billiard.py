@@ -9,7 +9,7 @@ import jaxsl
 from jaxsl.models.parameters import cast
 from jaxsl.sampling.mcmc import billiard
 from jaxsl.sampling.mcmc.collision import most_urgent
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 from tests import exact
 
 
@@ -37,7 +37,7 @@ def glide(kappa, instance, w, v, angle, most_bounces=10_000):
     factor = cast(jaxsl.Margin(kappa), jnp.float32)
     arrays = (jnp.asarray(x, jnp.float32) for x in (w, v, np.full(len(w), angle)))
     fly = jax.jit(lambda *arguments: billiard.glide(*arguments))
-    return fly(factor, billiard.Walls(Patterns(instance)), *arrays, most_bounces)
+    return fly(factor, billiard.Walls(patterns_of(instance)), *arrays, most_bounces)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import jaxsl
 from jaxsl.models.parameters import cast
 from jaxsl.sampling.message_passing.amp import Amp
 from jaxsl.sampling.message_passing.drift import Tilt, denoise
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 
 MODEL = cast(jaxsl.Model(jaxsl.Binary(), jaxsl.Margin(0)), jnp.float32)
 N, KICKS = 2000, 16
@@ -42,7 +42,7 @@ def response_to_kicks(drift, damping):
 @pytest.mark.parametrize("damping", [0.0, 0.3])
 @pytest.mark.parametrize("alpha", [0.4, 0.75])
 def test_the_feedback_is_the_rate_at_which_a_response_arrives(alpha, damping):
-    drift = Amp(Patterns(jaxsl.random_instance(key(0), N, alpha)))
+    drift = Amp(patterns_of(jaxsl.random_instance(key(0), N, alpha)))
     feedback, missing = response_to_kicks(drift, jnp.float32(damping))
     rate = damping + (1 - damping) * float(feedback)
     np.testing.assert_allclose(missing[:4], rate ** np.arange(1, 5), atol=0.02)

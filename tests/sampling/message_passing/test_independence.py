@@ -4,7 +4,7 @@ from jax.random import key
 
 import jaxsl
 from jaxsl.sampling.message_passing.independence import spectrum
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 
 
 @pytest.mark.parametrize(("n", "alpha"), [(60, 1.0), (200, 0.1), (200, 10.0)])
@@ -12,7 +12,7 @@ def test_random_patterns_look_independent(n, alpha):
     for seed in range(10):
         for entries in ("gaussian", "binary"):
             instance = jaxsl.random_instance(key(seed), n, alpha, entries=entries)
-            assert spectrum(Patterns(instance)).independent
+            assert spectrum(patterns_of(instance)).independent
 
 
 @pytest.mark.parametrize(
@@ -27,4 +27,4 @@ def test_random_patterns_look_independent(n, alpha):
 )
 def test_structure_is_noticed(spoil):
     patterns = spoil(np.random.default_rng(0).normal(size=(2000, 200)))
-    assert not spectrum(Patterns(jaxsl.Instance(patterns))).independent
+    assert not spectrum(patterns_of(jaxsl.Instance(patterns))).independent

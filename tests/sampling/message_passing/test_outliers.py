@@ -5,12 +5,12 @@ from jax.random import key
 
 import jaxsl
 from jaxsl.sampling.message_passing.outliers import outlier
-from jaxsl.sampling.patterns import Patterns
+from jaxsl.sampling.transfer import patterns_of
 
 
 def found_in(patterns):
     instance = jaxsl.Instance(patterns)
-    return outlier(instance, Patterns(instance), jax.device_get)
+    return outlier(instance, patterns_of(instance), jax.device_get)
 
 
 @pytest.mark.parametrize(("n", "alpha"), [(60, 1.0), (200, 0.1), (200, 10.0)])

@@ -49,7 +49,8 @@ class Terrain(Target):
 
 @compiled
 def _survey(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, Array]:
-    proposals, (m, n) = Proposals(model.prior), patterns.shape
+    proposals, n = Proposals(model.prior), patterns.shape[1]
+    m = jnp.sum(patterns.given, dtype=jnp.float32)
     columns = (jnp.sign(patterns.signs)[:, None] * patterns.matrix).T
     widest = jnp.full(n, 2 * jnp.sqrt(proposals.widest))
     if model.prior.discrete:

@@ -7,9 +7,10 @@ work that makes a chart needs float64.
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.factor import Factor
+from jaxsl.numerics.padding import pad_rows
 from jaxsl.sampling.mcmc.whitened.metric import Metric
 from jaxsl.sampling.mcmc.whitened.walls import Walls, make_walls
 from jaxsl.sampling.patterns import in_float32, product
@@ -26,6 +27,7 @@ class Chart(eqx.Module):
     Attributes:
         centre: the metric's mean, in u.
         rows: row·u/radius − offset is a stability. None for a factor that has no slope.
+        counted: which of those are the table's. The last is repeated as padding.
         stiffness: v has the weight exp(−stiffness·‖v‖²/2), from the lift or a Gaussian prior.
         limits: the bounds of a weight.
         guards: how far inside each constraint a move has to end, for all the patterns.
@@ -38,8 +40,9 @@ class Chart(eqx.Module):
     complement: Complement | None
     scales: Float[Array, " n"]
     centre: Float[Array, " n"]
-    rows: Float[Array, "present r"] | None
-    offsets: Float[Array, " present"]
+    rows: Float[Array, "rows r"] | None
+    offsets: Float[Array, " rows"]
+    counted: Bool[Array, " rows"]
     walls: Walls | None
     stiffness: Float[Array, ""]
     limits: Float[Array, "2"]
@@ -53,7 +56,7 @@ class Chart(eqx.Module):
         """v·v′/N of two points."""
         return jnp.mean(self.scales**2 * u * other)
 
-    def stabilities(self, u: Float[Array, " n"]) -> Float[Array, " present"]:
+    def stabilities(self, u: Float[Array, " n"]) -> Float[Array, " rows"]:
         """Those of the rows that are not all zero."""
         assert self.rows is not None
         u = u / jnp.sqrt(self.dot(u, u)) if self.on_sphere else u
@@ -96,12 +99,13 @@ def make_chart(factor: Factor, table: Table, metric: Metric, m: int, least_walls
         table.complement,
         in_float32(np.pad(metric.scales, (0, n - r), constant_values=metric.free_scale)),
         in_float32(np.pad(centre, (0, n - r))),
-        None if factor.piecewise_constant else in_float32(rows),
-        in_float32(table.offsets),
+        None if factor.piecewise_constant else in_float32(pad_rows(rows, m, "edge")),
+        in_float32(pad_rows(table.offsets, m, "edge")),
+        jnp.asarray(pad_rows(np.ones(len(rows), bool), m)),
         walls,
         in_float32(1 if shape.prior.on_sphere else shape.stiffness),
         in_float32([shape.lower, shape.upper]),
-        in_float32(np.pad(guards, (0, m - len(guards)))),
+        in_float32(pad_rows(guards, m)),
         in_float32(coarseness),
         shape.prior.on_sphere,
         not (shape.prior.uniform_on_support or shape.stiffness > 0),

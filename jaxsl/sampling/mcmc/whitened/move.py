@@ -66,7 +66,7 @@ def energies(model: Model, chart: Chart, u: Float[Array, " n"]) -> Array:
     if chart.weighed:
         terms += [model.prior.log_weight(jnp.clip(chart.weights(u), *chart.limits))]
     if chart.rows is not None:
-        terms += [model.factor.log_weight(chart.stabilities(u))]
+        terms += [jnp.where(chart.counted, model.factor.log_weight(chart.stabilities(u)), 0)]
     return -jnp.concatenate(terms)
 
 

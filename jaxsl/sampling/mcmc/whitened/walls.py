@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from jaxsl.models.factor import Factor
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import pad_rows, padded_rows
 from jaxsl.sampling.mcmc.collision import barrier, wall_edges
 from jaxsl.sampling.patterns import in_float32, product
 from jaxsl.sampling.table import Table
@@ -23,6 +24,8 @@ GRAM_ENTRIES = 250_000_000
 
 class Walls(eqx.Module):
     """Each is row·u = level, times the radius ‖v‖/√N on the sphere. The rows have unit length.
+
+    Those that are only padding have a row of zeros and a level of −1, so nothing meets them.
 
     Attributes:
         jumps: the energy that it takes to pass below each. None if all are hard, and so infinite.
@@ -82,14 +85,16 @@ def make_walls(
     scales = signs / np.sqrt(np.einsum("mr,mr->m", rows, rows))[index]
     distances = np.where(np.isinf(jumps), scales * ((rows @ centre)[index] - levels), -np.inf)
     near = distances < _NEAR
-    kept = np.argsort(distances, kind="stable")[: max(_rounded_up(int(near.sum())), least)]
-    flat = not (table.shape.prior.on_sphere and levels.any())
-    normals = in_float32(rows[index[kept]] * scales[kept, None])
+    count = min(max(_rounded_up(int(near.sum())), least), padded_rows(len(index), rows.shape[1]))
+    kept = np.argsort(distances, kind="stable")[:count]
+    flat, padding = not (table.shape.prior.on_sphere and levels.any()), (0, count - len(kept))
+    normals = in_float32(pad_rows(rows[index[kept]] * scales[kept, None], count))
+    jumps = np.pad(jumps[kept], padding, constant_values=np.inf)
     walls = Walls(
         normals,
-        in_float32((scales * levels)[kept]),
-        None if np.isinf(jumps).all() else in_float32(jumps[kept]),
-        _gram(normals) if flat and len(kept) ** 2 <= GRAM_ENTRIES else None,
+        in_float32(np.pad((scales * levels)[kept], padding, constant_values=-1)),
+        None if np.isinf(jumps).all() else in_float32(jumps),
+        _gram(normals) if flat and count**2 <= GRAM_ENTRIES else None,
         flat,
     )
     return walls, index[near]

@@ -1,0 +1,52 @@
+"""What a summary asks of the theory, in one program: the overlap at a load, and if SL is safe."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import compiled, remembered
+from jaxsl.status import or_nan
+from jaxsl.theory.float64 import as_float64, in_float64
+from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.solved import Solved
+from jaxsl.theory.symmetric.saddle import checked_saddle
+from jaxsl.theory.symmetric.stability import replicon
+from jaxsl.theory.thresholds.along_curve import Sl
+from jaxsl.theory.tilted.edge_peak import always_peaked
+
+# SL is safe while d pull/dλ stays under 1. From this value on, a scan could miss a peak that
+# reaches 1, and the threshold is near enough for a user to want it.
+_NEAR = 0.8
+
+
+class Outlook(Solved):
+    """The symmetric saddle point, in brief.
+
+    Attributes:
+        safe: t(q) increases, with room to spare. False if that was not asked, or is not known.
+    """
+
+    overlap: Any
+    replicon: Any
+    safe: Any
+
+
+@compiled
+def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
+    order, status = checked_saddle(problem, alpha)
+    overlap, stability = or_nan(status, (order.overlap, replicon(problem, alpha, order)))
+    safe = jnp.array(False)
+    if for_sl:
+        steepest = jnp.maximum(1 - stability, jnp.max(Sl().scanned(problem, alpha, order)))
+        safe = (steepest < _NEAR) & ~always_peaked(problem)
+    return Outlook(status, overlap, stability, safe)
+
+
+@remembered
+@in_float64
+def outlook(model: Model, alpha: float, teacher: Teacher | None, for_sl: bool) -> Outlook:
+    """At one load α > 0. Only `for_sl` does it look at the tilted measures."""
+    return _outlook(make_problem(model, teacher, 1.0), as_float64("alpha", alpha, 0), for_sl)
