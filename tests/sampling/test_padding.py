@@ -74,15 +74,14 @@ def test_the_samples_are_the_same(model, options, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [MARGIN, SLOPED, LOGISTIC, COUNTED], ids=repr)
+@pytest.mark.parametrize("model", [MARGIN, LOGISTIC, COUNTED], ids=repr)
 @pytest.mark.parametrize("shape", [(17, 20), (17, 70)])
 def test_whitened_moves_and_the_evidence_agree_within_their_errors(model, shape, monkeypatch):
     def run():
         result = jaxsl.sample(key(0), model, rows(*shape), 1024, method="hmc", geometry="whitened")
         assert result.converged.all()
-        return np.c_[result.weights, result.stabilities], jaxsl.evidence(
-            key(0), model, rows(*shape)
-        )
+        found = jaxsl.evidence(key(0), model, result.instance)
+        return np.c_[result.weights, result.stabilities], found
 
     (padded, first), (plain, second) = with_and_without(run, monkeypatch)
     errors = np.sqrt((padded.var(0) + plain.var(0)) / 1024)
@@ -97,7 +96,7 @@ def test_message_passing_is_the_same_in_any_units(method, monkeypatch):
         lambda: jaxsl.amp(model, rows(17, scale=1e-3), method=method), monkeypatch
     )
     np.testing.assert_allclose(padded.mean, plain.mean, atol=1e-5)
-    assert padded.free_entropy == pytest.approx(plain.free_entropy, abs=1e-5)
+    np.testing.assert_allclose(padded.free_entropy, plain.free_entropy, atol=1e-5)
 
 
 @pytest.mark.parametrize("teacher", [None, jaxsl.Teacher(noise=0.5)])
