@@ -4,6 +4,8 @@ import importlib
 
 import lazy_loader
 
+from jaxsl import _source  # noqa: F401
+
 # The public names are those of `__init__.pyi`. Each is imported on first use, so that
 # `jaxsl --help` does not wait for JAX.
 _public, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -34,15 +34,15 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
 
     Args:
         model: by default Bayesian logistic regression, in which each coefficient has the prior
-            N(0, 1), as for `LogisticRegression(C=1)`, and the intercept N(0, 25). Another model
-            sees the features, and a column of ones if `fit_intercept`.
+            N(0, 1), as for `LogisticRegression(C=1)`, and the intercept N(0, 25) at the mean of the
+            features. With `fit_intercept`, any model sees them centred, and a constant column.
         chains: the samples to draw.
         random_state: as elsewhere in scikit-learn.
 
     Attributes:
         result_: the `Result` of the run, whose warnings `fit` raises as Python's.
-        coef_: (1, features), the posterior mean of w/√N.
-        intercept_: (1,), likewise.
+        coef_: (1, features), the posterior mean of w/√N, in the units of the features.
+        intercept_: (1,), likewise, for features of 0.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _patterns(self, X: np.ndarray) -> np.ndarray:
-        return np.c_[X, np.full((len(X), self._constant.size), self._constant)]
+        return np.c_[X - self._centre, np.full((len(X), self._constant.size), self._constant)]
 
     def fit(self, X: Any, y: Any) -> "BayesClassifier":
         """Sample the weights."""
@@ -73,6 +73,8 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
         if len(self.classes_) < 2:
             raise ValueError("The labels hold only one class, and two are needed.")
         self._constant = np.full(int(self.fit_intercept), 1.0 if self.model else _INTERCEPT)
+        # The intercept's prior is for the middle of the data. A constant's mean would be rounded.
+        self._centre = self.fit_intercept * np.where(np.ptp(X, axis=0) > 0, X.mean(axis=0), X[0])
         instance = Instance(self._patterns(X), 2 * labels - 1)
         model = self.model or Model(Gaussian(instance.n**0.5), Logistic())
         key = jax.random.key(check_random_state(self.random_state).randint(2**31))
@@ -84,7 +86,9 @@ class BayesClassifier(ClassifierMixin, BaseEstimator):
             warnings.warn(message, UserWarning if result.converged.all() else ConvergenceWarning, 2)
         mean = result.weights[result.ok].mean(axis=0, dtype=float) / instance.n**0.5
         self.result_, self.coef_ = result, mean[None, : X.shape[1]]
-        self.intercept_ = np.array([mean[X.shape[1] :] @ self._constant])
+        self.intercept_ = (
+            np.array([mean[X.shape[1] :] @ self._constant]) - self.coef_ @ self._centre
+        )
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:

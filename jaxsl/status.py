@@ -46,8 +46,8 @@ class Status(IntEnum):
         "beyond capacity, or the weights have frozen onto a few configurations"
     )
     METASTABLE = 8, (
-        "converged, but this branch is metastable: message passing finds it, while the measure "
-        "lies on another one, or on the teacher alone, with a higher free entropy"
+        "converged, but this branch is metastable: message passing may find it, while the measure "
+        "lies on another one, or on the teacher alone"
     )
     SYMMETRIC = 9, "converged: no breaking lowers it, so this is the replica-symmetric solution"
     MORE_STEPS = 10, (
@@ -62,10 +62,9 @@ class Status(IntEnum):
         "and the entropy is 0"
     )
     CORRELATED = 13, f"converged, but {MISAPPLIED}"
-    ON_A_CREST = 14, (
-        "converged, but φ is a maximum in the symmetric overlap here, so the search may have "
-        "missed a lower solution with a discontinuous first step. A negative replicon means that "
-        "more steps would lower it too"
+    JUMPS = 14, (
+        "converged: here the norm jumps, as another branch takes over from the one that message "
+        "passing follows"
     )
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"
@@ -116,6 +115,10 @@ class Status(IntEnum):
     NO_STABLE_STEP = 34, (
         "this threshold does not exist: one step of breaking is unstable from where it appears, or "
         "stable for as long as it exists"
+    )
+    OUTWEIGHED = 35, (
+        "this threshold does not exist on the first branch: the norm jumps to another before it is "
+        "met, at the SL threshold"
     )
 
     STILL_MOVING = 40, (

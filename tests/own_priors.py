@@ -12,6 +12,8 @@ import jaxsl
 
 
 class Positive(jaxsl.Prior):
+    on_sphere: ClassVar[bool] = True
+
     def log_partition(self, precision, field):
         gaussian = field**2 / (2 * precision) + 0.5 * jnp.log(2 * jnp.pi / precision)
         return gaussian + log_ndtr(field / jnp.sqrt(precision))

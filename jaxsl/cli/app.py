@@ -81,7 +81,7 @@ def main() -> None:
     """Run the command."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # a legacy code page has no α
-            stream.reconfigure(errors="replace")
+            stream.reconfigure(errors="backslashreplace")
     # Frequent passes over what the imports made take a tenth of a short command.
     gc.set_threshold(200_000)
     try:

@@ -23,12 +23,14 @@ def evidence(
     as_json: AsJson = False,
 ) -> None:
     """Estimate log Z of one instance, with its error: count solutions, or compare models."""
+    from jaxsl.models.convexity import is_likelihood
     from jaxsl.runs.report.summary import notes_on
 
     (instance_key, run_key), built = keys_of(seed), model.build()
     instance = instance_of(instance_key, file, reading, random, labels, offsets)
     found = jaxsl.evidence(run_key, built, instance, effort)
-    fields = {"model": repr(built), "n": instance.n, "m": instance.m} | vars(found)
+    first = {"log_evidence": found.log_evidence} if is_likelihood(built.factor) else {}
+    fields = {"model": repr(built), "n": instance.n, "m": instance.m} | first | vars(found)
     rows = [*fields.items(), *(("note", note) for note in notes_on(instance))]
-    text = "\n".join(f"{name:<11}{value}" for name, value in rows)
+    text = "\n".join(f"{name:<14}{value}" for name, value in rows)
     finish(text, fields | {"notes": notes_on(instance), "seed": seed}, as_json, found.converged)

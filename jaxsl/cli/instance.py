@@ -34,11 +34,15 @@ class RandomFlags:
         None
     )
 
-    def draw(self, key: Any, teacher: "jaxsl.Teacher | None") -> "jaxsl.Instance":
+    @property
+    def shape(self) -> tuple[int, float]:
+        """N and α."""
         n = _DEFAULT_N if self.n is None else self.n
-        alpha = _DEFAULT_ALPHA if self.alpha is None else self.alpha
+        return n, _DEFAULT_ALPHA if self.alpha is None else self.alpha
+
+    def draw(self, key: Any, teacher: "jaxsl.Teacher | None") -> "jaxsl.Instance":
         entries: Any = str(self.entries or "gaussian")
-        return jaxsl.random_instance(key, n, alpha, teacher, entries)
+        return jaxsl.random_instance(key, *self.shape, teacher, entries)
 
 
 def _refuse_given(group: Any, why: str) -> None:
@@ -54,6 +58,12 @@ def keys_of(seed: int) -> Any:
     if not 0 <= seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
     return jax.random.split(jax.random.key(seed))
+
+
+def read_offsets(file: Path, decimal: str | None) -> Any:
+    """The numbers of a file that has one row or one column."""
+    column = jaxsl.load_instance(file, labeled=False, decimal=decimal, row_names=False).patterns
+    return column.squeeze(column.shape.index(1)) if 1 in column.shape else column
 
 
 def instance_of(
@@ -73,14 +83,8 @@ def instance_of(
             _refuse_given(group, "describes a random instance, and cannot go with a file.")
         instance = reading.read(file)
     if offsets is not None:
-        column = jaxsl.load_instance(
-            offsets, labeled=False, decimal=reading.decimal, row_names=False
-        ).patterns
         given = {
             field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)
         }
-        instance = jaxsl.Instance(
-            **given
-            | {"offsets": column.squeeze(column.shape.index(1)) if 1 in column.shape else column}
-        )
+        instance = jaxsl.Instance(**given | {"offsets": read_offsets(offsets, reading.decimal)})
     return instance

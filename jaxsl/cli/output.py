@@ -35,11 +35,16 @@ def refuse_overwriting(out: Path | None, *inputs: Path | None) -> None:
             raise ValueError(f"--out {out} is the input file, which would be lost.")
 
 
-def finish(text: str, fields: dict[str, Any], as_json: bool, success: bool) -> NoReturn:
-    """Print the answer, and exit with 0 or 1."""
+def finish(
+    text: str, fields: dict[str, Any], as_json: bool, success: bool, error: str | None = None
+) -> NoReturn:
+    """Print the answer, and exit with 0 or 1; or with 2, after an error that came with it."""
+    fields = fields | {"error": error} if error else fields
     if as_json or text:
         print(json.dumps(_plain(fields), allow_nan=False) if as_json else text)
-    raise typer.Exit(0 if success else FAILED)
+    if error:
+        print(f"error: {error}", file=sys.stderr)
+    raise typer.Exit(BAD_INPUT if error else 0 if success else FAILED)
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:

@@ -40,7 +40,7 @@ class DeviceFlags:
         if self.devices is not None:
             raise ValueError("Several processes use all their devices, so leave out --devices.")
         # The library that connects CPUs chatters on descriptor 1, which is for the answer alone.
-        sys.stdout = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
+        sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
         os.dup2(2, 1)
         jax.distributed.initialize(*by_hand)
         return jax.process_index() == 0

@@ -20,6 +20,20 @@ Geometry = StrEnum("Geometry", ["sphere", "whitened", "single"])
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
+def _save(result: "jaxsl.Result", out: Path, checkpoint: Path) -> str | None:
+    """Write the result. If that fails, return why and how to recover, for after the summary."""
+    try:
+        result.save(out)
+    except OSError as error:
+        kept = f"the chains in {checkpoint} are kept" if checkpoint.exists() else "it starts anew"
+        return (
+            f"{out} was not written: {error.strerror or error}. Make room, and repeat the command "
+            f"with --resume: {kept}, and it gives the same samples."
+        )
+    checkpoint.unlink(missing_ok=True)
+    return None
+
+
 @with_flag_groups
 def sample(
     *,
@@ -51,23 +65,23 @@ def sample(
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
 ) -> None:
     """Draw independent samples of the weights, and say whether to trust them."""
+    from jaxsl.runs.report.prediction import foresee
+    from jaxsl.runs.report.summary import summarize
+
     leads = where.join()
     if resume and out is None:
         raise ValueError("--resume needs the --out of the run to continue.")
     checkpoint = None if out is None else Path(f"{out}.checkpoint").expanduser()
     refuse_overwriting(out, file, offsets, model.potential)
+    built, ahead = model.build(), None
+    if theory and leads and file is None and offsets is None and jaxsl.use_cache():
+        ahead = foresee(built, *random.shape, labels.build(), by_sl=method != "anneal")
     instance_key, run_key = keys_of(seed)
-    built = model.build()
     instance = instance_of(instance_key, file, reading, random, labels, offsets)
 
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names |= {"precision": precision, "geometry": geometry}
     names = {name: choice and choice.value for name, choice in names.items()}
-    ahead = None
-    if theory and leads and file is None and offsets is None and jaxsl.use_cache():
-        from jaxsl.runs.report.prediction import foresee
-
-        ahead = foresee(built, instance, by_sl=method != "anneal")
     result = jaxsl.sample(
         run_key,
         built,
@@ -87,10 +101,8 @@ def sample(
     )
     if not leads:
         return
-    if out is not None and checkpoint is not None:
-        result.save(out)
-        checkpoint.unlink(missing_ok=True)
-    early = [] if as_json or not theory else str(result.summary(False)).splitlines()
+    unsaved = None if out is None or checkpoint is None else _save(result, out, checkpoint)
+    early = [] if as_json or not theory else str(summarize(result, None)).splitlines()
     if early:  # the samples need not wait for the theory
         print("\n".join(early), flush=True)
     if ahead:
@@ -102,4 +114,4 @@ def sample(
     given = {"seed": seed, "out": None if out is None else str(out)}
     fields = summary.as_dict() | given if as_json else {}  # which solves for the SL threshold
     rest = [line for line in str(summary).splitlines() if line not in early]
-    finish("\n".join(rest), fields, as_json, success=summary.ok > 0 and summary.converged)
+    finish("\n".join(rest), fields, as_json, summary.ok > 0 and summary.converged, unsaved)

@@ -1,6 +1,7 @@
 """`jaxsl solve`, `jaxsl threshold` and `jaxsl boundary`."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, TypeAlias
 
@@ -45,6 +46,8 @@ def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
     values = {
         k: v for k, v in vars(result).items() if k[0] != "_" and k != "order" and v is not None
     }
+    if (rival := values.pop("rival", None)) and not math.isnan(rival.free_entropy):
+        values |= {f"rival_{name}": value for name, value in rival._asdict().items()}
     if not getattr(values.get("sizes"), "size", 0):
         values = {k: v for k, v in values.items() if k not in ("overlaps", "sizes")}
     fields = given | values | {"converged": result.converged, "reason": result.reason}

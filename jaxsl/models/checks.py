@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from jaxsl.models.factor import Factor, allows, edges, panels
 from jaxsl.models.parameters import cast
-from jaxsl.models.prior import Prior, defines, integrate
-from jaxsl.models.support import has_atoms, prior_panels
+from jaxsl.models.prior import Prior, declares, defines, integrate
+from jaxsl.models.support import atoms_of, has_atoms, prior_panels
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.tilting import NODES
 
@@ -68,20 +68,55 @@ def check_factor(factor: Factor) -> None:
 
 
 @compiled
-def _integrals(prior: Prior) -> tuple[Array, Array, Array]:
-    """log ζ by the usual rule and by a finer one, and ⟨w²⟩ as A falls to 0."""
+def _integrals(prior: Prior) -> tuple[Array, Array]:
+    """log ζ by the usual rule and by a finer one."""
     precisions, fields = jnp.asarray(_TILTS)
     if not prior.on_sphere:
         precisions, fields = jnp.append(precisions, 0), jnp.append(fields, 0)
     usual, finer = (integrate(prior, precisions, fields, k * NODES) for k in (1, 3))
+    return usual, finer
+
+
+@compiled
+def _squares(prior: Prior) -> Array:
+    """⟨w²⟩ as A falls to 0."""
     mean, variance = prior.moments(jnp.array([1e-5, 1e-7]), jnp.zeros(2))
-    return usual, finer, mean**2 + variance
+    return mean**2 + variance
+
+
+@compiled
+def _values(prior: Prior) -> Array:
+    return atoms_of(prior, jnp.float64).values
+
+
+def _check_variance(prior: Prior) -> None:
+    with jax.enable_x64(True), jax.ensure_compile_time_eval():
+        squares = np.asarray(_squares(cast(prior, jnp.float64)))
+    if not squares[1] < 1.1 * squares[0]:
+        raise ValueError(
+            f"{prior!r} has no finite variance, or one far above 1000. Bound its `support`, make "
+            "its tails lighter, or put it on the sphere with `on_sphere = True`."
+        )
+
+
+def _check_defaults(prior: Prior) -> None:
+    """Refuse a closed form that does not fit what its class leaves to the defaults."""
+    if prior.discrete and not declares(type(prior), "discrete"):
+        with jax.enable_x64(True), jax.ensure_compile_time_eval():
+            values = np.asarray(_values(cast(prior, jnp.float64)))
+        if np.isnan(values).any():
+            raise ValueError(
+                f"{prior!r} lists only `atoms`, and its log_partition has other values too. Give "
+                "their `support`."
+            )
+    if not (prior.discrete or declares(type(prior), "on_sphere")):
+        _check_variance(prior)
 
 
 def check_prior(prior: Prior) -> None:
     """Refuse a prior whose atoms or density cannot be integrated."""
     if defines(type(prior), "log_partition"):
-        return
+        return _check_defaults(prior)
     if has_atoms(prior):
         atoms = np.asarray(prior.atoms, np.float64)  # type: ignore[attr-defined]
         if atoms.ndim != 1 or not np.isfinite(atoms).all() or not 0 < len(set(atoms)) == len(atoms):
@@ -92,17 +127,14 @@ def check_prior(prior: Prior) -> None:
     if any(a >= b for a, b in pairwise(points)):
         raise ValueError(f"The support and the breaks of {prior!r} must increase: {points}.")
     with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        usual, finer, squares = map(np.asarray, _integrals(cast(prior, jnp.float64)))
+        usual, finer = map(np.asarray, _integrals(cast(prior, jnp.float64)))
     if not np.isfinite(finer).all():
         raise ValueError(
             f"log_weight of {prior!r} is not finite on its support. If the weight vanishes or is "
             "undefined somewhere, give the `support`."
         )
-    if not (prior.on_sphere or squares[1] < 1.1 * squares[0]):
-        raise ValueError(
-            f"{prior!r} has no finite variance, or one far above 1000. Bound its `support`, make "
-            "its tails lighter, or put it on the sphere with `on_sphere = True`."
-        )
+    if not prior.on_sphere:
+        _check_variance(prior)
     if np.abs(usual - finer).max() > _QUADRATURE_ERROR:
         raise ValueError(
             f"{prior!r} cannot be integrated accurately. List its kinks, jumps and narrow peaks in "

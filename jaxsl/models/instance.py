@@ -15,6 +15,8 @@ from jaxsl.numerics.compiling import is_traced
 _BLOCK_ENTRIES = 1 << 20
 # The sampler squares and sums entries in float32.
 _LARGEST_ENTRY = 1e15
+# Where a number is needed, this stands for an infinite offset.
+FARTHEST = 1e18
 
 
 class Teacher(eqx.Module):
@@ -89,10 +91,11 @@ def _checked_offsets(offsets: Any, m: int) -> Any:
             f"The offsets must have shape ({m},), one for each pattern, not {offsets.shape}."
         )
     if not is_traced(offsets):
-        for row in np.flatnonzero(~(np.abs(np.asarray(offsets, float)) < _LARGEST_ENTRY)):
+        sizes = np.abs(np.asarray(offsets, float))
+        for row in np.flatnonzero(~((sizes < _LARGEST_ENTRY) | np.isinf(sizes))):
             raise ValueError(
-                f"offsets[{row}] is {offsets[row]}. Each must be a finite number, smaller than "
-                f"{_LARGEST_ENTRY:g}. Leave out a row that constrains nothing."
+                f"offsets[{row}] is {offsets[row]}. Each must be a number smaller than "
+                f"{_LARGEST_ENTRY:g}, or infinite."
             )
     return offsets
 
@@ -109,6 +112,7 @@ class Instance(eqx.Module):
         patterns: (M, N), with entries of order one.
         labels: (M,), +1 by default.
         offsets: (M,) or None. Each is taken off its pattern's stability: s = y x·w/√N − b.
+            They may be infinite.
         teacher_weights: (N,), if a teacher made the labels.
         teacher: that teacher.
         layout: how the file was read, for an instance from `load_instance`.

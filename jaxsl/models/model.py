@@ -3,7 +3,8 @@
 import equinox as eqx
 
 from jaxsl.models.factor import Factor
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, declares, defines
+from jaxsl.models.support import has_member
 
 
 class Model(eqx.Module):
@@ -24,6 +25,15 @@ class Model(eqx.Module):
 
 
 def check_model(model: object) -> None:
-    """Refuse an argument that is not a model, as when two are in the wrong order."""
+    """Refuse an argument that is not a model, as when two are in the wrong order, and a prior
+    whose measure is open."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
+    kind = type(model.prior)
+    if not (
+        declares(kind, "on_sphere") or defines(kind, "log_weight") or has_member(kind, "atoms")
+    ):
+        raise ValueError(
+            f"{kind.__name__} gives only log_partition, so it has to say whether its weights are "
+            "held to ‖w‖² = N. Add `on_sphere = True` or `on_sphere = False` to the class."
+        )

@@ -1,6 +1,7 @@
 """What a prior on one weight has to provide, and what it gets for free."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -61,8 +62,12 @@ def defines(kind: Any, name: str) -> bool:
 
 
 def _only_atoms(kind: Any) -> bool:
-    listed = has_member(kind, "atoms") and not has_member(kind, "support")
-    return listed and not defines(kind, "log_partition")
+    return has_member(kind, "atoms") and not has_member(kind, "support")
+
+
+def declares(kind: Any, name: str) -> bool:
+    """Whether a class of priors sets this attribute, and does not leave it to its default."""
+    return not isinstance(inspect.getattr_static(kind, name), _ByDefault)
 
 
 class Prior(eqx.Module):
@@ -72,8 +77,8 @@ class Prior(eqx.Module):
     values in `atoms`; or both, for a spike and a slab. Instead it may define `log_partition`.
 
     Attributes:
-        on_sphere: a multiplier holds the weights to ‖w‖² = N. By default, only if the subclass
-            defines `log_partition`.
+        on_sphere: a multiplier holds the weights to ‖w‖² = N. False by default. A subclass that
+            gives only `log_partition` has to say.
         discrete: w takes finitely many values, and so localizes exponentially fast.
         fixed_square: w² is always 1, so the theory needs no order parameter for the norm.
         mirror_symmetric: prior(−w) = prior(w). It halves the theory's quadrature.
@@ -84,7 +89,7 @@ class Prior(eqx.Module):
         amp_damping: the default damping of `jaxsl.amp`.
     """
 
-    on_sphere: ClassVar[bool] = _by_default(lambda kind: defines(kind, "log_partition"))
+    on_sphere: ClassVar[bool] = _by_default(lambda kind: False)
     discrete: ClassVar[bool] = _by_default(_only_atoms)
     fixed_square: ClassVar[bool] = False
     mirror_symmetric: ClassVar[bool] = False

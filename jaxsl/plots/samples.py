@@ -8,14 +8,17 @@ from numpy.typing import ArrayLike
 
 from jaxsl import theory
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
-from jaxsl.runs.report.prediction import fits_the_ensemble
+from jaxsl.runs.report.ensemble import ensemble_of
 from jaxsl.runs.result import Result
 
 
 def _has_theory(result: Result) -> bool:
     if not result.ok.any():
         raise ValueError("No chain of this run is ok, so there is nothing to draw.")
-    return result._report.independent and fits_the_ensemble(result.instance)
+    if not result._report.independent or result.instance.offsets is not None:
+        return False
+    ensemble = ensemble_of(result.model, result.instance)
+    return ensemble.scale == 1 and not ensemble.guessed
 
 
 def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:

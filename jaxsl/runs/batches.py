@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.runs.at_zero import with_zero
 from jaxsl.runs.checkpoint import Checkpoint
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.plan import Plan
@@ -43,10 +44,11 @@ def run_batches(
         parts.append(engine.run(chain_keys(key, chains), part_of(report, index, batches), first))
         if checkpoint:
             checkpoint.save(_joined(parts))
-    return {
+    arrays = {
         name: x if name.startswith("trajectory_") else x[: plan.chains]
         for name, x in _joined(parts).items()
     }
+    return with_zero(key, engine.source, arrays) if plan.samplers[-1].keeps_off_zero else arrays
 
 
 def merged_trajectory(arrays: Arrays) -> Trajectory:

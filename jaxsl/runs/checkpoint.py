@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import hashlib
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +62,16 @@ class Checkpoint:
         return len(self.done.get("weights", ()))
 
     def save(self, arrays: Arrays) -> None:
-        """Replace the file, atomically."""
-        if self.writes:
-            write_archive(self.path, "checkpoint", {"run": self.identity}, arrays)
+        """Replace the file, atomically. The run goes on if that fails, as on a full disk."""
+        try:
+            if self.writes:
+                write_archive(self.path, "checkpoint", {"run": self.identity}, arrays)
+        except OSError as error:
+            warnings.warn(
+                f"The checkpoint {self.path} could not be written: {error.strerror or error}. The "
+                "run goes on, and the file keeps any batches that it held.",
+                stacklevel=4,
+            )
 
 
 def _stored(path: Path, resume: bool) -> tuple[dict[str, Any], Arrays] | None:

@@ -46,6 +46,8 @@ class Strides:
         while done < total:
             stop, began = min(done + stride, total), time.perf_counter()
             state = self._call(advance, target, self.keys, state, np.int32(done), np.int32(stop))
+            if stop == total:  # whoever reads the state waits for it
+                return state
             jax.block_until_ready(jax.tree.leaves(state)[0])
             growth = _SECONDS_A_STRIDE / (time.perf_counter() - began)
             stride = int(stride * min(growth, _MOST_GROWTH))
@@ -72,15 +74,20 @@ class Engine:
 
     def run(self, keys: PRNGKeyArray, report: Tick, start: np.ndarray | None = None) -> Arrays:
         """Take these chains through each sampler, and judge them. The trajectory is the first's."""
-        arrays: Arrays = {}
+        outcomes = []
         weights: Any = start
         for index, sampler in enumerate(self.samplers):
             share = part_of(report, index, len(self.samplers))
-            driver = Strides(sampler, self.placement, keys, weights, share)
-            outcome = sampler.run(self.source, driver)
+            outcome = sampler.run(
+                self.source, Strides(sampler, self.placement, keys, weights, share)
+            )
+            outcomes.append(outcome._replace(trajectory=None) if index else outcome)
             weights = outcome.weights
-            arrays |= driver.fetch(outcome._replace(trajectory=None) if index else outcome).arrays()
-        return arrays | self.judge(weights)
+        arrays = self.judge(weights)
+        for outcome in self.placement.fetch(outcomes):
+            arrays |= outcome.arrays()
+        report(1.0)
+        return arrays
 
     def judge(self, weights: Any) -> Arrays:
         """`ok` and `errors` for one batch."""

@@ -19,11 +19,14 @@ from jaxsl.sampling.mcmc.billiard import GRAM_ENTRIES
 from jaxsl.sampling.mcmc.exact_moves import REFINE
 from jaxsl.sampling.options import DRIFTS, Options
 from jaxsl.sampling.sampler import Sampler, Source
+from jaxsl.theory.tilted.edge_peak import never_safe
 
 # The size of a batch does not depend on the memory that happens to be free, because the samples
 # would then depend on that too.
 _BATCH_BYTES, _BATCH_CHAINS = {"cpu": 1e9}, {"cpu": 256}
 _ACCELERATOR_BYTES, _ACCELERATOR_CHAINS = 8e9, 8192
+# Where SL is known to fail, single weights follow it on up to this many entries of the patterns.
+_MOST_FLIPPED = 1_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Request:
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, ("auto", *METHODS))
+        if self.method == "hmc" and self.options.geometry == "single":
+            raise ValueError(
+                'The method "hmc" has the geometries "whitened" and "sphere". For moves of single '
+                "weights, which need a prior with atoms, leave the method out and give refine=20."
+            )
         object.__setattr__(self, "chains", count("chains", self.chains))
 
     def but(self, method: str | None = None, **options: Any) -> "Request":
@@ -132,6 +140,8 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
         return _settled(source, placement, found, request)
     refined = request.but(refine=REFINE) if may_add else request
     unusual = not found.independent or n < TINY_N or source.instance.offsets is not None
+    if may_add and source.model.prior.discrete and source.instance.m * n <= _MOST_FLIPPED:
+        unusual = unusual or never_safe(source.model)
     if unusual or ("sphere" not in possible and not may_add):
         geometry = options.geometry or (*possible, "whitened")[0]
         return _settled(source, placement, found, refined.but(geometry=geometry))

@@ -12,6 +12,7 @@ from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage import records
 from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.writing import PathLike
+from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model
 from jaxsl.runs.record import Record, Report
 from jaxsl.runs.report.summary import Summary, summarize
@@ -46,14 +47,16 @@ class Result(Record):
         """The overlap with its error, the solved share, convergence, cost and warnings.
 
         With `theory`, patterns that look random are also compared with the replica prediction.
-        That compiles for some seconds, the first time for each kind of model.
+        That compiles for some seconds, the first time for each kind of model. Without it, the
+        theory is still asked whether SL is known to fail, unless the measure is convex.
         """
-        return summarize(self, theory)
+        return summarize(self, bool(theory))
 
     def predict(
         self,
         patterns: Any,
         *,
+        offsets: Any = None,
         decimal: str | None = None,
         separator: str | None = None,
         header: bool | None = None,
@@ -65,10 +68,23 @@ class Result(Record):
         `patterns` is anything that `load_instance` takes, or an `Instance`, raw and with or without
         labels. It is read and prepared as the training data were. The other arguments are those of
         `load_instance`.
+
+        A run that had `offsets` needs them here too, or on the `Instance`: one a pattern, or one
+        for all. Each is taken off the stability under the pattern's label, or under +1 if it has
+        none. Give 0 if they were margins that a prediction need not keep.
         """
         dialect = {"decimal": decimal, "separator": separator, "header": header}
         found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
-        return vote(self.model.factor, self.weights[self.ok], self.instance, *found)
+        if offsets is None and isinstance(patterns, Instance):
+            offsets = patterns.offsets
+        if offsets is None and offsets_of(self.instance).any():
+            raise ValueError(
+                "This run had offsets, so the new patterns need theirs: give offsets (--offsets), "
+                "one a pattern, or 0 for none."
+            )
+        if offsets is not None and np.size(offsets) == 1:
+            offsets = np.full(len(found[0]), np.ravel(offsets)[0])
+        return vote(self.model.factor, self.weights[self.ok], self.instance, *found, offsets)
 
     def to_arviz(self) -> Any:
         """The `ok` chains as ArviZ data. Independent samples are the draws of a single chain."""

@@ -1,14 +1,19 @@
 """What the choice of a method needs to know of the patterns."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
+
+from jaxsl.numerics.compiling import compiled
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.localization.ground import TINY_N, is_tight
 from jaxsl.sampling.mcmc.collision import is_curved
-from jaxsl.sampling.message_passing.independence import spectrum
-from jaxsl.sampling.message_passing.outliers import outlier
+from jaxsl.sampling.message_passing.independence import Spectrum, probe
+from jaxsl.sampling.message_passing.outliers import extremes, outlier
 from jaxsl.sampling.outcome import Trajectory
+from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Source
 
 # A whitened bounce off a curved wall costs MN, and one on the sphere M. On independent patterns,
@@ -23,10 +28,19 @@ class Survey(NamedTuple):
     words: str
 
 
+@compiled
+def _surveyed(patterns: Patterns) -> tuple[Any, Any]:
+    variance, edge, independent = probe(patterns)
+    unseen = jnp.zeros(3, jnp.int32), jnp.zeros(2, jnp.float32)
+    odd = jax.lax.cond(independent, lambda: extremes(patterns), lambda: unseen)
+    return (variance, edge, independent), odd
+
+
 def survey(source: Source, placement: Placement) -> Survey:
     """Test their spectrum, and then their single rows and columns."""
-    found = spectrum(source.patterns)
-    odd = found.independent and outlier(source.instance, source.patterns, placement.fetch)
+    statistics, odd = placement.fetch(_surveyed(source.patterns))
+    found = Spectrum._make(x.item() for x in statistics)
+    odd = found.independent and outlier(source.instance, odd)
     if odd:
         return Survey(False, f"the patterns are correlated: {odd}")
     return Survey(found.independent, str(found))

@@ -10,7 +10,7 @@ import scipy
 from jaxtyping import Array
 
 from jaxsl.models.factor import Factor, allows, is_hard
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.padding import padded_rows
@@ -68,14 +68,20 @@ def vote(
     trained_on: Instance,
     patterns: np.ndarray,
     truth: np.ndarray | None,
+    offsets: Any = None,
 ) -> Vote:
     """The vote of these samples on patterns that are prepared like the training data."""
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to vote.")
+    shifts = np.zeros(len(patterns))
+    if (
+        offsets is not None
+    ):  # s = y x·w/√N − b, so each is −y b in the field, whose sign is the vote
+        shifts = -offsets_of(Instance(patterns, offsets=offsets)) * (1 if truth is None else truth)
     scaled, signs, predictive = weights.T.astype(float) / np.sqrt(trained_on.n), [], []
     step = 1 << max(0, 20 - max(weights.shape).bit_length())
     for first in range(0, len(patterns), step):
-        s = patterns[first : first + step] @ scaled
+        s = patterns[first : first + step] @ scaled + shifts[first : first + step, None]
         signs.append(np.sign(s).mean(axis=1))
         predictive.append(_predictive(factor, s))
     probability = (1 + np.concatenate(signs)) / 2

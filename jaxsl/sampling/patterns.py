@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxsl.models.instance import FARTHEST
 from jaxsl.numerics.hardware import on_one_cpu
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
@@ -65,7 +66,7 @@ class Patterns(eqx.Module):
 
     @property
     def present(self) -> Bool[Array, " m"]:
-        """Which rows are not all zero. The samplers ignore the others."""
+        """Which rows are not all zero, or infinitely offset. The samplers ignore the others."""
         return self.signs != 0
 
     @property
@@ -95,7 +96,11 @@ def signed(matrix: Float[Array, "m n"], labels: Array, offsets: Array | None) ->
     n = matrix.shape[1]
     norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=_FULL_FLOAT32) / n
     present = norms > 0
-    usual = jnp.sum(norms / jnp.maximum(jnp.sum(present, dtype=norms.dtype), 1))
+    if offsets is not None:  # no weights change an infinite stability
+        present, offsets = present & jnp.isfinite(offsets), jnp.clip(offsets, -FARTHEST, FARTHEST)
+    usual = jnp.sum(
+        jnp.where(present, norms, 0) / jnp.maximum(jnp.sum(present, dtype=norms.dtype), 1)
+    )
     filler = jax.lax.stop_gradient(jnp.where(usual > 0, usual, 1))
     signs = jnp.where(present, labels / n**0.5, 0)
     return Patterns(matrix, signs, jnp.where(present, norms, filler), labels != 0, offsets)

@@ -94,10 +94,12 @@ class Sampler(eqx.Module, Generic[State]):
     Attributes:
         needs_start: it continues from the samples of SL.
         localizes: its trajectory is in the time t of SL, and the SL threshold bounds it.
+        keeps_off_zero: it leaves out a w = 0 that lies apart, whose share is added afterwards.
     """
 
     needs_start: ClassVar[bool] = False
     localizes: ClassVar[bool] = False
+    keeps_off_zero: ClassVar[bool] = False
 
     # Planning, before any work is done.
 

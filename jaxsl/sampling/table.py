@@ -82,7 +82,7 @@ def make_table(instance: Instance, shape: Outline) -> Table:
     """The table of an instance, for a prior of this shape."""
     rows = np.array(instance.patterns, np.float64)
     rows *= np.asarray(instance.labels, np.float64)[:, None] / np.sqrt(instance.n)
-    present = np.asarray(rows.any(axis=1))
+    present = rows.any(axis=1) & np.isfinite(offsets_of(instance))
     rows = rows if present.all() else rows[present]
     m, n = rows.shape
     r = width(m, n)

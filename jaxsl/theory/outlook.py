@@ -12,6 +12,8 @@ from jaxsl.status import or_nan
 from jaxsl.theory.float64 import as_float64, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
+from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
+from jaxsl.theory.symmetric.measure import zero_alone
 from jaxsl.theory.symmetric.saddle import checked_saddle
 from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.along_curve import Sl
@@ -27,22 +29,29 @@ class Outlook(Solved):
 
     Attributes:
         safe: t(q) increases, with room to spare. False if that was not asked, or is not known.
+        outweighed: the measure lies on another branch than the one that message passing reaches.
+        zero_dominates: the single point w = 0, which is left out, has the greater mass.
     """
 
     overlap: Any
     replicon: Any
     safe: Any
+    outweighed: Any
+    zero_dominates: Any
 
 
 @compiled
 def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
-    order, status = checked_saddle(problem, alpha)
+    # At a fixed norm and with random labels, a rival would show in t(q) long before it dominates.
+    contested = problem.free_norm or problem.teacher is not None
+    order, status, _, outweighed = checked_saddle(problem, alpha, contested=contested)
     overlap, stability = or_nan(status, (order.overlap, replicon(problem, alpha, order)))
     safe = jnp.array(False)
     if for_sl:
         steepest = jnp.maximum(1 - stability, jnp.max(Sl().scanned(problem, alpha, order)))
-        safe = (steepest < _NEAR) & ~always_peaked(problem)
-    return Outlook(status, overlap, stability, safe)
+        safe = (steepest < _NEAR) & ~always_peaked(problem.model) & ~outweighed
+    zero = zero_alone(problem, alpha) > replica_free_entropy(problem, alpha, order)
+    return Outlook(status, overlap, stability, safe, outweighed, zero)
 
 
 @remembered

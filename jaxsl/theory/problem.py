@@ -5,15 +5,16 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.checks import check_factor, check_prior
-from jaxsl.models.factor import has_closed_form, integrate
+from jaxsl.models.convexity import is_log_concave
+from jaxsl.models.factor import has_closed_form, integrate, only_walls
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, positive
-from jaxsl.models.prior import defines
+from jaxsl.models.prior import Prior, defines
 from jaxsl.models.prior import integrate as integrate_prior
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.compiling import being_compiled, is_traced
+from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
 from jaxsl.numerics.convolution import NODES
 
 # Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
@@ -21,11 +22,17 @@ _PANEL_NODES = 48
 
 
 class Problem(eqx.Module):
-    """A model and a teacher in float64, with the size of the quadrature."""
+    """A model and a teacher in float64, with the size of the quadrature.
+
+    Attributes:
+        one_branch: the symmetric solution is known to be unique, as it is for a quadratic log ζ
+            and a log-concave factor.
+    """
 
     model: Model
     teacher: Teacher | None
     resolution: float = eqx.field(static=True)
+    one_branch: bool = eqx.field(static=True, default=False)
 
     def nodes(self, usual: int = _PANEL_NODES) -> int:
         """A number of nodes, scaled to this resolution."""
@@ -35,7 +42,7 @@ class Problem(eqx.Module):
         """The same problem with `factor` times the nodes."""
         resolution = factor * self.resolution
         model = Model(self.model.prior.with_resolution(resolution), self.model.factor)
-        return Problem(model, self.teacher, resolution)
+        return Problem(model, self.teacher, resolution, self.one_branch)
 
     def deformed(self, strength: Array) -> "Problem":
         """The same problem, with its prior deformed by this much."""
@@ -70,6 +77,18 @@ class Problem(eqx.Module):
         return self.nodes() if layers else 2 * self.nodes()
 
 
+@compiled
+def _has_layers(prior: Prior) -> bool:
+    return bool(prior.layers(jnp.ones(())))
+
+
+def _has_one_branch(model: Model) -> bool:
+    prior, factor = model.prior, model.factor
+    if not defines(type(prior), "layers") or _has_layers(prior):
+        return False
+    return only_walls(factor) if is_traced(factor) or being_compiled() else is_log_concave(factor)
+
+
 def make_problem(
     model: Model, teacher: Teacher | None, resolution: float, limit: bool = False
 ) -> Problem:
@@ -84,4 +103,5 @@ def make_problem(
     if model.prior.sparse_limit is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))
-    return Problem(cast(model, jnp.float64), cast(teacher, jnp.float64), 1.0).scaled(resolution)
+    wide = cast(model, jnp.float64)
+    return Problem(wide, cast(teacher, jnp.float64), 1.0, _has_one_branch(wide)).scaled(resolution)

@@ -35,7 +35,8 @@ def solve(
     Args:
         teacher: the source of the labels; None for random ones.
         start: where two symmetric branches exist, an earlier symmetric result, its `.order`, or a
-            q/Q to start from. By default the branch is the one connected to α = 0.
+            q/Q to start from. By default the branch is the dominant one; with a teacher it is
+            the one connected to α = 0, which message passing reaches.
         resolution: multiplies the number of quadrature nodes.
         rsb: the steps of replica symmetry breaking, or "full" for as many as move the answer.
             Steps that gain nothing repeat the last overlap, and have size 1. With breaking it can

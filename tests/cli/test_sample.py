@@ -1,8 +1,11 @@
+import errno
 import json
+import os
 import subprocess
 import sys
 import time
 
+import jax
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -166,3 +169,34 @@ def test_offsets_from_a_file(tmp_path):
     assert run(f"sample {files} --no-labels --prior gaussian --chains 512").exit_code == 0
     weights = jaxsl.load_result(tmp_path / "run.npz").weights
     assert 2 <= weights.min() < weights.max() <= 3
+
+
+def test_classes_reach_a_pipe_whose_code_page_lacks_their_letters(tmp_path):
+    x = np.asarray(small_instance().patterns)
+    np.save(tmp_path / "new.npy", x)
+    instance = jaxsl.load_instance(x, labels=np.where(x[:, 0] > 0, "ναι", "όχι"))
+    model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0))
+    jaxsl.sample(jax.random.key(0), model, instance, 16, refine=0).save(tmp_path / "run.npz")
+    line = [sys.executable, "-m", "jaxsl", "predict", tmp_path / "run.npz", tmp_path / "new.npy"]
+    text = subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "cp1252"}).decode()
+    assert {row.split(",")[0] for row in text.splitlines()[1:]} == {"ναι", "όχι"}
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("failing", ["run", "run checkpoint"])
+def test_a_full_disk_leaves_the_summary_and_a_way_back(tmp_path, monkeypatch, failing):
+    def savez(file, **arrays):
+        if json.loads(str(arrays["header"]))["kind"] in failing.split():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        original(file, **arrays)
+
+    line, original = f"{SMALL} --refine 0 --no-theory --out {tmp_path}/run.npz", np.savez
+    with monkeypatch.context() as full:
+        full.setattr(np, "savez", savez)
+        done = run(line)
+    assert done.exit_code == 2
+    assert "16 of 16 chains" in done.stdout
+    assert "No space left on device" in done.stderr
+    assert "--resume" in done.stderr
+    assert run(f"{line} --resume").exit_code == 0
+    assert f"{jaxsl.load_result(tmp_path / 'run.npz').summary(False).overlap:.4f}" in done.stdout

@@ -1,12 +1,15 @@
 """Nothing stale comes from the cache, and nothing damaged."""
 
+import os
 import zlib
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 
 import jaxsl
+from jaxsl import _source
 from jaxsl.io.cache import folder, keys, store
 from jaxsl.numerics import compiling
 from tests.cases import small_instance, small_run, sphere
@@ -50,13 +53,55 @@ def test_stored_programs_give_the_same_samples_even_when_damaged(tmp_path, monke
 
 def test_damaged_and_surplus_entries_are_dropped(tmp_path, monkeypatch):
     whole = zlib.compress(bytes(100))
-    (tmp_path / "a-cache").write_bytes(whole)
-    (tmp_path / "b-cache").write_bytes(whole[:-3])
+    sound, damaged = (tmp_path / f"jit_f-{64 * x}-cache" for x in "ab")
+    sound.write_bytes(whole)
+    damaged.write_bytes(whole[:-3])
     (tmp_path / "notes.txt").touch()
-    folder._tidy(tmp_path, own=True)
-    assert [path.name for path in tmp_path.glob("*-cache")] == ["a-cache"]
+    folder._tidy(tmp_path)
+    assert list(tmp_path.glob("*-cache")) == [sound]
     monkeypatch.setattr(folder, "_MOST_BYTES", 1)
-    folder._tidy(tmp_path, own=False)
-    assert (tmp_path / "a-cache").exists()
-    folder._tidy(tmp_path, own=True)
+    folder._tidy(tmp_path)
     assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "checked.stamp"}
+
+
+@pytest.fixture
+def settings(monkeypatch):
+    """JAX's settings of its cache, put back afterwards."""
+    names = "jax_compilation_cache_dir", *folder._THRESHOLDS
+    before = {name: getattr(jax.config, name) for name in names}
+    monkeypatch.setattr(compiling, "store", None)
+    yield jax.config
+    for name, value in before.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()
+
+
+@pytest.mark.parametrize("by_jax", [False, True])
+def test_the_files_of_others_are_left_alone(tmp_path, settings, monkeypatch, by_jax):
+    theirs = [tmp_path / name for name in ("results-cache", f"jit_f-{64 * 'a'}-cache", "a.jaxsl")]
+    for path in theirs:
+        path.write_bytes(b"theirs")
+    monkeypatch.setattr(folder, "_MOST_BYTES", 1)
+    settings.update("jax_compilation_cache_dir", str(tmp_path) if by_jax else None)
+    settings.update("jax_persistent_cache_min_compile_time_secs", 30)
+    assert folder.use_cache(None if by_jax else tmp_path) == tmp_path
+    assert {*tmp_path.iterdir()} == {*theirs, compiling.store.folder}
+    assert settings.jax_persistent_cache_min_compile_time_secs == 30
+
+
+@pytest.mark.skipif(os.name != "posix", reason="modes")
+@pytest.mark.parametrize("mode", [0o777, 0o770, 0o1777])
+def test_a_folder_that_others_can_write_is_not_used(tmp_path, settings, mode):
+    tmp_path.chmod(mode)
+    assert folder.use_cache(tmp_path) is None
+    assert compiling.store is None
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_stored_once_the_source_has_changed(tmp_path, monkeypatch):
+    files = store.Files(tmp_path)
+    with monkeypatch.context() as upgraded:
+        upgraded.setattr(_source, "source_files", dict)
+        assert files.value(jaxsl.sample, (), lambda: "old") == "old"
+    assert files.value(jaxsl.sample, (), lambda: "new") == "new"
+    assert files.value(jaxsl.sample, (), lambda: "again") == "new"

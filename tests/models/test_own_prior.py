@@ -125,3 +125,39 @@ def test_a_subclass_with_another_weight_loses_the_closed_form():
     assert found == pytest.approx(0.5 + stats.norm.logcdf(-1), rel=1e-4)
     assert not Sloping.piecewise_constant
     assert jaxsl.Margin.piecewise_constant
+
+
+class Wide(jaxsl.Prior):
+    def log_weight(self, w):
+        return -(w**2) / 8
+
+
+def wide_log_partition(_, precision, field):
+    return field**2 / (2 * precision + 0.5) + jnp.log(2 * jnp.pi / (precision + 0.25)) / 2
+
+
+def test_a_closed_form_never_changes_the_measure():
+    quick = type("Quick", (Wide,), {"log_partition": wide_log_partition})()
+    point = jaxsl.theory.solve(jaxsl.Model(quick, jaxsl.Margin(0)), 0.5)
+    assert point.self_overlap == pytest.approx(4, rel=1e-6)
+    spins = {"atoms": (-1.0, 1.0), "log_partition": jaxsl.Binary.log_partition}
+    assert type("Spins", (jaxsl.Prior,), spins)().discrete
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"log_partition": wide_log_partition}, "has to say .* `on_sphere = True`"),
+        ({"log_partition": wide_log_partition, "atoms": (0.0,)}, "Give their `support`"),
+        (
+            {"log_partition": jaxsl.Spherical.log_partition, "log_weight": lambda _, w: 0 * w},
+            "no finite variance.*on_sphere = True",
+        ),
+    ],
+)
+def test_a_prior_whose_measure_is_open_is_refused(members, message):
+    model = jaxsl.Model(type("Own", (jaxsl.Prior,), members)(), jaxsl.Margin(0))
+    with pytest.raises(ValueError, match=message):
+        jaxsl.sample(jax.random.key(0), model, jaxsl.Instance(np.eye(3)))
+    with pytest.raises(ValueError, match=message):
+        jaxsl.theory.solve(model, 0.5)

@@ -1,4 +1,4 @@
-"""What a user of the first release might have written. Nothing here may be updated to a new API."""
+"""What a user of the first release might have written. Only an upgrade step may change it."""
 
 import math
 from typing import ClassVar
@@ -34,6 +34,7 @@ class Leaning(jaxsl.Prior):
     """On the sphere, with the weight exp(lean·w)."""
 
     lean: jax.Array
+    on_sphere: ClassVar[bool] = True  # the upgrade step of CHANGELOG.md
 
     def log_partition(self, precision, field):
         return (field + self.lean) ** 2 / (2 * precision) + jnp.log(2 * jnp.pi / precision) / 2

@@ -71,7 +71,6 @@ def on_two_processes(*flags):
             child.kill()
 
 
-@pytest.mark.slow
 def test_two_processes_give_the_samples_of_one(tmp_path):
     flags = f"--pattern-shards 2 --json --out {tmp_path}/two.npz"
     first, second = on_two_processes(flags, flags)

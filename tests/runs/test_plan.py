@@ -11,6 +11,8 @@ from tests.cases import binary, small_instance, small_run, sphere
 
 
 class WithoutLogWeight(jaxsl.Prior):
+    on_sphere = True
+
     def log_partition(self, precision, field):
         return field**2 / (2 * precision) - jnp.log(precision) / 2
 
@@ -25,6 +27,8 @@ class WithoutLogWeight(jaxsl.Prior):
         (sphere(), {"method": "amp", "drift": "vamp"}, "cannot have the drift"),
         (sphere(), {"method": "hmc", "refine": 0, "draws": 0}, "draws must be at least 1"),
         (sphere(), {"refine": -1}, "refine must be at least 0"),
+        (sphere(), {"method": "hmc", "geometry": "single"}, "has the geometries"),
+        (sphere(), {"refine": 5, "geometry": "single"}, "cannot sample"),
         (sphere(), {"method": "anneal"}, "binary weights"),
         (binary(), {"method": "hmc"}, "needs a sphere"),
         (binary(), {"refine": 5, "geometry": "sphere"}, "needs a sphere"),

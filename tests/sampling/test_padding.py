@@ -74,7 +74,7 @@ def test_the_samples_are_the_same(model, options, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [MARGIN, LOGISTIC, COUNTED], ids=repr)
+@pytest.mark.parametrize("model", [MARGIN, SLOPED, LOGISTIC, COUNTED], ids=repr)
 @pytest.mark.parametrize("shape", [(17, 20), (17, 70)])
 def test_whitened_moves_and_the_evidence_agree_within_their_errors(model, shape, monkeypatch):
     def run():

@@ -9,11 +9,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jaxlib
 import numpy as np
+import scipy
 
+from jaxsl import _source
 from jaxsl.numerics.hardware import platform
-
-_LIBRARIES = ("jax", "jaxlib", "equinox", "optimistix", "numpy", "scipy")
 
 
 class ForeignError(Exception):
@@ -23,11 +24,20 @@ class ForeignError(Exception):
 @functools.cache
 def code_version() -> str:
     """A hash of the package's source, and of the versions of what it computes with."""
-    versions = [sys.version, *map(importlib.metadata.version, _LIBRARIES)]
+    versions = [sys.version, *(library.__version__ for library in (jax, jaxlib, eqx, np, scipy))]
+    versions += [importlib.metadata.version("optimistix")]  # which is slow to import
     digest, root = hashlib.sha256(repr(versions).encode()), Path(__file__).parents[2]
     for path in sorted(root.rglob("*.py")):
         digest.update(f"{path.relative_to(root)}".encode() + path.read_bytes())
     return digest.hexdigest()
+
+
+def source_is_unchanged() -> bool:
+    """Whether the files are still those of the code that is running."""
+    try:
+        return _source.source_files() == _source.AT_IMPORT
+    except OSError:
+        return False
 
 
 def _name(code: Any) -> str:

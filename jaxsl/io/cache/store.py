@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxsl.io.cache.keys import ForeignError, key_of
+from jaxsl.io.cache.keys import ForeignError, key_of, source_is_unchanged
 from jaxsl.numerics.compiling import Flat, Template, Value, flattened
 from jaxsl.numerics.hardware import platform
 
@@ -40,12 +40,16 @@ class Files:
         self.folder = folder
 
     def _kept(self, key: str, make: Callable[[], Value]) -> Value:
+        if not source_is_unchanged():
+            return make()
         path = self.folder / f"{key}.jaxsl"
         with contextlib.suppress(OSError):
             content = path.read_bytes()
             if hashlib.sha256(key.encode() + content[32:]).digest() == content[:32]:
                 return pickle.loads(content[32:])
         made, scratch = make(), path.with_name(f"{uuid.uuid4().hex}.jaxsl")
+        if not source_is_unchanged():  # `make` may have imported some of the new code
+            return made
         with contextlib.suppress(OSError):
             content = pickle.dumps(made)
             scratch.write_bytes(hashlib.sha256(key.encode() + content).digest() + content)

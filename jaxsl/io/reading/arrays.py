@@ -6,14 +6,25 @@ from typing import Any
 import numpy as np
 
 from jaxsl.io.limits import check_shape
-from jaxsl.io.reading.table import Request, Table, from_frame
+from jaxsl.io.reading.labels import folded
+from jaxsl.io.reading.table import LABEL_NAMES, Request, Table, from_frame
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
+
+
+def _with_index(frame: Any, request: Request) -> Any:
+    """A frame's index names its rows, unless it holds the labels or a feature of the training."""
+    like = request.like or Layout()
+    wanted = {*LABEL_NAMES, request.label_column, like.label_column, *(like.columns or ())}
+    taken = {folded(name) for name in wanted - {None}} - set(map(folded, frame.columns))
+    levels = [name for name in frame.index.names if name is not None and folded(name) in taken]
+    return frame.reset_index(levels) if levels else frame
 
 
 def read_object(source: Any, request: Request) -> Table:
     """The table of a frame, a sparse matrix, or anything that NumPy takes as an array."""
     if hasattr(source, "iloc") and hasattr(source, "columns") and source.size:
+        source = _with_index(source, request)
         names = [str(name).strip() for name in source.columns]
         return from_frame(source, request.decimal or ".", names=names)
     if hasattr(source, "toarray"):

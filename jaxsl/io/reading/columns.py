@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.labels import distinct, folded
-from jaxsl.io.reading.table import LABEL_NAMES, MISSING, NUMBER, TRUTHS, Request, Table
+from jaxsl.io.reading.labels import distinct, folded, missing_label
+from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Request, Table
 from jaxsl.models.layout import Layout
 
 _IDENTIFIER = re.compile(
@@ -117,7 +117,20 @@ def _refuse_cell(table: Table, row: int, column: int) -> None:
         problem = f"is {'NaN' if np.isnan(value) else cell}, not a finite number."
     elif NUMBER.fullmatch(cell):
         problem = f"holds {cell!r}: a thousands separator, or another decimal mark (--decimal)."
+    elif column == 0 and cell.startswith("#"):
+        problem += " If the row is a comment, put a space after the #."
     raise ValueError(f"{place} {problem}")
+
+
+def _refuse_categories(table: Table, features: list[int]) -> None:
+    """Only levels of 0 and 1, or of ±1, mean as numbers what they mean as categories."""
+    for k in sorted(table.categories.intersection(features)):
+        levels = set(table.numbers[:, k].tolist())
+        if not (levels <= {0, 1} or levels <= {-1, 1}):
+            raise ValueError(
+                f"{table.title(k)} is a category, so its levels are not amounts. Make a column for "
+                f"each level, as pandas.get_dummies does, or make it numeric. {_DROP}"
+            )
 
 
 def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layout]:
@@ -148,16 +161,18 @@ def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layo
     if not np.isfinite(patterns).all():
         row, column = np.unravel_index(np.isfinite(patterns).argmin(), patterns.shape)
         _refuse_cell(table, int(row), features[column])
+    if request.like is None:
+        _refuse_categories(table, features)
     layout = dataclasses.replace(
         table.layout, columns=tuple(names[k] for k in features) if names else None,
         notes=tuple(notes), dropped=tuple(sorted(dropped)),
     )  # fmt: skip
     if label is None:
         return patterns, table.labels if request.labeled and np.size(table.labels) else None, layout
-    kinds = distinct(cells := table.column(label)).values()
-    missing = MISSING[: 1 if len(kinds) < 3 else None]  # "none" may be one of two classes
-    for kind in [x for x in kinds if x.lower() in missing]:
-        row = [str(cell) for cell in cells].index(kind)
-        raise ValueError(f"{table.cell(row, label)[0]} has no label.")
+    cells = table.column(label)
+    if (gap := missing_label(cells, request.like and request.like.classes)) is not None:
+        place, cell = table.cell(gap, label)
+        word = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
+        raise ValueError(f"{place} has no label{word}.")
     name, position = (names[label] if names else "") or label, sum(k < label for k in features)
     return patterns, cells, dataclasses.replace(layout, label_column=name, label_position=position)

@@ -21,6 +21,15 @@ _COMMENT = re.compile(r'(?m)^[ \t]*#(?![A-Z/0]+[!?]|N/A|#*[,;\t|])[^"\n]*(?:"[^"
 _COMMA = r"{0}[+-]?(?![1-9]\d?\d?,\d\d\d{1})\d*,\d+([eE][+-]?\d+)?{1}"
 
 
+def _is_data(line: str) -> bool:
+    """Whether a line that begins with # is a row whose first cell does, such as #12."""
+    marks = "[,;\t|]" if re.search("[,;\t|]", line) else " +"
+    first, *others = (cell.strip(' "') for cell in re.split(marks, line.strip()))
+    values = sum(map(is_value, others))
+    numeric = 2 * values >= len(others) or (values and first[1:].isdecimal())
+    return bool(values and numeric and re.fullmatch(r"#\S.*" if marks != " +" else r"#\d+", first))
+
+
 def _rows(lines: list[str], separator: str, start: int = 0) -> Iterator[Row]:
     """Those that are not blank. A quoted cell may span lines."""
     lines = [" ".join(line.split()) for line in lines] if separator == " " else lines
@@ -53,7 +62,8 @@ def read_delimited(written: str, request: Request, file: Path | None = None) -> 
     import pandas as pd
 
     end = written.find("\n", written.rfind("#")) + 1 if "#" in written else 0
-    uncommented, comments = _COMMENT.subn("", written[:end])
+    comments = sum(not _is_data(found[0]) for found in _COMMENT.finditer(written, 0, end))
+    uncommented = _COMMENT.sub(lambda found: found[0] if _is_data(found[0]) else "", written[:end])
     text = uncommented + written[end:]
     first = [found.end() for found in islice(re.finditer(r"\S.*", text), 100)] or [0]
     head = text[: max([*first[:6], *(end for end in first if end < 30_000)])].split("\n")

@@ -3,11 +3,14 @@
 import contextlib
 import csv
 import dataclasses
+import functools
 import io
+import itertools
 import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from typing import Any
 
 from jaxsl.io.limits import check_shape, check_unpacked
 from jaxsl.io.reading.arrays import read_object
@@ -35,19 +38,36 @@ def _through_library(kind: str, extra: str = "") -> Iterator[None]:
         raise ValueError(f"it cannot be read as {kind}: {error}") from error
 
 
+def _refuse_formulas(sheet: Any, blanks: set[str]) -> None:
+    """Of the cells that have no value, none may hold a formula."""
+    sheet.reset_dimensions()
+    for cell in itertools.chain.from_iterable(sheet.iter_rows()):
+        if cell.data_type == "f" and cell.coordinate in blanks:
+            raise ValueError(
+                f"the formula in cell {cell.coordinate} was saved without its value. Open the file "
+                "in a spreadsheet and save it again."
+            )
+
+
 def _xlsx(content: bytes, request: Request) -> Table:
     with _through_library("xlsx", "xlsx"):
         import openpyxl
 
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        for sheet in book.worksheets:
+        opened = functools.partial(openpyxl.load_workbook, io.BytesIO(content), read_only=True)
+        book = opened(data_only=True)
+        visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        for sheet in visible or book.worksheets:
             sheet.reset_dimensions()  # some programs write wrong ones
-            rows, width = [], 0
-            for row in sheet.iter_rows(values_only=True):
-                rows.append(["" if cell is None else cell for cell in row])
+            rows, width, blanks = [], 0, set()
+            for row in sheet.iter_rows():
+                rows.append(["" if cell.value is None else cell.value for cell in row])
+                unknown = (cell for cell in row if cell.value is None and cell.data_type == "n")
+                blanks |= {cell.coordinate for cell in unknown if hasattr(cell, "coordinate")}
                 width = max(width, len(row))
                 if len(rows) * width > _MOST_CELLS:
                     raise ValueError(f"its sheet has more than the limit of {_MOST_CELLS:,} cells.")
+            if blanks:
+                _refuse_formulas(opened()[sheet.title], blanks)
             if used := [
                 k for k in range(width) if any(r[k : k + 1] not in ([], [""]) for r in rows)
             ]:
@@ -70,6 +90,10 @@ def _parquet(content: bytes, request: Request) -> Table:
         check_shape(about.num_rows, about.num_columns, copies=3)
         check_unpacked(sum(about.row_group(k).total_byte_size for k in range(about.num_row_groups)))
         frame = file.read(use_threads=False).to_pandas()
+        # A named index was a column, as it would be in a CSV file. Distinct words name the rows.
+        levels = (frame.index.get_level_values(k) for k in range(frame.index.nlevels))
+        kept = [x.name for x in levels if x.dtype.kind in "fiub" or not x.is_unique]
+        frame = frame.reset_index([x for x in kept if x is not None and x not in frame.columns])
     return read_object(frame, request)
 
 
@@ -100,6 +124,19 @@ def read_binary(content: bytes, request: Request) -> Table | None:
     return _sparse(content, request) if {"format.npy", "shape.npy"} <= members.keys() else None
 
 
+def _refuse_surplus(text: str, attributes: int) -> None:
+    """SciPy would drop the weight of a row, and any further cells, in silence."""
+    lines, data = text.split("\n"), re.search(r"(?im)^\s*@data", text)
+    first = text.count("\n", 0, data.end()) + 1 if data else len(lines)
+    for number, line in enumerate(lines[first:], first + 1):
+        bare = re.sub(r"'[^']*'|\"[^\"]*\"", "x", line).partition("%")[0].strip().rstrip(",")
+        if len(re.split(r"[,\t]" if "," not in bare else ",", bare)) > attributes:
+            raise ValueError(
+                f"row {number} has more cells than the {attributes} attributes. Weights of rows, "
+                "in braces, are not read."
+            )
+
+
 def read_arff(text: str, request: Request) -> Table | None:
     """The table in an ARFF file. None for any other text."""
     if not _ARFF.match(text):
@@ -110,7 +147,6 @@ def read_arff(text: str, request: Request) -> Table | None:
     with _through_library("dense ARFF with numeric and nominal attributes"):
         records, _ = arff.loadarff(io.StringIO(text))
         columns = {name: records[name] for name in records.dtype.names}
-        frame = pd.DataFrame(
-            {name: x.astype(str) if x.dtype.kind == "S" else x for name, x in columns.items()}
-        )
-    return read_object(frame, request)
+    _refuse_surplus(text, len(columns))
+    nominal = {k: pd.Categorical(x.astype(str)) for k, x in columns.items() if x.dtype.kind == "S"}
+    return read_object(pd.DataFrame(columns | nominal), request)

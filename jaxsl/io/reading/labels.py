@@ -5,7 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.table import NUMBER
+from jaxsl.io.reading.table import MISSING, NUMBER
+
+# These can be classes beside another word, as "none" is beside "some", but not beside a number.
+_VAGUE = ("none", "-", "--", ".", "missing", "unknown")
 
 
 def folded(text: Any) -> str:
@@ -27,18 +30,31 @@ def distinct(labels: np.ndarray) -> dict[tuple[int, Any], str]:
     return {_key(label): label for label in reversed(spelled)}
 
 
+def missing_label(labels: np.ndarray, known: Any = None) -> int | None:
+    """The first row that has no label, if there is one. The `known` classes are all labels."""
+    if labels.dtype.kind == "f":
+        return next(iter(np.flatnonzero(np.isnan(labels)).tolist()), None)
+    classes = distinct(labels)
+    beside_word = len(classes) == 2 and all(is_word for is_word, _ in classes)
+    words = set(MISSING) - set(_VAGUE) if beside_word else {*MISSING, *_VAGUE}
+    words -= set(map(folded, known or ()))
+    absent = {x for x in set(labels.tolist()) if x is None or folded(x) in words}
+    return next(k for k, x in enumerate(labels.tolist()) if x in absent) if absent else None
+
+
 def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tuple[str, str]]:
     """The labels as ±1, and the classes: those `known`, or with the lesser as −1."""
     labels = np.asarray(labels)
     if labels.ndim != 1 and not (labels.ndim == 2 and 1 in labels.shape):
         raise ValueError(f"{where} have shape {labels.shape}, not (M,).")
     labels = labels.ravel().astype(str) if labels.dtype.kind == "S" else labels.ravel()
+    if (row := missing_label(labels, known)) is not None:
+        raise ValueError(f"row {row + 1} has no label: {where} holds {str(labels[row])!r} there.")
     numeric = labels.dtype.kind == "f"
     cells = np.unique(labels) if numeric else np.array([*dict.fromkeys(labels.tolist())], object)
     found = distinct(cells.astype(str) if numeric else cells)
     classes = known or [found[key] for key in sorted(found)]
-    missing = found.keys() & {(1, "nan"), (1, "<na>")}
-    if missing or len(classes) != 2 or found.keys() - set(map(_key, classes)):
+    if len(classes) != 2 or found.keys() - set(map(_key, classes)):
         shown = ", ".join(found[key] for key in sorted(found)[:10]) + ", ..." * (len(found) > 10)
         wanted = f"the training classes, {' and '.join(known)}" if known else "exactly two classes"
         raise ValueError(

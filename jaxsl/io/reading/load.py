@@ -90,7 +90,7 @@ def load_instance(
         decimal: "." or ",". This and the next three are for a text that leaves them in doubt.
         separator: one character. A space stands for any run of white space.
         header: whether the first row names the columns.
-        encoding: as Python names it, if it is not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        encoding: as Python names it, if it is not UTF-8, UTF-16, UTF-32 or Windows-1250 to 1254.
         drop: the names, or indices from 0, of columns to leave out.
         row_names: False to keep, as a feature, a column that seems to name the rows.
         center: take each column's mean out.

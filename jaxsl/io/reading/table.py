@@ -11,7 +11,7 @@ from jaxsl.models.layout import Layout
 
 LABEL_NAMES = ("label", "labels", "class", "target")
 NUMBER = re.compile(r"[+-]?((\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.I | re.A)
-MISSING = ("", "na", "n/a", "nan", "null", "none", "?", "#n/a")
+MISSING = ("", "na", "n/a", "nan", "null", "none", "?", "#n/a", "<na>", "nat")
 TRUTHS = {"false": 0.0, "true": 1.0}
 
 
@@ -40,11 +40,16 @@ class Table:
     layout: Layout = dataclasses.field(default_factory=Layout)  # what its reader has decided
     labels: Any = None  # of a format that keeps them apart; () if it says that there are none
     locate: Callable[[int], tuple[int, list[str]]] | None = None  # a row's line and cells, in text
+    categories: frozenset[int] = frozenset()  # columns whose numbers only name their levels
 
     def title(self, column: int) -> str:
-        """A column as a message names it."""
-        named = self.names and self.names[column]
-        return f"column {column + 1}" + (f" ({named!r})" if named else "")
+        """A column as a message names it: by the value that selects it in an argument or a flag."""
+        names = list(self.names or ())
+        if names and names[column] and names.count(names[column]) == 1:
+            return f"column {names[column]!r}"
+        if str(column) in names:  # as a name, that number would select another column
+            return f"column {column - len(names)} (from the end)"
+        return f"column {column} (from 0)"
 
     def column(self, column: int) -> np.ndarray:
         """As written, where that is known."""
@@ -71,10 +76,15 @@ def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Table:
     numbers = filled.to_numpy(float, copy=True) if plain.any() else np.empty(frame.shape)
     texts = {}
     for column in np.flatnonzero(~plain).tolist():
-        codes, cells = frame.iloc[:, column].factorize()
+        series = frame.iloc[:, column]
+        try:
+            codes, cells = series.factorize()
+        except (TypeError, NotImplementedError):  # of lists or records, which are no numbers
+            codes, cells = series.astype(object).map(repr).factorize()
         words = [str(cell).strip() for cell in cells.tolist()]
         truths = [TRUTHS.get(word.lower()) for word in words]
         values = [_number(cell, decimal) for cell in cells.tolist()] if None in truths else truths
         numbers[:, column] = np.array([*values, np.nan])[codes]
         texts[column] = np.array([*words, ""], object)[codes]
-    return Table(numbers, texts=texts, **known)
+    named = frozenset(k for k in texts if frame.dtypes.iloc[k].name == "category")
+    return Table(numbers, texts=texts, categories=named, **known)

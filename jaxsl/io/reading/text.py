@@ -1,15 +1,20 @@
 """A file's bytes as text."""
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS += ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254"]
+# Below this confidence, chardet has too few letters to tell Windows' code pages apart.
+_LEAST_CONFIDENCE = 0.015
 
 
 def as_text(content: bytes, encoding: str | None) -> str:
     """With a line feed at the end of every line, and no typeset minus or space."""
     import chardet
 
-    told = encoding or chardet.detect(content, max_bytes=8_000_000, include_encodings=_ENCODINGS)
+    if encoding is None:
+        told = chardet.detect(content, max_bytes=8_000_000, include_encodings=_ENCODINGS)
+        encoding = told["encoding"] if told["confidence"] >= _LEAST_CONFIDENCE else None
     try:
-        text = content.decode(encoding or told["encoding"] or "utf-8")  # type: ignore[index]
+        text = content.decode(encoding or "cp1252")
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"it is not text, or needs another --encoding: {error}.") from error
     if "\0" in text:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxsl.models.factor import Factor, allows
+from jaxsl.models.factor import Factor, allows, is_hard
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 
 # Two rows are parallel if the ratios of their entries agree to this share.
@@ -39,13 +39,20 @@ def _contradictions(patterns: np.ndarray, labels: np.ndarray) -> list[tuple[int,
 
 
 def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
-    """Name the rows that are all zero, and the pairs that ask for opposite things."""
+    """Name the rows that are all zero, and the pairs that ask for opposite things.
+
+    Under a soft factor both are normal.
+    """
+    if not is_hard(factor):
+        return
     patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, np.float64)
     empty, met = ~patterns.any(axis=1), allows(factor, -offsets_of(instance))
     for rows, effect in ((met, "they constrain nothing"), (~met, "no weights can satisfy them")):
         if zero := [str(row) for row in np.flatnonzero(empty & rows)]:
             where = "At stability 0" if instance.offsets is None else "With their offsets"
             yield f"All-zero patterns (rows from 0): {_listed(zero)}. {where}, {effect}."
+    if endless := [str(row) for row in np.flatnonzero(np.isinf(offsets_of(instance)) & ~met)]:
+        yield f"Infinite offsets (rows from 0): {_listed(endless)}. No weights can satisfy them."
     # Under a negative margin, or with offsets, opposite patterns can both be met.
     strict = instance.offsets is None and factor.is_error(np.array(-1e-9))
     if strict and (pairs := _contradictions(patterns, labels)):

@@ -58,6 +58,7 @@ def _at_margin(rows: np.ndarray, margin: float) -> bool | None:
 
 def _in_polytope(model: Model, instance: Instance, rows: np.ndarray) -> bool | None:
     n, (lower, *_, upper), offsets = instance.n, panels(model.factor), offsets_of(instance)
+    rows, offsets = rows[np.isfinite(offsets)], offsets[np.isfinite(offsets)]
     faces = [np.eye(1, n + 1, n)]
     for sign, edge, limit in zip((1, -1), (lower, upper), limits(model.prior), strict=True):
         if edge is not None:

@@ -12,10 +12,13 @@ from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.runs.deferred import OnFirstUse
 from jaxsl.runs.record import Record
+from jaxsl.runs.report.ensemble import ensemble_of
 from jaxsl.runs.report.prediction import Prediction, predict, sl_threshold
 from jaxsl.runs.report.warnings import gather_warnings
 from jaxsl.sampling.judging import mean_overlap
 from jaxsl.sampling.outcome import Findings
+
+_ZERO = "the single point w = 0 is left out. It would outweigh these samples"
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -31,7 +34,8 @@ class Summary:
         overlap_error: its standard error, from the chains.
         predicted_overlap: from the replica theory; NaN where it does not apply.
         sl_threshold: likewise. Where SL is safe at this α, it is solved when it is first read.
-        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher.
+        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher,
+            independent patterns and no offsets.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
         hmc_moves: that a chain made. If there are any: `ess` and `rhat`, the rank-normalised
@@ -147,18 +151,21 @@ def notes_on(instance: Instance) -> tuple[str, ...]:
 
 def _generalization_error(result: Record) -> float:
     teacher, truth = result.instance.teacher, result.instance.teacher_weights
-    if truth is None or not result.ok.any():
+    usual = result._report.independent and result.instance.offsets is None
+    if truth is None or not (usual and result.ok.any()):
         return math.nan
     truth = np.asarray(truth, np.float64)
     weights = result.weights[result.ok].astype(np.float64)
     lengths = np.linalg.norm(weights, axis=1) * np.linalg.norm(truth)
     overlaps = weights @ truth / np.maximum(lengths, 1e-300)
     noise = 0.0 if teacher is None else float(teacher.noise)
+    if noise and ensemble_of(result.model, result.instance).scale != 1:
+        return math.nan  # the noise may or may not have been scaled with the patterns
     return float(np.mean(np.arccos(np.clip(overlaps / math.hypot(1, noise), -1, 1))) / math.pi)
 
 
-def summarize(result: Record, theory: bool) -> Summary:
-    """The summary of a result."""
+def summarize(result: Record, theory: bool | None) -> Summary:
+    """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
     ok = result.ok
     overlap, error = mean_overlap(result.weights[ok])
     report, samplers = result._report, result._plan.samplers
@@ -168,9 +175,9 @@ def summarize(result: Record, theory: bool) -> Summary:
     )  # fmt: skip
     planned_moves = result.settings.get("refine", 0) + result.settings.get("draws", 0)
     prediction = Prediction()
-    if theory and report.independent:
+    if report.independent and theory is not None:
         exact = samplers[-1].corrects(findings)
-        prediction = predict(result.model, result.instance, samplers[0].localizes, exact)
+        prediction = predict(result.model, result.instance, samplers[0].localizes, exact, theory)
     return Summary(
         model=repr(result.model),
         n=result.instance.n,
@@ -194,9 +201,9 @@ def summarize(result: Record, theory: bool) -> Summary:
         rhat=findings.figure("rhat"),
         acceptance=findings.figure("acceptance"),
         seconds=report.seconds,
-        notes=notes_on(result.instance),
+        notes=(*notes_on(result.instance), *([_ZERO] if prediction.zero_dominates else [])),
         warnings=(*gather_warnings(samplers, findings), *prediction.warnings),
         _soft=not is_hard(result.model.factor),
-        _safe=(result.model, result.instance.teacher) if prediction.threshold is None else None,
+        _safe=prediction.safe,
         _rows=tuple(row for sampler in samplers for row in sampler.describe(findings)),
     )

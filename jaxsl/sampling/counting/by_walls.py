@@ -18,6 +18,7 @@ from jaxsl.models.factor import log_top, only_walls
 from jaxsl.models.model import Model
 from jaxsl.models.priors import Gaussian
 from jaxsl.sampling.mcmc.whitened.warm_up import Setup
+from jaxsl.sampling.table import Table
 
 # At effort 1 there are so many batches of so many draws. The last `_WIDE` of each see only slopes.
 _BATCHES, _MOST_BATCHES, _DRAWS, _WIDE = 4, 1024, 4096, 1024
@@ -120,10 +121,17 @@ def _batch(box: Box, guides: tuple[Guide, Guide], rng: np.random.Generator) -> n
     return logs
 
 
+def rounding_of(table: Table) -> float:
+    """The least relative error that is stated, given how the patterns were rounded."""
+    kind = np.result_type(table.instance.patterns.dtype, np.float32)
+    return max(_ROUNDING, float(np.finfo(kind).eps))
+
+
 def measure(model: Model, setup: Setup, seed: np.ndarray, effort: float) -> Volume | None:
     """None if the model or the walls are of another kind, or the weights are too uneven."""
     fits = type(model.prior) is Gaussian and only_walls(model.factor)
-    if not (fits and setup.approximation.converged and (found := _box(model, setup))):
+    # Any sites leave it exact, so EP need not have settled, as it does not far in the tail.
+    if not (fits and (found := _box(model, setup))):
         return None
     box, guides, rng = found[0], _guides(*found), np.random.default_rng(seed)
     batches = min(math.ceil(_BATCHES * effort), _MOST_BATCHES)
@@ -137,6 +145,5 @@ def measure(model: Model, setup: Setup, seed: np.ndarray, effort: float) -> Volu
     weights -= control * (centred @ weights) / (centred @ centred + 1e-12)
     log_z = math.log(weights.mean()) - mixed.min() + len(setup.table.rows) * log_top(model.factor)
     error = weights.std() / weights.mean() / math.sqrt(weights.size)
-    kind = np.result_type(setup.table.instance.patterns.dtype, np.float32)
-    rounding = max(_ROUNDING, float(np.finfo(kind).eps)) * (1 + abs(log_z))
+    rounding = rounding_of(setup.table) * (1 + abs(log_z))
     return Volume(float(log_z), math.hypot(error, rounding), weights.size)

@@ -79,6 +79,15 @@ def _drawn(model: Model, chart: Chart, key: PRNGKeyArray, size: int) -> Members:
     return _members(model, chart, chart.centre[None] + noise)
 
 
+def _mirrored(model: Model, chart: Chart, key: PRNGKeyArray, u: Array, stage: Stage) -> Array:
+    """Each member, or its mirror image, by their weights at this point of the path."""
+    kept, turned = _members(model, chart, u), _members(model, chart, -u)
+    cost = 2 * jnp.sum(u * chart.centre[None], axis=1)
+    cost += jnp.where(stage.share > 0, stage.share * (turned.excess - kept.excess), 0)
+    turns = (cost < jax.random.logistic(key, cost.shape, cost.dtype)) & (turned.depth < stage.shift)
+    return jnp.where(turns[:, None], -u, u)
+
+
 def _move(model: Model, chart: Chart, key: PRNGKeyArray, u: Any, stage: Stage) -> tuple[Any, ...]:
     """The members after one move, the log of the weight that it gave each, and how many passed.
 
@@ -99,6 +108,8 @@ def _move(model: Model, chart: Chart, key: PRNGKeyArray, u: Any, stage: Stage) -
         return t * own + (1 - t) * (u - chart.centre[None])
 
     noise = jax.random.normal(key, (len(u), u.shape[1] + 2), jnp.float32)
+    if chart.two_sided:
+        u = _mirrored(model, chart, jax.random.fold_in(key, 1), u, stage)
     start = jax.vmap(lambda u, v: launch(staged, u, v))(u, noise[:, 2:])
     end, work = leapfrog(staged, pull, start, stage.duration, stage.steps, closing)
     new = end.position
@@ -148,16 +159,20 @@ def run(source: Source, setup: Setup, key: PRNGKeyArray, population: Population)
 
     def move(shift: float, closing: float, share: float) -> np.ndarray:
         nonlocal members, steps
-        duration = _DURATION * rng.uniform(0.75, 1.25)
+        # Where the measure has become far narrower than the chart, the moves get shorter.
+        duration = _DURATION * rng.uniform(0.75, 1.25) * min(1, _MOST_STEPS / steps)
         stage = Stage(
-            *(np.array(x, np.float32) for x in (shift, closing, share, duration, math.ceil(steps)))
+            *(
+                np.array(x, np.float32)
+                for x in (shift, closing, share, duration, min(math.ceil(steps), _MOST_STEPS))
+            )
         )
         own = jax.random.fold_in(key, len(population.acceptances) + 1)
         members, log_weights, passed = jax.device_get(
             _moved(model, chart, own, members.position, stage)
         )
         population.acceptances.append(float(passed))
-        steps = float(np.clip(steps * np.exp(2 * (_ACCEPTANCE - passed)), 2, _MOST_STEPS))
+        steps = max(float(steps * np.exp(2 * (_ACCEPTANCE - passed))), 2)
         return log_weights
 
     def cut() -> float:

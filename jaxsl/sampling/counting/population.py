@@ -13,7 +13,10 @@ _LAG = 12
 
 
 class ExtinctError(Exception):
-    """No member has any weight left, or the path would not end."""
+    """No member has any weight, or the path would not end. log Z is at `most` about this."""
+
+    def __init__(self, most: float = np.inf) -> None:
+        self.most = most
 
 
 class Population:

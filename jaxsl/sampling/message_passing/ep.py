@@ -5,6 +5,8 @@ each weight too unless it is isotropic. The sites are fitted all at once, so tha
 the mean and the variance that its own factor would give it among the sites of the others (Minka,
 arXiv 1301.2294). It runs once for all chains, on the host and in float64, because the widths of
 real data can span ten orders of magnitude.
+
+Under a smooth factor it starts from the Gaussian at the mode, and falls back on that.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +17,12 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Float
 
-from jaxsl.models.factor import Factor
+from jaxsl.models.factor import Factor, is_hard
 from jaxsl.models.outline import Outline, exact_moments
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.padding import pad_rows, padded_rows
+from jaxsl.sampling.message_passing.laplace import sites_at_the_mode
 
 # The sites have settled once no stability would move by more than this, in standard deviations.
 # The moves that use them are exact anyway, so more digits would buy nothing.
@@ -150,19 +153,40 @@ def propagate(
     if not shape.isotropic:
         alone = np.zeros(n), np.full(n, 1 / (stiffness or 1))
         sites[:, m:] = _prior_sites(shape, stiffness, sites[:, m:], *alone)
+
+    def gaussian(sites: np.ndarray, active: np.ndarray) -> Approximation:
+        given = np.sqrt(sites[0, active, None]) * rows[active], sites[1] @ rows
+        found = _on_sphere(*given, n) if on_sphere else _off_sphere(*given, stiffness)
+        return found._replace(sites=sites)
+
+    def newton(own: np.ndarray) -> tuple[np.ndarray, Any]:
+        found = gaussian(tried := np.hstack([own, sites[:, m:]]), tried[0] > 0)
+
+        def log_prior(w: np.ndarray) -> float:
+            weights = rows[m:] @ w
+            return (
+                weights @ (sites[1, m:] - sites[0, m:] * weights / 2) - found.stiffness * w @ w / 2
+            )
+
+        return found.mean, log_prior
+
+    smooth = m > 0 and not (factor.piecewise_constant or is_hard(factor))
+    if smooth:
+        sites[:, :m] = sites_at_the_mode(factor, rows[:m], offsets, newton)
     step, active = _LONGEST_STEP, sites[0] > 0
     lengths = shape.square * np.einsum("mr,mr->m", rows, rows)
     for iteration in range(1, most_iterations + 1):
         precision, field = sites
-        gaussian = np.sqrt(precision[active, None]) * rows[active], field @ rows
-        found = _on_sphere(*gaussian, n) if on_sphere else _off_sphere(*gaussian, stiffness)
-        found = found._replace(iterations=iteration, sites=sites)
+        found = gaussian(sites, active)._replace(iterations=iteration)
+        if iteration == 1:
+            at_the_mode = found
         root = found.axes * np.sqrt(found.variances)
         whitened = rows @ root
         mean, variance = rows @ found.mean, np.einsum("mr,mr->m", whitened, whitened)
         terms = np.einsum("mr,mr,r->m", rows, rows, found.mean**2 + np.sum(root**2, axis=1))
         if np.any(variance < _COLLAPSED**2 * (terms + _COLLAPSED**2 * lengths)):
-            return found._replace(collapsed=True)
+            found = found._replace(collapsed=True)
+            break
 
         # No stability on the sphere can vary by more than n‖x‖².
         most = lengths * (n if on_sphere else 1 / _LEAST_STIFFNESS)
@@ -182,4 +206,4 @@ def propagate(
         step = np.clip(step * (0.6 if opposed else 1.15), _SHORTEST_STEP, _LONGEST_STEP)
         sites, last = sites + step * update, move
         active = sites[0] * variance > _IDLE
-    return found
+    return at_the_mode._replace(iterations=iteration) if smooth else found

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsl.models.convexity import log_weights
 from jaxsl.models.factor import allows, only_walls
-from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.instance import FARTHEST, Instance, offsets_of
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import LOG_SPHERE_AREA
@@ -40,7 +41,7 @@ def empty_rows(model: Model, instance: Instance, absent: np.ndarray) -> float:
     s = -offsets_of(instance)[absent]
     if not (s.size and allows(model.factor, s).all()):
         return -np.inf if s.size else 0.0
-    return float(jnp.sum(cast(model.factor, jnp.float32).log_weight(jnp.asarray(s, jnp.float32))))
+    return float(log_weights(model.factor, s.clip(-FARTHEST, FARTHEST)).sum())
 
 
 @compiled

@@ -37,7 +37,8 @@ class Spectrum(NamedTuple):
 
 
 @compiled
-def _probe(patterns: Patterns) -> tuple[Array, Array, Array]:
+def probe(patterns: Patterns) -> tuple[Array, Array, Array]:
+    """The fields of a `Spectrum`."""
     n = patterns.shape[1]
     alpha = jnp.maximum(jnp.sum(patterns.present.astype(jnp.float32)), 1) / n
 
@@ -60,10 +61,10 @@ def _probe(patterns: Patterns) -> tuple[Array, Array, Array]:
 
 def looks_independent(patterns: Patterns) -> Array:
     """The verdict of `spectrum`, as a pure function."""
-    return _probe(jax.lax.stop_gradient(patterns))[2]
+    return probe(jax.lax.stop_gradient(patterns))[2]
 
 
 def spectrum(patterns: Patterns) -> Spectrum:
     """Test the patterns. The probes are fixed, so the answer depends on the patterns alone."""
-    variance, edge, independent = _probe(patterns)
+    variance, edge, independent = probe(patterns)
     return Spectrum(float(variance), float(edge), bool(independent))

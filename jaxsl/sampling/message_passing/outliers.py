@@ -6,7 +6,6 @@ on a random band of them, and then fall into the same bucket of a table.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,7 +14,6 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.models.instance import Instance
-from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.hashing import scrambled
 from jaxsl.sampling.patterns import Patterns, product
 
@@ -58,8 +56,7 @@ def _likely_twins(bits: Bool[Array, "m bits"], present: Array) -> Int[Array, "2 
     return jax.lax.map(in_band, bands).swapaxes(0, 1).reshape(2, -1)
 
 
-@compiled
-def _extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
+def extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
     """The two rows that are most alike and the oddest column; their correlation, and its mean
     square once the rows are normalized."""
     pairs = _likely_twins(_sketch(patterns), patterns.present)
@@ -73,10 +70,10 @@ def _extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
     return places, jnp.stack([cosines[pair], columns[column]])
 
 
-def outlier(instance: Instance, patterns: Patterns, fetch: Callable[[Any], Any]) -> str | None:
-    """A twin row or an odd column, in words, if there is one. `fetch` brings arrays to the host."""
+def outlier(instance: Instance, found: Any) -> str | None:
+    """A twin row or an odd column among the `extremes`, in words, if there is one."""
     m, n = instance.m, instance.n
-    (first, second, column), (cosine, square) = fetch(_extremes(patterns))
+    (first, second, column), (cosine, square) = found
     if abs(cosine) > min(max(_CORRELATION, math.sqrt((4 * math.log(m) + 14) / n)), 0.999):
         return f"rows {first} and {second} have a correlation of {cosine:.2f}"
     if abs(np.cbrt(square) - 1) > _COLUMN_SLACK + 2 * math.sqrt(2 / m):

@@ -1,5 +1,7 @@
 """A diluted prior's moments read from a table, so that no iteration pays for a quadrature."""
 
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -22,6 +24,7 @@ class TabulatedPrior(Prior):
     layer: Float[Array, "2 rows"]  # the logs of B* and of its width
     shrinkage: Float[Array, "rows columns"]
     spread: Float[Array, "rows columns"]
+    on_sphere: ClassVar[bool] = True
 
     def __init__(self, prior: Prior) -> None:
         def row(precision: Array) -> tuple[Array, Array, Array]:

@@ -48,6 +48,7 @@ class _Likeliest(Prior):
     """V log ζ tends to the greatest Bw − Aw²/2 on the support."""
 
     ends: Ends
+    on_sphere: ClassVar[bool] = True
 
     def log_partition(self, precision: Array, field: Array) -> Array:
         w = jnp.clip(field / precision, *self.ends)

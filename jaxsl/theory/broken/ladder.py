@@ -22,13 +22,15 @@ _SETTLED, _FULLEST = {False: 3e-7, True: 5e-6}, 16
 # The error falls about as k⁻⁴. To be safe it is taken to fall as this power.
 _ORDER = 3
 # A step must gain this share of the value, which is above the error of the quadrature.
-_GAIN = 1e-9
+GAIN = 1e-9
 # Levels closer than this, as a share of what is left to Q or of the next size, have merged.
 _MERGED = 1e-3
 # V/Q has collapsed below this.
 _COLLAPSED = 1e-6
 # A discontinuous step is looked for with its size held here.
 _NEARLY_ONE = 0.999
+# A frozen step is searched from these shares of Q − q₀ for its own Q − q₁.
+_THAWED = 0.3, 0.05, 0.005
 
 
 class Rung(NamedTuple):
@@ -41,6 +43,7 @@ class Rung(NamedTuple):
     status: Status = Status.CONVERGED
     error: float = 0.0  # what more steps would gain, going by the latest
     crest: bool = False  # see `on_crest`
+    frozen: float | None = None  # the size of the one step with q₁ = Q, if that is the solution
 
 
 def checked(rsb: Breaking) -> Breaking:
@@ -147,18 +150,23 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
     starts = list(_starts(old.profile, family.sharp, stable))
     if k > _ONE_BY_ONE:
         starts = [(_refined(old.profile, k, family.sharp), 0)]
+    if old.frozen:
+        thawed = (_with_step(old.profile, 1, x * old.profile.gaps[0], old.frozen) for x in _THAWED)
+        starts = [(profile, 0) for profile in thawed]
     rough, ends = 1 < k <= _ONE_BY_ONE, []
     for profile, held in starts:
         ends.append(follow(ansatz, ansatz.coordinates(profile), old.crest, held, rough))
         if held and ends[-1].converged:
             break  # the other held start is for a step that this one is too far from
-        if k == 1 and old.crest and ends[-1].converged and ends[-1].value < old.value:
-            break  # from m = 1, the stationary coordinates run into a fold
+    if k == 1 and old.crest:  # from m = 1 the stationary coordinates can run into a fold
+        ends = [end for end in ends if end.converged] or ends
     ends.sort(key=lambda end: end.value)
     if _collapsed(ansatz, ends[0].point) and ends[0].value < old.value - 1e-3 * scale:
-        return old._replace(status=Status.NO_BROKEN_ROOM)
+        if not family.problem.model.prior.discrete:
+            return old._replace(status=Status.NO_BROKEN_ROOM)
+        return old._replace(status=Status.UNSURE, error=old.value - ends[0].value)
     if not np.isfinite(ends[0].value):
-        return old._replace(status=Status.FAILED)
+        return old._replace(status=Status.UNSURE if old.frozen else Status.FAILED)
     ends = [end for end in ends if not _collapsed(ansatz, end.point)]
     ends = [end for end in ends if k > _ONE_BY_ONE or not merged(ansatz, end.point)]
     if rough and ends:
@@ -166,7 +174,7 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
     best = next((end for end in ends if end.converged), None)
     # Just past a discontinuous transition, the gain is too small to see, but the step is not.
     nascent = best is not None and k == 1 and 0.99 < ansatz.profile(best.point).sizes[0] < 1
-    if best is None or best.value > old.value + (10 * nascent - 1) * _GAIN * scale:
+    if best is None or best.value > old.value + (10 * nascent - 1) * GAIN * scale:
         new = old._replace(error=0.0)
     else:
         error = abs(old.value - best.value) / max(
@@ -175,7 +183,7 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
         profile = ansatz.profile(best.point)
         new = Rung(ansatz, best.point, profile, best.value, error=error, crest=old.crest)
     missed = new.value - ends[0].value if ends else 0.0
-    if missed < 100 * _GAIN * scale:
+    if missed < 100 * GAIN * scale:
         return new
     return new._replace(status=Status.UNSURE, error=max(old.error, missed))
 

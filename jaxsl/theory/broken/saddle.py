@@ -13,7 +13,7 @@ from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.broken import frozen
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.broken.free_entropy import gammas
-from jaxsl.theory.broken.ladder import Breaking, Rung, climb, on_crest
+from jaxsl.theory.broken.ladder import GAIN, Breaking, Rung, climb, on_crest
 from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem
@@ -56,10 +56,16 @@ def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> 
     """The minimum, for a problem with its actual numbers."""
     point = solve_problem(problem, alpha, start)
     status = Status(int(point._status))
+    family, nothing = Steps(problem, alpha, 1), Rung(None, np.empty(0), None, np.nan, status)  # type: ignore[arg-type]
     if not succeeded(status) or status == Status.NEGATIVE_ENTROPY:
-        nothing: Any = None
-        return Rung(None, np.empty(0), nothing, np.nan, status)
-    family, rung = Steps(problem, alpha, 1), _symmetric_rung(problem, point)
+        size = frozen.find_size(problem, alpha) if problem.model.prior.discrete else None
+        if size is None:
+            no_room = status == Status.NEGATIVE_ENTROPY
+            return nothing._replace(status=Status.NO_BROKEN_ROOM if no_room else status)
+        # The frozen solution is one candidate. A step that is not frozen may lie lower.
+        glass = _symmetric_rung(problem, solve_problem(frozen.powered(problem, size), alpha, None))
+        return climb(family, glass._replace(value=glass.value / size, frozen=size), rsb)
+    rung = _symmetric_rung(problem, point)
     if point.overlap > _LEAST_OVERLAP * point.self_overlap:
         rung = rung._replace(crest=on_crest(family, rung.profile))
     rung = climb(family, rung, rsb, point.replicon > 0)
@@ -91,13 +97,16 @@ def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
     return values, ansatz.finer_value(root)
 
 
-def _frozen(problem: Problem, alpha: Array, fixed: tuple[Problem, Array]) -> SaddlePoint | None:
-    size = frozen.find_size(*fixed)
-    if size is None:
-        return None
+def _frozen(problem: Problem, alpha: Array, rung: Rung, full: bool) -> SaddlePoint:
+    assert rung.frozen is not None
+    size = rung.frozen
     m = frozen.with_derivatives(problem, alpha, size)
     point = solve_problem(frozen.powered(problem, m), alpha, None)
-    status = first_of((point.replicon < 0, Status.MORE_STEPS), otherwise=Status.FROZEN)
+    status = first_of(
+        (rung.status == Status.UNSURE, Status.UNSURE),
+        (point.replicon < 0, Status.MORE_STEPS),
+        otherwise=Status.FROZEN,
+    )
     return dataclasses.replace(
         point,
         _status=status,
@@ -106,6 +115,7 @@ def _frozen(problem: Problem, alpha: Array, fixed: tuple[Problem, Array]) -> Sad
         sizes=m[None],
         free_entropy=point.free_entropy / m,
         entropy=0 * m,
+        error=jnp.where(status == int(Status.FROZEN), 0.0, rung.error or jnp.nan) if full else None,
     )
 
 
@@ -113,18 +123,17 @@ def broken_saddle(problem: Problem, alpha: Array, rsb: Breaking, start: Any) -> 
     """The solution at one load, with as many steps as gain anything, and its derivatives."""
     fixed, load, guess = numbers_of((problem, alpha, start), "A solve with broken symmetry")
     rung, error = search(fixed, load, rsb, guess), None
-    if rsb == "full":
-        error = jnp.asarray(rung.error if succeeded(rung.status) else np.nan)
+    if rung.frozen and rung.ansatz is None:
+        return _frozen(problem, alpha, rung, rsb == "full")
+    if rsb == "full":  # a smaller gain than this could not have been seen
+        error = jnp.asarray(max(rung.error, GAIN * (1 + abs(rung.value))))
+        error = error if succeeded(rung.status) else np.nan * error
     if rung.ansatz is None or not succeeded(rung.status):
         point, status = solve_problem(problem, alpha, start), rung.status
-        if problem.model.prior.discrete and rung.profile is None:
-            if glass := _frozen(problem, alpha, (fixed, load)):
-                return dataclasses.replace(
-                    glass, error=error if error is None else 0 * glass.entropy
-                )
-            status = Status.NO_BROKEN_ROOM if status == Status.NEGATIVE_ENTROPY else status
-        elif status == Status.CONVERGED:  # too close to the transition, a gain cannot be seen
+        if status == Status.CONVERGED:  # too close to the transition, a gain cannot be seen
             status = Status.SYMMETRIC if point.replicon >= 0 else Status.UNSTABLE
+        if error is not None and status == Status.SYMMETRIC:
+            error = 0 * error
         code = jnp.asarray(status, jnp.int32)
         return dataclasses.replace(or_nan(code, point), _status=code, error=error)
     values, finer = _measured(Steps(problem, alpha, rung.ansatz.k), jnp.asarray(rung.point))
@@ -132,10 +141,12 @@ def broken_saddle(problem: Problem, alpha: Array, rsb: Breaking, start: Any) -> 
     code = first_of(
         (coarse, Status.QUADRATURE),
         (rung.status != Status.CONVERGED, rung.status),
-        (rung.crest, Status.ON_A_CREST),
         ((values["replicon"] < 0) & (rsb != "full"), Status.MORE_STEPS),
     )
-    return SaddlePoint(code, **or_nan(code, values), error=error)
+    beside = solve_problem(fixed, load, guess)
+    return SaddlePoint(
+        code, **or_nan(code, values), error=error, rival=beside.rival, _zero=beside._zero
+    )
 
 
 def stacked(points: list[SaddlePoint], shape: tuple[int, ...], least: int) -> SaddlePoint:

@@ -176,8 +176,19 @@ def why_ended(problem: Problem, walk: Walk, no_room: Status = Status.NO_ROOM) ->
     )
 
 
-def _at_load(parameters: tuple[Problem, Array], x: Vector) -> Vector:
+def at_load(parameters: tuple[Problem, Array], x: Vector) -> Vector:
+    """The equations of a problem at one load."""
     return stationarity(*parameters, to_order(parameters[0], x))
+
+
+def walk_to(problem: Problem, alpha: Array, guess: Vector | None) -> tuple[Vector, Array]:
+    """The coordinates of `find_saddle`, with no derivatives, and its status."""
+    if guess is None and problem.model.prior.sphere_deformation is not None:
+        walk, _ = walk_from_rest(problem, alpha)
+    else:
+        start = origin(problem, alpha) if guess is None else Point(guess, alpha)
+        walk = walk_in_alpha(problem, start, alpha)
+    return walk.point[:-1], first_of((walk.ending != int(Status.ARRIVED), why_ended(problem, walk)))
 
 
 def find_saddle(
@@ -188,12 +199,5 @@ def find_saddle(
     Without a guess, it is the one connected to α = 0.
     """
     alpha = solvable_alpha(problem, alpha)
-    fixed, load = constant((problem, alpha))
-    if guess is None and problem.model.prior.sphere_deformation is not None:
-        walk, _ = walk_from_rest(fixed, load)
-    else:
-        start = origin(fixed, load) if guess is None else Point(constant(guess), load)
-        walk = walk_in_alpha(fixed, start, load)
-    status = first_of((walk.ending != int(Status.ARRIVED), why_ended(fixed, walk)))
-    x = implicit(_at_load, (problem, alpha), walk.point[:-1])
-    return to_order(problem, x), status
+    x, status = walk_to(*constant((problem, alpha, guess)))
+    return to_order(problem, implicit(at_load, (problem, alpha), x)), status

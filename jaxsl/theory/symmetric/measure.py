@@ -6,21 +6,14 @@ from jaxtyping import Array, Float
 
 from jaxsl.models.factor import allows, only_walls, panels
 from jaxsl.models.prior import LOG_SPHERE_AREA
-from jaxsl.models.support import atoms_of, hull_of
+from jaxsl.models.support import atoms_of, has_atoms, hull_of
 from jaxsl.numerics.averages import REACH, graded_rule
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.tails import log_pdf
-from jaxsl.status import Status
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.branch import Point, walk_in_alpha
 from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule, replica_free_entropy
-from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order
-
-# Another branch is looked for by walking out to this many times the load, and back.
-_DETOUR = 4.0
-# Free entropies this close are equal.
-_TIE = 1e-7
+from jaxsl.theory.symmetric.order import FullOrder
 
 
 def _mean_log_factor(problem: Problem, alpha: Array, order: FullOrder) -> Array:
@@ -85,11 +78,11 @@ def teacher_is_a_solution(problem: Problem) -> Array:
     return in_prior & (True if lower is None else (teacher.noise == 0) & (lower <= 0))
 
 
-def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
-    """The free entropy of discrete weights that equal the teacher's; −∞ if none can."""
+def _best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
+    """The free entropy and the Q of the likeliest multiple of the teacher."""
     teacher, factor = problem.teacher, problem.model.factor
     if teacher is None or not (teacher.binary and problem.model.prior.discrete):
-        return jnp.array(-jnp.inf)
+        return jnp.array(-jnp.inf), jnp.ones(())
     layers = [(jnp.zeros(()), jnp.array(1e-3)), *problem.factor_layers(jnp.ones(()))]
     x, weights = graded_rule(jnp.zeros(()), jnp.array(REACH), layers, problem.nodes())
 
@@ -100,27 +93,26 @@ def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
         return jnp.sum(2 * weights * jnp.exp(log_pdf(x)) * logs)
 
     norms, log_priors = _log_prior_of_teacher(problem)
-    best = jnp.max(log_priors + alpha * jax.vmap(energy)(jnp.where(norms > 0, norms, 1)))
-    return jnp.where(teacher_is_a_solution(problem) & (teacher.noise == 0), best, -jnp.inf)
+    values = log_priors + alpha * jax.vmap(energy)(jnp.where(norms > 0, norms, 1))
+    best, possible = jnp.argmax(values), teacher_is_a_solution(problem) & (teacher.noise == 0)
+    return jnp.where(possible, values[best], -jnp.inf), norms[best] ** 2
 
 
-def _other_branch(problem: Problem, alpha: Array, order: FullOrder) -> Array:
-    """φ where the branch comes back to this load, from a greater one. −∞ if it does not."""
-
-    def leg(start: Point, stop: Array) -> tuple[Point, Array]:
-        walk = walk_in_alpha(problem, start, stop, max_steps=60)
-        arrived = walk.ending == int(Status.ARRIVED)
-        return Point(jnp.where(arrived, walk.point[:-1], jnp.nan), stop), arrived
-
-    here = Point(to_coordinates(problem, order), alpha)
-    back, arrived = jax.lax.scan(leg, here, jnp.stack([_DETOUR * alpha + 1, alpha]))
-    phi = replica_free_entropy(problem, alpha, to_order(problem, back.coordinates))
-    return jnp.where(arrived.all(), phi, -jnp.inf)
+def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
+    """The free entropy of discrete weights that equal the teacher's; −∞ if none can."""
+    return _best_copy(problem, alpha)[0]
 
 
-def is_metastable(problem: Problem, alpha: Array, order: FullOrder, phi: Array) -> Array:
-    """Whether a state that is closer to the teacher has the higher free entropy."""
-    if problem.teacher is None or problem.model.prior.on_sphere:
-        return jnp.array(False)
-    rival = jnp.maximum(teacher_alone(problem, alpha), _other_branch(problem, alpha, order))
-    return rival > phi + _TIE
+def teacher_square(problem: Problem, alpha: Array) -> Float[Array, ""]:
+    """Their Q."""
+    return _best_copy(problem, alpha)[1]
+
+
+def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
+    """The free entropy of the single point w = 0; −∞ if it has no mass."""
+    prior, factor, zero = problem.model.prior, problem.model.factor, jnp.zeros(1)
+    if not (problem.free_norm and (prior.discrete or has_atoms(prior))):
+        return jnp.array(-jnp.inf)
+    values, log_masses = atoms_of(prior, jnp.float64)
+    own = jnp.max(jnp.where(jnp.abs(values) < 1e-9, log_masses, -jnp.inf))
+    return jnp.where(allows(factor, zero), own + alpha * factor.log_weight(zero), -jnp.inf)[0]

@@ -1,33 +1,53 @@
 """The replica-symmetric saddle point at one load, and `free_entropy`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.models.factor import has_closed_form
+from jaxsl.models.factor import has_closed_form, only_walls
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.prior import defines
 from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope
+from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.branch import find_saddle, solvable_alpha
+from jaxsl.theory.symmetric.branch import at_load, solvable_alpha, walk_to
 from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
-from jaxsl.theory.symmetric.measure import entropy, is_metastable
-from jaxsl.theory.symmetric.order import FullOrder, Order, to_coordinates
+from jaxsl.theory.symmetric.measure import entropy, teacher_alone, teacher_square, zero_alone
+from jaxsl.theory.symmetric.order import FullOrder, Order, to_coordinates, to_order
+from jaxsl.theory.symmetric.rivals import TIE, contest, has_rivals
 from jaxsl.theory.symmetric.sparse_limit import solve_limit
 from jaxsl.theory.symmetric.stability import gammas, longitudinal
 
 # A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these shares of their size.
 _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
+
+
+class Rival(NamedTuple):
+    """Another symmetric branch at the same load, or the teacher alone. NaN where there is none."""
+
+    overlap: Any
+    self_overlap: Any
+    free_entropy: Any
+
+
+def _reason(status: int, phi: float, zero: float, *rival: float) -> str:
+    words = Status(status).reason
+    if status == Status.METASTABLE and not np.isnan(rival).any():
+        words += ": q = {:.6g}, Q = {:.6g}, φ = {:.6g}".format(*rival)
+    if zero > phi + TIE:
+        words += f". The single point w = 0 is left out, and would dominate, with φ = {zero:.6g}"
+    return words
 
 
 class SaddlePoint(Solved):
@@ -50,6 +70,8 @@ class SaddlePoint(Solved):
             there is no `entropy`, `order` or `longitudinal`.
         sizes: m₁ to m_k. Two samples have the overlap q_l with probability m_{l+1} − m_l.
         error: for rsb="full", an estimate of how far more steps would lower φ.
+        rival: the best other branch, with its `overlap`, `self_overlap` and `free_entropy`. It has
+            no derivatives.
     """
 
     overlap: Any
@@ -69,6 +91,15 @@ class SaddlePoint(Solved):
     error: Any = None
     _order: Any = eqx.field(default=None, repr=False)
     _levels: Any = eqx.field(default=None, repr=False)
+    rival: Any = None
+    _zero: Any = eqx.field(default=None, repr=False)  # φ of w = 0 alone
+
+    @property
+    def reason(self) -> Any:
+        if self.rival is None:
+            return super().reason
+        given = self._status, self.free_entropy, self._zero, *self.rival
+        return np.vectorize(_reason, otypes=[object])(*given).tolist()
 
 
 def quadrature_fails(problem: Problem, alpha: Array, order: FullOrder) -> Array:
@@ -93,13 +124,65 @@ def suspect(problem: Problem, status: Array) -> Array:
     return succeeded(status) | (derailed & (not known))
 
 
+class Found(NamedTuple):
+    """The saddle point that `solve` gives, with what was found beside it."""
+
+    order: FullOrder
+    status: Array
+    rival: Rival
+    outweighed: Array  # the branch that was walked to is not the measure
+
+
+def _contested(
+    problem: Problem, alpha: Array, x: Array, status: Array, keep: bool
+) -> tuple[Array, Array, Rival, Array]:
+    """Of the branch at x and its rivals, the dominant one, unless it is to be kept."""
+    best, rival = contest(problem, alpha, x, succeeded(status))
+    outweighed = (best.free_entropy > -jnp.inf) & (best.coordinates == rival.coordinates).all()
+    other, alone = to_order(problem, rival.coordinates), teacher_alone(problem, alpha)
+    found = Rival(other.overlap, other.square, rival.free_entropy)
+    own = to_order(problem, x)
+    phi = jnp.where(succeeded(status), replica_free_entropy(problem, alpha, own), -jnp.inf)
+    if problem.teacher is not None:
+        square = teacher_square(problem, alpha)
+        found = jax.tree.map(
+            lambda a, b: jnp.where(alone > rival.free_entropy, a, b),
+            Rival(square, square, alone),
+            found,
+        )
+        outweighed |= alone > phi + TIE
+    # With room to spare around w = 0, some branch has at least its free entropy.
+    lower, upper = problem.model.factor.support
+    roomy = jnp.logical_and(lower < 0, upper > 0) & only_walls(problem.model.factor)
+    missed = roomy & (best.free_entropy < zero_alone(problem, alpha) - TIE)
+    if keep:
+        outweighed |= missed
+        status = first_of((succeeded(status) & outweighed, Status.METASTABLE), otherwise=status)
+    else:
+        x, status = jnp.where(outweighed, best.coordinates, x), jnp.where(outweighed, 0, status)
+        status = first_of((missed, Status.FAILED), otherwise=status)
+        left = Rival(own.overlap, own.square, phi)
+        found = jax.tree.map(lambda a, b: jnp.where(outweighed, a, b), left, found)
+    exists = found.free_entropy > -jnp.inf
+    return x, status, jax.tree.map(lambda y: jnp.where(exists, y, jnp.nan), found), outweighed
+
+
 def checked_saddle(
-    problem: Problem, alpha: Array, guess: Array | None = None
-) -> tuple[FullOrder, Array]:
-    """`find_saddle`, which also fails where the quadrature does."""
-    order, status = find_saddle(problem, alpha, guess)
+    problem: Problem, alpha: Array, guess: Array | None = None, contested: bool = True
+) -> Found:
+    """The dominant branch. With a teacher, or from a guess, it is the one that a walk reaches.
+
+    It fails where the quadrature does.
+    """
+    fixed = constant((problem, alpha))
+    x, status = walk_to(*fixed, constant(guess))
+    rival, outweighed = Rival(*jnp.full(3, jnp.nan)), jnp.array(False)
+    if contested and has_rivals(problem):
+        keep = guess is not None or problem.teacher is not None
+        x, status, rival, outweighed = _contested(*fixed, x, status, keep)
+    order = to_order(problem, implicit(at_load, (problem, alpha), x))
     coarse = suspect(problem, status) & quadrature_fails(problem, alpha, order)
-    return order, first_of((coarse, Status.QUADRATURE), otherwise=status)
+    return Found(order, first_of((coarse, Status.QUADRATURE), otherwise=status), rival, outweighed)
 
 
 def generalization_error(teacher: Teacher | None, overlap: Any) -> Array | None:
@@ -151,15 +234,14 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
             status, **or_nan(status, values | _unbroken(values["overlap"], jnp.ones(())))
         )
     alpha = solvable_alpha(problem, alpha)
-    order, status = checked_saddle(
+    order, status, rival, _ = checked_saddle(
         problem, alpha, None if start is None else _guess(problem, alpha, start)
     )
     phi = replica_free_entropy(problem, alpha, order)
     first, second = gammas(problem, alpha, order)
     count = entropy(problem, alpha, order) if problem.model.prior.discrete else None
     status = first_of(
-        (~succeeded(status), status),
-        (is_metastable(*constant((problem, alpha, order, phi))), Status.METASTABLE),
+        (status != int(Status.CONVERGED), status),
         (count is not None and count < 0, Status.NEGATIVE_ENTROPY),
         (first * second > 1, Status.UNSTABLE),
     )
@@ -177,7 +259,8 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
         "order": Order(*order[:-1]),
         "_order": order,
     }
-    return SaddlePoint(status, **or_nan(status, values))
+    zero = zero_alone(*constant((problem, alpha)))
+    return SaddlePoint(status, **or_nan(status, values), rival=rival, _zero=zero)
 
 
 @compiled

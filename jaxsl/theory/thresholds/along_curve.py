@@ -35,8 +35,9 @@ from jaxsl.theory.symmetric.branch import (
 )
 from jaxsl.theory.symmetric.order import FullOrder, to_order
 from jaxsl.theory.symmetric.stability import replicon
-from jaxsl.theory.thresholds.along_branch import search_status
+from jaxsl.theory.thresholds.along_branch import can_jump, search_status
 from jaxsl.theory.thresholds.capacity import Frozen
+from jaxsl.theory.thresholds.jump import Jump, is_outweighed
 from jaxsl.theory.thresholds.kind import Located, Threshold, ThresholdKind
 from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted.edge_peak import always_peaked
@@ -91,7 +92,7 @@ class CurveKind(ThresholdKind):
 
     @compiled
     def vanishes(self, problem: Problem) -> Any:
-        return always_peaked(problem)
+        return always_peaked(problem.model)
 
     def differentiated(self, problem: Problem) -> Problem:
         # Discrete weights may set the threshold near 1 − q = 1e-6. The usual rule gives the right
@@ -149,6 +150,7 @@ class CurveKind(ThresholdKind):
         status, depth = search_status(problem, walk), walk.values[1]
         undefined = walk.ending == int(Status.UNDEFINED)
         status = first_of(
+            (can_jump(problem) & (walk.turns > 0), Status.OUTWEIGHED),
             ((status == int(Status.FAILED)) & undefined, Status.QUADRATURE),
             (~succeeded(status), status),
             (depth >= greatest_depth(problem, to_order(problem, walk.point)), Status.AT_THE_EDGE),
@@ -157,7 +159,9 @@ class CurveKind(ThresholdKind):
         return Located(jnp.insert(walk.point, walk.point.size - 1, depth), status), -walk.values[0]
 
     def locate(self, problem: Problem) -> Located:
-        return self._search(problem, first_point(problem), jnp.float64(GREATEST_ALPHA))[0]
+        root, status = self._search(problem, first_point(problem), jnp.float64(GREATEST_ALPHA))[0]
+        left = is_outweighed(problem, root)
+        return Located(root, first_of((left, Status.OUTWEIGHED), otherwise=status))
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
         deepest = greatest_depth(problem, to_order(problem, root))
@@ -171,7 +175,8 @@ class CurveKind(ThresholdKind):
 
     def confirms(self, problem: Problem, root: Vector) -> bool:
         here = Point(root[:-2], jnp.expm1(root[-1]))
-        return bool(self._search(problem, here, here.alpha)[1] < 1e-6)
+        first = self._search(problem, here, here.alpha)[1] < 1e-6
+        return bool(first & ~is_outweighed(problem, root))
 
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:
         return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else jnp.zeros(())
@@ -184,12 +189,21 @@ def rise(curve: Curve, depth: Array) -> tuple[Array, Stationary]:
 
 
 class Sl(CurveKind):
-    """φ_t has a second maximum at some time."""
+    """φ_t has a second maximum at some time, or the measure leaves the branch of AMP."""
 
     continuous: ClassVar[bool] = True
 
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
         return rise(curve, depth)
+
+    def find(self, problem: Problem) -> Threshold:
+        found = super().find(problem)
+        jumps = found._status == int(Status.OUTWEIGHED)
+        if not can_jump(problem) or known(~jumps):
+            return found
+        jump = Jump().find(_live_if(jumps, problem))
+        status = first_of((succeeded(jump._status), Status.JUMPS), otherwise=jump._status)
+        return _either(jumps, Threshold(status, jump.alpha, jump.overlap), found)
 
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:
         return None  # this line does not end on the dAT line, but goes on along it

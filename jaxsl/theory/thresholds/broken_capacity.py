@@ -12,10 +12,12 @@ from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.status import Status, or_nan, succeeded
 from jaxsl.theory.broken.ansatz import Profile
 from jaxsl.theory.broken.jammed import Jammed, at_capacity, open_ends
-from jaxsl.theory.broken.ladder import Rung, climb, resumed
+from jaxsl.theory.broken.ladder import GAIN, Rung, climb, resumed
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import hard_limit
+from jaxsl.theory.symmetric.order import to_order
+from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.capacity import Capacity
 from jaxsl.theory.thresholds.kind import Threshold
 from jaxsl.theory.thresholds.searched import Found, SearchedKind
@@ -42,6 +44,11 @@ def _measured(ansatz: Jammed, root: Array) -> dict[str, Array]:
         "contacts": alpha * ansatz.contacts(x),
         **steps,
     }
+
+
+@compiled
+def _is_stable(problem: Problem, root: Array) -> Array:
+    return replicon(problem, jnp.expm1(root[-1]), to_order(problem, root)) >= 0
 
 
 def _ansatz(problem: Problem, like: Any) -> Jammed:
@@ -83,16 +90,18 @@ class BrokenCapacity(SearchedKind):
             kind = Capacity().suited_to(problem)
             plain = kind.find(kind.restated(problem))
             exact = found.status == Status.CONVERGED
-            if problem.model.prior.discrete:
-                code = jnp.asarray(Status.FROZEN if exact else found.status, jnp.int32)
-            elif problem.model.prior.on_sphere:
+            if problem.model.prior.discrete and exact:
+                fixed = constant(kind.restated(problem))
+                exact = bool(_is_stable(fixed, kind.locate(fixed).root))
+                code = jnp.asarray(Status.FROZEN if exact else Status.UNSTABLE, jnp.int32)
+            elif problem.model.prior.on_sphere and not problem.model.prior.discrete:
                 m = jnp.asarray(kind.locate(constant(problem)).root[0])
                 plain = dataclasses.replace(plain, contacts=plain.alpha * hard_limit(problem, m)[1])
             error = (0.0 if exact else np.nan) * plain.alpha if full else None
             return dataclasses.replace(or_nan(code, plain), _status=code, error=error)
         values = _measured(_ansatz(problem, found.rung.ansatz), jnp.asarray(found.rung.point))
         if full:
-            values["error"] = jnp.asarray(found.alpha * found.rung.error)
+            values["error"] = jnp.asarray(found.alpha * max(found.rung.error, GAIN))
         elif found.status == Status.CONVERGED:  # a finite k is never marginal at capacity
             code = jnp.asarray(Status.MORE_STEPS, jnp.int32)
         return Threshold(code, **or_nan(code, values))

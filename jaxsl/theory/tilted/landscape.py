@@ -106,7 +106,7 @@ def _maxima(
     (depths, times), (fixed, now) = fine, constant((base, time))
     # φ_t rises where t(q) < t, so it has a maximum wherever t(q) passes t upwards.
     crossings = (times[:-1] <= now) & (times[1:] > now)
-    peaked = always_peaked(fixed.problem)
+    peaked = always_peaked(fixed.problem.model)
     at_the_end = (times[-1] <= now) | (peaked & (fixed.alpha > 0))
     (cells,) = jnp.nonzero(jnp.append(crossings, at_the_end), size=most, fill_value=-1)
     fixed_curve, curve = fixed.curve(), base.curve()
@@ -271,7 +271,7 @@ def sl_overlap(
 
 @compiled
 def _stationary_curve(problem: Problem, alpha: Array, point: SaddlePoint) -> tuple[Array, ...]:
-    return *_fine_curve(_Base(problem, alpha, point._order))[1:], always_peaked(problem)
+    return *_fine_curve(_Base(problem, alpha, point._order))[1:], always_peaked(problem.model)
 
 
 @in_float64

@@ -8,6 +8,7 @@ import lzma
 import sys
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -101,13 +102,13 @@ def test_another_encoding_can_be_named(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("1,x,2,cat", r"row 152, column 2 \('b'\) holds 'x'"),
-        ("1,,2,cat", "row 152, column 2 .* is empty"),
-        ("1,nan,2,cat", "row 152, column 2 .* is NaN"),
-        ("1,inf,2,cat", "row 152, column 2 .* not a finite"),
-        ("1,True,2,cat", "row 152, column 2 .* holds 'True'"),
-        ("#N/A,1,2,cat", "row 152, column 1 "),
-        ("1,2,3,", "row 152, column 4 .* has no label"),
+        ("1,x,2,cat", "row 152, column 'b' holds 'x'"),
+        ("1,,2,cat", "row 152, column 'b' is empty"),
+        ("1,nan,2,cat", "row 152, column 'b' is NaN"),
+        ("1,inf,2,cat", "row 152, column 'b' .* not a finite"),
+        ("1,True,2,cat", "row 152, column 'b' holds 'True'"),
+        ("#N/A,1,2,cat", "row 152, column 'a' "),
+        ("1,2,3,", "row 152, column 'label' has no label"),
         ("1,2,3", "row 152 has 3 cells"),
         ("1,2,3,4,cat", "row 152 has 5 cells"),
         ("1,2,3,eel", "holds 3: cat, dog, eel"),
@@ -152,5 +153,59 @@ def test_a_file_large_enough_for_several_cores_reads_as_its_compressed_copy(tmp_
 
 
 def test_a_missing_label_is_not_a_class():
-    with pytest.raises(ValueError, match="exactly two classes"):
+    with pytest.raises(ValueError, match="row 2 has no label"):
         jaxsl.load_instance(PATTERNS[:3], labels=pd.array(["a", None, "a"], "string"))
+
+
+@pytest.mark.parametrize("index", ["label", "a", ["a", "label"]])
+def test_a_parquet_file_keeps_the_columns_of_its_index(tmp_path, index):
+    FRAME.set_index(index).to_parquet(tmp_path / "a.parquet")
+    check(jaxsl.load_instance(tmp_path / "a.parquet"))
+    check(jaxsl.load_instance(FRAME.set_index("label")))
+
+
+@pytest.mark.parametrize("cell", [[1, 2], {"x": 1}])
+def test_a_nested_column_is_named_and_can_be_dropped(tmp_path, cell):
+    FRAME.assign(tags=[cell] * 300).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match=r"column 'tags' holds .*--drop"):
+        jaxsl.load_instance(tmp_path / "a.parquet")
+    check(jaxsl.load_instance(tmp_path / "a.parquet", drop="tags"))
+
+
+def test_a_sheet_is_read_as_it_is_seen(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append([9, 9, 9])
+    sheet, book.active.sheet_state, book.active = book.create_sheet(), "hidden", 1
+    for row in (["id", "a", "label"], ["#12", 0.5, "x"], ["B2", 1.5, "y"]):
+        sheet.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert jaxsl.load_instance(tmp_path / "a.xlsx").patterns.tolist() == [[0.5], [1.5]]
+    sheet["D2"], sheet["D3"] = "=2*B2", "=2*B3"
+    book.save(tmp_path / "a.xlsx")
+    with pytest.raises(ValueError, match="formula in cell D2 was saved without its value"):
+        jaxsl.load_instance(tmp_path / "a.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("3,?", "has no label"), ("3,yes,{5}", "row 7 has more cells"), ("3,yes,4", "more cells")],
+)
+def test_arff_loses_nothing_in_silence(tmp_path, row, message):
+    head = "@relation r\n@attribute a numeric\n@attribute class {yes,no}\n@data\n1,yes\n2,yes\n"
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, head + row)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "classes"),
+    [
+        ("cp1251", ("да", "нет")),
+        ("cp1250", ("biały", "żółty")),
+        ("cp1253", ("ναι", "όχι")),
+        ("cp1252", ("año", "niño")),
+        ("cp1252", ("maître", "élève")),
+    ],
+)
+def test_the_code_pages_of_windows(tmp_path, encoding, classes):
+    text = PLAIN.replace("cat", classes[0]).replace("dog", classes[1])
+    assert load(tmp_path, text.encode(encoding)).layout.classes == classes

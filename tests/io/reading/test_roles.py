@@ -29,11 +29,14 @@ LONG = [f"{0.5 * k},{-k * k},{'ab'[k % 2]}" for k in range(12)]
         ("f1,f2,f3,outcome / 0,1,1,1 / 1,0,1,0 / 1,1,0,1", "'outcome'.*--no-labels"),
         ("a,sick,b / 0.5,1,2.5 / 1.5,0,3 / 2,1,1", "'sick'.*--no-labels"),
         ("1,2,3,4 / 5,1,0,2 / 7,3,3,1", "row 1 .*--header or --no-header"),
-        ("a,note,label / 1,fine,1 / 2,see above,0 / 3,odd,1", r"row 2, column 2 .*'fine'.*--drop"),
+        (
+            "a,note,label / 1,fine,1 / 2,see above,0 / 3,odd,1",
+            r"row 2, column 'note' .*'fine'.*--drop",
+        ),
         ("a,b,note / 1,2,fine / 2,3,see above / 3,4,odd", "holds 3: .*--drop"),
         ("a,when,label / 1,2024-01-02,1 / 2,2024-01-03,0", "'when'.*--drop"),
         ("patient_id,a,label / 1,2,M / 1,3,B / 2,4,B / 3,1,M", "'patient_id'.*--drop"),
-        (" / ".join(f"{842302 + 97 * k},{x}" for k, x in enumerate(LONG)), "column 1 .*--drop"),
+        (" / ".join(f"{842302 + 97 * k},{x}" for k, x in enumerate(LONG)), "column 0 .*--drop"),
         ("a,b,label,class / 1,2,0,1 / 3,4,1,0", "'label'.* or .*'class'"),
     ],
 )
@@ -52,7 +55,7 @@ def test_doubt_is_a_question_that_names_its_flag(write, text, message):
         ("sample_id,a,label / 1,1,M / 2,2,B / 3,3,M", {}, [[1], [2], [3]], "sample_id"),
         ("id,a,label / 1,1,M / 2,2,B", {"row_names": False}, [[1, 1], [2, 2]], ""),
         (",Unnamed: 0,a,label / 0,7,1,M / 1,4,2,B / 2,9,3,M", {}, [[1], [2], [3]], "Unnamed"),
-        ("a,b,label / r1,1,2,M / r2,2,3,B", {}, [[1, 2], [2, 3]], "column 1"),
+        ("a,b,label / r1,1,2,M / r2,2,3,B", {}, [[1, 2], [2, 3]], "column 0"),
         ("400,450,label / 0.1,0.2,1 / 0.4,0.1,0", {}, [[0.1, 0.2], [0.4, 0.1]], "header"),
         ("400,450,kind / 1.,2.,a / 4.,1.,b / 3.,3.,a", {}, [[1, 2], [4, 1], [3, 3]], "header"),
         ("a,b,label / True,2,1 / FALSE,3,0", {}, [[1, 2], [0, 3]], ""),
@@ -128,3 +131,44 @@ def test_an_array_is_not_copied_and_a_mask_is_not_lost():
     assert jaxsl.load_instance(patterns).patterns is patterns
     with pytest.raises(ValueError, match="NaN"):
         jaxsl.load_instance(np.ma.masked_greater(patterns, 0))
+
+
+@pytest.mark.parametrize(
+    ("labels", "row"),
+    [("1 NA 1", 3), ("yes ? ?", 3), ("none 1 1", 2), ("a b n/a", 4), ("0 - 0", 3)],
+)
+def test_a_missing_label_is_never_a_class(write, labels, row):
+    rows = [f"{k}.5,{label}" for k, label in enumerate(labels.split())]
+    with pytest.raises(ValueError, match=f"row {row}, column 'label' has no label"):
+        jaxsl.load_instance(write(" / ".join(["a,label", *rows])))
+    with pytest.raises(ValueError, match=f"row {row - 1} has no label"):
+        jaxsl.load_instance(np.eye(3), labels=labels.split())
+
+
+@pytest.mark.parametrize("classes", [("none", "some"), ("+", "-")])
+def test_a_vague_word_beside_another_is_a_class(write, classes):
+    text = f"a,label / 1,{classes[0]} / 2,{classes[1]}"
+    assert jaxsl.load_instance(write(text)).layout.classes == classes
+
+
+def test_a_message_names_a_column_by_the_value_to_type(write):
+    path = write("1,0,2.5 / 1,1,0.3 / 0,1,1.7 / 0,0,0.9 / 1,1,3.1")
+    with pytest.raises(ValueError, match=r"column 0 \(from 0\) may be the labels"):
+        jaxsl.load_instance(path)
+    assert jaxsl.load_instance(path, "0").labels.tolist() == [1, 1, -1, -1, 1]
+    with pytest.raises(ValueError, match=r"column -3 \(from the end\) holds 'x'"):
+        jaxsl.load_instance(write(",0,label / x,1.5,a / x,2.5,b"), header=True)
+
+
+@pytest.mark.parametrize("separator", ",;\t ")
+def test_a_row_may_begin_with_a_hash(write, separator):
+    text = "id,a,label / A7,0.5,1 / #12,1.5,0 / # a comment, 3 / B2,2.5,1".replace(",", separator)
+    assert jaxsl.load_instance(write(text)).patterns.tolist() == [[0.5], [1.5], [2.5]]
+
+
+def test_a_category_of_whole_numbers_is_no_amount():
+    frame = pd.DataFrame({"a": [0.5, 1, 2], "zone": [1, 3, 7], "on": [0, 1, 1], "label": [1, 2, 2]})
+    frame = frame.astype(dict.fromkeys(["zone", "on", "label"], "category"))
+    with pytest.raises(ValueError, match="column 'zone' is a category"):
+        jaxsl.load_instance(frame)
+    assert jaxsl.load_instance(frame, drop="zone").patterns.tolist() == [[0.5, 0], [1, 1], [2, 1]]

@@ -51,8 +51,10 @@ def error_at_full_size(kappa, alpha, chains=2048, **options):
     return overlap(result.weights) - exact
 
 
-@slow
-@pytest.mark.parametrize(("kappa", "alpha"), [(0.0, 1.0), (-0.5, 2.0), (0.5, 0.5), (-2.1, 5.0)])
+@pytest.mark.parametrize(
+    ("kappa", "alpha"),
+    [(0.5, 0.5), *(pytest.param(*x, marks=slow) for x in [(0.0, 1.0), (-0.5, 2.0), (-2.1, 5.0)])],
+)
 def test_the_overlap_is_as_close_as_the_readme_claims(kappa, alpha):
     assert f"The overlap is within {CLAIM} " in (Path(__file__).parents[3] / "README.md").read_text(
         "utf-8"
@@ -98,7 +100,6 @@ def test_defaults_match_exact_samples(kappa, alpha, seed):
 
 
 @pytest.mark.parametrize("options", [{"method": "vamp"}, {"variances": "site"}])
-@slow
 def test_the_other_drifts_match_exact_samples(options):
     instance, _, draws = case(0.5, 0.5)
     result = jaxsl.sample(key(2), sphere(0.5), instance, 256, refine=0, **options)

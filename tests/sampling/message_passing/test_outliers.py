@@ -4,13 +4,15 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.sampling.message_passing.outliers import outlier
+from jaxsl.sampling.message_passing.outliers import extremes, outlier
 from jaxsl.sampling.transfer import patterns_of
+
+EXTREMES = jax.jit(extremes)
 
 
 def found_in(patterns):
     instance = jaxsl.Instance(patterns)
-    return outlier(instance, patterns_of(instance), jax.device_get)
+    return outlier(instance, jax.device_get(EXTREMES(patterns_of(instance))))
 
 
 @pytest.mark.parametrize(("n", "alpha"), [(60, 1.0), (200, 0.1), (200, 10.0)])

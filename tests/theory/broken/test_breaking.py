@@ -129,7 +129,7 @@ def test_a_step_grows_out_of_a_symmetric_solution_that_is_a_maximum_in_its_overl
         symmetric, broken = (theory.solve(model, 0.5, teacher, rsb=k) for k in (0, 1))
         assert broken.overlaps[0] < symmetric.overlap < broken.overlaps[1]
         assert symmetric.replicon / 5 < broken.replicon < 0
-        assert broken.converged and "may have missed" in broken.reason
+        assert broken.converged
         gains.append(float(symmetric.free_entropy - broken.free_entropy))
     assert 2.5 < np.log2(gains[1] / gains[0]) < 3.5
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.models.factor import is_hard
@@ -38,12 +39,16 @@ class Terrain(Target):
         columns: of the patterns times their labels. With whole numbers, their sums stay exact.
         sizes: the usual size of each stability.
         reaches: the least and the greatest that each weight is moved by.
+        off_zero: the point w = 0 is left out of the measure.
+        squeeze: A, in a further weight exp(−A‖w‖²/2).
     """
 
     proposals: Proposals
     columns: Float[Array, "n m"]
     sizes: Float[Array, " m"]
     reaches: Float[Array, "2 n"]
+    off_zero: Bool[np.ndarray, ""]
+    squeeze: Float[np.ndarray, ""]
     course: Round
 
 
@@ -62,9 +67,10 @@ def _survey(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, 
     return proposals, columns, sizes, jnp.stack([least, jnp.maximum(widest, least)])
 
 
-def make_terrain(model: Model, patterns: Patterns) -> Terrain:
+def make_terrain(model: Model, patterns: Patterns, off_zero: bool = False) -> Terrain:
     """With a round of no moves."""
-    return Terrain(model, patterns, *_survey(model, patterns), Round(0, 0))
+    plain = np.array(off_zero), np.zeros((), np.float32), Round(0, 0)
+    return Terrain(model, patterns, *_survey(model, patterns), *plain)
 
 
 class Chains(NamedTuple):
@@ -103,7 +109,8 @@ def is_valid(terrain: Terrain, w: Float[Array, " n"]) -> Bool[Array, ""]:
     weighty = (
         energy(terrain, jnp.float32(0), sums) < HARD / 2 if is_hard(terrain.model.factor) else True
     )
-    return jnp.all(inside, where=terrain.patterns.present) & prior.contains(w) & weighty
+    held = prior.contains(w) & (jnp.any(w != 0) | ~terrain.off_zero)
+    return jnp.all(inside, where=terrain.patterns.present) & held & weighty
 
 
 def _between(ends: Array, shares: Array) -> Array:
@@ -115,31 +122,43 @@ def sweep(
 ) -> Array:
     """Update each weight in turn, under this power of the factors with walls of this height."""
 
-    def update(state: tuple[Array, Array], site: tuple[Array, ...]) -> tuple[tuple, Array]:
-        (sums, old), (column, change, allowance) = state, site
+    def update(state: tuple[Array, ...], site: tuple[Array, ...]) -> tuple[tuple, Array]:
+        (sums, old, active), (column, change, switch, allowance) = state, site
         new = energy(terrain, height, sums + change * column)
-        taken = power * (new - old) < allowance
-        return (sums + jnp.where(taken, change, 0) * column, jnp.where(taken, new, old)), taken
+        taken = (power * (new - old) < allowance) & ((active + switch > 0) | ~terrain.off_zero)
+        sums, active = (
+            sums + jnp.where(taken, change, 0) * column,
+            active + jnp.where(taken, switch, 0),
+        )
+        return (sums, jnp.where(taken, new, old), active), taken
 
     keys = jax.random.split(key)
     shares = jax.random.uniform(keys[0], (2, w.size), jnp.float32)
     new = terrain.proposals.nearby(keys[1], w, _between(terrain.reaches, shares[0]))
-    sums, sites = product(w, terrain.columns), (terrain.columns, new - w, -jnp.log1p(-shares[1]))
-    _, taken = jax.lax.scan(update, (sums, energy(terrain, height, sums)), sites, reverse=back)
+    sums, (was_on, is_on) = product(w, terrain.columns), jnp.int32(jnp.stack([w, new]) != 0)
+    allowances = -jnp.log1p(-shares[1]) - terrain.squeeze * (new - w) * (new + w) / 2
+    sites = terrain.columns, new - w, is_on - was_on, allowances
+    first = sums, energy(terrain, height, sums), jnp.sum(was_on, dtype=jnp.int32)
+    _, taken = jax.lax.scan(update, first, sites, reverse=back)
     return jnp.where(taken, new, w)
 
 
-def _jump(terrain: Terrain, key: PRNGKeyArray, w: Array) -> Array:
+def jump(terrain: Terrain, key: PRNGKeyArray, w: Array, power: Any, height: Array) -> Array:
     """Draw some of the weights anew, or all. At small N this passes between distant solutions."""
     keys, n = jax.random.split(key), w.size
     shares = jax.random.uniform(keys[0], (n + 2,), jnp.float32)
     share = _between(jnp.array([min(2 / n, 1), 2], jnp.float32), shares[n])
     new = jnp.where(shares[:n] < share, terrain.proposals.fresh(keys[1], n), w)
-    first, last = (
-        energy(terrain, jnp.float32(HARD), product(x, terrain.columns)) for x in (w, new)
-    )
-    cost = last - first + jnp.sum(terrain.proposals.log_ratio(w) - terrain.proposals.log_ratio(new))
-    return jnp.where((cost < -jnp.log1p(-shares[-1])) & is_valid(terrain, new), new, w)
+    first, last = (energy(terrain, height, product(x, terrain.columns)) for x in (w, new))
+    ratios = terrain.proposals.log_ratio(w) - terrain.proposals.log_ratio(new)
+    ratios += terrain.squeeze * (new - w) * (new + w) / 2
+    passed = power * (last - first) + jnp.sum(ratios) < -jnp.log1p(-shares[-1])
+    return jnp.where(passed & (jnp.any(new != 0) | ~terrain.off_zero), new, w)
+
+
+def _jump_to_a_solution(terrain: Terrain, key: PRNGKeyArray, w: Array) -> Array:
+    new = jump(terrain, key, w, 1, jnp.float32(HARD))
+    return jnp.where(is_valid(terrain, new), new, w)
 
 
 def _move(terrain: Terrain, index: Array, key: PRNGKeyArray, w: Array, valid: Array) -> Array:
@@ -150,7 +169,9 @@ def _move(terrain: Terrain, index: Array, key: PRNGKeyArray, w: Array, valid: Ar
     height = jnp.where(valid, height, _between(jnp.array(_SEARCHING, jnp.float32), phase))
     new = sweep(terrain, height, keys[2], sweep(terrain, height, keys[1], w, False), True)
     new = jnp.where(valid & ~is_valid(terrain, new), w, new)
-    return jax.lax.scan(lambda x, key: (_jump(terrain, key, x), None), new, keys[3:])[0]
+    return jax.lax.scan(lambda x, key: (_jump_to_a_solution(terrain, key, x), None), new, keys[3:])[
+        0
+    ]
 
 
 def begin(terrain: Terrain, keys: PRNGKeyArray, start: Array | None, draws: int) -> Chains:

@@ -8,8 +8,6 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.models.factor import allows, is_hard
-from jaxsl.models.instance import offsets_of
 from jaxsl.models.model import Model
 from jaxsl.sampling.advice import ALLOW_ERRORS
 from jaxsl.sampling.mcmc.exact_moves import ExactMoves
@@ -20,6 +18,7 @@ from jaxsl.sampling.mcmc.window import LEAST_CHAINS, WINDOW, Windowed, gathered
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
 from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Driver, Source
+from jaxsl.sampling.zero import log_mass_of_zero
 
 # Chains count as mixed below this R-hat, and draws that follow may be this much worse by chance.
 # It is stricter than for HMC, since a few chains may sit at a solution that is hard to leave.
@@ -73,6 +72,7 @@ class SingleWeights(ExactMoves[Chains]):
     title: ClassVar[str] = "MCMC"
     usual_budget: ClassVar[tuple[float, int, int]] = 3e7, 64, 3000
     needs_start: ClassVar[bool] = True
+    keeps_off_zero: ClassVar[bool] = True
 
     @property
     def _kept(self) -> int:
@@ -97,7 +97,9 @@ class SingleWeights(ExactMoves[Chains]):
         return Outcome(state.weights)
 
     def run(self, source: Source, driver: Driver) -> Outcome:
-        batch, size = _Batch(source.target(self), driver), source.instance.m * source.instance.n
+        off_zero = np.array(log_mass_of_zero(source.model, source.instance) > -math.inf)
+        terrain = eqx.tree_at(lambda terrain: terrain.off_zero, source.target(self), off_zero)
+        batch, size = _Batch(terrain, driver), source.instance.m * source.instance.n
         first = int(min(_FIRST_WORK / size, _MOST_FIRST, self.budget / 2))
         if batch.enter(max(self.refine - WINDOW, first, 1), _SEARCH_SHARE * self.budget):
             batch.mix(self.budget if batch.state.valid.sum() >= _LEAST_VALID else 0)
@@ -111,11 +113,9 @@ class SingleWeights(ExactMoves[Chains]):
 
     def _of_zero(self, findings: Findings) -> Iterator[str]:
         """w = 0 may meet every constraint, outweigh all other solutions, and lie far from them."""
-        model, zeros = findings.model, ~findings.weights[findings.ok].any(axis=1)
-        solves = (
-            is_hard(model.factor) and allows(model.factor, -offsets_of(findings.instance)).all()
-        )
-        if solves and 2 * zeros.sum() > len(zeros):
+        zeros = ~findings.weights[findings.ok].any(axis=1)
+        apart = log_mass_of_zero(findings.model, findings.instance) > -math.inf
+        if apart and 2 * zeros.sum() > len(zeros):
             yield (
                 f"{zeros.sum()} of the samples are w = 0, which meets every constraint and "
                 "classifies nothing. To leave it out, give a positive margin or use Logistic() "

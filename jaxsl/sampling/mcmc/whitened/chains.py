@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.sampling.mcmc.rounds import Round
 from jaxsl.sampling.mcmc.whitened.chart import Chart
-from jaxsl.sampling.mcmc.whitened.move import inside, mirrored, propose
+from jaxsl.sampling.mcmc.whitened.move import inside, mirrored, propose, redrawn
 from jaxsl.sampling.mcmc.window import filled_up
 from jaxsl.sampling.sampler import Target
 
@@ -17,13 +17,16 @@ from jaxsl.sampling.sampler import Target
 # Fitted: `python -m benchmarks.constants whitened-moves`.
 _DURATION, _JITTER = 2.0, 0.35
 _ACCEPTANCE, _MOST_STEPS = 0.85, 300.0
+# Up to this many weights, draws from the prior can hit a mode that no flight would get to.
+_FEW_WEIGHTS = 8
 
 
 class Charted(Target):
-    """The measure, its chart, and the round to run."""
+    """The measure, its chart, and the round to run. A `convex` one has a single mode."""
 
     chart: Chart
     course: Round
+    convex: bool
 
 
 class Chains(NamedTuple):
@@ -78,6 +81,8 @@ def move(target: Charted, keys: PRNGKeyArray, state: Chains, index: Int[Array, "
             weights,
         )
         turning |= hopeful
+    if not target.convex and weights.shape[1] <= _FEW_WEIGHTS:
+        weights = jnp.where(valid[:, None], redrawn(*problem, own, weights), weights)
 
     # One chain's worth of the aim keeps the step as it is while none is valid.
     passed, tried = (jnp.sum(x, dtype=jnp.float32) for x in (valid & proposal.passed, valid))

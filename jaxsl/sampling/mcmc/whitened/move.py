@@ -9,12 +9,15 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.models.factor import allows, is_hard
 from jaxsl.models.model import Model
+from jaxsl.models.support import mean_square
 from jaxsl.sampling.mcmc.whitened.chart import Chart
 from jaxsl.sampling.mcmc.whitened.flight import Flight, fly, launch
 from jaxsl.sampling.patterns import Patterns
 
 # Log odds at which a chain would never turn to its mirror image.
 _HOPELESS = -30.0
+# The draws from the prior that a chain may jump to, in one move.
+_CANDIDATES = 64
 
 
 class Proposal(NamedTuple):
@@ -58,6 +61,32 @@ def mirrored(
     odds = jax.vmap(log_odds)(weights)
     turns = (noise(keys) < odds) & inside(model, patterns, chart, -weights)
     return jnp.where(turns[:, None], -weights, weights), jnp.any(odds > _HOPELESS)
+
+
+def redrawn(
+    model: Model, patterns: Patterns, chart: Chart, keys: PRNGKeyArray, weights: Array
+) -> Float[Array, "chains n"]:
+    """Choose among each chain's weights and draws from a Gaussian like the prior, by their
+    importance. That leaves the measure invariant."""
+    width = jnp.sqrt(mean_square(model.prior, jnp.float32))
+
+    def log_importance(w: Array) -> Array:
+        own = model.prior.log_weight(jnp.clip(w, *chart.limits)) + (w / width) ** 2 / 2
+        terms = model.factor.log_weight(patterns.stabilities(w))
+        return jnp.sum(own) + jnp.sum(terms, where=patterns.present)
+
+    def one(key: PRNGKeyArray, w: Array) -> Array:
+        first, second = jax.random.split(jax.random.fold_in(key, 2))
+        drawn = width * jax.random.normal(first, (_CANDIDATES, w.size), jnp.float32)
+        if chart.on_sphere:
+            drawn /= jnp.sqrt(jnp.mean(drawn**2, axis=1, keepdims=True))
+        options = jnp.vstack([w[None], drawn])
+        logs = jax.vmap(log_importance)(options)
+        allowed = inside(model, patterns, chart, options).at[0].set(True) & ~jnp.isnan(logs)
+        noise = jax.random.gumbel(second, logs.shape, logs.dtype)
+        return options[jnp.argmax(jnp.where(allowed, logs + noise, -jnp.inf))]
+
+    return jax.lax.map(lambda chain: one(*chain), (keys, weights), batch_size=32)
 
 
 def energies(model: Model, chart: Chart, u: Float[Array, " n"]) -> Array:

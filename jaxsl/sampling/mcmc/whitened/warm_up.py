@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxsl.models.convexity import is_convex
 from jaxsl.models.outline import outline
 from jaxsl.sampling.mcmc.mixing import Mixing, mixing
 from jaxsl.sampling.mcmc.whitened.chains import Charted
@@ -39,16 +40,28 @@ def set_up(source: Source, **options: float) -> Setup:
     return Setup(table, found, metric, make_chart(factor, table, metric, source.patterns.shape[0]))
 
 
+def at_the_prior(source: Source, setup: Setup) -> Setup:
+    """With a Gaussian about 0 that is as wide as the prior, in the place of EP's."""
+    r, width = len(setup.metric.mean), setup.table.shape.square**0.5
+    metric = Metric(np.zeros(r), np.eye(r), np.full(r, width), width)
+    rows = source.patterns.shape[0]
+    return setup._replace(
+        metric=metric, chart=make_chart(source.model.factor, setup.table, metric, rows, 2**62)
+    )
+
+
 class Batch(Windowed):
     """The chains of a batch, on the host between rounds."""
 
     def __init__(self, source: Source, setup: Setup, driver: Driver) -> None:
         self.source, self.setup, self.metric, self.chart = source, setup, setup.metric, setup.chart
+        self.convex = is_convex(source.model, source.instance)
         super().__init__(driver)
 
     @property
     def target(self) -> Charted:
-        return Charted(self.source.rounded_model, self.source.patterns, self.chart, self.course)
+        model, patterns = self.source.rounded_model, self.source.patterns
+        return Charted(model, patterns, self.chart, self.course, self.convex)
 
     def enter(self, moves: int) -> bool:
         """Bring every chain to a solution, and then make these moves. False if none was found."""
@@ -59,6 +72,10 @@ class Batch(Windowed):
             return False
         moves = max(moves - self.course.end, TUNING)
         self.move(moves, tuning=moves, skipped=moves)
+        # One that entered right at a steep wall has every move refused, and would stay there.
+        moved = self.state.valid & (self.state.accepted > 0)
+        if 2 * moved.sum() > self.state.valid.sum():
+            self.state = self.state._replace(valid=moved)
         self.restart_invalid()
         return True
 

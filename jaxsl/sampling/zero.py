@@ -1,0 +1,49 @@
+"""The single point w = 0, where it has a mass of its own and lies on a jump of the factor.
+
+Under `Margin(0)` it meets every constraint, and none of its neighbours does. No chain would find it
+or leave it. So the moves keep off it, and its mass, which is known exactly, is added afterwards.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.models.convexity import log_weights
+from jaxsl.models.factor import allows, edges
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast
+from jaxsl.models.prior import Prior
+from jaxsl.models.support import atoms_of, has_atoms
+from jaxsl.numerics.compiling import compiled
+
+_BESIDE = np.array([-1e-9, 1e-9])
+
+
+@compiled
+def _log_mass_at_zero(prior: Prior) -> Array:
+    values, log_masses = atoms_of(cast(prior, jnp.float64), jnp.float64)
+    return jnp.max(jnp.where(values == 0, log_masses, -jnp.inf))
+
+
+def _jumps_at(model: Model, edge: float) -> bool:
+    factor = model.factor
+    if not allows(factor, edge + _BESIDE).all():
+        return True
+    return bool(np.ptp(log_weights(factor, edge + _BESIDE)) > 1e-4)
+
+
+def log_mass_of_zero(model: Model, instance: Instance) -> float:
+    """Its term in Z. −∞ if it has none, or is a point like any other, which the moves visit."""
+    if not has_atoms(model.prior):
+        return -math.inf
+    s, counts = np.unique(-offsets_of(instance), return_counts=True)
+    touched = [float(edge) for edge in edges(model.factor) if float(edge) in s]
+    if not (allows(model.factor, s).all() and any(_jumps_at(model, edge) for edge in touched)):
+        return -math.inf
+    with jax.enable_x64(True):
+        own = instance.n * float(_log_mass_at_zero(model.prior))
+    return own + float(counts @ log_weights(model.factor, s))

@@ -1,0 +1,163 @@
+"""The other branches of the symmetric solution at one load, and which of them dominates.
+
+At a fixed A, the equations of the overlaps are iterated from a start that knows nothing and from
+one that knows much. A free norm falls as A grows, so a scan of A covers every norm, and φ has a
+maximum in Q wherever A passes the value that the patterns ask for. Those points are then solved
+exactly. The measure lies on the one with the greatest φ over Q and m, and the least over q.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxsl.models.support import mean_square
+from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.newton import Vector
+from jaxsl.status import Status
+from jaxsl.theory.problem import Problem
+from jaxsl.theory.symmetric.branch import Point, walk_in_alpha
+from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order
+
+# asinh(A⟨w²⟩), with ⟨w²⟩ that of the prior alone.
+_SCAN = np.arange(-8, 17, 0.8)
+# Each interval of the scan in which φ has a maximum is halved this often.
+_HALVINGS = 6
+# The iterations at each A, and q̂/(A + 1/⟨w²⟩) at their two starts.
+_ITERATIONS, _STARTS = 8, np.array([1e-4, 20.0])
+# So many of the points that were found are solved exactly.
+_SOLVED = 4
+# Points count as having one norm, and one overlap with the teacher, within this share.
+_ALIKE = 0.1
+# Free entropies this close are equal.
+TIE = 1e-7
+
+
+class Branch(NamedTuple):
+    """A saddle point. Its φ is −∞ if there is none."""
+
+    coordinates: Vector
+    free_entropy: Float[Array, ""]
+
+
+def has_rivals(problem: Problem) -> bool:
+    """Whether they are looked for. A deformed sphere is only reached gradually, on one branch."""
+    return not problem.one_branch and problem.model.prior.sphere_deformation is None
+
+
+def _answered(problem: Problem, order: FullOrder) -> FullOrder:
+    """With the overlaps and the norm that the prior gives in these fields."""
+    fields = field_rule(problem, order)
+    mean, variance = slope_and_curvature(
+        lambda field: problem.log_zeta(order.total_precision, field), fields.nodes
+    )
+    overlap = fields.average(mean**2)
+    square = overlap + fields.average(variance)
+    if problem.model.prior.on_sphere:
+        order = order._replace(precision=order.precision * square**0.6)
+    if not problem.free_norm:
+        return order._replace(overlap=jnp.minimum(overlap / square, 1 - 1e-9))
+    return order._replace(overlap=jnp.minimum(overlap, (1 - 1e-9) * square), self_overlap=square)
+
+
+def _settled(problem: Problem, alpha: Array, order: FullOrder) -> tuple[FullOrder, Array, Array]:
+    """From these conjugates: where the iteration ends, its φ, and how far A is above its aim."""
+
+    def step(_: int, state: tuple[FullOrder, Array, Array]) -> tuple[FullOrder, Array, Array]:
+        order = _answered(problem, state[0])
+        phi, slope = jax.value_and_grad(replica_free_entropy, 2)(problem, alpha, order)
+        conjugate, excess = jnp.maximum(order.conjugate - 2 * slope.overlap, 0), 0 * phi
+        if problem.teacher is not None:
+            most = 0.9999 * jnp.sqrt(order.overlap)
+            order = order._replace(
+                teacher_overlap=jnp.clip(order.teacher_overlap + slope.teacher_conjugate, 0, most),
+                teacher_conjugate=order.teacher_conjugate + slope.teacher_overlap / 2,
+            )
+        if problem.free_norm:
+            excess = 2 * (slope.self_overlap + slope.overlap) * order.square
+        return order._replace(conjugate=(order.conjugate + 7 * conjugate) / 8), phi, excess
+
+    iterations = _ITERATIONS * (1 if problem.free_norm and problem.teacher is None else 3)
+    return jax.lax.fori_loop(0, iterations, step, (order, jnp.zeros(()), jnp.zeros(())))
+
+
+def _guesses(problem: Problem, alpha: Array) -> Float[Array, "guesses n"]:
+    """The coordinates of the likeliest points; NaN where there are fewer."""
+    prior, square = problem.model.prior, mean_square(problem.model.prior, jnp.float64)
+
+    @jax.jit  # which is then traced once
+    def from_start(place: Array, share: Array) -> tuple[Vector, Array, Array]:
+        precision = jnp.sinh(place) / square
+        conjugate = share * (jnp.abs(precision) + 1 / square)
+        precision = 0.5 + jnp.sqrt(0.25 + conjugate) if prior.on_sphere else precision
+        taught = (None, None)
+        if problem.teacher is not None:
+            taught = 0 * share, conjugate * square**0.5  # type: ignore[assignment]
+        order = FullOrder(
+            0 * share,
+            conjugate,
+            None if prior.fixed_square else precision,
+            *taught,
+            square if problem.free_norm else None,
+        )
+        if problem.teacher is not None:
+            order = order._replace(teacher_overlap=0.98 * _answered(problem, order).overlap ** 0.5)
+        order, phi, excess = _settled(problem, alpha, order)
+        return to_coordinates(problem, order), phi, excess
+
+    def scanned(start: tuple[Array, Array]) -> tuple[Vector, Array, Array]:
+        return from_start(*start)
+
+    if not problem.free_norm:
+        return jax.lax.map(scanned, (0 * _STARTS, _STARTS))[0]
+    places, shares = jnp.tile(_SCAN, len(_STARTS)), jnp.repeat(_STARTS, len(_SCAN))
+    points, phi, excess = jax.lax.map(scanned, (places, shares))
+    rises = (excess[:-1] < 0) & (excess[1:] >= 0) & (jnp.diff(shares) == 0)
+    # Both starts mostly lead to one point, which is taken once.
+    half = len(_SCAN)
+    twins = jnp.abs(points[half:-1] - points[: half - 1]).max(axis=1) < _ALIKE
+    rises = rises.at[half:].set(rises[half:] & ~(twins & rises[: half - 1]))
+    heights, best = jax.lax.top_k(jnp.where(rises, jnp.fmax(phi[:-1], phi[1:]), -jnp.inf), _SOLVED)
+
+    def narrowed(interval: tuple[Array, Array]) -> Vector:
+        index, wanted = interval
+
+        def halve(_: int, state: tuple[Array, Array, Vector]) -> tuple[Array, Array, Vector]:
+            lower, length = state[0], state[1] / 2
+            point, _, excess = from_start(lower + length, shares[index])  # type: ignore[assignment]
+            return jnp.where(excess < 0, lower + length, lower), length, point
+
+        first = places[index], places[1] - places[0], jnp.nan * points[0]
+        return jax.lax.fori_loop(0, jnp.where(wanted, _HALVINGS, 0), halve, first)[2]
+
+    return jax.lax.map(narrowed, (best, heights > -jnp.inf))
+
+
+def contest(problem: Problem, alpha: Array, own: Vector, exists: Array) -> tuple[Branch, Branch]:
+    """The branch that dominates at this load, and the best of those other than `own`.
+
+    Nothing here has derivatives.
+    """
+
+    def solved(guess: Vector) -> Branch:
+        walk = walk_in_alpha(problem, Point(guess, alpha), alpha, max_steps=2)
+        found = jnp.where(walk.ending == int(Status.ARRIVED), walk.point[:-1], jnp.nan)
+        return Branch(found, replica_free_entropy(problem, alpha, to_order(problem, found)))
+
+    guesses = jnp.vstack([jnp.where(exists, own, jnp.nan)[None], _guesses(problem, alpha)])
+    points, phi = jax.lax.map(solved, guesses)
+    orders = jax.vmap(lambda x: to_order(problem, x))(points)
+    other = ~(jnp.abs(points - points[:1]).max(axis=1) < 1e-3) & (orders.overlap > -1e-9)
+    phi = jnp.where(other.at[0].set(True), phi, jnp.nan)
+    places = [jnp.log(orders.square)]
+    places += (
+        [] if problem.teacher is None else [jnp.log1p(-(orders.teacher_overlap**2) / orders.square)]
+    )
+    alike = jnp.all(jnp.stack([jnp.abs(x[:, None] - x[None]) < _ALIKE for x in places]), axis=0)
+    undercut = jnp.any(alike & (phi[None] < phi[:, None] - TIE), axis=1)
+    phi = jnp.where(undercut | jnp.isnan(phi), -jnp.inf, phi)
+    best, rival = jnp.argmax(phi.at[0].add(TIE)), 1 + jnp.argmax(phi[1:])
+    return Branch(points[best], phi[best]), Branch(points[rival], phi[rival])
