@@ -117,6 +117,19 @@ def spoilt(seed, m=None, n=None):
     return jaxsl.Instance(x)
 
 
+def raw_and_standardized(seed):
+    """A model, a table with means of up to 1,000 spreads, and its standardized twin."""
+    rng = np.random.default_rng(seed)
+    m, n = rng.integers(130, 257), rng.choice([1, 2, 3, 5, 8, 13, 20, 30])
+    z, spreads = rng.standard_normal((m, n)), 10 ** rng.uniform(-2, 2, n)
+    x = spreads * (z + rng.choice([-1, 1], n) * 10 ** rng.uniform(0, 3, n))
+    y = np.where(z @ rng.normal(0, 2 / n**0.5, n) + rng.logistic(size=m) > 0, 1, -1)
+    model = jaxsl.Model(
+        jaxsl.Gaussian((n + 1) ** 0.5), (jaxsl.Logistic(), jaxsl.Probit())[seed % 2]
+    )
+    return model, *(jaxsl.Instance(np.c_[table, np.ones(m)], y) for table in (x, z))
+
+
 def separable(instance):
     """By a linear program, on an orthonormal basis of the columns."""
     x = signed(instance)[:, np.any(instance.patterns, axis=0)]

@@ -82,9 +82,25 @@ def image() -> None:
     print(f"{spread(seconds['run'][1:])} s, a peak of {peak:.2f} GB")
 
 
+def raw_columns() -> None:
+    """200 tables with means of up to 1,000 spreads, each over its standardized twin."""
+    ratios, converged = [], 0
+    for seed in range(200):
+        model, *twins = tables.raw_and_standardized(seed)
+        calls = [functools.partial(jaxsl.sample, jax.random.key(seed), model, x) for x in twins]
+        seconds = alternate({"raw": calls[0], "standardized": calls[1]}, 3)
+        ratios.append(min(seconds["raw"]) / min(seconds["standardized"]))
+        summary = calls[0]().summary(False)
+        converged += summary.converged and not summary.warnings
+    print(
+        f"raw columns: {converged} converge with no warning, in", spread(np.array(ratios)), end=""
+    )
+    print(f" times the time of their twins, and {max(ratios):.2f} at most")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = "image", "nuts", "hopsy", "polytope"
+    parts = "image", "raw", "nuts", "hopsy", "polytope"
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--files", nargs="*", default=(), help="more tables for hopsy")
     parser.add_argument("--peers", type=Path, default=Path(".peers/bin/python"))
@@ -93,7 +109,9 @@ def main() -> None:
     print(machine())
     if "image" in args.parts:
         image()
-    if args.parts != ["image"] and not args.peers.exists():
+    if "raw" in args.parts:
+        raw_columns()
+    if not {"image", "raw"}.issuperset(args.parts) and not args.peers.exists():
         parser.error(f"the peers are not installed; run `{HOW_TO_INSTALL}`")
     cases = {"cancer, raw": tables.cancer(), "cancer, standardized": tables.cancer_standardized()}
     if "nuts" in args.parts:

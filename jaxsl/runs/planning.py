@@ -135,6 +135,8 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
     """
     found, options, n = survey(source, placement), request.options, source.instance.n
     possible = geometries(source.model, source.instance)
+    if request.method == "hmc":
+        possible = tuple(name for name in possible if name != "single")
     may_add = request.method == "auto" and options.refine is None and bool(possible)
     if not (may_add or options.moves() or request.method == "hmc"):
         return _settled(source, placement, found, request)

@@ -27,11 +27,13 @@ def compiled(flags, cache):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--method amp --no-theory", pytest.param("", marks=pytest.mark.slow)]
+    ("flags", "kappa"),
+    # Below κ = 0 the warnings ask the theory, even with --no-theory.
+    [("--method amp --no-theory", 0.1), pytest.param("", -0.3, marks=pytest.mark.slow)],
 )
-def test_a_repeated_command_compiles_nothing(tmp_path, flags):
+def test_a_repeated_command_compiles_nothing(tmp_path, flags, kappa):
     assert compiled(flags, tmp_path) > 0
-    assert compiled(f"{flags} --seed 1 --kappa -0.3", tmp_path) == 0
+    assert compiled(f"{flags} --seed 1 --kappa {kappa}", tmp_path) == 0
 
 
 @pytest.mark.slow

@@ -123,3 +123,16 @@ def test_a_full_device_is_one_message(monkeypatch):
 def test_the_checkup_passes():
     done = CliRunner().invoke(app, ["checkup", "--n", "200", "--chains", "32"])
     assert done.exit_code == 0, done.output
+
+
+@pytest.mark.parametrize("m", [16_385, 32_769])
+def test_no_row_of_a_tall_thin_table_is_lost(m, monkeypatch):
+    """jaxlib 0.10.2 gets the last row of some fused sums wrong at these sizes (jax issue 39103)."""
+    monkeypatch.setattr("jaxsl.sampling.transfer.padded_rows", lambda m, _: m)
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal((m, 3), "f4"), rng.standard_normal((4, 3), "f4")
+    instance, model = jaxsl.Instance(x), jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))
+    source = source_of(model, instance)
+    np.testing.assert_allclose(source.patterns.norms, np.mean(x**2, axis=1), rtol=1e-5)
+    errors = verdicts(source, place(instance, None, None), weights)["errors"]
+    np.testing.assert_array_equal(errors, np.sum(x.astype(float) @ weights.T < 0, axis=0))

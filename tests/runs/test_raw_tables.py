@@ -6,6 +6,7 @@ from jax.random import key
 from scipy import special
 
 import jaxsl
+from tests.tables import raw_and_standardized
 
 
 def offset_column(seed):
@@ -58,23 +59,10 @@ def test_raw_columns_on_the_sphere_end_at_the_right_pole(seed):
     assert np.abs((result.weights.mean(axis=0) - mean) / errors).max() < 4.5
 
 
-def raw_table(seed):
-    """A model, a table with means of up to 1,000 spreads, and its standardized twin."""
-    rng = np.random.default_rng(seed)
-    m, n = rng.integers(130, 257), rng.choice([1, 2, 3, 5, 8, 13, 20, 30])
-    z, spreads = rng.standard_normal((m, n)), 10 ** rng.uniform(-2, 2, n)
-    x = spreads * (z + rng.choice([-1, 1], n) * 10 ** rng.uniform(0, 3, n))
-    y = np.where(z @ rng.normal(0, 2 / n**0.5, n) + rng.logistic(size=m) > 0, 1, -1)
-    model = jaxsl.Model(
-        jaxsl.Gaussian((n + 1) ** 0.5), (jaxsl.Logistic(), jaxsl.Probit())[seed % 2]
-    )
-    return model, *(jaxsl.Instance(np.c_[table, np.ones(m)], y) for table in (x, z))
-
-
 @pytest.mark.slow
 def test_two_hundred_raw_tables_converge_in_about_the_moves_of_their_standardized_twins():
     for seed in range(200):
-        model, *twins = raw_table(seed)
+        model, *twins = raw_and_standardized(seed)
         raw, standardized = (jaxsl.sample(key(seed), model, x).summary(False) for x in twins)
         assert raw.converged and not raw.warnings, seed
         assert raw.hmc_moves <= 3 * standardized.hmc_moves, seed

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import optimize, special
 
@@ -65,9 +65,11 @@ def test_large_values_leave_the_capacity_of_the_small_ones(factor):
 
 @slow
 @settings(max_examples=20)
-@given(st.floats(0.05, 0.9), st.floats(-1.0, -0.03))
+@example(0.035, -0.018)  # where the scan strays to a large overlap just before the maximum
+@given(st.floats(0.03, 0.9), st.floats(-1.0, -0.01))
 def test_the_free_entropy_never_rises_with_the_load(density, kappa):
-    points = theory.solve(Model(Sparse(density), Margin(kappa)), np.geomspace(0.05, 6, 5))
+    alphas = np.array([0.05, 0.2, 0.63, 1.05, 6])
+    points = theory.solve(Model(Sparse(density), Margin(kappa)), alphas)
     assert points.converged.all()
     assert (np.diff(points.free_entropy) < 0).all()
     assert points.free_entropy[-1] > math.log1p(-density)

@@ -99,7 +99,8 @@ class SaddlePoint(Solved):
         if self.rival is None:
             return super().reason
         given = self._status, self.free_entropy, self._zero, *self.rival
-        return np.vectorize(_reason, otypes=[object])(*given).tolist()
+        with np.errstate(invalid="ignore"):  # NaN is compared where there is no solution
+            return np.vectorize(_reason, otypes=[object])(*given).tolist()
 
 
 def quadrature_fails(problem: Problem, alpha: Array, order: FullOrder) -> Array:

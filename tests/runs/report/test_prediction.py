@@ -96,7 +96,8 @@ def test_by_default_flat_binary_samples_are_as_loose_as_after_metropolis_flips()
 
 def test_the_error_on_fresh_labels_is_for_isotropic_patterns_only():
     instance = small_instance(teacher=jaxsl.Teacher())
-    truth, x = instance.teacher_weights, instance.patterns * np.arange(1, 61, dtype="f") ** -0.75
+    truth = np.asarray(instance.teacher_weights)
+    x = np.asarray(instance.patterns) * np.arange(1, 61, dtype="f") ** -0.75
     skewed = jaxsl.Instance(x, np.sign(x @ truth), teacher_weights=truth, teacher=instance.teacher)
     plain, other = (jaxsl.sample(key(0), sphere(), x, 16, refine=0) for x in (instance, skewed))
     assert 0.2 < plain.summary(False).generalization_error < 0.45
