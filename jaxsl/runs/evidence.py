@@ -19,7 +19,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.outline import usual_square
 from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.padding import padded_rows
-from jaxsl.runs.report.separation import separable
+from jaxsl.runs.report.separation import only_zero, separable
 from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.counting import by_walls, complement, from_ep, from_prior
 from jaxsl.sampling.counting.population import ExtinctError
@@ -88,6 +88,8 @@ def _route(lead: Any, key: PRNGKeyArray, instance: Instance) -> Route:
 
 def _worded(found: Count, estimate: float, size: int, effort: float) -> Evidence:
     reason = f"converged: {found.populations} populations of {size}"
+    if found.populations == 0:
+        reason = "converged: w = 0 is the only solution"
     if found.error > _aim(found.log_z, effort):
         reason += ". A higher effort would lower the error"
     reason = f"did not converge: {found.doubt}" if found.doubt else reason
@@ -117,6 +119,8 @@ def count_with_atoms(key: PRNGKeyArray, source: Source, effort: float) -> Count:
     """The whole of log Z, for a prior with atoms. It may raise ExtinctError."""
     model, instance = source.model, source.instance
     zero, constant = log_mass_of_zero(model, instance), empty_rows(model, instance, source.absent)
+    if zero > -math.inf and only_zero(model, instance):
+        return Count(zero, 0.0, None, 0)
     terrain = make_terrain(source.rounded_model, source.patterns, zero > -math.inf)
     lead = functools.partial(from_prior.run, terrain, least=zero - constant - _NEGLIGIBLE)
 

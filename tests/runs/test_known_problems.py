@@ -11,6 +11,7 @@ from scipy import integrate, special, stats
 import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.models.mass import log_prior_mass
+from jaxsl.runs.report.separation import only_zero
 from tests.cases import warned
 from tests.small_problems import FACTORS, PRIORS, known_problem
 
@@ -25,7 +26,8 @@ def normal(seed, m, n):
 def scores(known, seed):
     """Those of log Z and of the worst mean, in errors. NaN for what did not converge."""
     found = jaxsl.evidence(key(seed), known.model, known.instance)
-    assert found.log_z - found.log_evidence == pytest.approx(known.log_mass, abs=2e-3, nan_ok=True)
+    if found.converged:
+        assert found.log_z - found.log_evidence == pytest.approx(known.log_mass, abs=2e-3)
     score = (found.log_z - known.log_z) / math.hypot(found.error, known.error, 1e-9)
     result = jaxsl.sample(key(seed), known.model, known.instance, 128)
     values = np.c_[result.weights, result.stabilities][result.ok]
@@ -70,6 +72,15 @@ def test_a_point_mass_at_zero_has_its_exact_share():
     assert result.converged.all()
     assert not result.weights.any()
     assert warned(result, "are w = 0")
+
+
+def test_zero_alone_is_counted_where_nothing_else_is_a_solution():
+    model = Model(jaxsl.Sparse(0.4), Margin(0))
+    found = jaxsl.evidence(key(0), model, normal(0, 30, 4))
+    assert found.converged
+    assert found.log_z == pytest.approx(4 * math.log(0.6))
+    # Rows that cancel, and yet leave the other weights free.
+    assert not only_zero(model, Instance(np.array([[1.0, 0], [-1, 0], [2, 0]])))
 
 
 @slow

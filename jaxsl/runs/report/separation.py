@@ -72,6 +72,17 @@ def _in_polytope(model: Model, instance: Instance, rows: np.ndarray) -> bool | N
     return None if found and not met else found
 
 
+def only_zero(model: Model, instance: Instance) -> bool:
+    """Whether w = 0 is proved to be the only solution: rows that cancel span every direction."""
+    lower, (m, n) = panels(model.factor)[0], instance.patterns.shape
+    if lower is None or lower < 0 or instance.offsets is not None or m * n * n > _MOST_WORK:
+        return False
+    rows = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
+    y = _shortest_sum(rows)
+    cancels = np.all(np.abs(y @ rows) <= _CANCELLED * (y @ np.abs(rows)))
+    return bool(cancels and np.sum(y > 0) > n and np.linalg.matrix_rank(rows[y > 0]) == n)
+
+
 def is_polytope(model: Model, instance: Instance) -> bool:
     """Whether the question is one of linear inequalities, and not of a margin on the sphere."""
     held = model.prior.fixed_square or (

@@ -133,7 +133,7 @@ def test_every_sampler_heeds_offsets(method):
 
 
 def test_offsets_are_checked_and_saved(tmp_path):
-    for offsets, words in ((np.zeros(3), r"shape \(2,\)"), ([0, -np.inf], r"offsets\[1\] is -inf")):
+    for offsets, words in ((np.zeros(3), r"shape \(2,\)"), ([0, np.nan], r"offsets\[1\] is nan")):
         with pytest.raises(ValueError, match=words):
             jaxsl.Instance(np.eye(2), offsets=offsets)
     result = trusted(GAUSSIAN, box(np.zeros(10), np.ones(10)))
