@@ -11,19 +11,28 @@ _FINE = 18, 20, 22, 25, 28, 32
 # are fewer sizes.
 _COARSE = (256, 2**16, (32,)), (512, 2**18, (24, 32))
 _LEAST_ROWS = 16
+# Past this many rows, each size has a few more. At a multiple of a large power of two, the rows of
+# an array compete for one set of a CPU's cache, and an iteration takes 6% longer.
+_ALIASED_ROWS, _STAGGER = 1024, 16
 # Padding makes a copy, and a matrix with more entries than this gets none.
 MOST_COPIED = 100_000_000
+
+
+def _size_from(m: int, n: int) -> int:
+    top = 1 << (m - 1).bit_length()
+    if top <= _LEAST_ROWS and _LEAST_ROWS * n <= _COARSE[0][1]:
+        return _LEAST_ROWS
+    sizes = next((x for rows, entries, x in _COARSE if top <= rows and top * n <= entries), _FINE)
+    return next(size * top // 32 for size in sizes if size * top // 32 >= m)
 
 
 def padded_rows(m: int, n: int = 1) -> int:
     """The number of rows that a matrix of shape (m, n) is filled up to."""
     if m * n > MOST_COPIED:
         return m
-    top = 1 << (m - 1).bit_length()
-    if top <= _LEAST_ROWS and _LEAST_ROWS * n <= _COARSE[0][1]:
-        return _LEAST_ROWS
-    sizes = next((x for rows, entries, x in _COARSE if top <= rows and top * n <= entries), _FINE)
-    return next(size * top // 32 for size in sizes if size * top // 32 >= m)
+    if m > _ALIASED_ROWS:
+        return _size_from(max(m - _STAGGER, _ALIASED_ROWS + 1), n) + _STAGGER
+    return _size_from(m, n)
 
 
 def pad_rows(array: Any, rows: int, mode: Any = "constant") -> Any:
