@@ -40,16 +40,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--other", help="the folder of another version, to time beside this one")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--first-rounds", type=int, default=3, help="with an empty cache")
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
     args = parser.parse_args()
     for folder in {".", args.other or "."}:  # so that no timed run has to write bytecode
         with tempfile.TemporaryDirectory() as cache:
             run(["-m", "jaxsl", "sample", "--n", "200"], cache, folder)
     print("| command | first, s | the other's | repeated | JAX's start | sampling | over both |")
-    for name, line in COMMANDS.items():
+    for name in args.commands:
+        line = COMMANDS[name]
         lines = [["-m", "jaxsl", *line.format(k=k).split()] for k in range(1 + args.rounds)]
-        with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as second:
-            first = run(lines[0], cache)[0]
-            other = run(lines[0], second, args.other)[0] if args.other else np.nan
+        with tempfile.TemporaryDirectory() as root:
+            caches, firsts = [f"{root}/{k}" for k in range(args.first_rounds)], []
+            for cache in caches:
+                other = run(lines[0], f"{cache}-other", args.other)[0] if args.other else np.nan
+                firsts.append([run(lines[0], cache)[0], other])
+            first, other = np.median(firsts, axis=0)
             start = ["-c", "import jax; jax.devices()"]
             repeated, start = np.median(
                 [[run(x, cache)[0] for x in (again, start)] for again in lines[1:]], 0

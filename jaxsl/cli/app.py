@@ -84,6 +84,8 @@ def main() -> None:
             stream.reconfigure(errors="backslashreplace")
     # Frequent passes over what the imports made take a tenth of a short command.
     gc.set_threshold(200_000)
+    # While the theory traces in its thread, each call to the system would wait 5 ms to come back.
+    sys.setswitchinterval(2e-4)
     try:
         app()
     except SystemExit as ending:

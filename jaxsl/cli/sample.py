@@ -68,6 +68,7 @@ def sample(
     from jaxsl.runs.report.prediction import foresee
     from jaxsl.runs.report.summary import summarize
 
+    draw = jaxsl.sample  # imported now, since that is slow beside a thread that traces
     leads = where.join()
     if resume and out is None:
         raise ValueError("--resume needs the --out of the run to continue.")
@@ -82,7 +83,7 @@ def sample(
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names |= {"precision": precision, "geometry": geometry}
     names = {name: choice and choice.value for name, choice in names.items()}
-    result = jaxsl.sample(
+    result = draw(
         run_key,
         built,
         instance,

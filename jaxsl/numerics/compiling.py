@@ -97,6 +97,11 @@ def _quick_options() -> dict[str, Any]:
     return {}
 
 
+def _quick(once: bool) -> dict[str, Any]:
+    options = _quick_options()
+    return options | {"xla_backend_optimization_level": 0} if options and once else options
+
+
 def _program(
     function: Callable[..., Any],
     templates: tuple[Template, Template],
@@ -134,13 +139,17 @@ def _are_on(name: str, arrays: list[Any]) -> bool:
 
 
 def compiled(
-    function: Callable[Arguments, Value], hot: bool = False, donated: int | None = None
+    function: Callable[Arguments, Value],
+    hot: bool = False,
+    donated: int | None = None,
+    once: bool = False,
 ) -> Callable[Arguments, Value]:
     """`jax.jit`, with every argument static that is not an array.
 
     Args:
         hot: it runs for longer than it compiles, so XLA takes its time.
         donated: the position of an argument whose memory it may reuse.
+        once: it mostly runs once, and briefly, so a CPU's code is not optimized at all.
     """
 
     @functools.wraps(function)
@@ -155,7 +164,7 @@ def compiled(
             at_home = _are_on(here, arrays)
             quick = not hot and at_home and here == "cpu"
             source = store if at_home else None
-            options = {"donate_argnums": 1, "compiler_options": _quick_options() if quick else None}
+            options = {"donate_argnums": 1, "compiler_options": _quick(once) if quick else None}
         types = tuple(map(type, first.leaves))  # since 1, 1.0 and True are equal
         shapes = tuple([x.shape for x in arrays])
         key: Any = function, first, second, types, shapes, source, repr(options)

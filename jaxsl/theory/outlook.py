@@ -1,5 +1,6 @@
 """What a summary asks of the theory, in one program: the overlap at a load, and if SL is safe."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ class Outlook(Solved):
     zero_dominates: Any
 
 
-@compiled
+@functools.partial(compiled, once=True)
 def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
     # At a fixed norm and with random labels, a rival would show in t(q) long before it dominates.
     contested = problem.free_norm or problem.teacher is not None
