@@ -29,7 +29,7 @@ _HALVINGS = 6
 # The iterations at each A, and q̂/(A + 1/⟨w²⟩) at their two starts.
 _ITERATIONS, _STARTS = 8, np.array([1e-4, 20.0])
 # Past a maximum, φ falls as A grows. Where it is lower by this much at the smaller A, the iteration
-# has strayed to other overlaps there, and a maximum may lie between.
+# has strayed to a larger q̂ there, and a maximum may lie between.
 _STRAYED = 0.02
 # So many of the points that were found are solved exactly.
 _SOLVED = 4
@@ -118,8 +118,9 @@ def _guesses(problem: Problem, alpha: Array) -> Float[Array, "guesses n"]:
         return jax.lax.map(scanned, (0 * _STARTS, _STARTS))[0]
     places, shares = jnp.tile(_SCAN, len(_STARTS)), jnp.repeat(_STARTS, len(_SCAN))
     points, phi, excess = jax.lax.map(scanned, (places, shares))
-    below = (excess[:-1] < 0) | (phi[:-1] < phi[1:] - _STRAYED)
-    rises = below & (excess[1:] >= 0) & (jnp.diff(shares) == 0)
+    conjugates = jax.vmap(lambda point: to_order(problem, point).conjugate)(points)
+    strays = (excess[:-1] >= 0) & (jnp.diff(phi) > _STRAYED) & (jnp.diff(conjugates) < 0)
+    rises = ((excess[:-1] < 0) | strays) & (excess[1:] >= 0) & (jnp.diff(shares) == 0)
     # Both starts mostly lead to one point, which is taken once.
     half = len(_SCAN)
     twins = jnp.abs(points[half:-1] - points[: half - 1]).max(axis=1) < _ALIKE
@@ -132,7 +133,7 @@ def _guesses(problem: Problem, alpha: Array) -> Float[Array, "guesses n"]:
         def halve(_: int, state: tuple[Array, Array, Vector]) -> tuple[Array, Array, Vector]:
             lower, length = state[0], state[1] / 2
             point, height, excess = from_start(lower + length, shares[index])
-            strayed = height < phi[index + 1] - _STRAYED
+            strayed = strays[index] & (height < phi[index + 1] - _STRAYED)
             lower = jnp.where((excess < 0) | strayed, lower + length, lower)
             return lower, length, jnp.where(strayed, state[2], point)
 

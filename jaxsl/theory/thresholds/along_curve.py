@@ -196,6 +196,11 @@ class Sl(CurveKind):
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
         return rise(curve, depth)
 
+    def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
+        if can_jump(problem):
+            problem = _live_if(found.status != int(Status.OUTWEIGHED), problem)
+        return super().with_derivatives(problem, found)
+
     def find(self, problem: Problem) -> Threshold:
         found = super().find(problem)
         jumps = found._status == int(Status.OUTWEIGHED)
