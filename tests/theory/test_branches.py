@@ -99,26 +99,23 @@ def test_more_steps_never_raise_the_free_entropy(kappa, past):
 def test_negative_entropy_need_not_mean_freezing():
     model = Model(jaxsl.Binary(), jaxsl.Potential(lambda s: jnp.square(s) / 2))
     point = theory.solve(model, 100.0, rsb=1)
-    z, masses = special.roots_hermitenorm(2000)
+    z = np.linspace(-10, 10, 1001)
+    masses = special.softmax(-(z**2) / 2)
 
-    def one_step(q, m):
-        """With q₀ = 0, stationary in q̂."""
+    def one_step(low, high, m):
+        """The factor's term is Gaussian, and gives the conjugates."""
+        inner = 2 - high
+        outer = inner + m * (high - low)
+        first, rise = 100 * low / outer**2, 100 * (high - low) / (inner * outer)
+        fields = np.add.outer(first**0.5 * z, rise**0.5 * z)
+        logs = special.logsumexp(m * np.logaddexp(fields, -fields) + np.log(masses), axis=1)
+        weights = masses @ logs / m - ((first + rise) * (1 - high + m * high) - m * first * low) / 2
+        return weights - 50 * (math.log(inner) + math.log(outer / inner) / m + low / outer)
 
-        def of_weights(conjugate):
-            logs = m * np.logaddexp(conjugate**0.5 * z, -(conjugate**0.5) * z)
-            mean = special.logsumexp(logs, b=masses / masses.sum())
-            return mean / m - conjugate * (1 - q + m * q) / 2
-
-        weights = -optimize.minimize_scalar(lambda x: -of_weights(x), bounds=(0, 100)).fun
-        return weights - 50 * (math.log(2 - q) + math.log1p(m * q / (2 - q)) / m)
-
-    assert point.free_entropy < -42.657
-    q, m = point.overlaps[1], point.sizes[0]
-    assert point.free_entropy == pytest.approx(one_step(q, m), abs=1e-5)
-    assert all(
-        one_step(q + x, m + y) > point.free_entropy
-        for x, y in [(0.005, 0), (-0.005, 0), (0, 0.01), (0, -0.01)]
-    )
+    assert point.free_entropy < -42.657  # the lowest step with q₀ = 0
+    found = np.r_[point.overlaps, point.sizes]
+    assert point.free_entropy == pytest.approx(one_step(*found), abs=1e-5)
+    assert np.abs(optimize.approx_fprime(found, lambda x: one_step(*x), 1e-7)).max() < 1e-2
     full = theory.solve(model, 100.0, rsb="full")
     assert full.free_entropy <= point.free_entropy
     assert full.error > 0
