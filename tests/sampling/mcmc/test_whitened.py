@@ -119,7 +119,7 @@ def test_mirror_images_that_no_path_joins_get_their_shares():
 
 
 def test_walls_that_flights_ignore_still_hold(monkeypatch):
-    monkeypatch.setattr(walls, "_NEAR", 0.0)
+    monkeypatch.setattr(walls, "_rounded_up", lambda *_: 16)
     result = trusted(sphere(), tables.wine())
     check_fair(result, reference(result.instance, result.weights))
 

@@ -52,9 +52,12 @@ def _gram(rows: Array) -> Array:
     return product(rows, rows.T)
 
 
-def _rounded_up(count: int) -> int:
-    """To one of two sizes an octave, so that a program for another count is seldom compiled."""
-    unit = 2 ** max(count.bit_length() - 2, 4)
+def _rounded_up(count: int, flat: bool) -> int:
+    """To one of two sizes an octave, or fewer, so that the folds of a table share programs.
+
+    A spare wall costs a bounce N times as much if it is curved.
+    """
+    unit = 2 ** max(count.bit_length() - 2, 8 if flat else 6)
     return -(-max(count, 1) // unit) * unit
 
 
@@ -85,9 +88,11 @@ def make_walls(
     scales = signs / np.sqrt(np.einsum("mr,mr->m", rows, rows))[index]
     distances = np.where(np.isinf(jumps), scales * ((rows @ centre)[index] - levels), -np.inf)
     near = distances < _NEAR
-    count = min(max(_rounded_up(int(near.sum())), least), padded_rows(len(index), rows.shape[1]))
+    flat = not (table.shape.prior.on_sphere and levels.any())
+    count = max(_rounded_up(int(near.sum()), flat), least)
+    count = min(count, padded_rows(len(index), rows.shape[1]))
     kept = np.argsort(distances, kind="stable")[:count]
-    flat, padding = not (table.shape.prior.on_sphere and levels.any()), (0, count - len(kept))
+    padding = 0, count - len(kept)
     normals = in_float32(pad_rows(rows[index[kept]] * scales[kept, None], count))
     jumps = np.pad(jumps[kept], padding, constant_values=np.inf)
     walls = Walls(
