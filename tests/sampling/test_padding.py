@@ -1,5 +1,7 @@
 """Rows of padding change no sample and no figure, and let loads share their programs."""
 
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from jax.random import key
 
 import jaxsl
 from jaxsl.numerics import padding
+from jaxsl.sampling.mcmc.billiard import GRAM_ENTRIES
 from tests.cases import small_instance, sphere
 
 # A row of zeros would break the first, and has no finite slope or weight under the others.
@@ -129,3 +132,7 @@ def test_a_nearby_load_compiles_nothing(call, compilations):
     compilations.clear()
     call(rows(41))
     assert not compilations
+
+
+def test_rows_that_are_planned_with_a_gram_matrix_still_get_one_when_padded():
+    assert padding.padded_rows(math.isqrt(GRAM_ENTRIES), 1001) ** 2 <= GRAM_ENTRIES

@@ -21,12 +21,13 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsl.models.factor import Factor
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import in_blocks, iterate
+from jaxsl.numerics.padding import padded_rows
 from jaxsl.sampling.mcmc.collision import barrier, cells_of, most_urgent, urgency
 from jaxsl.sampling.patterns import Patterns, product
 
 # The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many
 # entries, which is 2 GB, at one of the sizes that rows are padded to.
-GRAM_ENTRIES = 22_528**2
+GRAM_ENTRIES = padded_rows(22_500) ** 2
 # On a CPU, chains bounce in groups with about this many stabilities in all.
 # Fitted: `python -m benchmarks.constants cached-entries`.
 _CACHED_ENTRIES = 330_000
