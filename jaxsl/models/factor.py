@@ -94,6 +94,11 @@ def only_walls(factor: Factor) -> bool:
     return factor.piecewise_constant and not factor.breaks
 
 
+def only_signs(factor: Factor) -> bool:
+    """Whether the factor sees only the sign of a stability, so that units do not matter."""
+    return factor.piecewise_constant and not any(edges(factor))
+
+
 def log_top(factor: Factor) -> float:
     """log ψ on the last piece of a factor that is piecewise constant."""
     lower, upper = map(float, factor.support)

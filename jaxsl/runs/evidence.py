@@ -157,7 +157,7 @@ def _with_atoms(key: PRNGKeyArray, source: Source, effort: float) -> Evidence:
     estimate = instance.n * float(amp(model, instance, method=method).free_entropy)
     beside_zero = log_mass_of_zero(model, instance) > -math.inf
     if not (estimate > -math.inf or beside_zero) and _has_none(source):
-        return Evidence(-math.inf, 0.0, False, NO_SOLUTIONS, estimate)
+        return _extinct(True, estimate)
     try:
         return _worded(count_with_atoms(key, source, effort), estimate, _size(instance), effort)
     except ExtinctError:

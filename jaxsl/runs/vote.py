@@ -74,9 +74,8 @@ def vote(
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to vote.")
     shifts = np.zeros(len(patterns))
-    if (
-        offsets is not None
-    ):  # s = y x·w/√N − b, so each is −y b in the field, whose sign is the vote
+    if offsets is not None:
+        # s = y x·w/√N − b, so each is −y b in the field, whose sign is the vote.
         shifts = -offsets_of(Instance(patterns, offsets=offsets)) * (1 if truth is None else truth)
     scaled, signs, predictive = weights.T.astype(float) / np.sqrt(trained_on.n), [], []
     step = 1 << max(0, 20 - max(weights.shape).bit_length())

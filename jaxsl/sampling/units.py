@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.models.factor import edges
+from jaxsl.models.factor import only_signs
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.sampling.patterns import Patterns
@@ -33,8 +33,7 @@ def source_of(
     norms, signs = (x[: instance.m] for x in fetch((patterns.norms, patterns.signs)))
     source = Source(model, instance, instance, patterns, signs == 0, fingerprint)
     unsafe = source.absent | (norms > _RANGE) | (norms < 1 / _RANGE)
-    by_signs = model.factor.piecewise_constant and not any(edges(model.factor))
-    if not (unsafe.any() and by_signs and instance.offsets is None):
+    if not (unsafe.any() and only_signs(model.factor) and instance.offsets is None):
         return source
     rows = np.asarray(instance.patterns)
     if not rows[unsafe].any():

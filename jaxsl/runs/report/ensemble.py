@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, edges, has_closed_form
+from jaxsl.models.factor import Factor, has_closed_form, only_signs
 from jaxsl.models.instance import Instance, Teacher, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter, finite_or_none
@@ -70,8 +70,7 @@ def ensemble_of(model: Model, instance: Instance) -> Ensemble:
         squares += float(np.einsum("mn,mn->", block, block))
     square, factor = squares / patterns.size, model.factor
     scale = square**0.5 if abs(square - 1) > _SCALE_SLACK + 5 * (2 / patterns.size) ** 0.5 else 1.0
-    by_signs = factor.piecewise_constant and not any(edges(factor))
-    if scale not in (0, 1) and not by_signs:
+    if scale not in (0, 1) and not only_signs(factor):
         kind = _RescaledClosedForm if has_closed_form(factor) else _Rescaled
         model = Model(model.prior, kind(factor, np.array(scale)))
     # Random labels make the signed patterns add up like a random walk. A teacher adds the drift

@@ -32,6 +32,10 @@ def _shortest_sum(rows: np.ndarray) -> np.ndarray:
     return np.where(y > _CANCELLED * y.max(), y / y.sum(), 0)
 
 
+def _cancels(y: np.ndarray, rows: np.ndarray) -> bool:
+    return bool(np.all(np.abs(y @ rows) <= _CANCELLED * (y @ np.abs(rows))))
+
+
 def _at_margin_zero(rows: np.ndarray) -> bool | None:
     """Scaling a row or a column, or changing the basis, changes nothing here but the rounding."""
     rows = rows[:, rows.any(axis=0)]
@@ -43,8 +47,7 @@ def _at_margin_zero(rows: np.ndarray) -> bool | None:
     weights = basis @ (y @ rows @ basis)
     if np.all(rows @ weights > 1e-15 * rows.shape[1] * (np.abs(rows) @ np.abs(weights))):
         return True
-    cancels = np.all(np.abs(y @ rows) <= _CANCELLED * (y @ np.abs(rows)))
-    return False if cancels and y.any() else None
+    return False if _cancels(y, rows) and y.any() else None
 
 
 def _at_margin(rows: np.ndarray, margin: float) -> bool | None:
@@ -79,8 +82,7 @@ def only_zero(model: Model, instance: Instance) -> bool:
         return False
     rows = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
     y = _shortest_sum(rows)
-    cancels = np.all(np.abs(y @ rows) <= _CANCELLED * (y @ np.abs(rows)))
-    return bool(cancels and np.sum(y > 0) > n and np.linalg.matrix_rank(rows[y > 0]) == n)
+    return bool(_cancels(y, rows) and np.sum(y > 0) > n and np.linalg.matrix_rank(rows[y > 0]) == n)
 
 
 def is_polytope(model: Model, instance: Instance) -> bool:

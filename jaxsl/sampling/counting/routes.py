@@ -51,7 +51,7 @@ def _combined(runs: list[Population]) -> Count:
     return Count(float(log_z), error, doubt and f"the moves did not mix: {doubt}", count)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Route:
     """The populations that `lead` takes along one path, each with a key of its own."""
 
@@ -59,22 +59,21 @@ class Route:
     key: PRNGKeyArray
     size: int
     most_steps: int
-    runs: list[Population] = dataclasses.field(default_factory=list)
 
     def count(self, enough: Callable[[Count], bool], effort: float) -> Count:
         """Run two or more populations, until their count is `enough`. It may raise ExtinctError."""
+        runs: list[Population] = []
         while True:
-            if len(self.runs) > 1:
-                found = _combined(self.runs)
-                most = (_MOST_STUCK_RUNS if found.doubt else _MOST_RUNS) * effort
-                if enough(found) or len(self.runs) >= most:
-                    return found
-            own = jax.random.fold_in(self.key, len(self.runs))
-            population = Population(
-                self.size, np.asarray(jax.random.key_data(own)), self.most_steps
+            own = jax.random.fold_in(self.key, len(runs))
+            runs.append(
+                Population(self.size, np.asarray(jax.random.key_data(own)), self.most_steps)
             )
-            self.lead(own, population)
-            self.runs.append(population)
+            self.lead(own, runs[-1])
+            if len(runs) > 1:
+                found = _combined(runs)
+                most = (_MOST_STUCK_RUNS if found.doubt else _MOST_RUNS) * effort
+                if enough(found) or len(runs) >= most:
+                    return found
 
 
 def disagree(first: Count, second: Count) -> bool:

@@ -21,7 +21,7 @@ from jaxsl.models.factor import Factor, is_hard
 from jaxsl.models.outline import Outline, exact_moments
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.padding import pad_rows, padded_rows
+from jaxsl.numerics.padding import padded
 from jaxsl.sampling.message_passing.laplace import sites_at_the_mode
 
 # The sites have settled once no stability would move by more than this, in standard deviations.
@@ -103,11 +103,6 @@ def _off_sphere(root: np.ndarray, field: np.ndarray, stiffness: float) -> Approx
 @compiled
 def _response(factor: Factor, mean: Any, variance: Any) -> tuple[Array, Array]:
     return factor.response(mean, variance)
-
-
-def padded(*cavities: np.ndarray) -> list[np.ndarray]:
-    """With the last row's again, so that tables of about one size share a program."""
-    return [pad_rows(x, padded_rows(len(x)), "edge") for x in cavities]
 
 
 def _factor_sites(

@@ -13,8 +13,9 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import padded
 from jaxsl.numerics.tails import LOG_SQRT_2PI
-from jaxsl.sampling.message_passing.ep import Approximation, padded, propagate
+from jaxsl.sampling.message_passing.ep import Approximation, propagate
 from jaxsl.sampling.table import Table
 
 

@@ -12,7 +12,7 @@ from jaxsl.models.factor import Factor
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.padding import pad_rows, padded_rows
+from jaxsl.numerics.padding import padded
 
 # Newton's method stops once a step would gain less than this, in the log. EP does the rest.
 _GAIN, _MOST_STEPS, _MOST_HALVINGS = 0.1, 60, 40
@@ -36,7 +36,7 @@ def sites_at_the_mode(
     """
 
     def expansion(w: np.ndarray) -> np.ndarray:
-        s = pad_rows(rows @ w - offsets, padded_rows(len(rows)), "edge")
+        (s,) = padded(rows @ w - offsets)
         with jax.enable_x64(True):
             return np.asarray(_expansion(factor, s))[:, : len(rows)]
 

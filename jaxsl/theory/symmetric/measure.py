@@ -78,7 +78,7 @@ def teacher_is_a_solution(problem: Problem) -> Array:
     return in_prior & (True if lower is None else (teacher.noise == 0) & (lower <= 0))
 
 
-def _best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
+def best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
     """The free entropy and the Q of the likeliest multiple of the teacher."""
     teacher, factor = problem.teacher, problem.model.factor
     if teacher is None or not (teacher.binary and problem.model.prior.discrete):
@@ -100,12 +100,7 @@ def _best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
 
 def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
     """The free entropy of discrete weights that equal the teacher's; −∞ if none can."""
-    return _best_copy(problem, alpha)[0]
-
-
-def teacher_square(problem: Problem, alpha: Array) -> Float[Array, ""]:
-    """Their Q."""
-    return _best_copy(problem, alpha)[1]
+    return best_copy(problem, alpha)[0]
 
 
 def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:

@@ -144,6 +144,11 @@ def _guesses(problem: Problem, alpha: Array) -> Float[Array, "guesses n"]:
     return jnp.where(wanted[:, None], jax.lax.map(narrowed, (best, wanted)), jnp.nan)
 
 
+def rival_wins(best: Branch, rival: Branch) -> Array:
+    """Of what `contest` returns: whether the dominant branch is another than `own`."""
+    return (best.free_entropy > -jnp.inf) & (best.coordinates == rival.coordinates).all()
+
+
 def contest(problem: Problem, alpha: Array, own: Vector, exists: Array) -> tuple[Branch, Branch]:
     """The branch that dominates at this load, and the best of those other than `own`.
 

@@ -23,9 +23,9 @@ from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import at_load, solvable_alpha, walk_to
 from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
-from jaxsl.theory.symmetric.measure import entropy, teacher_alone, teacher_square, zero_alone
+from jaxsl.theory.symmetric.measure import best_copy, entropy, zero_alone
 from jaxsl.theory.symmetric.order import FullOrder, Order, to_coordinates, to_order
-from jaxsl.theory.symmetric.rivals import TIE, contest, has_rivals
+from jaxsl.theory.symmetric.rivals import TIE, contest, has_rivals, rival_wins
 from jaxsl.theory.symmetric.sparse_limit import solve_limit
 from jaxsl.theory.symmetric.stability import gammas, longitudinal
 
@@ -139,13 +139,13 @@ def _contested(
 ) -> tuple[Array, Array, Rival, Array]:
     """Of the branch at x and its rivals, the dominant one, unless it is to be kept."""
     best, rival = contest(problem, alpha, x, succeeded(status))
-    outweighed = (best.free_entropy > -jnp.inf) & (best.coordinates == rival.coordinates).all()
-    other, alone = to_order(problem, rival.coordinates), teacher_alone(problem, alpha)
+    outweighed = rival_wins(best, rival)
+    other = to_order(problem, rival.coordinates)
     found = Rival(other.overlap, other.square, rival.free_entropy)
     own = to_order(problem, x)
     phi = jnp.where(succeeded(status), replica_free_entropy(problem, alpha, own), -jnp.inf)
     if problem.teacher is not None:
-        square = teacher_square(problem, alpha)
+        alone, square = best_copy(problem, alpha)
         found = jax.tree.map(
             lambda a, b: jnp.where(alone > rival.free_entropy, a, b),
             Rival(square, square, alone),

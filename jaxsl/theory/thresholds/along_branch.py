@@ -21,7 +21,7 @@ from jaxsl.theory.symmetric.branch import (
     why_ended,
 )
 from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order
-from jaxsl.theory.symmetric.rivals import contest
+from jaxsl.theory.symmetric.rivals import contest, rival_wins
 from jaxsl.theory.symmetric.saddle import quadrature_fails, suspect
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
 
@@ -58,8 +58,7 @@ def overtaken(problem: Problem, root: Vector) -> tuple[Vector, Array]:
     """The dominant branch at the load of a root, and whether that is another than the root's."""
     own = to_coordinates(problem, to_order(problem, root))
     best, rival = contest(problem, jnp.expm1(root[-1]), own, jnp.array(True))
-    found = (best.free_entropy > -jnp.inf) & (best.coordinates == rival.coordinates).all()
-    return best.coordinates, found
+    return best.coordinates, rival_wins(best, rival)
 
 
 @compiled

@@ -169,9 +169,8 @@ def _move(terrain: Terrain, index: Array, key: PRNGKeyArray, w: Array, valid: Ar
     height = jnp.where(valid, height, _between(jnp.array(_SEARCHING, jnp.float32), phase))
     new = sweep(terrain, height, keys[2], sweep(terrain, height, keys[1], w, False), True)
     new = jnp.where(valid & ~is_valid(terrain, new), w, new)
-    return jax.lax.scan(lambda x, key: (_jump_to_a_solution(terrain, key, x), None), new, keys[3:])[
-        0
-    ]
+    new, _ = jax.lax.scan(lambda x, k: (_jump_to_a_solution(terrain, k, x), None), new, keys[3:])
+    return new
 
 
 def begin(terrain: Terrain, keys: PRNGKeyArray, start: Array | None, draws: int) -> Chains:
