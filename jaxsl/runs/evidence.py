@@ -90,6 +90,8 @@ def _worded(found: Count, estimate: float, size: int, effort: float) -> Evidence
     reason = f"converged: {found.populations} populations of {size}"
     if found.populations == 0:
         reason = "converged: w = 0 is the only solution"
+    if found.unchecked:
+        reason += ". The second route did not end, so nothing has checked for a missed mode"
     if found.error > _aim(found.log_z, effort):
         reason += ". A higher effort would lower the error"
     reason = f"did not converge: {found.doubt}" if found.doubt else reason
@@ -112,7 +114,7 @@ def _checked_by(second: Route, first: Count, effort: float) -> Count:
     try:
         return reconciled(first, second.count(enough, effort))
     except ExtinctError:  # its start is too far away for its path to end
-        return first
+        return first._replace(unchecked=True)
 
 
 def count_with_atoms(key: PRNGKeyArray, source: Source, effort: float) -> Count:
@@ -131,7 +133,7 @@ def count_with_atoms(key: PRNGKeyArray, source: Source, effort: float) -> Count:
         # Where w = 0 has most of the mass, the error is that of the rest at the top of its range.
         share = math.exp(min(log_rest + 2 * rest.error - log_z, 0))
         doubt = rest.doubt if matters else None
-        return Count(log_z, share * rest.error, doubt, rest.populations)
+        return rest._replace(log_z=log_z, error=share * rest.error, doubt=doubt)
 
     def enough(rest: Count) -> bool:
         return whole(rest).error <= _aim(whole(rest).log_z, effort)

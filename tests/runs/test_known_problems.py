@@ -12,6 +12,7 @@ import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.models.mass import log_prior_mass
 from jaxsl.runs.report.separation import only_zero
+from jaxsl.sampling.counting.population import ExtinctError
 from tests.cases import warned
 from tests.small_problems import FACTORS, PRIORS, known_problem
 
@@ -72,6 +73,15 @@ def test_a_point_mass_at_zero_has_its_exact_share():
     assert result.converged.all()
     assert not result.weights.any()
     assert warned(result, "are w = 0")
+
+
+def test_a_second_route_that_does_not_end_is_named(monkeypatch):
+    def die(*_):
+        raise ExtinctError
+
+    monkeypatch.setattr("jaxsl.runs.evidence.reconciled", die)
+    found = jaxsl.evidence(key(0), Model(jaxsl.Spherical(), jaxsl.ErrorCount(2)), normal(3, 30, 5))
+    assert "nothing has checked" in found.reason
 
 
 def test_zero_alone_is_counted_where_nothing_else_is_a_solution():

@@ -24,12 +24,16 @@ _DISAGREE = 3.0
 
 
 class Count(NamedTuple):
-    """log Z, its error, any sign that the moves did not mix, and the populations behind it."""
+    """log Z, its error, any sign that the moves did not mix, and the populations behind it.
+
+    It is `unchecked` if a second route was wanted, and did not reach its end.
+    """
 
     log_z: float
     error: float
     doubt: str | None
     populations: int
+    unchecked: bool = False
 
 
 def _combined(runs: list[Population]) -> Count:
