@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import jaxtyping
 import pytest
 
+from jaxsl.inference.transfer import patterns_of
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.transfer import patterns_of
 from tests.cases import binary, small_instance
 
 

@@ -11,13 +11,13 @@ from scipy import signal
 
 import jaxsl
 from benchmarks.constants.scan import Rows, schedules, values_of
+from jaxsl.inference.independence import spectrum
+from jaxsl.inference.transfer import patterns_of
 from jaxsl.numerics.tails import truncated
 from jaxsl.sampling.localization import schedule as schedule_module
 from jaxsl.sampling.localization.ground import is_tight
 from jaxsl.sampling.mcmc import hmc
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
-from jaxsl.sampling.message_passing.independence import spectrum
-from jaxsl.sampling.transfer import patterns_of
 from tests import exact
 from tests.cases import digits, sphere
 from tests.fairness import unfairness

@@ -8,8 +8,8 @@ import numpy as np
 import jaxsl
 from benchmarks.constants.scan import Rows, schedules, values_of
 from jaxsl import theory
+from jaxsl.inference import drift
 from jaxsl.sampling.localization import loop
-from jaxsl.sampling.message_passing import drift
 from jaxsl.theory.design import soft_threshold
 from tests.cases import diluted
 

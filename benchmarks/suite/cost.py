@@ -10,13 +10,13 @@ import numpy as np
 
 import jaxsl
 from benchmarks.timing import alternate, quartiles
+from jaxsl.inference.amp import Amp
+from jaxsl.inference.drift import Belief, Tilt
+from jaxsl.inference.factor_table import with_fast_response
+from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.parameters import cast
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.schedule import make_schedule
-from jaxsl.sampling.message_passing.amp import Amp
-from jaxsl.sampling.message_passing.drift import Belief, Tilt
-from jaxsl.sampling.message_passing.factor_table import with_fast_response
-from jaxsl.sampling.transfer import patterns_of
 
 REPEATS = 10
 

@@ -9,10 +9,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.factor import Factor, allows, edges, panels
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior, declares, defines, integrate
 from jaxsl.models.support import atoms_of, has_atoms, prior_panels
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.
@@ -140,3 +142,16 @@ def check_prior(prior: Prior) -> None:
             f"{prior!r} cannot be integrated accurately. List its kinks, jumps and narrow peaks in "
             "`breaks`, or define `log_partition`."
         )
+
+
+def check_problem(model: Model, instance: Instance) -> None:
+    """Refuse arguments that are of the wrong kind, or in the wrong order."""
+    check_model(model)
+    if not isinstance(instance, Instance):
+        raise TypeError(
+            f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
+        )
+    if not is_traced(model.prior):
+        check_prior(model.prior)
+    if model.prior.sparse_limit is not None:
+        raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")

@@ -8,9 +8,9 @@ from jaxtyping import PRNGKeyArray
 
 from jaxsl.models.instance import offsets_of
 from jaxsl.runs.evidence import count_with_atoms
-from jaxsl.sampling.counting.population import ExtinctError
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
+from jaxsl.sampling.smc.population import ExtinctError
 from jaxsl.sampling.zero import log_mass_of_zero
 
 # The share is measured at the effort 1 for so many chains. Its error then stays below theirs.

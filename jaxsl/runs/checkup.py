@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsl.inference.patterns import product
 from jaxsl.models.factors import LogBarrier, Margin
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
@@ -17,7 +18,6 @@ from jaxsl.models.priors import Binary, Gaussian, Spherical
 from jaxsl.runs.random_instance import random_instance
 from jaxsl.runs.sample import sample
 from jaxsl.sampling.judging import judge, mean_overlap
-from jaxsl.sampling.patterns import product
 
 # A size is timed only if the one before suggests that a run takes less than this many seconds.
 _PATIENCE = 20.0

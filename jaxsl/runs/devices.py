@@ -17,13 +17,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
+from jaxsl.inference.patterns import Patterns
+from jaxsl.inference.transfer import Fingerprint, arrays_of, fingerprint, prepared, to_device
 from jaxsl.io.memory import room_for_patterns
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.padding import MOST_COPIED, padded_rows
-from jaxsl.sampling.patterns import Patterns
-from jaxsl.sampling.transfer import Fingerprint, arrays_of, fingerprint, prepared, to_device
 
 Devices = int | Sequence[Any] | None
 Tree = TypeVar("Tree")

@@ -9,8 +9,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.inference.ep_estimates import empty_rows, estimates
+from jaxsl.inference.independence import spectrum
+from jaxsl.inference.marginals import amp
 from jaxsl.io.memory import device_memory, require_memory
-from jaxsl.models.checks import check_factor
+from jaxsl.models.checks import check_factor, check_problem
 from jaxsl.models.convexity import is_convex
 from jaxsl.models.factor import allows, is_hard
 from jaxsl.models.instance import Instance, offsets_of
@@ -21,18 +24,15 @@ from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.report.separation import only_zero, separable
 from jaxsl.sampling.advice import geometries
-from jaxsl.sampling.counting import by_walls, complement, from_ep, from_prior
-from jaxsl.sampling.counting.population import ExtinctError
-from jaxsl.sampling.counting.routes import Count, Route, disagree, reconciled
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.mcmc.single.move import make_terrain
 from jaxsl.sampling.mcmc.whitened.sampler import COARSE, WhitenedHmc
 from jaxsl.sampling.mcmc.whitened.warm_up import Setup, at_the_prior, set_up
-from jaxsl.sampling.message_passing.ep_estimates import empty_rows, estimates
-from jaxsl.sampling.message_passing.independence import spectrum
-from jaxsl.sampling.message_passing.marginals import amp
-from jaxsl.sampling.options import Options, check_problem
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.sampler import Source
+from jaxsl.sampling.smc import by_walls, complement, from_ep, from_prior
+from jaxsl.sampling.smc.population import ExtinctError
+from jaxsl.sampling.smc.routes import Count, Route, disagree, reconciled
 from jaxsl.sampling.units import source_of
 from jaxsl.sampling.zero import log_mass_of_zero
 

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 from jaxsl.catalog import METHODS, check_choice
+from jaxsl.inference.drifts import DRIFTS
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count
 from jaxsl.runs.bfloat16 import choose_precision
@@ -17,7 +18,7 @@ from jaxsl.sampling.localization.ground import SMALL_N, TINY_N, is_tight
 from jaxsl.sampling.localization.schedule import UNDAMPED_VAMP, with_defaults
 from jaxsl.sampling.mcmc.billiard import GRAM_ENTRIES
 from jaxsl.sampling.mcmc.exact_moves import REFINE
-from jaxsl.sampling.options import DRIFTS, Options
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.sampler import Sampler, Source
 from jaxsl.theory.tilted.edge_peak import never_safe
 

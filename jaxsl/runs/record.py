@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.inference.transfer import fingerprint
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.runs.deferred import OnFirstUse
 from jaxsl.runs.plan import Plan
 from jaxsl.sampling.judging import exact_stabilities
 from jaxsl.sampling.outcome import Figures, Trajectory
-from jaxsl.sampling.transfer import fingerprint
 
 
 @dataclasses.dataclass(frozen=True)

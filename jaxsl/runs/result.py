@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsl.inference.transfer import fingerprint
 from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage import records
 from jaxsl.io.storage.archive import opened_archive, write_archive
@@ -19,7 +20,6 @@ from jaxsl.runs.report.summary import Summary, summarize
 from jaxsl.runs.settings import settings_from, settings_record
 from jaxsl.runs.vote import Vote, vote
 from jaxsl.sampling.outcome import Trajectory
-from jaxsl.sampling.transfer import fingerprint
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
 

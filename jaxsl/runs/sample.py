@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.inference.drifts import Variances
 from jaxsl.io.memory import device_memory
 from jaxsl.io.storage.writing import PathLike, reserved
-from jaxsl.models.checks import check_factor
+from jaxsl.models.checks import check_factor, check_problem
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
@@ -26,7 +27,7 @@ from jaxsl.runs.survey import geometry_for
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.localization.schedule import Schedule
 from jaxsl.sampling.mcmc.exact_moves import REFINE
-from jaxsl.sampling.options import Options, Variances, check_problem
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.units import source_of
 
 

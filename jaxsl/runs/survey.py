@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxsl.inference.independence import Spectrum, probe
+from jaxsl.inference.outliers import extremes, outlier
+from jaxsl.inference.patterns import Patterns
 from jaxsl.numerics.compiling import compiled
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.advice import geometries
 from jaxsl.sampling.localization.ground import TINY_N, is_tight
 from jaxsl.sampling.mcmc.collision import is_curved
-from jaxsl.sampling.message_passing.independence import Spectrum, probe
-from jaxsl.sampling.message_passing.outliers import extremes, outlier
 from jaxsl.sampling.outcome import Trajectory
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Source
 
 # A whitened bounce off a curved wall costs MN, and one on the sphere M. On independent patterns,

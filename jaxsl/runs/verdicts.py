@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsl.inference.patterns import Patterns
 from jaxsl.models.factor import Factor, allows, edges
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model
@@ -19,7 +20,6 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.outcome import Arrays
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Source
 
 _UNIT = float(np.finfo(np.float32).eps) / 2

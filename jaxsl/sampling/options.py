@@ -1,17 +1,12 @@
 """What a caller asks of the samplers, checked before any of them sees it."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 from jaxsl.catalog import check_choice
-from jaxsl.models.checks import check_prior
-from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model, check_model
+from jaxsl.inference.drifts import DRIFTS, Variances
 from jaxsl.models.parameters import count, positive
-from jaxsl.numerics.compiling import is_traced
 
-Variances = Literal["scalar", "site"]
-DRIFTS = ("amp", "vamp")
 _EFFORT_RANGE = 1000
 
 
@@ -58,16 +53,3 @@ class Options:
             for field in dataclasses.fields(self)
             if getattr(self, field.name) not in (field.default, idle.get(field.name, field.default))
         ]
-
-
-def check_problem(model: Model, instance: Instance) -> None:
-    """Refuse arguments that are of the wrong kind, or in the wrong order."""
-    check_model(model)
-    if not isinstance(instance, Instance):
-        raise TypeError(
-            f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
-        )
-    if not is_traced(model.prior):
-        check_prior(model.prior)
-    if model.prior.sparse_limit is not None:
-        raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")

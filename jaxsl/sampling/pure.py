@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns
+from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count
@@ -14,9 +16,7 @@ from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.sampling.judging import judge
 from jaxsl.sampling.keys import as_key, chain_keys
 from jaxsl.sampling.outcome import Outcome, Trajectory
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Sampler, Target, advance, begin, finish
-from jaxsl.sampling.transfer import patterns_of
 
 
 class Samples(NamedTuple):

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
-from jaxsl.sampling.patterns import Patterns
 
 State = TypeVar("State")
 Value = TypeVar("Value")

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsl.inference.patterns import Patterns
+from jaxsl.inference.transfer import Fingerprint, to_device
 from jaxsl.models.factor import only_signs
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Source
-from jaxsl.sampling.transfer import Fingerprint, to_device
 
 # A row's mean square is safe within this factor of 1. The samplers square it again.
 _RANGE = 1e12

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jaxsl
+from jaxsl.inference.prior_table import tabulate_prior
 from jaxsl.models.parameters import cast
-from jaxsl.sampling.message_passing.prior_table import tabulate_prior
 
 
 @eqx.filter_jit

@@ -13,9 +13,9 @@ from scipy import special, stats
 
 import jaxsl
 from jaxsl import theory
+from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.parameters import cast
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.transfer import patterns_of
 from tests.exact import signed
 from tests.release.programs import Leaning, Spins
 

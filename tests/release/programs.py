@@ -1,5 +1,6 @@
-"""What a user of the first release might have written. Only an upgrade step may change it."""
+"""What the user of a release might have written. Only an upgrade step may change it."""
 
+import inspect
 import math
 from typing import ClassVar
 
@@ -105,13 +106,45 @@ RUNS = {
         {"method": "amp"},
     ),
 }
+
+
+class Exponential(jaxsl.Prior):
+    support = 0.0, math.inf
+
+    def log_weight(self, w):
+        return -w
+
+
+def table(offsets=False):
+    """Correlated columns in unlike units."""
+    rng = np.random.default_rng(0)
+    x = (rng.integers(-8, 9, (30, 6)) + 3) * np.array([0.125, 0.25, 1, 1, 4, 16])
+    labels = np.where(x @ np.array([8, -4, 1, -1, 0.25, 0.01]) < 0, -1, 1)
+    return jaxsl.Instance(x, labels, **({"offsets": np.linspace(-1, 0, 30)} if offsets else {}))
+
+
+if hasattr(jaxsl, "Gaussian"):  # since 882f5e6
+    RUNS |= {
+        "table": (jaxsl.Model(jaxsl.Gaussian(2), jaxsl.Logistic()), table(), {}),
+        "draws": (SPHERE, table(), {"method": "hmc", "draws": 3}),
+        "polytope": (jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0)), table(offsets=True), {}),
+        "ternary": (jaxsl.Model(jaxsl.Discrete([-1, 0, 1]), jaxsl.Probit()), instance(0.3), {}),
+        "own-density": (jaxsl.Model(Exponential(), jaxsl.Probit(4)), table(), {}),
+    }
 # Runs of 40 chains in batches of 16, each stopped after its first batch.
-CHECKPOINTS = {
-    "auto": (SPHERE, instance(), {}),
-    "amp": RUNS["amp"],
-    "anneal": RUNS["anneal"],
-    "vamp": RUNS["vamp"],
+CHECKPOINTS = {"auto": (SPHERE, instance(), {})} | {
+    name: RUNS[name] for name in ("amp", "anneal", "vamp", "table", "ternary") if name in RUNS
 }
+
+
+def vote(result):
+    """On the training patterns, each plus the next. Those of "file" are raw."""
+    x = np.asarray(result.instance.patterns)[:9, : 2 if result.instance.layout else None]
+    shifted = getattr(result.instance, "offsets", None) is not None
+    takes_offsets = "offsets" in inspect.signature(result.predict).parameters
+    found = result.predict(x[1:] + x[:-1], **({"offsets": 0} if shifted and takes_offsets else {}))
+    names = "labels", "probability", "error", "predictive"
+    return {name: getattr(found, name).tolist() for name in names if hasattr(found, name)}
 
 
 def run(name):

@@ -1,10 +1,11 @@
 """Store what a release does, for `test_release.py` to hold later code to it.
 
-With that release installed: `python -m tests.release.record NAME`.
+With that release installed from a clone: `python -m tests.release.record NAME`.
 """
 
 import contextlib
 import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -38,25 +39,34 @@ def run_on_a_file():
     return jaxsl.sample(key(1), jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0)), instance, 16)
 
 
+def manual():
+    """The blocks of code on each page, with their languages."""
+    root = Path(jaxsl.__file__).parent.parent
+    fenced = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+    pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    found = {page.name: fenced.findall(page.read_text(encoding="utf-8")) for page in pages}
+    return {name: blocks for name, blocks in found.items() if blocks}
+
+
 def main(folder):
     folder.mkdir(exist_ok=True)
-    summaries, resumed = {}, {}
+    summaries, votes = {}, {}
     for name in (*programs.RUNS, "file"):
         result = run_on_a_file() if name == "file" else programs.run(name)
         result.save(folder / f"run-{name}.npz")
         summaries[name] = result.summary(theory=False).as_dict()
+        votes[name] = programs.vote(result)
     for name in programs.CHECKPOINTS:
         stop_after_one_batch(name, folder / f"checkpoint-{name}.npz")
-        with tempfile.TemporaryDirectory() as scratch:
-            resumed[name] = programs.resume(name, Path(scratch) / "new").weights
-    np.savez_compressed(folder / "resumed.npz", **resumed)
     jaxsl.save_potential(folder / "potential-designed.npz", jaxsl.designed_potential(1001))
     own = jaxsl.Potential(programs.Power(np.array(1.7)), 0.1)
     jaxsl.save_potential(folder / "potential-own.npz", own)
     for name, record in {
         "names": surface.names(),
         "flags": surface.flags(),
+        "manual": manual(),
         "summaries": summaries,
+        "votes": votes,
         "theory": {name: np.asarray(value()).tolist() for name, value in programs.THEORY.items()},
     }.items():
         rows = (f" {json.dumps(k)}: {json.dumps(v)}" for k, v in record.items())

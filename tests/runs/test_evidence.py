@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.cli.app import app
-from jaxsl.sampling.counting import by_walls, from_ep
+from jaxsl.sampling.smc import by_walls, from_ep
 from tests import tables
 from tests.cases import binary, sphere
 from tests.exact import signed

@@ -128,7 +128,7 @@ def test_the_checkup_passes():
 @pytest.mark.parametrize("m", [16_385, 32_769])
 def test_no_row_of_a_tall_thin_table_is_lost(m, monkeypatch):
     """jaxlib 0.10.2 gets the last row of some fused sums wrong at these sizes (jax issue 39103)."""
-    monkeypatch.setattr("jaxsl.sampling.transfer.padded_rows", lambda m, _: m)
+    monkeypatch.setattr("jaxsl.inference.transfer.padded_rows", lambda m, _: m)
     rng = np.random.default_rng(0)
     x, weights = rng.standard_normal((m, 3), "f4"), rng.standard_normal((4, 3), "f4")
     instance, model = jaxsl.Instance(x), jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))

@@ -68,7 +68,7 @@ def test_a_plan_and_its_samplers_are_frozen():
 )
 def test_each_sampler_adds_its_own_memory(monkeypatch, options, extra):
     """The 60 rows are padded to 64."""
-    monkeypatch.setattr("jaxsl.sampling.patterns._TRANSPOSED_ENTRIES", 0)
+    monkeypatch.setattr("jaxsl.inference.patterns._TRANSPOSED_ENTRIES", 0)
 
     def needed(**options):
         def refuse(size, _):
@@ -91,6 +91,6 @@ def test_a_chain_that_sl_failed_on_restarts_from_another():
 
 def test_the_transposed_copy_changes_no_sample(monkeypatch):
     expected = small_run()
-    monkeypatch.setattr("jaxsl.sampling.patterns._TRANSPOSED_ENTRIES", 0)
+    monkeypatch.setattr("jaxsl.inference.patterns._TRANSPOSED_ENTRIES", 0)
     again = jaxsl.sample(expected.key, expected.model, expected.instance, **expected.settings)
     np.testing.assert_allclose(again.weights, expected.weights, atol=1e-3)

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxsl.inference.patterns import Patterns
 from jaxsl.models.factor import allows
 from jaxsl.models.model import Model
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.soft_walls import soft_energy
 
 

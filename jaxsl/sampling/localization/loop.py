@@ -10,12 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxsl.models.model import Model
-from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.loop_derivatives import constant, iterated
-from jaxsl.sampling.localization.noise import step_noise
-from jaxsl.sampling.localization.schedule import Schedule, Stages
-from jaxsl.sampling.message_passing.drift import (
+from jaxsl.inference.drift import (
     Belief,
     Drift,
     Tilt,
@@ -24,6 +19,11 @@ from jaxsl.sampling.message_passing.drift import (
     denoise,
     diverged,
 )
+from jaxsl.models.model import Model
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.loop_derivatives import constant, iterated
+from jaxsl.sampling.localization.noise import step_noise
+from jaxsl.sampling.localization.schedule import Schedule, Stages
 from jaxsl.sampling.outcome import Trajectory
 
 # A chain counts for at most this many tolerances in a step's stopping rule, so that one that

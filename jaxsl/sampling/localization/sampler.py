@@ -11,6 +11,11 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.catalog import check_choice
+from jaxsl.inference.drift import Belief, Drift, Tilt, site_moments
+from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
+from jaxsl.inference.factor_table import with_fast_response
+from jaxsl.inference.patterns import Patterns
+from jaxsl.models.checks import check_problem
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
@@ -23,12 +28,8 @@ from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop, warnings
 from jaxsl.sampling.localization.last_flips import mend
 from jaxsl.sampling.localization.schedule import Schedule, fineness, make_schedule
-from jaxsl.sampling.message_passing.drift import Belief, Drift, Tilt, site_moments
-from jaxsl.sampling.message_passing.drifts import drift_kind
-from jaxsl.sampling.message_passing.factor_table import with_fast_response
-from jaxsl.sampling.options import DRIFTS, Options, Variances, check_problem
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.pure import Samples
 from jaxsl.sampling.sampler import Sampler, Target
 

@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsl.catalog import check_choice
+from jaxsl.inference.drift import check_damping
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.prior import Prior
-from jaxsl.sampling.message_passing.drift import check_damping
 
 # Mean square move of the mean in one iteration, over the variance, that counts as a fixed point.
 SETTLED = 1e-5

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns, product
+from jaxsl.models.checks import check_problem
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
@@ -15,9 +17,8 @@ from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
-from jaxsl.sampling.options import Options, check_problem
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Findings, Outcome, Trajectory
-from jaxsl.sampling.patterns import Patterns, product
 from jaxsl.sampling.pure import Samples
 from jaxsl.sampling.sampler import Sampler, Target
 from jaxsl.sampling.soft_walls import soft_energy

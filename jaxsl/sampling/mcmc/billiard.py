@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.factor import Factor
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import in_blocks, iterate
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.sampling.mcmc.collision import barrier, cells_of, most_urgent, urgency
-from jaxsl.sampling.patterns import Patterns, product
 
 # The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many
 # entries, which is 2 GB, at one of the sizes that rows are padded to.

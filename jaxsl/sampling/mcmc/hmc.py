@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns
+from jaxsl.models.checks import check_problem
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
@@ -22,9 +24,7 @@ from jaxsl.sampling.mcmc.exact_moves import DRAWS, REFINE, ExactMoves
 from jaxsl.sampling.mcmc.hamiltonian import Hamiltonian
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
 from jaxsl.sampling.mcmc.rounds import Round
-from jaxsl.sampling.options import check_problem
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Driver, Source, Target
 
 # A chain may start from another's sample only if it has this many moves to forget it in.

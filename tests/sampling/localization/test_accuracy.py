@@ -10,11 +10,11 @@ from jax.random import key
 from scipy import stats
 
 import jaxsl
+from jaxsl.inference import amp_bfloat16
+from jaxsl.inference.amp import Amp
+from jaxsl.inference.amp_bfloat16 import Bfloat16Amp
+from jaxsl.inference.drifts import DRIFT_KINDS
 from jaxsl.sampling.localization import loop
-from jaxsl.sampling.message_passing import amp_bfloat16
-from jaxsl.sampling.message_passing.amp import Amp
-from jaxsl.sampling.message_passing.amp_bfloat16 import Bfloat16Amp
-from jaxsl.sampling.message_passing.drifts import DRIFT_KINDS
 from tests.cases import digits, sphere
 from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import jaxsl
+from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.parameters import cast
 from jaxsl.sampling.mcmc import billiard
 from jaxsl.sampling.mcmc.collision import most_urgent
-from jaxsl.sampling.transfer import patterns_of
 from tests import exact
 
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.factor import is_hard
 from jaxsl.models.model import Model
 from jaxsl.models.support import mean_square
@@ -19,7 +20,6 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.mcmc.rounds import Round
 from jaxsl.sampling.mcmc.single.proposals import Proposals
 from jaxsl.sampling.mcmc.window import filled_up
-from jaxsl.sampling.patterns import Patterns, product
 from jaxsl.sampling.sampler import Target
 
 # The energy of a broken constraint: in a hard sweep, and its range in a soft one. Half are soft.

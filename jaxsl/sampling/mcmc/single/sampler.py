@@ -8,6 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns
 from jaxsl.models.model import Model
 from jaxsl.sampling.advice import ALLOW_ERRORS
 from jaxsl.sampling.mcmc.exact_moves import ExactMoves
@@ -16,7 +17,6 @@ from jaxsl.sampling.mcmc.single import move
 from jaxsl.sampling.mcmc.single.move import CYCLE, Chains, Terrain
 from jaxsl.sampling.mcmc.window import LEAST_CHAINS, WINDOW, Windowed, gathered
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
-from jaxsl.sampling.patterns import Patterns
 from jaxsl.sampling.sampler import Driver, Source
 from jaxsl.sampling.zero import log_mass_of_zero
 

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jaxsl.inference.patterns import in_float32, product
+from jaxsl.inference.table import Complement, Table
 from jaxsl.models.factor import Factor
 from jaxsl.numerics.padding import pad_rows
 from jaxsl.sampling.mcmc.whitened.metric import Metric
 from jaxsl.sampling.mcmc.whitened.walls import Walls, make_walls
-from jaxsl.sampling.patterns import in_float32, product
-from jaxsl.sampling.table import Complement, Table
 
 # A move has to end several rounding errors inside the constraints, so that the sample is still
 # inside when it is checked in float64. This is that of one term in a stability.

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from jaxsl.sampling.message_passing.ep import Approximation
-from jaxsl.sampling.table import Table
+from jaxsl.inference.ep import Approximation
+from jaxsl.inference.table import Table
 
 # A metric is replaced once the chains' variance along some axis is off by this factor.
 _MISFIT = 2.0

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxsl.inference.patterns import Patterns
 from jaxsl.models.factor import allows, is_hard
 from jaxsl.models.model import Model
 from jaxsl.models.support import mean_square
 from jaxsl.sampling.mcmc.whitened.chart import Chart
 from jaxsl.sampling.mcmc.whitened.flight import Flight, fly, launch
-from jaxsl.sampling.patterns import Patterns
 
 # Log odds at which a chain would never turn to its mirror image.
 _HOPELESS = -30.0

@@ -8,6 +8,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.inference.table import width
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.outline import outline
@@ -21,7 +22,6 @@ from jaxsl.sampling.mcmc.window import LEAST_CHAINS, WINDOW, gathered
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Trajectory, Verdict
 from jaxsl.sampling.sampler import Driver, Source
-from jaxsl.sampling.table import width
 
 # Draws that follow a mixed window may be this much worse by chance.
 _RHAT_SLACK = 0.1

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxsl.inference.patterns import in_float32, product
+from jaxsl.inference.table import Table
 from jaxsl.models.factor import Factor
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.padding import pad_rows, padded_rows
 from jaxsl.sampling.mcmc.collision import barrier, wall_edges
-from jaxsl.sampling.patterns import in_float32, product
-from jaxsl.sampling.table import Table
 
 # Hard walls further than this many deviations from the mean are left out of the flights. A move
 # that ends beyond one is refused, so it stays exact.

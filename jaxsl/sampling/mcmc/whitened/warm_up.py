@@ -4,6 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxsl.inference.ep import Approximation
+from jaxsl.inference.ep_estimates import fit
+from jaxsl.inference.table import Table, make_table
 from jaxsl.models.convexity import is_convex
 from jaxsl.models.outline import outline
 from jaxsl.sampling.mcmc.mixing import Mixing, mixing
@@ -11,10 +14,7 @@ from jaxsl.sampling.mcmc.whitened.chains import Charted
 from jaxsl.sampling.mcmc.whitened.chart import Chart, make_chart
 from jaxsl.sampling.mcmc.whitened.metric import Metric, corrected, lifted, unlifted
 from jaxsl.sampling.mcmc.window import TUNING, WINDOW, Windowed
-from jaxsl.sampling.message_passing.ep import Approximation
-from jaxsl.sampling.message_passing.ep_estimates import fit
 from jaxsl.sampling.sampler import Driver, Source
-from jaxsl.sampling.table import Table, make_table
 
 # Chains count as mixed once R-hat is below this, and each has accepted so many of its moves.
 RHAT, _LEAST_ACCEPTED = 1.1, 4

@@ -1,0 +1,138 @@
+"""Approximate message passing: algorithm 1 of Demyanenko et al., arXiv 2502.16292."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxsl.inference.drift import (
+    Belief,
+    Drift,
+    Tilt,
+    blank_belief,
+    damp,
+    denoise,
+    site_moments,
+)
+from jaxsl.inference.patterns import Patterns, RightFactor, product
+from jaxsl.models.model import Model
+from jaxsl.models.support import mean_square
+
+
+class Messages(NamedTuple):
+    """What AMP remembers. With damping, each is a running average."""
+
+    force: Float[Array, " m"]  # g
+    variance: Array  # the v that V is made from
+    mean: Float[Array, " n"]  # the m that enters B
+    gain: Array | None  # Σ_μ (‖X_μ‖² ∂_ω g)²/N, kept for discrete weights
+    anchor: Any = None  # see `Bfloat16Amp`
+
+
+class Amp(Drift):
+    """AMP with one variance for all weights: two matrix products an iteration.
+
+        V = ‖X_μ‖² v                ω = X m − b − V g
+        g = ∂_ω log Z(ω, V)         A = −Σ_μ ‖X_μ‖² ∂_ω g / N
+        B = Xᵀg + A m               m, v = the prior's moments at (A + t, B + y)
+
+    It assumes patterns with independent entries. Damping follows Rangan et al., arXiv 1402.3210:
+    ω is built from the undamped mean.
+    """
+
+    patterns: Patterns
+    matrix: RightFactor | None
+    needs_independence: ClassVar[bool] = True
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns, self.matrix = patterns, RightFactor(patterns.matrix)
+
+    @staticmethod
+    def memory(m: int, n: int) -> int:
+        return RightFactor.memory(m * n)
+
+    def initial_variance(self) -> Array:
+        return jnp.ones((), self.patterns.matrix.dtype)
+
+    def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
+        return self.patterns.norms * variance
+
+    def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
+        return -product(curvature, self.patterns.norms) / self.patterns.shape[1]
+
+    def stabilities(self, belief: Belief) -> Float[Array, " m"]:
+        """X m."""
+        return self.patterns.forward(belief.mean)
+
+    def pull(self, force: Float[Array, " m"]) -> Float[Array, " n"]:
+        """Xᵀg."""
+        if self.matrix is None:
+            return self.patterns.backward(force)
+        return self.matrix.after(self.patterns.signs * force)
+
+    def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
+        """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
+        return self.patterns.shifted(self.stabilities(belief)) - variance * belief.messages.force
+
+    def start(self, model: Model) -> Belief:
+        m, n = self.patterns.shape
+        variance = self.initial_variance()
+        variance *= mean_square(model.prior, variance.dtype)
+        zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
+        gain = jnp.zeros((), variance.dtype) if model.prior.discrete else None
+        return blank_belief(model.prior, n, variance, Messages(zeros[0], variance, zeros[1], gain))
+
+    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
+        old = belief.messages
+        weight_variance = damp(old.variance, belief.variance, damping)
+        variance = self.cavity_variance(weight_variance)
+        force, curvature = model.factor.response(self.cavity_mean(belief, variance), variance)
+        # Nothing holds the stability of a row of zeros, so its force could grow without bound.
+        force, curvature = (jnp.where(self.patterns.present, x, 0) for x in (force, curvature))
+        force = damp(old.force, force, damping)
+        precision = damp(belief.precision, self.cavity_precision(curvature), damping)
+        mean = damp(old.mean, belief.mean, damping)
+        gain = None if old.gain is None else self._gain(curvature)
+        belief = belief._replace(
+            precision=precision,
+            field=self.pull(force) + precision * mean,
+            messages=old._replace(force=force, variance=weight_variance, mean=mean, gain=gain),
+        )
+        return denoise(model.prior, belief, tilt)
+
+    def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
+        variance = self.cavity_variance(belief.variance)
+        factors = model.factor.log_partition(self.cavity_mean(belief, variance), variance)
+        return factors + variance * belief.messages.force**2 / 2, jnp.zeros((), variance.dtype)
+
+    def _gain(self, curvature: Float[Array, " m"]) -> Array:
+        return product(curvature**2, self.patterns.norms**2) / self.patterns.shape[1]
+
+    def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
+        gain = belief.messages.gain
+        if gain is None:
+            return None
+        return gain * jnp.mean(site_moments(model.prior, belief, tilt)[1] ** 2)
+
+
+class SiteAmp(Amp):
+    """AMP with the paper's variance for each weight: four products, and a squared matrix."""
+
+    squares: Float[Array, "m n"]
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.patterns, self.matrix = patterns, None
+        self.squares = (patterns.signs[:, None] * patterns.matrix) ** 2
+
+    @staticmethod
+    def memory(m: int, n: int) -> int:
+        return 4 * m * n
+
+    def initial_variance(self) -> Array:
+        return jnp.ones(self.squares.shape[1], self.squares.dtype)
+
+    def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
+        return jnp.where(self.patterns.present, product(variance, self.squares.T), 1)
+
+    def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
+        return -product(curvature, self.squares)

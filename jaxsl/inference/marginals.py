@@ -1,0 +1,239 @@
+"""Message passing on its own: the marginals and the Bethe free entropy of one instance."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from jaxsl.catalog import check_choice
+from jaxsl.inference.drift import (
+    Belief,
+    Drift,
+    Tilt,
+    check_damping,
+    collapsed,
+    condensed,
+    denoise,
+    diverged,
+)
+from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
+from jaxsl.inference.ep_estimates import empty_rows, estimates, fit
+from jaxsl.inference.factor_table import with_fast_response
+from jaxsl.inference.independence import looks_independent
+from jaxsl.inference.patterns import Patterns
+from jaxsl.inference.table import make_table
+from jaxsl.inference.transfer import patterns_of
+from jaxsl.models.checks import check_problem
+from jaxsl.models.factor import allows
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.models.outline import has_density, outline
+from jaxsl.models.parameters import cast, count, non_negative, positive
+from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.loop_derivatives import constant, settled
+from jaxsl.status import MISAPPLIED, Status, first_of, succeeded, words
+
+
+class FixedPoint(eqx.Module):
+    """Where message passing stopped. After a collapse or a divergence, the values are NaN.
+
+    Attributes:
+        mean: (N,), of each weight.
+        variance: likewise.
+        free_entropy: Bethe's, per weight. NaN unless converged.
+        iterations: how many were done.
+    """
+
+    mean: Float[Array, " n"]
+    variance: Float[Array, " n"]
+    free_entropy: Float[Array, ""]
+    converged: Bool[Array, ""]
+    iterations: Int[Array, ""]
+    _status: Int[Array, ""] = eqx.field(repr=False)
+    _belief: Belief | None = eqx.field(repr=False)
+    _m: int | None = eqx.field(static=True, repr=False, default=None)  # which padding hides
+
+    @property
+    def reason(self) -> str | list[str]:
+        """Why it stopped, in words; a list for a batch."""
+        return words(np.asarray(self._status))
+
+
+def bethe_free_entropy(
+    model: Model, patterns: Patterns, drift: Drift, belief: Belief, tilt: Tilt
+) -> Float[Array, ""]:
+    """Per weight, at a fixed point. With λ the sphere's multiplier, N times it is for AMP
+
+    Σ_μ [log Z + V g²/2] + Σ_i [log ζ(A + t + λ, B + y) − B m + (A + λ)(m² + v)/2],
+
+    less the log of the sphere's area if the prior is on it.
+    """
+    factors, shared = drift.pattern_terms(model, belief)
+    zero = patterns.shifted(jnp.zeros_like(factors))  # the stability of an all-zero row
+    empty = jnp.where(allows(model.factor, zero), model.factor.log_weight(zero), -jnp.inf)
+    factors = jnp.where(patterns.present, factors, jnp.where(patterns.given, empty, 0))
+
+    field = belief.field + tilt.field
+    precision = model.prior.total_precision(belief.precision + tilt.time, field)
+    mean, spread = model.prior.moments(precision, field)
+    sites = model.prior.log_partition(precision, field) - belief.field * mean
+    sites += (precision - tilt.time) * (mean**2 + spread) / 2
+    area = LOG_SPHERE_AREA if model.prior.on_sphere else 0.0
+    return (jnp.sum(factors) + shared) / mean.size + jnp.mean(sites) - area
+
+
+def _iteration(parameters: tuple[Any, ...], belief: Belief) -> Belief:
+    model, drift, tilt, damping = parameters
+    new = drift.step(model, belief, tilt, damping)
+    return new._replace(change=constant(new.change), unit=constant(new.unit))
+
+
+@compiled
+def _solve(
+    model: Model,
+    patterns: Patterns,
+    kind: Callable[[Patterns], Drift],
+    tilt: Tilt,
+    start: Belief | None,
+    damping: Array,
+    tolerance: Array,
+    max_iterations: Array,
+) -> tuple[FixedPoint, Array]:
+    """Also returns whether it has values that correlated patterns make wrong."""
+    fast, drift = with_fast_response(model, patterns.norms), kind(patterns)
+    belief = drift.start(fast) if start is None else denoise(model.prior, start, tilt)
+
+    def finished(belief: Belief, iterations: Array) -> Array:
+        # Damping shortens each move, by as much as it slows the approach.
+        still = belief.change < tolerance * (1 - damping) ** 2
+        return (iterations > 1) & (still | collapsed(belief, tilt.time) | diverged(belief))
+
+    parameters = fast, drift, tilt, damping
+    step = functools.partial(_iteration, constant(parameters))
+    belief, iterations, done = iterate(step, finished, constant(belief), max_iterations)
+    belief = settled(_iteration, parameters, belief)
+    misapplied = drift.needs_independence and ~looks_independent(patterns)
+    short = model.prior.on_sphere & condensed(belief)
+    status = first_of(
+        (misapplied & (collapsed(belief, tilt.time) | diverged(belief)), Status.BROKE_DOWN),
+        (collapsed(belief, tilt.time), Status.COLLAPSED),
+        (diverged(belief), Status.DIVERGED),
+        (short, Status.OFF_THE_SPHERE),
+        (~done, Status.STILL_MOVING),
+        (misapplied, Status.CORRELATED),
+    )
+    converged = succeeded(status)
+    usable = converged | (status == int(Status.STILL_MOVING))
+    field = belief.field + tilt.field
+    precision = fast.prior.total_precision(belief.precision + tilt.time, field)
+    mean, variance = (jnp.where(usable, x, jnp.nan) for x in fast.prior.moments(precision, field))
+    free_entropy = jnp.where(
+        converged,
+        bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt),
+        jnp.nan,
+    )
+    found = FixedPoint(mean, variance, free_entropy, converged, iterations, status, belief)
+    return found, usable & misapplied
+
+
+def _tilt(tilt: tuple[ArrayLike, ArrayLike] | None, n: int) -> Tilt:
+    field, time = (np.zeros(n), 0.0) if tilt is None else tilt
+    if np.shape(field) != (n,):
+        raise ValueError(f"tilt must be (y, t) with y of shape ({n},), not {np.shape(field)}.")
+    if not is_traced(field) and not np.isfinite(field).all():
+        raise ValueError("The tilt's field y holds NaN or infinity.")
+    time = non_negative("the tilt's time", time)
+    return Tilt(jnp.asarray(field, jnp.float32), jnp.asarray(time, jnp.float32))
+
+
+def _by_ep(model: Model, instance: Instance, tolerance: float, most: int) -> FixedPoint:
+    if is_traced(model, instance):
+        raise TypeError(
+            'The method "ep" runs on the host, so it cannot be under jit, vmap or grad. "vamp" can.'
+        )
+    if not has_density(model.prior):
+        raise ValueError(
+            f'The method "ep" needs a density, which {model.prior!r} lacks. Use "vamp".'
+        )
+    table = make_table(instance, outline(model.prior))
+    found = fit(model, table, tolerance=10 * tolerance**0.5, most_iterations=most)
+    values: Any = (np.full(instance.n, np.nan),) * 2 + (np.nan,)
+    status = Status.COLLAPSED if found.collapsed else Status.STILL_MOVING
+    if not found.collapsed:
+        mean, variance, log_z = estimates(model, table, found)
+        log_z += empty_rows(model, instance, ~table.present)
+        values = mean, variance, log_z / instance.n if found.converged else np.nan
+    code = np.int32(Status.CONVERGED if found.converged else status)
+    arrays = jax.tree.map(
+        jnp.asarray, (*map(np.float32, values), found.converged, found.iterations, code)
+    )
+    return FixedPoint(*arrays, None)  # type: ignore[call-arg]
+
+
+def amp(
+    model: Model,
+    instance: Instance,
+    *,
+    tilt: tuple[ArrayLike, ArrayLike] | None = None,
+    start: FixedPoint | None = None,
+    damping: float | None = None,
+    tolerance: float = 1e-8,
+    max_iterations: int = 1000,
+    variances: Variances = "scalar",
+    method: Literal["amp", "vamp", "ep"] = "amp",
+) -> FixedPoint:
+    """Run message passing to a fixed point. AMP and VAMP are pure, in float32, and have implicit
+    derivatives.
+
+    Args:
+        tilt: (y, t), to weight the measure by exp(y·w − t‖w‖²/2).
+        start: an earlier result on this instance, for a warm start.
+        damping: the weight of the old messages in each iteration, in [0, 1). By default the
+            prior's `amp_damping`: 0.2, or 0.5 for `Diluted`.
+        tolerance: on an iteration's mean square move of the mean, over the variance.
+        variances: "scalar", or "site" for the paper's variance for each weight.
+        method: "amp" assumes independent patterns, and says so if they are not. "vamp" takes any.
+            "ep" keeps the full covariance, and is by far the most accurate on real tables. It runs
+            on the host, for a prior with a density, and takes no tilt, start or damping.
+    """
+    check_problem(model, instance)
+    check_choice("method", method, (*DRIFTS, "ep"))
+    tolerance, max_iterations = (
+        positive("tolerance", tolerance),
+        count("max_iterations", max_iterations),
+    )
+    if method == "ep":
+        if (tilt, start, damping) != (None,) * 3:
+            raise ValueError('The method "ep" takes no tilt, start or damping.')
+        return _by_ep(model, instance, float(tolerance), max_iterations)
+    damping = model.prior.amp_damping if damping is None else damping
+    check_damping(damping)
+    patterns, rounded = patterns_of(instance), cast(model, jnp.float32)
+    kind = drift_kind(method, variances)
+    belief = None if start is None else start._belief
+    if start is not None:
+        shapes = [
+            [x.shape for x in jax.tree.leaves(tree)]
+            for tree in (belief, jax.eval_shape(lambda x: kind(x).start(rounded), patterns))
+        ]
+        if shapes[0] != shapes[1] or start._m != instance.m:
+            raise ValueError(
+                "start must come from an instance of this shape, and the same method and variances."
+            )
+    numbers = (
+        *(jnp.asarray(x, jnp.float32) for x in (damping, tolerance)),
+        jnp.int32(max_iterations),
+    )
+    found, wrong = _solve(rounded, patterns, kind, _tilt(tilt, instance.n), belief, *numbers)
+    if not is_traced(wrong) and wrong:
+        warnings.warn(f"Do not trust this: {MISAPPLIED}", stacklevel=2)
+    return dataclasses.replace(found, _m=instance.m)

@@ -1,0 +1,81 @@
+"""Single rows and columns that set patterns apart from independent ones. A spectrum misses them.
+
+Each row is sketched by the signs of its products with random directions, for half a pair of the
+sampler's products. Rows at an angle θ differ in a share θ/π of those bits, so twins tend to agree
+on a random band of them, and then fall into the same bucket of a table.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsl.inference.patterns import Patterns, product
+from jaxsl.models.instance import Instance
+from jaxsl.numerics.hashing import scrambled
+
+_BITS, _BANDS, _CANDIDATES = 128, 32, 4  # of each band
+# A band is summed in float32, which holds this many bits.
+_WIDEST_BAND = 24
+# Rows count as twins from this correlation on, or from what chance could give, if that is more.
+_CORRELATION = 0.6
+# The cube root of a column's mean square may be this far from 1, beyond chance.
+_COLUMN_SLACK = 0.15
+
+
+def _sketch(patterns: Patterns) -> Bool[Array, "m bits"]:
+    n = patterns.shape[1]
+    words = scrambled(jnp.arange(_BITS * n, dtype=jnp.uint32)).reshape(_BITS, n)
+    directions = (words >> 24).astype(jnp.float32) - 127.5
+    return jnp.matmul(patterns.matrix, directions.T) > 0
+
+
+def _likely_twins(bits: Bool[Array, "m bits"], present: Array) -> Int[Array, "2 pairs"]:
+    """Pairs of rows whose bits agree or disagree most, among those that share a bucket."""
+    m, rng = len(bits), np.random.default_rng(0)
+    width = min(m.bit_length() + 2, _WIDEST_BAND)
+    values = np.zeros((_BANDS, _BITS), np.float32)
+    for band in values:
+        band[rng.choice(_BITS, width, replace=False)] = 2.0 ** np.arange(width)
+    bands = product(jnp.asarray(values), bits.T.astype(jnp.float32)).astype(jnp.int32)
+    shifts, rows = np.arange(32, dtype=np.uint32)[None, None], jnp.arange(m, dtype=jnp.int32)
+    words = jnp.sum(bits.reshape(m, -1, 32).astype(jnp.uint32) << shifts, 2, jnp.uint32)
+
+    def in_band(band: Int[Array, " m"]) -> Array:
+        bucket = jnp.minimum(band, 2**width - 1 - band)  # a row and its opposite alike
+        last = jnp.zeros(2 ** (width - 1), jnp.int32).at[bucket].max(jnp.where(present, rows, 0))
+        partner = last[bucket]
+        differing = jnp.sum(jax.lax.population_count(words ^ words[partner]), 1, jnp.float32)
+        likeness = jnp.where(present & (partner > rows), jnp.abs(differing - _BITS / 2), -1)
+        scores, best = jax.lax.top_k(likeness, min(_CANDIDATES, m))
+        return jnp.stack([best, jnp.where(scores < 0, best, partner[best])])
+
+    return jax.lax.map(in_band, bands).swapaxes(0, 1).reshape(2, -1)
+
+
+def extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
+    """The two rows that are most alike and the oddest column; their correlation, and its mean
+    square once the rows are normalized."""
+    pairs = _likely_twins(_sketch(patterns), patterns.present)
+    first, second = patterns.matrix[pairs] * jax.lax.rsqrt(patterns.norms[pairs])[..., None]
+    cosines = jnp.where(pairs[0] == pairs[1], 0, jnp.mean(first * second, axis=1))
+    shares = patterns.present.astype(jnp.float32) / patterns.norms
+    columns = jnp.sum(shares[:, None] * patterns.matrix**2, axis=0)
+    columns /= jnp.mean(columns)
+    pair, column = jnp.argmax(jnp.abs(cosines)), jnp.argmax(jnp.abs(jnp.cbrt(columns) - 1))
+    places = jnp.append(pairs[:, pair], column.astype(jnp.int32))
+    return places, jnp.stack([cosines[pair], columns[column]])
+
+
+def outlier(instance: Instance, found: Any) -> str | None:
+    """A twin row or an odd column among the `extremes`, in words, if there is one."""
+    m, n = instance.m, instance.n
+    (first, second, column), (cosine, square) = found
+    if abs(cosine) > min(max(_CORRELATION, math.sqrt((4 * math.log(m) + 14) / n)), 0.999):
+        return f"rows {first} and {second} have a correlation of {cosine:.2f}"
+    if abs(np.cbrt(square) - 1) > _COLUMN_SLACK + 2 * math.sqrt(2 / m):
+        return f"column {column} has {square:.2g} times the mean square of the others"
+    return None

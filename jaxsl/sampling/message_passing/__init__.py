@@ -1,1 +1,0 @@
-"""AMP and VAMP, their tables, and the test of independence that chooses between them."""
