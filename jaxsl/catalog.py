@@ -1,4 +1,4 @@
-"""Everything that can be chosen by name: methods, kinds of threshold, priors and factors.
+"""Everything that can be chosen by name: methods, kernels, thresholds, priors and factors.
 
 The command's choices and flags, and what a saved file can rebuild, all come from these tables.
 They name their classes without importing them, so that `jaxsl --help` does not wait for JAX.
@@ -11,8 +11,15 @@ from typing import Any
 METHODS = {
     "amp": "jaxsl.sampling.localization.sampler:Localization",
     "vamp": "jaxsl.sampling.localization.sampler:Localization",
-    "hmc": "jaxsl.sampling.mcmc.hmc:Hmc",
+    "hmc": "jaxsl.sampling.mcmc.samplers:Whitened",
     "anneal": "jaxsl.sampling.mcmc.annealing:Annealing",
+}
+
+# Modules with `init` and `step`, which `geometry` chooses among.
+KERNELS = {
+    "sphere": "jaxsl.sampling.mcmc.sphere.kernel",
+    "whitened": "jaxsl.sampling.mcmc.whitened.kernel",
+    "single": "jaxsl.sampling.mcmc.single.kernel",
 }
 
 THRESHOLDS = {

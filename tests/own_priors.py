@@ -3,6 +3,7 @@
 import math
 from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,3 +70,18 @@ class SpikeAndExponential(jaxsl.Prior):
 
     def log_weight(self, w):
         return -w
+
+
+class Laplace(jaxsl.Prior):
+    scale: np.ndarray = eqx.field(converter=jnp.asarray)
+    breaks = (0.0,)
+
+    def log_weight(self, w):
+        return -jnp.abs(w) / self.scale
+
+
+class Cauchy(jaxsl.Prior):
+    scale: np.ndarray = eqx.field(converter=jnp.asarray)
+
+    def log_weight(self, w):
+        return -jnp.log1p((w / self.scale) ** 2)

@@ -15,7 +15,7 @@ from jaxsl.inference.independence import spectrum
 from jaxsl.inference.transfer import patterns_of
 from jaxsl.numerics.tails import truncated
 from jaxsl.sampling.localization import schedule as schedule_module
-from jaxsl.sampling.localization.ground import is_tight
+from jaxsl.sampling.localization.validity import is_near_capacity
 from jaxsl.sampling.mcmc import hmc
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
 from tests import exact
@@ -98,7 +98,11 @@ def tightness() -> Rows:
         result = jaxsl.sample(jax.random.key(1), sphere(kappa), instance, 512, refine=0)
         weights, path = result.weights[result.ok], result.trajectory
         draws = exact.exact_samples(instance, kappa, weights[0], 4000).reshape(80, 50, -1)
-        start = f"{path.overlap[0]:.2f}", path.iterations[0], is_tight(result.model.prior, path)
+        start = (
+            f"{path.overlap[0]:.2f}",
+            path.iterations[0],
+            is_near_capacity(result.model.prior, path),
+        )
         yield kappa, alpha, bool(teacher), *start, f"{unfairness(instance, weights, draws):.1f}"
 
 

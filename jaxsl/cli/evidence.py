@@ -23,8 +23,8 @@ def evidence(
     as_json: AsJson = False,
 ) -> None:
     """Estimate log Z of one instance, with its error: count solutions, or compare models."""
-    from jaxsl.models.convexity import is_likelihood
-    from jaxsl.runs.report.summary import notes_on
+    from jaxsl.models.inferred import is_likelihood
+    from jaxsl.report.summary import notes_on
 
     (instance_key, run_key), built = keys_of(seed), model.build()
     instance = instance_of(instance_key, file, reading, random, labels, offsets)

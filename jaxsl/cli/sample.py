@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import jaxsl
-from jaxsl.catalog import METHODS
+from jaxsl.catalog import KERNELS, METHODS
 from jaxsl.cli.instance import DataFile, Offsets, RandomFlags, instance_of, keys_of
 from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, choices, option, with_flag_groups
 from jaxsl.cli.output import finish, refuse_overwriting
@@ -16,7 +16,7 @@ from jaxsl.cli.runtime import DeviceFlags
 Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-type]
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
-Geometry = StrEnum("Geometry", ["sphere", "whitened", "single"])
+Geometry: TypeAlias = choices("Geometry", KERNELS)  # type: ignore[valid-type]
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
@@ -65,8 +65,8 @@ def sample(
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
 ) -> None:
     """Draw independent samples of the weights, and say whether to trust them."""
-    from jaxsl.runs.report.prediction import foresee
-    from jaxsl.runs.report.summary import summarize
+    from jaxsl.report.prediction import foresee
+    from jaxsl.report.summary import summarize
 
     draw = jaxsl.sample  # imported now, since that is slow beside a thread that traces
     leads = where.join()
@@ -103,7 +103,7 @@ def sample(
     if not leads:
         return
     unsaved = None if out is None or checkpoint is None else _save(result, out, checkpoint)
-    early = [] if as_json or not theory else str(summarize(result, None)).splitlines()
+    early = [] if as_json or not theory else str(summarize(result._findings, None)).splitlines()
     if early:  # the samples need not wait for the theory
         print("\n".join(early), flush=True)
     if ahead:

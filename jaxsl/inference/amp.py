@@ -15,8 +15,8 @@ from jaxsl.inference.drift import (
     site_moments,
 )
 from jaxsl.inference.patterns import Patterns, RightFactor, product
+from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
-from jaxsl.models.support import mean_square
 
 
 class Messages(NamedTuple):

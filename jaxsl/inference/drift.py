@@ -7,10 +7,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxsl.models.inferred import atoms_of
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import parameter
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import atoms_of
 
 # Variances are held above this. Its root is the rounding error of a float32 stability.
 LEAST_VARIANCE = 1e-12

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.inference.prior_table import tabulate_prior
+from jaxsl.models.declared import defines
 from jaxsl.models.factor import Factor, edges, has_closed_form
+from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
-from jaxsl.models.prior import defines
-from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import GradedGrid, bilinear
 from jaxsl.numerics.loop_derivatives import constant

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.inference.outliers import OddColumn, Twins
 from jaxsl.inference.patterns import Patterns
 from jaxsl.numerics.compiling import compiled
 
@@ -28,12 +29,16 @@ class Spectrum(NamedTuple):
     edge: float
     independent: bool
 
-    def __str__(self) -> str:
-        return (
-            f"the patterns {'look independent' if self.independent else 'are correlated'}: "
-            f"their spectrum has {self.variance:.3g} times the variance and {self.edge:.3g} times "
-            "the reach of a random one"
-        )
+
+class Survey(NamedTuple):
+    """The spectrum of the patterns and, if that is as usual, any row or column that is not."""
+
+    spectrum: Spectrum
+    outlier: Twins | OddColumn | None
+
+    @property
+    def independent(self) -> bool:
+        return self.spectrum.independent and self.outlier is None
 
 
 @compiled

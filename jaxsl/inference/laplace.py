@@ -1,58 +1,61 @@
 """The mode of a smooth measure, and the sites that match log ψ there to second order."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxsl.models.factor import Factor
-from jaxsl.models.parameters import cast
-from jaxsl.numerics.compiling import compiled
+from jaxsl.inference.patterns import product
+from jaxsl.inference.sites import Normal, Sites, normal_of, site_rows
+from jaxsl.inference.table import Table
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.padding import padded
+from jaxsl.numerics.fixed_point import iterate
 
 # Newton's method stops once a step would gain less than this, in the log. EP does the rest.
 _GAIN, _MOST_STEPS, _MOST_HALVINGS = 0.1, 60, 40
 
 
-@compiled
-def _expansion(factor: Factor, s: Any) -> Array:
-    log_weight = cast(factor, jnp.float64).log_weight
-    return jnp.stack([log_weight(s), *slope_and_curvature(log_weight, s)])
+class _Search(NamedTuple):
+    point: Float[Array, " r"]
+    sites: Sites
+    normal: Normal
+    done: Bool[Array, ""]
 
 
-def sites_at_the_mode(
-    factor: Factor,
-    rows: Float[np.ndarray, "m r"],
-    offsets: np.ndarray,
-    solve: Callable[[np.ndarray], tuple[np.ndarray, Callable[[np.ndarray], float]]],
-) -> Float[np.ndarray, "2 m"]:
-    """τ and ν of each row, by Newton's method with a line search, which cannot oscillate.
+def at_the_mode(table: Table, sites: Sites, normal: Normal) -> tuple[Sites, Normal]:
+    """By Newton's method with a line search, which cannot oscillate.
 
-    `solve` takes sites to the mean of their Gaussian, and to the log of the prior's part in it.
+    The weights keep their `sites`, and `normal` gives only the shapes.
     """
+    m, log_weight, rows = len(table.rows), table.model.factor.log_weight, site_rows(table)
 
-    def expansion(w: np.ndarray) -> np.ndarray:
-        (s,) = padded(rows @ w - offsets)
-        with jax.enable_x64(True):
-            return np.asarray(_expansion(factor, s))[:, : len(rows)]
+    def log_density(w: Array, stiffness: Array) -> Array:
+        s = product(rows, w)
+        own = s[m:] * (sites.field[m:] - sites.precision[m:] * s[m:] / 2)
+        factors = jnp.sum(log_weight(s[:m] - table.offsets), where=table.counted)
+        return factors + jnp.sum(own) - stiffness * jnp.sum(w**2) / 2
 
-    w = np.zeros(rows.shape[1])
-    here = expansion(w)
-    for _ in range(_MOST_STEPS):
-        slope, precision = np.nan_to_num([here[1], np.maximum(-here[2], 0)], posinf=0, neginf=0)
-        sites = np.stack([precision, slope + precision * (rows @ w)])
-        goal, log_prior = solve(sites)
-        height, step = here[0].sum() + log_prior(w), goal - w
-        for _ in range(_MOST_HALVINGS):
-            here = expansion(w + step)
-            if (gain := here[0].sum() + log_prior(w + step) - height) >= 0:
-                break
-            step /= 2
-        if not gain > _GAIN * np.linalg.norm(step) / (np.linalg.norm(goal - w) + 1e-300):
-            break
-        w = w + step
-    return sites
+    def newton(search: _Search) -> _Search:
+        w, s = search.point, product(table.rows, search.point)
+        slope, curvature = (
+            jnp.where(table.counted & jnp.isfinite(x), x, 0)
+            for x in slope_and_curvature(log_weight, s - table.offsets)
+        )
+        precision = jnp.maximum(-curvature, 0)
+        fitted = Sites(
+            sites.precision.at[:m].set(precision), sites.field.at[:m].set(slope + precision * s)
+        )
+        goal = normal_of(table, fitted)
+        height, step = log_density(w, goal.stiffness), goal.mean - w
+
+        def halved(trial: tuple[Array, Array]) -> tuple[Array, Array]:
+            share = trial[0] / 2
+            return share, log_density(w + share * step, goal.stiffness) - height
+
+        untried = jnp.full_like(height, 2), jnp.full_like(height, -1)
+        share, gain = iterate(halved, lambda trial, _: trial[1] >= 0, untried, _MOST_HALVINGS).state
+        return _Search(w + share * step, fitted, goal, ~(gain > _GAIN * share))
+
+    start = _Search(0 * normal.mean, sites, normal, jnp.bool_(False))
+    found = iterate(newton, lambda search, _: search.done, start, _MOST_STEPS).state
+    return found.sites, found.normal

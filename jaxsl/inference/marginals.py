@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsl.catalog import check_choice
@@ -24,23 +25,26 @@ from jaxsl.inference.drift import (
     diverged,
 )
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
-from jaxsl.inference.ep_estimates import empty_rows, estimates, fit
+from jaxsl.inference.ep import differentiable, propagate
+from jaxsl.inference.ep_estimates import estimates
 from jaxsl.inference.factor_table import with_fast_response
 from jaxsl.inference.independence import looks_independent
 from jaxsl.inference.patterns import Patterns
-from jaxsl.inference.table import make_table
+from jaxsl.inference.table import Table, make_table
 from jaxsl.inference.transfer import patterns_of
-from jaxsl.models.checks import check_problem
-from jaxsl.models.factor import allows
+from jaxsl.models.checks import check_problem, refuse_what_needs_ep
+from jaxsl.models.factor import total_log_weight
+from jaxsl.models.inferred import has_density
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.outline import has_density, outline
 from jaxsl.models.parameters import cast, count, non_negative, positive
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.float64 import float64, has_float64, require_float64
 from jaxsl.numerics.loop_derivatives import constant, settled
-from jaxsl.status import MISAPPLIED, Status, first_of, succeeded, words
+from jaxsl.numerics.padding import padded_rows
+from jaxsl.status import MISAPPLIED, Status, first_of, or_nan, succeeded, words
 
 
 class FixedPoint(eqx.Module):
@@ -79,8 +83,7 @@ def bethe_free_entropy(
     """
     factors, shared = drift.pattern_terms(model, belief)
     zero = patterns.shifted(jnp.zeros_like(factors))  # the stability of an all-zero row
-    empty = jnp.where(allows(model.factor, zero), model.factor.log_weight(zero), -jnp.inf)
-    factors = jnp.where(patterns.present, factors, jnp.where(patterns.given, empty, 0))
+    shared += total_log_weight(model.factor, zero, patterns.given & ~patterns.present)
 
     field = belief.field + tilt.field
     precision = model.prior.total_precision(belief.precision + tilt.time, field)
@@ -88,10 +91,10 @@ def bethe_free_entropy(
     sites = model.prior.log_partition(precision, field) - belief.field * mean
     sites += (precision - tilt.time) * (mean**2 + spread) / 2
     area = LOG_SPHERE_AREA if model.prior.on_sphere else 0.0
-    return (jnp.sum(factors) + shared) / mean.size + jnp.mean(sites) - area
+    return (jnp.sum(factors, where=patterns.present) + shared) / mean.size + jnp.mean(sites) - area
 
 
-def _iteration(parameters: tuple[Any, ...], belief: Belief) -> Belief:
+def _iteration(parameters: tuple[Model, Drift, Tilt, Array], belief: Belief) -> Belief:
     model, drift, tilt, damping = parameters
     new = drift.step(model, belief, tilt, damping)
     return new._replace(change=constant(new.change), unit=constant(new.unit))
@@ -155,28 +158,29 @@ def _tilt(tilt: tuple[ArrayLike, ArrayLike] | None, n: int) -> Tilt:
     return Tilt(jnp.asarray(field, jnp.float32), jnp.asarray(time, jnp.float32))
 
 
-def _by_ep(model: Model, instance: Instance, tolerance: float, most: int) -> FixedPoint:
-    if is_traced(model, instance):
-        raise TypeError(
-            'The method "ep" runs on the host, so it cannot be under jit, vmap or grad. "vamp" can.'
-        )
+@compiled
+def _solve_by_ep(
+    table: Table, tolerance: ArrayLike, most: ArrayLike, traced: bool, dtype: DTypeLike
+) -> FixedPoint:
+    found = propagate(table, tolerance, most)
+    mean, variance, log_z = estimates(table, differentiable(table, found) if traced else found)
+    status = first_of((found.collapsed, Status.COLLAPSED), (~found.converged, Status.STILL_MOVING))
+    mean, variance = (x * jnp.where(found.collapsed, jnp.nan, 1) for x in (mean, variance))
+    values = cast((mean, variance, or_nan(status, log_z / table.n)), dtype)
+    return FixedPoint(*values, found.converged, found.iterations, status, None)
+
+
+def _by_ep(model: Model, instance: Instance, tolerance: ArrayLike, most: int) -> FixedPoint:
+    require_float64('amp with method="ep"', model, instance)
     if not has_density(model.prior):
         raise ValueError(
             f'The method "ep" needs a density, which {model.prior!r} lacks. Use "vamp".'
         )
-    table = make_table(instance, outline(model.prior))
-    found = fit(model, table, tolerance=10 * tolerance**0.5, most_iterations=most)
-    values: Any = (np.full(instance.n, np.nan),) * 2 + (np.nan,)
-    status = Status.COLLAPSED if found.collapsed else Status.STILL_MOVING
-    if not found.collapsed:
-        mean, variance, log_z = estimates(model, table, found)
-        log_z += empty_rows(model, instance, ~table.present)
-        values = mean, variance, log_z / instance.n if found.converged else np.nan
-    code = np.int32(Status.CONVERGED if found.converged else status)
-    arrays = jax.tree.map(
-        jnp.asarray, (*map(np.float32, values), found.converged, found.iterations, code)
-    )
-    return FixedPoint(*arrays, None)  # type: ignore[call-arg]
+    dtype, rows = jnp.float64 if has_float64() else jnp.float32, padded_rows(instance.m, instance.n)
+    with float64():
+        table = make_table(model, instance, rows, reduced=not is_traced(instance))
+        limits = np.asarray(tolerance) ** 0.5 / 10, np.int32(most)
+        return _solve_by_ep(table, *limits, is_traced(table), dtype)
 
 
 def amp(
@@ -191,8 +195,7 @@ def amp(
     variances: Variances = "scalar",
     method: Literal["amp", "vamp", "ep"] = "amp",
 ) -> FixedPoint:
-    """Run message passing to a fixed point. AMP and VAMP are pure, in float32, and have implicit
-    derivatives.
+    """Run message passing to a fixed point. It is pure, and has implicit derivatives.
 
     Args:
         tilt: (y, t), to weight the measure by exp(y·w − t‖w‖²/2).
@@ -202,8 +205,9 @@ def amp(
         tolerance: on an iteration's mean square move of the mean, over the variance.
         variances: "scalar", or "site" for the paper's variance for each weight.
         method: "amp" assumes independent patterns, and says so if they are not. "vamp" takes any.
-            "ep" keeps the full covariance, and is by far the most accurate on real tables. It runs
-            on the host, for a prior with a density, and takes no tilt, start or damping.
+            "ep" keeps the full covariance, and is by far the most accurate on real tables. It is
+            for a prior with a density, and takes no tilt, start or damping. It runs in float64, so
+            under `jit` or `grad` it needs x64 on, as the theory does. The others are in float32.
     """
     check_problem(model, instance)
     check_choice("method", method, (*DRIFTS, "ep"))
@@ -214,7 +218,8 @@ def amp(
     if method == "ep":
         if (tilt, start, damping) != (None,) * 3:
             raise ValueError('The method "ep" takes no tilt, start or damping.')
-        return _by_ep(model, instance, float(tolerance), max_iterations)
+        return _by_ep(model, instance, tolerance, max_iterations)
+    refuse_what_needs_ep(model, method.upper())
     damping = model.prior.amp_damping if damping is None else damping
     check_damping(damping)
     patterns, rounded = patterns_of(instance), cast(model, jnp.float32)

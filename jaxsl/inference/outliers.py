@@ -6,7 +6,7 @@ on a random band of them, and then fall into the same bucket of a table.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,21 @@ _WIDEST_BAND = 24
 _CORRELATION = 0.6
 # The cube root of a column's mean square may be this far from 1, beyond chance.
 _COLUMN_SLACK = 0.15
+
+
+class Twins(NamedTuple):
+    """Two rows that are more alike than chance allows."""
+
+    first: int
+    second: int
+    correlation: float
+
+
+class OddColumn(NamedTuple):
+    """A column whose mean square, over that of the others, is far from 1."""
+
+    column: int
+    square: float
 
 
 def _sketch(patterns: Patterns) -> Bool[Array, "m bits"]:
@@ -70,12 +85,12 @@ def extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
     return places, jnp.stack([cosines[pair], columns[column]])
 
 
-def outlier(instance: Instance, found: Any) -> str | None:
-    """A twin row or an odd column among the `extremes`, in words, if there is one."""
+def outlier(instance: Instance, places: Array, sizes: Array) -> Twins | OddColumn | None:
+    """A twin row or an odd column among the `extremes`, if there is one."""
     m, n = instance.m, instance.n
-    (first, second, column), (cosine, square) = found
+    (first, second, column), (cosine, square) = places.tolist(), sizes.tolist()
     if abs(cosine) > min(max(_CORRELATION, math.sqrt((4 * math.log(m) + 14) / n)), 0.999):
-        return f"rows {first} and {second} have a correlation of {cosine:.2f}"
+        return Twins(first, second, cosine)
     if abs(np.cbrt(square) - 1) > _COLUMN_SLACK + 2 * math.sqrt(2 / m):
-        return f"column {column} has {square:.2g} times the mean square of the others"
+        return OddColumn(column, square)
     return None

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior, defines
+from jaxsl.models.declared import defines
+from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import bilinear
 

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 
 from jaxsl.inference.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
 from jaxsl.inference.patterns import Patterns, RightFactor, product
+from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
-from jaxsl.models.support import mean_square
 from jaxsl.numerics.loop_derivatives import without_derivative
 
 # A site may cancel all but this share of the precision that it is added to.

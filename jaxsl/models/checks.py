@@ -1,19 +1,21 @@
 """Checks of a model that need its numbers, and so are made before a run and outside any trace."""
 
 from itertools import pairwise
-from typing import Any
 
-import jax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.models.by_row import at_row, row_data
+from jaxsl.models.declared import defines, has_atoms, prior_panels
 from jaxsl.models.factor import Factor, allows, edges, panels
+from jaxsl.models.inferred import TILTS, atoms_of, has_density, has_variance, tail_power
 from jaxsl.models.instance import Instance
+from jaxsl.models.integrals import integrate, prior_unit
 from jaxsl.models.model import Model, check_model
-from jaxsl.models.parameters import cast
-from jaxsl.models.prior import Prior, declares, defines, integrate
-from jaxsl.models.support import atoms_of, has_atoms, prior_panels
+from jaxsl.models.parameters import cast, computed_once
+from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.tilting import NODES
 
@@ -22,18 +24,28 @@ _NEAR = np.linspace(-12, 12, 2401) + 1e-4
 _FAR = np.array([-400.0, -200.0, 200.0, 400.0])
 # Distances from a hard edge, at which the power of ψ there is read.
 _CLOSE = np.array([1e-3, 1e-5])
-# The (A, B) at which a prior's quadrature is tried, and the error of log ζ that is allowed there.
-_TILTS = np.array([[1.0, 0.0], [1.0, 1.5], [1.0, -1.5], [30.0, 20.0], [30.0, -5.0]]).T
+# The error of log ζ that a prior's quadrature is allowed.
 _QUADRATURE_ERROR = 1e-4
 
 
 @compiled
-def _log_weight(factor: Factor, s: Any) -> Array:
-    return cast(factor, jnp.float32).log_weight(s)
+def _log_weight(factor: Factor, s: np.ndarray) -> Array:
+    return cast(factor, jnp.float32).log_weight(jnp.asarray(s))
 
 
+@computed_once
 def check_factor(factor: Factor) -> None:
-    """Refuse a factor that gives NaN, or whose integral against a Gaussian diverges."""
+    """Refuse a factor that gives NaN, or whose integral against a Gaussian diverges.
+
+    One with data is tried on the rows that hold its extremes.
+    """
+    columns = [np.reshape(data, (len(data), -1)) for data in row_data(factor)]
+    rows = {int(k) for x in columns for k in (*x.argmin(axis=0), *x.argmax(axis=0))}
+    for row in sorted(rows) or [0]:
+        _check_one_row(at_row(factor, row))
+
+
+def _check_one_row(factor: Factor) -> None:
     lower, *_, upper = panels(factor)
     points = [float(point) for point in edges(factor)]
     if any(a >= b for a, b in pairwise(points)):
@@ -72,53 +84,40 @@ def check_factor(factor: Factor) -> None:
 @compiled
 def _integrals(prior: Prior) -> tuple[Array, Array]:
     """log ζ by the usual rule and by a finer one."""
-    precisions, fields = jnp.asarray(_TILTS)
+    unit = prior_unit(prior, jnp.float64)
+    precisions, fields = TILTS[0] / unit**2, TILTS[1] / unit
     if not prior.on_sphere:
         precisions, fields = jnp.append(precisions, 0), jnp.append(fields, 0)
     usual, finer = (integrate(prior, precisions, fields, k * NODES) for k in (1, 3))
     return usual, finer
 
 
-@compiled
-def _squares(prior: Prior) -> Array:
-    """⟨w²⟩ as A falls to 0."""
-    mean, variance = prior.moments(jnp.array([1e-5, 1e-7]), jnp.zeros(2))
-    return mean**2 + variance
-
-
-@compiled
-def _values(prior: Prior) -> Array:
-    return atoms_of(prior, jnp.float64).values
-
-
-def _check_variance(prior: Prior) -> None:
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        squares = np.asarray(_squares(cast(prior, jnp.float64)))
-    if not squares[1] < 1.1 * squares[0]:
+def _check_tails(prior: Prior) -> None:
+    """Heavy tails are left to the methods, but the mass has to be finite."""
+    if not (has_variance(prior) or (has_density(prior) and tail_power(prior) > 1.1)):
         raise ValueError(
-            f"{prior!r} has no finite variance, or one far above 1000. Bound its `support`, make "
-            "its tails lighter, or put it on the sphere with `on_sphere = True`."
+            f"{prior!r} has no finite variance, and is not a density with a finite mass either. "
+            "Bound its `support`, make its tails lighter, or put it on the sphere with "
+            "`on_sphere = True`."
         )
 
 
-def _check_defaults(prior: Prior) -> None:
-    """Refuse a closed form that does not fit what its class leaves to the defaults."""
-    if prior.discrete and not declares(type(prior), "discrete"):
-        with jax.enable_x64(True), jax.ensure_compile_time_eval():
-            values = np.asarray(_values(cast(prior, jnp.float64)))
-        if np.isnan(values).any():
-            raise ValueError(
-                f"{prior!r} lists only `atoms`, and its log_partition has other values too. Give "
-                "their `support`."
-            )
-    if not (prior.discrete or declares(type(prior), "on_sphere")):
-        _check_variance(prior)
-
-
+@computed_once
 def check_prior(prior: Prior) -> None:
     """Refuse a prior whose atoms or density cannot be integrated."""
-    if defines(type(prior), "log_partition"):
-        return _check_defaults(prior)
+    if is_traced(prior):
+        return
+    if defines(type(prior), "log_partition"):  # it has to fit what is left to the defaults
+        if prior.discrete and not defines(type(prior), "discrete"):
+            values = compiled(atoms_of)(cast(prior, jnp.float64), jnp.float64).values
+            if np.isnan(np.asarray(values)).any():
+                raise ValueError(
+                    f"{prior!r} lists only `atoms`, and its log_partition has other values too. "
+                    "Give their `support`."
+                )
+        if not defines(type(prior), "on_sphere"):
+            _check_tails(prior)
+        return
     if has_atoms(prior):
         atoms = np.asarray(prior.atoms, np.float64)  # type: ignore[attr-defined]
         if atoms.ndim != 1 or not np.isfinite(atoms).all() or not 0 < len(set(atoms)) == len(atoms):
@@ -128,20 +127,45 @@ def check_prior(prior: Prior) -> None:
     points = [float(point) for point in prior_panels(prior) if point is not None]
     if any(a >= b for a, b in pairwise(points)):
         raise ValueError(f"The support and the breaks of {prior!r} must increase: {points}.")
-    with jax.enable_x64(True), jax.ensure_compile_time_eval():
-        usual, finer = map(np.asarray, _integrals(cast(prior, jnp.float64)))
+    usual, finer = map(np.asarray, _integrals(cast(prior, jnp.float64)))
     if not np.isfinite(finer).all():
         raise ValueError(
             f"log_weight of {prior!r} is not finite on its support. If the weight vanishes or is "
             "undefined somewhere, give the `support`."
         )
-    if not prior.on_sphere:
-        _check_variance(prior)
+    _check_tails(prior)
     if np.abs(usual - finer).max() > _QUADRATURE_ERROR:
         raise ValueError(
             f"{prior!r} cannot be integrated accurately. List its kinks, jumps and narrow peaks in "
             "`breaks`, or define `log_partition`."
         )
+
+
+def needs_ep(model: Model) -> str | None:
+    """What in a model only EP and whitened moves can take, if anything."""
+    if not has_variance(model.prior):
+        return f"{model.prior!r} has no finite variance"
+    return "the factor has data for each row" if model.factor.per_row else None
+
+
+def refuse_what_needs_ep(model: Model, method: str) -> None:
+    """For a method that starts from the prior's variance, and treats all rows alike."""
+    if reason := needs_ep(model):
+        raise ValueError(
+            f"{method} cannot take this model: {reason}. For a prior with a density, jaxsl.sample "
+            'with its defaults, jaxsl.hmc, jaxsl.evidence and jaxsl.amp with method="ep" can.'
+        )
+
+
+def _check_rows(factor: Factor, m: int) -> None:
+    for name, data in zip(factor.per_row, row_data(factor), strict=True):
+        if not eqx.is_array(data) or data.shape[:1] != (m,):
+            raise ValueError(
+                f"The factor's {name} must be an array with a row for each of the {m} patterns, "
+                f"not a {type(data).__name__} of shape {np.shape(data)}."
+            )
+    if factor.per_row and any(map(np.ndim, factor.support)):
+        raise ValueError("All rows must share one support. To shift it by row, give offsets.")
 
 
 def check_problem(model: Model, instance: Instance) -> None:
@@ -151,7 +175,12 @@ def check_problem(model: Model, instance: Instance) -> None:
         raise TypeError(
             f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
         )
-    if not is_traced(model.prior):
-        check_prior(model.prior)
-    if model.prior.sparse_limit is not None:
+    check_prior(model.prior)
+    _check_rows(model.factor, instance.m)
+    if model.prior.weight_count not in (None, instance.n):
+        raise ValueError(
+            f"The prior has {model.prior.weight_count} scales, one for each weight, but the "
+            f"patterns have {instance.n} columns."
+        )
+    if model.prior.threshold_jump is not None:
         raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")

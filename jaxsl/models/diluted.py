@@ -34,6 +34,7 @@ class Diluted(Prior):
     needs_quadrature: ClassVar[bool] = True
     # Its iteration tends to oscillate. Fitted: `python -m benchmarks.constants amp-damping`.
     amp_damping: ClassVar[float] = 0.5
+    self_described: ClassVar[bool] = True
 
     def __init__(self, h: ArrayLike, p: ArrayLike = 1.0) -> None:
         self.h = parameter("h", h, "zero or positive", lambda x: x >= 0)
@@ -54,8 +55,8 @@ class Diluted(Prior):
         return self.h
 
     @property
-    def sparse_limit(self) -> int | None:
-        return self._limit
+    def threshold_jump(self) -> float | None:
+        return None if self._limit is None else 1.0 - self._limit
 
     def with_sphere_deformation(self, size: Array) -> "Diluted":
         return eqx.tree_at(lambda prior: prior.h, self, size)

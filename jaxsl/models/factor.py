@@ -5,12 +5,13 @@ import math
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.parameters import Parameter, cast, describe, finite_or_none
-from jaxsl.models.shortcuts import drop_stale_shortcuts
+from jaxsl.models.declared import defines, drop_stale_shortcuts
+from jaxsl.models.parameters import Parameter, computed_once, describe, finite_or_none, log_weights
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
 
@@ -24,14 +25,20 @@ class Factor(eqx.Module):
 
     Attributes:
         piecewise_constant: ψ is constant between its breaks, so HMC needs no kicks from it.
+        log_concave: log ψ is concave, and need not be probed for that.
+        self_described: a subclass that redefines ψ loses this class's closed forms and claims.
+        per_row: the names of its fields that have a row a pattern. Its methods see one row of each.
     """
 
     piecewise_constant: ClassVar[bool] = False
+    log_concave: ClassVar[bool] = False
+    self_described: ClassVar[bool] = False
+    per_row: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        shortcuts = "log_partition", "response", "piecewise_constant"
-        drop_stale_shortcuts(cls, Factor, ("log_weight", "support"), shortcuts)
+        shortcuts = "log_partition", "response", "piecewise_constant", "log_concave"
+        drop_stale_shortcuts(cls, ("log_weight", "support"), shortcuts)
 
     @abc.abstractmethod
     def log_weight(self, s: Array) -> Array:
@@ -99,14 +106,18 @@ def only_signs(factor: Factor) -> bool:
     return factor.piecewise_constant and not any(edges(factor))
 
 
+def inner_point(factor: Factor) -> Array:
+    """A stability on the last piece of the support, clear of its ends."""
+    lower, upper = factor.support
+    last = (lower, *factor.breaks)[-1]
+    inset = jnp.minimum(1, (upper - last) / 2)
+    return jnp.clip(0, last + inset, upper - inset)
+
+
+@computed_once
 def log_top(factor: Factor) -> float:
     """log ψ on the last piece of a factor that is piecewise constant."""
-    lower, upper = map(float, factor.support)
-    last = max([lower, *map(float, factor.breaks)])
-    inset = min(1, (upper - last) / 2)
-    with jax.enable_x64(True):
-        inside = jnp.clip(jnp.zeros(1), last + inset, upper - inset)
-        return float(cast(factor, jnp.float64).log_weight(inside)[0])
+    return float(log_weights(factor, np.asarray(compiled(inner_point)(factor))[None])[0])
 
 
 def edge_powers(factor: Factor, distance: Array) -> list[Array]:
@@ -119,7 +130,7 @@ def edge_powers(factor: Factor, distance: Array) -> list[Array]:
 
 def has_closed_form(factor: Factor) -> bool:
     """Whether the factor has its own `log_partition`, and so needs no quadrature."""
-    return type(factor).log_partition is not Factor.log_partition
+    return defines(type(factor), "log_partition")
 
 
 def allows(factor: Factor, s: Any) -> Any:
@@ -128,6 +139,14 @@ def allows(factor: Factor, s: Any) -> Any:
     return (s >= (-math.inf if lower is None else lower)) & (
         s <= (math.inf if upper is None else upper)
     )
+
+
+def total_log_weight(factor: Factor, s: Array, rows: Array) -> Array:
+    """Σ log ψ over these rows, which is −∞ if one is off the support."""
+    inside = allows(factor, s)
+    # Elsewhere log ψ may have no slope, and its NaN would get into a gradient.
+    terms = factor.log_weight(jnp.where(rows & inside, s, inner_point(factor).astype(s.dtype)))
+    return jnp.sum(jnp.where(inside, terms, -jnp.inf), where=rows)
 
 
 def integrate(factor: Factor, omega: Array, variance: Array, nodes: int = NODES) -> Array:

@@ -27,6 +27,7 @@ class Margin(Factor):
 
     kappa: Parameter
     piecewise_constant: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, kappa: ArrayLike = 0.0) -> None:
         self.kappa = parameter("kappa", kappa)
@@ -52,6 +53,7 @@ class Window(Factor):
 
     kappa: Parameter
     piecewise_constant: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, kappa: ArrayLike) -> None:
         self.kappa = positive("the kappa of a Window", kappa)
@@ -76,6 +78,7 @@ class ErrorCount(Factor):
     beta: Parameter
     kappa: Parameter
     piecewise_constant: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, beta: ArrayLike, kappa: ArrayLike = 0.0) -> None:
         self.beta = non_negative("beta", beta)
@@ -116,6 +119,8 @@ class CrossEntropy(Factor):
     beta: Parameter
     gamma: Parameter
     hard: bool = eqx.field(static=True)
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, beta: ArrayLike, gamma: ArrayLike, hard: bool = False) -> None:
         self.beta = non_negative("beta", beta)
@@ -140,6 +145,8 @@ class Logistic(Factor):
     """ψ(s) = 1/(1 + exp(−scale·s)): the likelihood of logistic regression."""
 
     scale: Parameter
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, scale: ArrayLike = 1.0) -> None:
         self.scale = positive("scale", scale)
@@ -158,6 +165,8 @@ class Probit(Factor):
     """ψ(s) = Φ(s/noise): the likelihood of a label with Gaussian noise, as a `Teacher` gives it."""
 
     noise: Parameter
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, noise: ArrayLike = 1.0) -> None:
         self.noise = positive("noise", noise)
@@ -186,6 +195,8 @@ class LogBarrier(Factor):
 
     beta: Parameter
     kappa: Parameter
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, beta: ArrayLike, kappa: ArrayLike = 0.0) -> None:
         self.beta = non_negative("beta", beta)

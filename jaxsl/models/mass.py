@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from jaxsl.models.convexity import log_weights
-from jaxsl.models.outline import limits
-from jaxsl.models.parameters import cast
+from jaxsl.models.inferred import has_variance, limits
+from jaxsl.models.parameters import cast, log_weights
 from jaxsl.models.prior import Prior
+from jaxsl.numerics.compiling import compiled
 
 # ‖w‖² is resolved in this many bins, from an integral over so many values of one weight.
 _BINS, _POINTS = 2**18, 2**20
+_FINEST = 1e-9
 
 
 def _log_shell(w: np.ndarray, log_masses: np.ndarray, n: int) -> float:
@@ -47,12 +48,27 @@ def _graded(lower: float, upper: float) -> tuple[np.ndarray, np.ndarray]:
     return (ends[1:] + ends[:-1]) / 2, np.log(np.diff(ends))
 
 
+@compiled
+def _log_partition(prior: Prior, precision: np.ndarray, field: np.ndarray) -> jax.Array:
+    return cast(prior, jnp.float64).log_partition(jnp.asarray(precision), jnp.asarray(field))
+
+
+def _log_heavy_mass(prior: Prior) -> float:
+    """Of one weight, on a grid that is even in log |w|, since the quadrature cuts such tails."""
+    lower, upper = np.arcsinh(np.clip(limits(prior), -1e40, 1e40) / _FINEST)
+    ends = _FINEST * np.sinh(np.linspace(lower, upper, _POINTS + 1))
+    logs = log_weights(prior, (ends[1:] + ends[:-1]) / 2)
+    return float(scipy.special.logsumexp(logs, b=np.diff(ends)))
+
+
 def log_prior_mass(prior: Prior, n: int) -> float:
     """log Z with no patterns. On the sphere, it is the log of the mean of the prior's weight."""
+    if not has_variance(prior):
+        return n * _log_heavy_mass(prior)
     if not prior.on_sphere:
         with jax.enable_x64(True):
-            zero = jnp.zeros(1)
-            return n * float(cast(prior, jnp.float64).log_partition(zero, zero)[0])
+            zero = np.zeros(1)
+            return n * float(np.mean(np.asarray(_log_partition(prior, zero, zero))))
     lower, upper = limits(prior)
     if prior.uniform_on_support and all(end == 0 or math.isinf(end) for end in (lower, upper)):
         height = float(log_weights(prior, np.clip([0.0], lower, upper))[0])

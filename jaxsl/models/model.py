@@ -1,10 +1,14 @@
 """A model: a prior on one weight, and a factor on one stability."""
 
 import equinox as eqx
+import numpy as np
 
-from jaxsl.models.factor import Factor
-from jaxsl.models.prior import Prior, declares, defines
-from jaxsl.models.support import has_member
+from jaxsl.models.declared import defines, has_member
+from jaxsl.models.factor import Factor, only_walls
+from jaxsl.models.inferred import has_concave_density, has_density, is_log_concave, limits
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.prior import Prior
+from jaxsl.numerics.compiling import is_traced
 
 
 class Model(eqx.Module):
@@ -30,10 +34,24 @@ def check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
     kind = type(model.prior)
-    if not (
-        declares(kind, "on_sphere") or defines(kind, "log_weight") or has_member(kind, "atoms")
-    ):
+    if not (defines(kind, "on_sphere") or defines(kind, "log_weight") or has_member(kind, "atoms")):
         raise ValueError(
             f"{kind.__name__} gives only log_partition, so it has to say whether its weights are "
             "held to ‖w‖² = N. Add `on_sphere = True` or `on_sphere = False` to the class."
         )
+
+
+def is_convex(model: Model, instance: Instance) -> bool:
+    """Whether it is known to be log-concave, or on the sphere uniform over a convex set. It has
+    one mode then, and replica symmetry holds."""
+    prior, factor = model.prior, model.factor
+    if not has_density(prior):
+        return False
+    if not prior.on_sphere:
+        return is_log_concave(factor) and has_concave_density(prior)
+    if is_traced(model, instance.offsets):
+        return False
+    (lower, upper), offsets = map(float, factor.support), offsets_of(instance)
+    cap = upper == np.inf and (lower + offsets[np.isfinite(offsets)] >= 0).all()
+    cone = all(end == 0 or np.isinf(end) for end in limits(prior))
+    return bool(prior.uniform_on_support and cone and only_walls(factor) and cap)

@@ -1,5 +1,6 @@
 """How models store their numbers, check them, and change precision."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsl.numerics.compiling import is_traced
+from jaxsl.numerics.compiling import Template, compiled, flattened, is_traced
 
 Tree = TypeVar("Tree")
+Value = TypeVar("Value")
 # A NumPy float64 0-d array when concrete, and a JAX array under a transformation.
 Parameter = Any
 
@@ -80,6 +82,41 @@ def count(name: str, value: Any, least: int = 1) -> int:
 def cast(tree: Tree, dtype: DTypeLike) -> Tree:
     """The same tree with every floating-point array as a JAX array of `dtype`."""
     return jax.tree.map(lambda x: jnp.asarray(x, dtype) if eqx.is_inexact_array(x) else x, tree)
+
+
+def computed_once(function: Callable[[Tree], Value]) -> Callable[[Tree], Value]:
+    """A function of a prior or a factor that runs in float64, outside any trace, and is remembered.
+
+    A traced argument is passed on as it is.
+    """
+
+    @functools.lru_cache(256)
+    def of(
+        template: Template, arrays: tuple[tuple[bytes, np.dtype, tuple[int, ...]], ...]
+    ) -> Value:
+        leaves = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in arrays]
+        with jax.enable_x64(True), jax.core.eval_context():
+            return function(template.filled(leaves))
+
+    @functools.wraps(function)
+    def call(part: Tree) -> Value:
+        template, arrays = flattened(part)
+        if is_traced(arrays):
+            return function(part)
+        return of(template, tuple((x.tobytes(), x.dtype, x.shape) for x in map(np.asarray, arrays)))
+
+    return call
+
+
+@compiled
+def _log_weight(part: Any, x: np.ndarray) -> jax.Array:
+    return cast(part, jnp.float64).log_weight(x)
+
+
+def log_weights(part: eqx.Module, x: np.ndarray) -> np.ndarray:
+    """Those of a prior or a factor, in float64."""
+    with jax.enable_x64(True):
+        return np.asarray(_log_weight(part, np.asarray(x, float)))
 
 
 def describe(module: eqx.Module) -> str:

@@ -1,7 +1,6 @@
 """What a prior on one weight has to provide, and what it gets for free."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -13,14 +12,15 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxsl.models.layers import find_layers
-from jaxsl.models.parameters import cast, describe
-from jaxsl.models.shortcuts import drop_stale_shortcuts
-from jaxsl.models.support import atoms_of, bounds, has_atoms, has_member, prior_panels
+from jaxsl.models.declared import bounds, defines, drop_stale_shortcuts, has_atoms, has_member
+from jaxsl.models.inferred import atoms_of, find_layers
+from jaxsl.models.integrals import integrate, over_nodes
+from jaxsl.models.parameters import Parameter, cast, describe
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import rising_root
-from jaxsl.numerics.tilting import NODES, Terms, tilted_terms
+from jaxsl.numerics.tilting import NODES, Terms
 
 # Per weight, at large N. Free entropies on the sphere leave it out.
 LOG_SPHERE_AREA = 0.5 * math.log(2 * math.pi * math.e)
@@ -55,19 +55,8 @@ def _by_default(rule: Callable[[Any], bool]) -> Any:
     return _ByDefault(rule)
 
 
-def defines(kind: Any, name: str) -> bool:
-    """Whether a class of priors has its own form of this method."""
-    base = next(parent for parent in reversed(kind.__mro__) if parent.__module__ == __name__)
-    return getattr(kind, name) is not getattr(base, name)
-
-
-def _only_atoms(kind: Any) -> bool:
+def _only_atoms(kind: type) -> bool:
     return has_member(kind, "atoms") and not has_member(kind, "support")
-
-
-def declares(kind: Any, name: str) -> bool:
-    """Whether a class of priors sets this attribute, and does not leave it to its default."""
-    return not isinstance(inspect.getattr_static(kind, name), _ByDefault)
 
 
 class Prior(eqx.Module):
@@ -86,6 +75,10 @@ class Prior(eqx.Module):
         needs_quadrature: `log_partition` is itself an integral, and costly. A summary then leaves
             out the SL threshold. The sampler tabulates a `log_partition` that says so, if the
             prior is on the sphere and mirror symmetric.
+        log_concave: log prior(w) is concave, and need not be probed for that.
+        self_described: the closed forms of this very class are those of its own `log_weight`,
+            `support` and `atoms`. They are then not probed, and a subclass that redefines the
+            measure loses them.
         amp_damping: the default damping of `jaxsl.amp`.
     """
 
@@ -97,15 +90,17 @@ class Prior(eqx.Module):
     needs_quadrature: ClassVar[bool] = _by_default(
         lambda kind: not (defines(kind, "log_partition") or kind.discrete)
     )
+    log_concave: ClassVar[bool] = False
+    self_described: ClassVar[bool] = False
     amp_damping: ClassVar[float] = 0.2
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         measure = "log_partition", "log_weight", "support", "atoms", "atom_log_weights"
         shortcuts = "log_partition", "moments", "total_precision", "layers", "fixed_square"
-        claims = "mirror_symmetric", "uniform_on_support"
-        drop_stale_shortcuts(cls, Prior, measure, (*shortcuts, *claims))
-        drop_stale_shortcuts(cls, Prior, ("support", "atoms"), ("project", "contains"))
+        claims = "mirror_symmetric", "uniform_on_support", "log_concave", "gaussian_scale"
+        drop_stale_shortcuts(cls, measure, (*shortcuts, *claims))
+        drop_stale_shortcuts(cls, ("support", "atoms"), ("project", "contains"))
 
     def __check_init__(self) -> None:
         kind = type(self)
@@ -130,7 +125,7 @@ class Prior(eqx.Module):
         if defines(type(self), "log_partition"):
             return slope_and_curvature(lambda b: self.log_partition(precision, b), field)
         if not self.discrete:
-            return _each(lambda terms: terms.moments(), self, precision, field, NODES)
+            return over_nodes(Terms.moments, self, precision, field, NODES)
         # Sums over a short leading axis are several times slower than these.
         atoms = atoms_of(self, jnp.result_type(field, float))
         exponents = [mass + w * (field - precision * w / 2) for w, mass in zip(*atoms, strict=True)]
@@ -165,7 +160,7 @@ class Prior(eqx.Module):
         The theory puts its quadrature nodes there. Only a Gaussian has none. By default they are
         searched for.
         """
-        return find_layers(self, precision)
+        return find_layers(*constant((self, precision)))
 
     def project(self, mean: Float[Array, " n"]) -> Float[Array, " n"]:
         """The point of the support nearest to a posterior mean that has localized."""
@@ -203,7 +198,7 @@ class Prior(eqx.Module):
         return jnp.where(spins, rows[0, ::2] - _STRONG_FIELD, jnp.nan)
 
     @property
-    def sphere_deformation(self) -> Any:
+    def sphere_deformation(self) -> Parameter:
         """How far the prior is from the plain sphere, if the theory has to get there gradually.
 
         None if it need not. Otherwise `with_sphere_deformation` gives the priors on the way.
@@ -215,8 +210,21 @@ class Prior(eqx.Module):
         return self
 
     @property
-    def sparse_limit(self) -> int | None:
-        """p, if this is the limit h = ∞ of exp(−h Σ|wᵢ|^p), which only `solve` takes. Else None."""
+    def gaussian_scale(self) -> Parameter | None:
+        """σ, if every weight is N(0, σ²). EP and `evidence` then take shorter ways."""
+        return None
+
+    @property
+    def weight_count(self) -> int | None:
+        """N, if it has a parameter for each weight. Its methods then take arrays of shape (N,)."""
+        return None
+
+    @property
+    def threshold_jump(self) -> float | None:
+        """j, if it is a limit in which each weight is a thresholded field. Only `solve` takes it.
+
+        A weight is 0 up to the threshold τ of its field b, and ±(|b| − τ + jτ) beyond.
+        """
         return None
 
     def with_resolution(self, resolution: float) -> "Prior":
@@ -225,23 +233,3 @@ class Prior(eqx.Module):
 
     def __repr__(self) -> str:
         return describe(self)
-
-
-def _each(
-    result: Callable[[Terms], Any], prior: Prior, precision: Array, field: Array, nodes: int
-) -> Any:
-    precision, field = jnp.broadcast_arrays(precision, field)
-    field = field.astype(jnp.result_type(field, float))
-    atoms = atoms_of(prior, field.dtype) if has_atoms(prior) else None
-    found = jax.vmap(
-        lambda a, b: result(tilted_terms(prior.log_weight, prior_panels(prior), atoms, a, b, nodes))
-    )(precision.astype(field.dtype).ravel(), field.ravel())
-    return jax.tree.map(lambda x: x.reshape(field.shape), found)
-
-
-def integrate(prior: Prior, precision: Array, field: Array, nodes: int = NODES) -> Array:
-    """log ζ(A, B) from the atoms and the density, whether or not the prior has a closed form."""
-    if prior.discrete:
-        atoms = atoms_of(prior, jnp.result_type(field, float))
-        return jax.nn.logsumexp(atoms.exponents(precision, field), axis=0)
-    return _each(lambda terms: terms.log_mass(), prior, precision, field, nodes)

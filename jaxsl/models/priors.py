@@ -21,6 +21,8 @@ class Spherical(Prior):
 
     on_sphere: ClassVar[bool] = True
     uniform_on_support: ClassVar[bool] = True
+    mirror_symmetric: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def log_weight(self, w: Array) -> Array:
         return jnp.zeros_like(w)
@@ -47,6 +49,7 @@ class NonNegative(Prior):
     on_sphere: ClassVar[bool] = True
     uniform_on_support: ClassVar[bool] = True
     support: ClassVar[tuple[float, float]] = 0.0, math.inf
+    self_described: ClassVar[bool] = True
 
     def log_weight(self, w: Array) -> Array:
         return jnp.zeros_like(w)
@@ -82,13 +85,29 @@ class NonNegative(Prior):
 
 
 class Gaussian(Prior):
-    """Independent weights, each N(0, scale²)."""
+    """Independent weights, each N(0, scale²). `scale` is one number, or one for each weight."""
 
     scale: Parameter
     on_sphere: ClassVar[bool] = False
+    mirror_symmetric: ClassVar[bool] = True
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
 
     def __init__(self, scale: ArrayLike = 1.0) -> None:
-        self.scale = positive("scale", scale)
+        if np.ndim(scale) == 0:
+            self.scale = positive("scale", scale)
+        else:
+            self.scale = numbers(
+                "scale", scale, "positive and finite", lambda x: (x > 0) & (x < math.inf)
+            )
+
+    @property
+    def gaussian_scale(self) -> Parameter | None:
+        return None if self.weight_count else self.scale
+
+    @property
+    def weight_count(self) -> int | None:
+        return self.scale.size if self.scale.ndim else None
 
     def log_weight(self, w: Array) -> Array:
         return log_pdf(w / self.scale) - jnp.log(self.scale)
@@ -99,7 +118,8 @@ class Gaussian(Prior):
 
     def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
         variance = 1 / (precision + self.scale**-2)
-        return field * variance, jnp.broadcast_to(variance, jnp.shape(field))
+        mean = field * variance
+        return mean, jnp.broadcast_to(variance, jnp.shape(mean))
 
     def layers(self, precision: Array) -> tuple[Layer, ...]:
         return ()
@@ -115,6 +135,7 @@ class Sparse(Prior):
     mirror_symmetric: ClassVar[bool] = True
     atoms: ClassVar[tuple[float, ...]] = (0.0,)
     support: ClassVar[tuple[float, float]] = -math.inf, math.inf
+    self_described: ClassVar[bool] = True
 
     def __init__(self, density: ArrayLike) -> None:
         self.density = parameter("density", density, "in (0, 1]", lambda x: 0 < x <= 1)
@@ -198,6 +219,7 @@ class Binary(Prior):
     fixed_square: ClassVar[bool] = True
     mirror_symmetric: ClassVar[bool] = True
     atoms: ClassVar[tuple[float, ...]] = -1.0, 1.0
+    self_described: ClassVar[bool] = True
 
     def log_partition(self, precision: Array, field: Array) -> Array:
         return jnp.logaddexp(field, -field) - precision / 2

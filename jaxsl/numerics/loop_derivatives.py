@@ -20,7 +20,7 @@ Step = Callable[[Any, Any], Any]  # from the parameters and a state to the next 
 # So many iterations are retraced one by one. Later ones barely move, and are taken at the end.
 _RETRACED = 6
 # The derivative of a fixed point is iterated to this relative change in mean square.
-_TOLERANCE, _MOST_ITERATIONS = 1e-9, 2000
+_TOLERANCES, _MOST_ITERATIONS = {"float32": 1e-9, "float64": 1e-16}, 2000
 
 
 def constant(tree: Tree) -> Tree:
@@ -142,7 +142,8 @@ def _series(term: Callable[[Any], Any], first: Any) -> Any:
         return _added(carry[0], latest), latest
 
     def enough(carry: Any, _: Array) -> Array:
-        return ~(size(carry[1]) > _TOLERANCE * size(carry[0]))
+        total = size(carry[0])
+        return ~(size(carry[1]) > _TOLERANCES[total.dtype.name] * total)
 
     return iterate(more, enough, (first, first), _MOST_ITERATIONS).state[0]
 

@@ -41,8 +41,3 @@ def pad_rows(array: Any, rows: int, mode: Any = "constant") -> Any:
         return array
     pad: Any = np.pad if isinstance(array, np.ndarray) else jnp.pad
     return pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1), mode)
-
-
-def padded(*vectors: np.ndarray) -> list[np.ndarray]:
-    """With the last row's again, so that tables of about one size share a program."""
-    return [pad_rows(x, padded_rows(len(x)), "edge") for x in vectors]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsl.numerics.convolution import clear_of, tied, window
@@ -18,6 +19,8 @@ from jaxsl.numerics.quadrature import Nodes, clustered
 
 # Nodes a panel. Each zoom narrows the search for the mass by up to 8.
 NODES, _ZOOMS = 96, 4
+# The distances at which a density's mass is looked for.
+_RADII = np.logspace(-9, 12, 169)
 
 
 class Terms(NamedTuple):
@@ -37,22 +40,41 @@ class Terms(NamedTuple):
         return mean, jnp.sum(masses * (self.points - mean) ** 2)
 
 
+def unit_of(
+    log_f: Callable[[Array], Array], bounds: Sequence[ArrayLike | None], dtype: DTypeLike
+) -> Float[Array, ""]:
+    """The length nearest to 1 that is within a factor of ten of a density's median distance from 0.
+
+    If 0 lies outside the bounds, the distance is from the nearer.
+    """
+    lower, upper = (None if x is None else jnp.asarray(x, dtype) for x in (bounds[0], bounds[-1]))
+    radii = jnp.asarray(_RADII, dtype)
+    w = jnp.clip(jnp.zeros((), dtype), lower, upper) + jnp.stack([radii, -radii])
+    held = clear_of(w, lower, upper)
+    logs = jax.lax.stop_gradient(log_f(held)).astype(dtype) + jnp.log(radii)[None]
+    logs = jnp.where((held == w) & jnp.isfinite(logs), logs, -jnp.inf)
+    masses = jnp.cumsum(jnp.sum(jnp.exp(logs - logs.max()), axis=0))
+    median = jnp.where(logs.max() > -jnp.inf, radii[jnp.argmax(masses >= masses[-1] / 2)], 1)
+    return jnp.clip(1, median / 10, median * 10)
+
+
 def tilted_terms(
     log_f: Callable[[Array], Array],
     bounds: Sequence[ArrayLike | None],
     atoms: tuple[Array, Array] | None,
+    width: Float[Array, ""],
     precision: Float[Array, ""],
     field: Float[Array, ""],
     nodes: int = NODES,
 ) -> Terms:
     """For a density that is smooth between `bounds`, and atoms with the logs of their masses.
 
-    None is an infinite bound. The density is taken to be of order one in width, within a factor of
+    None is an infinite bound. The density is taken to have this `width`, within a factor of
     a hundred, or to have breaks that show where it is.
     """
     dtype = field.dtype
     ends = [None if bound is None else jnp.asarray(bound, dtype) for bound in bounds]
-    stiffness = jax.lax.stop_gradient(jnp.maximum(precision, 0) + 1)
+    stiffness = jax.lax.stop_gradient(jnp.maximum(precision, 0) + width**-2)
     unit, centre = jax.lax.rsqrt(stiffness), jnp.clip(field / stiffness, ends[0], ends[-1])
     centre = jax.lax.stop_gradient(centre)
 

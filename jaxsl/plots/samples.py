@@ -8,14 +8,14 @@ from numpy.typing import ArrayLike
 
 from jaxsl import theory
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
-from jaxsl.runs.report.ensemble import ensemble_of
+from jaxsl.report.ensemble import ensemble_of
 from jaxsl.runs.result import Result
 
 
 def _has_theory(result: Result) -> bool:
     if not result.ok.any():
         raise ValueError("No chain of this run is ok, so there is nothing to draw.")
-    if not result._report.independent or result.instance.offsets is not None:
+    if not result._log.independent or result.instance.offsets is not None:
         return False
     ensemble = ensemble_of(result.model, result.instance)
     return ensemble.scale == 1 and not ensemble.guessed
@@ -53,7 +53,7 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
 
 def trajectory(result: Result, ax: Axes | None = None) -> Axes:
     """The overlap along the run, with the prediction. Error bars are from the chains."""
-    if not result._plan.samplers[0].localizes:
+    if result._plan.samplers[0].family != "localization":
         raise ValueError(f"This figure follows the time of SL, and {result.method!r} has none.")
     predicted, instance = _has_theory(result), result.instance
     ax = axes(ax, "time $t$", "overlap $q$")

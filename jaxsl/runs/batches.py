@@ -1,7 +1,6 @@
 """A run as batches of chains."""
 
 import math
-from typing import Any
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -16,9 +15,12 @@ from jaxsl.sampling.outcome import Arrays, Trajectory
 
 
 def _joined(parts: list[Arrays]) -> Arrays:
-    """A checkpoint of another version may hold other records. Those in all parts are kept."""
-    names = [name for name in parts[-1] if name in parts[0]]
-    return {name: np.concatenate([part[name] for part in parts]) for name in names}
+    """A checkpoint of another release may lack some figures of the chains, which are then NaN."""
+
+    def filled(part: Arrays, name: str) -> np.ndarray:
+        return part[name] if name in part else np.full(len(part["weights"]), np.nan)
+
+    return {name: np.concatenate([filled(part, name) for part in parts]) for name in parts[-1]}
 
 
 def run_batches(
@@ -48,14 +50,16 @@ def run_batches(
         name: x if name.startswith("trajectory_") else x[: plan.chains]
         for name, x in _joined(parts).items()
     }
-    return with_zero(key, engine.source, arrays) if plan.samplers[-1].keeps_off_zero else arrays
+    if plan.samplers[-1].keeps_off_zero:
+        return with_zero(key, engine.source, engine.placement, arrays)
+    return arrays
 
 
 def merged_trajectory(arrays: Arrays) -> Trajectory:
     """One trajectory from those of the batches. The iterations are those of the slowest."""
     if "trajectory_times" not in arrays:
         return Trajectory._make(np.empty(0, kind) for kind in (float, float, float, int, bool))
-    rows: Any = Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields)
+    rows = Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields)
     return Trajectory(
         times=rows.times[0],
         overlap=rows.overlap.mean(axis=0),

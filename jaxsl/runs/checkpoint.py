@@ -12,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl._version import __version__
 from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike, check_writable
+from jaxsl.models.by_row import at_row
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.planning import Request, make_plan
 from jaxsl.runs.settings import completed, settings_record
-from jaxsl.sampling.localization.schedule import FORMER_VAMP, with_defaults
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
 
@@ -38,7 +39,9 @@ def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, A
         digest.update(offsets_of(instance).tobytes())
     # A function of the user's own is known only by its name, so its values are compared too.
     lower, upper = (float(np.clip(end, -3, 3)) for end in model.factor.support)
-    weight = model.factor.log_weight(jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1])
+    weight = at_row(model.factor, 0).log_weight(
+        jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1]
+    )
     return {
         "data": digest.hexdigest(),
         "model": to_record(model),
@@ -86,11 +89,16 @@ def _stored(path: Path, resume: bool) -> tuple[dict[str, Any], Arrays] | None:
     with opened_archive(path, "checkpoint") as (header, arrays):
         if len(arrays["weights"]) != len(arrays["converged"]):
             raise ValueError("it is damaged: its arrays do not fit together.")
-        return completed(header["run"]), arrays
+        run = completed(header["run"])
+        if run.get("draws"):  # formats 1 and 2 also hold the draws before those that were asked for
+            arrays["draws"] = arrays["draws"][:, -run["draws"] :]
+        if header["jaxsl"] != __version__:  # the rest is drawn with today's schedule
+            run.pop("schedule", None)
+        return run, arrays
 
 
 def _differences(run: dict[str, Any], stored: dict[str, Any]) -> list[str]:
-    return [name for name, value in run.items() if stored.get(name) != value]
+    return [name for name, value in run.items() if stored.get(name, value) != value]
 
 
 def open_checkpoint(
@@ -117,15 +125,10 @@ def open_checkpoint(
         check_writable(path)
         path = Path(path).expanduser()
         stored, done = _stored(path, resume) or (run, {})
-        schedules = [request.options.schedule]
-        if stored.get("drift") == "vamp":
-            schedules.append(with_defaults(schedules[0], FORMER_VAMP, source.model.prior))
-        for schedule in schedules:
-            if _differences(run, stored) and not _differences(problem, stored):
-                with contextlib.suppress(ValueError):  # then the differences say more
-                    settled = request.settled_as(stored).but(schedule=schedule)
-                    plan = make_plan(source, placement, settled)
-                run = problem | settings_record(plan.settings)
+        if done and not _differences(problem, stored):
+            with contextlib.suppress(ValueError):  # then the differences say more
+                plan = make_plan(source, placement, request.settled_as(stored))
+            run = problem | settings_record(plan.settings)
         if names := [_NAMES.get(name, name) for name in _differences(run, stored)]:
             raise ValueError(f"{path} is from another run. What differs: {', '.join(names)}.")
         checkpoint = Checkpoint(path, run, done, placement.leads)

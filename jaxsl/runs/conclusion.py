@@ -1,4 +1,4 @@
-"""From the arrays of all batches to a `Result`, on which each sampler reports."""
+"""From the arrays of all batches to a `Result`."""
 
 import dataclasses
 import time
@@ -12,55 +12,49 @@ from jaxsl._version import __version__
 from jaxsl.runs.batches import merged_trajectory
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.plan import Plan
-from jaxsl.runs.record import Report
-from jaxsl.runs.result import Result
+from jaxsl.runs.result import Log, Result
 from jaxsl.sampling.outcome import Arrays, Figures
-from jaxsl.sampling.sampler import Sampler
+from jaxsl.sampling.sampler import Stage
 
 
-def _reported(
-    samplers: Sequence[Sampler[Any]], plan: Plan, arrays: Arrays
-) -> tuple[dict[str, Any], Figures]:
-    """The fields of a `Result` that follow from the final weights, and the samplers' figures."""
-    weights, ok, errors = arrays["weights"], arrays["ok"], arrays["errors"]
-    figures: Figures = {}
-    for sampler in samplers:
-        verdict = sampler.report(arrays, ok)
-        arrays, figures = arrays | {"converged": verdict.converged}, figures | verdict.figures
-    fields: dict[str, Any] = {"weights": weights, "stabilities": None, "ok": ok, "errors": errors}
-    fields |= {"converged": arrays["converged"], "settings": plan.settings}
-    draws = plan.settings.get("draws")
-    return fields | {"draws": arrays["draws"][:, -draws:] if draws else None}, figures
-
-
-def conclude(
-    plan: Plan,
-    key: PRNGKeyArray,
-    engine: Engine,
-    arrays: Arrays,
-    began: float,
-) -> Result:
-    """The result of a whole run, which began at this `time.perf_counter()`."""
-    fields, figures = _reported(plan.samplers, plan, arrays)
-    model, device = engine.source.model, engine.placement.devices[0].platform
-    versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
-    report = Report(plan.reason, plan.independent, time.perf_counter() - began, versions, figures)
-    given = {
-        "key": key,
-        "model": model,
-        "instance": engine.source.given,
-        "_fingerprint": engine.source.fingerprint,
+def _fields(plan: Plan, arrays: Arrays) -> dict[str, Any]:
+    """Those of a `Result` that follow from the final weights."""
+    fields: dict[str, Any] = {
+        name: arrays[name] for name in ("weights", "ok", "errors", "converged")
     }
-    return Result(**fields, **given, trajectory=merged_trajectory(arrays), _report=report)  # type: ignore[arg-type]
+    if "geometry" in plan.settings:  # exact moves vouch only for a chain that is at a solution
+        fields["converged"] = arrays["converged"] & arrays["ok"]
+    draws = arrays["draws"] if plan.settings.get("draws") else None
+    return fields | {"stabilities": None, "settings": plan.settings, "draws": draws}
+
+
+def _figures(samplers: Sequence[Stage], arrays: Arrays) -> Figures:
+    return {name: x for sampler in samplers for name, x in sampler.figures(arrays).items()}
+
+
+def conclude(plan: Plan, key: PRNGKeyArray, engine: Engine, arrays: Arrays, began: float) -> Result:
+    """The result of a whole run, which began at this `time.perf_counter()`."""
+    source, device = engine.source, engine.placement.devices[0].platform
+    versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
+    figures, seconds = _figures(plan.samplers, arrays), time.perf_counter() - began
+    return Result(
+        **_fields(plan, arrays),
+        trajectory=merged_trajectory(arrays),
+        key=key,
+        model=source.model,
+        instance=source.given,
+        _log=Log(plan.stages, plan.reason, plan.independent, seconds, versions, figures),
+        _fingerprint=source.fingerprint,
+    )
 
 
 def continued(earlier: Result, plan: Plan, arrays: Arrays, began: float) -> Result:
-    """An earlier result, after the last sampler of this plan has continued its chains."""
-    arrays = {"converged": earlier.converged} | arrays
-    fields, figures = _reported(plan.samplers[-1:], plan, arrays)
-    report = dataclasses.replace(
-        earlier._report,
-        seconds=earlier._report.seconds + time.perf_counter() - began,
-        figures=earlier._report.figures | figures,
+    """An earlier result, after the last stage of this plan has continued its chains."""
+    log = dataclasses.replace(
+        earlier._log,
+        stages=plan.stages,
+        seconds=earlier._log.seconds + time.perf_counter() - began,
+        figures=earlier._log.figures | _figures(plan.samplers[-1:], arrays),
     )
-    return dataclasses.replace(earlier, **fields, _report=report)
+    fields = _fields(plan, {"converged": earlier.converged} | arrays)
+    return dataclasses.replace(earlier, **fields, _log=log)

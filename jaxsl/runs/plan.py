@@ -1,4 +1,4 @@
-"""The plan of a run: its samplers, with every default resolved and every refusal made."""
+"""The plan of a run: its stages, with every default resolved and every refusal made."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -6,37 +6,23 @@ from typing import Any
 
 import jax
 
-from jaxsl.catalog import METHODS, look_up
+from jaxsl.catalog import KERNELS, METHODS, look_up
+from jaxsl.inference.drifts import DRIFTS
 from jaxsl.io.memory import require_memory, room_on
 from jaxsl.models.instance import Instance
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.devices import Placement
-from jaxsl.sampling.localization.sampler import Localization
-from jaxsl.sampling.mcmc.hmc import Hmc
-from jaxsl.sampling.mcmc.single.sampler import SingleWeights
-from jaxsl.sampling.mcmc.whitened.sampler import WhitenedHmc
-from jaxsl.sampling.sampler import Sampler
+from jaxsl.sampling.mcmc.samplers import exact_moves
+from jaxsl.sampling.sampler import Stage
 
 # A batch holds about this many arrays of shape (chains, N + M).
 COPIES = 10
 _MOST_CHAINS = 10_000_000
-# The settings of SL, for a run that has none.
-WITHOUT_SL = {"drift": None, "schedule": "tuned", "variances": "scalar", "precision": "float32"}
-GEOMETRIES: dict[str, type[Sampler[Any]]] = {
-    kind.geometry: kind for kind in (Hmc, WhitenedHmc, SingleWeights)
-}
 
 
-def sampler_kinds(settings: Mapping[str, Any]) -> list[type[Sampler[Any]]]:
-    """The sampler that is named, after SL if that starts it, and before any exact moves."""
-    named = look_up("method", settings["method"], METHODS)
-    exact = GEOMETRIES[settings.get("geometry") or Hmc.geometry]
-    if named is Hmc:
-        exact = WhitenedHmc if exact is SingleWeights else exact  # which then says why it cannot
-        return [Localization, exact] if settings["drift"] else [exact]
-    kinds = [Localization, named] if named.needs_start else [named]
-    refined = settings.get("refine") or settings.get("draws")
-    return [*kinds, exact] if refined and "draws" not in named.option_names() else kinds
+def stage_kind(name: str) -> type[Stage]:
+    """The class of a stage, which is named after a kernel or a method."""
+    return exact_moves(name) if name in KERNELS else look_up("method", name, METHODS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,13 +30,15 @@ class Plan:
     """A run with no choice left to make.
 
     Attributes:
-        samplers: each continues from the samples of the one before.
+        stages: their names. Each continues from the samples of the one before.
+        samplers: those stages, with their settings.
         reason: why this method, in words.
         independent: whether the patterns look as if their entries were independent.
     """
 
     method: str
-    samplers: tuple[Sampler[Any], ...]
+    stages: tuple[str, ...]
+    samplers: tuple[Stage, ...]
     chains: int
     batch: int
     reason: str
@@ -60,19 +48,20 @@ class Plan:
     def settings(self) -> dict[str, Any]:
         """The keyword arguments with which `sample` does this run."""
         settings = {"chains": self.chains, "batch": self.batch, "method": self.method}
-        settings |= WITHOUT_SL if self.method == "hmc" else {}
+        if self.stages[0] in DRIFTS:  # no exact moves follow, unless they say otherwise
+            settings |= {"refine": 0, "draws": 0}
         for sampler in self.samplers:
             settings |= sampler.settings()
-            if sampler.localizes:  # which says that no HMC follows, unless HMC then says otherwise
-                settings |= {"refine": 0, "draws": 0}
         return settings
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any], reason: str, independent: bool) -> "Plan":
-        """The plan that these `settings` were made from."""
-        samplers = tuple(kind.from_settings(settings) for kind in sampler_kinds(settings))
+    def stored(
+        cls, stages: tuple[str, ...], settings: Mapping[str, Any], reason: str, independent: bool
+    ) -> "Plan":
+        """The plan that these were taken from."""
+        samplers = tuple(stage_kind(name).from_settings(settings) for name in stages)
         sizes = settings["chains"], settings["batch"]
-        return cls(settings["method"], samplers, *sizes, reason, independent)
+        return cls(settings["method"], stages, samplers, *sizes, reason, independent)
 
     def check_memory(self, instance: Instance, placement: Placement) -> None:
         """Refuse a run that cannot fit."""

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from jaxsl.inference.transfer import fingerprint
 from jaxsl.io.reading.load import read_like
@@ -15,17 +16,44 @@ from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model
-from jaxsl.runs.record import Record, Report
-from jaxsl.runs.report.summary import Summary, summarize
-from jaxsl.runs.settings import settings_from, settings_record
+from jaxsl.report.deferred import OnFirstUse
+from jaxsl.report.findings import Findings
+from jaxsl.report.summary import Summary, summarize
+from jaxsl.runs.plan import Plan
+from jaxsl.runs.settings import completed, settings_from, settings_record, stages_of
 from jaxsl.runs.vote import Vote, vote
-from jaxsl.sampling.outcome import Trajectory
+from jaxsl.sampling.judging import exact_stabilities
+from jaxsl.sampling.outcome import Figures, Trajectory
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
 
 
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """What a run noted about itself: the rest of its plan, its cost, and its stages' figures."""
+
+    stages: tuple[str, ...]
+    reason: str
+    independent: bool
+    seconds: float
+    versions: dict[str, str]
+    figures: Figures
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON values, with the figures among the rest."""
+        fields = dict(vars(self))
+        return fields.pop("figures") | fields
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Log":
+        """The log that `to_record` described."""
+        figures = dict(record)
+        own = [figures.pop(name) for name in ("reason", "independent", "seconds", "versions")]
+        return cls(tuple(figures.pop("stages")), *own, figures=figures)  # type: ignore[misc]
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Result(Record):
+class Result:
     """One sample a chain, in NumPy arrays.
 
     `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run.
@@ -36,12 +64,56 @@ class Result(Record):
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
         converged: (chains,) the drift converged all along, or HMC mixed, so the sample should
-            also be fair.
+            also be unbiased.
         draws: (chains, draws, N) from HMC, the last being `weights`; else None.
         trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
             and whether they `.converged`. Without SL, it holds EP's estimate for t = 0.
         settings: the keyword arguments of the run, with every default resolved.
     """
+
+    weights: np.ndarray
+    stabilities: np.ndarray
+    ok: np.ndarray
+    errors: np.ndarray
+    converged: np.ndarray
+    draws: np.ndarray | None
+    trajectory: Trajectory
+    key: PRNGKeyArray
+    model: Model
+    instance: Instance
+    settings: dict[str, Any]
+    _log: Log
+    _fingerprint: tuple[int, ...] | None = None
+
+    @property
+    def solved(self) -> np.ndarray:
+        """(chains,) `ok`, with no errors."""
+        return self.ok & (self.errors == 0)
+
+    @property
+    def method(self) -> str:
+        """The method that was used. The summary names each of its stages."""
+        return str(self.settings["method"])
+
+    @property
+    def _unchanged_instance(self) -> Instance:
+        if self._fingerprint not in (None, fingerprint(self.instance)):
+            raise ValueError(
+                "The patterns were changed in place after the run, so these samples are not "
+                "theirs. Restore them, or sample from a copy."
+            )
+        return self.instance
+
+    @property
+    def _plan(self) -> Plan:
+        return Plan.stored(self._log.stages, self.settings, self._log.reason, self._log.independent)
+
+    @property
+    def _findings(self) -> Findings:
+        log, stages = self._log, dict(zip(self._log.stages, self._plan.samplers, strict=True))
+        arrays = self.weights, self.ok, self.errors, self.converged, self.trajectory
+        notes = log.reason, log.independent, log.seconds, log.figures
+        return Findings(self.model, self.instance, *arrays, self.method, stages, *notes)
 
     def summary(self, theory: bool = True) -> Summary:
         """The overlap with its error, the solved share, convergence, cost and warnings.
@@ -50,7 +122,7 @@ class Result(Record):
         That compiles for some seconds, the first time for each kind of model. Without it, the
         theory is still asked whether SL is known to fail, unless the measure is convex.
         """
-        return summarize(self, bool(theory))
+        return summarize(self._findings, bool(theory))
 
     def predict(
         self,
@@ -73,6 +145,8 @@ class Result(Record):
         for all. Each is taken off the stability under the pattern's label, or under +1 if it has
         none. Give 0 if they were margins that a prediction need not keep.
         """
+        if self.model.factor.per_row:
+            raise ValueError("The factor has data for each row, which new patterns do not have.")
         dialect = {"decimal": decimal, "separator": separator, "header": header}
         found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
         if offsets is None and isinstance(patterns, Instance):
@@ -113,13 +187,18 @@ class Result(Record):
             "instance": instance,
             "generator": str(jax.random.key_impl(self.key)),
             "settings": settings_record(self.settings),
-            "report": self._report.to_record(),
+            "report": self._log.to_record(),
         }
         write_archive(path, "run", header, arrays)
 
     def __repr__(self) -> str:
         chains, n = self.weights.shape
         return f"Result({chains} chains, N = {n}, {self.ok.sum()} ok, {self.solved.sum()} solved)"
+
+
+Result.stabilities = OnFirstUse(  # type: ignore[assignment]
+    "stabilities", lambda result: exact_stabilities(result._unchanged_instance, result.weights)
+)
 
 
 def load_result(path: PathLike, model: Model | None = None) -> Result:
@@ -139,12 +218,16 @@ def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Mode
             raise ValueError(f"{error}. Pass the model: load_result(path, model).") from None
     elif records.to_record(model) != header["model"]:
         raise ValueError(f"it was made with another model than {model!r}: {header['model']}")
-    instance, settings = records.unpack_instance(header["instance"], arrays), header["settings"]
+    instance, settings = (
+        records.unpack_instance(header["instance"], arrays),
+        completed(header["settings"]),
+    )
     shapes = [(settings["chains"], instance.n), *[(settings["chains"],)] * 3]
     if [arrays[name].shape for name in _PER_CHAIN] != shapes or (
         settings.get("draws") and "draws" not in arrays
     ):
         raise ValueError("it is damaged: its arrays do not fit together.")
+    log = header["report"]
     return Result(
         **{name: arrays[name] for name in _PER_CHAIN},
         draws=arrays.get("draws"),
@@ -154,6 +237,6 @@ def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Mode
         model=model,
         instance=instance,
         settings=settings_from(settings),
-        _report=Report.from_record(header["report"]),
+        _log=Log.from_record(log if "stages" in log else log | {"stages": stages_of(settings)}),
         _fingerprint=fingerprint(instance),
     )

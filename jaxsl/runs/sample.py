@@ -19,19 +19,19 @@ from jaxsl.runs.checkpoint import open_checkpoint
 from jaxsl.runs.conclusion import conclude, continued
 from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.engine import Engine
-from jaxsl.runs.plan import sampler_kinds
-from jaxsl.runs.planning import Request, make_plan
+from jaxsl.runs.facts import gather_facts
+from jaxsl.runs.plan import stage_kind
+from jaxsl.runs.planning import Request, decide, make_plan
 from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Result
-from jaxsl.runs.survey import geometry_for
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.localization.schedule import Schedule
-from jaxsl.sampling.mcmc.exact_moves import REFINE
+from jaxsl.sampling.mcmc.samplers import REFINE
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.units import source_of
 
 
-def _check_input(key: Any, model: Model, instance: Instance) -> None:
+def _check_input(key: PRNGKeyArray, model: Model, instance: Instance) -> None:
     check_problem(model, instance)
     if is_traced(key, model, instance):
         raise TypeError(
@@ -52,7 +52,7 @@ def sample(
     refine: int | None = None,
     draws: int | None = None,
     budget: int | None = None,
-    geometry: Literal["sphere", "whitened", "single"] | None = None,
+    geometry: str | None = None,
     drift: Literal["amp", "vamp"] | None = None,
     schedule: Schedule | str = "tuned",
     variances: Variances = "scalar",
@@ -134,11 +134,15 @@ def refine(
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
     placement = place(instance, devices, None)
     source = source_of(model, instance, placement.put, placement.fetch)
-    geometry = geometry_for(source, plan.independent, result.trajectory)
-    hmc = sampler_kinds(settings | {"geometry": geometry})[-1].planned(model, instance, options)
-    plan = dataclasses.replace(plan, samplers=(*plan.samplers, hmc))
+    geometry = decide(gather_facts(source, plan.independent, lambda: result.trajectory)).geometry
+    moves_stage = stage_kind(geometry).planned(
+        model, instance, dataclasses.replace(options, geometry=geometry)
+    )
+    plan = dataclasses.replace(
+        plan, stages=(*plan.stages, geometry), samplers=(*plan.samplers, moves_stage)
+    )
     plan.check_memory(instance, placement)
-    engine = Engine([hmc], source, placement)
+    engine = Engine([moves_stage], source, placement)
     with device_memory(), progress_bar("Refining", placement.leads and progress) as report:
         arrays = run_batches(engine, plan, result.key, report, start=result.weights)
         return continued(result, plan, arrays, began)

@@ -1,14 +1,9 @@
 """What a sampler leaves behind, and what is known of it once its samples are judged."""
 
-import dataclasses
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
-
-from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
 
 # Outcomes on the host, by name. Each has a row a chain, but trajectory_* a row a batch.
 Arrays = dict[str, np.ndarray]
@@ -40,7 +35,7 @@ class Outcome(NamedTuple):
     """
 
     weights: Float[Array, "chains n"]
-    converged: Bool[Array, " chains"] | None = None  # whether each sample should be fair
+    converged: Bool[Array, " chains"] | None = None  # whether each sample should be unbiased
     trajectory: Trajectory | None = None
     records: dict[str, Array] | None = None  # with a row a chain, for the sampler's own report
 
@@ -50,44 +45,3 @@ class Outcome(NamedTuple):
         if self.trajectory is not None:
             named |= {f"trajectory_{k}": x[None] for k, x in self.trajectory._asdict().items()}
         return {name: np.asarray(x) for name, x in named.items() if x is not None}
-
-
-class Verdict(NamedTuple):
-    """A sampler's view of all its batches."""
-
-    converged: np.ndarray
-    figures: Figures
-
-
-@dataclasses.dataclass(frozen=True)
-class Findings:
-    """A judged run, as its samplers see it when they put it into words.
-
-    Attributes:
-        independent: the patterns look as if their entries were independent.
-        separable: if no chain is ok, whether any weights could be; None if that is not known.
-        corrected: a later sampler has removed whatever bias this one left.
-    """
-
-    model: Model
-    instance: Instance
-    weights: np.ndarray
-    ok: np.ndarray
-    errors: np.ndarray
-    converged: np.ndarray
-    trajectory: Trajectory
-    figures: Figures
-    independent: bool
-    separable: bool | None = None
-    corrected: bool = False
-
-    @property
-    def failed(self) -> str:
-        """How many chains are not ok, as the start of a sentence."""
-        chains, failed = len(self.ok), int((~self.ok).sum())
-        return "No chain is ok" if failed == chains else f"{failed} of {chains} chains are not ok"
-
-    def figure(self, name: str) -> float:
-        """One of the samplers' figures; NaN if there is none."""
-        value = self.figures.get(name)
-        return math.nan if value is None else value

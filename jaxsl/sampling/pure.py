@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
@@ -11,12 +10,12 @@ from jaxsl.inference.patterns import Patterns
 from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, count
-from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.models.parameters import count
+from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
 from jaxsl.sampling.judging import judge
 from jaxsl.sampling.keys import as_key, chain_keys
 from jaxsl.sampling.outcome import Outcome, Trajectory
-from jaxsl.sampling.sampler import Sampler, Target, advance, begin, finish
+from jaxsl.sampling.sampler import Driver, Source, Stage
 
 
 class Samples(NamedTuple):
@@ -30,20 +29,18 @@ class Samples(NamedTuple):
     trajectory: Trajectory
 
 
-def prepared(sampler: Sampler[Any], model: Model, instance: Instance) -> Target:
-    """The sampler's target, on the default device."""
-    return sampler.prepare(cast(model, jnp.float32), patterns_of(instance))
+def source_of(model: Model, instance: Instance, *others: object) -> Source:
+    """On the default device. It is traced if any of the other arguments is."""
+    traced = is_traced(model, instance, others) or being_compiled()
+    return Source(model, instance, instance, patterns_of(instance), traced)
 
 
-def run_through(
-    sampler: Sampler[Any], target: Target, key: Any, chains: int, start: Array | None = None
+def run(
+    stage: Stage, source: Source, key: PRNGKeyArray, chains: int, start: Array | None = None
 ) -> Outcome:
     """One batch, with the keys and the programs that `sample` would use."""
     keys = chain_keys(as_key(key), np.arange(count("chains", chains), dtype=np.uint32))
-    steps: Any = 0, sampler.length(target)  # a loop can be reversed only if its length is known
-    steps = steps if is_traced(target) else tuple(map(np.int32, steps))
-    state = advance(sampler, target, keys, begin(sampler, target, keys, start), *steps)
-    return finish(sampler, target, state)
+    return stage.run(source.target(stage), Driver(keys, start))
 
 
 @compiled
@@ -58,11 +55,8 @@ def _unpadded(stabilities: Float[Array, "chains rows"], m: int) -> Array:
     return stabilities[:, :m]
 
 
-def draw(
-    sampler: Sampler[Any], key: PRNGKeyArray, model: Model, instance: Instance, chains: int
-) -> Samples:
+def draw(stage: Stage, key: PRNGKeyArray, model: Model, instance: Instance, chains: int) -> Samples:
     """The judged samples of a sampler that needs no start."""
-    target = prepared(sampler, model, instance)
-    outcome = run_through(sampler, target, key, chains)
-    samples = _judged(cast(model, jnp.float32), target.patterns, outcome)
+    source = source_of(model, instance, key)
+    samples = _judged(source.rounded_model, source.patterns, run(stage, source, key, chains))
     return samples._replace(stabilities=_unpadded(samples.stabilities, instance.m))

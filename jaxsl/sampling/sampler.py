@@ -2,22 +2,24 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
 from jaxsl.inference.patterns import Patterns
+from jaxsl.models.by_row import over_rows
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.sampling.options import Options
-from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
+from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 
 State = TypeVar("State")
 Value = TypeVar("Value")
@@ -32,11 +34,12 @@ class Target(eqx.Module):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """The problem of a run, with whatever its samplers have worked out for all batches.
+    """The problem of a run, with whatever its stages have prepared for all batches.
 
     Attributes:
         given: the caller's instance.
         instance: the one that is sampled, which has the same solutions, perhaps in other units.
+        traced: the run is under a caller's `jit` or `vmap`.
         absent: its rows that are all zero in float32.
         fingerprint: of the caller's arrays, as they were sampled.
     """
@@ -45,63 +48,104 @@ class Source:
     given: Instance
     instance: Instance
     patterns: Patterns
-    absent: np.ndarray
-    fingerprint: tuple[int, ...]
-    _made: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict, init=False)
+    traced: bool = False
+    absent: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
+    fingerprint: tuple[int, ...] = ()
+    _made: dict[int, tuple["Stage", Any]] = dataclasses.field(default_factory=dict, init=False)
 
-    def once(self, owner: object, make: Callable[[], Value]) -> Value:
-        """What `make` returned the first time that this owner asked."""
-        if id(owner) not in self._made:
-            self._made[id(owner)] = owner, make()
-        return self._made[id(owner)][1]
+    def target(self, stage: "Stage") -> Any:
+        """What the stage prepares. It is made once."""
+        if id(stage) not in self._made:
+            self._made[id(stage)] = stage, stage.prepare(self)
+        return self._made[id(stage)][1]
 
-    def target(self, sampler: "Sampler[Any]") -> Any:
-        """What the sampler prepares."""
-        return self.once(sampler, lambda: sampler.prepare(self.rounded_model, self.patterns))
-
-    @property
+    @functools.cached_property
     def rounded_model(self) -> Model:
-        """In float32."""
-        return self.once(self.model, lambda: cast(self.model, jnp.float32))
+        """In float32, with any data of its factor padded as the patterns are."""
+        factor = over_rows(self.model.factor, self.patterns.shape[0])
+        return cast(Model(self.model.prior, factor), jnp.float32)
 
 
-class Driver(Protocol):
-    """A sampler's pure methods for one batch, compiled and on their devices."""
+class Stepper(Protocol):
+    """Three pure methods, which whoever drives them compiles."""
+
+    def begin(self, target: Any, keys: PRNGKeyArray, start: Any) -> Any: ...
+
+    def step(self, target: Any, keys: PRNGKeyArray, state: Any, index: Array, /) -> Any: ...
+
+    def finish(self, target: Any, state: Any, /) -> Outcome: ...
+
+
+@compiled
+def begin(stepper: Stepper, target: Target, keys: PRNGKeyArray, start: ArrayLike | None) -> Any:
+    return stepper.begin(target, keys, start)
+
+
+def _advance(
+    stepper: Stepper, target: Target, keys: PRNGKeyArray, state: State, first: Any, stop: Any
+) -> State:
+    """The steps from `first` up to `stop`. The result is the same however a run is cut up."""
+    return jax.lax.fori_loop(first, stop, lambda k, now: stepper.step(target, keys, now, k), state)
+
+
+# The state that it is given cannot be used again.
+advance = compiled(_advance, hot=True, donated=3)
+
+
+@compiled
+def finish(stepper: Stepper, target: Target, state: Any) -> Outcome:
+    return stepper.finish(target, state)
+
+
+@dataclasses.dataclass(frozen=True)
+class Driver:
+    """It runs the programs of one batch, as a pure function. `sample` has one that does more.
+
+    Attributes:
+        keys: one a chain.
+        start: the weights that an earlier stage left, if any.
+    """
+
+    keys: PRNGKeyArray
+    start: ArrayLike | None = None
 
     @property
     def chains(self) -> int:
-        """The size of the batch."""
+        return len(self.keys)
 
-    def begin(self, target: Any) -> Any:
-        """The first state."""
+    def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
+        """Run a compiled function."""
+        return function(*arguments)
 
-    def advance(self, target: Any, state: Any) -> Any:
-        """The state after `length(target)` steps."""
+    def read(self, flag: Array) -> Any:
+        """A number that all chains share, on the host unless it is traced."""
+        return flag if is_traced(flag) else np.asarray(flag)
 
-    def fetch(self, tree: Value) -> Value:
-        """Arrays of the devices, in NumPy."""
+    def advance(self, stepper: Stepper, target: Target, state: State, steps: Array | int) -> State:
+        """The state after this many steps."""
+        ends: tuple[Any, Any] = 0, steps  # a loop can be reversed only if its length is known
+        if not isinstance(steps, int):
+            ends = np.int32(0), steps if is_traced(steps) else np.int32(steps)
+        elif not is_traced(target):
+            ends = np.int32(0), np.int32(steps)
+        return self.call(advance, stepper, target, self.keys, state, *ends)
 
-    def finish(self, target: Any, state: Any) -> Outcome:
-        """The outcome, which stays on the devices."""
 
-
-class Sampler(eqx.Module, Generic[State]):
+class Stage(eqx.Module):
     """One way to move a batch of chains. Its fields are its settings, and cannot be changed.
 
     A field that is named like one of `Options` is that argument of `sample`, and is saved with a
-    run. `begin`, `step` and `finish` are pure, and are compiled by whoever drives them.
+    run.
 
     Attributes:
+        family: under which `report` has words for it.
         needs_start: it continues from the samples of SL.
-        localizes: its trajectory is in the time t of SL, and the SL threshold bounds it.
         keeps_off_zero: it leaves out a w = 0 that lies apart, whose share is added afterwards.
     """
 
+    family: ClassVar[str] = ""
     needs_start: ClassVar[bool] = False
-    localizes: ClassVar[bool] = False
     keeps_off_zero: ClassVar[bool] = False
-
-    # Planning, before any work is done.
 
     @classmethod
     def setting_names(cls) -> list[str]:
@@ -116,27 +160,37 @@ class Sampler(eqx.Module, Generic[State]):
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        """The sampler of a run that is already planned."""
+        """The stage of a run that is already planned."""
         return cls(**{name: settings[name] for name in cls.setting_names()})
 
     @classmethod
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
-        """The sampler with nothing left open. It raises ValueError for what it cannot sample."""
+        """The stage with nothing left open. It raises ValueError for what it cannot sample."""
         return cls.from_settings(vars(options))
 
     def settings(self) -> dict[str, Any]:
-        """The arguments of `sample` that give this sampler again."""
+        """The arguments of `sample` that give this stage again."""
         return {name: getattr(self, name) for name in self.setting_names()}
 
     def memory(self, m: int, n: int, chains: int) -> int:
         """The bytes that it needs beyond the patterns and a few arrays of (chains, M + N)."""
         return 0
 
-    # Sampling.
+    def prepare(self, source: Source) -> Any:
+        """What all batches share."""
+        return Target(source.rounded_model, source.patterns)
 
-    def prepare(self, model: Model, patterns: Patterns) -> Target:
-        """What all batches share. It is made once."""
-        return Target(model, patterns)
+    @abc.abstractmethod
+    def run(self, prepared: Any, driver: Driver, /) -> Outcome:
+        """One batch. It is pure, so `sample` and the pure functions both call it."""
+
+    def figures(self, arrays: Arrays) -> Figures:
+        """What the report is to know, from the records of all batches."""
+        return {}
+
+
+class Sampler(Stage, Generic[State]):
+    """A stage that makes a fixed number of steps."""
 
     @abc.abstractmethod
     def length(self, target: Any) -> int:
@@ -154,56 +208,7 @@ class Sampler(eqx.Module, Generic[State]):
     def finish(self, target: Any, state: State) -> Outcome:
         """The samples of a batch."""
 
-    def run(self, source: Source, driver: Driver) -> Outcome:
-        """One batch of `sample`. A sampler that looks at its chains between rounds overrides it."""
-        target = source.target(self)
-        return driver.finish(target, driver.advance(target, driver.begin(target)))
-
-    # Reporting, once the samples of all batches are judged.
-
-    def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
-        """Which samples should be fair, and the figures that its words will need."""
-        return Verdict(arrays["converged"], {})
-
-    def describe(self, findings: Findings) -> Iterator[tuple[str, str]]:
-        """Its own rows of the summary, each with a title."""
-        yield from ()
-
-    def corrects(self, findings: Findings) -> bool:
-        """Whether it has removed any bias of the samplers before it."""
-        return False
-
-    def warnings(self, findings: Findings) -> Iterator[str]:
-        """Each reason not to trust its samples, the gravest first."""
-        if not findings.ok.all():
-            yield f"{findings.failed}."
-        if not (findings.corrected or findings.converged[findings.ok].all()):
-            yield "Not every chain converged. The ok samples are valid, but may be biased."
-
-
-@compiled
-def begin(
-    sampler: Sampler[State],
-    target: Target,
-    keys: PRNGKeyArray,
-    start: Float[Array | np.ndarray, "chains n"] | None,
-) -> State:
-    """`Sampler.begin`, compiled."""
-    return sampler.begin(target, keys, start)
-
-
-def _advance(
-    sampler: Sampler[State], target: Target, keys: PRNGKeyArray, state: State, first: Any, stop: Any
-) -> State:
-    """The steps from `first` up to `stop`. The result is the same however a run is cut up."""
-    return jax.lax.fori_loop(first, stop, lambda k, now: sampler.step(target, keys, now, k), state)
-
-
-# The state that it is given cannot be used again.
-advance = compiled(_advance, hot=True, donated=3)
-
-
-@compiled
-def finish(sampler: Sampler[State], target: Target, state: State) -> Outcome:
-    """`Sampler.finish`, compiled."""
-    return sampler.finish(target, state)
+    def run(self, target: Target, driver: Driver) -> Outcome:
+        state = driver.call(begin, self, target, driver.keys, driver.start)
+        state = driver.advance(self, target, state, self.length(target))
+        return driver.call(finish, self, target, state)

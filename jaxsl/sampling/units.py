@@ -31,7 +31,7 @@ def source_of(
     """What a run samples. If only the signs of the stabilities matter, extreme units are left."""
     patterns, fingerprint = put(instance)
     norms, signs = (x[: instance.m] for x in fetch((patterns.norms, patterns.signs)))
-    source = Source(model, instance, instance, patterns, signs == 0, fingerprint)
+    source = Source(model, instance, instance, patterns, absent=signs == 0, fingerprint=fingerprint)
     unsafe = source.absent | (norms > _RANGE) | (norms < 1 / _RANGE)
     if not (unsafe.any() and only_signs(model.factor) and instance.offsets is None):
         return source

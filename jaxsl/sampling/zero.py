@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.convexity import log_weights
-from jaxsl.models.factor import allows, edges
-from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.by_row import over_rows
+from jaxsl.models.declared import has_atoms
+from jaxsl.models.factor import Factor, allows, edges, total_log_weight
+from jaxsl.models.inferred import atoms_of
+from jaxsl.models.instance import FARTHEST, Instance, offsets_of
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast
+from jaxsl.models.parameters import cast, log_weights
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import atoms_of, has_atoms
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.padding import pad_rows, padded_rows
 
 _BESIDE = np.array([-1e-9, 1e-9])
 
@@ -34,6 +36,21 @@ def _jumps_at(model: Model, edge: float) -> bool:
     if not allows(factor, edge + _BESIDE).all():
         return True
     return bool(np.ptp(log_weights(factor, edge + _BESIDE)) > 1e-4)
+
+
+@compiled
+def _total(factor: Factor, s: Array, rows: Array) -> Array:
+    factor = cast(over_rows(factor, len(s)), jnp.float64)
+    return total_log_weight(factor, jnp.clip(s, -FARTHEST, FARTHEST), rows)
+
+
+def log_weight_at_zero(factor: Factor, instance: Instance, rows: np.ndarray) -> float:
+    """What these rows give to w = 0. A row that is all zero gives that to every w."""
+    if not rows.any():
+        return 0.0
+    padded = (pad_rows(x, padded_rows(instance.m)) for x in (-offsets_of(instance), rows))
+    with jax.enable_x64(True):
+        return float(_total(factor, *padded))
 
 
 def log_mass_of_zero(model: Model, instance: Instance) -> float:

@@ -1,4 +1,4 @@
-"""Float64 for the theory, without touching the caller's settings."""
+"""The arguments and results of the theory, which are in float64."""
 
 import contextlib
 import functools
@@ -11,13 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.numerics.compiling import Arguments, Value, being_compiled, is_traced
-
-
-def _only_mapped(leaf: Any) -> bool:
-    """Whether a leaf is concrete, or traced by nothing but `vmap`."""
-    while type(leaf).__name__ == "BatchTracer":
-        leaf = leaf.val
-    return not is_traced(leaf)
+from jaxsl.numerics.float64 import on_cpu, require_float64
 
 
 def _to_numpy(leaf: Any) -> Any:
@@ -28,29 +22,16 @@ def _to_host(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
-def _on_cpu() -> Any:
-    try:
-        return jax.default_device(jax.local_devices(backend="cpu")[0])
-    except RuntimeError:  # JAX_PLATFORMS leaves it out
-        return contextlib.nullcontext()
-
-
 def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     """Run a function with x64 on, and return NumPy arrays, which keep their precision after it."""
 
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
         leaves = jax.tree.leaves((args, kwargs))
-        if not jax.config.read("jax_enable_x64") and (
-            being_compiled() or not all(map(_only_mapped, leaves))
-        ):
-            raise RuntimeError(
-                f"theory.{function.__name__} needs float64, which it cannot turn on under jit or "
-                'grad. Call jax.config.update("jax_enable_x64", True) at the start of the program.'
-            )
+        require_float64(f"theory.{function.__name__}", leaves)
         # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
         free = not (is_traced(leaves) or being_compiled()) and jax.default_backend() != "cpu"
-        with jax.enable_x64(True), _on_cpu() if free else contextlib.nullcontext():
+        with jax.enable_x64(True), on_cpu() if free else contextlib.nullcontext():
             if free:
                 args, kwargs = jax.tree.map(_to_host, (args, kwargs))
             return jax.tree.map(_to_numpy, function(*args, **kwargs))

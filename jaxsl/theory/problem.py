@@ -4,17 +4,18 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.checks import check_factor, check_prior
-from jaxsl.models.convexity import is_log_concave
-from jaxsl.models.factor import has_closed_form, integrate, only_walls
+from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
+from jaxsl.models.declared import defines
+from jaxsl.models.factor import has_closed_form, integrate
+from jaxsl.models.inferred import is_log_concave
 from jaxsl.models.instance import Teacher
+from jaxsl.models.integrals import integrate as integrate_prior
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, positive
-from jaxsl.models.prior import Prior, defines
-from jaxsl.models.prior import integrate as integrate_prior
+from jaxsl.models.prior import Prior
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.convolution import NODES
 
 # Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
@@ -86,7 +87,7 @@ def _has_one_branch(model: Model) -> bool:
     prior, factor = model.prior, model.factor
     if not defines(type(prior), "layers") or _has_layers(prior):
         return False
-    return only_walls(factor) if is_traced(factor) or being_compiled() else is_log_concave(factor)
+    return is_log_concave(factor)
 
 
 def make_problem(
@@ -96,11 +97,13 @@ def make_problem(
     check_model(model)
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
-    if not (is_traced(model) or being_compiled()):
-        check_prior(model.prior)
-        if not has_closed_form(model.factor):
-            check_factor(model.factor)
-    if model.prior.sparse_limit is not None and not limit:
+    check_prior(model.prior)
+    refuse_what_needs_ep(model, "The theory")
+    if model.prior.weight_count:
+        raise ValueError("The theory needs one prior for all weights, and not a scale for each.")
+    if not (is_traced(model.factor) or has_closed_form(model.factor)):
+        check_factor(model.factor)
+    if model.prior.threshold_jump is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))
     wide = cast(model, jnp.float64)

@@ -10,8 +10,8 @@ from scipy import integrate, special, stats
 
 import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
+from jaxsl.inference.separation import only_zero
 from jaxsl.models.mass import log_prior_mass
-from jaxsl.runs.report.separation import only_zero
 from jaxsl.sampling.smc.population import ExtinctError
 from tests.cases import warned
 from tests.small_problems import FACTORS, PRIORS, known_problem

@@ -19,6 +19,7 @@ Arrays = dict[str, np.ndarray]
 _BUILT_IN = {kind.__name__: kind for kind in (Model, Teacher, Potential, ShapedBarrier)} | {
     part.name: part.load() for part in (*PRIORS.values(), *FACTORS.values())
 }
+_NAMES = {kind: name for name, kind in _BUILT_IN.items()}
 
 
 class NeedsCodeError(ValueError):
@@ -33,13 +34,13 @@ def to_record(value: Any) -> Any:
         return [to_record(item) for item in value]
     if eqx.is_array(value):
         return np.asarray(value).tolist()
-    if _BUILT_IN.get(type(value).__name__) is type(value):
+    if type(value) in _NAMES:
         fields = {
             f.name: to_record(getattr(value, f.name))
             for f in dataclasses.fields(value)
             if f.name[0] != "_"
         }
-        return {"class": type(value).__name__, **fields}
+        return {"class": _NAMES[type(value)], **fields}
     leaves = [np.asarray(x).tolist() for x in jax.tree.leaves(value) if eqx.is_array_like(x)]
     return {"custom": getattr(value, "__name__", type(value).__name__), "leaves": leaves}
 

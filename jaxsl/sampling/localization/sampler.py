@@ -1,13 +1,12 @@
 """Stochastic localization as a `Sampler`, and as the pure function `localize`."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.catalog import check_choice
@@ -15,23 +14,24 @@ from jaxsl.inference.drift import Belief, Drift, Tilt, site_moments
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
 from jaxsl.inference.factor_table import with_fast_response
 from jaxsl.inference.patterns import Patterns
-from jaxsl.models.checks import check_problem
+from jaxsl.models.checks import check_problem, refuse_what_needs_ep
+from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import is_hard
+from jaxsl.models.inferred import atoms_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import atoms_of, has_atoms
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.forward_mode import applied
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
-from jaxsl.sampling.localization import loop, warnings
+from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.last_flips import mend
 from jaxsl.sampling.localization.schedule import Schedule, fineness, make_schedule
 from jaxsl.sampling.options import Options
-from jaxsl.sampling.outcome import Arrays, Findings, Outcome, Verdict
+from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 from jaxsl.sampling.pure import Samples
-from jaxsl.sampling.sampler import Sampler, Target
+from jaxsl.sampling.sampler import Sampler, Source, Target
 
 _RECORDS = ("collapsed", "held", "repaired")
 # With less than this share of the default steps, a run has not converged, whatever its drift did.
@@ -58,7 +58,7 @@ class Localization(Sampler[loop.Run]):
     schedule: Schedule
     variances: Variances = eqx.field(static=True)
     precision: str = eqx.field(static=True)
-    localizes: ClassVar[bool] = True
+    family: ClassVar[str] = "localization"
 
     def __check_init__(self) -> None:
         self._drift_kind()
@@ -73,14 +73,16 @@ class Localization(Sampler[loop.Run]):
     @classmethod
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
         assert options.drift is not None
+        refuse_what_needs_ep(model, "SL")
         schedule = make_schedule(options.schedule, options.drift, model.prior, options.effort)
         return cls(options.drift, schedule, options.variances, options.precision)
 
     def memory(self, m: int, n: int, chains: int) -> int:
         return self._drift_kind().memory(m, n)
 
-    def prepare(self, model: Model, patterns: Patterns) -> _Target:
-        fast = with_fast_response(model, patterns.norms)
+    def prepare(self, source: Source) -> _Target:
+        patterns = source.patterns
+        fast = with_fast_response(source.rounded_model, patterns.norms)
         drift, origin = _drift_and_origin(self._drift_kind(), fast, patterns, self.schedule)
         drift = jax.tree.map(lambda x: patterns if x is Patterns else x, drift)
         return _Target(fast, patterns, drift, origin)
@@ -115,13 +117,8 @@ class Localization(Sampler[loop.Run]):
         converged &= fineness(self.schedule, self.drift, model.prior) >= _TOO_COARSE
         return Outcome(weights, converged, state.trajectory, records)
 
-    def report(self, arrays: Arrays, ok: np.ndarray) -> Verdict:
-        return Verdict(arrays["converged"], {name: int(arrays[name].sum()) for name in _RECORDS})
-
-    def warnings(self, findings: Findings) -> Iterator[str]:
-        share = fineness(self.schedule, self.drift, findings.model.prior)
-        needs = self._drift_kind().needs_independence
-        return warnings.of_run(findings, self.drift.upper(), needs, share)
+    def figures(self, arrays: Arrays) -> Figures:
+        return {name: int(arrays[name].sum()) for name in _RECORDS}
 
 
 @compiled

@@ -124,9 +124,8 @@ _TUNED = {
     "amp": {"steps": 36, "tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
     "vamp": {"steps": 40, "tolerance": 0.1, "min_iterations": 2, "damping": 0.3},
 }
-# VAMP's where the patterns are known to be independent, and in checkpoints of format 1.
+# VAMP's where the patterns are known to be independent.
 UNDAMPED_VAMP = {"steps": 36, "tolerance": 0.3, "min_iterations": 2, "damping": 0.0}
-FORMER_VAMP = {"steps": 56, "tolerance": 0.02, "min_iterations": 3, "damping": 0.3}
 _CONTINUOUS = {
     "final_time": 1e5,
     "curvature": 4.0,

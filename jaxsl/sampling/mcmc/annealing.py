@@ -1,15 +1,14 @@
 """Annealed single-flip MCMC for binary weights: the baseline that SL is measured against."""
 
-from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.inference.patterns import Patterns, product
-from jaxsl.models.checks import check_problem
+from jaxsl.inference.patterns import product
+from jaxsl.models.checks import check_problem, refuse_what_needs_ep
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
@@ -17,10 +16,11 @@ from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
+from jaxsl.sampling.mcmc.sweep import signed_columns, sweep
 from jaxsl.sampling.options import Options
-from jaxsl.sampling.outcome import Findings, Outcome, Trajectory
+from jaxsl.sampling.outcome import Outcome, Trajectory
 from jaxsl.sampling.pure import Samples
-from jaxsl.sampling.sampler import Sampler, Target
+from jaxsl.sampling.sampler import Sampler, Source, Target
 from jaxsl.sampling.soft_walls import soft_energy
 
 # Sweeps at effort 1: this many, or as many as make this many flips, since small N is cheap.
@@ -42,13 +42,8 @@ class _State(NamedTuple):
 
 
 class _Target(Target):
-    columns: Float[Array, "n m"]  # of the patterns times their labels
+    columns: Float[Array, "n m"]
     log_odds: Float[Array, ""]  # of +1 against −1, in the prior. NaN if it has other values.
-
-
-@compiled
-def _signed_columns(patterns: Patterns) -> Float[Array, "n m"]:
-    return (jnp.sign(patterns.signs)[:, None] * patterns.matrix).T
 
 
 @compiled
@@ -66,23 +61,13 @@ def _sweep(target: _Target, tau: Array, key: PRNGKeyArray, w: Float[Array, " n"]
     n, columns, factor = len(w), target.columns, target.model.factor
 
     def energy(sums: Array) -> Array:
-        # The sums are not divided by √N until here, so that for ±1 patterns they stay exact.
         s = target.patterns.shifted(sums / n**0.5)
         return jnp.sum(soft_energy(factor, s, tau), where=target.patterns.present)
 
-    def update(
-        state: tuple[Array, Array], site: tuple[Array, ...]
-    ) -> tuple[tuple[Array, Array], Array]:
-        (sums, old), (column, weight, threshold) = state, site
-        new = energy(sums - 2 * weight * column)
-        flipped = new - old + target.log_odds * weight < threshold
-        change = jnp.where(flipped, -2 * weight, 0)
-        return (sums + change * column, jnp.where(flipped, new, old)), weight + change
-
     noise_key, size_key, jump_key = jax.random.split(key, 3)
     thresholds = jax.random.logistic(noise_key, (n + 1,), jnp.float32)
-    sums = product(w, columns)
-    (_, old), w = jax.lax.scan(update, (sums, energy(sums)), (columns, w, thresholds[:n]))
+    w = sweep(energy, columns, w, -w, thresholds[:n] - target.log_odds * w)
+    old = energy(product(w, columns))
     # Single flips cannot pass between separate groups of solutions. At small N this jump can.
     far = w * _signs(
         jump_key, n, 0.5 * (2 / max(n, 2)) ** jax.random.uniform(size_key, (), jnp.float32)
@@ -99,9 +84,11 @@ class Annealing(Sampler[_State]):
     """Annealing, with one step for each sweep over the weights."""
 
     effort: float = eqx.field(static=True)
+    family: ClassVar[str] = "anneal"
 
     @classmethod
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        refuse_what_needs_ep(model, "Annealing")
         # A traced prior cannot be asked. If its weights are not ±1, the samples are NaN.
         spins = model.prior.discrete
         if spins and not is_traced(model.prior):
@@ -117,8 +104,9 @@ class Annealing(Sampler[_State]):
     def memory(self, m: int, n: int, chains: int) -> int:
         return 4 * m * n
 
-    def prepare(self, model: Model, patterns: Patterns) -> _Target:
-        return _Target(model, patterns, _signed_columns(patterns), _log_odds(model.prior))
+    def prepare(self, source: Source) -> _Target:
+        model, patterns = source.rounded_model, source.patterns
+        return _Target(model, patterns, compiled(signed_columns)(patterns), _log_odds(model.prior))
 
     def length(self, target: _Target) -> int:
         return max(4, round(self.effort * max(_SWEEPS, _FLIPS / len(target.columns))))
@@ -158,18 +146,6 @@ class Annealing(Sampler[_State]):
         )
         weights = jnp.where(jnp.isnan(target.log_odds), jnp.nan, state.weights)
         return Outcome(weights, jnp.full(chains, mixed), trajectory)
-
-    def warnings(self, findings: Findings) -> Iterator[str]:
-        if not findings.ok.all() and findings.separable is not False:
-            yield (
-                f"{(~findings.ok).sum()} of {len(findings.ok)} chains froze before they met every "
-                "constraint. A higher effort anneals more slowly."
-            )
-        if findings.ok.any() and not findings.converged.any():
-            yield (
-                "The chains did not mix in their sweeps at the target measure. The ok samples are "
-                "valid, but may be biased."
-            )
 
 
 def anneal(

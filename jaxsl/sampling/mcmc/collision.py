@@ -6,7 +6,6 @@ solves a quadratic in tan(θ/2).
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,9 @@ from jaxtyping import Array
 
 from jaxsl.models.factor import Factor, panels
 from jaxsl.models.parameters import Parameter
+
+# Some of the walls.
+Where = slice | Array | np.ndarray
 
 
 def wall_edges(factor: Factor) -> tuple[Parameter, ...]:
@@ -38,7 +40,7 @@ def cells_of(factor: Factor, s: Array) -> Array:
 
 
 def falling_to(edge: Array, s: Array, r: Array) -> Array:
-    """The `urgency` of one wall, from above."""
+    """The `inverse_hitting_time` of one wall, from above."""
     gap, total = jnp.maximum(s - edge, 0), s + edge
     square = r * r + gap * total
     root = jnp.sqrt(jnp.maximum(square, 0))
@@ -47,7 +49,7 @@ def falling_to(edge: Array, s: Array, r: Array) -> Array:
     return jnp.where(square > 0, found, 0)
 
 
-def urgency(factor: Factor, s: Array, r: Array, cells: Array) -> Array:
+def inverse_hitting_time(factor: Factor, s: Array, r: Array, cells: Array) -> Array:
     """1/tan(θ/2) for the first θ at which s cos θ + r sin θ meets a wall; 0 if that is after π."""
     walls, most = wall_edges(factor), jnp.zeros_like(s)
     for k, edge in enumerate(walls):
@@ -64,22 +66,22 @@ def _argmax(x: Array) -> Array:
     return jnp.max(jnp.where(x == jnp.max(x), index, 0)).astype(jnp.int32)
 
 
-def most_urgent(urgency_at: Callable[[Any], Array], m: int) -> tuple[Array, Array]:
-    """The index and the value of the greatest of m urgencies, in one pass over them.
+def soonest(inverse_time_at: Callable[[Where], Array], m: int) -> tuple[Array, Array]:
+    """The index and the value of the greatest of m inverse hitting times, in one pass over them.
 
-    `urgency_at` takes a slice or indices. The pass folds the urgencies into rows and keeps the
+    `inverse_time_at` takes a slice or indices. The pass folds them into rows and keeps the
     greatest of each column. Only the best column, and what filled no row, are then computed again.
     """
     rows = min(1 + math.isqrt(m) // 4, 32)
     columns = m // rows
-    best = _argmax(jnp.max(urgency_at(slice(rows * columns)).reshape(rows, columns), axis=0))
+    best = _argmax(jnp.max(inverse_time_at(slice(rows * columns)).reshape(rows, columns), axis=0))
     first = np.append(columns * np.arange(rows), np.arange(rows * columns, m)).astype(np.int32)
     candidates = first + jnp.where(np.arange(first.size) < rows, best, 0)
-    found = urgency_at(candidates)
+    found = inverse_time_at(candidates)
     return candidates[_argmax(found)], jnp.max(found)
 
 
-def barrier(factor: Factor, cell: Array, upwards: Array) -> Array:
+def barrier(factor: Factor, cell: Array | int, upwards: Array | bool) -> Array:
     """The energy that it takes to leave a panel in this direction."""
     walls = wall_edges(factor)
     jumps = [

@@ -14,11 +14,7 @@ import numpy as np
 import scipy
 from jaxtyping import Float
 
-from jaxsl.inference.table import Table
-from jaxsl.models.factor import log_top, only_walls
-from jaxsl.models.model import Model
-from jaxsl.models.priors import Gaussian
-from jaxsl.sampling.mcmc.whitened.warm_up import Setup
+from jaxsl.sampling.smc.polytope import Polytope, Volume
 
 # At effort 1 there are so many batches of so many draws. The last `_WIDE` of each see only slopes.
 _BATCHES, _MOST_BATCHES, _DRAWS, _WIDE = 4, 1024, 4096, 1024
@@ -26,17 +22,7 @@ _BATCHES, _MOST_BATCHES, _DRAWS, _WIDE = 4, 1024, 4096, 1024
 _LEAST_EFFECTIVE = 50
 # A direction is dependent if the earlier ones leave less than this share of its length.
 _DEPENDENT = 1e-6
-# The least error, relative to log Z, unless the patterns came more coarsely rounded.
-_ROUNDING = 1e-10
 _BLOCK = 32
-
-
-class Volume(NamedTuple):
-    """log Z leaves out the rows that are all zero."""
-
-    log_z: float
-    error: float
-    draws: int
 
 
 class Box(NamedTuple):
@@ -61,23 +47,23 @@ def _triangle(tall: np.ndarray) -> np.ndarray:
     return np.sign(np.diag(upper))[:, None] * upper
 
 
-def _box(model: Model, setup: Setup) -> tuple[Box, np.ndarray, np.ndarray] | None:
+def _box(polytope: Polytope, sites: np.ndarray) -> tuple[Box, np.ndarray, np.ndarray] | None:
     """With τ and ν of each row. Rows that differ only in sign become one."""
-    rows, offsets = setup.table.distinct_rows()
+    rows = polytope.rows
     images = np.einsum("mr,r->m", rows, np.random.default_rng(0).standard_normal(rows.shape[1]))
     _, first, group = np.unique(np.abs(images), return_index=True, return_inverse=True)
     if not 0 < len(first) <= rows.shape[1]:
         return None
-    signs, found = np.sign(images * images[first][group]), setup.approximation
-    ends = np.sort(signs * np.add.outer(np.array(model.factor.support, float), offsets), axis=0)
+    signs = np.sign(images * images[first][group])
+    ends = np.sort(signs * np.stack([polytope.lower, polytope.upper]), axis=0)
     lower, upper = np.full(len(first), -np.inf), np.full(len(first), np.inf)
     np.maximum.at(lower, group, ends[0])
     np.minimum.at(upper, group, ends[1])
-    precision = np.bincount(group, found.sites[0])
-    field = np.bincount(group, signs * found.sites[1])
+    precision = np.bincount(group, sites[0])
+    field = np.bincount(group, signs * sites[1])
     # The walls that bind hardest go first.
-    order = np.argsort(-precision * ((rows[first] @ found.axes) ** 2 @ found.variances))
-    rows = rows[first[order]] / math.sqrt(found.stiffness)
+    order = np.argsort(-precision * sites[2, first])
+    rows = rows[first[order]]
     triangle = _triangle(rows.T).T
     if np.any(np.diag(triangle) < _DEPENDENT * np.linalg.norm(rows, axis=1)) or any(lower >= upper):
         return None
@@ -121,17 +107,15 @@ def _batch(box: Box, guides: tuple[Guide, Guide], rng: np.random.Generator) -> n
     return logs
 
 
-def rounding_of(table: Table) -> float:
-    """The least relative error that is stated, given how the patterns were rounded."""
-    kind = np.result_type(table.instance.patterns.dtype, np.float32)
-    return max(_ROUNDING, float(np.finfo(kind).eps))
+def measure(
+    polytope: Polytope, sites: np.ndarray, seed: np.ndarray, effort: float
+) -> Volume | None:
+    """None if the walls are not independent, or the weights are too uneven.
 
-
-def measure(model: Model, setup: Setup, seed: np.ndarray, effort: float) -> Volume | None:
-    """None if the model or the walls are of another kind, or the weights are too uneven."""
-    fits = type(model.prior) is Gaussian and only_walls(model.factor)
-    # Any sites leave it exact, so EP need not have settled, as it does not far in the tail.
-    if not (fits and (found := _box(model, setup))):
+    `sites` are EP's τ, ν and variance of each row. Any leave it exact, so EP need not have settled,
+    as it does not far in the tail.
+    """
+    if not (found := _box(polytope, sites)):
         return None
     box, guides, rng = found[0], _guides(*found), np.random.default_rng(seed)
     batches = min(math.ceil(_BATCHES * effort), _MOST_BATCHES)
@@ -143,7 +127,7 @@ def measure(model: Model, setup: Setup, seed: np.ndarray, effort: float) -> Volu
     # Where the two guides are alike, the control is only rounding.
     centred = control - control.mean()
     weights -= control * (centred @ weights) / (centred @ centred + 1e-12)
-    log_z = math.log(weights.mean()) - mixed.min() + len(setup.table.rows) * log_top(model.factor)
+    log_z = math.log(weights.mean()) - mixed.min() + polytope.log_height
     error = weights.std() / weights.mean() / math.sqrt(weights.size)
-    rounding = rounding_of(setup.table) * (1 + abs(log_z))
+    rounding = polytope.rounding * (1 + abs(log_z))
     return Volume(float(log_z), math.hypot(error, rounding), weights.size)

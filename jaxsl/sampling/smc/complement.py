@@ -9,10 +9,7 @@ import math
 import numpy as np
 import scipy
 
-from jaxsl.inference.table import Table
-from jaxsl.models.factor import log_top, only_walls
-from jaxsl.models.model import Model
-from jaxsl.sampling.smc.by_walls import Volume, rounding_of
+from jaxsl.sampling.smc.polytope import Polytope, Volume
 
 _BATCHES, _MOST_BATCHES, _DRAWS = 16, 4096, 1024
 # It is tried while the walls' masses add up to this, and used if that much lies outside.
@@ -21,15 +18,12 @@ _MOST_SUM, _MOST_OUTSIDE = 20.0, 0.1
 _FARTHEST = 39.0
 
 
-def measure(model: Model, table: Table, seed: np.ndarray, effort: float) -> Volume | None:
-    """None if the model is of another kind, or much of the mass is outside."""
-    if not (table.shape.stiffness > 0 and only_walls(model.factor)):
-        return None
-    rows, offsets = table.distinct_rows()
-    lengths, (lower, upper) = np.linalg.norm(rows, axis=1), map(float, model.factor.support)
-    distances = np.r_[-lower - offsets, upper + offsets] * table.shape.stiffness**0.5
-    distances /= np.tile(lengths, 2)
-    near, top = np.flatnonzero(distances < _FARTHEST), len(table.rows) * log_top(model.factor)
+def measure(polytope: Polytope, seed: np.ndarray, effort: float) -> Volume | None:
+    """None if much of the mass is outside."""
+    rows, lower, upper, top, rounding = polytope
+    lengths = np.linalg.norm(rows, axis=1)
+    distances = np.r_[-lower, upper] / np.tile(lengths, 2)
+    near = np.flatnonzero(distances < _FARTHEST)
     distances, masses = distances[near], scipy.special.ndtr(-distances[near])
     if masses.sum() == 0:
         return Volume(top, 0.0, 0)
@@ -52,7 +46,7 @@ def measure(model: Model, table: Table, seed: np.ndarray, effort: float) -> Volu
         return None
     # An overlap of two walls that no draw met may still have about one draw's share.
     error = masses.sum() * math.hypot(found.std() / found.size**0.5, (len(near) > 1) / found.size)
-    rounding = rounding_of(table) * (outside * (1 + distances.min() ** 2) + abs(top))
+    rounding *= outside * (1 + distances.min() ** 2) + abs(top)
     return Volume(
         top + math.log1p(-outside), math.hypot(error / (1 - outside), rounding), found.size
     )

@@ -6,106 +6,132 @@ A measure may have a phase of far smaller norm, which that path would pass by. S
 squeezes the weights towards 0 first, and lets them go at its end.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
 from jaxsl.numerics.compiling import compiled
-from jaxsl.sampling.mcmc.single.move import HARD, Terrain, energy, is_valid, jump, sweep
-from jaxsl.sampling.smc.population import ExtinctError, Population, longest_step
+from jaxsl.numerics.control import repeat
+from jaxsl.sampling.mcmc.kernel import folded
+from jaxsl.sampling.mcmc.single.target import HARD, SingleTarget, energy, is_valid, jump, swept
+from jaxsl.sampling.sampler import Driver
+from jaxsl.sampling.smc.population import (
+    ExtinctError,
+    Population,
+    Tally,
+    longest_step,
+    new_population,
+)
+
+# The three numbers that a leg of the path can change.
+_SQUEEZE, _POWER, _HEIGHT = range(3)
+_SWEEPS = 3
+# Once this share of the particles are solutions, the walls are made hard at once.
+_MOSTLY_VALID = 0.6
 
 
-class Members(NamedTuple):
-    """A population. The energy of each is base + height·broken."""
+class _Particles(NamedTuple):
+    """The energy of each is squeeze·‖w‖²/2 + power·(base + height·broken)."""
 
-    weights: Float[Array, "members n"]
-    base: Float[Array, " members"]
-    broken: Float[Array, " members"]
-    valid: Bool[Array, " members"]
+    weights: Float[Array, "size n"]
+    base: Float[Array, " size"]
+    broken: Float[Array, " size"]
+    valid: Bool[Array, " size"]
+
+    def slopes(self, which: ArrayLike) -> Float[Array, " size"]:
+        """Of that energy. The power changes at the height 1, and the height at the power 1."""
+        squares = jnp.sum(self.weights**2, axis=1) / 2
+        return jnp.stack([squares, self.base + self.broken, self.broken])[which]
 
 
-def _members(terrain: Terrain, weights: Array) -> Members:
+class _Path(NamedTuple):
+    particles: _Particles
+    population: Population
+    point: Float[Array, "3"]
+    going: Bool[Array, ""]
+
+
+def _particles(target: SingleTarget, weights: Array) -> _Particles:
     def one(w: Array) -> tuple[Array, ...]:
-        sums = product(w, terrain.columns)
-        base, raised = (energy(terrain, jnp.float32(height), sums) for height in (0, 1024))
-        return base, (raised - base) / 1024, is_valid(terrain, w)
+        sums = product(w, target.columns)
+        base, raised = (energy(target, jnp.float32(height), sums) for height in (0, 1024))
+        return base, (raised - base) / 1024, is_valid(target, w)
 
-    return Members(weights, *jax.vmap(one)(weights))
+    return _Particles(weights, *jax.vmap(one)(weights))
 
 
 @compiled
-def _drawn(terrain: Terrain, key: PRNGKeyArray, size: int) -> tuple[Members, Array]:
-    proposals, n, zero = terrain.proposals, len(terrain.columns), jnp.zeros(1, jnp.float32)
-    weights = jax.vmap(lambda key: proposals.fresh(key, n))(jax.random.split(key, size))
-    mass = n * proposals.prior.log_partition(zero, zero)[0]
-    log_weights = jax.vmap(proposals.log_ratio)(weights).sum(axis=1) + mass
-    left_out = terrain.off_zero & jnp.all(weights == 0, axis=1)
-    return _members(terrain, weights), jnp.where(left_out, -jnp.inf, log_weights)
+def _begin(target: SingleTarget, keys: PRNGKeyArray) -> _Path:
+    proposals, n, zero = target.proposals, len(target.columns), jnp.zeros(1, jnp.float32)
+    weights = jax.vmap(lambda key: proposals.fresh(key, n))(folded(keys, 0))
+    logs = jax.vmap(proposals.log_ratio)(weights).sum(axis=1)
+    logs += n * proposals.prior.log_partition(zero, zero)[0]
+    logs = jnp.where(target.off_zero & jnp.all(weights == 0, axis=1), -jnp.inf, logs)
+    population, parents = new_population(len(keys), target.patterns).reweighed(keys, logs)
+    point = jnp.array([0, 0, 1], jnp.float32)
+    return _Path(_particles(target, weights[parents]), population, point, jnp.bool_(True))
 
 
-def _move(terrain: Terrain, key: PRNGKeyArray, weights: Any, power: Any, height: Any) -> Members:
-    def one(keys: PRNGKeyArray, w: Array) -> Array:
-        def again(w: Array, key: PRNGKeyArray) -> tuple[Array, None]:
-            return sweep(terrain, height, key, w, False, power), None
+def _moved(target: SingleTarget, keys: PRNGKeyArray, weights: Array, point: Array) -> _Particles:
+    squeezed, (_, power, height) = dataclasses.replace(target, squeeze=point[_SQUEEZE]), point
 
-        return jump(terrain, keys[0], jax.lax.scan(again, w, keys[1:])[0], power, height)
+    def again(w: Array, key: PRNGKeyArray) -> tuple[Array, None]:
+        return swept(squeezed, height, key, w, False, power), None
 
-    return _members(terrain, jax.vmap(one)(jax.random.split(key, (len(weights), 4)), weights))
+    def one(key: PRNGKeyArray, w: Array) -> Array:
+        keys = jax.random.split(key, 1 + _SWEEPS)
+        return jump(squeezed, keys[0], jax.lax.scan(again, w, keys[1:])[0], power, height)
 
-
-_moved = compiled(_move, hot=True)
-
-
-def _rebuilt(terrain: Terrain, squeeze: float) -> Terrain:
-    return eqx.tree_at(lambda old: old.squeeze, terrain, np.array(squeeze, np.float32))
+    return _particles(target, jax.vmap(one)(keys, weights))
 
 
-def run(
-    terrain: Terrain, key: PRNGKeyArray, population: Population, least: float, squeeze: float = 0.0
-) -> None:
-    """Lead a population along the path, unless its log Z is seen to lie below `least`."""
-    members, log_weights = jax.device_get(_drawn(terrain, key, population.size))
+def _step(
+    target: SingleTarget, keys: PRNGKeyArray, path: _Path, which: ArrayLike, stop: ArrayLike
+) -> _Path:
+    """One step of the number `which` towards `stop`. The height at most doubles."""
+    now, raising = path.point[which], which == _HEIGHT
+    sign, left = jnp.sign(stop - now), jnp.abs(stop - now)
+    step = longest_step(
+        sign * path.particles.slopes(which), jnp.minimum(left, jnp.where(raising, now, left))
+    )
+    cut = raising & ((step >= left) | (path.particles.valid.mean(dtype=now.dtype) > _MOSTLY_VALID))
+    then = jnp.where(cut | (step >= left), stop, now + sign * step)
+    particles = _moved(
+        target, folded(keys, path.population.steps), path.particles.weights, path.point
+    )
+    logs = jnp.where(
+        cut, jnp.where(particles.valid, 0, -jnp.inf), (now - then) * particles.slopes(which)
+    )
+    population, parents = path.population.reweighed(keys, logs)
+    particles = jax.tree.map(lambda x: x[parents], particles)
+    going = (then != stop) & ~population.extinct
+    return _Path(particles, population, path.point.at[which].set(then), going)
 
-    def reweigh(log_weights: np.ndarray) -> None:
-        nonlocal members
-        parents = population.reweigh(log_weights)
-        members = Members(*(x[parents] for x in members))
 
-    def move(power: float, height: float, squeeze: float) -> None:
-        nonlocal members
-        own, numbers = jax.random.fold_in(key, population.steps), np.array([power, height], "f4")
-        squeezed = _rebuilt(terrain, squeeze)
-        members = jax.device_get(_moved(squeezed, own, members.weights, *numbers))
+_stepped = compiled(_step, hot=True)
 
-    def vary(start: float, stop: float, costs: Callable[[], Any], at: Callable[..., Any]) -> None:
-        """Take a number that multiplies these costs from start to stop. `at` gives the moves'."""
-        now, sign = start, np.sign(stop - start)
-        while now != stop:
-            step = longest_step(sign * costs(), abs(stop - now))
-            move(*at(now))
-            now = stop if step == abs(stop - now) else now + sign * step
-            reweigh(-sign * step * costs())
 
-    def squares() -> np.ndarray:
-        return np.sum(members.weights.astype(float) ** 2, axis=1) / 2
+def run(target: SingleTarget, least: float, squeeze: float, driver: Driver) -> Tally:
+    """Lead one population along the path. It raises ExtinctError if log Z lies below `least`."""
 
-    reweigh(log_weights)
-    vary(0, squeeze, squares, lambda now: (0, 1, now))
-    vary(0, 1, lambda: members.broken.astype(float) + members.base, lambda now: (now, 1, squeeze))
-    height = 1.0
-    while members.valid.mean() <= 0.6 and height < HARD:
-        if population.log_z < least and not squeeze:  # raising the walls can only lower it
-            raise ExtinctError(population.log_z)
-        step = longest_step(members.broken.astype(float), height)
-        move(1, height, squeeze)
-        reweigh(-step * members.broken.astype(float))
-        height += step
-    move(1, height, squeeze)
-    reweigh(np.where(members.valid, 0, -np.inf))
-    vary(squeeze, 0, squares, lambda now: (1, HARD, now))
+    def leg(path: _Path, which: int, stop: float) -> _Path:
+        def step(path: _Path) -> _Path:
+            log_z = path.population.tally().log_z
+            if which == _HEIGHT and not squeeze and log_z < least:  # and it can only fall
+                raise ExtinctError(log_z)
+            return driver.call(
+                _stepped, target, driver.keys, path, np.int32(which), np.float32(stop)
+            )
+
+        return repeat(lambda path: driver.read(path.going), step, step(path))
+
+    legs: list[tuple[int, float]] = [(_POWER, 1), (_HEIGHT, HARD)]
+    path = driver.call(_begin, target, driver.keys)
+    for which, stop in [(_SQUEEZE, squeeze), *legs, (_SQUEEZE, 0)] if squeeze else legs:
+        path = leg(path, which, stop)
+    return path.population.tally()

@@ -1,80 +1,125 @@
-"""The weights of a population, its resampling, and the variance of the log Z that they give.
+"""The weights of a population of particles, its resampling, and the variance of its log Z.
 
 This is sequential Monte Carlo (Del Moral, Doucet and Jasra, J. R. Stat. Soc. B 68, 411). The
-variance follows each member's descendants over some steps, so it sees weights that stay correlated
-because the moves mix slowly.
+variance follows each particle's descendants over some steps, so it sees weights that stay
+correlated because the moves mix slowly.
 """
 
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.inference.patterns import Patterns
+from jaxsl.numerics.bisection import bisect
 
 # A step is as long as leaves its weights this variance, over their mean squared.
 STEP_VARIANCE = 0.4
 _LAG = 12
+# A path may have this many steps, and one more for each pattern and each weight.
+_SPARE_STEPS = 200
 
 
 class ExtinctError(Exception):
-    """No member has any weight, or the path would not end. log Z is at `most` about this."""
+    """No particle has any weight, or the path would not end. log Z is at `most` about this."""
 
     def __init__(self, most: float = np.inf) -> None:
         self.most = most
 
 
-class Population:
-    """Its members themselves are the caller's."""
+class Tally(NamedTuple):
+    """What one population found.
 
-    def __init__(self, size: int, seed: np.ndarray, most_steps: int) -> None:
-        self.size, self.most_steps, self.log_z = size, most_steps, 0.0
-        self.acceptances: list[float] = []
-        self._rng = np.random.default_rng(seed)
-        self._steps: list[tuple[np.ndarray, np.ndarray]] = []
+    Attributes:
+        ideal: the variance of log Z that perfect moves would have left.
+        acceptance: that of its moves, over what they were tuned to.
+    """
 
-    @property
-    def steps(self) -> int:
-        return len(self._steps)
+    log_z: float
+    variance: float
+    ideal: float
+    acceptance: float = 1.0
 
-    def reweigh(self, log_weights: np.ndarray) -> np.ndarray:
-        """Take these weights into log Z. Returns the parent of each new member."""
-        log_weights = np.nan_to_num(np.asarray(log_weights, float), nan=-np.inf, neginf=-np.inf)
-        peak = log_weights.max()
-        if not np.isfinite(peak) or self.steps >= self.most_steps:
+
+class Population(eqx.Module):
+    """The particles themselves are the caller's.
+
+    Attributes:
+        increments: what each step has added to log Z.
+        ancestors: of each particle, from 0 up to `_LAG` − 1 steps ago.
+        credits: the excess weight that the descendants of each of those have had since.
+        lagged: the variance of log Z from the steps that are older than that.
+    """
+
+    increments: Float[Array, " most"]
+    steps: Int[Array, ""]
+    extinct: Bool[Array, ""]
+    ancestors: Int[Array, "lag size"]
+    credits: Float[Array, "lag size"]
+    lagged: Float[Array, ""]
+    ideal: Float[Array, ""]
+
+    def reweighed(self, keys: PRNGKeyArray, log_weights: Array) -> tuple["Population", Array]:
+        """With these weights taken into log Z, and the parent of each new particle."""
+        size, log_weights = (
+            len(log_weights),
+            jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights),
+        )
+        weights, peak = jnp.exp(log_weights - log_weights.max()), log_weights.max()
+        totals, places = jnp.cumsum(weights), jnp.arange(size, dtype=jnp.int32)
+        offset = jax.random.uniform(jax.random.fold_in(keys[0], ~jnp.uint32(self.steps)), (), "f4")
+        levels = totals[-1] * (places.astype(jnp.float32) + offset) / size
+        last = jnp.max(jnp.where(weights > 0, places, 0))  # which rounding could carry a level past
+        parents = jnp.minimum(jnp.searchsorted(totals, levels, side="right"), last)
+
+        excess, ancestors = (
+            weights / totals[-1] - 1 / size,
+            jnp.vstack([places, self.ancestors[:-1]]),
+        )
+        credits = jnp.vstack([jnp.zeros_like(excess), self.credits[:-1]])
+        credits = jax.vmap(lambda credit, who: credit.at[who].add(excess))(credits, ancestors)
+        population = Population(
+            self.increments.at[self.steps].set(peak + jnp.log(totals[-1] / size)),
+            self.steps + 1,
+            self.extinct | ~jnp.isfinite(peak) | (self.steps >= len(self.increments)),
+            ancestors[:, parents],
+            credits,
+            self.lagged + jnp.sum(credits[-1] ** 2 - credits[-2] ** 2),
+            self.ideal + jnp.sum(excess**2),
+        )
+        return population, parents
+
+    def tally(self) -> Tally:
+        """On the host, once the path has ended. It may raise ExtinctError."""
+        if self.extinct:
             raise ExtinctError
-        weights = np.exp(log_weights - peak)
-        self.log_z += peak + np.log(weights.mean())
-        totals = np.cumsum(weights)
-        levels = (np.arange(self.size) + self._rng.random()) / self.size
-        parents = np.searchsorted(totals / totals[-1], levels, side="right")
-        self._steps.append((weights / totals[-1] - 1 / self.size, parents))
-        return parents
-
-    def _between(self, first: int, stop: int) -> float:
-        """The variance from these steps, with each weight credited to its ancestor at the first."""
-        credit = np.zeros(self.size)
-        for excess, parents in reversed(self._steps[first:stop]):
-            credit = excess + np.bincount(parents, credit, self.size)
-        return float(credit @ credit)
-
-    def variance(self, lag: int = _LAG) -> float:
-        """Of log Z. With a lag of 1, it is what perfect moves would leave."""
-        windows = [(k, k + lag) for k in range(self.steps)]
-        total = sum(self._between(k, stop) - self._between(k + 1, stop) for k, stop in windows)
-        return total if lag == 1 else max(total, self.variance(1))
+        variance = float(self.lagged) + float(np.sum(np.asarray(self.credits)[-2] ** 2))
+        log_z = float(np.sum(np.asarray(self.increments), dtype=float))
+        return Tally(log_z, max(variance, float(self.ideal)), float(self.ideal))
 
 
-def longest_step(costs: np.ndarray, most: float) -> float:
+def new_population(size: int, patterns: Patterns) -> Population:
+    """One that has made no step."""
+    increments, zero = jnp.zeros(_SPARE_STEPS + sum(patterns.shape), jnp.float32), jnp.float32(0)
+    ancestors = jnp.tile(jnp.arange(size, dtype=jnp.int32), (_LAG, 1))
+    credits = jnp.zeros(ancestors.shape, jnp.float32)
+    return Population(increments, jnp.int32(0), jnp.bool_(False), ancestors, credits, zero, zero)
+
+
+def longest_step(costs: Float[Array, " size"], most: Array) -> Float[Array, ""]:
     """The step, up to `most`, at which the weights exp(−step·costs) have the `STEP_VARIANCE`.
 
-    The members have to move before they are weighed, or log Z would be biased by this choice.
+    The particles have to move before they are weighed, or log Z would be biased by this choice.
     """
-    costs = np.asarray(costs[np.isfinite(costs)], float)
+    finite = jnp.isfinite(costs)
+    costs -= jnp.min(costs, where=finite, initial=jnp.inf)
 
-    def too_long(step: float) -> bool:
-        weights = np.exp(step * (costs.min(initial=np.inf) - costs))
-        return bool(weights.size and weights.var() > STEP_VARIANCE * weights.mean() ** 2)
+    def short(log_step: Array) -> Array:
+        weights = jnp.exp(-jnp.exp(log_step) * costs)
+        return ~(weights.var(where=finite) > STEP_VARIANCE * weights.mean(where=finite) ** 2)
 
-    if not too_long(most):
-        return most
-    low, high = np.log(most) - 25, np.log(most)
-    for _ in range(16):
-        middle = (low + high) / 2
-        low, high = (low, middle) if too_long(np.exp(middle)) else (middle, high)
-    return float(np.exp(low))
+    top = jnp.log(most)
+    return jnp.where(short(top), most, jnp.exp(bisect(short, top - 25, top, 16)))

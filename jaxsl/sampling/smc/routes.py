@@ -5,22 +5,27 @@ itself, and the routes are then set against each other.
 """
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import scipy
-from jaxtyping import PRNGKeyArray
 
-from jaxsl.sampling.smc.population import Population
+from jaxsl.sampling.smc.population import Tally
 
 _MOST_RUNS, _MOST_STUCK_RUNS = 32, 4
 # Moves count as stuck if they leave this many times the variance that perfect ones would.
 _SLOW = 8.0
 # Two routes disagree beyond this many errors.
 _DISAGREE = 3.0
+
+
+class Doubt(enum.Enum):
+    """A sign that the moves did not mix, or could not."""
+
+    SCATTERED, CORRELATED, REJECTED, THIN = range(4)
 
 
 class Count(NamedTuple):
@@ -31,50 +36,43 @@ class Count(NamedTuple):
 
     log_z: float
     error: float
-    doubt: str | None
+    doubt: Doubt | None
     populations: int
     unchecked: bool = False
 
 
-def _combined(runs: list[Population]) -> Count:
+def _combined(runs: list[Tally], size: int) -> Count:
     logs, count = np.array([run.log_z for run in runs]), len(runs)
-    variance, ideal = (np.mean([run.variance(*lag) for run in runs]) for lag in ((), (1,)))
-    variance += runs[0].size ** -2  # a share of the measure that no member met
+    variance, ideal = np.mean([(run.variance, run.ideal) for run in runs], axis=0)
+    variance += size**-2  # a share of the measure that no particle met
     scatter, doubt = logs.var(ddof=1), None
     chance = scipy.special.chdtrc(count - 1, (count - 1) * scatter / variance)
-    accepted = np.mean([x for run in runs for x in run.acceptances] or [1.0])
     if chance < 1e-4 and scatter > 4 * variance:
-        doubt = "independent populations disagree far beyond their errors"
+        doubt = Doubt.SCATTERED
     elif variance > max(_SLOW * ideal, 0.01) or variance > 5:
-        doubt = "the members keep their ancestors' weights for too long"
-    elif accepted < 0.3:
-        doubt = f"only {accepted:.0%} of them were accepted"
+        doubt = Doubt.CORRELATED
+    elif np.mean([run.acceptance for run in runs]) < 0.35:
+        doubt = Doubt.REJECTED
     error = math.sqrt((max(variance, scatter) if chance < 0.02 else variance) / count)
     # The mean of Z has no bias, so its log falls short by half its variance.
     log_z = scipy.special.logsumexp(logs) - math.log(count) + min(error**2 / 2, error)
-    return Count(float(log_z), error, doubt and f"the moves did not mix: {doubt}", count)
+    return Count(float(log_z), error, doubt, count)
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """The populations that `lead` takes along one path, each with a key of its own."""
+    """Populations of one size on one path. `lead` takes the one of this number along it."""
 
-    lead: Callable[[PRNGKeyArray, Population], None]
-    key: PRNGKeyArray
+    lead: Callable[[int], Tally]
     size: int
-    most_steps: int
 
     def count(self, enough: Callable[[Count], bool], effort: float) -> Count:
         """Run two or more populations, until their count is `enough`. It may raise ExtinctError."""
-        runs: list[Population] = []
+        runs: list[Tally] = []
         while True:
-            own = jax.random.fold_in(self.key, len(runs))
-            runs.append(
-                Population(self.size, np.asarray(jax.random.key_data(own)), self.most_steps)
-            )
-            self.lead(own, runs[-1])
+            runs.append(self.lead(len(runs)))
             if len(runs) > 1:
-                found = _combined(runs)
+                found = _combined(runs, self.size)
                 most = (_MOST_STUCK_RUNS if found.doubt else _MOST_RUNS) * effort
                 if enough(found) or len(runs) >= most:
                     return found

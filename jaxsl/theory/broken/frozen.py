@@ -12,9 +12,9 @@ import scipy
 from jaxtyping import Array
 
 from jaxsl.models.factor import Factor
+from jaxsl.models.inferred import atoms_of
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import atoms_of
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import Vector
 from jaxsl.theory.problem import Problem

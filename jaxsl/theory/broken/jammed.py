@@ -16,9 +16,9 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import Factor, panels
+from jaxsl.models.inferred import hull_of
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import hull_of
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.newton import Vector
 from jaxsl.theory.broken.ansatz import Profile, Steps

@@ -27,7 +27,7 @@ _LEAST_OVERLAP = 1e-4
 def check_covered(problem: Problem) -> None:
     """Refuse a model that the ansatz does not cover."""
     prior = problem.model.prior
-    if prior.sparse_limit is not None or (prior.discrete and prior.on_sphere):
+    if prior.threshold_jump is not None or (prior.discrete and prior.on_sphere):
         raise ValueError(
             f"Broken symmetry does not cover {prior!r}: it needs a finite h, and discrete weights "
             "that are not also held to the sphere."

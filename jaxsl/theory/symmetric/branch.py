@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.support import mean_square
+from jaxsl.models.inferred import mean_square
 from jaxsl.numerics.continuation import Walk, follow
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant

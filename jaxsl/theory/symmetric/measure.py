@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import allows, only_walls, panels
+from jaxsl.models.inferred import atoms_of, hull_of
 from jaxsl.models.prior import LOG_SPHERE_AREA
-from jaxsl.models.support import atoms_of, has_atoms, hull_of
 from jaxsl.numerics.averages import REACH, graded_rule
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope

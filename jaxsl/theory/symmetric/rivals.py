@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsl.models.support import mean_square
+from jaxsl.models.inferred import mean_square
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.models.declared import defines
 from jaxsl.models.factor import has_closed_form, only_walls
+from jaxsl.models.inferred import mean_square
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
-from jaxsl.models.prior import defines
-from jaxsl.models.support import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.implicit import implicit
@@ -226,7 +226,7 @@ def _unbroken(overlap: Array, square: Array) -> dict[str, Array]:
 
 
 def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
-    if problem.model.prior.sparse_limit is not None:
+    if problem.model.prior.threshold_jump is not None:
         values, status = solve_limit(problem, alpha)
         values["generalization_error"] = generalization_error(
             problem.teacher, values["teacher_overlap"]

@@ -33,6 +33,10 @@ _GREATEST_THRESHOLD = 1e9
 _LEAST_ALPHA = 1e-12
 
 
+def _jump(problem: Problem) -> float:
+    return problem.model.prior.threshold_jump or 0.0
+
+
 def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tuple[Array, Array]:
     """Ψ, and the share ρ of non-zero weights."""
     parts = field_mixture(problem, variance, signal, fold=False)
@@ -41,8 +45,7 @@ def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tu
         x = (mean - tau) / jnp.sqrt(spread)
         mass, tail = 2 * weight * jnp.exp(log_cdf(x)), truncated(x)
         above = spread * (tail.variance + tail.excess**2) / 2
-        if problem.model.prior.sparse_limit == 0:
-            above += tau * jnp.sqrt(spread) * tail.excess
+        above += _jump(problem) * tau * jnp.sqrt(spread) * tail.excess
         potential, share = potential + mass * above, share + mass
     return potential, share
 
@@ -61,7 +64,7 @@ def _gaps(
     (potential, share), (response, overlap) = jax.value_and_grad(_moments, (2, 3), has_aux=True)(
         problem, tau, *conjugates
     )
-    squares = 2 * potential + (tau**2 * share if problem.model.prior.sparse_limit == 0 else 0)
+    squares = 2 * potential + (_jump(problem) * tau) ** 2 * share
     return jnp.log(squares) - 2 * jnp.log(2 * response), overlap / jnp.sqrt(squares), share
 
 
@@ -99,7 +102,7 @@ def solve_limit(problem: Problem, alpha: Array) -> tuple[dict[str, Any], Array]:
     share = _gaps(problem, _conjugates(problem, alpha, x), threshold)[2]
     first = alpha * hard_limit(problem, x)[1]
     # γ₂ = E f′²/R², and for p = 0 it squares the jump of f.
-    infinite = problem.model.prior.sparse_limit == 0
+    infinite = _jump(problem) > 0
     values = {
         "overlap": jnp.ones(()),
         "free_entropy": jnp.array(-jnp.inf),

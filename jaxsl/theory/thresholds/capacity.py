@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.factor import is_hard, panels
+from jaxsl.models.inferred import Hull, atoms_of, hull_of
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import Hull, atoms_of, hull_of
 from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import EXACT

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import has_closed_form
-from jaxsl.models.support import atoms_of
+from jaxsl.models.inferred import atoms_of
 from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid, interpolant

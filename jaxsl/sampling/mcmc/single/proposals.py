@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jaxsl.models.declared import Atoms, bounds
+from jaxsl.models.inferred import atoms_of
 from jaxsl.models.prior import Prior
-from jaxsl.models.support import Atoms, atoms_of, bounds
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_pdf
 
 

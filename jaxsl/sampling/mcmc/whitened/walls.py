@@ -1,25 +1,24 @@
-"""The walls that flights meet in a chart: the edges of the factor, and the bounds of the prior."""
+"""The walls that trajectories meet: the edges of the factor, and the bounds of the prior."""
 
 from collections.abc import Iterator
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from jaxsl.inference.patterns import in_float32, product
+from jaxsl.inference.patterns import product
 from jaxsl.inference.table import Table
-from jaxsl.models.factor import Factor
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.padding import pad_rows, padded_rows
+from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.sampling.mcmc.collision import barrier, wall_edges
 
-# Hard walls further than this many deviations from the mean are left out of the flights. A move
-# that ends beyond one is refused, so it stays exact.
+# Hard walls further than this many deviations from the mean are left out of the trajectories. A
+# move that ends beyond one is refused, so it stays exact.
 # Fitted: `python -m benchmarks.constants whitened-moves`.
 _NEAR = 5.0
 # Off flat walls, a bounce reads a row of their Gram matrix, if that has at most this many entries.
-GRAM_ENTRIES = 250_000_000
+MOST_WALL_PAIRS = 250_000_000
 
 
 class Walls(eqx.Module):
@@ -38,6 +37,10 @@ class Walls(eqx.Module):
     gram: Float[Array, "walls walls"] | None
     flat: bool = eqx.field(static=True)
 
+    @property
+    def hard(self) -> Array:
+        return jnp.full(len(self.rows), True) if self.jumps is None else jnp.isinf(self.jumps)
+
     def forward(self, u: Float[Array, " n"]) -> Float[Array, " walls"]:
         """rows·u."""
         return product(u[: self.rows.shape[1]], self.rows.T)
@@ -47,9 +50,44 @@ class Walls(eqx.Module):
         return jnp.pad(self.rows[index], (0, n - self.rows.shape[1]))
 
 
-@compiled
-def _gram(rows: Array) -> Array:
-    return product(rows, rows.T)
+def _families(table: Table) -> Iterator[tuple[Array, ...]]:
+    """For each edge and bound: the index of each wall's row, its sign, its level and its jump."""
+    factor, m = table.model.factor, len(table.rows)
+    edges, one = wall_edges(factor), jnp.ones((), table.rows.dtype)
+    for k, edge in enumerate(edges):
+        if edge is not None:
+            last, jump = k == len(edges) - 1, jnp.inf * one
+            if k > 0 and not last:
+                jump = barrier(cast(factor, jnp.float32), k, False).astype(one.dtype)
+            yield jnp.arange(m), -one if last else one, edge + table.offsets, jump
+    for sign, bound in zip((one, -one), table.limits, strict=True):
+        if bound is not None:
+            yield m + jnp.arange(table.n), sign, bound, jnp.inf * one
+
+
+def all_walls(
+    table: Table, rows: Float[Array, "k r"], centre: Float[Array, " r"], flat: bool
+) -> tuple[Walls | None, Array, Int[Array, ""]]:
+    """The walls, nearest first; which of the rows have a near one; and how many are near.
+
+    `rows` are the table's in u, followed by those of the weights if they are bounded.
+    """
+    families = [jnp.broadcast_arrays(*family) for family in _families(table)]
+    if not families:
+        return None, jnp.zeros(len(rows), bool), jnp.int32(0)
+    index, signs, levels, jumps = map(jnp.concatenate, zip(*families, strict=True))
+    lengths = jnp.linalg.norm(rows, axis=1)[index]
+    real, scales = lengths > 0, jnp.where(lengths > 0, signs / lengths, 0)
+    levels, jumps = jnp.where(real, scales * levels, -1), jnp.where(real, jumps, jnp.inf)
+    distances = jnp.where(
+        jnp.isinf(jumps), scales * product(rows, centre)[index] - levels, -jnp.inf
+    )
+    distances = jnp.where(real, distances, jnp.inf)
+    order, near = jnp.argsort(distances), distances < _NEAR
+    soft = len(wall_edges(table.model.factor)) > 2
+    normals = rows[index[order]] * scales[order, None]
+    walls = Walls(normals, levels[order], jumps[order] if soft else None, None, flat)
+    return cast(walls, jnp.float32), jnp.zeros(len(rows), bool).at[index].max(near), near.sum()
 
 
 def _rounded_up(count: int, flat: bool) -> int:
@@ -61,45 +99,16 @@ def _rounded_up(count: int, flat: bool) -> int:
     return -(-max(count, 1) // unit) * unit
 
 
-def _families(factor: Factor, table: Table) -> Iterator[tuple[np.ndarray, ...]]:
-    """For each edge and bound: the index of each wall's row, its sign, its level and its jump."""
-    (m, n), edges = table.rows.shape, wall_edges(factor)
-    for k, edge in enumerate(edges):
-        if edge is not None:
-            inner, sign = 0 < k < len(edges) - 1, -1 if k == len(edges) - 1 else 1
-            jump = float(barrier(factor, jnp.int32(k), jnp.bool_(False))) if inner else np.inf
-            yield np.broadcast_arrays(np.arange(m), sign, float(edge) + table.offsets, jump)
-    for sign, bound in ((1, table.shape.lower), (-1, table.shape.upper)):
-        if np.isfinite(bound):
-            yield np.broadcast_arrays(m + np.arange(n), sign, bound, np.inf)
+@compiled
+def _first(walls: Walls, count: int) -> Walls:
+    rows, levels, jumps = jax.tree.map(lambda x: x[:count], (walls.rows, walls.levels, walls.jumps))
+    gram = product(rows, rows.T) if walls.flat and count**2 <= MOST_WALL_PAIRS else None
+    return Walls(rows, levels, jumps, gram, walls.flat)
 
 
-def make_walls(
-    factor: Factor, table: Table, rows: np.ndarray, centre: np.ndarray, least: int
-) -> tuple[Walls | None, np.ndarray]:
-    """At least this many, and the indices of the rows that have one near the centre.
-
-    `rows` are the table's in the chart, followed by those of the weights if they are bounded.
-    """
-    families = list(_families(factor, table))
-    if not (families and len(rows)):
-        return None, np.zeros(0, int)
-    index, signs, levels, jumps = map(np.concatenate, zip(*families, strict=True))
-    scales = signs / np.sqrt(np.einsum("mr,mr->m", rows, rows))[index]
-    distances = np.where(np.isinf(jumps), scales * ((rows @ centre)[index] - levels), -np.inf)
-    near = distances < _NEAR
-    flat = not (table.shape.prior.on_sphere and levels.any())
-    count = max(_rounded_up(int(near.sum()), flat), least)
-    count = min(count, padded_rows(len(index), rows.shape[1]))
-    kept = np.argsort(distances, kind="stable")[:count]
-    padding = 0, count - len(kept)
-    normals = in_float32(pad_rows(rows[index[kept]] * scales[kept, None], count))
-    jumps = np.pad(jumps[kept], padding, constant_values=np.inf)
-    walls = Walls(
-        normals,
-        in_float32(np.pad((scales * levels)[kept], padding, constant_values=-1)),
-        None if np.isinf(jumps).all() else in_float32(jumps),
-        _gram(normals) if flat and count**2 <= GRAM_ENTRIES else None,
-        flat,
-    )
-    return walls, index[near]
+def nearest(walls: Walls, near: Array, least: int) -> Walls:
+    """Those that are near, and at least `least`. A trace cannot count: it takes that, or all."""
+    count = least or len(walls.rows)
+    if not is_traced(near):
+        count = max(_rounded_up(int(near), walls.flat), least)
+    return _first(walls, min(count, len(walls.rows)))

@@ -1,0 +1,33 @@
+"""Whether log Z can be trusted, in words."""
+
+from jaxsl.sampling.smc.routes import Count, Doubt
+
+NO_SOLUTIONS = "there are no solutions, as a weighted sum of the constraints proves, so Z is 0"
+NONE_FOUND = "did not converge: a population found no solutions. There may be none"
+_UNMIXED = "the moves did not mix"
+_DOUBTS = {
+    Doubt.SCATTERED: f"{_UNMIXED}: independent populations disagree far beyond their errors",
+    Doubt.CORRELATED: f"{_UNMIXED}: the particles keep their ancestors' weights for too long",
+    Doubt.REJECTED: f"{_UNMIXED}: few of them were accepted",
+    Doubt.THIN: (
+        "the measure is nearly as thin as float32 rounding. Centre and standardize the columns"
+    ),
+}
+
+
+def of_populations(found: Count, size: int, rough: bool) -> str:
+    """`rough` says that the error is above what was aimed for."""
+    if found.doubt:
+        return f"did not converge: {_DOUBTS[found.doubt]}"
+    if found.populations == 0:
+        return "converged: w = 0 is the only solution"
+    reason = f"converged: {found.populations} populations of {size}"
+    if found.unchecked:
+        reason += ". The second route did not end, so nothing has checked for a missed mode"
+    return f"{reason}. A higher effort would lower the error" if rough else reason
+
+
+def of_volume(draws: int, from_outside: bool) -> str:
+    return (
+        f"converged: {draws} draws, {'beyond the walls' if from_outside else 'one wall at a time'}"
+    )

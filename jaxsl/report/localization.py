@@ -1,0 +1,116 @@
+"""The reasons not to trust the samples of SL, in words. `name` is that of the drift."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxsl.inference.drifts import drift_kind
+from jaxsl.report.advice import ALLOW_ERRORS, exact_moves_advice
+from jaxsl.report.findings import Findings
+from jaxsl.sampling.judging import mean_overlap
+from jaxsl.sampling.localization.sampler import Localization
+from jaxsl.sampling.localization.schedule import fineness
+from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity
+
+# The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
+# may differ by this share of ‖w‖²/N, beyond three standard errors, before one must be biased.
+_OVERLAP_GAP = 0.03
+
+
+def _failure(run: Findings, name: str, misapplied: bool) -> str:
+    broken = int((~np.isfinite(run.weights).all(axis=1)).sum())
+    if run.separable and (advice := exact_moves_advice(run.model, run.instance)):
+        return f"{run.failed}, although there are solutions: {name} misses them. {advice}"
+    if misapplied:
+        return f"{run.failed}: {name} broke down on these patterns."
+    if run.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
+        return (
+            f"{run.failed}: the variance collapsed to zero, so {name} finds no room between the "
+            f"constraints. α = {run.instance.alpha:.4g} is probably beyond capacity. Use fewer "
+            f"patterns or a lower margin. {ALLOW_ERRORS}"
+        )
+    if broken:
+        return f"{run.failed}: {name} diverged to NaN in {broken}. More damping may help."
+    return (
+        f"{run.failed}: they end with a median of {np.median(run.errors[~run.ok]):g} broken "
+        "constraints, and are left out of the overlap. A higher effort may help, unless α is past "
+        "what SL can sample."
+    )
+
+
+def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
+    trajectory = run.trajectory
+    if not trajectory.converged[0]:
+        yield (
+            f"{name} did not converge at t = 0 in {trajectory.iterations[0]} iterations, as "
+            "happens near or past the end of replica symmetry. The ok samples are valid, but may "
+            "be biased."
+        )
+    late = trajectory.times[1:-1][~trajectory.converged[1:-1]]
+    if late.size:
+        yield (
+            f"{name} did not converge in {late.size} of {len(trajectory.times) - 2} steps, between "
+            f"t = {late[0]:.3g} and {late[-1]:.3g}. The ok samples are valid, but may be biased."
+        )
+    moving = int((run.ok & ~run.converged).sum())
+    if moving and fine and run.figures.get("rhat") is None and trajectory.converged[:-1].all():
+        yield f"{name} had not converged at the final time in {moving} ok chains."
+    if run.figures["held"]:
+        yield (
+            f"In {run.figures['held']} chains {name} had to hold a precision positive, so their "
+            "drift was approximate."
+        )
+
+
+def _bias(run: Findings, name: str) -> Iterator[str]:
+    (overlap, error), expected = mean_overlap(run.weights[run.ok]), run.trajectory.overlap[0]
+    allowed = _OVERLAP_GAP * np.mean(run.weights[run.ok] ** 2) + 3 * error
+    if run.trajectory.converged[0] and abs(overlap - expected) > allowed:
+        yield (
+            f"The samples' overlap, {overlap:.3f}, is far from {name}'s own estimate at t = 0, "
+            f"{expected:.3f}. They may be biased; try a higher effort."
+        )
+
+
+def _unchecked(run: Findings, name: str) -> Iterator[str]:
+    n, advice = run.instance.n, exact_moves_advice(run.model, run.instance)
+    if not run.independent:
+        doubt = "the patterns are not independent"
+    elif run.instance.offsets is not None:
+        doubt = "the patterns have offsets"
+    elif run.model.prior.weight_count:
+        doubt = "the weights have scales of their own"
+    elif n < (TINY_N if advice and run.model.prior.on_sphere else SMALL_N):
+        doubt = f"N = {n} is small, and message passing is exact only at large N"
+    elif is_near_capacity(run.model.prior, run.trajectory):
+        doubt = "the patterns leave little room"
+    else:
+        return
+    yield (
+        f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
+        + (advice or "jaxsl has no exact moves to correct it for this prior.")
+        * ("moves" not in run.figures)
+    ).rstrip()
+
+
+def of_localization(stage: Localization, run: Findings) -> Iterator[str]:
+    """Every warning that applies, the gravest first."""
+    name, share = stage.drift.upper(), fineness(stage.schedule, stage.drift, run.model.prior)
+    misapplied = drift_kind(stage.drift, "scalar").needs_independence and not run.independent
+    if misapplied and not run.corrected:
+        yield (
+            f"The patterns are correlated, and {name} assumes independent entries: its samples are "
+            'biased, even those that are ok. Use method="auto" (--method auto).'
+        )
+    if not run.ok.all() and run.separable is not False:
+        yield _failure(run, name, misapplied)
+    if run.ok.any() and not run.corrected:
+        if share < 0.45:
+            yield (
+                f"SL took only {share:.0%} of its usual steps, so the samples are biased. Raise "
+                "the effort."
+            )
+        yield from _convergence(run, name, share >= 0.45)
+        yield from _bias(run, name)
+        if not misapplied:
+            yield from _unchecked(run, name)

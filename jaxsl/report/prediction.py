@@ -1,0 +1,121 @@
+"""What the replica theory expects of a run."""
+
+import contextlib
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxsl import theory
+from jaxsl.models.checks import needs_ep
+from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.model import Model, is_convex
+from jaxsl.report.ensemble import Ensemble, ensemble_of
+from jaxsl.theory.outlook import Outlook, outlook
+from jaxsl.theory.tilted.edge_peak import never_safe
+
+
+class Prediction(NamedTuple):
+    """The predicted overlap and SL threshold, NaN where there is none, and what to warn of.
+
+    Where SL is safe, the threshold is left to whoever wants it, and `safe` has its arguments.
+    """
+
+    overlap: float = math.nan
+    threshold: float | None = math.nan
+    warnings: tuple[str, ...] = ()
+    safe: tuple[Model, Teacher | None] | None = None
+    zero_dominates: bool = False
+
+
+def sl_threshold(model: Model, teacher: Teacher | None) -> float:
+    """NaN if there is none."""
+    return float(theory.threshold(model, "sl", teacher).alpha)
+
+
+def _has_tilted_theory(model: Model) -> bool:
+    """It takes minutes for a prior that needs a quadrature."""
+    return not model.prior.needs_quadrature
+
+
+def foresee(
+    model: Model, n: int, alpha: float, teacher: Teacher | None, by_sl: bool
+) -> threading.Thread:
+    """Start on what `predict` will ask for a random instance. It gets that through the cache."""
+
+    def quietly() -> None:
+        if sys.platform == "linux":  # there a thread has its own priority, and the samples go first
+            with contextlib.suppress(OSError):
+                os.nice(10)
+        with contextlib.suppress(Exception):  # `predict` meets the same fault, and reports it
+            outlook(model, round(alpha * n) / n, teacher, by_sl and _has_tilted_theory(model))
+
+    thread = threading.Thread(target=quietly, daemon=True)
+    thread.start()
+    return thread
+
+
+def _never_safe(n: int) -> str:
+    return (
+        "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
+        "discrete weights use a factor that vanishes smoothly at the margin, such as "
+        "LogBarrier(beta=2) (--factor log-barrier --beta 2) or "
+        f"designed_potential({n}) (--factor designed --designed-for {n})."
+    )
+
+
+def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> Iterator[str]:
+    outcome = "Samples that are ok are valid, but they do not follow the measure."
+    if exact:
+        outcome = (
+            "There the measure may break into pieces, and exact moves may miss some even if they "
+            "seem to mix."
+        )
+    if alpha > threshold > 0:
+        where = f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}"
+        yield f"{where}. {outcome}"
+    elif point.outweighed:
+        yield f"At α = {alpha:.4g} the measure lies on a branch that SL does not reach. {outcome}"
+    elif point.replicon < 0 and threshold != 0:
+        yield (
+            f"Replica symmetry is unstable at α = {alpha:.4g}, so neither the samples nor the "
+            "prediction can be trusted to follow the measure."
+        )
+
+
+def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) -> Prediction:
+    model, teacher = ensemble[:2]
+    for_sl &= _has_tilted_theory(model)
+    point = outlook(model, alpha, teacher, for_sl)
+    found = Prediction(
+        float(point.overlap), zero_dominates=bool(point.zero_dominates) and not exact
+    )
+    if point.safe:
+        return found._replace(threshold=None, safe=(model, teacher))
+    threshold = sl_threshold(model, teacher) if for_sl else math.nan
+    warnings = [*_warnings(point, alpha, threshold, exact)]
+    if not (point.converged or ensemble.guessed):
+        warnings.append(f"The theory has no prediction at α = {alpha:.4g}: {point.reason}.")
+    return found._replace(threshold=threshold, warnings=tuple(warnings))
+
+
+def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: bool) -> Prediction:
+    """The prediction for independent patterns, if it is `wanted` and they look like the theory's.
+
+    The SL threshold bounds a run `by_sl`, and is also given beside one whose moves are `exact`.
+    Where SL has the last word, it is warned of whatever the units, the labels and `wanted`.
+    """
+    at_stake = by_sl and not exact
+    warnings = (_never_safe(instance.n),) if at_stake and never_safe(model) else ()
+    at_stake = at_stake and not (warnings or is_convex(model, instance))
+    unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
+    if unlike or not (wanted or at_stake):
+        return Prediction(warnings=warnings)
+    ensemble = ensemble_of(model, instance)
+    if ensemble.guessed and not at_stake:
+        return Prediction(warnings=warnings)
+    found = _from_theory(ensemble, instance.alpha, by_sl or exact, exact)
+    found = found._replace(warnings=(*warnings, *found.warnings))
+    return found if wanted and not ensemble.guessed else Prediction(warnings=found.warnings)

@@ -1,0 +1,210 @@
+"""A run in a few lines, with a warning for each reason not to trust it."""
+
+import dataclasses
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from jaxsl.models.factor import is_hard
+from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.model import Model
+from jaxsl.report.deferred import OnFirstUse
+from jaxsl.report.ensemble import ensemble_of
+from jaxsl.report.exact_moves import mixing_row
+from jaxsl.report.findings import Findings
+from jaxsl.report.prediction import Prediction, predict, sl_threshold
+from jaxsl.report.reasons import stage_words
+from jaxsl.report.warnings import gather_warnings
+from jaxsl.sampling.judging import mean_overlap
+from jaxsl.sampling.mcmc.samplers import ExactMoves
+
+_ZERO = "the single point w = 0 is left out. It would outweigh these samples"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What a run found, and whether to trust it. Print it, or read its fields.
+
+    Attributes:
+        stages: each that ran, in order: "amp" or "vamp" for SL with that drift, "anneal", or the
+            geometry of exact moves.
+        ok: how many chains are.
+        solved: how many are `ok` with no errors.
+        repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
+        converged: whether the drift converged all along, or HMC mixed, in every `ok` chain.
+        overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few.
+        overlap_error: its standard error, from the chains.
+        predicted_overlap: from the replica theory; NaN where it does not apply.
+        sl_threshold: likewise. Where SL is safe at this α, it is solved when it is first read.
+        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher,
+            independent patterns and no offsets.
+        mean_errors: patterns on the wrong side of the margin, per `ok` sample.
+        iterations: of the drift, on the whole batch.
+        hmc_moves: that a chain made. If there are any: `ess` and `rhat`, the rank-normalised
+            effective sample size and R-hat in the worst direction; and the `acceptance`.
+        seconds: wall time, with compilation if there was any.
+        notes: how the input was read.
+    """
+
+    model: str
+    n: int
+    m: int
+    chains: int
+    method: str
+    method_reason: str
+    stages: tuple[str, ...]
+    ok: int
+    solved: int
+    repaired: int
+    converged: bool
+    overlap: float
+    overlap_error: float
+    predicted_overlap: float
+    sl_threshold: float
+    generalization_error: float
+    mean_errors: float
+    iterations: int
+    hmc_moves: int
+    ess: float
+    rhat: float
+    acceptance: float
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    _rows: tuple[tuple[str, str], ...] = ()  # of exact moves
+    _soft: bool = False  # the factor allows errors
+    # The model and the teacher, if α is well clear of their SL threshold.
+    _safe: tuple[Model, Teacher | None] | None = dataclasses.field(default=None, compare=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, with None for NaN."""
+        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        values = {name: getattr(self, name) for name in names}
+        return {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in values.items()
+        }
+
+    def _headline(self) -> tuple[str, str]:
+        if self._soft and self.ok:
+            return "sampled", (
+                f"{self.ok} of {self.chains} chains are ok, and get {self.mean_errors:.3g} of "
+                f"{self.m} patterns wrong on average"
+            )
+        solved = f"{self.solved} of {self.chains} chains"
+        if self.repaired:
+            how = "restarted from other chains" if self.hmc_moves else "after a few last flips"
+            solved += f", {self.repaired} of them {how}"
+        if self.ok != self.solved:
+            solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
+        return "solved", solved
+
+    def __repr__(self) -> str:
+        counts = (self.iterations, "iterations"), (self.hmc_moves, "moves")
+        cost = [f"{count} {unit}" for count, unit in counts if count]
+        overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
+        if not math.isnan(self.overlap_error):
+            overlap += f" ± {self.overlap_error:.4f}"
+        error = self.generalization_error
+        predicted = []
+        if not math.isnan(self.predicted_overlap):
+            predicted += [f"overlap {self.predicted_overlap:.4f}"]
+        if self._safe:
+            predicted += ["SL is safe at this α"]
+        elif not math.isnan(self.sl_threshold):
+            predicted += [f"SL threshold α = {self.sl_threshold:.5g}"]
+        rows = [
+            ("model", self.model),
+            ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
+            *(("note", note) for note in self.notes),
+            ("method", f"{self.method} ({self.method_reason})"),
+            ("stages", stage_words(self.stages)),
+            self._headline(),
+            ("overlap", overlap),
+            *([] if math.isnan(error) else [("error", f"{error:.4f} on fresh labels")]),
+            *([("predicted", ", ".join(predicted))] if predicted else []),
+            *self._rows,
+            ("converged", "yes" if self.converged else "no"),
+            ("cost", ", ".join([*cost, f"{self.seconds:.3g} s"])),
+            *(("WARNING", warning) for warning in self.warnings),
+        ]
+        return "\n".join(
+            textwrap.fill(text, 100, initial_indent=f"{name:<11}", subsequent_indent=" " * 11)
+            for name, text in rows
+        )
+
+
+Summary.sl_threshold = OnFirstUse(  # type: ignore[assignment]
+    "sl_threshold", lambda summary: sl_threshold(*summary._safe)
+)
+
+
+def notes_on(instance: Instance) -> tuple[str, ...]:
+    """How it was read."""
+    layout = instance.layout
+    if layout is None:
+        return ()
+    if layout.classes is not None:
+        negative, positive = layout.classes
+        labels = f"labels: {negative} is -1, {positive} is +1"
+        labels += "" if layout.label_column is None else f", from {layout.label_column!r}"
+    else:
+        labels = "every pattern is labelled +1"
+    return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
+
+
+def _generalization_error(result: Findings) -> float:
+    teacher, truth = result.instance.teacher, result.instance.teacher_weights
+    usual = result.independent and result.instance.offsets is None
+    if truth is None or not (usual and result.ok.any()):
+        return math.nan
+    truth = np.asarray(truth, np.float64)
+    weights = result.weights[result.ok].astype(np.float64)
+    lengths = np.linalg.norm(weights, axis=1) * np.linalg.norm(truth)
+    overlaps = weights @ truth / np.maximum(lengths, 1e-300)
+    noise = 0.0 if teacher is None else float(teacher.noise)
+    if noise and ensemble_of(result.model, result.instance).scale != 1:
+        return math.nan  # the noise may or may not have been scaled with the patterns
+    return float(np.mean(np.arccos(np.clip(overlaps / math.hypot(1, noise), -1, 1))) / math.pi)
+
+
+def summarize(result: Findings, theory: bool | None) -> Summary:
+    """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
+    ok = result.ok
+    overlap, error = mean_overlap(result.weights[ok])
+    stages, prediction = [*result.stages.values()], Prediction()
+    if result.independent and theory is not None:
+        by_sl = stages[0].family == "localization"
+        prediction = predict(result.model, result.instance, by_sl, result.exact, theory)
+    return Summary(
+        model=repr(result.model),
+        n=result.instance.n,
+        m=result.instance.m,
+        chains=len(ok),
+        method=result.method,
+        method_reason=result.reason,
+        stages=tuple(result.stages),
+        ok=int(ok.sum()),
+        solved=int(np.sum(ok & (result.errors == 0))),
+        repaired=result.figures.get("repaired", 0),
+        converged=bool(result.converged[ok].all() if ok.any() else result.converged.all()),
+        overlap=overlap,
+        overlap_error=error,
+        predicted_overlap=prediction.overlap,
+        sl_threshold=prediction.threshold,  # type: ignore[arg-type]
+        generalization_error=_generalization_error(result),
+        mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
+        iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
+        hmc_moves=result.moves,
+        ess=result.figure("ess"),
+        rhat=result.figure("rhat"),
+        acceptance=result.figure("acceptance"),
+        seconds=result.seconds,
+        notes=(*notes_on(result.instance), *([_ZERO] if prediction.zero_dominates else [])),
+        warnings=(*gather_warnings(result), *prediction.warnings),
+        _soft=not is_hard(result.model.factor),
+        _safe=prediction.safe,
+        _rows=tuple(mixing_row(x, result) for x in stages if isinstance(x, ExactMoves)),
+    )

@@ -1,0 +1,87 @@
+"""What the choice of a method needs to know: of the model, of the patterns, and of AMP at t = 0."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.inference.independence import Spectrum, Survey, probe
+from jaxsl.inference.outliers import extremes, outlier
+from jaxsl.inference.patterns import Patterns
+from jaxsl.models.checks import needs_ep
+from jaxsl.numerics.compiling import compiled
+from jaxsl.runs.devices import Placement
+from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity
+from jaxsl.sampling.mcmc.collision import is_curved
+from jaxsl.sampling.mcmc.samplers import geometries
+from jaxsl.sampling.mcmc.sphere.billiard import GRAM_ENTRIES
+from jaxsl.sampling.outcome import Trajectory
+from jaxsl.sampling.sampler import Source
+from jaxsl.theory.tilted.edge_peak import never_safe
+
+# A whitened bounce off a curved wall costs MN, and one on the sphere M. On independent patterns,
+# fewer bounces no longer make up for that once MN² is past this.
+_MOST_CURVED_WORK = 1e9
+# Where SL is known to fail, single weights follow it on up to this many entries of the patterns.
+_MOST_FLIPPED = 1_000_000
+
+
+class Facts(NamedTuple):
+    """All that `decide` goes by.
+
+    Attributes:
+        atoms: moves of single weights can sample the problem.
+        density: HMC can.
+        irregular: it lies outside the theory of message passing.
+        small: N is too small for message passing to be accurate.
+        sl_fails: the SL threshold is 0, and single weights are affordable.
+        near_capacity: the drift at t = 0 shows that the patterns leave little room.
+        plain_sphere: HMC on the sphere can sample it, with a Gram matrix.
+        costly_walls: whitened HMC would bounce far more slowly than that.
+    """
+
+    atoms: bool
+    density: bool
+    irregular: bool
+    small: bool
+    sl_fails: bool
+    near_capacity: bool
+    plain_sphere: bool
+    costly_walls: bool
+
+
+@compiled
+def _surveyed(patterns: Patterns) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+    variance, edge, independent = probe(patterns)
+    unseen = jnp.zeros(3, jnp.int32), jnp.zeros(2, jnp.float32)
+    odd = jax.lax.cond(independent, lambda: extremes(patterns), lambda: unseen)
+    return (variance, edge, independent), odd
+
+
+def survey(source: Source, placement: Placement) -> Survey:
+    """Test the patterns' spectrum, and then their single rows and columns."""
+    statistics, odd = placement.fetch(_surveyed(source.patterns))
+    found = Spectrum._make(x.item() for x in statistics)
+    return Survey(found, outlier(source.instance, *odd) if found.independent else None)
+
+
+def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajectory]) -> Facts:
+    """`at_zero` gives SL's trajectory from t = 0. It is asked only if that could decide."""
+    model, instance, (m, n) = source.model, source.instance, source.instance.patterns.shape
+    possible, unlike = geometries(model, instance), model.prior.weight_count or needs_ep(model)
+    density = "whitened" in possible
+    irregular = not independent or n < TINY_N or instance.offsets is not None or bool(unlike)
+    return Facts(
+        atoms="single" in possible,
+        density=density,
+        irregular=irregular,
+        small=n < SMALL_N,
+        sl_fails=model.prior.discrete and m * n <= _MOST_FLIPPED and never_safe(model),
+        near_capacity=density and not irregular and is_near_capacity(model.prior, at_zero()),
+        plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES,
+        costly_walls="sphere" in possible
+        and is_curved(model.factor)
+        and m * n * n > _MOST_CURVED_WORK,
+    )

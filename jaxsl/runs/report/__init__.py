@@ -1,1 +1,0 @@
-"""A finished run in words: its summary, its warnings, and what the theory expected of it."""

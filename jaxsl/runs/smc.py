@@ -1,0 +1,124 @@
+"""log Z by SMC: which routes are taken, and how many populations follow each."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxsl.inference.separation import only_zero
+from jaxsl.models.factor import allows
+from jaxsl.models.inferred import usual_square
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.model import is_convex
+from jaxsl.numerics.padding import padded_rows
+from jaxsl.runs.devices import Placement
+from jaxsl.runs.engine import Strides
+from jaxsl.sampling.keys import chain_keys
+from jaxsl.sampling.mcmc.single.target import single_target
+from jaxsl.sampling.mcmc.whitened.setup import COARSE, Setup, at_the_prior
+from jaxsl.sampling.sampler import Driver, Source
+from jaxsl.sampling.smc import from_ep, from_prior
+from jaxsl.sampling.smc.population import ExtinctError, Tally
+from jaxsl.sampling.smc.routes import Count, Doubt, Route, disagree, reconciled
+from jaxsl.sampling.zero import log_mass_of_zero, log_weight_at_zero
+
+# Populations are run until the error is within this share of 0.1 + 0.001·|log Z|, at effort 1.
+_AIM = 0.7
+# A population has this work over N(M + N) particles, within these limits.
+_WORK, _SIZES = 3e7, (128, 1024)
+# A term that is this far below another, in the log, is not missed however badly it is measured.
+_NEGLIGIBLE = 15.0
+# The second route of a prior with atoms starts under exp(−A‖w‖²/2), with A⟨w²⟩ at this.
+_SQUEEZE = 300.0
+Path = Callable[[Driver], Tally]
+
+
+def population_size(instance: Instance) -> int:
+    """The usual number of particles."""
+    m, n = padded_rows(instance.m, instance.n), instance.n
+    return int(np.clip(2 ** np.floor(np.log2(_WORK / (n * (m + n)))), *_SIZES))
+
+
+@dataclasses.dataclass(frozen=True)
+class Smc:
+    """Each population is a batch of `size` chains. Its methods may raise ExtinctError."""
+
+    key: PRNGKeyArray
+    source: Source
+    placement: Placement
+    effort: float
+    size: int
+
+    def aim(self, log_z: float) -> float:
+        """The error that is good enough."""
+        return _AIM * (0.1 + 0.001 * abs(log_z)) / math.sqrt(self.effort)
+
+    def _route(self, path: Path, first_chain: int = 0) -> Route:
+        def lead(index: int) -> Tally:
+            chains = first_chain + index * self.size + np.arange(self.size, dtype=np.uint32)
+            return path(Strides(chain_keys(self.key, chains), placement=self.placement))
+
+        return Route(lead, self.size)
+
+    def _checked_by(self, second: Path, first: Count) -> Count:
+        """A count, once a route from another start has been set against it."""
+
+        def enough(found: Count) -> bool:
+            """As a check it may be rougher than the answer, unless it has found more."""
+            leads = first.doubt or (disagree(first, found) and found.log_z > first.log_z)
+            return found.error <= self.aim(found.log_z) * (1 if leads else 3)
+
+        try:
+            return reconciled(first, self._route(second, 2**31).count(enough, self.effort))
+        except ExtinctError:  # its start is too far away for its path to end
+            return first._replace(unchecked=True)
+
+    def with_density(self, kernel: str, setup: Setup) -> Count:
+        """From EP's Gaussian, and from the prior too if the measure may have several modes.
+
+        It leaves out the rows that are all zero.
+        """
+        route = self._route(functools.partial(from_ep.run, kernel, setup.target))
+        found = route.count(lambda found: found.error <= self.aim(found.log_z), self.effort)
+        if not float(setup.target.coarseness) < COARSE:
+            return found._replace(doubt=found.doubt or Doubt.THIN)
+        if is_convex(self.source.model, self.source.instance):
+            return found
+        return self._checked_by(functools.partial(from_ep.run, kernel, at_the_prior(setup)), found)
+
+    def with_atoms(self) -> Count:
+        """The whole of log Z, from the prior."""
+        source, model, instance = self.source, self.source.model, self.source.instance
+        zero = log_mass_of_zero(model, instance)
+        if zero > -math.inf and only_zero(model, instance):
+            return Count(zero, 0.0, None, 0)
+        constant = log_weight_at_zero(model.factor, instance, source.absent)
+        target = single_target(source.rounded_model, source.patterns, zero > -math.inf)
+        path = functools.partial(from_prior.run, target, zero - constant - _NEGLIGIBLE)
+
+        def whole(rest: Count) -> Count:
+            log_rest = rest.log_z + constant
+            log_z = float(np.logaddexp(zero, log_rest))
+            matters = log_rest + 5 * rest.error > zero - _NEGLIGIBLE / 2
+            # Where w = 0 has most of the mass, the error is the rest's at the top of its range.
+            share = math.exp(min(log_rest + 2 * rest.error - log_z, 0))
+            doubt = rest.doubt if matters else None
+            return rest._replace(log_z=log_z, error=share * rest.error, doubt=doubt)
+
+        def enough(rest: Count) -> bool:
+            return whole(rest).error <= self.aim(whole(rest).log_z)
+
+        try:
+            found = self._route(functools.partial(path, 0.0)).count(enough, self.effort)
+        except ExtinctError as extinct:
+            if not extinct.most + constant < zero - _NEGLIGIBLE / 3:
+                raise
+            return Count(zero, math.exp(extinct.most + constant - zero), None, 1)
+        small_fits = allows(model.factor, -offsets_of(instance)).all() and zero == -math.inf
+        if small_fits and not model.prior.fixed_square:
+            squeezed = functools.partial(path, _SQUEEZE / usual_square(model.prior))
+            found = self._checked_by(squeezed, found)
+        return whole(found)

@@ -1,0 +1,23 @@
+"""Where SL alone is known to be accurate, given patterns with independent entries."""
+
+from jaxsl.models.inferred import usual_square
+from jaxsl.models.prior import Prior
+from jaxsl.sampling.outcome import Trajectory
+
+# Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
+# below the second 0.02. Fitted: `python -m benchmarks.constants small-n`.
+SMALL_N, TINY_N = 150, 50
+# Near capacity, or near the end of replica symmetry, a few patterns bind much harder than the rest,
+# and one variance no longer serves for all. The drift then takes long to settle at t = 0. These
+# are the most iterations that it may take, up to each overlap.
+# Fitted: `python -m benchmarks.constants tightness`.
+_ROOMY = (0.72, 30), (0.9, 18)
+
+
+def is_near_capacity(prior: Prior, trajectory: Trajectory) -> bool:
+    """Whether the patterns leave continuous weights too little room, by the drift at t = 0."""
+    if prior.discrete or not len(trajectory.times):
+        return False
+    overlap, iterations = trajectory.overlap[0] / usual_square(prior), trajectory.iterations[0]
+    roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
+    return not roomy

@@ -1,0 +1,146 @@
+"""What a kernel is: a module with `init` and `step`, for a whole batch of chains.
+
+`init(target, positions)` gives a named tuple whose arrays have a row a chain, among them `position`
+and `valid`. `step(target, keys, chains, tuning)` gives the next one, and an `Info`.
+"""
+
+import abc
+import importlib
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.catalog import KERNELS
+from jaxsl.sampling.sampler import Target
+
+State = TypeVar("State", bound=Any)
+# The time of a trajectory, in which a free chain covers as many deviations, and how much it varies.
+# All chains take the same, because a batch waits for its slowest.
+# Fitted: `python -m benchmarks.constants whitened-moves`.
+DURATION, _JITTER = 2.0, 0.35
+MOST_STEPS = 300  # of a trajectory
+_GOLDEN_ANGLE = 2.39996
+
+
+class Chains(NamedTuple):
+    """The least state of a batch. Chains that are not `valid` are still looking for a solution."""
+
+    position: Float[Array, "chains n"]
+    valid: Bool[Array, " chains"]
+
+
+class Tuning(NamedTuple):
+    """What the loop has chosen for one move. Lengths are in deviations of the target.
+
+    Attributes:
+        move: the number of moves before it.
+        adapting: the step size is still being tuned.
+    """
+
+    step_size: Float[Array, ""]
+    duration: Float[Array, ""]
+    move: Int[Array, ""]
+    adapting: Bool[Array, ""]
+
+
+class Info(NamedTuple):
+    """How a move went. The step size is tuned until a share `aim` of the chains has `passed`.
+
+    Attributes:
+        log_weight: what moving walls did to each chain, if the kernel lets them move.
+        diffusive: a move covers one step, and not a whole `duration`. SMC then repeats it.
+    """
+
+    accepted: Bool[Array, " chains"]
+    passed: Bool[Array, " chains"]
+    aim: float
+    log_weight: Float[Array, " chains"] | None = None
+    diffusive: bool = True
+
+
+class ChainTarget(Target):
+    """A measure, in the coordinates that the chains move in. Every array has a row a chain."""
+
+    @abc.abstractmethod
+    def start(self, keys: PRNGKeyArray, weights: Array | None) -> Float[Array, "chains n"]:
+        """A position for each key, from the weights of an earlier sampler where those will do."""
+
+    @abc.abstractmethod
+    def allows(self, positions: Array) -> Bool[Array, " chains"]:
+        """Which meet every hard constraint."""
+
+    def weights(self, positions: Array) -> Float[Array, "chains n"]:
+        """Those that the positions stand for."""
+        return positions
+
+    def positions(self, weights: Array) -> Float[Array, "chains n"]:
+        """And back."""
+        return weights
+
+    def for_diagnostics(self, draws: Array) -> Float[Array, "chains draws n"]:
+        """The draws as R-hat is to see them."""
+        return draws
+
+
+class Kernel(Protocol):
+    """A module in `KERNELS`."""
+
+    def init(self, target: ChainTarget, positions: Array) -> Any: ...
+
+    def step(
+        self, target: ChainTarget, keys: PRNGKeyArray, chains: State, tuning: Tuning
+    ) -> tuple[State, Info]: ...
+
+
+def kernel_named(name: str) -> Kernel:
+    return importlib.import_module(KERNELS[name])
+
+
+def folded(keys: PRNGKeyArray, label: Array | int) -> PRNGKeyArray:
+    """Another key for each chain."""
+    return jax.vmap(lambda key: jax.random.fold_in(key, label))(keys)
+
+
+def normals(keys: PRNGKeyArray, n: int) -> Float[Array, "chains n"]:
+    """Standard normal noise from each chain's key."""
+    return jax.vmap(lambda key: jax.random.normal(key, (n,), jnp.float32))(keys)
+
+
+def metropolis(keys: PRNGKeyArray, rise: Float[Array, " chains"]) -> Bool[Array, " chains"]:
+    """Whether each chain passes the test, for this rise of its energy. NaN does not."""
+    exponential = jax.vmap(lambda key: jax.random.exponential(key, (), jnp.float32))
+    return rise < exponential(folded(keys, 2**31))
+
+
+def moved(
+    target: ChainTarget, chains: State, proposals: Array, passed: Array
+) -> tuple[State, Bool[Array, " chains"]]:
+    """The chains at those proposals that have passed and are allowed, and which those are.
+
+    A chain that is not valid takes its proposal, wherever that leads.
+    """
+    allowed = target.allows(proposals)
+    accepted = chains.valid & passed & allowed
+    taken = accepted | (~chains.valid & jnp.isfinite(proposals).all(axis=1))
+    position = jnp.where(taken[:, None], proposals, chains.position)
+    return chains._replace(position=position, valid=chains.valid | allowed), accepted
+
+
+def first_step_size(n: int) -> Float[Array, ""]:
+    """For N weights. That of HMC falls as N^(−1/4)."""
+    return jnp.float32(DURATION / (4 + 2 * n**0.25))
+
+
+def jittered(step_size: Array, duration: ArrayLike, index: Array, adapting: Array) -> Tuning:
+    """Stretched by a factor that never repeats, against resonance."""
+    stretch = 1 + _JITTER * jnp.cos(_GOLDEN_ANGLE * index.astype(jnp.float32))
+    return Tuning(stretch * step_size, stretch * duration, index, adapting)
+
+
+def adapted(step_size: Array, info: Info, valid: Array) -> Float[Array, ""]:
+    """One chain's worth of the aim keeps the step size as it is while none is valid."""
+    passed, tried = (jnp.sum(x, dtype=jnp.float32) for x in (valid & info.passed, valid))
+    surplus = (passed + info.aim) / (tried + 1) - info.aim
+    return jnp.minimum(step_size * jnp.exp(1.5 * surplus), DURATION / 2)

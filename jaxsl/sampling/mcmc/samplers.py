@@ -1,0 +1,260 @@
+"""Exact moves as stages of a run: the target, the rules and the memory of each geometry."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsl.inference.table import width
+from jaxsl.models.declared import has_atoms
+from jaxsl.models.inferred import has_density, is_bounded
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import count
+from jaxsl.numerics.compiling import compiled
+from jaxsl.sampling.mcmc.loop import Loop, Rules, run_chains
+from jaxsl.sampling.mcmc.mixing import LEAST_DRAWS
+from jaxsl.sampling.mcmc.single.kernel import CYCLE
+from jaxsl.sampling.mcmc.single.target import SingleTarget, single_target
+from jaxsl.sampling.mcmc.sphere.billiard import Gram
+from jaxsl.sampling.mcmc.sphere.kernel import SphereTarget
+from jaxsl.sampling.mcmc.whitened.setup import COARSE, Setup, refitted, set_up
+from jaxsl.sampling.mcmc.whitened.walls import MOST_WALL_PAIRS
+from jaxsl.sampling.options import Options
+from jaxsl.sampling.outcome import Arrays, Figures, Outcome
+from jaxsl.sampling.sampler import Driver, Source, Stage
+from jaxsl.sampling.zero import log_mass_of_zero
+
+# By default: the moves before any is kept, and the draws that are kept.
+REFINE, DRAWS = 20, 40
+# The draws of a chain that R-hat judges, and the chains that it needs, unless they start from SL.
+WINDOW, _LEAST_CHAINS = 32, 32
+# How a figure of the run follows from those of its chains.
+_GATHERED: dict[str, Callable[[np.ndarray], np.generic]] = {
+    "moves": np.max,
+    "coarseness": np.max,
+    "ess": np.sum,
+    "rhat": np.max,
+    "acceptance": np.mean,
+}
+
+
+def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
+    """Those of the exact moves that can sample this problem. The first serves any patterns."""
+    prior = model.prior
+    if has_atoms(prior):
+        return () if prior.on_sphere or model.factor.per_row else ("single",)
+    if not has_density(prior) or (prior.on_sphere and instance.n < 2):
+        return ()
+    plain = prior.on_sphere and instance.offsets is None and not is_bounded(prior)
+    return ("whitened", "sphere") if plain and not model.factor.per_row else ("whitened",)
+
+
+@compiled
+def _trimmed(outcome: Outcome, chains: int, draws: int, trusted: jax.Array | bool) -> Outcome:
+    """With the chains and the draws that were asked for."""
+    records = dict(outcome.records or {})
+    kept = records.pop("draws")
+    records |= {"draws": kept[:, -draws:]} if draws else {}
+    converged = None if outcome.converged is None else outcome.converged & trusted
+    return jax.tree.map(lambda x: x[:chains], Outcome(outcome.weights, converged, None, records))
+
+
+class ExactMoves(Stage):
+    """At least `refine` moves, more up to `budget` while the chains have not mixed, and `draws`.
+
+    Attributes:
+        geometry: the name of the kernel.
+        family: the geometry whose target that kernel takes.
+    """
+
+    geometry: str = eqx.field(static=True)
+    refine: int = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    budget: int = eqx.field(static=True)
+    needs: ClassVar[str]
+    # The default budget of moves is this work over MN, within these limits, times the effort.
+    usual_budget: ClassVar[tuple[float, int, int]] = 2e9, 200, 5000
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return [*cls.setting_names(), "effort"]
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        prior, found = model.prior, geometries(model, instance)
+        if not found:
+            raise ValueError(
+                f"HMC needs {type(prior).__name__} to define log_weight(w) as its whole measure, "
+                "and on a sphere two or more weights. Moves of single weights need it to list its "
+                "`atoms`, off the sphere, and a factor with no data. So there are no exact moves, "
+                'which refine and draws ask for. Weights of ±1 also have the method "anneal".'
+            )
+        if cls.family not in found:
+            ask = "refine=20" if "single" in found else f'method="hmc" with geometry="{found[0]}"'
+            raise ValueError(
+                f"The geometry {options.geometry!r} cannot sample {prior!r}"
+                f"{'' if instance.offsets is None else ' with offsets'}. {cls.needs} "
+                f"Use jaxsl.sample with {ask}."
+            )
+        refine = REFINE if options.refine is None else options.refine
+        draws = DRAWS if options.draws is None else options.draws
+        work, least, most = cls.usual_budget
+        usual = min(max(work / (instance.m * instance.n), least), most)
+        budget = round(options.effort * usual) if options.budget is None else options.budget
+        draws = count("draws", draws, least=int(not refine))
+        return cls(options.geometry or cls.family, refine, draws, budget)
+
+    def _loop(self, rules: Rules, patience: int, warm_up: tuple[int, int]) -> Loop:
+        counts = jax.tree.map(np.int32, (patience, warm_up, min(self.budget, 2**30)))
+        return Loop(self.geometry, rules, WINDOW, self.draws, True, *counts)
+
+    def figures(self, arrays: Arrays) -> Figures:
+        found: Figures = {"repaired": int(arrays["repaired"].sum())}
+        # A checkpoint of an earlier release may lack the others.
+        for name, gather in _GATHERED.items():
+            values = arrays.get(name, np.full(len(arrays["ok"]), np.nan))
+            counted = ~np.isnan(values) & (arrays["ok"] | (name in ("moves", "coarseness")))
+            found |= {name: gather(values[counted]).item()} if counted.any() else {}
+        return found
+
+
+class Whitened(ExactMoves):
+    """In the coordinates that EP whitens. It needs no start, and takes any valid ones.
+
+    Attributes:
+        span: how many of the coordinates it whitens.
+        tolerance: of EP. The moves are exact anyway, so more digits would buy nothing.
+    """
+
+    span: int = eqx.field(static=True, default=0)
+    tolerance: float = eqx.field(static=True, default=0.05)
+    family: ClassVar[str] = "whitened"
+    needs: ClassVar[str] = "HMC needs a sphere or a density, with no atoms."
+    rules: ClassVar[Rules] = Rules(
+        rhat=1.1,
+        least_accepted=4,
+        least_chains=_LEAST_CHAINS,
+        search_block=2,
+        restart_share=0.0,
+        restarts_stuck=True,
+        window_tuning=8,
+    )
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        found = super().planned(model, instance, options)
+        return dataclasses.replace(found, span=width(model.prior, instance.m, instance.n))
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        tables = 8 * (3 * m + 9 * self.span) * n + 4 * min((m + self.span) ** 2, MOST_WALL_PAIRS)
+        return tables + 16 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
+
+    def prepare(self, source: Source) -> Setup:
+        return set_up(source, self.tolerance)
+
+    def run(self, setup: Setup, driver: Driver) -> Outcome:
+        loop = self._loop(self.rules, 0, (self.refine - WINDOW, self.rules.window_tuning))
+        loop = dataclasses.replace(loop, patience=setup.patience)
+        refit = functools.partial(refitted, setup.table, driver)
+        target, outcome = run_chains(loop, setup.target, driver, refit)
+        outcome = driver.call(
+            _with_coarseness, outcome, target.coarseness, driver.chains, self.draws
+        )
+        return outcome._replace(trajectory=setup.trajectory)
+
+
+@compiled
+def _with_coarseness(outcome: Outcome, coarseness: jax.Array, chains: int, draws: int) -> Outcome:
+    records = (outcome.records or {}) | {"coarseness": jnp.full(len(outcome.weights), coarseness)}
+    return _trimmed(outcome._replace(records=records), chains, draws, coarseness < COARSE)
+
+
+class OnSphere(ExactMoves):
+    """From SL's samples, with a velocity that is alike in all directions.
+
+    They start near equilibrium, so the window is short, and is itself the draws. Draws that are
+    merely correlated over a few moves raise R-hat there, and so its limit is loose.
+
+    Attributes:
+        bare: it makes just the moves that are asked for, from the starts as they are.
+    """
+
+    bare: bool = eqx.field(static=True, default=False)
+    family: ClassVar[str] = "sphere"
+    needs: ClassVar[str] = "HMC needs a sphere there, with no bounds on its weights and no offsets."
+    needs_start: ClassVar[bool] = True
+    rhat: ClassVar[float] = 1.2
+    # A chain may start from another's sample only if it has this many moves to forget it in.
+    moves_to_forget: ClassVar[int] = 10
+
+    @property
+    def _window(self) -> int:
+        """Without `draws` most moves are still kept, because R-hat needs some."""
+        return self.draws or self.refine - self.refine // 5
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return 8 * chains * self._window * n + Gram.memory(m, n)
+
+    def prepare(self, source: Source) -> SphereTarget:
+        return SphereTarget(source.rounded_model, source.patterns, Gram(source.patterns))
+
+    def run(self, target: SphereTarget, driver: Driver) -> Outcome:
+        moves, window = self.refine + self.draws, self._window
+        restarts = moves >= self.moves_to_forget and not self.bare
+        rules = Rules(self.rhat, window, least_accepted=1, restart_share=0.5 if restarts else 2.0)
+        judged = window >= LEAST_DRAWS and not self.bare
+        loop = self._loop(rules, 0, (moves - window, 0))
+        loop = dataclasses.replace(loop, window=window, draws=0, judged=judged)
+        outcome = run_chains(loop, target, driver)[1]
+        return driver.call(_trimmed, outcome, driver.chains, self.draws, True)
+
+
+class SingleWeights(ExactMoves):
+    """From SL's samples, and in search of a solution where they are none.
+
+    A few chains may sit at a solution that is hard to leave. So R-hat is stricter than for HMC, and
+    small problems get a long warm-up.
+    """
+
+    family: ClassVar[str] = "single"
+    needs: ClassVar[str] = "Single weights move between atoms."
+    usual_budget: ClassVar[tuple[float, int, int]] = 3e7, 64, 3000
+    needs_start: ClassVar[bool] = True
+    keeps_off_zero: ClassVar[bool] = True
+    rules: ClassVar[Rules] = Rules(
+        rhat=1.04,
+        rhat_draws=2 * WINDOW,
+        least_valid=8,
+        least_chains=_LEAST_CHAINS,
+        search_block=CYCLE,
+        enough=1.0,
+    )
+    # The warm-up is this work over MN, up to a limit. The search may take a share of the budget.
+    warm_up_work: ClassVar[tuple[float, int]] = 4e4, 256
+    search_share: ClassVar[float] = 0.25
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return 4 * m * n + 24 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
+
+    def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
+        (work, most), instance = self.warm_up_work, source.instance
+        first = int(min(work / (instance.m * instance.n), most, self.budget / 2))
+        first = max(self.refine - WINDOW, first, 1)
+        loop = self._loop(self.rules, max(int(self.search_share * self.budget), first), (first, 0))
+        off_zero = log_mass_of_zero(source.model, instance) > -np.inf
+        return single_target(source.rounded_model, source.patterns, off_zero), loop
+
+    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
+        outcome = run_chains(prepared[1], prepared[0], driver)[1]
+        return driver.call(_trimmed, outcome, driver.chains, self.draws, True)
+
+
+def exact_moves(geometry: str) -> type[ExactMoves]:
+    """The stage of a kernel. One that is added to `KERNELS` takes the whitened target."""
+    return {kind.family: kind for kind in (OnSphere, SingleWeights)}.get(geometry, Whitened)

@@ -1,0 +1,1 @@
+"""HMC in the geometry of the sphere, which suits patterns with independent entries."""

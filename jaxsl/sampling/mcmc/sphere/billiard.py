@@ -1,0 +1,185 @@
+"""Motion along great circles of the sphere, with exact bounces off the constraints.
+
+This is the exact Hamiltonian flow of Pakman and Paninski (arXiv 1208.4118), on the sphere. At a
+finite jump of the factor the motion refracts, if it has the energy.
+
+Turning mixes the position with the velocity, and a bounce adds a pattern to the velocity. So the
+pair is kept as a 2 × 2 frame times two vectors, and the vectors as their start plus a sum of
+patterns. A bounce then passes twice over the M stabilities, and never over the N weights.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxsl.inference.patterns import Patterns, product
+from jaxsl.models.factor import Factor
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.fixed_point import in_blocks, iterate
+from jaxsl.numerics.padding import padded_rows
+from jaxsl.sampling.mcmc.collision import Where, barrier, cells_of, inverse_hitting_time, soonest
+
+# The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many
+# entries, which is 2 GB, at one of the sizes that rows are padded to.
+GRAM_ENTRIES = padded_rows(22_500) ** 2
+# On a CPU, chains bounce in groups with about this many stabilities in all.
+# Fitted: `python -m benchmarks.constants cached-entries`.
+_CACHED_ENTRIES = 330_000
+# One step turns through at most this angle. Walls are only looked for up to π.
+_LONGEST_TURN = 3.0
+# A frame magnifies rounding, so it is multiplied out after this many steps. A chain whose frame
+# has an entry past this size waits for that.
+_FRAME_STEPS, _FRAME_SIZE = 128, 2.0
+
+
+class Gram(eqx.Module):
+    """The products of the signed patterns with each other, which are stored if they fit."""
+
+    matrix: Float[Array, "m m"] | None
+
+    def __init__(self, patterns: Patterns) -> None:
+        self.matrix = _gram(patterns) if patterns.signs.size**2 <= GRAM_ENTRIES else None
+
+    @staticmethod
+    def memory(m: int, n: int) -> int:
+        """The bytes that it takes to make the Gram matrix."""
+        return 4 * m * (m + n) if m**2 <= GRAM_ENTRIES else 0
+
+    def row(self, patterns: Patterns, index: Array) -> Float[Array, " m"]:
+        """Of one signed pattern with all of them."""
+        if self.matrix is not None:
+            return self.matrix[index]
+        return patterns.forward(patterns.signs[index] * patterns.matrix[index])
+
+
+@compiled
+def _gram(patterns: Patterns) -> Float[Array, "m m"]:
+    signed = patterns.signs[:, None] * patterns.matrix
+    return product(signed, signed.T)
+
+
+class Motion(NamedTuple):
+    """One chain in motion: (w, v) = frame·(base + Xᵀ kicks), with ‖w‖² = ‖v‖² = N and w ⊥ v."""
+
+    frame: Float[Array, "2 2"]
+    base: Float[Array, "2 n"]
+    kicks: Float[Array, "2 m"]
+    stabilities: Float[Array, "2 m"]  # X (base + Xᵀ kicks)
+    cells: Array  # see `cells_of`
+    speed: Float[Array, ""]  # dθ/dt
+    remaining: Float[Array, ""]  # time
+    bounces: Int[Array, ""]  # that it may still make
+
+    @property
+    def moving(self) -> Array:
+        return (self.remaining > 0) & (self.bounces > 0)
+
+    @property
+    def ready(self) -> Array:
+        return self.moving & (jnp.max(jnp.abs(self.frame), axis=(-2, -1)) < _FRAME_SIZE)
+
+
+def _mix(row: Array, pair: Array) -> Array:
+    return row[0] * pair[0] + row[1] * pair[1]
+
+
+def _multiplied_out(motion: Motion) -> Motion:
+    """The same motion of one chain, in the unit frame."""
+    pairs = motion.base, motion.kicks, motion.stabilities
+    base, kicks, stabilities = (_mix(motion.frame.T[..., None], pair[:, None]) for pair in pairs)
+    frame = jnp.eye(2, dtype=base.dtype)
+    return motion._replace(frame=frame, base=base, kicks=kicks, stabilities=stabilities)
+
+
+def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Motion) -> Motion:
+    """Move one chain to its next edge and turn it there, or to the end of its time."""
+    (m, n), (w, v), cells = patterns.shape, motion.frame, motion.cells
+
+    def inverse_time_at(where: Where) -> Array:
+        pair = motion.stabilities[:, where]
+        return inverse_hitting_time(
+            factor, _mix(w, pair), _mix(v, pair), cells[where] if cells.ndim else cells
+        )
+
+    index, most = soonest(inverse_time_at, m)
+    angle, left = 2 * jnp.arctan2(1.0, most), motion.remaining * motion.speed
+    limit = jnp.where(motion.ready, jnp.minimum(left, _LONGEST_TURN), 0)
+    hit, angle = angle < limit, jnp.minimum(angle, limit)
+    cos, sin = jnp.cos(angle), jnp.sin(angle)
+    w, v = cos * w + sin * v, cos * v - sin * w
+
+    here, rate = (_mix(row, motion.stabilities[:, index]) for row in (w, v))
+    normal = jnp.maximum(patterns.norms[index] - here**2 / n, 1e-30)  # ‖X_μ − (s/N)·w‖²
+    new_rate, growth = -rate, jnp.ones_like(rate)
+    if cells.ndim:
+        square = rate**2 - 2 * barrier(factor, cells[index], rate > 0) * normal / motion.speed**2
+        crosses = hit & (square > 0)
+        new_rate = jnp.where(crosses, jnp.sign(rate) * jnp.sqrt(jnp.maximum(square, 0)), -rate)
+        cells = cells.at[index].add(jnp.where(crosses, jnp.sign(rate), 0).astype(cells.dtype))
+        growth = jnp.where(crosses, jnp.sqrt(1 + (new_rate**2 - rate**2) / (normal * n)), 1)
+    kick = jnp.where(hit, (new_rate - rate) / normal, 0)
+    # Through the frame, this pair of multiples of the pattern adds `kick` to v and nothing to w.
+    push = kick / (w[0] * v[1] - w[1] * v[0]) * jnp.stack([-w[1], w[0]])
+    return Motion(
+        jnp.stack([w, (v - kick * here / n * w) / growth]),
+        motion.base,
+        motion.kicks.at[:, index].add(push),
+        motion.stabilities + jnp.outer(push, gram.row(patterns, index)),
+        cells,
+        motion.speed * growth,
+        jnp.where(angle < left, motion.remaining - angle / motion.speed, 0),
+        motion.bounces - motion.ready.astype(jnp.int32),
+    )
+
+
+def _in_groups(move: Callable[[Motion], Motion], motion: Motion, gram: Gram) -> Motion:
+    """`move`, on as many chains at a time as stay in a CPU's cache. It changes no result."""
+    chains = len(motion.frame)
+    groups = min(chains, round(chains * motion.kicks.shape[2] / _CACHED_ENTRIES))
+    if groups < 2 or gram.matrix is None or [d.platform for d in jax.devices()] != ["cpu"]:
+        return move(motion)
+    size = math.ceil(chains / groups)
+    index = np.resize(np.arange(chains), (math.ceil(chains / size), size))
+    ends = jax.lax.map(move, jax.tree.map(lambda x: x[index], motion))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:chains], ends)
+
+
+def billiard(
+    factor: Factor,
+    patterns: Patterns,
+    gram: Gram,
+    weights: Float[Array, "chains n"],
+    velocities: Float[Array, "chains n"],
+    times: Float[Array, " chains"],
+    most_bounces: int,
+) -> tuple[Float[Array, "chains n"], Float[Array, "chains n"], Bool[Array, " chains"]]:
+    """The weights and the velocities after the given times, and which chains got that far."""
+
+    def launch(w: Array, velocity: Array, time: Array) -> Motion:
+        speed = jnp.sqrt(jnp.mean(velocity**2)) + 1e-30
+        frame, base = jnp.eye(2, dtype=w.dtype), jnp.stack([w, velocity / speed])
+        s = jax.vmap(patterns.forward)(base)
+        cells, bounces = cells_of(factor, s[0]), jnp.int32(most_bounces)
+        return Motion(frame, base, jnp.zeros_like(s), s, cells, speed, time, bounces)
+
+    def in_one_frame(motion: Motion) -> Motion:
+        bounce = jax.vmap(lambda motion: _bounce(factor, patterns, gram, motion))
+        end = in_blocks(bounce, lambda now: jnp.any(now.ready), motion, _FRAME_STEPS)
+        return jax.vmap(_multiplied_out)(end)
+
+    def move(motion: Motion) -> Motion:
+        return iterate(in_one_frame, lambda now, _: ~jnp.any(now.moving), motion, most_bounces)[0]
+
+    end = _in_groups(move, jax.vmap(launch)(weights, velocities, times), gram)
+    pairs = jax.lax.cond(
+        jnp.any(end.kicks != 0),
+        lambda: end.base + jax.vmap(jax.vmap(patterns.backward))(end.kicks),
+        lambda: end.base,
+    )
+    return pairs[:, 0], pairs[:, 1] * end.speed[:, None], end.remaining == 0

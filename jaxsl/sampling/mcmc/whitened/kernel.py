@@ -1,0 +1,102 @@
+"""One move of whitened HMC: a fresh radius, a trajectory, and jumps to distant modes."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxsl.models.inferred import mean_square
+from jaxsl.sampling.mcmc.kernel import Info, Tuning, folded, metropolis, moved, normals
+from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
+from jaxsl.sampling.mcmc.whitened.target import WhitenedTarget
+from jaxsl.sampling.mcmc.whitened.trajectory import flow, launch
+
+# Fitted: `python -m benchmarks.constants whitened-moves`.
+_ACCEPTANCE = 0.85
+# A rise of the energy at which a chain would never turn to its mirror image.
+_HOPELESS = 30.0
+# The draws from a Gaussian like the prior that a chain may jump to, in one move.
+_CANDIDATES = 64
+
+
+class WhitenedChains(NamedTuple):
+    position: Float[Array, "chains n"]
+    valid: Bool[Array, " chains"]
+    turning: Bool[Array, " chains"]  # its mirror image is worth trying after the tuning moves too
+
+
+def init(target: WhitenedTarget, positions: Float[Array, "chains n"]) -> WhitenedChains:
+    return WhitenedChains(positions, target.allows(positions), jnp.zeros(len(positions), bool))
+
+
+def _mirrored(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Choose between w and −w by their weights."""
+    u, rise = chains.position, target.rise(chains.position, -chains.position)
+    noise = jax.vmap(lambda key: jax.random.logistic(key, (), jnp.float32))(keys)
+    turns = chains.valid & (rise < noise) & target.allows(-u)
+    position = jnp.where(turns[:, None], -u, u)
+    return WhitenedChains(position, chains.valid, chains.turning | (rise < _HOPELESS))
+
+
+def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Choose among each chain's position and blind draws, by their importance."""
+    preconditioner, n = target.preconditioner, chains.position.shape[1]
+    widths = jnp.sqrt(mean_square(target.model.prior, jnp.float32)) / preconditioner.scales[None]
+
+    def one(key: PRNGKeyArray, u: Array) -> Array:
+        first, second = jax.random.split(key)
+        options = jnp.vstack([u, widths * jax.random.normal(first, (_CANDIDATES, n), jnp.float32)])
+        logs = jnp.sum((options / widths) ** 2, axis=1) / 2 - target.energy(options)
+        allowed = target.allows(options).at[0].set(True) & ~jnp.isnan(logs)
+        noise = jax.random.gumbel(second, logs.shape, logs.dtype)
+        return options[jnp.argmax(jnp.where(allowed, logs + noise, -jnp.inf))]
+
+    drawn = jax.lax.map(lambda chain: one(*chain), (keys, chains.position), batch_size=32)
+    return chains._replace(position=jnp.where(chains.valid[:, None], drawn, chains.position))
+
+
+def step(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains, tuning: Tuning
+) -> tuple[WhitenedChains, Info]:
+    """Walls that close in do so like pistons. The move then has no test, and gives a weight."""
+    preconditioner, walls, tempering = (
+        target.preconditioner,
+        target.tempered_walls(),
+        target.tempering,
+    )
+    u, n = chains.position, chains.position.shape[1]
+    lifted = preconditioner.on_sphere and tempering is None
+    noise = normals(keys, 2 * n if lifted else n)
+    if lifted:
+        radii = jnp.sqrt(jnp.mean(noise[:, n:] ** 2, axis=1)) / jax.vmap(preconditioner.radius)(u)
+        u *= radii[:, None]
+    (steps, step_size), closing = steps_of(tuning), jnp.float32(0)
+    push = None
+    if tempering is not None and walls is not None and walls.flat:
+        push = tempering.closing
+        closing = jnp.where(walls.hard, push / (steps.astype(u.dtype) * step_size), 0)
+
+    start = jax.vmap(functools.partial(launch, preconditioner, walls))(u, noise[:, :n])
+    gradient = functools.partial(target.gradient, valid=chains.valid)
+    end = leapfrog(
+        functools.partial(flow, preconditioner, walls, closing), gradient, start, steps, step_size
+    )
+    rise = target.smooth_rise(u, end.position) + end.kinetic
+    passed = end.arrived & metropolis(keys, rise - end.work)
+    # A fresh radius would round the weights anew, so a chain that stays keeps its old one.
+    chains, accepted = moved(target, chains, end.position, passed)
+    log_weight = None
+    if push is not None:
+        pushed = push > 0
+        chains = chains._replace(position=jnp.where(pushed, end.position, chains.position))
+        log_weight = jnp.where(pushed, jnp.where(end.arrived, -rise, -jnp.inf), 0)
+
+    if target.shape.two_sided:
+        tried = tuning.adapting | chains.turning.any()
+        mirror = functools.partial(_mirrored, target, folded(keys, 1))
+        chains = jax.lax.cond(tried, mirror, lambda same: same, chains)
+    if target.shape.scattered and tempering is None:
+        chains = _redrawn(target, folded(keys, 2), chains)
+    return chains, Info(accepted, passed, _ACCEPTANCE, log_weight, diffusive=False)

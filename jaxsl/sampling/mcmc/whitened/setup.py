@@ -1,0 +1,149 @@
+"""From a problem to its whitened target. Only this step needs float64."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Int
+
+from jaxsl.inference.ep import Approximation, propagate
+from jaxsl.inference.patterns import product
+from jaxsl.inference.sites import fixed_stiffness
+from jaxsl.inference.table import Table, make_table
+from jaxsl.models.inferred import limits
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.model import Model, is_convex
+from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.control import when
+from jaxsl.numerics.float64 import float64
+from jaxsl.sampling.mcmc.collision import is_curved
+from jaxsl.sampling.mcmc.whitened import preconditioner as covariances
+from jaxsl.sampling.mcmc.whitened.preconditioner import Covariance, preconditioner_of
+from jaxsl.sampling.mcmc.whitened.target import Shape, WhitenedTarget
+from jaxsl.sampling.mcmc.whitened.walls import all_walls, nearest
+from jaxsl.sampling.outcome import Trajectory
+from jaxsl.sampling.sampler import Driver, Source, Target
+
+# Past this `coarseness` of a target, the guards cut a share of the measure that could be seen.
+COARSE = 0.03
+# A move has to end several rounding errors inside the constraints, so that the sample is still
+# inside when it is checked in float64. This is that of one term in a stability.
+_ROUNDING = float(np.finfo(np.float32).eps)
+_MOST_EP_ITERATIONS = 120
+# How many moves the chains get to find a solution: usually, and after EP collapsed.
+_SEARCH, _HOPELESS_SEARCH = 24, 2
+# Up to this many weights, draws from the prior can hit a mode that no trajectory would get to.
+_FEW_WEIGHTS = 8
+
+
+class Setup(NamedTuple):
+    """What all batches start from. The trajectory is EP's estimate, which stays at t = 0."""
+
+    table: Table
+    approximation: Approximation
+    target: WhitenedTarget
+    trajectory: Trajectory
+    patience: Int[Array, ""]
+
+
+def _shape(model: Model, instance: Instance) -> Shape:
+    """What a trace hides is taken to be the general case."""
+    scattered = instance.n <= _FEW_WEIGHTS and not is_convex(model, instance)
+    ends, support = limits(model.prior), model.factor.support
+    if is_traced(ends, support, model.factor.breaks, instance.offsets):
+        return Shape(not model.prior.on_sphere, True, scattered)
+    zero = -offsets_of(instance)[np.isfinite(offsets_of(instance))]  # the stabilities of w = 0
+    curved = is_curved(model.factor) or zero.any() or any(0 < abs(end) < np.inf for end in ends)
+    two_sided = ends[0] < 0 and np.all((float(support[0]) < zero) & (zero < float(support[1])))
+    return Shape(not (model.prior.on_sphere and curved), bool(two_sided), scattered)
+
+
+@compiled
+def _whitened(shape: Shape, table: Table, covariance: Covariance) -> tuple[WhitenedTarget, Array]:
+    """With all its walls, and how many of them are near. `_completed` adds the problem."""
+    prior, root = table.model.prior, covariance.axes * covariance.scales[None]
+    rows, centre = product(table.rows, root), product(covariance.mean, covariance.axes)
+    squares = table.to_weights(covariance.mean) ** 2
+    squares += table.variances(root, covariance.free_scale**2)
+    terms = jnp.sum(table.to_weights(table.rows) ** 2 * squares[None], axis=1) + table.offsets**2
+    rounding = _ROUNDING * (2 + table.n**0.5 / 2)
+    held, errors = rows, rounding * jnp.sqrt(terms)
+    if any(end is not None for end in table.limits):
+        held, errors = jnp.vstack([rows, root]), jnp.append(errors, rounding * jnp.sqrt(squares))
+    walls, near, count = all_walls(table, held, centre / covariance.scales, shape.flat)
+    # Away from the walls only the rounding itself matters, which is far less than a guard.
+    lengths = jnp.linalg.norm(held, axis=1)
+    shares = jnp.where(near, 1, 0.1) * jnp.where(lengths == 0, 0, errors / lengths)
+    ends = [far if x is None else x for x, far in zip(table.limits, (-np.inf, np.inf), strict=True)]
+    stiffness = fixed_stiffness(table)
+    if prior.gaussian_scale is None:
+        stiffness = jnp.full_like(stiffness, prior.on_sphere)
+    target = WhitenedTarget(
+        None,  # type: ignore[arg-type]
+        None,  # type: ignore[arg-type]
+        preconditioner_of(table, covariance),
+        None if table.model.factor.piecewise_constant else rows,
+        table.offsets,
+        table.present,
+        walls,
+        stiffness,
+        jnp.array(ends),
+        errors[: len(rows)],
+        jnp.max(shares),
+        shape,
+    )
+    return cast(target, jnp.float32), count
+
+
+def _completed(problem: Target, target: WhitenedTarget, near: Array, least: int) -> WhitenedTarget:
+    """With at least this many walls. A program would have copied the patterns to return them."""
+    walls = None if target.walls is None else nearest(target.walls, near, least)
+    return dataclasses.replace(target, model=problem.model, patterns=problem.patterns, walls=walls)
+
+
+@compiled
+def _from_ep(
+    shape: Shape, table: Table, found: Approximation
+) -> tuple[tuple[WhitenedTarget, Array], Trajectory, Array]:
+    zero, overlap = jnp.float32(0), jnp.float32(jnp.sum(found.normal.mean**2) / table.n)
+    figures = zero, overlap, zero, found.iterations, found.converged
+    patience = jnp.where(found.collapsed, jnp.int32(_HOPELESS_SEARCH), _SEARCH)
+    whitened = _whitened(shape, table, covariances.from_ep(table, found.normal))
+    return whitened, Trajectory._make(x[None] for x in figures), patience
+
+
+def set_up(source: Source, tolerance: float) -> Setup:
+    """Run EP, and whiten the problem by it. Under a trace without x64, that is in float32."""
+    problem = Target(source.rounded_model, source.patterns)
+    with float64(not source.traced):
+        table = make_table(source.model, source.instance, source.patterns.shape[0])
+        found = propagate(table, np.array(tolerance), np.int32(_MOST_EP_ITERATIONS))
+        whitened, *others = _from_ep(_shape(source.model, source.instance), table, found)
+    return Setup(table, found, _completed(problem, *whitened, 0), *others)  # type: ignore[arg-type]
+
+
+def at_the_prior(setup: Setup) -> WhitenedTarget:
+    """With a Gaussian that is as wide as the prior in the place of EP's, and with every wall."""
+    with float64():
+        covariance = compiled(covariances.from_prior)(setup.table)
+        return _completed(
+            setup.target, *_whitened(setup.target.shape, setup.table, covariance), 2**62
+        )
+
+
+def refitted(
+    table: Table, driver: Driver, target: WhitenedTarget, draws: Array
+) -> tuple[WhitenedTarget, ArrayLike]:
+    """The target whose preconditioner fits these draws, and whether that is a new one."""
+
+    def whitened(old: WhitenedTarget) -> WhitenedTarget:
+        least = 0 if old.walls is None else len(old.walls.rows)
+        return _completed(old, *_whitened(old.shape, table, covariance), least)
+
+    with float64(table.rows.dtype == jnp.float64):
+        covariance, misfit = driver.call(
+            covariances.from_draws, table, target.preconditioner, draws
+        )
+        return when(driver.read(misfit), whitened, target), misfit
