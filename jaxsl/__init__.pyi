@@ -37,4 +37,4 @@ from .sampling.localization.schedule import TunedSchedule as TunedSchedule
 from .sampling.localization.schedule import UniformSchedule as UniformSchedule
 from .sampling.mcmc.annealing import anneal as anneal
 from .sampling.mcmc.hmc import hmc as hmc
-from .sampling.message_passing.marginals import amp as amp
+from .inference.marginals import amp as amp

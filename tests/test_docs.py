@@ -19,12 +19,11 @@ def blocks(name):
     return FENCED.findall(PAGES[name].read_text(encoding="utf-8"))
 
 
-@pytest.mark.parametrize("name", [n for n in PAGES if any(k != "text" for k, _ in blocks(n))])
-def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
+def run_blocks(found, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names, x64 = {"__name__": __name__}, jax.config.jax_enable_x64
     try:
-        for kind, code in blocks(name):
+        for kind, code in found:
             if kind == "python":
                 exec(code, names)
             # Lines that install are run by .ci/run, as they stand.
@@ -35,6 +34,11 @@ def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
                 assert done.exit_code == 0, f"{line}\n{done.output}"
     finally:
         jax.config.update("jax_enable_x64", x64)
+
+
+@pytest.mark.parametrize("name", [n for n in PAGES if any(k != "text" for k, _ in blocks(n))])
+def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
+    run_blocks(blocks(name), tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -43,10 +43,32 @@ print(json.dumps(found))
 """
 
 
-def apply_examples(folder):
+KERNEL = """
+import json, jax, jaxsl, numpy as np
+
+key, model = jax.random.key(0), jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))
+rows = np.diff(np.eye(4), axis=0)[[0, 1, 2, 0]] + np.outer([0, 0, 0, 1], [0, -1, 1, 0])
+run = jaxsl.sample(key, model, jaxsl.Instance(rows), 512, method="hmc", geometry="walk")
+count = jaxsl.evidence(key, model, jaxsl.Instance(rows), geometry="walk")
+
+def draws(sign):
+    instance = jaxsl.Instance(rows, sign * np.ones(4, "f"))
+    return jaxsl.hmc(key, model, instance, chains=512, draws=1, geometry="walk")
+
+pure = jax.jit(jax.vmap(draws))(np.array([1, -1], "f"))
+print(json.dumps({
+    "summary": run.summary(False).as_dict(),
+    "means": [run.weights.mean(0).tolist(), *np.mean(pure.draws, axis=(1, 2)).tolist()],
+    "pure": bool(pure.converged.all()),
+    "evidence": vars(count),
+}))
+"""
+
+
+def apply_examples(examples, folder):
     """Returns how many lines each example adds to files that were already there."""
     added = []
-    for kind, code in blocks("development.md"):
+    for kind, code in examples:
         title, _, body = code.partition("\n")
         name, table = re.fullmatch(r"# ([^,]+)(?:, in (\w+))?", title).groups()
         path = folder / name
@@ -61,14 +83,19 @@ def apply_examples(folder):
     return added
 
 
-def test_a_sampler_a_threshold_and_a_factor_take_one_file_and_two_lines_at_most(tmp_path):
+def on_a_copy(examples, program, tmp_path):
+    """What the program prints, once the examples are applied to a copy of the package."""
     shutil.copytree(Path(jaxsl.__file__).parent, tmp_path / "jaxsl")
-    assert apply_examples(tmp_path) == [1, 1, 2]
+    assert max(apply_examples(examples, tmp_path)) <= 2
     np.save(tmp_path / "wedge.npy", [[1.0, 0.0], [1.0, 0.5]])
-    line, env = [sys.executable, "-c", PROGRAM], os.environ | {"PYTHONPATH": str(tmp_path)}
+    line, env = [sys.executable, "-c", program], os.environ | {"PYTHONPATH": str(tmp_path)}
     done = subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def check_examples(examples, tmp_path):
+    found = on_a_copy(examples, PROGRAM, tmp_path)
 
     assert [found["sampler"][name] for name in ("exit", "method", "ok")] == [0, "rejection", 2000]
     with np.load(tmp_path / "run.npz") as run:
@@ -85,3 +112,21 @@ def test_a_sampler_a_threshold_and_a_factor_take_one_file_and_two_lines_at_most(
     assert found["loaded"] == "Model(Binary(), Decay(rate=0.5))"
     with np.load(tmp_path / "decay.npz") as run:  # the second weight feels a field of −rate/√8
         assert run["weights"][:, 1].mean() == pytest.approx(-np.tanh(0.5 / 8**0.5), abs=0.1)
+
+
+def test_a_sampler_a_threshold_and_a_factor_take_one_file_and_two_lines_at_most(tmp_path):
+    check_examples(blocks("development.md"), tmp_path)
+
+
+def test_a_kernel_gets_adaptation_diagnostics_smc_jit_and_vmap(tmp_path):
+    """Four Gaussian weights are held in increasing order, so they are its order statistics."""
+    found = on_a_copy(blocks("development.md"), KERNEL, tmp_path)
+    summary, count = found["summary"], found["evidence"]
+    assert (summary["stages"], summary["converged"], found["pure"]) == (["walk"], True, True)
+    assert summary["rhat"] < 1.1
+    assert summary["acceptance"] == pytest.approx(0.3, abs=0.1)
+    means = np.array([-1.0294, -0.2970, 0.2970, 1.0294])
+    np.testing.assert_allclose(found["means"], [means, means, -means], atol=4 * 0.71 / 512**0.5)
+    assert count["converged"]
+    assert "populations" in count["reason"]
+    assert count["log_z"] == pytest.approx(-np.log(24), abs=4 * count["error"])

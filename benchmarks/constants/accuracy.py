@@ -16,8 +16,8 @@ from jaxsl.inference.transfer import patterns_of
 from jaxsl.numerics.tails import truncated
 from jaxsl.sampling.localization import schedule as schedule_module
 from jaxsl.sampling.localization.validity import is_near_capacity
-from jaxsl.sampling.mcmc import hmc
 from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
+from jaxsl.sampling.mcmc.samplers import OnSphere
 from tests import exact
 from tests.cases import digits, sphere
 from tests.fairness import unfairness
@@ -88,9 +88,9 @@ def small_n() -> Rows:
         yield n, f"{np.sqrt(np.mean(errors**2)):.4f}", f"{np.abs(errors).max():.4f}"
 
 
-def tightness() -> Rows:
+def near_capacity() -> Rows:
     """The worst gap of 512 samples of SL alone to exact ones, in standard errors, at N = 400."""
-    yield "κ", "α", "teacher", "overlap", "iterations", "taken as tight", "gap"
+    yield "κ", "α", "teacher", "overlap", "iterations", "near capacity", "gap"
     points = [(0.0, alpha, None) for alpha in (1, 1.2, 1.4, 1.6)]
     points += [(0.5, 0.7, None), (-0.5, 3, None), (-0.5, 3.5, None), (0.0, 3, jaxsl.Teacher())]
     for kappa, alpha, teacher in points:
@@ -128,7 +128,7 @@ def rhat() -> Rows:
 
     def mixed(chains: int, rho: float) -> bool:
         series = signal.lfilter([1], [1, -rho], rng.standard_normal((chains, 116, 30)), axis=1)
-        return mixing(series[:, -16:]).rhat < greatest_rhat(chains, 16, hmc._RHAT)
+        return bool(mixing(series[:, -16:]).rhat < greatest_rhat(chains, 16, OnSphere.rhat))
 
     yield "chains", *(f"lag-1 correlation {rho}" for rho in correlations)
     for chains in (4, 16, 128):

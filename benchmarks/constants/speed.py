@@ -9,8 +9,10 @@ import jaxsl
 from benchmarks.constants.scan import Rows, values_of
 from benchmarks.suite.contestants import Arena, Hmc
 from benchmarks.timing import alternate, spread
-from jaxsl.sampling.mcmc import billiard, hamiltonian
-from jaxsl.sampling.mcmc.whitened import chains, walls
+from jaxsl.sampling.mcmc import loop
+from jaxsl.sampling.mcmc.sphere import billiard
+from jaxsl.sampling.mcmc.sphere import kernel as on_sphere
+from jaxsl.sampling.mcmc.whitened import kernel, walls
 from tests import tables
 from tests.cases import sphere
 
@@ -23,7 +25,7 @@ def _independent_draw(arena: Arena) -> str:
 def reach() -> Rows:
     """Milliseconds for an independent draw of HMC, at N = 1001, κ = 0 and α = 1.5."""
     arena = Arena(0.0, 1.5, 1001, 128)
-    for label in values_of(hamiltonian, "_REACH", 1.0, 3.0):
+    for label in values_of(on_sphere, "_REACH", 0.5, 1.5):
         yield label, _independent_draw(arena)
 
 
@@ -44,7 +46,7 @@ def whitened_moves() -> Rows:
         return f"{np.median([x.ess / x.seconds for x in warm]):.0f} ({warm[0].hmc_moves})"
 
     yield "", *cases
-    scans = (chains, "_DURATION", 1.6, 2.5), (chains, "_ACCEPTANCE", 0.7), (walls, "_NEAR", 3, 99)
+    scans = (loop, "DURATION", 1.6, 2.5), (kernel, "_ACCEPTANCE", 0.7), (walls, "_NEAR", 3, 99)
     for scan in scans:
         for label in values_of(*scan):
             yield label, *map(rate, cases.values())

@@ -13,11 +13,11 @@ import jaxsl
 from benchmarks.suite.correlation import correlation_time
 from benchmarks.timing import timed
 from jaxsl.sampling import pure
-from jaxsl.sampling.mcmc import hmc
+from jaxsl.sampling.mcmc.samplers import OnSphere
 from tests import exact
 
 _REFERENCE_DRAWS, _COMPILED_DRAWS = 600, 60
-_HMC = hmc.Hmc(refine=0, draws=4)
+_HMC = OnSphere("sphere", refine=0, draws=4, budget=0, bare=True)
 
 
 class Unavailable(Exception):
@@ -31,11 +31,10 @@ class Arena:
         self.kappa, self.chains = kappa, chains
         self.model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(kappa))
         self.instance = jaxsl.random_instance(jax.random.key(0), n, alpha)
-        self.target, self.gram_seconds = timed(
-            lambda: pure.prepared(_HMC, self.model, self.instance)
-        )
+        self.source = pure.source_of(self.model, self.instance)
+        target, self.gram_seconds = timed(lambda: self.source.target(_HMC))
         self.x = exact.signed(self.instance).astype(np.float32)
-        self.gram = np.asarray(self.target.walls.gram)
+        self.gram = np.asarray(target.gram.matrix)[: self.instance.m, : self.instance.m].copy()
 
     @functools.cached_property
     def starts(self) -> np.ndarray:
@@ -129,8 +128,8 @@ class Hmc(Chain):
 
     def run(self) -> float:
         self.key, key = jax.random.split(self.key)
-        arguments = _HMC, self.arena.target, key, len(self.state), self.state
-        draws, seconds = timed(lambda: pure.run_through(*arguments).records["draws"])
+        arguments = _HMC, self.arena.source, key, len(self.state), self.state
+        draws, seconds = timed(lambda: pure.run(*arguments).records["draws"])
         self.state = draws[:, -1]
         self.parts.append(np.asarray(draws))
         return seconds

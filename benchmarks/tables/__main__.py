@@ -47,10 +47,10 @@ def race(name: str, model: jaxsl.Model, instance: jaxsl.Instance, *peer: Any) ->
         "defaults": lambda: runs.update(defaults=run(512)),
     }
     seconds, result = alternate(calls, 3), runs["defaults"]
-    ours = np.median(seconds["draws"][1:]) / mixing(runs["draws"].draws).ess
+    ours = np.median(seconds["draws"][1:]) / float(mixing(runs["draws"].draws).ess)
     for took, draws, trial in peer_runs(*peer, instance, result.weights.mean(axis=0, dtype=float)):
         draws /= np.sqrt(np.mean(draws**2, axis=2, keepdims=True))
-        ess = max(mixing(draws).ess, 1)
+        ess = max(float(mixing(draws).ess), 1)
         found.append((took / ess, ess, draws, trial))
     cost, ess, draws, trial = min(found, key=lambda row: row[0])
     bound, default = "≥ " * (ess < _MIXED), np.median(seconds["defaults"][1:]) / 512

@@ -12,7 +12,6 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import GradedGrid, bilinear
-from jaxsl.numerics.loop_derivatives import constant
 
 # Bilinear interpolation on this many values of √V and of ω gives g to about 0.2%.
 _DEVIATIONS, _MEANS = 96, 640
@@ -33,12 +32,12 @@ class Tabulated(Factor):
     def __init__(self, factor: Factor, norms: Float[Array, " m"]) -> None:
         longest = jnp.sqrt(jnp.max(norms))
         least = _LEAST_DEVIATION * jnp.minimum(jnp.sqrt(jnp.mean(norms)), 1)
-        layers = tuple(jnp.asarray(edge, norms.dtype) for edge in edges(factor))
+        layers = [(jnp.asarray(edge, norms.dtype), least) for edge in edges(factor)]
         self.factor = factor
-        self.grid = constant(GradedGrid(layers, least, longest / 2, _REACH * longest, _MEANS))
+        self.grid = GradedGrid(layers, longest / 2, _REACH * longest, _MEANS)
         ends = 2 * jnp.log(least), 2 * jnp.log(_GREATEST_DEVIATION * longest)
         self.log_variances = jnp.linspace(*ends, _DEVIATIONS, dtype=norms.dtype)
-        means = self.grid.points()
+        means = self.grid.points
 
         def row(variance: Array) -> tuple[Array, Array]:
             force, curvature = factor.response(means, variance)

@@ -144,14 +144,14 @@ class Prior(eqx.Module):
             return precision
         excess = precision - jnp.min(precision)
 
-        def tightness(log_precision: Array) -> Array:
+        def minus_log_square(log_precision: Array) -> Array:
             mean, variance = self.moments(excess + jnp.exp(log_precision), field)
             return -jnp.log(jnp.mean(mean**2 + variance))
 
         lower, upper = (jnp.asarray(end, field.dtype) for end in LOG_PRECISION_RANGE)
         guess = jnp.log(gaussian_precision(field))
         return excess + jnp.exp(
-            rising_root(tightness, lower, upper, guess, _MULTIPLIER_TOLERANCE).value
+            rising_root(minus_log_square, lower, upper, guess, _MULTIPLIER_TOLERANCE).value
         )
 
     def layers(self, precision: Array) -> tuple[Layer, ...]:

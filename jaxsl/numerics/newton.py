@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from jaxsl.numerics.fixed_point import iterate
+
 Vector = Float[Array, " n"]
 # By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
 _LONGEST_STEP = 2.0
@@ -111,14 +113,18 @@ def drive(
 
     That step is still taken, so the error left is about its square.
     """
-    from jaxsl.numerics.newton_loop import run
 
-    def equations(x: Array, _: None) -> Any:
-        here = linearize(x)
-        return here.residual, here
+    def step(state: tuple[Array, Safeguard, Linearized]) -> tuple[Array, Safeguard, Linearized]:
+        here = linearize(state[0])
+        return *state[1].step(state[0], here), here
 
-    found = run(equations, guess, safeguard=safeguard, tolerance=tolerance, max_steps=max_steps)
-    return Root(found.value, found.aux, found.state[0].size < tolerance)
+    def finished(state: tuple[Array, Safeguard, Linearized], _: Array) -> Array:
+        return ~((state[1].size >= tolerance) & jnp.isfinite(state[0]).all())
+
+    linearize = jax.jit(linearize)  # which is then traced once
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(linearize, guess))
+    value, safeguard, last = iterate(step, finished, (guess, safeguard, blank), max_steps).state
+    return Root(value, last, safeguard.size < tolerance)
 
 
 def newton(

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from jaxsl import theory
 from jaxsl.models.model import Model
 from jaxsl.plots.style import axes, line, logarithmic
-from jaxsl.theory.broken.ladder import Breaking
+from jaxsl.theory.broken.search import Breaking
 from jaxsl.theory.thresholds.boundary import Boundary
 
 _SHADES = {

@@ -9,8 +9,8 @@ from jaxtyping import Array, ArrayLike
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.theory.broken import density, frozen
-from jaxsl.theory.broken.ladder import Breaking, checked
 from jaxsl.theory.broken.saddle import broken_saddle, check_covered, stacked
+from jaxsl.theory.broken.search import Breaking, checked
 from jaxsl.theory.float64 import as_float64, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.symmetric.density import densities

@@ -12,7 +12,7 @@ EXTREMES = jax.jit(extremes)
 
 def found_in(patterns):
     instance = jaxsl.Instance(patterns)
-    return outlier(instance, jax.device_get(EXTREMES(patterns_of(instance))))
+    return outlier(instance, *jax.device_get(EXTREMES(patterns_of(instance))))
 
 
 @pytest.mark.parametrize(("n", "alpha"), [(60, 1.0), (200, 0.1), (200, 10.0)])
@@ -30,11 +30,11 @@ def test_one_pair_among_two_thousand_rows_is_found(multiple, noise):
         x = np.random.default_rng(seed).normal(size=(2000, 200))
         x[1500] = multiple * x[7] + noise * x[1500]
         x[3] = 0
-        assert found_in(x).startswith("rows 7 and 1500 ")
+        assert found_in(x)[:2] == (7, 1500)
 
 
 @pytest.mark.parametrize("scale", [0, 0.3, 2])
 def test_one_odd_column_is_found(scale):
     x = np.random.default_rng(0).normal(size=(2000, 200))
     x[:, 11] *= scale
-    assert found_in(x).startswith("column 11 ")
+    assert found_in(x).column == 11

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import inspect
+import types
 import typing
 
 import typer
@@ -42,6 +43,8 @@ def describe(thing):
             "members": members(thing),
         }
     returned = typing.get_type_hints(inspect.unwrap(thing)).get("return")
+    if isinstance(returned, types.UnionType):  # its first kind is that of the older calls
+        returned = typing.get_args(returned)[0]
     ours = getattr(returned, "__module__", "").startswith("jaxsl.")
     return {
         "arguments": arguments(thing),

@@ -31,8 +31,8 @@ def compare(name):
     one = jaxsl.sample(key(1), model, INSTANCE, chains, devices=1, **options)
     held, original = {}, engine.Strides.advance
 
-    def watched(self, target, state):
-        state = original(self, target, state)
+    def watched(self, stepper, target, state, steps):
+        state = original(self, stepper, target, state, steps)
         held["patterns"] = target.patterns.matrix.addressable_shards[0].data.shape[0]
         held["chains"] = jax.tree.leaves(state)[0].addressable_shards[0].data.shape[0]
         return state
@@ -46,5 +46,14 @@ def compare(name):
     return held | {"gaps": gaps.tolist(), "ok": many.ok.tolist(), "ok on one": one.ok.tolist()}
 
 
+def evidence():
+    """log Z and its error: on one device, and then on all with the patterns cut in two."""
+    ways = {"devices": 1}, {"pattern_shards": 2}
+    found = [jaxsl.evidence(key(1), SPHERE, INSTANCE, batch=128, **way) for way in ways]
+    return [[x.log_z, x.error] for x in found]
+
+
 if __name__ == "__main__":
-    print(json.dumps({name: compare(name) for name in sys.argv[1:]}))
+    print(
+        json.dumps({name: compare(name) if name in CASES else evidence() for name in sys.argv[1:]})
+    )

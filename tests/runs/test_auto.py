@@ -1,5 +1,9 @@
 """Which samplers "auto" takes, and what it says where it has no exact one."""
 
+import itertools
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 from jax.random import key
@@ -8,6 +12,7 @@ import jaxsl
 from jaxsl.runs import planning
 from jaxsl.runs.devices import place
 from jaxsl.runs.engine import Engine
+from jaxsl.runs.facts import Facts
 from jaxsl.sampling.localization import sampler
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.units import source_of
@@ -30,7 +35,7 @@ def planned(model, instance, method="auto", **options):
     source = source_of(model, instance)
     request = planning.Request(method, 16, None, Options(**options))
     plan = planning.make_plan(source, place(instance, None, None), request)
-    return [getattr(sampler, "geometry", None) or sampler.drift for sampler in plan.samplers]
+    return list(plan.stages)
 
 
 @pytest.mark.parametrize(
@@ -60,6 +65,31 @@ def test_the_samplers(model, table, options, samplers):
     assert planned(model, table(), **options) == samplers
 
 
+def test_the_table_of_the_manual_is_the_function():
+    page = (Path(__file__).parents[2] / "docs/sampler.md").read_text(encoding="utf-8")
+    rows = re.findall(
+        r"^\| (`.*|anything else) \| `\"(\w+)\"` \| (.*) \|$",
+        page.split("## What runs")[1].split("\n## ")[0],
+        re.M,
+    )
+    assert len(rows) == 5
+
+    def holds(words, facts):
+        words = {"never": "False", "always": "True", "anything else": "True"}.get(words, words)
+        return bool(eval(words.replace("`", ""), facts._asdict()))
+
+    for values in itertools.product((False, True), repeat=len(Facts._fields)):
+        facts = Facts(*values)
+        _, geometry, needed = next(row for row in rows if holds(row[0], facts))
+        assert planning.decide(facts) == (geometry, holds(needed, facts)), facts
+
+
+def test_the_summary_names_each_stage():
+    summary = jaxsl.sample(key(0), sphere(), small_instance(), 16).summary(theory=False)
+    assert summary.stages == ("amp", "sphere")
+    assert "SL with AMP, then HMC on the sphere" in str(summary)
+
+
 def test_the_choice_costs_no_second_fixed_point(monkeypatch):
     calls, origin = [], sampler._drift_and_origin
     monkeypatch.setattr(sampler, "_drift_and_origin", lambda *x: calls.append(None) or origin(*x))
@@ -67,13 +97,13 @@ def test_the_choice_costs_no_second_fixed_point(monkeypatch):
     assert len(calls) == 1
 
 
-def test_sl_alone_off_its_ground_says_that_it_is_unchecked(monkeypatch):
+def test_sl_alone_outside_its_regime_says_that_it_is_unchecked(monkeypatch):
     twins = tables.repeated_rows(60, 2)
     alone = jaxsl.sample(key(0), BARRIER, twins, 16, refine=0)
     assert warned(alone, "unchecked: the patterns are not")
     assert not jaxsl.sample(key(0), BARRIER, gaussian(60), 16).summary(False).warnings
-    monkeypatch.setattr(planning, "GRAM_ENTRIES", 0)
-    monkeypatch.setattr("jaxsl.runs.survey._MOST_CURVED_WORK", 0)
+    monkeypatch.setattr("jaxsl.runs.facts.GRAM_ENTRIES", 0)
+    monkeypatch.setattr("jaxsl.runs.facts._MOST_CURVED_WORK", 0)
     assert warned(
         jaxsl.sample(key(0), sphere(0.35), gaussian(), 16), "unchecked: the patterns leave"
     )

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.cli.app import app
+from jaxsl.numerics.compiling import compiled
 from jaxsl.sampling.smc import by_walls, from_ep
 from tests import tables
 from tests.cases import binary, sphere
@@ -177,10 +178,11 @@ def test_walls_that_do_no_work_fail(monkeypatch):
     moved = from_ep._moved
 
     def idle(*given):
-        members, log_weights, passed = moved(*given)
-        return members, 0 * log_weights, passed
+        positions, info = moved(*given)
+        return positions, info._replace(log_weight=0 * info.log_weight)
 
     monkeypatch.setattr(from_ep, "_moved", idle)
+    monkeypatch.setattr(from_ep, "_stepped", compiled(lambda *given: from_ep._step(*given)))
     model, instance, truth = orthogonal(30)
     assert not agrees(jaxsl.evidence(key(0), model, instance), truth)
 

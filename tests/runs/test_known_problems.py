@@ -79,7 +79,7 @@ def test_a_second_route_that_does_not_end_is_named(monkeypatch):
     def die(*_):
         raise ExtinctError
 
-    monkeypatch.setattr("jaxsl.runs.evidence.reconciled", die)
+    monkeypatch.setattr("jaxsl.runs.smc.reconciled", die)
     found = jaxsl.evidence(key(0), Model(jaxsl.Spherical(), jaxsl.ErrorCount(2)), normal(3, 30, 5))
     assert "nothing has checked" in found.reason
 

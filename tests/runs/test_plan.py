@@ -33,6 +33,7 @@ class WithoutLogWeight(jaxsl.Prior):
         (binary(), {"method": "hmc"}, "needs a sphere"),
         (binary(), {"refine": 5, "geometry": "sphere"}, "needs a sphere"),
         (binary(), {"method": "anneal", "schedule": "uniform"}, "has no schedule"),
+        (binary(), {"method": "anneal", "drift": "vamp"}, "has no drift"),
         (binary(), {"method": "anneal", "precision": "bfloat16"}, "has no precision"),
         (jaxsl.Model(WithoutLogWeight(), jaxsl.Margin(0)), {"refine": 5}, "define log_weight"),
     ],
@@ -41,12 +42,6 @@ def test_a_bad_combination_is_refused_before_any_work(monkeypatch, model, option
     monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("the plan let it through"))
     with pytest.raises(ValueError, match=message):
         jaxsl.sample(key(0), model, small_instance(), **options)
-
-
-def test_a_drift_that_has_no_effect_is_ignored_aloud(monkeypatch):
-    monkeypatch.setattr(Engine, "run", lambda *_: 1 / 0)
-    with pytest.warns(UserWarning, match="no drift"), pytest.raises(ZeroDivisionError):
-        jaxsl.sample(key(0), binary(), small_instance(), method="anneal", drift="vamp")
 
 
 def test_a_plan_and_its_samplers_are_frozen():

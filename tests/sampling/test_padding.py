@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.random import key
-from jaxsl.sampling.mcmc.billiard import GRAM_ENTRIES
 
 import jaxsl
 from jaxsl.numerics import padding
+from jaxsl.sampling.mcmc.sphere.billiard import GRAM_ENTRIES
 from tests.cases import small_instance, sphere
 
 # A row of zeros would break the first, and has no finite slope or weight under the others.

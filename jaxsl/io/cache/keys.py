@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import importlib.metadata
 import sys
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,6 @@ class ForeignError(Exception):
 def code_version() -> str:
     """A hash of the package's source, and of the versions of what it computes with."""
     versions = [sys.version, *(library.__version__ for library in (jax, jaxlib, eqx, np, scipy))]
-    versions += [importlib.metadata.version("optimistix")]  # which is slow to import
     digest, root = hashlib.sha256(repr(versions).encode()), Path(__file__).parents[2]
     for path in sorted(root.rglob("*.py")):
         digest.update(f"{path.relative_to(root)}".encode() + path.read_bytes())

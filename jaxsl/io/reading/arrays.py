@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxsl.io.limits import check_shape
 from jaxsl.io.reading.labels import folded
-from jaxsl.io.reading.table import LABEL_NAMES, Request, Table, from_frame
+from jaxsl.io.reading.table import LABEL_NAMES, Reading, Sheet, from_frame
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 
 
-def _with_index(frame: Any, request: Request) -> Any:
+def _with_index(frame: Any, request: Reading) -> Any:
     """A frame's index names its rows, unless it holds the labels or a feature of the training."""
     like = request.like or Layout()
     wanted = {*LABEL_NAMES, request.label_column, like.label_column, *(like.columns or ())}
@@ -21,7 +21,7 @@ def _with_index(frame: Any, request: Request) -> Any:
     return frame.reset_index(levels) if levels else frame
 
 
-def read_object(source: Any, request: Request) -> Table:
+def read_object(source: Any, request: Reading) -> Sheet:
     """The table of a frame, a sparse matrix, or anything that NumPy takes as an array."""
     if hasattr(source, "iloc") and hasattr(source, "columns") and source.size:
         source = _with_index(source, request)
@@ -38,7 +38,7 @@ def read_object(source: Any, request: Request) -> Table:
         return from_frame(pd.DataFrame(matrix), request.decimal or ".")
     if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind in "cmMS" or matrix.dtype.names:
         Instance(matrix)  # which says what is wrong
-    return Table(matrix)
+    return Sheet(matrix)
 
 
 def _pick(arrays: dict[str, np.ndarray], axes: int, *names: str) -> str | None:
@@ -49,7 +49,7 @@ def _pick(arrays: dict[str, np.ndarray], axes: int, *names: str) -> str | None:
     return next(iter(found), None)
 
 
-def read_arrays(arrays: dict[str, np.ndarray], request: Request) -> Table:
+def read_arrays(arrays: dict[str, np.ndarray], request: Reading) -> Sheet:
     """The table of an NPZ file, whose labels may be an array of their own."""
     if (name := _pick(arrays, 2, "patterns", "x", "data", "features")) is None:
         raise ValueError(f"it has no (M, N) array of patterns, only: {', '.join(arrays)}.")

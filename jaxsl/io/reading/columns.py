@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.io.reading.labels import distinct, folded, missing_label
-from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Request, Table
+from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Reading, Sheet
 from jaxsl.models.layout import Layout
 
 _IDENTIFIER = re.compile(
@@ -17,7 +17,7 @@ _ASK = "Give label_column (--label-column), or labeled=False (--no-labels) if th
 _DROP = "To leave the column out, give drop (--drop)."
 
 
-def _named(table: Table, columns: list[int], name: Any) -> list[int]:
+def _named(table: Sheet, columns: list[int], name: Any) -> list[int]:
     """The columns with this name, in its own spelling if there are any."""
     names = table.names or ()
     columns = columns if names else []
@@ -25,7 +25,7 @@ def _named(table: Table, columns: list[int], name: Any) -> list[int]:
     return found or [k for k in columns if folded(names[k]) == folded(name)]
 
 
-def _find(table: Table, columns: list[int], wanted: str | int) -> int:
+def _find(table: Sheet, columns: list[int], wanted: str | int) -> int:
     found = _named(table, columns, wanted) if isinstance(wanted, str) or not table.locate else []
     if len(found) > 1:
         raise ValueError(f"{len(found)} columns are named {wanted!r}. Give an index.")
@@ -36,7 +36,7 @@ def _find(table: Table, columns: list[int], wanted: str | int) -> int:
     raise ValueError(f"there is no column {wanted!r}. Its columns are {known}.")
 
 
-def _names_rows(table: Table, column: int) -> bool:
+def _names_rows(table: Sheet, column: int) -> bool:
     name, values = table.names[column] if table.names else None, table.numbers[:, column]
     named = name is not None and (_IDENTIFIER.fullmatch(name) or (not name and column < 2))
     first = column == 0 and table.locate is not None and len(values) > 9
@@ -53,7 +53,7 @@ def _names_rows(table: Table, column: int) -> bool:
     return False
 
 
-def _guess_label(table: Table, columns: list[int]) -> int | None:
+def _guess_label(table: Sheet, columns: list[int]) -> int | None:
     """The labels' column, where the table leaves no doubt about it."""
     found = [k for name in LABEL_NAMES for k in _named(table, columns, name)]
     found = found or [k for k in _named(table, columns, "y") if len(distinct(table.column(k))) == 2]
@@ -84,7 +84,7 @@ def _guess_label(table: Table, columns: list[int]) -> int | None:
     return None
 
 
-def _like_training(table: Table, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
+def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
     """The labels' column if there is one, and the features in the training set's order."""
     label = _named(table, columns, like.label_column) if isinstance(like.label_column, str) else []
     label = [k for k in label if table.names and table.names[k] not in (like.columns or ())]
@@ -110,7 +110,7 @@ def _like_training(table: Table, columns: list[int], like: Layout, width: int) -
     return next(iter(label), None), rest
 
 
-def _refuse_cell(table: Table, row: int, column: int) -> None:
+def _refuse_cell(table: Sheet, row: int, column: int) -> None:
     place, cell = table.cell(row, column)
     problem = f"holds {cell!r}, which is not a number. {_DROP}" if cell else f"is empty. {_DROP}"
     if NUMBER.fullmatch(cell) and not np.isfinite(value := float(cell.replace(",", "."))):
@@ -122,7 +122,7 @@ def _refuse_cell(table: Table, row: int, column: int) -> None:
     raise ValueError(f"{place} {problem}")
 
 
-def _refuse_categories(table: Table, features: list[int]) -> None:
+def _refuse_categories(table: Sheet, features: list[int]) -> None:
     """Only levels of 0 and 1, or of ±1, mean as numbers what they mean as categories."""
     for k in sorted(table.categories.intersection(features)):
         levels = set(table.numbers[:, k].tolist())
@@ -133,7 +133,7 @@ def _refuse_categories(table: Table, features: list[int]) -> None:
             )
 
 
-def split_columns(table: Table, request: Request) -> tuple[np.ndarray, Any, Layout]:
+def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layout]:
     """A table's features, its labels as written or None, and what was decided."""
     numbers, names, label, notes = table.numbers, table.names, None, [*table.layout.notes]
     blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []

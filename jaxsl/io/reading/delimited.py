@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jaxsl.io.limits import check_shape
 from jaxsl.io.reading.header import Row, find_start, is_value
-from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, Request, Table, from_frame
+from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, Reading, Sheet, from_frame
 from jaxsl.models.layout import Layout
 
 # A spreadsheet's errors, such as #DIV/0! and #N/A, are bad cells and not comments.
@@ -57,7 +57,7 @@ def _dialect(head: list[str], separator: str) -> tuple[float, int, str, list[Row
     return score * (1 if separator in ", " else 1.5), width, separator, rows
 
 
-def read_delimited(written: str, request: Request, file: Path | None = None) -> Table:
+def read_delimited(written: str, request: Reading, file: Path | None = None) -> Sheet:
     """The table in a text whose lines end in a line feed. `file` holds just that text, if given."""
     import pandas as pd
 

@@ -15,7 +15,7 @@ from typing import Any
 from jaxsl.io.limits import check_shape, check_unpacked
 from jaxsl.io.reading.arrays import read_object
 from jaxsl.io.reading.delimited import read_delimited
-from jaxsl.io.reading.table import Request, Table
+from jaxsl.io.reading.table import Reading, Sheet
 
 _ARFF = re.compile(r"(\s*+%.*+)*+\s*+@relation\s", re.IGNORECASE)
 # openpyxl reads some 10⁵ cells a second, and a sheet of a few bytes can claim 10¹⁰.
@@ -49,7 +49,7 @@ def _refuse_formulas(sheet: Any, blanks: set[str]) -> None:
             )
 
 
-def _xlsx(content: bytes, request: Request) -> Table:
+def _xlsx(content: bytes, request: Reading) -> Sheet:
     with _through_library("xlsx", "xlsx"):
         import openpyxl
 
@@ -81,7 +81,7 @@ def _xlsx(content: bytes, request: Request) -> Table:
     return dataclasses.replace(table, layout=dataclasses.replace(table.layout, notes=tuple(notes)))
 
 
-def _parquet(content: bytes, request: Request) -> Table:
+def _parquet(content: bytes, request: Reading) -> Sheet:
     with _through_library("Parquet", "parquet"):
         import pyarrow.parquet
 
@@ -97,7 +97,7 @@ def _parquet(content: bytes, request: Request) -> Table:
     return read_object(frame, request)
 
 
-def _sparse(content: bytes, request: Request) -> Table:
+def _sparse(content: bytes, request: Reading) -> Sheet:
     from scipy import sparse
 
     with _through_library("a sparse matrix"):
@@ -107,7 +107,7 @@ def _sparse(content: bytes, request: Request) -> Table:
     return read_object(matrix, request)
 
 
-def read_binary(content: bytes, request: Request) -> Table | None:
+def read_binary(content: bytes, request: Reading) -> Sheet | None:
     """The table in an xlsx, Parquet or sparse NPZ file. None for any other."""
     if content.startswith(b"PAR1") and b"\0" in content:
         return _parquet(content, request)
@@ -137,7 +137,7 @@ def _refuse_surplus(text: str, attributes: int) -> None:
             )
 
 
-def read_arff(text: str, request: Request) -> Table | None:
+def read_arff(text: str, request: Reading) -> Sheet | None:
     """The table in an ARFF file. None for any other text."""
     if not _ARFF.match(text):
         return None

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxsl.io.reading.table import LABEL_NAMES, MISSING, NUMBER, TRUTHS, Request
+from jaxsl.io.reading.table import LABEL_NAMES, MISSING, NUMBER, TRUTHS, Reading
 
 Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
@@ -12,7 +12,7 @@ def is_value(cell: str) -> bool:
     return bool(NUMBER.fullmatch(cell)) or cell.lower() in TRUTHS
 
 
-def _is_header(line: int, cells: list[str], below: list[list[str]], request: Request) -> bool:
+def _is_header(line: int, cells: list[str], below: list[list[str]], request: Reading) -> bool:
     columns = [set(column) for column in zip(*below, strict=True)] or [{"0"}] * len(cells)
     words = {k: c.casefold() for k, c in enumerate(cells) if not (is_value(c) or c in columns[k])}
     names = {*LABEL_NAMES, str(request.label_column or "label").casefold()}
@@ -38,7 +38,7 @@ def _is_header(line: int, cells: list[str], below: list[list[str]], request: Req
     return False
 
 
-def find_start(rows: list[Row], width: int, request: Request) -> tuple[int, Row | None]:
+def find_start(rows: list[Row], width: int, request: Reading) -> tuple[int, Row | None]:
     """The index of the first row of data, and the header if there is one."""
     header: Row | None = None
     for index, (line, cells) in enumerate(rows):

@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from jaxsl.io.limits import check_shape
-from jaxsl.io.reading.table import Request, Table
+from jaxsl.io.reading.table import Reading, Sheet
 from jaxsl.models.layout import Layout
 
 _MORE_THAN_A_LABEL = re.compile(r"(?m)^(?![ \t]*+[^\s:,;|#]*+[ \t]*+(#|$)).+")
@@ -15,7 +15,7 @@ _ROW = re.compile(r"\s*([^\s:]++(?!:))?\s*(?:qid:\d+)?(.*)")
 _PAIRS = re.compile(r"(\s*+\d++:[-+]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d+)?(?!\S))*+", re.A)
 
 
-def is_libsvm(text: str, request: Request) -> bool:
+def is_libsvm(text: str, request: Reading) -> bool:
     """By its first row with more than a label. If none has, by whether the training file was."""
     row = _MORE_THAN_A_LABEL.search(text)
     trained = request.like is not None and request.like.first_index is not None
@@ -32,7 +32,7 @@ def _parse(row: int, line: str) -> tuple[str | None, np.ndarray]:
     return label, entries
 
 
-def read_libsvm(text: str, request: Request) -> Table:
+def read_libsvm(text: str, request: Reading) -> Sheet:
     """The rows as a dense table. New data keep the width and first index of the training file."""
     check_shape(text.count("\n"), 1)
     lines = (line.partition("#")[0].strip() for line in text.split("\n"))
@@ -53,4 +53,4 @@ def read_libsvm(text: str, request: Request) -> Table:
     if None in labels and any(labels):
         raise ValueError(f"its data row {labels.index(None) + 1} has no label.")
     layout = Layout(label_column=0 if any(labels) and request.labeled else None, first_index=first)
-    return Table(numbers, layout=layout, labels=np.array(labels, object) if any(labels) else ())
+    return Sheet(numbers, layout=layout, labels=np.array(labels, object) if any(labels) else ())

@@ -17,14 +17,14 @@ from jaxsl.io.reading.delimited import read_delimited
 from jaxsl.io.reading.formats import read_arff, read_binary
 from jaxsl.io.reading.labels import to_signs
 from jaxsl.io.reading.libsvm import is_libsvm, read_libsvm
-from jaxsl.io.reading.table import Request, Table
+from jaxsl.io.reading.table import Reading, Sheet
 from jaxsl.io.reading.text import as_text, is_verbatim
 from jaxsl.io.unpacking import content_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 
 
-def _table(source: Any, request: Request) -> Table:
+def _table(source: Any, request: Reading) -> Sheet:
     if not isinstance(source, str | os.PathLike):
         return read_object(source, request)
     content, file = content_of(Path(source).expanduser())
@@ -42,7 +42,7 @@ def _table(source: Any, request: Request) -> Table:
     return read_delimited(text, request, file)
 
 
-def _read(source: Any, request: Request, given: Any = None) -> tuple[np.ndarray, Any, Layout]:
+def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray, Any, Layout]:
     """Raw patterns, their labels as ±1 or None, and what was decided."""
     if request.decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {request.decimal!r}.')
@@ -102,7 +102,7 @@ def load_instance(
         raise ValueError("Give only one of a label column, labels, and that there are no labels.")
     dialect = decimal, separator, header, encoding, drop, row_names
     with _naming(source):
-        request = Request(label_column, labeled and labels is None, *dialect)
+        request = Reading(label_column, labeled and labels is None, *dialect)
         patterns, signs, layout = _read(source, request, labels)
         layout = layout.fitted(patterns, center, standardize, normalize, bias)
         return Instance(layout.prepare(patterns), signs, layout=layout)
@@ -111,7 +111,7 @@ def load_instance(
 def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.ndarray, Any]:
     """New patterns, read and prepared as an instance was, and any labels as ±1."""
     like = trained_on.layout or Layout()
-    request = Request(**dialect, like=like, width=trained_on.n - like.bias)
+    request = Reading(**dialect, like=like, width=trained_on.n - like.bias)
     with _naming(source):
         if not isinstance(source, Instance):
             patterns, signs, _ = _read(source, request)
@@ -123,5 +123,5 @@ def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.nda
             )
         if own.classes and like.classes:
             signs = to_signs(np.array(own.classes)[(signs > 0) * 1], "it", like.classes)[0]
-        table = Table(np.asarray(source.patterns), own.columns, labels=())
+        table = Sheet(np.asarray(source.patterns), own.columns, labels=())
         return like.prepare(split_columns(table, request)[0]), signs

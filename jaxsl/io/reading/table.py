@@ -15,7 +15,7 @@ MISSING = ("", "na", "n/a", "nan", "null", "none", "?", "#n/a", "<na>", "nat")
 TRUTHS = {"false": 0.0, "true": 1.0}
 
 
-class Request(NamedTuple):
+class Reading(NamedTuple):
     """The arguments of `load_instance`; for new data, `like` and `width` of the training set."""
 
     label_column: str | int | None = None
@@ -31,7 +31,7 @@ class Request(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Sheet:
     """Columns whose roles are not yet known."""
 
     numbers: np.ndarray  # NaN where a cell is no number
@@ -68,7 +68,7 @@ def _number(cell: Any, decimal: str) -> float:
     return float(text.replace(",", ".")) if NUMBER.fullmatch(text) and not foreign else np.nan
 
 
-def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Table:
+def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Sheet:
     """The table of a pandas frame. A column of True and False is one of 1 and 0."""
     plain = np.array([kind.kind in "fiu" for kind in frame.dtypes], bool)
     # One copy makes the whole array, with a plain column in the place of each of the others.
@@ -87,4 +87,4 @@ def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Table:
         numbers[:, column] = np.array([*values, np.nan])[codes]
         texts[column] = np.array([*words, ""], object)[codes]
     named = frozenset(k for k in texts if frame.dtypes.iloc[k].name == "category")
-    return Table(numbers, texts=texts, categories=named, **known)
+    return Sheet(numbers, texts=texts, categories=named, **known)

@@ -39,7 +39,7 @@ _UNDECIDED = 0.03
 _MOST_FEEDBACK, _LONGEST_DELAY = 0.999, 0.3
 
 
-class Chains(NamedTuple):
+class Localizing(NamedTuple):
     """The state of a batch. Every array has the chains on its first axis."""
 
     belief: Belief
@@ -49,10 +49,10 @@ class Chains(NamedTuple):
     settled: Bool[Array, " chains"]  # in the latest stage
 
 
-class Run(NamedTuple):
+class SlRun(NamedTuple):
     """Everything that changes as a run goes on."""
 
-    chains: Chains
+    chains: Localizing
     trajectory: Trajectory
     time_unit: Float[Array, ""]
 
@@ -73,7 +73,12 @@ def _mean_over(alive: Array, values: Array) -> Array:
 
 
 def _lag(
-    model: Model, drift: Drift, chains: Chains, stage: Stages, iterations: Array, last_move: Array
+    model: Model,
+    drift: Drift,
+    chains: Localizing,
+    stage: Stages,
+    iterations: Array,
+    last_move: Array,
 ) -> Float[Array, " chains"]:
     """The mean age, in steps, of what the iterations add to each chain's mean.
 
@@ -99,8 +104,8 @@ def _iteration(parameters: tuple[Any, ...], beliefs: Belief) -> Belief:
 
 
 def _relax(
-    model: Model, drift: Drift, chains: Chains, stage: Stages
-) -> tuple[Chains, Trajectory, Array]:
+    model: Model, drift: Drift, chains: Localizing, stage: Stages
+) -> tuple[Localizing, Trajectory, Array]:
     """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
     # Discrete weights are rounded in the end, so one or two that still waver do no harm.
     rounded = model.prior.discrete
@@ -143,12 +148,12 @@ def _relax(
 
 
 def _step(
-    model: Model, drift: Drift, schedule: Schedule, chains: Chains, stage: Stages, noise: Array
-) -> tuple[Chains, Trajectory]:
+    model: Model, drift: Drift, schedule: Schedule, chains: Localizing, stage: Stages, noise: Array
+) -> tuple[Localizing, Trajectory]:
     # The last stage has no length, and a fused multiply-add could round that to a negative one.
     dt, before = jnp.where(stage.stop > stage.start, stage.stop - stage.start, 0), chains.belief
 
-    def move(chains: Chains, increment: Array) -> Chains:
+    def move(chains: Localizing, increment: Array) -> Localizing:
         field = chains.field + increment
         belief = jax.vmap(lambda b, y: denoise(model.prior, b, Tilt(y, stage.stop)))(
             chains.belief, field
@@ -163,24 +168,24 @@ def _step(
     return chains if correction is None else move(chains, correction), record
 
 
-def origin(model: Model, drift: Drift, schedule: Schedule) -> Run:
+def origin(model: Model, drift: Drift, schedule: Schedule) -> SlRun:
     """A run of one chain, at its fixed point for t = 0."""
     belief = drift.start(model)
     flag = jnp.array(False)
-    one = Chains(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
+    one = Localizing(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
     one, record, _ = _relax(
         model, drift, jax.tree.map(lambda x: x[None], one), schedule.first_stage()
     )
     variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one.belief))
     remaining = schedule.stages().stop.size
-    return Run(
+    return SlRun(
         one,
         jax.tree.map(lambda x: jnp.pad(jnp.asarray(x)[None], (0, remaining)), record),
         schedule.time_unit(variance, model.prior.discrete),
     )
 
 
-def begin(one: Run, chains: int) -> Run:
+def begin(one: SlRun, chains: int) -> SlRun:
     """Start every chain from the one of `origin`."""
     return one._replace(chains=jax.tree.map(lambda x: jnp.repeat(x, chains, axis=0), one.chains))
 
@@ -196,9 +201,9 @@ def do_stage(
     drift: Drift,
     schedule: Schedule,
     keys: PRNGKeyArray,
-    run: Run,
+    run: SlRun,
     index: Int[Array, ""],
-) -> Run:
+) -> SlRun:
     """One stage of the schedule. The trajectory has t = 0 first, and then an entry a stage."""
     stage = jax.tree.map(lambda x: jnp.asarray(x)[index], schedule.stages())
     # In the schedule's own units, which instances under `vmap` share, so all take one branch.

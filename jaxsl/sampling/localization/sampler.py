@@ -41,7 +41,7 @@ _ROUNDING = 3e-7  # of a mean in float32
 
 class _Target(Target):
     drift: Drift
-    origin: loop.Run
+    origin: loop.SlRun
 
 
 def _on_atoms(prior: Prior, belief: Belief, tilt: Tilt, weights: Array) -> Array:
@@ -51,7 +51,7 @@ def _on_atoms(prior: Prior, belief: Belief, tilt: Tilt, weights: Array) -> Array
     return jnp.where((mean - atom) ** 2 <= variance + (_ROUNDING * atom) ** 2, atom, weights)
 
 
-class Localization(Sampler[loop.Run]):
+class Localization(Sampler[loop.SlRun]):
     """SL, with one step for each stage of its schedule."""
 
     drift: str = eqx.field(static=True)
@@ -90,17 +90,19 @@ class Localization(Sampler[loop.Run]):
     def length(self, target: _Target) -> int:
         return target.origin.trajectory.times.shape[0] - 1
 
-    def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> loop.Run:
+    def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> loop.SlRun:
         return loop.begin(target.origin, len(keys))
 
-    def step(self, target: _Target, keys: PRNGKeyArray, state: loop.Run, index: Array) -> loop.Run:
-        def stage(state: loop.Run) -> loop.Run:
+    def step(
+        self, target: _Target, keys: PRNGKeyArray, state: loop.SlRun, index: Array
+    ) -> loop.SlRun:
+        def stage(state: loop.SlRun) -> loop.SlRun:
             return loop.do_stage(target.model, target.drift, self.schedule, keys, state, index)
 
         # A gradient then keeps only the state between stages, and does each stage again.
         return jax.checkpoint(stage, prevent_cse=False)(state)
 
-    def finish(self, target: _Target, state: loop.Run) -> Outcome:
+    def finish(self, target: _Target, state: loop.SlRun) -> Outcome:
         """Round each chain's mean onto the prior's support."""
         model, chains, flips = target.model, state.chains, self.schedule.last_flips()
         weights = jax.vmap(model.prior.project)(chains.belief.mean)
@@ -124,7 +126,7 @@ class Localization(Sampler[loop.Run]):
 @compiled
 def _drift_and_origin(
     kind: Callable[[Patterns], Drift], model: Model, patterns: Patterns, schedule: Schedule
-) -> tuple[Drift, loop.Run]:
+) -> tuple[Drift, loop.SlRun]:
     """A program would copy the patterns to return them, so their class stands in their place."""
     drift = kind(patterns)
     bare = jax.tree.map(

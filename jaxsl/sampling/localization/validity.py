@@ -10,7 +10,7 @@ SMALL_N, TINY_N = 150, 50
 # Near capacity, or near the end of replica symmetry, a few patterns bind much harder than the rest,
 # and one variance no longer serves for all. The drift then takes long to settle at t = 0. These
 # are the most iterations that it may take, up to each overlap.
-# Fitted: `python -m benchmarks.constants tightness`.
+# Fitted: `python -m benchmarks.constants near-capacity`.
 _ROOMY = (0.72, 30), (0.9, 18)
 
 

@@ -15,7 +15,7 @@ Motion = TypeVar("Motion", bound=Any)
 _LOST = 100.0
 
 
-class Trajectory(NamedTuple):
+class Endpoint(NamedTuple):
     """The end of each chain's trajectory.
 
     Attributes:
@@ -45,7 +45,7 @@ def leapfrog(
     start: Motion,
     steps: Array | int,
     step_size: Float[Array, ""],
-) -> Trajectory:
+) -> Endpoint:
     """`flow` moves each chain for its own time, and says which got that far."""
 
     def one(
@@ -62,4 +62,4 @@ def leapfrog(
     zeros = jnp.zeros(len(start.position), jnp.float32)
     carry = start, gradient(start.position), zeros, zeros == 0
     end, _, work, arrived = jax.lax.fori_loop(0, steps, one, carry)
-    return Trajectory(end.position, _gain(start.velocity, end.velocity), work, arrived)
+    return Endpoint(end.position, _gain(start.velocity, end.velocity), work, arrived)

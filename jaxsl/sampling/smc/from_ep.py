@@ -111,7 +111,9 @@ def _step(
     logs -= jnp.where(share > path.share, (share - path.share) * excess, 0)
     # In the end come the walls that were too far away to move among.
     bare = dataclasses.replace(target, guards=0 * target.guards)
-    inside = jax.lax.cond(share < 1, lambda: jnp.ones(len(keys), bool), lambda: bare.allows(positions))
+    inside = jax.lax.cond(
+        share < 1, lambda: jnp.ones(len(keys), bool), lambda: bare.allows(positions)
+    )
     population, parents = path.population.reweighed(keys, jnp.where(inside, logs, -jnp.inf))
     return _Path(
         positions[parents],

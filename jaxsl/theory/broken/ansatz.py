@@ -46,7 +46,7 @@ class Steps(eqx.Module):
     problem: Problem
     alpha: Array
     k: int = eqx.field(static=True)
-    sharp: ClassVar[bool] = False  # the last overlap is Q itself
+    jammed: ClassVar[bool] = False  # the last overlap is Q itself
 
     def with_steps(self, k: int) -> Any:
         """The same ansatz with another k."""

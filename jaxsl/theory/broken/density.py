@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from jaxsl.models.factor import allows
 from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.smoothing import Grid
+from jaxsl.numerics.smoothing import grid_around, log_average
 from jaxsl.numerics.tails import log_cdf
 from jaxsl.theory.broken.free_entropy import Levels, stability_side
 from jaxsl.theory.problem import Problem
@@ -24,7 +24,7 @@ def densities(problem: Problem, alpha: Array, levels: Levels, s: Array) -> Array
     first, reach = levels.steps[0] + 1e-9 * levels.square, side.grid.points[-1]
     # The outermost field bends at 0, by its label or by its own narrowness.
     bends = [*side.bends, (0 * first, jax.lax.rsqrt(1 / first + (0 if gain is None else gain**2)))]
-    grid = Grid.around(
+    grid = grid_around(
         bends, 2 * jnp.sqrt(levels.square), reach, side.grid.points.size + problem.nodes(120)
     )
     side, x = side._replace(grid=grid), grid.points
@@ -34,7 +34,7 @@ def densities(problem: Problem, alpha: Array, levels: Levels, s: Array) -> Array
 
     def level(law: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
         variance, m, before, after = step
-        return m * after + grid.log_average(law - m * before, variance, x, bends, side.nodes), None
+        return m * after + log_average(grid, law - m * before, variance, x, bends, side.nodes), None
 
     befores = jnp.concatenate([outer[None], rows[:-1]])
     law, _ = jax.lax.scan(level, law, (side.steps, side.sizes, befores, rows))
@@ -42,6 +42,6 @@ def densities(problem: Problem, alpha: Array, levels: Levels, s: Array) -> Array
     present = allows(factor, flat) & (jnp.abs(flat) < reach / 2)
     lower, upper = (jnp.clip(end, -reach / 2, reach / 2) for end in factor.support)
     safe = jnp.where(present, flat, lower + (upper - lower) / 100)
-    logs = grid.log_average(law - rows[-1], levels.variance, safe, bends, side.nodes)
+    logs = log_average(grid, law - rows[-1], levels.variance, safe, bends, side.nodes)
     absent = jnp.where(jnp.isnan(flat), flat, 0) + 0 * first
     return jnp.where(present, jnp.exp(factor.log_weight(safe) + logs), absent).reshape(s.shape)

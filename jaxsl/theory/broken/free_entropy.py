@@ -17,7 +17,8 @@ from jaxtyping import Array, Float
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.smoothing import Grid
+from jaxsl.numerics.grid import GradedGrid
+from jaxsl.numerics.smoothing import grid_around, log_average
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule
 from jaxsl.theory.symmetric.order import FullOrder
@@ -60,7 +61,7 @@ class Levels(NamedTuple):
 class Side(NamedTuple):
     """The recursion on the stabilities, or on the weights."""
 
-    grid: Grid
+    grid: GradedGrid
     bends: Sequence[Layer]
     steps: Float[Array, " k"]
     sizes: Float[Array, " k"]
@@ -71,7 +72,7 @@ class Side(NamedTuple):
 
         def level(f: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             (variance, m), x = step, self.grid.points
-            return self.grid.log_average(m * f, variance, x, self.bends, self.nodes) / m, f
+            return log_average(self.grid, m * f, variance, x, self.bends, self.nodes) / m, f
 
         return jax.lax.scan(level, last, (self.steps, self.sizes), reverse=True)
 
@@ -85,31 +86,31 @@ def _side(
 ) -> Side:
     reach = _REACH * spread + 2 * jnp.max(jnp.abs(jnp.stack([position for position, _ in bends])))
     layers = [(position, fine * width) for position, width in bends]
-    grid = Grid.around(layers, 2 * spread, reach, problem.nodes(_POINTS * (1 + len(bends))))
+    grid = grid_around(layers, 2 * spread, reach, problem.nodes(_POINTS * (1 + len(bends))))
     return Side(grid, bends, steps[1:], sizes, problem.nodes(_NODES))
 
 
-def _bends(layers: Sequence[Layer], steps: Array, sharp: bool) -> tuple[list[Layer], float]:
+def _bends(layers: Sequence[Layer], steps: Array, jammed: bool) -> tuple[list[Layer], float]:
     """At capacity a bend has no width. The least step gives it one, and the grid resolves less."""
-    if not sharp:
+    if not jammed:
         return list(layers), 1.0
     return [(position, jnp.sqrt(jnp.min(steps[1:]))) for position, _ in layers], 0.05
 
 
-def stability_side(problem: Problem, levels: Levels, sharp: bool = False) -> Side:
+def stability_side(problem: Problem, levels: Levels, jammed: bool = False) -> Side:
     """The recursion for G_E."""
     norm = jnp.sqrt(levels.square)
     layers = problem.factor_layers(levels.variance) or [(0 * norm, jnp.sqrt(levels.variance))]
-    bends, fine = _bends(layers, levels.steps, sharp)
+    bends, fine = _bends(layers, levels.steps, jammed)
     return _side(problem, bends, norm, levels.steps, levels.sizes, fine)
 
 
 def energy(
-    problem: Problem, alpha: Array, levels: Levels, last: Function, sharp: bool = False
+    problem: Problem, alpha: Array, levels: Levels, last: Function, jammed: bool = False
 ) -> Float[Array, ""]:
     """G_E, for this f_k."""
     means = cavity_rule(problem, alpha, levels.outermost)
-    return means.average(stability_side(problem, levels, sharp).smoothed(last, means.nodes))
+    return means.average(stability_side(problem, levels, jammed).smoothed(last, means.nodes))
 
 
 def _gaussian_smoothed(last: Function, levels: Levels, x: Array) -> Array:
@@ -123,7 +124,7 @@ def _gaussian_smoothed(last: Function, levels: Levels, x: Array) -> Array:
 
 
 def weight_entropy(
-    problem: Problem, levels: Levels, last: Function, sharp: bool = False
+    problem: Problem, levels: Levels, last: Function, jammed: bool = False
 ) -> Float[Array, ""]:
     """G_S, for this f_k."""
     order, steps = levels.outermost, levels.conjugate_steps
@@ -135,7 +136,7 @@ def weight_entropy(
     )
     # The tilts pull a field outwards, by this much for each unit of its weight.
     spread = jnp.sqrt(steps.sum() + signal) + jnp.sqrt(levels.square) * (levels.sizes @ steps[1:])
-    bends, fine = _bends(layers, steps, sharp)
+    bends, fine = _bends(layers, steps, jammed)
     side = _side(problem, bends, spread, steps, levels.sizes, fine)
     return fields.average(side.smoothed(last, fields.nodes))
 
@@ -147,7 +148,7 @@ def last_functions(problem: Problem, levels: Levels) -> tuple[Function, Function
 
 
 def entropy_and_energy(
-    problem: Problem, alpha: Array, levels: Levels, sharp: bool = False
+    problem: Problem, alpha: Array, levels: Levels, jammed: bool = False
 ) -> tuple[Array, Array]:
     """The two terms of φ = entropy + α·energy."""
     of_stability, of_weight = last_functions(problem, levels)
@@ -155,12 +156,12 @@ def entropy_and_energy(
     products = levels.steps[1:] * conjugates[1:] + q[:-1] * levels.conjugate_steps[1:]
     coupling = levels.outermost.total_precision * levels.square
     coupling -= conjugates[-1] * levels.variance + levels.sizes @ products
-    total = coupling / 2 + weight_entropy(problem, levels, of_weight, sharp)
+    total = coupling / 2 + weight_entropy(problem, levels, of_weight, jammed)
     if problem.teacher is not None:
         total -= levels.teacher_overlap * levels.teacher_conjugate
-    if problem.model.prior.on_sphere and not sharp:
+    if problem.model.prior.on_sphere and not jammed:
         total -= LOG_SPHERE_AREA
-    return total, energy(problem, alpha, levels, of_stability, sharp)
+    return total, energy(problem, alpha, levels, of_stability, jammed)
 
 
 def gammas(problem: Problem, alpha: Array, levels: Levels) -> tuple[Array, Array]:

@@ -76,7 +76,7 @@ class Jammed(Steps):
     """k steps with q_k = 1. Its sizes are the μ_l, and its `alpha` only has to be of order 1."""
 
     k: int = eqx.field(static=True)
-    sharp: ClassVar[bool] = True
+    jammed: ClassVar[bool] = True
 
     def _shape(self, odds: Vector, square: Any) -> tuple[Array, Array, Array]:
         shares, ratios = odds[: self.k], odds[self.k : -1]
@@ -86,7 +86,7 @@ class Jammed(Steps):
 
     def value(self, x: Vector) -> Float[Array, ""]:
         """log α."""
-        entropy, cost = entropy_and_energy(self.problem, self.alpha, self.levels(x), sharp=True)
+        entropy, cost = entropy_and_energy(self.problem, self.alpha, self.levels(x), jammed=True)
         return jnp.log(entropy / -cost)
 
     def contacts(self, x: Vector) -> Float[Array, ""]:
@@ -102,7 +102,7 @@ class Jammed(Steps):
                 touching = sum(norm.cdf(u) + u * norm.pdf(u) / 2 for u in past)
                 return self.problem.log_z(omega, levels.variance) + size * touching
 
-            return energy(self.problem, self.alpha, levels, last, sharp=True)
+            return energy(self.problem, self.alpha, levels, last, jammed=True)
 
         return jax.jvp(changed, (jnp.zeros(()),), (jnp.ones(()),))[1]
 

@@ -13,7 +13,7 @@ from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.broken import frozen
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.broken.free_entropy import gammas
-from jaxsl.theory.broken.ladder import GAIN, Breaking, Rung, climb, on_crest
+from jaxsl.theory.broken.search import GAIN, Breaking, Solution, add_steps, is_maximum_in_q
 from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem
@@ -34,7 +34,7 @@ def check_covered(problem: Problem) -> None:
         )
 
 
-def _symmetric_rung(problem: Problem, point: SaddlePoint) -> Rung:
+def _symmetric_solution(problem: Problem, point: SaddlePoint) -> Solution:
     """The symmetric solution, in the coordinates of `Steps` with k = 0."""
     order: Any = jax.tree.map(float, point._order)
     square, m = float(point.self_overlap), order.teacher_overlap or 0.0
@@ -49,28 +49,30 @@ def _symmetric_rung(problem: Problem, point: SaddlePoint) -> Rung:
         others += [np.arcsinh(order.teacher_conjugate * variance / square**0.5)]
     ratio = order.conjugate * variance**2 / own if q == order.overlap else 1.0
     profile = Profile(np.array([1 - q / square]), np.empty(0), np.log([ratio]), np.array(others))
-    return Rung(None, np.empty(0), profile, float(point.free_entropy))
+    return Solution(None, np.empty(0), profile, float(point.free_entropy))
 
 
-def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> Rung:
+def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> Solution:
     """The minimum, for a problem with its actual numbers."""
     point = solve_problem(problem, alpha, start)
     status = Status(int(point._status))
-    family, nothing = Steps(problem, alpha, 1), Rung(None, np.empty(0), None, np.nan, status)  # type: ignore[arg-type]
+    family, nothing = Steps(problem, alpha, 1), Solution(None, np.empty(0), None, np.nan, status)  # type: ignore[arg-type]
     if not succeeded(status) or status == Status.NEGATIVE_ENTROPY:
         size = frozen.find_size(problem, alpha) if problem.model.prior.discrete else None
         if size is None:
             no_room = status == Status.NEGATIVE_ENTROPY
             return nothing._replace(status=Status.NO_BROKEN_ROOM if no_room else status)
         # The frozen solution is one candidate. A step that is not frozen may lie lower.
-        glass = _symmetric_rung(problem, solve_problem(frozen.powered(problem, size), alpha, None))
-        return climb(family, glass._replace(value=glass.value / size, frozen=size), rsb)
-    rung = _symmetric_rung(problem, point)
+        glass = _symmetric_solution(
+            problem, solve_problem(frozen.powered(problem, size), alpha, None)
+        )
+        return add_steps(family, glass._replace(value=glass.value / size, frozen=size), rsb)
+    solution = _symmetric_solution(problem, point)
     if point.overlap > _LEAST_OVERLAP * point.self_overlap:
-        rung = rung._replace(crest=on_crest(family, rung.profile))
-    rung = climb(family, rung, rsb, point.replicon > 0)
-    outweighed = status == Status.METASTABLE and rung.status == Status.CONVERGED
-    return rung._replace(status=status) if outweighed else rung
+        solution = solution._replace(maximum_in_q=is_maximum_in_q(family, solution.profile))
+    solution = add_steps(family, solution, rsb, point.replicon > 0)
+    outweighed = status == Status.METASTABLE and solution.status == Status.CONVERGED
+    return solution._replace(status=status) if outweighed else solution
 
 
 @compiled
@@ -97,13 +99,13 @@ def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
     return values, ansatz.finer_value(root)
 
 
-def _frozen(problem: Problem, alpha: Array, rung: Rung, full: bool) -> SaddlePoint:
-    assert rung.frozen is not None
-    size = rung.frozen
+def _frozen(problem: Problem, alpha: Array, solution: Solution, full: bool) -> SaddlePoint:
+    assert solution.frozen is not None
+    size = solution.frozen
     m = frozen.with_derivatives(problem, alpha, size)
     point = solve_problem(frozen.powered(problem, m), alpha, None)
     status = first_of(
-        (rung.status == Status.UNSURE, Status.UNSURE),
+        (solution.status == Status.UNSURE, Status.UNSURE),
         (point.replicon < 0, Status.MORE_STEPS),
         otherwise=Status.FROZEN,
     )
@@ -115,32 +117,34 @@ def _frozen(problem: Problem, alpha: Array, rung: Rung, full: bool) -> SaddlePoi
         sizes=m[None],
         free_entropy=point.free_entropy / m,
         entropy=0 * m,
-        error=jnp.where(status == int(Status.FROZEN), 0.0, rung.error or jnp.nan) if full else None,
+        error=jnp.where(status == int(Status.FROZEN), 0.0, solution.error or jnp.nan)
+        if full
+        else None,
     )
 
 
 def broken_saddle(problem: Problem, alpha: Array, rsb: Breaking, start: Any) -> SaddlePoint:
     """The solution at one load, with as many steps as gain anything, and its derivatives."""
     fixed, load, guess = numbers_of((problem, alpha, start), "A solve with broken symmetry")
-    rung, error = search(fixed, load, rsb, guess), None
-    if rung.frozen and rung.ansatz is None:
-        return _frozen(problem, alpha, rung, rsb == "full")
+    solution, error = search(fixed, load, rsb, guess), None
+    if solution.frozen and solution.ansatz is None:
+        return _frozen(problem, alpha, solution, rsb == "full")
     if rsb == "full":  # a smaller gain than this could not have been seen
-        error = jnp.asarray(max(rung.error, GAIN * (1 + abs(rung.value))))
-        error = error if succeeded(rung.status) else np.nan * error
-    if rung.ansatz is None or not succeeded(rung.status):
-        point, status = solve_problem(problem, alpha, start), rung.status
+        error = jnp.asarray(max(solution.error, GAIN * (1 + abs(solution.value))))
+        error = error if succeeded(solution.status) else np.nan * error
+    if solution.ansatz is None or not succeeded(solution.status):
+        point, status = solve_problem(problem, alpha, start), solution.status
         if status == Status.CONVERGED:  # too close to the transition, a gain cannot be seen
             status = Status.SYMMETRIC if point.replicon >= 0 else Status.UNSTABLE
         if error is not None and status == Status.SYMMETRIC:
             error = 0 * error
         code = jnp.asarray(status, jnp.int32)
         return dataclasses.replace(or_nan(code, point), _status=code, error=error)
-    values, finer = _measured(Steps(problem, alpha, rung.ansatz.k), jnp.asarray(rung.point))
-    coarse = ~(jnp.abs(finer - rung.value) < QUADRATURE_TOLERANCE * (1 + abs(rung.value)))
+    values, finer = _measured(Steps(problem, alpha, solution.ansatz.k), jnp.asarray(solution.point))
+    coarse = ~(jnp.abs(finer - solution.value) < QUADRATURE_TOLERANCE * (1 + abs(solution.value)))
     code = first_of(
         (coarse, Status.QUADRATURE),
-        (rung.status != Status.CONVERGED, rung.status),
+        (solution.status != Status.CONVERGED, solution.status),
         ((values["replicon"] < 0) & (rsb != "full"), Status.MORE_STEPS),
     )
     beside = solve_problem(fixed, load, guess)

@@ -159,7 +159,9 @@ class CurveKind(ThresholdKind):
         return Located(jnp.insert(walk.point, walk.point.size - 1, depth), status), -walk.values[0]
 
     def locate(self, problem: Problem) -> Located:
-        root, status = self._search(problem, first_point(problem), jnp.float64(GREATEST_ALPHA))[0]
+        root, status, _ = self._search(problem, first_point(problem), jnp.float64(GREATEST_ALPHA))[
+            0
+        ]
         left = is_outweighed(problem, root)
         return Located(root, first_of((left, Status.OUTWEIGHED), otherwise=status))
 

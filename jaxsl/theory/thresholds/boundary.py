@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -13,12 +14,11 @@ from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
-from jaxsl.theory.broken.ladder import Breaking
+from jaxsl.theory.broken.search import Breaking
 from jaxsl.theory.float64 import in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
-from jaxsl.theory.thresholds.searched import trace_searched
-from jaxsl.theory.thresholds.threshold import broken_kind, kind_named
+from jaxsl.theory.thresholds.threshold import kind_named
 from jaxsl.theory.thresholds.tracing import Line, trace
 
 
@@ -54,6 +54,18 @@ class _ThresholdLine(Line):
         if self.kind.vanishes(problem):
             return Located(jnp.zeros(1), first_of(otherwise=Status.ALWAYS_PEAKED))
         return self.kind.locate(problem)
+
+    @property
+    def smooth(self) -> bool:
+        return self.kind.smooth
+
+    def relocate(self, parameter: float, near: Located) -> Located:
+        return self.kind.relocate(self._problem(parameter), near)
+
+    def slope(self, parameter: float, found: Located) -> float:
+        return float(
+            jax.jvp(lambda x: self.kind.load(self._problem(x), found), (parameter,), (1.0,))[1]
+        )
 
     def residual(self, parameter: Array, root: Vector, status: Array) -> Vector:
         return self.kind.residual(self._problem(parameter), root, status)
@@ -99,11 +111,5 @@ def phase_boundary(
             "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
         )
     first, _ = (make_problem(model_of(end), teacher, resolution) for end in (start, stop))
-    if broken := broken_kind(kind, first, rsb):
-
-        def problem_of(value: Any) -> Problem:
-            return make_problem(model_of(value), teacher, resolution)
-
-        return Boundary(*trace_searched(broken, problem_of, start, stop, points))
-    line = _ThresholdLine(model_of, first.teacher, kind_named(kind, first), first.resolution)
+    line = _ThresholdLine(model_of, first.teacher, kind_named(kind, first, rsb), first.resolution)
     return Boundary(*trace(line, start, stop, points))

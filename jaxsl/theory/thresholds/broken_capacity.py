@@ -12,15 +12,14 @@ from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.status import Status, or_nan, succeeded
 from jaxsl.theory.broken.ansatz import Profile
 from jaxsl.theory.broken.jammed import Jammed, at_capacity, open_ends
-from jaxsl.theory.broken.ladder import GAIN, Rung, climb, resumed
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE
+from jaxsl.theory.broken.search import GAIN, Solution, add_steps, resumed
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import hard_limit
 from jaxsl.theory.symmetric.order import to_order
 from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.capacity import Capacity
-from jaxsl.theory.thresholds.kind import Threshold
-from jaxsl.theory.thresholds.searched import Found, SearchedKind
+from jaxsl.theory.thresholds.kind import BrokenKind, Located, Threshold, searched
 
 
 @compiled
@@ -56,40 +55,42 @@ def _ansatz(problem: Problem, like: Any) -> Jammed:
     return Jammed(at_capacity(problem, unbounded), like.alpha, like.k)
 
 
-class BrokenCapacity(SearchedKind):
+class BrokenCapacity(BrokenKind):
     """The least α at which the free entropy of k steps falls to −∞."""
 
-    def search(self, problem: Problem, near: Found | None = None) -> Found:
+    def relocate(self, problem: Problem, near: Located | None) -> Located:
         kind = Capacity().suited_to(problem)
-        root, code = kind.locate(kind.restated(problem))
+        root, code, _ = kind.locate(kind.restated(problem))
         status, bound = Status(int(code)), float(np.expm1(root[-1]))
         if status != Status.UPPER_BOUND:
-            return Found(status, bound)
+            return searched(status, bound)
         family = Jammed(at_capacity(problem, open_ends(problem)), jnp.ones(()), 1)
-        rung = resumed(family, near.rung) if near and near.rung else None
-        if rung is None:
+        solution = resumed(family, near.solution) if near and near.solution else None
+        if solution is None:
             # The symmetric root gives m = tanh x. A first step is placed between m² and 1.
             m = np.tanh(float(root[0]))
             taught = [] if problem.teacher is None else [np.arctanh(m), np.arcsinh(m)]
             flat = Profile(np.zeros(1), np.empty(0), np.zeros(1), np.array([0.0, *taught]))
-            rung = climb(family, Rung(None, np.empty(0), flat, np.log(bound)), self.rsb)
-        if rung.ansatz is None:
-            return Found(status if succeeded(rung.status) else rung.status, bound)
-        error = abs(_finer(rung.ansatz, jnp.asarray(rung.point)) - rung.value)  # type: ignore[arg-type]
-        sound = error < QUADRATURE_TOLERANCE * (1 + abs(rung.value))
-        return Found(rung.status if sound else Status.QUADRATURE, np.exp(rung.value), rung)
+            solution = add_steps(family, Solution(None, np.empty(0), flat, np.log(bound)), self.rsb)
+        if solution.ansatz is None:
+            return searched(status if succeeded(solution.status) else solution.status, bound)
+        error = abs(_finer(solution.ansatz, jnp.asarray(solution.point)) - solution.value)  # type: ignore[arg-type]
+        sound = error < QUADRATURE_TOLERANCE * (1 + abs(solution.value))
+        return searched(
+            solution.status if sound else Status.QUADRATURE, np.exp(solution.value), solution
+        )
 
-    def load(self, problem: Problem, found: Found) -> Any:
-        if found.rung is None:
+    def load(self, problem: Problem, found: Located) -> Any:
+        if found.solution is None:
             return super().load(problem, found)
-        return _load(_ansatz(problem, found.rung.ansatz), jnp.asarray(found.rung.point))
+        return _load(_ansatz(problem, found.solution.ansatz), jnp.asarray(found.solution.point))
 
-    def with_derivatives(self, problem: Problem, found: Found) -> Threshold:
+    def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
         code, full = jnp.asarray(found.status, jnp.int32), self.rsb == "full"
-        if found.rung is None:
+        if found.solution is None:
             kind = Capacity().suited_to(problem)
             plain = kind.find(kind.restated(problem))
-            exact = found.status == Status.CONVERGED
+            exact = int(found.status) == Status.CONVERGED
             if problem.model.prior.discrete and exact:
                 fixed = constant(kind.restated(problem))
                 exact = bool(_is_stable(fixed, kind.locate(fixed).root))
@@ -99,9 +100,11 @@ class BrokenCapacity(SearchedKind):
                 plain = dataclasses.replace(plain, contacts=plain.alpha * hard_limit(problem, m)[1])
             error = (0.0 if exact else np.nan) * plain.alpha if full else None
             return dataclasses.replace(or_nan(code, plain), _status=code, error=error)
-        values = _measured(_ansatz(problem, found.rung.ansatz), jnp.asarray(found.rung.point))
+        values = _measured(
+            _ansatz(problem, found.solution.ansatz), jnp.asarray(found.solution.point)
+        )
         if full:
-            values["error"] = jnp.asarray(found.alpha * max(found.rung.error, GAIN))
-        elif found.status == Status.CONVERGED:  # a finite k is never marginal at capacity
+            values["error"] = jnp.asarray(found.value * max(found.solution.error, GAIN))
+        elif int(found.status) == Status.CONVERGED:  # a finite k is never marginal at capacity
             code = jnp.asarray(Status.MORE_STEPS, jnp.int32)
         return Threshold(code, **or_nan(code, values))

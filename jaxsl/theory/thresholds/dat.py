@@ -41,5 +41,5 @@ class Dat(BranchKind):
             return Located(walk.point, search_status(problem, walk))
 
         found = jax.lax.map(search, jnp.array([GREATEST_ALPHA, 1e-3]))
-        root, code = (x[jnp.argmax(succeeded(found.status))] for x in found)
+        root, code = (x[jnp.argmax(succeeded(found.status))] for x in found[:2])
         return Located(root, jnp.where(succeeded(status), code, status))

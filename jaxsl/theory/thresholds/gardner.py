@@ -12,12 +12,11 @@ from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, gave_up, or_nan, succeeded
 from jaxsl.theory.broken.ansatz import Steps, gradient
 from jaxsl.theory.broken.free_entropy import gammas
-from jaxsl.theory.broken.ladder import Rung, resumed
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE, search
+from jaxsl.theory.broken.search import Solution, resumed
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.thresholds.dat import Dat
-from jaxsl.theory.thresholds.kind import Threshold
-from jaxsl.theory.thresholds.searched import Found, SearchedKind
+from jaxsl.theory.thresholds.kind import BrokenKind, Located, Threshold, searched
 
 # A stable range is missed if it is narrower than this share of α.
 _NARROWEST = 5e-3
@@ -58,38 +57,41 @@ class _Loads:
     """The one-step solutions that were tried. As α grows they are symmetric, stable, unstable
     and gone, though either of the middle two may be missing."""
 
-    def __init__(self, problem: Problem, hint: Rung | None) -> None:
+    def __init__(self, problem: Problem, hint: Solution | None) -> None:
         self.problem, self.latest, self.trouble = problem, hint, Status.NO_STABLE_STEP
 
     def replicon(self, alpha: float) -> float:
         """+∞ where symmetry holds, and −∞ where there is no solution."""
         load = jnp.asarray(alpha, jnp.float64)
-        rung = self.latest and resumed(Steps(self.problem, load, 1), self.latest)
-        rung = rung or search(self.problem, load, 1)
-        if rung.ansatz is None or not succeeded(rung.status):
-            self.trouble = rung.status if gave_up(rung.status) else self.trouble
-            return np.inf if succeeded(rung.status) and rung.profile else -np.inf
-        if rung.profile.gaps[1] > (1 - _YOUNG) * rung.profile.gaps[0]:
+        solution = self.latest and resumed(Steps(self.problem, load, 1), self.latest)
+        solution = solution or search(self.problem, load, 1)
+        if solution.ansatz is None or not succeeded(solution.status):
+            self.trouble = solution.status if gave_up(solution.status) else self.trouble
+            return np.inf if succeeded(solution.status) and solution.profile else -np.inf
+        if solution.profile.gaps[1] > (1 - _YOUNG) * solution.profile.gaps[0]:
             return np.inf
-        self.latest, (replicon, finer) = rung, _checks(rung.ansatz, jnp.asarray(rung.point))
-        self.sound = abs(finer - rung.value) < QUADRATURE_TOLERANCE * (1 + abs(rung.value))
+        self.latest, (replicon, finer) = (
+            solution,
+            _checks(solution.ansatz, jnp.asarray(solution.point)),
+        )
+        self.sound = abs(finer - solution.value) < QUADRATURE_TOLERANCE * (1 + abs(solution.value))
         return float(replicon)
 
 
-class Gardner(SearchedKind):
+class Gardner(BrokenKind):
     """The replicon of one step falls to 0, after it has been positive."""
 
     def __check_init__(self) -> None:
         if self.rsb not in (0, 1):
             raise ValueError('The "gardner" threshold is that of one step. Give rsb=1, or no rsb.')
 
-    def search(self, problem: Problem, near: Found | None = None) -> Found:
+    def relocate(self, problem: Problem, near: Located | None) -> Located:
         if near is None:
-            root, code = Dat().locate(problem)
+            root, code, _ = Dat().locate(problem)
             if not succeeded(code):
-                return Found(Status(int(code)))
-        alpha = near.alpha if near else 1.1 * float(np.expm1(root[-1]))
-        loads = _Loads(problem, near.rung if near else None)
+                return searched(Status(int(code)))
+        alpha = near.value if near else 1.1 * float(np.expm1(root[-1]))
+        loads = _Loads(problem, near.solution if near else None)
         low, high = (0.0, np.inf), (np.inf, -np.inf)  # each a load, and its replicon
         for _ in range(40):
             value = loads.replicon(alpha)
@@ -99,18 +101,18 @@ class Gardner(SearchedKind):
             bracketed = low[0] > 0 and high[0] < np.inf
             alpha = np.sqrt(low[0] * high[0]) if bracketed else alpha * 1.2 ** np.sign(value)
         if not np.isfinite(low[1] + high[1]):
-            return Found(loads.trouble)
+            return searched(loads.trouble)
         alpha = scipy.optimize.brentq(
             lambda x: np.clip(loads.replicon(x), -9, 9), low[0], high[0], rtol=1e-9
         )
         if not abs(loads.replicon(alpha)) < 1e-5:
-            return Found(Status.FAILED)
-        return Found(Status.CONVERGED if loads.sound else Status.QUADRATURE, alpha, loads.latest)
+            return searched(Status.FAILED)
+        return searched(Status.CONVERGED if loads.sound else Status.QUADRATURE, alpha, loads.latest)
 
-    def with_derivatives(self, problem: Problem, found: Found) -> Threshold:
+    def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
         code = jnp.asarray(found.status, jnp.int32)
-        if found.rung is None:
+        if found.solution is None:
             nothing = sum(jnp.sum(x) for x in jax.tree.leaves(problem)) * jnp.nan
             return Threshold(code, nothing, nothing)
-        root = jnp.append(found.rung.point, np.log(found.alpha))
+        root = jnp.append(found.solution.point, np.log(found.value))
         return Threshold(code, **or_nan(code, _measured(problem, root)))

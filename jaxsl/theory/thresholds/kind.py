@@ -1,6 +1,7 @@
 """A kind of threshold: a square system of equations, and a way to find its right root."""
 
 import abc
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -11,7 +12,9 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
-from jaxsl.status import or_nan
+from jaxsl.status import Status, or_nan
+from jaxsl.theory.broken.search import Breaking, Solution
+from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import inside
@@ -23,6 +26,11 @@ class Located(NamedTuple):
 
     root: Vector  # ends with log(1 + α)
     status: Array  # also tells the system which form to take, where it has two
+    solution: Solution | None = None  # with broken symmetry
+
+    @property
+    def value(self) -> float:
+        return math.expm1(self.root[-1])
 
 
 class Threshold(Solved):
@@ -49,14 +57,19 @@ class ThresholdKind(eqx.Module):
     """One kind of threshold. A root starts with the branch's coordinates, unless said otherwise."""
 
     needs_teacher: ClassVar[bool] = False
+    smooth: ClassVar[bool] = True  # a line of it can be continued by `residual`
 
     @abc.abstractmethod
     def locate(self, problem: Problem) -> Located:
         """The first root in α, with no guess to start from."""
 
-    @abc.abstractmethod
+    def relocate(self, problem: Problem, near: Located) -> Located:
+        """The same, helped by the threshold of a problem nearby."""
+        return self.locate(problem)
+
     def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
-        """The equations."""
+        """The equations, which a `smooth` kind has to give."""
+        raise NotImplementedError
 
     def suited_to(self, problem: Problem) -> "ThresholdKind":
         """The object that finds this threshold for this problem, where it takes several forms."""
@@ -85,6 +98,10 @@ class ThresholdKind(eqx.Module):
         values = jnp.expm1(root[-1]), self.overlap(problem, root)
         return Threshold(found.status, *or_nan(found.status, values))
 
+    def load(self, problem: Problem, found: Located) -> Array:
+        """Its α alone, with a first derivative at least."""
+        return self.with_derivatives(problem, found).alpha
+
     def overlap(self, problem: Problem, root: Vector) -> Array:
         """The untilted overlap at a root."""
         return to_order(problem, root).overlap
@@ -104,6 +121,30 @@ class ThresholdKind(eqx.Module):
     def meeting(self, root: Vector, tangent: Vector) -> Array | None:
         """How far along the tangent the line ends, once `margin` has reached 0."""
         return None
+
+
+class BrokenKind(ThresholdKind):
+    """One with `rsb` steps of breaking. A search on the host finds it, and its root is α alone."""
+
+    rsb: Breaking = eqx.field(static=True)
+
+    smooth: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def relocate(self, problem: Problem, near: Located | None) -> Located:
+        """For a problem with its actual numbers."""
+
+    def locate(self, problem: Problem) -> Located:
+        return self.relocate(problem, None)
+
+    def find(self, problem: Problem) -> Threshold:
+        found = self.locate(numbers_of(problem, "A threshold with broken symmetry"))
+        return self.with_derivatives(problem, found)
+
+
+def searched(status: Status, alpha: float = math.nan, solution: Solution | None = None) -> Located:
+    """What a `BrokenKind` has found."""
+    return Located(jnp.log1p(jnp.array([alpha])), jnp.int32(status), solution)
 
 
 def _equations(parameters: tuple[ThresholdKind, Problem, Array], root: Vector) -> Vector:

@@ -4,27 +4,21 @@ from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import remembered
-from jaxsl.theory.broken.ladder import Breaking, checked
 from jaxsl.theory.broken.saddle import check_covered
+from jaxsl.theory.broken.search import Breaking, checked
 from jaxsl.theory.float64 import in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.thresholds.kind import Threshold, ThresholdKind
-from jaxsl.theory.thresholds.searched import SearchedKind
 
 
-def kind_named(name: str, problem: Problem) -> ThresholdKind:
-    """The kind of threshold of this name. One that the labels rule out is refused."""
-    kind: ThresholdKind = look_up("kind", name, THRESHOLDS)()
-    if kind.needs_teacher and problem.teacher is None:
-        raise ValueError(f'The "{name}" threshold needs a teacher.')
-    return kind.suited_to(problem)
-
-
-def broken_kind(name: str, problem: Problem, rsb: Breaking) -> SearchedKind | None:
-    """The kind of this name with broken symmetry. None if the symmetric one is asked for."""
+def kind_named(name: str, problem: Problem, rsb: Breaking = 0) -> ThresholdKind:
+    """The kind of threshold of this name. One that the problem rules out is refused."""
     check_choice("kind", name, THRESHOLDS | BROKEN_THRESHOLDS)
     if not checked(rsb) and name in THRESHOLDS:
-        return None
+        kind: ThresholdKind = look_up("kind", name, THRESHOLDS)()
+        if kind.needs_teacher and problem.teacher is None:
+            raise ValueError(f'The "{name}" threshold needs a teacher.')
+        return kind.suited_to(problem)
     if name not in BROKEN_THRESHOLDS:
         raise ValueError(
             f'The "{name}" threshold is a property of the symmetric solution, and takes no rsb.'
@@ -57,7 +51,5 @@ def threshold(
             can be differentiated, but not traced by `jit` or `vmap`.
     """
     problem = make_problem(model, teacher, resolution)
-    if broken := broken_kind(kind, problem, rsb):
-        return broken.find(problem)
-    named = kind_named(kind, problem)
+    named = kind_named(kind, problem, rsb)
     return named.find(named.restated(problem))

@@ -25,6 +25,8 @@ _CHUNK = 8
 _PROBES = 7
 # Newton's last step at each point. What is left after it is about its square.
 _TOLERANCE = 1e-4
+# The end of a line that is not smooth is placed by this many bisections.
+_BISECTIONS = 3
 _MOST_POINTS = 20  # times the number asked for; a closed line would otherwise never end
 
 
@@ -42,6 +44,19 @@ class Line(eqx.Module):
     @abc.abstractmethod
     def resolved(self, parameter: Array, root: Vector) -> Array:
         """Whether float64 can still follow the line here."""
+
+    @property
+    def smooth(self) -> bool:
+        """Whether `residual` can continue it. If not, it has to give `relocate` and `slope`."""
+        return True
+
+    def relocate(self, parameter: float, near: Located) -> Located:
+        """The threshold at one value, helped by one nearby."""
+        raise NotImplementedError
+
+    def slope(self, parameter: float, found: Located) -> float:
+        """That of the line, at a threshold that was located."""
+        raise NotImplementedError
 
     def margin(self, parameter: Array, root: Vector, status: Array) -> Array:
         """Positive for as long as the root is the threshold."""
@@ -74,6 +89,7 @@ class _Tracer:
     points: int
     ending: str = ""  # why the latest run stopped short, if it did
     failed: bool = False
+    unsure: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def unit(self) -> float:
@@ -107,8 +123,11 @@ class _Tracer:
                 resume = (
                     None if position == target else self._towards(position, target, self.stride)
                 )
-            else:
+            elif self.line.smooth:
                 resume = yield from self._follow(position, found, target)
+            else:
+                yield from self._step(position, found, target)
+                return
             if resume is None:
                 return
             position, found = resume, self.line.locate(self.parameter(resume))
@@ -120,6 +139,37 @@ class _Tracer:
             if abs(target - position) < 1.001 * step
             else position + np.sign(target - position) * step
         )
+
+    def _step(self, position: float, found: Located, target: float) -> Iterator[Node]:
+        """The nodes of a line that is searched for anew at each of its evenly spaced points."""
+        known, beyond, halvings = {position: found}, None, 0
+        while position != target and halvings < _BISECTIONS:
+            halvings += beyond is not None
+            ahead = (
+                self._towards(position, target, self.stride)
+                if beyond is None
+                else (position + beyond) / 2
+            )
+            tried = self.line.relocate(self.parameter(ahead), known[position])
+            if succeeded(tried.status):
+                known[position := ahead] = tried
+                continue
+            if beyond is None:
+                self.failed |= gave_up(tried.status)
+                self.ending = f"beyond it, {words(tried.status)}"
+            beyond = ahead
+        # A minimum that is followed may be overtaken by another, so the far end starts afresh.
+        rival = None
+        for place in reversed(known) if beyond is None else ():
+            value = self.parameter(place)
+            rival = self.line.locate(value) if rival is None else self.line.relocate(value, rival)
+            if not rival.value < known[place].value * (1 - 1e-5):
+                break
+            known[place] = rival
+        for place, found in known.items():
+            value = self.parameter(place)
+            self.unsure += [value] * (int(found.status) == Status.UNSURE)
+            yield Node(value, found.value, self.line.slope(value, found))
 
     def _follow(
         self, position: float, found: Located, target: float
@@ -216,7 +266,10 @@ def trace(line: Line, start: float, stop: float, points: int) -> Traced:
     if start == stop:
         raise ValueError(f"start and stop must differ, but both are {start}.")
     tracer = _Tracer(line, start, stop, count("points", points, least=2))
-    for position in (0.0, _LENGTH, *np.linspace(0, _LENGTH, _PROBES + 2)[1:-1]):
+    probes = np.linspace(0, _LENGTH, _PROBES + 2)[1:-1]
+    if not line.smooth:
+        probes = tracer.stride * np.unique(np.round(probes / tracer.stride))
+    for position in (0.0, _LENGTH, *probes.tolist()):
         found = line.locate(tracer.parameter(position))
         if succeeded(found.status):
             break
@@ -233,6 +286,8 @@ def trace(line: Line, start: float, stop: float, points: int) -> Traced:
             if tracer.ending:
                 where = f" at {run[-1].parameter:.5g}" if run else ""
                 endings.append(f"the line {verb}{where}: {tracer.ending}")
+    if unsure := tracer.unsure:
+        endings.append(f"from {min(unsure):.4g} to {max(unsure):.4g} it {Status.UNSURE.reason}")
     reason = "; ".join(endings) or f"converged: traced from {start:g} to {stop:g}"
     columns = np.array(nodes, np.float64).reshape(-1, 3).T
     return Traced(columns[0], columns[1], columns[2], bool(nodes) and not tracer.failed, reason)

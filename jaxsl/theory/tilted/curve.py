@@ -20,7 +20,7 @@ from jaxsl.models.factor import has_closed_form
 from jaxsl.models.inferred import atoms_of
 from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.grid import GradedGrid, interpolant
+from jaxsl.numerics.grid import GradedGrid
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import prior_resolution
@@ -133,10 +133,9 @@ class Curve(eqx.Module):
         norm = jnp.sqrt(self.order.square)
         reach = (REACH + 3) * norm + sum(jnp.abs(edge) for edge in edges)
         size = self.problem.nodes(_TABLE_POINTS)
-        grid = jax.lax.stop_gradient(
-            GradedGrid(edges, 2 * jnp.sqrt(variance), norm, jnp.asarray(reach), size)
-        )
-        return interpolant(grid, self.problem.log_z(grid.points(), variance))
+        layers = [(edge, 2 * jnp.sqrt(variance)) for edge in edges]
+        grid = GradedGrid(layers, norm, jnp.asarray(reach), size)
+        return functools.partial(grid.at, self.problem.log_z(grid.points, variance), stencil=12)
 
     def energetic(self, overlap: Array) -> tuple[Array, Array]:
         """α(G_E(q) − G_E(r)) − r̂(q − r)/2, and the error."""

@@ -8,20 +8,20 @@ import pytest
 import jaxsl
 from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.parameters import cast
-from jaxsl.sampling.mcmc import billiard
-from jaxsl.sampling.mcmc.collision import most_urgent
+from jaxsl.sampling.mcmc.collision import soonest
+from jaxsl.sampling.mcmc.sphere import billiard
 from tests import exact
 
 
 @pytest.mark.parametrize("m", [1, 17, 103])
-def test_the_most_urgent_is_found_wherever_it_lies(m):
+def test_the_soonest_is_found_wherever_it_lies(m):
     rows = np.random.default_rng(m).random((m, m)) + np.eye(m)
-    index, most = jax.jit(jax.vmap(lambda row: most_urgent(row.__getitem__, m)))(rows)
+    index, most = jax.jit(jax.vmap(lambda row: soonest(row.__getitem__, m)))(rows)
     np.testing.assert_array_equal(index, np.arange(m))
     np.testing.assert_allclose(most, np.diag(rows), rtol=1e-6)
 
 
-def flights(kappa, n, m, chains=5):
+def starts(kappa, n, m, chains=5):
     """An instance, with starts that lie inside and velocities at right angles to them."""
     rng = np.random.default_rng(0)
     w = 1 + 0.01 * rng.normal(size=(chains, n))
@@ -33,11 +33,12 @@ def flights(kappa, n, m, chains=5):
     return instance, w, v / np.sqrt(np.mean(v**2, axis=1, keepdims=True))
 
 
-def glide(kappa, instance, w, v, angle, most_bounces=10_000):
+def moved(kappa, instance, w, v, angle, most_bounces=10_000):
     factor = cast(jaxsl.Margin(kappa), jnp.float32)
     arrays = (jnp.asarray(x, jnp.float32) for x in (w, v, np.full(len(w), angle)))
-    fly = jax.jit(lambda *arguments: billiard.glide(*arguments))
-    return fly(factor, billiard.Walls(patterns_of(instance)), *arrays, most_bounces)
+    fly = jax.jit(lambda *arguments: billiard.billiard(*arguments))
+    patterns = patterns_of(instance)
+    return fly(factor, patterns, billiard.Gram(patterns), *arrays, most_bounces)
 
 
 @pytest.mark.parametrize(
@@ -48,18 +49,18 @@ def glide(kappa, instance, w, v, angle, most_bounces=10_000):
         pytest.param(0.3, 150, 100, 1.2, marks=pytest.mark.slow),
     ],
 )
-def test_a_glide_ends_where_the_exact_trajectory_does(monkeypatch, kappa, n, m, angle):
+def test_a_trajectory_ends_where_the_exact_trajectory_does(monkeypatch, kappa, n, m, angle):
     # So the frame is multiplied out many times, and the chains fly in uneven groups.
     monkeypatch.setattr(billiard, "_FRAME_STEPS", 4)
     monkeypatch.setattr(billiard, "_FRAME_SIZE", 1.2)
     monkeypatch.setattr(billiard, "_CACHED_ENTRIES", 2 * m)
-    instance, w, v = flights(kappa, n, m)
+    instance, w, v = starts(kappa, n, m)
     x = exact.signed(instance)
     expected = [
         exact._trajectory(x, x @ x.T, kappa, a.copy(), b.copy(), angle)
         for a, b in zip(w, v, strict=True)
     ]
-    end, velocity, arrived = glide(kappa, instance, w, v, angle)
+    end, velocity, arrived = moved(kappa, instance, w, v, angle)
     assert arrived.all()
     np.testing.assert_allclose(end, expected, atol=2e-4)
     assert np.abs(np.cos(angle) * w + np.sin(angle) * v - expected).max(axis=1).min() > 0.1
@@ -67,5 +68,5 @@ def test_a_glide_ends_where_the_exact_trajectory_does(monkeypatch, kappa, n, m, 
 
 
 @pytest.mark.slow
-def test_a_glide_that_runs_out_of_bounces_says_so():
-    assert not glide(0.0, *flights(0.0, 150, 200), 1.2, most_bounces=5)[2].any()
+def test_a_trajectory_that_runs_out_of_bounces_says_so():
+    assert not moved(0.0, *starts(0.0, 150, 200), 1.2, most_bounces=5)[2].any()

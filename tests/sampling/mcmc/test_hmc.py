@@ -5,7 +5,7 @@ from jax.random import key
 from scipy import stats
 
 import jaxsl
-from jaxsl.sampling.mcmc import billiard
+from jaxsl.sampling.mcmc.sphere import billiard
 from tests.cases import binary, diluted, small_instance, small_run, sphere
 from tests.exact import chain_overlap, distances, exact_samples, overlap, signed
 

@@ -13,7 +13,7 @@ def autoregression(shape, rho, seed=0):
 
 @pytest.mark.parametrize("shape", [(2, 5), (4, 9), (3, 33), (64, 32), (2, 1001)])
 @pytest.mark.parametrize("rho", [-0.6, 0.0, 0.6, 0.99])
-def test_ess_and_rhat_are_arvizs(shape, rho):
+def test_ess_and_rhat_are_arvizs(x64, shape, rho):
     plain = autoregression(shape, rho)
     uneven = plain * np.arange(1, shape[0] + 1)[:, None]
     repeating = np.repeat(plain, 2, axis=1)[:, : shape[1]]  # as after moves that were refused

@@ -5,7 +5,8 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.sampling.mcmc.whitened import walls, warm_up
+from jaxsl.numerics.compiling import compiled
+from jaxsl.sampling.mcmc.whitened import preconditioner, setup, walls
 from tests import tables
 from tests.cases import digits, diluted, sphere, warned
 from tests.exact import exact_samples, signed
@@ -96,16 +97,17 @@ def test_the_test_of_fairness_fails_one_narrow_direction_and_another_measure():
         assert unfairness(result.instance, wrong, exact) > LIMIT
 
 
-def test_the_chains_correct_a_bad_metric(monkeypatch):
+def test_the_chains_correct_a_bad_preconditioner(monkeypatch):
     def narrow(*arguments):
-        metric = lifted(*arguments)
-        return metric._replace(scales=metric.scales * np.geomspace(0.02, 1, 13))
+        found = from_ep(*arguments)
+        return found._replace(scales=found.scales * np.geomspace(0.02, 1, 13))
 
-    lifted = warm_up.lifted
-    monkeypatch.setattr(warm_up, "lifted", narrow)
+    from_ep, from_draws, plain = preconditioner.from_ep, preconditioner.from_draws, setup._from_ep
+    monkeypatch.setattr(preconditioner, "from_ep", narrow)
+    monkeypatch.setattr(setup, "_from_ep", compiled(lambda *given: plain.__wrapped__(*given)))
     result = trusted(sphere(), tables.wine(), budget=300)
     check_fair(result, reference(result.instance, result.weights))
-    monkeypatch.setattr(warm_up, "corrected", lambda *_: None)
+    monkeypatch.setattr(preconditioner, "from_draws", lambda *x: (from_draws(*x)[0], np.False_))
     unmixed = jaxsl.sample(key(0), sphere(), tables.wine(), 256, budget=300)
     assert not unmixed.converged.any()
     assert warned(unmixed, "did not mix")
@@ -118,7 +120,7 @@ def test_mirror_images_that_no_path_joins_get_their_shares():
     assert np.mean(result.weights[:, 1] > 0) == pytest.approx(2 / 3, abs=0.06)
 
 
-def test_walls_that_flights_ignore_still_hold(monkeypatch):
+def test_walls_that_trajectories_ignore_still_hold(monkeypatch):
     monkeypatch.setattr(walls, "_rounded_up", lambda *_: 16)
     result = trusted(sphere(), tables.wine())
     check_fair(result, reference(result.instance, result.weights))

@@ -1,4 +1,4 @@
-"""Motion along great circles of the sphere, with exact bounces off the constraints.
+"""Orbit along great circles of the sphere, with exact bounces off the constraints.
 
 This is the exact Hamiltonian flow of Pakman and Paninski (arXiv 1208.4118), on the sphere. At a
 finite jump of the factor the motion refracts, if it has the energy.
@@ -64,7 +64,7 @@ def _gram(patterns: Patterns) -> Float[Array, "m m"]:
     return product(signed, signed.T)
 
 
-class Motion(NamedTuple):
+class Orbit(NamedTuple):
     """One chain in motion: (w, v) = frame·(base + Xᵀ kicks), with ‖w‖² = ‖v‖² = N and w ⊥ v."""
 
     frame: Float[Array, "2 2"]
@@ -89,7 +89,7 @@ def _mix(row: Array, pair: Array) -> Array:
     return row[0] * pair[0] + row[1] * pair[1]
 
 
-def _multiplied_out(motion: Motion) -> Motion:
+def _multiplied_out(motion: Orbit) -> Orbit:
     """The same motion of one chain, in the unit frame."""
     pairs = motion.base, motion.kicks, motion.stabilities
     base, kicks, stabilities = (_mix(motion.frame.T[..., None], pair[:, None]) for pair in pairs)
@@ -97,7 +97,7 @@ def _multiplied_out(motion: Motion) -> Motion:
     return motion._replace(frame=frame, base=base, kicks=kicks, stabilities=stabilities)
 
 
-def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Motion) -> Motion:
+def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Orbit) -> Orbit:
     """Move one chain to its next edge and turn it there, or to the end of its time."""
     (m, n), (w, v), cells = patterns.shape, motion.frame, motion.cells
 
@@ -126,7 +126,7 @@ def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Motion) -> M
     kick = jnp.where(hit, (new_rate - rate) / normal, 0)
     # Through the frame, this pair of multiples of the pattern adds `kick` to v and nothing to w.
     push = kick / (w[0] * v[1] - w[1] * v[0]) * jnp.stack([-w[1], w[0]])
-    return Motion(
+    return Orbit(
         jnp.stack([w, (v - kick * here / n * w) / growth]),
         motion.base,
         motion.kicks.at[:, index].add(push),
@@ -138,7 +138,7 @@ def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Motion) -> M
     )
 
 
-def _in_groups(move: Callable[[Motion], Motion], motion: Motion, gram: Gram) -> Motion:
+def _in_groups(move: Callable[[Orbit], Orbit], motion: Orbit, gram: Gram) -> Orbit:
     """`move`, on as many chains at a time as stay in a CPU's cache. It changes no result."""
     chains = len(motion.frame)
     groups = min(chains, round(chains * motion.kicks.shape[2] / _CACHED_ENTRIES))
@@ -161,19 +161,19 @@ def billiard(
 ) -> tuple[Float[Array, "chains n"], Float[Array, "chains n"], Bool[Array, " chains"]]:
     """The weights and the velocities after the given times, and which chains got that far."""
 
-    def launch(w: Array, velocity: Array, time: Array) -> Motion:
+    def launch(w: Array, velocity: Array, time: Array) -> Orbit:
         speed = jnp.sqrt(jnp.mean(velocity**2)) + 1e-30
         frame, base = jnp.eye(2, dtype=w.dtype), jnp.stack([w, velocity / speed])
         s = jax.vmap(patterns.forward)(base)
         cells, bounces = cells_of(factor, s[0]), jnp.int32(most_bounces)
-        return Motion(frame, base, jnp.zeros_like(s), s, cells, speed, time, bounces)
+        return Orbit(frame, base, jnp.zeros_like(s), s, cells, speed, time, bounces)
 
-    def in_one_frame(motion: Motion) -> Motion:
+    def in_one_frame(motion: Orbit) -> Orbit:
         bounce = jax.vmap(lambda motion: _bounce(factor, patterns, gram, motion))
         end = in_blocks(bounce, lambda now: jnp.any(now.ready), motion, _FRAME_STEPS)
         return jax.vmap(_multiplied_out)(end)
 
-    def move(motion: Motion) -> Motion:
+    def move(motion: Orbit) -> Orbit:
         return iterate(in_one_frame, lambda now, _: ~jnp.any(now.moving), motion, most_bounces)[0]
 
     end = _in_groups(move, jax.vmap(launch)(weights, velocities, times), gram)

@@ -33,7 +33,7 @@ _NEARLY_ONE = 0.999
 _THAWED = 0.3, 0.05, 0.005
 
 
-class Rung(NamedTuple):
+class Solution(NamedTuple):
     """The best solution so far. It is the symmetric one if it has no ansatz."""
 
     ansatz: Steps | None
@@ -42,7 +42,7 @@ class Rung(NamedTuple):
     value: float
     status: Status = Status.CONVERGED
     error: float = 0.0  # what more steps would gain, going by the latest
-    crest: bool = False  # see `on_crest`
+    maximum_in_q: bool = False  # see `is_maximum_in_q`
     frozen: float | None = None  # the size of the one step with q₁ = Q, if that is the solution
 
 
@@ -62,20 +62,20 @@ def _with_step(old: Profile, place: int, gap: float, size: float) -> Profile:
     return Profile(gaps, np.sort(np.append(old.sizes, size)), conjugates, old.others)
 
 
-def _split(old: Profile, level: int, sharp: bool) -> Profile:
+def _split(old: Profile, level: int, jammed: bool) -> Profile:
     """With the step up to this level in two."""
     sizes, m = old.sizes.copy(), old.sizes[level - 1]
     below = sizes[level - 2] if level > 1 else m / 4
-    above = sizes[level] if level < len(sizes) else 40 * m if sharp else min(1, 8 * m)
+    above = sizes[level] if level < len(sizes) else 40 * m if jammed else min(1, 8 * m)
     sizes[level - 1] = m * (below / m) ** 0.25
     gap = np.mean(old.gaps[level - 1 : level + 1] ** 0.25) ** 4
     return _with_step(old._replace(sizes=sizes), level, gap, m * (above / m) ** 0.3)
 
 
-def _starts(old: Profile, sharp: bool, stable: bool) -> Iterator[tuple[Profile, int]]:
+def _starts(old: Profile, jammed: bool, stable: bool) -> Iterator[tuple[Profile, int]]:
     """Profiles with one more step, each with the number of coordinates to hold at first."""
     k, first, last = len(old.sizes), old.gaps[0], old.gaps[-1]
-    if k == 0 and sharp:
+    if k == 0 and jammed:
         for gap, size in ((0.3, 5.0), (0.8, 50.0)):
             yield _with_step(old, 0, gap * (1 - np.tanh(old.others[1:2].sum()) ** 2), size), 0
     elif k == 0:
@@ -85,13 +85,13 @@ def _starts(old: Profile, sharp: bool, stable: bool) -> Iterator[tuple[Profile, 
         for share in (0.2, 0.03):
             yield _with_step(old, 1, share * first, _NEARLY_ONE), 1
     else:
-        yield from ((_split(old, level, sharp), 0) for level in range(1, k + 1))
+        yield from ((_split(old, level, jammed), 0) for level in range(1, k + 1))
         yield _with_step(old, 0, first + min(0.3 * (1 - first), 0.5 * first), old.sizes[0] / 2), 0
-        if not sharp:
+        if not jammed:
             yield _with_step(old, k + 1, last / 3, np.sqrt(old.sizes[-1])), 0
 
 
-def _refined(old: Profile, k: int, sharp: bool) -> Profile:
+def _refined(old: Profile, k: int, jammed: bool) -> Profile:
     """With k steps, by splitting the longest. One that is far longer than the rest is a true gap.
 
     In a continuous solution the best levels are about evenly spaced in (1 − q)^¼.
@@ -100,23 +100,23 @@ def _refined(old: Profile, k: int, sharp: bool) -> Profile:
     longest = 2.5 * np.median(lengths)
     while len(old.sizes) < k:
         lengths = -np.diff(old.gaps**0.25)
-        old = _split(old, 1 + int(np.argmax(lengths * (lengths < longest))), sharp)
+        old = _split(old, 1 + int(np.argmax(lengths * (lengths < longest))), jammed)
     return old
 
 
 def _collapsed(ansatz: Steps, x: np.ndarray) -> bool:
-    return not ansatz.sharp and bool(ansatz.profile(x).gaps[-1] < _COLLAPSED)
+    return not ansatz.jammed and bool(ansatz.profile(x).gaps[-1] < _COLLAPSED)
 
 
 def merged(ansatz: Steps, x: np.ndarray) -> bool:
     """Whether two levels have become one."""
     gaps, sizes = ansatz.profile(x)[:2]
-    idle = sizes[0] < 1e-3 * _MERGED or (not ansatz.sharp and sizes[-1] > 1 - 1e-3 * _MERGED)
+    idle = sizes[0] < 1e-3 * _MERGED or (not ansatz.jammed and sizes[-1] > 1 - 1e-3 * _MERGED)
     ratios = np.append(gaps[1:] / gaps[:-1], sizes[:-1] / sizes[1:])
     return bool(idle or ratios.max() > 1 - _MERGED)
 
 
-def on_crest(ansatz: Steps, symmetric: Profile) -> bool:
+def is_maximum_in_q(ansatz: Steps, symmetric: Profile) -> bool:
     """Whether φ is a maximum in the symmetric overlap, once the conjugates have followed it.
 
     It can be, where the prior is far from Gaussian. That says nothing about stability, so φ is then
@@ -128,14 +128,14 @@ def on_crest(ansatz: Steps, symmetric: Profile) -> bool:
 
 
 def follow(
-    ansatz: Steps, start: np.ndarray, crest: bool, held: int = 0, rough: bool = False
+    ansatz: Steps, start: np.ndarray, maximum_in_q: bool, held: int = 0, rough: bool = False
 ) -> Minimum:
     """Descend from these coordinates. A `rough` descent only has to rank its start."""
 
     def pointless(x: np.ndarray) -> bool:
         return _collapsed(ansatz, x) or (ansatz.k <= _ONE_BY_ONE and merged(ansatz, x))
 
-    f, logs = ansatz.derivatives(), np.append(ansatz.logs, np.zeros(int(crest), bool))
+    f, logs = ansatz.derivatives(), np.append(ansatz.logs, np.zeros(int(maximum_in_q), bool))
     if held:
         found = descend(f, start, logs, held, 1e-10, pointless)
         if pointless(start := found.point):
@@ -144,21 +144,21 @@ def follow(
     return descend(f, start, logs, 0, tolerance, pointless)
 
 
-def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
+def _higher(family: Steps, old: Solution, k: int, stable: bool) -> Solution:
     """The best solution with up to k steps."""
     ansatz, scale = family.with_steps(k), 1 + abs(old.value)
-    starts = list(_starts(old.profile, family.sharp, stable))
+    starts = list(_starts(old.profile, family.jammed, stable))
     if k > _ONE_BY_ONE:
-        starts = [(_refined(old.profile, k, family.sharp), 0)]
+        starts = [(_refined(old.profile, k, family.jammed), 0)]
     if old.frozen:
         thawed = (_with_step(old.profile, 1, x * old.profile.gaps[0], old.frozen) for x in _THAWED)
         starts = [(profile, 0) for profile in thawed]
     rough, ends = 1 < k <= _ONE_BY_ONE, []
     for profile, held in starts:
-        ends.append(follow(ansatz, ansatz.coordinates(profile), old.crest, held, rough))
+        ends.append(follow(ansatz, ansatz.coordinates(profile), old.maximum_in_q, held, rough))
         if held and ends[-1].converged:
             break  # the other held start is for a step that this one is too far from
-    if k == 1 and old.crest:  # from m = 1 the stationary coordinates can run into a fold
+    if k == 1 and old.maximum_in_q:  # from m = 1 the stationary coordinates can run into a fold
         ends = [end for end in ends if end.converged] or ends
     ends.sort(key=lambda end: end.value)
     if _collapsed(ansatz, ends[0].point) and ends[0].value < old.value - 1e-3 * scale:
@@ -170,7 +170,7 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
     ends = [end for end in ends if not _collapsed(ansatz, end.point)]
     ends = [end for end in ends if k > _ONE_BY_ONE or not merged(ansatz, end.point)]
     if rough and ends:
-        ends[0] = follow(ansatz, ends[0].point, old.crest)
+        ends[0] = follow(ansatz, ends[0].point, old.maximum_in_q)
     best = next((end for end in ends if end.converged), None)
     # Just past a discontinuous transition, the gain is too small to see, but the step is not.
     nascent = best is not None and k == 1 and 0.99 < ansatz.profile(best.point).sizes[0] < 1
@@ -181,32 +181,34 @@ def _higher(family: Steps, old: Rung, k: int, stable: bool) -> Rung:
             (k / max(len(old.profile.sizes), 1)) ** _ORDER - 1, 1
         )
         profile = ansatz.profile(best.point)
-        new = Rung(ansatz, best.point, profile, best.value, error=error, crest=old.crest)
+        new = Solution(
+            ansatz, best.point, profile, best.value, error=error, maximum_in_q=old.maximum_in_q
+        )
     missed = new.value - ends[0].value if ends else 0.0
     if missed < 100 * GAIN * scale:
         return new
     return new._replace(status=Status.UNSURE, error=max(old.error, missed))
 
 
-def climb(family: Steps, symmetric: Rung, rsb: Breaking, stable: bool = False) -> Rung:
+def add_steps(family: Steps, symmetric: Solution, rsb: Breaking, stable: bool = False) -> Solution:
     """The best solution with up to `rsb` steps. `stable` is said of the symmetric one."""
-    rung, most = symmetric, _FULLEST if rsb == "full" else int(rsb)
-    while (k := len(rung.profile.sizes)) < most:
-        rung = _higher(family, rung, k + 1 if k < _ONE_BY_ONE else min(2 * k, most), stable)
-        settled = rung.error < _SETTLED[family.sharp] * (1 + abs(rung.value))
-        if len(rung.profile.sizes) == k or rung.status != Status.CONVERGED:
-            return rung
-        if rsb == "full" and k >= (_ONE_BY_ONE if family.sharp else 1) and settled:
-            return rung
-    return rung._replace(status=Status.UNSURE) if rsb == "full" else rung
+    solution, most = symmetric, _FULLEST if rsb == "full" else int(rsb)
+    while (k := len(solution.profile.sizes)) < most:
+        solution = _higher(family, solution, k + 1 if k < _ONE_BY_ONE else min(2 * k, most), stable)
+        settled = solution.error < _SETTLED[family.jammed] * (1 + abs(solution.value))
+        if len(solution.profile.sizes) == k or solution.status != Status.CONVERGED:
+            return solution
+        if rsb == "full" and k >= (_ONE_BY_ONE if family.jammed else 1) and settled:
+            return solution
+    return solution._replace(status=Status.UNSURE) if rsb == "full" else solution
 
 
-def resumed(family: Steps, near: Rung) -> Rung | None:
+def resumed(family: Steps, near: Solution) -> Solution | None:
     """The minimum that is reached from the solution of a problem nearby, if it keeps its levels."""
     if near.ansatz is None:
         return None
     ansatz = family.with_steps(near.ansatz.k)
-    end = follow(ansatz, near.point, near.crest)
+    end = follow(ansatz, near.point, near.maximum_in_q)
     lost = _collapsed(ansatz, end.point) or (ansatz.k <= _ONE_BY_ONE and merged(ansatz, end.point))
     if lost or not end.converged:
         return None
