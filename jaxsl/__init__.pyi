@@ -1,6 +1,7 @@
 from . import plots as plots
 from . import theory as theory
 from ._version import __version__ as __version__
+from .inference.marginals import amp as amp
 from .io.cache.folder import use_cache as use_cache
 from .io.reading.load import load_instance as load_instance
 from .io.storage.potentials import load_potential as load_potential
@@ -37,4 +38,3 @@ from .sampling.localization.schedule import TunedSchedule as TunedSchedule
 from .sampling.localization.schedule import UniformSchedule as UniformSchedule
 from .sampling.mcmc.annealing import anneal as anneal
 from .sampling.mcmc.hmc import hmc as hmc
-from .inference.marginals import amp as amp

@@ -173,7 +173,7 @@ def is_bounded(prior: "Prior") -> bool:
 
 @compiled
 def _squares(prior: "Prior") -> Array:
-    precisions = 100.0 ** -jnp.arange(2, 15)
+    precisions = jnp.logspace(-4, -28, 13)
     mean, variance = prior.moments(precisions, 0 * precisions)
     return mean**2 + variance
 

@@ -20,7 +20,14 @@ def slope_and_curvature(f: Callable[[Array], Array], x: Array) -> tuple[Array, A
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """log(1 + eˣ). Unlike that of `jax.nn.softplus`, its slope does not need its value."""
-    return jax.nn.softplus(x)
+    if x.dtype != jnp.float32:
+        return jax.nn.softplus(x)
+    # log(1 + e) = 2 atanh(e/(2 + e)). This series is as accurate as XLA's log1p, and twice as fast.
+    small = jnp.exp(-jnp.abs(x))
+    z, series = small / (2 + small), jnp.zeros_like(x)
+    for power in range(13, 0, -2):
+        series = series * (z * z) + 2 / power
+    return jnp.maximum(x, 0) + z * series
 
 
 softplus.defjvps(lambda tangent, _, x: jax.nn.sigmoid(x) * tangent)

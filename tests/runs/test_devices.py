@@ -24,11 +24,15 @@ def on_cpus(count):
     return os.environ | {"JAX_NUM_CPU_DEVICES": str(count), "JAX_PLATFORMS": "cpu"}
 
 
-def on_four_devices(*names):
+def spread(*names):
     line = [sys.executable, Path(__file__).with_name("spread.py"), *names]
     done = subprocess.run(line, env=on_cpus(4), capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+def on_four_devices(*names):
+    found = spread(*names)
     for case in found.values():
         assert case["ok"] == case["ok on one"]
         assert any(case["ok"])
@@ -50,6 +54,12 @@ def test_every_method_on_four_devices():
     assert max(found["patterns"]["gaps"] + found["few"]["gaps"]) < 1e-3
     for name in ("hmc", "binary", "anneal"):  # a bounce or a flip can magnify rounding
         assert np.median(found[name]["gaps"]) < 1e-2
+
+
+@pytest.mark.slow
+def test_four_devices_give_the_evidence_of_one():
+    (one, its_error), (many, error) = spread("evidence")["evidence"]
+    assert abs(many - one) < 4 * np.hypot(error, its_error) < 0.5
 
 
 def on_two_processes(*flags):

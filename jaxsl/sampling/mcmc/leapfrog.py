@@ -27,6 +27,7 @@ class Endpoint(NamedTuple):
     kinetic: Float[Array, " chains"]
     work: Float[Array, " chains"]
     arrived: Bool[Array, " chains"]
+    gradient: Float[Array, "chains n"]
 
 
 def steps_of(tuning: Tuning) -> tuple[Int[Array, ""], Float[Array, ""]]:
@@ -43,6 +44,7 @@ def leapfrog(
     flow: Callable[[Motion, Array], tuple[Motion, Array]],
     gradient: Callable[[Array], Array],
     start: Motion,
+    first_gradient: Array,
     steps: Array | int,
     step_size: Float[Array, ""],
 ) -> Endpoint:
@@ -60,6 +62,6 @@ def leapfrog(
         return motion, slope, work, going & arrived
 
     zeros = jnp.zeros(len(start.position), jnp.float32)
-    carry = start, gradient(start.position), zeros, zeros == 0
-    end, _, work, arrived = jax.lax.fori_loop(0, steps, one, carry)
-    return Endpoint(end.position, _gain(start.velocity, end.velocity), work, arrived)
+    carry = start, first_gradient, zeros, zeros == 0
+    end, slope, work, arrived = jax.lax.fori_loop(0, steps, one, carry)
+    return Endpoint(end.position, _gain(start.velocity, end.velocity), work, arrived, slope)

@@ -101,7 +101,7 @@ def step(
     flat = model.factor.piecewise_constant and model.prior.uniform_on_support
     steps, step_size = (1, tuning.duration) if flat else steps_of(tuning)
     start = _Motion(w, _tangent(w, normals(keys, n)))
-    end = leapfrog(flow, gradient, start, steps, chains.unit[0] * step_size)
+    end = leapfrog(flow, gradient, start, gradient(w), steps, chains.unit[0] * step_size)
     rise = jax.vmap(target.energy)(end.position) - jax.vmap(target.energy)(w)
     passed = end.arrived & metropolis(keys, rise + end.kinetic - end.work)
     proposals = jnp.where(chains.valid[:, None], end.position, jnp.nan)

@@ -25,10 +25,18 @@ class WhitenedChains(NamedTuple):
     position: Float[Array, "chains n"]
     valid: Bool[Array, " chains"]
     turning: Bool[Array, " chains"]  # its mirror image is worth trying after the tuning moves too
+    gradient: Float[Array, "chains n"]
 
 
 def init(target: WhitenedTarget, positions: Float[Array, "chains n"]) -> WhitenedChains:
-    return WhitenedChains(positions, target.allows(positions), jnp.zeros(len(positions), bool))
+    valid = target.allows(positions)
+    return WhitenedChains(
+        positions, valid, jnp.zeros_like(valid), target.gradient(positions, valid)
+    )
+
+
+def _jumped(target: WhitenedTarget, chains: WhitenedChains, positions: Array) -> WhitenedChains:
+    return chains._replace(position=positions, gradient=target.gradient(positions, chains.valid))
 
 
 def _mirrored(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
@@ -36,8 +44,8 @@ def _mirrored(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains
     u, rise = chains.position, target.rise(chains.position, -chains.position)
     noise = jax.vmap(lambda key: jax.random.logistic(key, (), jnp.float32))(keys)
     turns = chains.valid & (rise < noise) & target.allows(-u)
-    position = jnp.where(turns[:, None], -u, u)
-    return WhitenedChains(position, chains.valid, chains.turning | (rise < _HOPELESS))
+    chains = chains._replace(turning=chains.turning | (rise < _HOPELESS))
+    return _jumped(target, chains, jnp.where(turns[:, None], -u, u))
 
 
 def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
@@ -54,7 +62,7 @@ def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains)
         return options[jnp.argmax(jnp.where(allowed, logs + noise, -jnp.inf))]
 
     drawn = jax.lax.map(lambda chain: one(*chain), (keys, chains.position), batch_size=32)
-    return chains._replace(position=jnp.where(chains.valid[:, None], drawn, chains.position))
+    return _jumped(target, chains, jnp.where(chains.valid[:, None], drawn, chains.position))
 
 
 def step(
@@ -66,12 +74,13 @@ def step(
         target.tempered_walls(),
         target.tempering,
     )
-    u, n = chains.position, chains.position.shape[1]
+    u, slope, n = chains.position, chains.gradient, chains.position.shape[1]
     lifted = preconditioner.on_sphere and tempering is None
     noise = normals(keys, 2 * n if lifted else n)
     if lifted:
         radii = jnp.sqrt(jnp.mean(noise[:, n:] ** 2, axis=1)) / jax.vmap(preconditioner.radius)(u)
-        u *= radii[:, None]
+        pull, radii = preconditioner.scales[None] ** 2 * u, radii[:, None]
+        u, slope = u * radii, (slope - pull) / radii + pull * radii  # the rest sees only directions
     (steps, step_size), closing = steps_of(tuning), jnp.float32(0)
     push = None
     if tempering is not None and walls is not None and walls.flat:
@@ -80,13 +89,23 @@ def step(
 
     start = jax.vmap(functools.partial(launch, preconditioner, walls))(u, noise[:, :n])
     gradient = functools.partial(target.gradient, valid=chains.valid)
+    slope = slope if tempering is None else gradient(u)  # SMC says itself which are valid
     end = leapfrog(
-        functools.partial(flow, preconditioner, walls, closing), gradient, start, steps, step_size
+        functools.partial(flow, preconditioner, walls, closing),
+        gradient,
+        start,
+        slope,
+        steps,
+        step_size,
     )
     rise = target.smooth_rise(u, end.position) + end.kinetic
     passed = end.arrived & metropolis(keys, rise - end.work)
     # A fresh radius would round the weights anew, so a chain that stays keeps its old one.
-    chains, accepted = moved(target, chains, end.position, passed)
+    before, (chains, accepted) = chains, moved(target, chains, end.position, passed)
+    taken = jnp.any(chains.position != before.position, axis=1, keepdims=True)
+    chains = chains._replace(gradient=jnp.where(taken, end.gradient, chains.gradient))
+    entered = functools.partial(_jumped, target, chains, chains.position)
+    chains = jax.lax.cond(jnp.any(chains.valid != before.valid), entered, lambda: chains)
     log_weight = None
     if push is not None:
         pushed = push > 0
