@@ -17,14 +17,17 @@ _DOUBTS = {
 
 def of_populations(found: Count, size: int, rough: bool) -> str:
     """`rough` says that the error is above what was aimed for."""
-    if found.doubt:
-        return f"did not converge: {_DOUBTS[found.doubt]}"
     if found.populations == 0:
         return "converged: w = 0 is the only solution"
-    reason = f"converged: {found.populations} populations of {size}"
+    if found.doubt:
+        reason = f"did not converge: {_DOUBTS[found.doubt]}"
+    else:
+        reason = f"converged: {found.populations} populations of {size}"
     if found.unchecked:
         reason += ". The second route did not end, so nothing has checked for a missed mode"
-    return f"{reason}. A higher effort would lower the error" if rough else reason
+    return (
+        f"{reason}. A higher effort would lower the error" if rough and not found.doubt else reason
+    )
 
 
 def of_volume(draws: int, from_outside: bool) -> str:

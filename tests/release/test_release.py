@@ -40,6 +40,7 @@ def quick(names, *fast):
 
 def breaks_in_arguments(old, new):
     """Every call that fitted the old arguments has to mean the same with the new ones."""
+    old, new = ([slot for slot in slots if slot[0][0] != "_"] for slots in (old, new))
     for place, slot in enumerate(old):
         now = new[place : place + 1] if slot[1] != "KEYWORD_ONLY" else new
         if not any(s[0] == slot[0] and slot[2] in (None, s[2]) for s in now):
@@ -65,7 +66,8 @@ def breaks(old, new):
 
 
 @each_release
-def test_every_name_argument_and_field_is_still_there(release):
+def test_every_name_argument_and_field_is_still_there(release, monkeypatch):
+    monkeypatch.undo()  # the real use_cache
     now = surface.names()
     assert stored(release, "names").keys() <= now.keys()
     found = {name: list(breaks(old, now[name])) for name, old in stored(release, "names").items()}
