@@ -23,8 +23,10 @@ from jaxsl.sampling.sampler import Source
 
 # The size of a batch does not depend on the memory that happens to be free, because the samples
 # would then depend on that too.
-_BATCH_BYTES, _BATCH_CHAINS = {"cpu": 1e9}, {"cpu": 256}
+_CPU_BYTES, _CPU_CHAINS = 1e9, 256
 _ACCELERATOR_BYTES, _ACCELERATOR_CHAINS = 8e9, 8192
+# A small problem takes more chains on a CPU too, up to this many entries of weights and fields.
+_CPU_ENTRIES = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,8 +105,10 @@ def _batch(request: Request, instance: Instance, device: str) -> int:
     """The size that was asked for, or that of the fewest equal batches that keep to the limits."""
     if request.batch is not None:
         return min(request.chains, count("batch", request.batch))
-    room = _BATCH_BYTES.get(device, _ACCELERATOR_BYTES) // (4 * COPIES * (instance.n + instance.m))
-    most = max(1, min(int(room), _BATCH_CHAINS.get(device, _ACCELERATOR_CHAINS)))
+    entries, room, most = instance.n + instance.m, _ACCELERATOR_BYTES, _ACCELERATOR_CHAINS
+    if device == "cpu":
+        room, most = _CPU_BYTES, min(max(_CPU_CHAINS, _CPU_ENTRIES // entries), 4 * _CPU_CHAINS)
+    most = max(1, min(int(room // (4 * COPIES * entries)), most))
     return math.ceil(request.chains / math.ceil(request.chains / most))
 
 
