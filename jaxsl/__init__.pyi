@@ -6,6 +6,11 @@ from .io.cache.folder import use_cache as use_cache
 from .io.reading.load import load_instance as load_instance
 from .io.storage.potentials import load_potential as load_potential
 from .io.storage.potentials import save_potential as save_potential
+from .models.channel import Channel as Channel
+from .models.channels import Linear as Linear
+from .models.channels import Magnitude as Magnitude
+from .models.channels import Poisson as Poisson
+from .models.channels import StudentT as StudentT
 from .models.designed import designed_potential as designed_potential
 from .models.diluted import Diluted as Diluted
 from .models.factor import Factor as Factor
@@ -19,6 +24,8 @@ from .models.factors import Probit as Probit
 from .models.factors import Window as Window
 from .models.instance import Instance as Instance
 from .models.instance import Teacher as Teacher
+from .models.intervals import Between as Between
+from .models.intervals import Ordinal as Ordinal
 from .models.model import Model as Model
 from .models.prior import Prior as Prior
 from .models.priors import Binary as Binary

@@ -1,4 +1,4 @@
-"""Everything that can be chosen by name: methods, kernels, thresholds, priors and factors.
+"""Everything that can be chosen by name: methods, kernels, thresholds, priors, factors, channels.
 
 The command's choices and flags, and what a saved file can rebuild, all come from these tables.
 They name their classes without importing them, so that `jaxsl --help` does not wait for JAX.
@@ -20,7 +20,10 @@ KERNELS = {
     "sphere": "jaxsl.sampling.mcmc.sphere.kernel",
     "whitened": "jaxsl.sampling.mcmc.whitened.kernel",
     "single": "jaxsl.sampling.mcmc.single.kernel",
+    "slab": "jaxsl.sampling.mcmc.slab.kernel",
 }
+# Those that move between atoms. The others are HMC.
+FOR_ATOMS = ("single", "slab")
 
 THRESHOLDS = {
     "sl": "jaxsl.theory.thresholds.along_curve:Sl",
@@ -39,7 +42,7 @@ BROKEN_THRESHOLDS = {
 
 
 class Part:
-    """A public prior or factor. Each further keyword is one of its arguments, with a line of help.
+    """A public prior, factor or channel. Each further keyword is an argument, with a line of help.
 
     An argument becomes the flag of that name. It takes a number, unless it is one of `switches`, or
     one of `lists` and takes several.
@@ -60,7 +63,7 @@ class Part:
         return pkgutil.resolve_name(f"jaxsl:{self.name}")
 
 
-_SCALE = "Of Gaussian weights, or of the logistic factor; 1 by default."
+_SCALE = "Of Gaussian or sparse weights, or of the logistic factor; 1 by default."
 PRIORS = {
     "spherical": Part("Spherical"),
     "binary": Part("Binary"),
@@ -71,7 +74,7 @@ PRIORS = {
     ),
     "non-negative": Part("NonNegative"),
     "gaussian": Part("Gaussian", scale=_SCALE),
-    "sparse": Part("Sparse", density="The share of weights that are not 0."),
+    "sparse": Part("Sparse", density="The share of weights that are not 0.", scale=_SCALE),
     "discrete": Part(
         "Discrete",
         values="The values of a weight, as in --values=-1,0,1.",
@@ -81,6 +84,7 @@ PRIORS = {
 }
 
 _KAPPA, _BETA = "The margin κ; 0 by default.", "β of a soft factor or a barrier."
+_NOISE = "That of a channel, or of the probit factor."
 FACTORS = {
     "margin": Part("Margin", kappa=_KAPPA),
     "window": Part("Window", kappa=_KAPPA),
@@ -94,7 +98,20 @@ FACTORS = {
     ),
     "log-barrier": Part("LogBarrier", beta=_BETA, kappa=_KAPPA),
     "logistic": Part("Logistic", scale=_SCALE),
-    "probit": Part("Probit", noise="The label noise that the probit factor assumes; 1 by default."),
+    "probit": Part("Probit", noise=_NOISE),
+}
+CHANNELS = {
+    "linear": Part("Linear", noise=_NOISE),
+    "student-t": Part("StudentT", noise=_NOISE, df="The degrees of freedom of Student's noise."),
+    "magnitude": Part("Magnitude", noise=_NOISE),
+    "poisson": Part("Poisson"),
+    "ordinal": Part(
+        "Ordinal",
+        cuts="Between the classes 0, 1, …, as in --cuts=-1,0,1.",
+        noise=_NOISE,
+        lists=("cuts",),
+    ),
+    "between": Part("Between", noise=_NOISE),
 }
 
 

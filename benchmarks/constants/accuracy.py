@@ -101,7 +101,7 @@ def near_capacity() -> Rows:
         start = (
             f"{path.overlap[0]:.2f}",
             path.iterations[0],
-            is_near_capacity(result.model.prior, path),
+            is_near_capacity(result.model, path),
         )
         yield kappa, alpha, bool(teacher), *start, f"{unfairness(instance, weights, draws):.1f}"
 

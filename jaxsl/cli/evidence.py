@@ -27,9 +27,10 @@ def evidence(
     from jaxsl.report.summary import notes_on
 
     (instance_key, run_key), built = keys_of(seed), model.build()
-    instance = instance_of(instance_key, file, reading, random, labels, offsets)
+    instance = instance_of(instance_key, file, reading, random, labels, offsets, built)
     found = jaxsl.evidence(run_key, built, instance, effort)
-    first = {"log_evidence": found.log_evidence} if is_likelihood(built.factor) else {}
+    likelihood = built.channel is not None or is_likelihood(built.factor)
+    first = {"log_evidence": found.log_evidence} if likelihood else {}
     fields = {"model": repr(built), "n": instance.n, "m": instance.m} | first | vars(found)
     rows = [*fields.items(), *(("note", note) for note in notes_on(instance))]
     text = "\n".join(f"{name:<14}{value}" for name, value in rows)

@@ -73,15 +73,16 @@ def instance_of(
     random: RandomFlags,
     labels: TeacherFlags,
     offsets: Path | None,
+    model: "jaxsl.Model",
 ) -> "jaxsl.Instance":
     """Flags that do not go with the source are refused."""
     if file is None:
         _refuse_given(reading, "describes a file, and none was given.")
-        instance = random.draw(key, labels.build())
+        instance = random.draw(key, labels.build(model))
     else:
         for group in (random, labels):
             _refuse_given(group, "describes a random instance, and cannot go with a file.")
-        instance = reading.read(file)
+        instance = reading.read(file, targets=model.channel is not None)
     if offsets is not None:
         given = {
             field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)

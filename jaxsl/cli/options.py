@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 import typer
 
 import jaxsl
-from jaxsl.catalog import FACTORS, PRIORS, Part
+from jaxsl.catalog import CHANNELS, FACTORS, PRIORS, Part
 
 
 def option(panel: str, text: str, *names: str) -> Any:
@@ -29,6 +29,7 @@ def choices(title: str, names: Iterable[str]) -> Any:
 
 PriorName: TypeAlias = choices("PriorName", PRIORS)  # type: ignore[valid-type]
 FactorName: TypeAlias = choices("FactorName", [*FACTORS, "designed"])  # type: ignore[valid-type]
+ChannelName: TypeAlias = choices("ChannelName", CHANNELS)  # type: ignore[valid-type]
 
 
 def _arguments(parts: Mapping[str, Part]) -> dict[str, Any]:
@@ -44,14 +45,14 @@ def _arguments(parts: Mapping[str, Part]) -> dict[str, Any]:
     return fields
 
 
-_PRIOR_ARGUMENTS, _FACTOR_ARGUMENTS = _arguments(PRIORS), _arguments(FACTORS)
+_PRIOR_ARGUMENTS, _FACTOR_ARGUMENTS = _arguments(PRIORS), _arguments(FACTORS | CHANNELS)
 # An argument that both a prior and a factor may take also has a flag for each of them.
 _SHARED = sorted(_PRIOR_ARGUMENTS.keys() & _FACTOR_ARGUMENTS.keys())
 _OWN = {
     f"{side}_{x}": f"--{x}, for the {side} alone." for x in _SHARED for side in ("prior", "factor")
 }
 _ARGUMENTS = _PRIOR_ARGUMENTS | _FACTOR_ARGUMENTS | _arguments({"": Part("", (), (), **_OWN)})
-_LISTS = [name for part in (*PRIORS.values(), *FACTORS.values()) for name in part.lists]
+_LISTS = [name for part in (PRIORS | FACTORS | CHANNELS).values() for name in part.lists]
 # The numbers of a model, any of which can be varied along a line.
 NUMBERS = [
     name for name, _, default in _ARGUMENTS.values() if default is None and name not in _LISTS
@@ -91,6 +92,9 @@ class _ModelChoice:
     factor: Annotated[FactorName, option("Model", "The factor on each stability.")] = (
         FactorName.margin
     )
+    channel: Annotated[
+        ChannelName | None, option("Model", "For targets that are numbers, in the factor's place.")
+    ] = None
     designed_for: Annotated[
         int | None, option("Model", "The N that --factor designed is for; by default N → ∞.")
     ] = None
@@ -101,7 +105,8 @@ class _ModelChoice:
     def _given(self, side: str, names: Iterable[str]) -> dict[str, Any]:
         """The flags that go to the prior, or to the factor."""
         given = {name: getattr(self, name) for name in names}
-        parts = {"prior": PRIORS[self.prior], "factor": FACTORS.get(self.factor, Part(""))}
+        second = CHANNELS[self.channel] if self.channel else FACTORS.get(self.factor, Part(""))
+        parts = {"prior": PRIORS[self.prior], "factor": second}
         for name in _SHARED:
             takers = [taker for taker, part in parts.items() if name in part.arguments]
             own = getattr(self, f"{side}_{name}")
@@ -113,8 +118,12 @@ class _ModelChoice:
                 given[name] = own
         return given
 
-    def _factor(self) -> "jaxsl.Factor":
+    def _factor(self) -> "jaxsl.Factor | jaxsl.Channel":
         numbers = self._given("factor", _FACTOR_ARGUMENTS)
+        if self.channel is not None:
+            if (self.factor, self.potential, self.designed_for) != (FactorName.margin, None, None):
+                raise ValueError("--channel takes the place of a factor. Give only one of them.")
+            return _build(CHANNELS[self.channel].load(), f"--channel {self.channel}", numbers)
         designed = self.factor == FactorName.designed and self.potential is None
         if self.designed_for is not None and not designed:
             raise ValueError("--designed-for only goes with --factor designed, and no --potential.")
@@ -153,7 +162,7 @@ else:
 
 @dataclasses.dataclass(frozen=True)
 class TeacherFlags:
-    """A teacher, as flags. Any one of them asks for it."""
+    """A teacher, as flags. Any one of them asks for it, and so does a model with a channel."""
 
     teacher: Annotated[
         bool, option("Teacher", "Labels from a teacher, not random.", "--teacher")
@@ -161,16 +170,23 @@ class TeacherFlags:
     teacher_density: Annotated[
         float | None, option("Teacher", "Its share of non-zero weights.")
     ] = None
-    teacher_noise: Annotated[float | None, option("Teacher", "Its label noise.")] = None
+    teacher_noise: Annotated[
+        float | None, option("Teacher", "Its label noise, or its channel's.")
+    ] = None
     teacher_binary: Annotated[
         bool, option("Teacher", "Its non-zero weights are ±1.", "--teacher-binary")
     ] = False
 
-    def build(self) -> "jaxsl.Teacher | None":
-        if self == TeacherFlags():
+    def build(self, model: "jaxsl.Model | None" = None) -> "jaxsl.Teacher | None":
+        """It has the model's channel, if there is one."""
+        channel = None if model is None else model.channel
+        if self == TeacherFlags() and channel is None:
             return None
         given = {name: getattr(self, f"teacher_{name}") for name in ("density", "noise", "binary")}
-        return _build(jaxsl.Teacher, "a teacher", given)
+        if channel is not None and hasattr(channel, "noise") and given["noise"] is not None:
+            own = {name: value for name, value in vars(channel).items() if name[0] != "_"}
+            channel = type(channel)(**own | {"noise": given.pop("noise")})
+        return _build(jaxsl.Teacher, "a teacher", given | {"channel": channel})
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

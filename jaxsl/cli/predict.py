@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -15,6 +15,10 @@ from jaxsl.cli.options import AsJson, option, with_flag_groups
 from jaxsl.cli.output import finish, refuse_overwriting
 from jaxsl.cli.reading import DialectFlags
 from jaxsl.io.storage.writing import replacing
+
+if TYPE_CHECKING:
+    from jaxsl.runs.forecast import Forecast
+    from jaxsl.runs.vote import Vote
 
 # What a spreadsheet would run as a formula: not a plain number, and it starts like one.
 _FORMULA = re.compile(r"(?![+-]?\d*\.?\d+([eE][+-]?\d+)?\Z)\s*[=+\-@＝＋－＠]")
@@ -26,6 +30,21 @@ def _field(text: str) -> str:
     return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",;\t\r\n]', text) else text
 
 
+def _of_vote(vote: "Vote") -> dict[str, list[str]]:
+    cells = {name: _field(str(name)) for name in set(vote.classes.tolist())}
+    numbers = {"probability": vote.probability, "error": vote.error, "predictive": vote.predictive}
+    shown = {name: list(map(str, x.round(6).tolist())) for name, x in numbers.items()}
+    return {"class": [cells[name] for name in vote.classes.tolist()]} | shown
+
+
+def _of_forecast(forecast: "Forecast") -> dict[str, list[str]]:
+    numbers = {name: getattr(forecast, name) for name in ("mean", "sd", "low", "high", "error")}
+    if forecast.classes is not None and forecast.probabilities is not None:
+        names = (f"probability_{value:g}" for value in forecast.classes)
+        numbers |= dict(zip(names, forecast.probabilities.T, strict=True))
+    return {name: [f"{x:.9g}" for x in column] for name, column in numbers.items()}
+
+
 @with_flag_groups
 def predict(
     *,
@@ -34,17 +53,20 @@ def predict(
     reading: DialectFlags,
     offsets: Offsets = None,
     out: Annotated[Path | None, option("Output", "Write the CSV to this file.")] = None,
+    level: Annotated[float, option("Output", "What the intervals of targets hold.")] = 0.95,
     as_json: AsJson = False,
 ) -> None:
-    """Label new patterns by the vote of a run's samples, and print CSV."""
+    """Predict the labels or the targets of new patterns from a run's samples, and print CSV."""
+    from jaxsl.runs.vote import Vote
+
     refuse_overwriting(out, run, file, offsets)
     given = None if offsets is None else read_offsets(offsets, reading.decimal)
-    vote = jaxsl.load_result(run).predict(file, offsets=given, **reading.dialect())
-    cells = {name: _field(str(name)) for name in set(vote.classes.tolist())}
-    columns = {"probability": vote.probability, "error": vote.error, "predictive": vote.predictive}
-    rows = zip(vote.classes.tolist(), *(x.round(6).tolist() for x in columns.values()), strict=True)
-    lines = (",".join([cells[name], *map(str, numbers)]) for name, *numbers in rows)
-    text = "\n".join([",".join(["class", *columns]), *lines])
+    found = jaxsl.load_result(run).predict(file, offsets=given, level=level, **reading.dialect())
+    columns = _of_vote(found) if isinstance(found, Vote) else _of_forecast(found)
+    score = (
+        ("accuracy", found.accuracy) if isinstance(found, Vote) else ("residual", found.residual)
+    )
+    text = "\n".join(map(",".join, [columns, *zip(*columns.values(), strict=True)]))
     if out is not None:
         with replacing(out) as written:  # a spreadsheet needs the mark to see that it is UTF-8
             written.write(f"{text}\n".encode("utf-8" if text.isascii() else "utf-8-sig"))
@@ -52,6 +74,6 @@ def predict(
         encoding = sys.stdout.encoding
         if text.encode(encoding, "replace").decode(encoding) != text:  # it lacks their letters
             sys.stdout.reconfigure(encoding="utf-8")
-    if not (as_json or math.isnan(vote.accuracy)):
-        typer.echo(f"accuracy {vote.accuracy:.4f}", err=True)
-    finish(text if out is None else f"wrote {out}", vars(vote), as_json, success=True)
+    if not (as_json or math.isnan(score[1])):
+        typer.echo(f"{score[0]} {score[1]:{'.4f' if isinstance(found, Vote) else '.4g'}}", err=True)
+    finish(text if out is None else f"wrote {out}", vars(found), as_json, success=True)

@@ -36,7 +36,12 @@ class DialectFlags:
 class FileFlags(DialectFlags):
     """How to read and prepare training data."""
 
-    label_column: Annotated[str | None, option("File", "The labels' name, or index from 0.")] = None
+    label_column: Annotated[
+        str | None, option("File", "The labels' or targets' name, or index from 0.")
+    ] = None
+    high_column: Annotated[
+        str | None, option("File", "For --channel between: the highs. The labels are the lows.")
+    ] = None
     no_labels: Annotated[bool, _switch("No column holds labels.", "--no-labels")] = False
     no_row_names: Annotated[bool, _switch("No column names the rows.", "--no-row-names")] = False
     center: Annotated[bool, _switch("Take each column's mean out.", "--center")] = False
@@ -44,7 +49,7 @@ class FileFlags(DialectFlags):
     normalize: Annotated[bool, _switch("Scale rows to mean square 1.", "--normalize")] = False
     bias: Annotated[bool, _switch("Append a column of ones.", "--bias")] = False
 
-    def read(self, file: Path) -> "jaxsl.Instance":
+    def read(self, file: Path, targets: bool = False) -> "jaxsl.Instance":
         return jaxsl.load_instance(
             file,
             self.label_column,
@@ -54,5 +59,7 @@ class FileFlags(DialectFlags):
             standardize=self.standardize,
             normalize=self.normalize,
             bias=self.bias,
+            targets=targets,
+            high_column=self.high_column,
             **self.dialect(),
         )

@@ -76,9 +76,9 @@ def sample(
     refuse_overwriting(out, file, offsets, model.potential)
     built, ahead = model.build(), None
     if theory and leads and file is None and offsets is None and jaxsl.use_cache():
-        ahead = foresee(built, *random.shape, labels.build(), by_sl=method != "anneal")
+        ahead = foresee(built, *random.shape, labels.build(built), by_sl=method != "anneal")
     instance_key, run_key = keys_of(seed)
-    instance = instance_of(instance_key, file, reading, random, labels, offsets)
+    instance = instance_of(instance_key, file, reading, random, labels, offsets, built)
 
     names: dict[str, Any] = {"method": method, "schedule": schedule, "variances": variances}
     names |= {"precision": precision, "geometry": geometry}

@@ -69,7 +69,7 @@ def solve(
     """Predict the overlap, the free entropy and the stability at one load."""
     built = model.build()
     point = jaxsl.theory.solve(
-        built, alpha, labels.build(), start=start, resolution=resolution, rsb=steps(rsb)
+        built, alpha, labels.build(built), start=start, resolution=resolution, rsb=steps(rsb)
     )
     _report(point, {"model": repr(built), "alpha": alpha}, as_json)
 
@@ -87,7 +87,7 @@ def threshold(
     """Find the load at which sampling fails, or another threshold."""
     built = model.build()
     found = jaxsl.theory.threshold(
-        built, kind.value, labels.build(), resolution=resolution, rsb=steps(rsb)
+        built, kind.value, labels.build(built), resolution=resolution, rsb=steps(rsb)
     )
     _report(found, {"model": repr(built), "kind": kind.value}, as_json)
 
@@ -101,12 +101,21 @@ def trace(
     rsb: str = "0",
 ) -> Any:
     """The boundary that these flags describe."""
+    model_of = model.along(span.parameter.value)
+    teacher: Any = labels.build()
+    if model.channel is not None:  # whatever the flags leave open of the teacher follows the model
+
+        def teacher(value: Any) -> Any:
+            follows = span.parameter.value == "density" and labels.teacher_density is None
+            own = dataclasses.replace(labels, teacher_density=value) if follows else labels
+            return own.build(model_of(value))
+
     return jaxsl.theory.phase_boundary(
-        model.along(span.parameter.value),
+        model_of,
         kind.value,
         span.start,
         span.stop,
-        labels.build(),
+        teacher,
         points=span.points,
         resolution=resolution,
         rsb=steps(rsb),

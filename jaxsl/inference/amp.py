@@ -80,7 +80,8 @@ class Amp(Drift):
         variance *= mean_square(model.prior, variance.dtype)
         zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
         gain = jnp.zeros((), variance.dtype) if model.prior.discrete else None
-        return blank_belief(model.prior, n, variance, Messages(zeros[0], variance, zeros[1], gain))
+        messages = Messages(zeros[0], variance, zeros[1], gain)
+        return blank_belief(model, self.patterns.norms, n, variance, messages)
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         old = belief.messages

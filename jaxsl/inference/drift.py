@@ -4,6 +4,7 @@ import abc
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -24,6 +25,8 @@ _FROZEN_VARIANCE = 0.05
 # The patterns may give a weight this much more precision than the tilt does. Past it they have
 # squeezed the measure onto a point, as they do when no solution exists.
 COLLAPSE_RATIO = 1e6
+# The size of a first mean that breaks a mirror symmetry, in units of the prior's.
+_NUDGE = 0.1
 
 
 class Tilt(NamedTuple):
@@ -44,6 +47,7 @@ class Belief(NamedTuple):
     change: Float[Array, ""]  # the last iteration's mean square move of `mean`, over the variance
     held: Bool[Array, ""]  # the last iteration had to hold a precision inside its range
     unit: Float[Array, ""]  # of variance: a discrete prior's grain, or else the prior's ⟨w²⟩
+    room: Float[Array, ""]  # that unit, or less if the factor itself pins the weights down
 
 
 class Drift(eqx.Module):
@@ -101,17 +105,28 @@ def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     return belief._replace(mean=mean, variance=variance, change=change)
 
 
-def blank_belief(prior: Prior, n: int, variance: Array, messages: Any) -> Belief:
-    """Zero mean, with no field from the patterns."""
-    zeros = jnp.zeros(n, variance.dtype)
-    change = jnp.full((), jnp.inf, variance.dtype)
+def blank_belief(model: Model, norms: Array, n: int, variance: Array, messages: Any) -> Belief:
+    """Zero mean, with no field from the patterns, whose rows have these squared lengths."""
+    prior, finest, zeros = model.prior, model.factor.finest, jnp.zeros(n, variance.dtype)
+    change, held = jnp.full((), jnp.inf, variance.dtype), jnp.array(False)
     unit = atoms_of(prior, variance.dtype).grain if prior.discrete else jnp.mean(variance)
-    return Belief(zeros, variance, 0 * variance, zeros, messages, change, jnp.array(False), unit)
+    room = unit if finest is None else jnp.minimum(unit, finest**2 / jnp.max(norms))
+    room = jax.lax.stop_gradient(room)
+    return Belief(zeros, variance, 0 * variance, zeros, messages, change, held, unit, room)
+
+
+def first_belief(model: Model, drift: Drift) -> Belief:
+    """Between two mirror states a mean of 0 stays 0, so there it starts a little to one side."""
+    belief = drift.start(model)
+    if not model.factor.mirror_symmetric:
+        return belief
+    noise = jax.random.normal(jax.random.key(0), belief.mean.shape, belief.mean.dtype)
+    return belief._replace(mean=_NUDGE * jnp.sqrt(belief.unit) * noise)
 
 
 def collapsed(belief: Belief, time: Array) -> Bool[Array, ""]:
     """Whether the patterns have left one chain no room."""
-    return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 / belief.unit + time)
+    return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 / belief.room + time)
 
 
 def condensed(belief: Belief) -> Bool[Array, ""]:

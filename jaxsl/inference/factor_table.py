@@ -6,7 +6,7 @@ from jaxtyping import Array, Float
 
 from jaxsl.inference.prior_table import tabulate_prior
 from jaxsl.models.declared import defines
-from jaxsl.models.factor import Factor, edges, has_closed_form
+from jaxsl.models.factor import Factor, edges
 from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
@@ -78,7 +78,7 @@ def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:
     fits_a_table = (
         prior.on_sphere and prior.mirror_symmetric and defines(type(prior), "log_partition")
     )
-    if not has_closed_form(factor):
+    if not factor.closed_form:
         factor = _tabulate(model, norms)
     return Model(
         tabulate_prior(prior) if prior.needs_quadrature and fits_a_table else prior, factor

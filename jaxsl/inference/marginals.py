@@ -23,6 +23,7 @@ from jaxsl.inference.drift import (
     condensed,
     denoise,
     diverged,
+    first_belief,
 )
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
 from jaxsl.inference.ep import differentiable, propagate
@@ -32,7 +33,8 @@ from jaxsl.inference.independence import looks_independent
 from jaxsl.inference.patterns import Patterns
 from jaxsl.inference.table import Table, make_table
 from jaxsl.inference.transfer import patterns_of
-from jaxsl.models.checks import check_problem, refuse_what_needs_ep
+from jaxsl.models.by_row import over_rows
+from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.factor import total_log_weight
 from jaxsl.models.inferred import has_density
 from jaxsl.models.instance import Instance
@@ -113,7 +115,7 @@ def _solve(
 ) -> tuple[FixedPoint, Array]:
     """Also returns whether it has values that correlated patterns make wrong."""
     fast, drift = with_fast_response(model, patterns.norms), kind(patterns)
-    belief = drift.start(fast) if start is None else denoise(model.prior, start, tilt)
+    belief = first_belief(fast, drift) if start is None else denoise(model.prior, start, tilt)
 
     def finished(belief: Belief, iterations: Array) -> Array:
         # Damping shortens each move, by as much as it slows the approach.
@@ -209,7 +211,7 @@ def amp(
             for a prior with a density, and takes no tilt, start or damping. It runs in float64, so
             under `jit` or `grad` it needs x64 on, as the theory does. The others are in float32.
     """
-    check_problem(model, instance)
+    model = checked_problem(model, instance)
     check_choice("method", method, (*DRIFTS, "ep"))
     tolerance, max_iterations = (
         positive("tolerance", tolerance),
@@ -222,7 +224,8 @@ def amp(
     refuse_what_needs_ep(model, method.upper())
     damping = model.prior.amp_damping if damping is None else damping
     check_damping(damping)
-    patterns, rounded = patterns_of(instance), cast(model, jnp.float32)
+    patterns = patterns_of(instance)
+    rounded = cast(Model(model.prior, over_rows(model.factor, patterns.shape[0])), jnp.float32)
     kind = drift_kind(method, variances)
     belief = None if start is None else start._belief
     if start is not None:

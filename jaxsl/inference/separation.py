@@ -12,7 +12,7 @@ import scipy
 
 from jaxsl.models.factor import is_hard, panels
 from jaxsl.models.inferred import has_density, limits
-from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.instance import FARTHEST, Instance, offsets_of
 from jaxsl.models.model import Model
 
 # The search takes about M·min(M, N)² operations, and is not made past this many.
@@ -61,11 +61,11 @@ def _at_margin(rows: np.ndarray, margin: float) -> bool | None:
 
 def _in_polytope(model: Model, instance: Instance, rows: np.ndarray) -> bool | None:
     n, (lower, *_, upper), offsets = instance.n, panels(model.factor), offsets_of(instance)
-    rows, offsets = rows[np.isfinite(offsets)], offsets[np.isfinite(offsets)]
     faces = [np.eye(1, n + 1, n)]
     for sign, edge, limit in zip((1, -1), (lower, upper), limits(model.prior), strict=True):
         if edge is not None:
-            faces += [sign * np.c_[rows / np.sqrt(n), -float(edge) - offsets]]
+            levels = np.asarray(edge, float) + offsets
+            faces += [sign * np.c_[rows / np.sqrt(n), -levels][np.abs(levels) < FARTHEST / 2]]
         if np.isfinite(limit):
             faces += [sign * np.c_[np.eye(n), np.full(n, -limit)]]
     cone = np.vstack(faces)
@@ -78,7 +78,8 @@ def _in_polytope(model: Model, instance: Instance, rows: np.ndarray) -> bool | N
 def only_zero(model: Model, instance: Instance) -> bool:
     """Whether w = 0 is proved to be the only solution: rows that cancel span every direction."""
     lower, (m, n) = panels(model.factor)[0], instance.patterns.shape
-    if lower is None or lower < 0 or instance.offsets is not None or m * n * n > _MOST_WORK:
+    shifted = instance.offsets is not None or model.factor.per_row
+    if shifted or lower is None or lower < 0 or m * n * n > _MOST_WORK:
         return False
     rows = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
     y = _shortest_sum(rows)
@@ -90,7 +91,7 @@ def is_polytope(model: Model, instance: Instance) -> bool:
     held = model.prior.fixed_square or (
         model.prior.on_sphere and not np.isfinite(limits(model.prior)).any()
     )
-    return instance.offsets is not None or not held
+    return instance.offsets is not None or bool(model.factor.per_row) or not held
 
 
 def separable(model: Model, instance: Instance) -> bool | None:

@@ -125,12 +125,13 @@ def _table(
     dtype = jnp.result_type(float)
     patterns, labels, offsets = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
     model, (m, n) = cast(model, dtype), patterns.shape
+    alike = only_walls(model.factor) and not model.factor.per_row
     model = Model(model.prior, over_rows(model.factor, m))
     offsets = jnp.zeros(m, dtype) if offsets is None else offsets
     present = jnp.any(patterns != 0, axis=1) & jnp.isfinite(offsets)
     rows = jnp.where(present, labels / n**0.5, 0)[:, None] * patterns
     offsets, counted = jnp.clip(offsets, -FARTHEST, FARTHEST), present
-    if only_walls(model.factor):
+    if alike:
         counted &= _first_copies(*constant((rows, offsets)))
     span, complement = _span(rows[:r]) if r < n else (None, None)
     return Table(

@@ -78,7 +78,8 @@ class Vamp(Drift):
     def start(self, model: Model) -> Belief:
         (m, r), dtype = self.rotated.shape, self.rotated.dtype
         site = Site(jnp.zeros((), dtype), jnp.zeros(m, dtype), jnp.zeros(r, dtype))
-        return blank_belief(model.prior, self.basis.shape[0], mean_square(model.prior, dtype), site)
+        variance = mean_square(model.prior, dtype)
+        return blank_belief(model, self.lengths**2, self.basis.shape[0], variance, site)
 
     def _precision_for(self, site: Site, variance: Array) -> Array:
         """The prior's precision at which the Gaussian's mean variance is this one.

@@ -8,15 +8,16 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.by_row import at_row, row_data
+from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines, has_atoms, prior_panels
 from jaxsl.models.factor import Factor, allows, edges, panels
 from jaxsl.models.inferred import TILTS, atoms_of, has_density, has_variance, tail_power
 from jaxsl.models.instance import Instance
 from jaxsl.models.integrals import integrate, prior_unit
-from jaxsl.models.model import Model, check_model
+from jaxsl.models.model import Model, check_model, with_targets
 from jaxsl.models.parameters import cast, computed_once
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.compiling import compiled, concrete, is_traced
 from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.
@@ -39,6 +40,8 @@ def check_factor(factor: Factor) -> None:
 
     One with data is tried on the rows that hold its extremes.
     """
+    if factor.vouched:
+        return
     columns = [np.reshape(data, (len(data), -1)) for data in row_data(factor)]
     rows = {int(k) for x in columns for k in (*x.argmin(axis=0), *x.argmax(axis=0))}
     for row in sorted(rows) or [0]:
@@ -143,13 +146,11 @@ def check_prior(prior: Prior) -> None:
 
 def needs_ep(model: Model) -> str | None:
     """What in a model only EP and whitened moves can take, if anything."""
-    if not has_variance(model.prior):
-        return f"{model.prior!r} has no finite variance"
-    return "the factor has data for each row" if model.factor.per_row else None
+    return None if has_variance(model.prior) else f"{model.prior!r} has no finite variance"
 
 
 def refuse_what_needs_ep(model: Model, method: str) -> None:
-    """For a method that starts from the prior's variance, and treats all rows alike."""
+    """For a method that starts from the prior's variance."""
     if reason := needs_ep(model):
         raise ValueError(
             f"{method} cannot take this model: {reason}. For a prior with a density, jaxsl.sample "
@@ -164,18 +165,40 @@ def _check_rows(factor: Factor, m: int) -> None:
                 f"The factor's {name} must be an array with a row for each of the {m} patterns, "
                 f"not a {type(data).__name__} of shape {np.shape(data)}."
             )
-    if factor.per_row and any(map(np.ndim, factor.support)):
-        raise ValueError("All rows must share one support. To shift it by row, give offsets.")
 
 
-def check_problem(model: Model, instance: Instance) -> None:
-    """Refuse arguments that are of the wrong kind, or in the wrong order."""
+def _check_targets(channel: Channel | None, factor: Factor, instance: Instance) -> None:
+    targets = instance.targets
+    if channel is None and targets is not None:
+        raise ValueError(
+            f"The instance has targets, but the factor {factor!r} takes labels of two classes. For "
+            "targets use a channel, such as Linear(noise) (--channel linear --noise 1)."
+        )
+    if channel is None:
+        return
+    if targets is None:
+        raise ValueError(
+            f"The instance has labels, but the channel {channel!r} takes targets. Give "
+            "Instance(patterns, targets=y), load_instance(..., targets=True), or a Teacher with a "
+            "channel."
+        )
+    if targets.shape[1:] != channel.target_shape:
+        wanted = (instance.m, *channel.target_shape)
+        raise ValueError(f"{channel!r} takes targets of shape {wanted}, not {targets.shape}.")
+    if not is_traced(targets := concrete(targets)):
+        channel.check_targets(np.asarray(targets))
+
+
+def checked_problem(model: Model, instance: Instance) -> Model:
+    """The model `with_targets`. It refuses arguments of the wrong kind, or in the wrong order."""
     check_model(model)
     if not isinstance(instance, Instance):
         raise TypeError(
             f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
         )
     check_prior(model.prior)
+    _check_targets(model.channel, model.factor, instance)
+    model = with_targets(model, instance)
     _check_rows(model.factor, instance.m)
     if model.prior.weight_count not in (None, instance.n):
         raise ValueError(
@@ -184,3 +207,4 @@ def check_problem(model: Model, instance: Instance) -> None:
         )
     if model.prior.threshold_jump is not None:
         raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
+    return model

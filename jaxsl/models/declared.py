@@ -18,7 +18,7 @@ def _owner(kind: type, name: str) -> type:
 
 
 def _base(kind: type) -> type:
-    """`Prior` or `Factor`."""
+    """`Prior`, `Factor` or `Channel`."""
     return next(parent for parent in reversed(kind.__mro__) if "self_described" in vars(parent))
 
 
@@ -30,6 +30,11 @@ def has_member(kind: type, name: str) -> bool:
 def defines(kind: type, name: str) -> bool:
     """Whether a class has its own form of this member, and not the default."""
     return vars(_owner(kind, name))[name] is not vars(_base(kind))[name]
+
+
+def vouches_for(kind: type, name: str) -> bool:
+    """Whether a class has this member from one that is `self_described`."""
+    return bool(vars(_owner(kind, name)).get("self_described"))
 
 
 def drop_stale_shortcuts(kind: type, defining: tuple[str, ...], shortcuts: tuple[str, ...]) -> None:
@@ -51,8 +56,7 @@ def is_described(prior: "Prior") -> bool:
     A `log_partition` overrules them, unless its class is `self_described`.
     """
     kind = type(prior)
-    vouched = vars(_owner(kind, "log_partition")).get("self_described", False)
-    return vouched or not defines(kind, "log_partition")
+    return vouches_for(kind, "log_partition") or not defines(kind, "log_partition")
 
 
 def has_atoms(prior: "Prior") -> bool:

@@ -5,12 +5,12 @@ import math
 from typing import Any, ClassVar
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.declared import defines, drop_stale_shortcuts
-from jaxsl.models.parameters import Parameter, computed_once, describe, finite_or_none, log_weights
+from jaxsl.models.parameters import Parameter, cast, describe, finite_or_none
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
@@ -76,6 +76,36 @@ class Factor(eqx.Module):
         """
         return [(jnp.asarray(x, variance.dtype), jnp.sqrt(variance)) for x in edges(self)]
 
+    @property
+    def closed_form(self) -> bool:
+        """Whether it has its own `log_partition`."""
+        return defines(type(self), "log_partition")
+
+    @property
+    def needs_quadrature(self) -> bool:
+        """Whether log Z is so costly that the theory tabulates it."""
+        return not self.closed_form
+
+    @property
+    def vouched(self) -> bool:
+        """Whether it is known to be valid, whatever its units, and need not be probed."""
+        return False
+
+    @property
+    def mirror_symmetric(self) -> bool:
+        """Whether ψ(−s) = ψ(s), with data that may have come from one w and so from −w too."""
+        return False
+
+    @property
+    def gaussian_noise(self) -> Parameter | None:
+        """σ, if ψ is a Gaussian of that width."""
+        return None
+
+    @property
+    def finest(self) -> Parameter | None:
+        """How finely it pins a stability down, if that is known."""
+        return None
+
     def __repr__(self) -> str:
         return describe(self)
 
@@ -103,7 +133,7 @@ def only_walls(factor: Factor) -> bool:
 
 def only_signs(factor: Factor) -> bool:
     """Whether the factor sees only the sign of a stability, so that units do not matter."""
-    return factor.piecewise_constant and not any(edges(factor))
+    return factor.piecewise_constant and not factor.per_row and not any(edges(factor))
 
 
 def inner_point(factor: Factor) -> Array:
@@ -114,23 +144,27 @@ def inner_point(factor: Factor) -> Array:
     return jnp.clip(0, last + inset, upper - inset)
 
 
-@computed_once
-def log_top(factor: Factor) -> float:
-    """log ψ on the last piece of a factor that is piecewise constant."""
-    return float(log_weights(factor, np.asarray(compiled(inner_point)(factor))[None])[0])
+@compiled
+def _log_tops(factor: Factor, rows: Array) -> Array:
+    factor = cast(factor, jnp.float64)
+    return total_log_weight(factor, jnp.broadcast_to(inner_point(factor), rows.shape), rows)
+
+
+def log_height(factor: Factor, rows: Array) -> float:
+    """Σ log ψ over these rows, on the last piece of a factor that is piecewise constant."""
+    with jax.enable_x64(True):
+        return float(_log_tops(factor, rows))
 
 
 def edge_powers(factor: Factor, distance: Array) -> list[Array]:
     """For each end of the support, the β in ψ ~ d^β, read over the decade from this distance."""
     lower, *_, upper = panels(factor)
-    distances = jnp.stack([distance, 10 * distance])
-    ends = [end + side * distances for end, side in ((lower, 1), (upper, -1)) if end is not None]
-    return [jnp.diff(factor.log_weight(s))[0] / math.log(10) for s in ends]
-
-
-def has_closed_form(factor: Factor) -> bool:
-    """Whether the factor has its own `log_partition`, and so needs no quadrature."""
-    return defines(type(factor), "log_partition")
+    return [
+        (factor.log_weight(end + 10 * side * distance) - factor.log_weight(end + side * distance))
+        / math.log(10)
+        for end, side in ((lower, 1), (upper, -1))
+        if end is not None
+    ]
 
 
 def allows(factor: Factor, s: Any) -> Any:

@@ -139,6 +139,18 @@ def usual_square(prior: "Prior") -> float:
 
 
 @compiled
+def _share_at_zero(prior: "Prior") -> Array:
+    (values, log_masses), zero = atoms_of(prior, jnp.float64), jnp.zeros(1)
+    return jnp.sum(jnp.exp(log_masses - prior.log_partition(zero, zero)), where=values == 0)
+
+
+@computed_once
+def share_at_zero(prior: "Prior") -> float:
+    """Of the weights of a prior with atoms."""
+    return float(_share_at_zero(cast(prior, jnp.float64)))
+
+
+@compiled
 def _mismatch(prior: "Prior") -> Array:
     unit = prior_unit(prior, jnp.float64)
     tilts = TILTS[0] / unit**2, TILTS[1] / unit

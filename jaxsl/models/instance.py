@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxsl.models.channel import Channel, refuse_rows
+from jaxsl.models.declared import defines
 from jaxsl.models.layout import Layout
 from jaxsl.models.parameters import Parameter, describe, non_negative, parameter
 from jaxsl.numerics.compiling import is_traced
@@ -23,16 +25,26 @@ class Teacher(eqx.Module):
     """The rule y = sign(x·w₀/√N + noise·z), with z standard normal.
 
     A share `density` of the weights w₀ is non-zero: Gaussian, or ±1 if `binary`. They are scaled
-    to unit mean square.
+    to unit mean square. With a `channel` it gives targets: what that draws, in place of the sign.
     """
 
     density: Parameter
     noise: Parameter
     binary: bool = eqx.field(static=True)
+    channel: Channel | None = None
 
     def __init__(
-        self, density: ArrayLike = 1.0, noise: ArrayLike = 0.0, binary: bool = False
+        self,
+        density: ArrayLike = 1.0,
+        noise: ArrayLike = 0.0,
+        binary: bool = False,
+        channel: Channel | None = None,
     ) -> None:
+        if not isinstance(channel, Channel | None):
+            raise TypeError(f"channel must be a Channel, such as Linear(0.1), not {channel!r}.")
+        if channel is not None and not defines(type(channel), "draw"):
+            raise ValueError(f"{channel!r} cannot teach: it has no draw(key, z).")
+        self.channel = channel
         self.density = parameter("density", density, "in (0, 1]", lambda x: 0 < x <= 1)
         self.noise = non_negative("noise", noise)
         self.binary = bool(binary)
@@ -80,7 +92,8 @@ def _check_labels(labels: np.ndarray) -> None:
         shown = ", ".join(f"{value:g}" for value in found[:6]) + (", ..." if found.size > 6 else "")
         raise ValueError(
             f"The labels must be two classes, written as +1 and -1, but they hold {shown}. "
-            "Convert them with numpy.where(labels == positive_class, 1, -1)."
+            "Convert them with numpy.where(labels == positive_class, 1, -1). For regression, "
+            "give them as targets=."
         )
 
 
@@ -100,20 +113,37 @@ def _checked_offsets(offsets: Any, m: int) -> Any:
     return offsets
 
 
+def _checked_targets(targets: Any, m: int) -> Any:
+    targets = _real_array("targets", targets)
+    targets = targets[:, 0] if targets.shape == (m, 1) else targets
+    if targets.shape[:1] != (m,) or targets.ndim > 2:
+        raise ValueError(
+            f"The targets must have shape ({m},), one for each pattern, or ({m}, 2) for lows and "
+            f"highs, not {targets.shape}."
+        )
+    if is_traced(targets):
+        return targets.astype(jax.numpy.result_type(targets, float))
+    targets = np.array(targets, np.float64)
+    usable = (np.abs(targets) < _LARGEST_ENTRY) | np.isinf(targets)
+    refuse_rows(targets, ~usable, f"a target must be a number, smaller than {_LARGEST_ENTRY:g}")
+    return targets
+
+
 def offsets_of(instance: "Instance") -> np.ndarray:
     """In float64, with zeros if it has none."""
     return np.zeros(instance.m) if instance.offsets is None else np.asarray(instance.offsets, float)
 
 
 class Instance(eqx.Module):
-    """M patterns in N dimensions, with labels ±1. Both are used as given, and not copied.
+    """M patterns in N dimensions, with labels ±1 or with targets. The patterns are not copied.
 
     Attributes:
         patterns: (M, N), with entries of order one.
         labels: (M,), +1 by default.
         offsets: (M,) or None. Each is taken off its pattern's stability: s = y x·w/√N − b.
             They may be infinite.
-        teacher_weights: (N,), if a teacher made the labels.
+        targets: for a `Channel`, (M,), or (M, 2) of lows and highs for `Between`; else None.
+        teacher_weights: (N,), if a teacher made the labels or the targets.
         teacher: that teacher.
         layout: how the file was read, for an instance from `load_instance`.
     """
@@ -124,12 +154,14 @@ class Instance(eqx.Module):
     teacher: Teacher | None
     layout: Layout | None = eqx.field(static=True)
     offsets: Any
+    targets: Any
 
     def __init__(
         self,
         patterns: Any,
         labels: Any = None,
         *,
+        targets: Any = None,
         offsets: Any = None,
         teacher_weights: Any = None,
         teacher: Teacher | None = None,
@@ -157,6 +189,9 @@ class Instance(eqx.Module):
             _check_entries(np.asarray(patterns))
         if not is_traced(labels):
             _check_labels(np.asarray(labels))
+            if targets is not None and (np.asarray(labels) != 1).any():
+                raise ValueError("Give labels or targets, not both.")
+        self.targets = None if targets is None else _checked_targets(targets, m)
         self.patterns = patterns
         self.labels = labels.astype(np.float32)
         self.teacher_weights = teacher_weights

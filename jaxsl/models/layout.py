@@ -12,7 +12,7 @@ class Layout:
 
     Attributes:
         columns: the names of the feature columns, if there was a header.
-        label_column: the name, or the index from 0, of the column that held the labels.
+        label_column: the name, or the index from 0, of the column that held the labels or targets.
         classes: the labels as written, for −1 and for +1.
         notes: decisions that the user should know of, in words.
         label_position: where the labels stood among the features.
@@ -22,6 +22,7 @@ class Layout:
         bias: whether a column of ones was then appended.
         scale: what each column was divided by, after centring and before normalizing.
         dropped: the indices, from 0, of the columns that were left out.
+        high_column: if the targets are intervals, the column of their highs.
     """
 
     columns: tuple[str, ...] | None = None
@@ -35,6 +36,7 @@ class Layout:
     bias: bool = False
     scale: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     dropped: tuple[int, ...] = ()
+    high_column: str | int | None = None
 
     def fitted(
         self, patterns: np.ndarray, center: bool, standardize: bool, normalize: bool, bias: bool

@@ -99,7 +99,7 @@ class Prior(eqx.Module):
         measure = "log_partition", "log_weight", "support", "atoms", "atom_log_weights"
         shortcuts = "log_partition", "moments", "total_precision", "layers", "fixed_square"
         claims = "mirror_symmetric", "uniform_on_support", "log_concave", "gaussian_scale"
-        drop_stale_shortcuts(cls, measure, (*shortcuts, *claims))
+        drop_stale_shortcuts(cls, measure, (*shortcuts, *claims, "slab_precision"))
         drop_stale_shortcuts(cls, ("support", "atoms"), ("project", "contains"))
 
     def __check_init__(self) -> None:
@@ -212,6 +212,11 @@ class Prior(eqx.Module):
     @property
     def gaussian_scale(self) -> Parameter | None:
         """σ, if every weight is N(0, σ²). EP and `evidence` then take shorter ways."""
+        return None
+
+    @property
+    def slab_precision(self) -> Parameter | None:
+        """1/σ², if a weight is either 0 or N(0, σ²). Moves can then integrate the slab out."""
         return None
 
     @property

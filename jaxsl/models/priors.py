@@ -128,28 +128,39 @@ class Gaussian(Prior):
 
 
 class Sparse(Prior):
-    """Each weight is exactly 0, or with probability `density` is N(0, 1/density)."""
+    """Each weight is exactly 0, or with probability `density` is N(0, scale²/density).
+
+    `scale` is 1 by default.
+    """
 
     density: Parameter
+    scale: Parameter | None = None
     on_sphere: ClassVar[bool] = False
     mirror_symmetric: ClassVar[bool] = True
     atoms: ClassVar[tuple[float, ...]] = (0.0,)
     support: ClassVar[tuple[float, float]] = -math.inf, math.inf
     self_described: ClassVar[bool] = True
 
-    def __init__(self, density: ArrayLike) -> None:
+    def __init__(self, density: ArrayLike, scale: ArrayLike | None = None) -> None:
         self.density = parameter("density", density, "in (0, 1]", lambda x: 0 < x <= 1)
+        self.scale = None if scale is None else positive("scale", scale)
+
+    @property
+    def slab_precision(self) -> Parameter:
+        return self.density if self.scale is None else self.density / self.scale**2
 
     @property
     def _log_spike(self) -> Array:
         return jnp.log(jnp.maximum(1 - self.density, 1e-30))
 
     def _log_slab(self, precision: Array, field: Any) -> Array:
-        gaussian = field**2 / (precision + self.density) - jnp.log1p(precision / self.density)
+        own = self.slab_precision
+        gaussian = field * (field / (precision + own)) - jnp.log1p(precision / own)
         return jnp.log(self.density) + gaussian / 2
 
     def log_weight(self, w: Array) -> Array:
-        return log_pdf(w * jnp.sqrt(self.density)) + 1.5 * jnp.log(self.density)
+        root = jnp.sqrt(self.slab_precision)
+        return log_pdf(w * root) + jnp.log(root * self.density)
 
     def atom_log_weights(self, atoms: Array) -> Array:
         return jnp.full_like(atoms, self._log_spike)
@@ -160,7 +171,7 @@ class Sparse(Prior):
     def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
         odds, variance = (
             self._log_slab(precision, field) - self._log_spike,
-            1 / (precision + self.density),
+            1 / (precision + self.slab_precision),
         )
         decay, mean = jnp.exp(-jnp.abs(odds)), field * variance
         on = jnp.where(odds > 0, 1, decay) / (1 + decay)
@@ -168,7 +179,7 @@ class Sparse(Prior):
 
     def layers(self, precision: Array) -> tuple[Layer, ...]:
         """The slab takes over from the spike."""
-        unit = jnp.sqrt(precision + self.density)
+        unit = jnp.sqrt(precision + self.slab_precision)
         x = jnp.sqrt(2 * jnp.maximum(self._log_spike - self._log_slab(precision, 0), 1e-4))
         return (-x * unit, unit / (1 + x)), (x * unit, unit / (1 + x))
 

@@ -34,7 +34,7 @@ def _teacher_weights(key: PRNGKeyArray, n: int, teacher: Teacher) -> Float[Array
 def _draw_rows(
     key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None
 ) -> tuple[Array, Array, Array | None]:
-    """The patterns, their labels, and the weights of the teacher. No row depends on m."""
+    """The patterns, their labels or targets, and the teacher's weights. No row depends on m."""
     patterns_key, labels_key, teacher_key = jax.random.split(key, 3)
 
     def write_block(block: Array, patterns: Array) -> Array:
@@ -53,6 +53,10 @@ def _draw_rows(
     weights = _teacher_weights(teacher_key, n, teacher)
     field = jnp.matmul(patterns, weights, precision="highest") / n**0.5
     field += teacher.noise * _draw(labels_key, m, binary=False)
+    if teacher.channel is not None:
+        own_key, places = jax.random.fold_in(labels_key, 1), jnp.arange(m, dtype=jnp.uint32)
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(own_key, places)
+        return patterns, jax.vmap(teacher.channel.draw)(keys, field), weights
     return patterns, 1 - 2 * (field < 0).astype(jnp.float32), weights
 
 
@@ -66,6 +70,9 @@ def draw_instance(
 ) -> Instance:
     """It draws a few rows more, so that the costly program serves many loads."""
     patterns, labels, weights = _draw_rows(key, padded_rows(m, n), n, binary, teacher)
+    if teacher is not None and teacher.channel is not None:
+        own = patterns if len(patterns) == m else patterns[:m]
+        return Instance(own, targets=labels[:m], teacher_weights=weights, teacher=teacher)
     if len(patterns) == m:
         return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)
     return eqx.tree_at(

@@ -20,7 +20,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsl.numerics import quadrature
-from jaxsl.numerics.convolution import window
+from jaxsl.numerics.convolution import ZOOMS, window
 from jaxsl.numerics.tails import log_pdf
 
 # A point where a function changes fast, and the width over which it does.
@@ -32,15 +32,17 @@ _NARROW_NODES = 16
 _NARROW_SHARE = 0.04
 # Nodes start out evenly spaced over this many widths of a layer.
 _LAYER_WIDTHS = 3.0
+# Deviations. No mass lies beyond a cut that is further out.
+_FARTHEST_CUT = 40.0
 
 
 class Rule(NamedTuple):
     """Σ weights·f(nodes) is the average of f. Weights may be negative."""
 
-    nodes: Float[Array, " k"]
-    weights: Float[Array, " k"]
+    nodes: Float[Array, "*k"]
+    weights: Float[Array, "*k"]
 
-    def average(self, values: Float[Array, " k"]) -> Float[Array, ""]:
+    def average(self, values: Float[Array, "*k"]) -> Float[Array, ""]:
         return jnp.sum(self.weights * values)
 
 
@@ -67,6 +69,32 @@ def graded_rule(lower: Array, upper: Array, layers: Sequence[Layer], nodes: int)
     points = jnp.tile(starts, 2)[:, None] + jnp.sign(lengths) * bulk * jnp.log(u + root)
     weights = extent * w[None] * bulk * ratio * (growth + 1 / growth) / (2 * root)
     return Rule(points.ravel(), weights.ravel())
+
+
+def windowed_rule(
+    log_f: Callable[[Array], Array],
+    layers: Sequence[Layer],
+    nodes: int,
+    cut: Array | None = None,
+    sides: tuple[int, ...] = (-1, 1),
+    zooms: int = ZOOMS,
+) -> Rule:
+    """The rule for ∫ f over the window that holds its mass, which is searched for on the scale 1.
+
+    With a `cut`, f may have a peak on each of these `sides` of it, and its layers lie at the cut.
+    """
+    unit = jnp.ones(())
+    if cut is None:
+        return graded_rule(*window(log_f, unit, zooms=zooms), layers, nodes)
+    cut, parts = stop_gradient(jnp.clip(cut, -_FARTHEST_CUT, _FARTHEST_CUT)), []
+    layer = cut, jnp.min(jnp.stack([unit, *(width for _, width in layers)]))
+    for side in sides:
+        ends = window(
+            log_f, unit, cut if side > 0 else -jnp.inf, jnp.inf if side > 0 else cut, zooms
+        )
+        # Of the two panels of the layer, the one across the cut is empty.
+        parts += [[x.reshape(2, nodes)[int(side > 0)] for x in graded_rule(*ends, [layer], nodes)]]
+    return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
 
 
 def _narrow_rule(variance: Array, unit: Array, size: int) -> Rule:
@@ -131,11 +159,13 @@ def tilted_average(
     layers: Sequence[Layer],
     scale: Array,
     nodes: int,
+    even: bool = False,
 ) -> Tilted:
     """The mass of N(x; mean, variance)·f(x), and the average of log f under it.
 
     `response` estimates the first two derivatives of the log mass in the mean. They place the
-    nodes, which matters when f pulls x many standard deviations away.
+    nodes, which matters when f pulls x many standard deviations away. An `even` f may have a peak
+    on each side of 0.
     """
     slope, curvature = stop_gradient(response)
     unit = stop_gradient(_NARROW_SHARE * scale)
@@ -150,8 +180,8 @@ def tilted_average(
     def log_integrand(z: Array) -> Array:
         return log_gaussian(centre + deviation * z) + log_f(centre + deviation * z)
 
-    ends = window(log_integrand, jnp.ones_like(deviation))
-    z, w = graded_rule(*ends, _standardized(layers, centre, deviation), nodes)
+    cut = -centre / deviation if even else None
+    z, w = windowed_rule(log_integrand, _standardized(layers, centre, deviation), nodes, cut)
     close = _narrow_rule(jnp.where(narrow, variance, 0), unit, z.size)
 
     x = centre + jnp.where(narrow, close.nodes, deviation * z)

@@ -80,6 +80,16 @@ def is_traced(*trees: Any) -> bool:
     return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
 
+def concrete(tree: Value) -> Value:
+    """With the actual numbers of the leaves that only `grad` traces, and no derivatives."""
+
+    def known(leaf: Any) -> Any:
+        value = leaf.to_concrete_value() if isinstance(leaf, Tracer) else leaf
+        return leaf if value is None else value
+
+    return jax.tree.map(known, tree)
+
+
 def being_compiled() -> bool:
     """Whether a caller's `jit` or `scan` is tracing, even with no traced argument in sight."""
     return get_opaque_trace_state() != _EAGER and is_traced(jax.lax.stop_gradient(0.0))

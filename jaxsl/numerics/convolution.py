@@ -19,7 +19,7 @@ NODES = 64
 # The first search for the peak, in standard deviations: dense near 0, and out to ±1000.
 _FIRST_PROBES = np.sinh(np.linspace(-7.6, 7.6, 33))
 _ZOOM_PROBES = np.linspace(0.0, 1.0, 17)
-_ZOOMS = 2
+ZOOMS = 2
 
 
 def _bracket(log_f: Callable[[Array], Array], probes: Array) -> tuple[Array, Array]:
@@ -37,7 +37,7 @@ def window(
     unit: Float[Array, ""],
     lower: ArrayLike = -np.inf,
     upper: ArrayLike = np.inf,
-    zooms: int = _ZOOMS,
+    zooms: int = ZOOMS,
 ) -> tuple[Array, Array]:
     """The interval that holds the mass of f, searched for within 1000 `unit`s of 0.
 

@@ -3,7 +3,7 @@
 from jaxsl.plots.breaking import overlap_function, phases
 from jaxsl.plots.dilution import against_load, convergence, critical_dilution, generalization
 from jaxsl.plots.localization import free_entropy, phase_diagram, time_diagram
-from jaxsl.plots.samples import stabilities, success, trajectory
+from jaxsl.plots.samples import stabilities, success, targets, trajectory
 
 __all__ = [
     "against_load",
@@ -16,6 +16,7 @@ __all__ = [
     "phases",
     "stabilities",
     "success",
+    "targets",
     "time_diagram",
     "trajectory",
 ]

@@ -79,7 +79,8 @@ def phase_diagram(
 ) -> Axes:
     """Lines from `theory.phase_boundary`, by name. A dot marks where each begins and ends.
 
-    With `relative`, each is divided by the first, which tells apart lines that are close.
+    With `relative`, each is divided by the first, which tells apart lines that are close. If there
+    are both an "sl" and a "spinodal" line, the window between them, in which SL fails, is shaded.
     """
     drawn = {
         _NAMES.get(name, name): found for name, found in boundaries.items() if found.alpha.size
@@ -91,6 +92,8 @@ def phase_diagram(
     for k, (name, found) in enumerate(drawn.items()):
         loads = found.alpha / _load_at(base, found.parameter) if relative else found.alpha
         ax.plot(found.parameter, loads, label=name, marker="o", ms=3, markevery=[0, -1], **line(k))
+    if {"SL", "spinodal"} <= drawn.keys() and not relative:
+        _shade_window(ax, drawn["SL"], drawn["spinodal"])
     loads = np.concatenate([found.alpha for found in drawn.values()])
     if relative:
         ax.set_ylabel(rf"load $\alpha$, over that of the {first} line")
@@ -98,6 +101,13 @@ def phase_diagram(
         logarithmic(ax, "y")
     ax.legend()
     return ax
+
+
+def _shade_window(ax: Axes, first: Boundary, last: Boundary) -> None:
+    places = np.union1d(first.parameter, last.parameter)
+    if min(first.alpha.size, last.alpha.size) > 1:
+        lower, upper = _load_at(first, places), _load_at(last, places)
+        ax.fill_between(places, lower, upper, lower < upper, color="0.85", lw=0, label="SL fails")
 
 
 def _load_at(boundary: Boundary, parameter: np.ndarray) -> np.ndarray:

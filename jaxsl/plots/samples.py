@@ -7,15 +7,22 @@ from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
 from jaxsl import theory
+from jaxsl.models.instance import offsets_of
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
 from jaxsl.report.ensemble import ensemble_of
+from jaxsl.runs.forecast import forecast
 from jaxsl.runs.result import Result
+
+# Of more rows than this, an even share is drawn.
+_MOST_TARGETS = 5000
 
 
 def _has_theory(result: Result) -> bool:
     if not result.ok.any():
         raise ValueError("No chain of this run is ok, so there is nothing to draw.")
     if not result._log.independent or result.instance.offsets is not None:
+        return False
+    if result.model.channel is None and result.model.factor.per_row:
         return False
     ensemble = ensemble_of(result.model, result.instance)
     return ensemble.scale == 1 and not ensemble.guessed
@@ -43,11 +50,40 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
         color=COLOURS[0],
         label=f"{len(values)} samples",
     )
-    if predicted:
+    if predicted and result.model.channel is None:
         s = np.linspace(edges[0], edges[-1], 300)
         density = theory.stability_density(result.model, instance.alpha, s, instance.teacher)
         ax.plot(s, density, color="black", lw=1, label="theory")
     ax.legend(title=rf"$N = {instance.n}$, $\alpha = {instance.alpha:.3g}$", loc="upper right")
+    return ax
+
+
+def targets(result: Result, level: float = 0.9, ax: Axes | None = None) -> Axes:
+    """Each target against its predictive mean, with the interval that should hold this `level`.
+
+    They are the run's own rows, which the samples have seen, so the fit flatters new ones.
+    """
+    instance, channel = result.instance, result.model.channel
+    if channel is None:
+        raise ValueError("This figure is for a run with targets. For labels, see `stabilities`.")
+    rows = np.flatnonzero(np.isfinite(offsets_of(instance)))
+    rows = rows[:: -(-len(rows) // _MOST_TARGETS)]
+    patterns, shifts = np.asarray(instance.patterns)[rows], offsets_of(instance)[rows]
+    found = forecast(channel, result.weights[result.ok], patterns, None, shifts, level)
+    ax, order, y = (
+        axes(ax, "predictive mean", "target"),
+        np.argsort(found.mean),
+        instance.targets[rows],
+    )
+    band = found.mean[order], found.low[order], found.high[order]
+    ax.fill_between(*band, color=COLOURS[5], alpha=0.4, lw=0, label=f"{level:.0%} interval")
+    ax.plot(band[0], band[0], color="black", lw=1)
+    if y.ndim == 1:
+        ax.plot(found.mean, y, ".", ms=3, color=COLOURS[0], label="targets")
+    else:
+        for ends, marker, name in zip(y.T, "^v", ("lows", "highs"), strict=True):
+            ax.plot(found.mean, ends, marker, ms=3, color=COLOURS[marker == "v"], label=name)
+    ax.legend()
     return ax
 
 

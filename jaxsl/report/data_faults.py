@@ -54,7 +54,7 @@ def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
     if endless := [str(row) for row in np.flatnonzero(np.isinf(offsets_of(instance)) & ~met)]:
         yield f"Infinite offsets (rows from 0): {_listed(endless)}. No weights can satisfy them."
     # Under a negative margin, or with offsets, opposite patterns can both be met.
-    strict = instance.offsets is None and factor.is_error(np.array(-1e-9))
+    strict = instance.offsets is None and not factor.per_row and factor.is_error(np.array(-1e-9))
     if strict and (pairs := _contradictions(patterns, labels)):
         shown = _listed([f"{a} and {b}" for a, b in pairs])
         yield f"Contradictory patterns (rows from 0): {shown}. No weights classify both of a pair."

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, has_closed_form, only_signs
+from jaxsl.models.declared import defines, has_atoms
+from jaxsl.models.factor import Factor, only_signs
+from jaxsl.models.inferred import share_at_zero, usual_square
 from jaxsl.models.instance import Instance, Teacher, row_blocks
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, without_targets
 from jaxsl.models.parameters import Parameter, finite_or_none
 
 # The theory is for entries of variance 1. This much of a departure moves κ by 2%.
@@ -60,6 +62,19 @@ class Ensemble(NamedTuple):
     scale: float
 
 
+def _of_targets(model: Model, instance: Instance, scale: float) -> Ensemble:
+    """Without a teacher, it is the one that is like the model. None if there is no such one."""
+    prior, channel, teacher = model.prior, model.channel, instance.teacher
+    if channel is None or channel.target_shape or scale != 1:
+        return Ensemble(model, None, True, scale)
+    if teacher is not None and teacher.channel is not None:
+        return Ensemble(model, teacher, False, scale)
+    if not defines(type(channel), "draw") or abs(usual_square(prior) - 1) > _SCALE_SLACK:
+        return Ensemble(model, None, True, scale)
+    density = 1 - share_at_zero(prior) if has_atoms(prior) else 1.0
+    return Ensemble(model, Teacher(density, binary=prior.discrete, channel=channel), True, scale)
+
+
 def ensemble_of(model: Model, instance: Instance) -> Ensemble:
     """For an instance with no offsets."""
     patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, float)
@@ -70,8 +85,10 @@ def ensemble_of(model: Model, instance: Instance) -> Ensemble:
         squares += float(np.einsum("mn,mn->", block, block))
     square, factor = squares / patterns.size, model.factor
     scale = square**0.5 if abs(square - 1) > _SCALE_SLACK + 5 * (2 / patterns.size) ** 0.5 else 1.0
+    if model.channel is not None:
+        return _of_targets(without_targets(model), instance, scale)
     if scale not in (0, 1) and not only_signs(factor):
-        kind = _RescaledClosedForm if has_closed_form(factor) else _Rescaled
+        kind = _RescaledClosedForm if factor.closed_form else _Rescaled
         model = Model(model.prior, kind(factor, np.array(scale)))
     # Random labels make the signed patterns add up like a random walk. A teacher adds the drift
     # (2/π)·α/(1 + noise²).

@@ -6,14 +6,14 @@ import math
 import numpy as np
 
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, is_mirrored
 from jaxsl.sampling.outcome import Figures, Trajectory
 from jaxsl.sampling.sampler import Stage
 
 
 @dataclasses.dataclass(frozen=True)
 class Findings:
-    """The fields are those of a `Result` and its plan.
+    """The fields are those of a `Result` and its plan, with the targets in the model.
 
     Attributes:
         stages: by name, in the order in which they ran.
@@ -36,6 +36,15 @@ class Findings:
     figures: Figures
     separable: bool | None = None
     corrected: bool = False
+
+    @property
+    def aligned(self) -> np.ndarray:
+        """The `ok` samples. Of two mirror states, all are turned to one."""
+        weights = self.weights[self.ok]
+        if len(weights) < 2 or not is_mirrored(self.model, self.instance.offsets):
+            return weights
+        sides = np.linalg.svd(weights, full_matrices=False)[0][:, :1]
+        return np.where(sides < 0, -weights, weights)
 
     @property
     def failed(self) -> str:

@@ -63,7 +63,7 @@ def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
 
 
 def _bias(run: Findings, name: str) -> Iterator[str]:
-    (overlap, error), expected = mean_overlap(run.weights[run.ok]), run.trajectory.overlap[0]
+    (overlap, error), expected = mean_overlap(run.aligned), run.trajectory.overlap[0]
     allowed = _OVERLAP_GAP * np.mean(run.weights[run.ok] ** 2) + 3 * error
     if run.trajectory.converged[0] and abs(overlap - expected) > allowed:
         yield (
@@ -82,7 +82,7 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
         doubt = "the weights have scales of their own"
     elif n < (TINY_N if advice and run.model.prior.on_sphere else SMALL_N):
         doubt = f"N = {n} is small, and message passing is exact only at large N"
-    elif is_near_capacity(run.model.prior, run.trajectory):
+    elif is_near_capacity(run.model, run.trajectory):
         doubt = "the patterns leave little room"
     else:
         return

@@ -16,6 +16,12 @@ from jaxsl.report.ensemble import Ensemble, ensemble_of
 from jaxsl.theory.outlook import Outlook, outlook
 from jaxsl.theory.tilted.edge_peak import never_safe
 
+_UNKNOWN_WINDOW = (
+    "The samples are unchecked: SL fails on such a model in a window of α, and the theory can "
+    "place that only for patterns and weights of unit size, and a channel that can teach. For "
+    "exact moves, use refine=20 (--refine 20)."
+)
+
 
 class Prediction(NamedTuple):
     """The predicted overlap and SL threshold, NaN where there is none, and what to warn of.
@@ -28,6 +34,7 @@ class Prediction(NamedTuple):
     warnings: tuple[str, ...] = ()
     safe: tuple[Model, Teacher | None] | None = None
     zero_dominates: bool = False
+    mean_squared_error: float = math.nan
 
 
 def sl_threshold(model: Model, teacher: Teacher | None) -> float:
@@ -73,7 +80,12 @@ def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> It
             "There the measure may break into pieces, and exact moves may miss some even if they "
             "seem to mix."
         )
-    if alpha > threshold > 0:
+    if point.in_window:
+        yield (
+            f"α = {alpha:.4g} lies in the window in which SL fails on this model, from the SL "
+            f"threshold{f', {threshold:.4g},' * (threshold > 0)} to the spinodal. {outcome}"
+        )
+    elif point.in_window is None and alpha > threshold > 0:
         where = f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}"
         yield f"{where}. {outcome}"
     elif point.outweighed:
@@ -92,11 +104,13 @@ def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) ->
     found = Prediction(
         float(point.overlap), zero_dominates=bool(point.zero_dominates) and not exact
     )
+    if point.mean_squared_error is not None:
+        found = found._replace(mean_squared_error=float(point.mean_squared_error))
     if point.safe:
         return found._replace(threshold=None, safe=(model, teacher))
     threshold = sl_threshold(model, teacher) if for_sl else math.nan
     warnings = [*_warnings(point, alpha, threshold, exact)]
-    if not (point.converged or ensemble.guessed):
+    if not point.converged and (model.channel is not None or not ensemble.guessed):
         warnings.append(f"The theory has no prediction at α = {alpha:.4g}: {point.reason}.")
     return found._replace(threshold=threshold, warnings=tuple(warnings))
 
@@ -111,9 +125,12 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     warnings = (_never_safe(instance.n),) if at_stake and never_safe(model) else ()
     at_stake = at_stake and not (warnings or is_convex(model, instance))
     unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
-    if unlike or not (wanted or at_stake):
+    own_rows = model.factor.per_row and model.channel is None
+    if unlike or own_rows or not (wanted or at_stake):
         return Prediction(warnings=warnings)
     ensemble = ensemble_of(model, instance)
+    if model.channel is not None and ensemble.teacher is None:
+        return Prediction(warnings=(*warnings, *[_UNKNOWN_WINDOW] * at_stake))
     if ensemble.guessed and not at_stake:
         return Prediction(warnings=warnings)
     found = _from_theory(ensemble, instance.alpha, by_sl or exact, exact)

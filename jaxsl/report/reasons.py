@@ -10,6 +10,7 @@ _STAGES = {
     "sphere": "HMC on the sphere",
     "whitened": "EP, then whitened HMC",
     "single": "moves of single weights",
+    "slab": "moves that integrate the slab out",
 }
 
 

@@ -16,6 +16,7 @@ from jaxsl.report.exact_moves import mixing_row
 from jaxsl.report.findings import Findings
 from jaxsl.report.prediction import Prediction, predict, sl_threshold
 from jaxsl.report.reasons import stage_words
+from jaxsl.report.residuals import residuals, teacher_errors
 from jaxsl.report.warnings import gather_warnings
 from jaxsl.sampling.judging import mean_overlap
 from jaxsl.sampling.mcmc.samplers import ExactMoves
@@ -34,12 +35,17 @@ class Summary:
         solved: how many are `ok` with no errors.
         repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
         converged: whether the drift converged all along, or HMC mixed, in every `ok` chain.
-        overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few.
+        overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few. If w
+            and −w are equally likely, the samples are first turned to one side.
         overlap_error: its standard error, from the chains.
         predicted_overlap: from the replica theory; NaN where it does not apply.
         sl_threshold: likewise. Where SL is safe at this α, it is solved when it is first read.
         generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher,
-            independent patterns and no offsets.
+            independent patterns and no offsets. With targets, it is the mean square error of the
+            field on a fresh pattern.
+        mean_squared_error: with a teacher's targets, ‖⟨w⟩ − w₀‖²/N of the posterior mean.
+        predicted_mean_squared_error: from the replica theory; NaN where it does not apply.
+        residual: with targets, the root mean square of what one `ok` sample misses them by.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
         hmc_moves: that a chain made. If there are any: `ess` and `rhat`, the rank-normalised
@@ -73,6 +79,10 @@ class Summary:
     seconds: float
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    residual: float = math.nan
+    mean_squared_error: float = math.nan
+    predicted_mean_squared_error: float = math.nan
+    _fit: str = ""  # the residual in words, if there are targets
     _rows: tuple[tuple[str, str], ...] = ()  # of exact moves
     _soft: bool = False  # the factor allows errors
     # The model and the teacher, if α is well clear of their SL threshold.
@@ -88,6 +98,8 @@ class Summary:
         }
 
     def _headline(self) -> tuple[str, str]:
+        if self._fit:
+            return "sampled", f"{self.ok} of {self.chains} chains are ok, {self._fit}"
         if self._soft and self.ok:
             return "sampled", (
                 f"{self.ok} of {self.chains} chains are ok, and get {self.mean_errors:.3g} of "
@@ -107,10 +119,18 @@ class Summary:
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
-        error = self.generalization_error
+        errors = (
+            []
+            if math.isnan(error := self.generalization_error)
+            else [f"{error:.4f} on fresh labels"]
+        )
+        if not math.isnan(square := self.mean_squared_error):
+            errors = [f"{square:.4g} in mean square, from the posterior mean to the teacher"]
         predicted = []
         if not math.isnan(self.predicted_overlap):
             predicted += [f"overlap {self.predicted_overlap:.4f}"]
+        if not math.isnan(self.predicted_mean_squared_error):
+            predicted += [f"mean squared error {self.predicted_mean_squared_error:.4g}"]
         if self._safe:
             predicted += ["SL is safe at this α"]
         elif not math.isnan(self.sl_threshold):
@@ -123,7 +143,7 @@ class Summary:
             ("stages", stage_words(self.stages)),
             self._headline(),
             ("overlap", overlap),
-            *([] if math.isnan(error) else [("error", f"{error:.4f} on fresh labels")]),
+            *(("error", words) for words in errors),
             *([("predicted", ", ".join(predicted))] if predicted else []),
             *self._rows,
             ("converged", "yes" if self.converged else "no"),
@@ -146,7 +166,11 @@ def notes_on(instance: Instance) -> tuple[str, ...]:
     layout = instance.layout
     if layout is None:
         return ()
-    if layout.classes is not None:
+    if instance.targets is not None:
+        labels = "targets" + (
+            "" if layout.label_column is None else f" from {layout.label_column!r}"
+        )
+    elif layout.classes is not None:
         negative, positive = layout.classes
         labels = f"labels: {negative} is -1, {positive} is +1"
         labels += "" if layout.label_column is None else f", from {layout.label_column!r}"
@@ -160,6 +184,8 @@ def _generalization_error(result: Findings) -> float:
     usual = result.independent and result.instance.offsets is None
     if truth is None or not (usual and result.ok.any()):
         return math.nan
+    if result.model.channel is not None:
+        return teacher_errors(result)[0]
     truth = np.asarray(truth, np.float64)
     weights = result.weights[result.ok].astype(np.float64)
     lengths = np.linalg.norm(weights, axis=1) * np.linalg.norm(truth)
@@ -173,11 +199,12 @@ def _generalization_error(result: Findings) -> float:
 def summarize(result: Findings, theory: bool | None) -> Summary:
     """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
     ok = result.ok
-    overlap, error = mean_overlap(result.weights[ok])
+    overlap, error = mean_overlap(result.aligned)
     stages, prediction = [*result.stages.values()], Prediction()
     if result.independent and theory is not None:
         by_sl = stages[0].family == "localization"
         prediction = predict(result.model, result.instance, by_sl, result.exact, theory)
+    residual, fit = residuals(result)
     return Summary(
         model=repr(result.model),
         n=result.instance.n,
@@ -204,6 +231,10 @@ def summarize(result: Findings, theory: bool | None) -> Summary:
         seconds=result.seconds,
         notes=(*notes_on(result.instance), *([_ZERO] if prediction.zero_dominates else [])),
         warnings=(*gather_warnings(result), *prediction.warnings),
+        residual=residual,
+        mean_squared_error=teacher_errors(result)[1],
+        predicted_mean_squared_error=prediction.mean_squared_error,
+        _fit=fit,
         _soft=not is_hard(result.model.factor),
         _safe=prediction.safe,
         _rows=tuple(mixing_row(x, result) for x in stages if isinstance(x, ExactMoves)),

@@ -19,6 +19,7 @@ _WARNINGS: dict[str, Callable[[Any, Findings], Iterator[str]]] = {
     "sphere": exact_moves.of_sphere,
     "whitened": exact_moves.of_whitened,
     "single": exact_moves.of_single_weights,
+    "slab": exact_moves.of_single_weights,
 }
 
 

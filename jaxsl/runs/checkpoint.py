@@ -18,7 +18,8 @@ from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike, check_writable
 from jaxsl.models.by_row import at_row
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, without_targets
+from jaxsl.models.parameters import cast
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.planning import Request, make_plan
@@ -26,7 +27,11 @@ from jaxsl.runs.settings import completed, settings_record
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
 
-_NAMES = {"data": "patterns or labels, or their offsets", "key": "key (seed)", "weight": "factor"}
+_NAMES = {
+    "data": "patterns or labels, or their offsets or targets",
+    "key": "key (seed)",
+    "weight": "factor",
+}
 
 
 def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, Any]:
@@ -37,14 +42,16 @@ def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, A
         digest.update(np.ascontiguousarray(patterns[rows], np.float64).tobytes())
     if instance.offsets is not None:
         digest.update(offsets_of(instance).tobytes())
+    if instance.targets is not None:
+        digest.update(instance.targets.tobytes())
     # A function of the user's own is known only by its name, so its values are compared too.
-    lower, upper = (float(np.clip(end, -3, 3)) for end in model.factor.support)
-    weight = at_row(model.factor, 0).log_weight(
-        jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1]
-    )
+    factor = at_row(model.factor, 0)
+    factor = cast(factor, jnp.float32) if factor.per_row else factor
+    lower, upper = (float(np.clip(end, -3, 3)) for end in factor.support)
+    weight = factor.log_weight(jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1])
     return {
         "data": digest.hexdigest(),
-        "model": to_record(model),
+        "model": to_record(without_targets(model)),
         "weight": [f"{value:.4g}" for value in np.asarray(weight)],
         "key": np.asarray(jax.random.key_data(key)).tolist(),
     }

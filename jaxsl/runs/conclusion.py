@@ -9,6 +9,7 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxsl._version import __version__
+from jaxsl.models.model import without_targets
 from jaxsl.runs.batches import merged_trajectory
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.plan import Plan
@@ -41,7 +42,7 @@ def conclude(plan: Plan, key: PRNGKeyArray, engine: Engine, arrays: Arrays, bega
         **_fields(plan, arrays),
         trajectory=merged_trajectory(arrays),
         key=key,
-        model=source.model,
+        model=without_targets(source.model),
         instance=source.given,
         _log=Log(plan.stages, plan.reason, plan.independent, seconds, versions, figures),
         _fingerprint=source.fingerprint,

@@ -7,12 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.catalog import FOR_ATOMS
 from jaxsl.inference.ep import marginals
 from jaxsl.inference.ep_estimates import estimates
 from jaxsl.inference.marginals import amp
 from jaxsl.inference.separation import separable
 from jaxsl.io.memory import device_memory
-from jaxsl.models.checks import check_factor, check_problem
+from jaxsl.models.checks import check_factor, checked_problem
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance
 from jaxsl.models.mass import log_prior_mass
@@ -81,7 +82,7 @@ def _extinct(proved: bool, estimate: float) -> Evidence:
     return Evidence(math.nan, math.nan, False, words.NONE_FOUND, estimate)
 
 
-def _with_atoms(smc: Smc, independent: bool) -> Evidence:
+def _with_atoms(smc: Smc, kernel: str, independent: bool) -> Evidence:
     model, instance = smc.source.model, smc.source.instance
     fixed_point = amp(model, instance, method="amp" if independent else "vamp")
     estimate = instance.n * float(fixed_point.free_entropy)
@@ -89,7 +90,7 @@ def _with_atoms(smc: Smc, independent: bool) -> Evidence:
     if not (estimate > -math.inf or beside_zero) and _has_none(smc.source):
         return _extinct(True, estimate)
     try:
-        return _counted(smc, smc.with_atoms(), estimate)
+        return _counted(smc, smc.with_atoms(kernel), estimate)
     except ExtinctError:
         return _extinct(not beside_zero and _has_none(smc.source), estimate)
 
@@ -141,14 +142,15 @@ def evidence(
 
     On the sphere, Z is a share of the whole sphere. For `Binary`, and `Discrete` without
     probabilities, it counts solutions. For `Gaussian` and `Margin`, it is the probability of a
-    polytope. To compare models with a likelihood for their factor, read `log_evidence`.
+    polytope. With a channel, it is that of the targets.
+    To compare models with a likelihood for their factor, read `log_evidence`.
 
     Args:
         effort: the error that it aims for is below (0.1 + 0.001·|log Z|)/√effort.
         geometry: that of the moves, as for `sample`, and so are `devices` and `pattern_shards`.
         batch: the particles of a population, at least 64. By default from 128 to 1,024.
     """
-    check_problem(model, instance)
+    model = checked_problem(model, instance)
     if is_traced(key, model, instance):
         raise TypeError(
             "jaxsl.evidence adapts its steps to its samples, so it cannot run under jit, vmap or "
@@ -166,8 +168,8 @@ def evidence(
         smc = Smc(as_key(key), source, placement, options.effort, plan.batch)
         if log_weight_at_zero(model.factor, instance, source.absent) == -math.inf:
             found = _extinct(True, math.nan)
-        elif plan.stages == ("single",):
-            found = _with_atoms(smc, plan.independent)
+        elif plan.stages[0] in FOR_ATOMS:
+            found = _with_atoms(smc, plan.stages[0], plan.independent)
         else:
             found = _with_density(smc, *plan.stages)
     log_evidence = found.log_z - log_prior_mass(model.prior, instance.n)

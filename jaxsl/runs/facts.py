@@ -33,6 +33,7 @@ class Facts(NamedTuple):
 
     Attributes:
         atoms: moves of single weights can sample the problem.
+        slab: so can those that integrate a Gaussian slab out.
         density: HMC can.
         irregular: it lies outside the theory of message passing.
         small: N is too small for message passing to be accurate.
@@ -40,9 +41,11 @@ class Facts(NamedTuple):
         near_capacity: the drift at t = 0 shows that the patterns leave little room.
         plain_sphere: HMC on the sphere can sample it, with a Gram matrix.
         costly_walls: whitened HMC would bounce far more slowly than that.
+        mirrored: its channel cannot tell w from −w, so EP may not find where the measure lies.
     """
 
     atoms: bool
+    slab: bool
     density: bool
     irregular: bool
     small: bool
@@ -50,6 +53,7 @@ class Facts(NamedTuple):
     near_capacity: bool
     plain_sphere: bool
     costly_walls: bool
+    mirrored: bool
 
 
 @compiled
@@ -75,11 +79,13 @@ def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajec
     irregular = not independent or n < TINY_N or instance.offsets is not None or bool(unlike)
     return Facts(
         atoms="single" in possible,
+        slab="slab" in possible,
         density=density,
+        mirrored=model.factor.mirror_symmetric and not needs_ep(model),
         irregular=irregular,
         small=n < SMALL_N,
         sl_fails=model.prior.discrete and m * n <= _MOST_FLIPPED and never_safe(model),
-        near_capacity=density and not irregular and is_near_capacity(model.prior, at_zero()),
+        near_capacity=density and not irregular and is_near_capacity(model, at_zero()),
         plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES,
         costly_walls="sphere" in possible
         and is_curved(model.factor)

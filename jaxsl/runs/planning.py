@@ -5,7 +5,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from jaxsl.catalog import KERNELS, METHODS, check_choice
+from jaxsl.catalog import FOR_ATOMS, KERNELS, METHODS, check_choice
 from jaxsl.inference.drifts import DRIFTS
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count
@@ -40,7 +40,7 @@ class Request:
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, ("auto", *METHODS))
-        if self.method == "hmc" and self.options.geometry == "single":
+        if self.method == "hmc" and self.options.geometry in FOR_ATOMS:
             raise ValueError(
                 'The method "hmc" has the geometries "whitened" and "sphere". For moves of single '
                 "weights, which need a prior with atoms, leave the method out and give refine=20."
@@ -68,23 +68,28 @@ class Request:
 
 
 class Decision(NamedTuple):
-    """The exact moves that suit a problem, and whether "auto" takes them unasked."""
+    """The exact moves that suit a problem, and whether "auto" takes them unasked.
+
+    They start `from_sl` where its samples are better than any start that they could make.
+    """
 
     geometry: str
     needed: bool
+    from_sl: bool = False
 
 
 def decide(facts: Facts) -> Decision:
     """The table of docs/sampler.md. Its first row that holds decides."""
     if facts.atoms:
-        return Decision("single", needed=facts.irregular or facts.small or facts.sl_fails)
+        needed = facts.irregular or facts.small or facts.sl_fails
+        return Decision("slab" if facts.slab else "single", needed, from_sl=not facts.irregular)
     if not facts.density:
         return Decision("whitened", needed=False)  # which says why it cannot, if it is asked for
     if facts.irregular or (facts.near_capacity and not facts.costly_walls):
-        return Decision("whitened", needed=True)
+        return Decision("whitened", needed=True, from_sl=facts.mirrored)
     if facts.plain_sphere:
         return Decision("sphere", needed=facts.near_capacity or facts.small)
-    return Decision("whitened", needed=facts.small)
+    return Decision("whitened", needed=facts.small, from_sl=facts.mirrored)
 
 
 def _stages(request: Request, drift: str, decision: Decision | None) -> tuple[str, ...]:
@@ -94,10 +99,11 @@ def _stages(request: Request, drift: str, decision: Decision | None) -> tuple[st
     if not (request.moves or (request.moves is None and decision and decision.needed)):
         return (first,)
     geometry = options.geometry or (decision.geometry if decision else "whitened")
-    if method == "hmc" and geometry == "single":
+    if method == "hmc" and geometry in FOR_ATOMS:
         geometry = "whitened"
     for_sl = set(Localization.setting_names()).intersection(options.asked_for())
-    alone = method in ("auto", "hmc") and not (stage_kind(geometry).needs_start or for_sl)
+    started = stage_kind(geometry).needs_start or (decision and decision.from_sl)
+    alone = method in ("auto", "hmc") and not (started or for_sl)
     return (geometry,) if alone else (first, geometry)
 
 

@@ -23,6 +23,7 @@ def random_instance(
     """Draw round(α·n) patterns with independent entries, standard normal or ±1, in float32.
 
     The labels are random, or come from `teacher`, whose weights are kept in `.teacher_weights`.
+    A teacher with a channel gives targets instead.
     """
     n = count("n", n)
     m = round(float(positive("alpha", alpha)) * n)

@@ -15,10 +15,11 @@ from jaxsl.io.storage import records
 from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, with_targets
 from jaxsl.report.deferred import OnFirstUse
 from jaxsl.report.findings import Findings
 from jaxsl.report.summary import Summary, summarize
+from jaxsl.runs.forecast import Forecast, forecast
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.settings import completed, settings_from, settings_record, stages_of
 from jaxsl.runs.vote import Vote, vote
@@ -60,7 +61,8 @@ class Result:
 
     Attributes:
         weights: (chains, N), in float32. Use only the rows that are `ok`.
-        stabilities: (chains, M), made from the weights in float64, on first use.
+        stabilities: (chains, M), made from the weights in float64, on first use. With a channel,
+            they are the fields z.
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
         converged: (chains,) the drift converged all along, or HMC mixed, so the sample should
@@ -113,7 +115,14 @@ class Result:
         log, stages = self._log, dict(zip(self._log.stages, self._plan.samplers, strict=True))
         arrays = self.weights, self.ok, self.errors, self.converged, self.trajectory
         notes = log.reason, log.independent, log.seconds, log.figures
-        return Findings(self.model, self.instance, *arrays, self.method, stages, *notes)
+        return Findings(
+            with_targets(self.model, self.instance),
+            self.instance,
+            *arrays,
+            self.method,
+            stages,
+            *notes,
+        )
 
     def summary(self, theory: bool = True) -> Summary:
         """The overlap with its error, the solved share, convergence, cost and warnings.
@@ -134,8 +143,11 @@ class Result:
         header: bool | None = None,
         encoding: str | None = None,
         drop: Sequence[str | int] = (),
-    ) -> Vote:
+        level: float = 0.95,
+    ) -> Vote | Forecast:
         """Label new patterns by the vote of the `ok` samples, with its uncertainty.
+
+        With a channel it gives a `Forecast` of their targets, whose intervals hold this `level`.
 
         `patterns` is anything that `load_instance` takes, or an `Instance`, raw and with or without
         labels. It is read and prepared as the training data were. The other arguments are those of
@@ -145,7 +157,7 @@ class Result:
         for all. Each is taken off the stability under the pattern's label, or under +1 if it has
         none. Give 0 if they were margins that a prediction need not keep.
         """
-        if self.model.factor.per_row:
+        if self.model.channel is None and self.model.factor.per_row:
             raise ValueError("The factor has data for each row, which new patterns do not have.")
         dialect = {"decimal": decimal, "separator": separator, "header": header}
         found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
@@ -158,6 +170,8 @@ class Result:
             )
         if offsets is not None and np.size(offsets) == 1:
             offsets = np.full(len(found[0]), np.ravel(offsets)[0])
+        if (channel := self.model.channel) is not None:
+            return forecast(channel, self.weights[self.ok], *found, offsets, level)
         return vote(self.model.factor, self.weights[self.ok], self.instance, *found, offsets)
 
     def to_arviz(self) -> Any:

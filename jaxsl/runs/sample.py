@@ -9,9 +9,9 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.inference.drifts import Variances
 from jaxsl.io.memory import device_memory
 from jaxsl.io.storage.writing import PathLike, reserved
-from jaxsl.models.checks import check_factor, check_problem
+from jaxsl.models.checks import check_factor, checked_problem
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, with_targets
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import is_traced
 from jaxsl.runs.batches import run_batches
@@ -31,14 +31,15 @@ from jaxsl.sampling.options import Options
 from jaxsl.sampling.units import source_of
 
 
-def _check_input(key: PRNGKeyArray, model: Model, instance: Instance) -> None:
-    check_problem(model, instance)
+def _checked(key: PRNGKeyArray, model: Model, instance: Instance) -> Model:
+    model = checked_problem(model, instance)
     if is_traced(key, model, instance):
         raise TypeError(
             "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
             "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure."
         )
     check_factor(model.factor)
+    return model
 
 
 def sample(
@@ -79,7 +80,8 @@ def sample(
         budget: they go on until they have mixed, or would pass this many. By default 2·10⁹/MN, but
             from 200 to 5,000; for single weights 3·10⁷/MN, from 64 to 3,000.
         geometry: that of the moves. "whitened" HMC fits itself to the patterns. "sphere" treats
-            all directions alike, and starts from SL, as "single" does. By default, the fastest.
+            all directions alike, and starts from SL, as "single" does. "slab" switches
+            `Sparse` weights while the others make room. By default, the fastest.
         drift: that of the SL run which starts "hmc". By default it suits the patterns.
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
@@ -94,7 +96,7 @@ def sample(
         progress: whether to show a bar. By default, for a long run in a terminal or a notebook.
     """
     began = time.perf_counter()
-    _check_input(key, model, instance)
+    model = _checked(key, model, instance)
     key, placement = as_key(key), place(instance, devices, pattern_shards)
     options = Options(
         effort, refine, draws, drift, schedule, variances, precision, geometry, budget
@@ -126,7 +128,8 @@ def refine(
     refined is run again from its key, with `moves` more moves.
     """
     began = time.perf_counter()
-    model, instance, plan = result.model, result._unchanged_instance, result._plan
+    instance, plan = result._unchanged_instance, result._plan
+    model = with_targets(result.model, instance)
     earlier = result.settings.get("refine", 0) + result.settings.get("draws", 0)
     options = Options(refine=earlier + count("moves", moves), draws=count("draws", draws, least=0))
     settings: dict[str, Any] = result.settings | {"refine": options.refine, "draws": options.draws}

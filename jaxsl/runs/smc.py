@@ -18,6 +18,7 @@ from jaxsl.runs.devices import Placement
 from jaxsl.runs.engine import Strides
 from jaxsl.sampling.keys import chain_keys
 from jaxsl.sampling.mcmc.single.target import single_target
+from jaxsl.sampling.mcmc.slab.target import slab_target
 from jaxsl.sampling.mcmc.whitened.setup import COARSE, Setup, at_the_prior
 from jaxsl.sampling.sampler import Driver, Source
 from jaxsl.sampling.smc import from_ep, from_prior
@@ -89,7 +90,7 @@ class Smc:
             return found
         return self._checked_by(functools.partial(from_ep.run, kernel, at_the_prior(setup)), found)
 
-    def with_atoms(self) -> Count:
+    def with_atoms(self, kernel: str = "single") -> Count:
         """The whole of log Z, from the prior."""
         source, model, instance = self.source, self.source.model, self.source.instance
         zero = log_mass_of_zero(model, instance)
@@ -97,6 +98,7 @@ class Smc:
             return Count(zero, 0.0, None, 0)
         constant = log_weight_at_zero(model.factor, instance, source.absent)
         target = single_target(source.rounded_model, source.patterns, zero > -math.inf)
+        target = slab_target(source) if kernel == "slab" else target
         path = functools.partial(from_prior.run, target, zero - constant - _NEGLIGIBLE)
 
         def whole(rest: Count) -> Count:

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxsl.inference.patterns import Patterns
+from jaxsl.models.by_row import at_row, padded
 from jaxsl.models.factor import Factor, allows, edges
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model
@@ -68,6 +69,7 @@ def _first_look(factor: Factor, patterns: Patterns, w: Float[Array, " n"]) -> _T
 def _second_look(factor: Factor, patterns: Patterns, exact: Any, w: Array, tally: _Tally) -> _Tally:
     """At one row, in float64. `exact` says that float32 holds the instance as it was given."""
     row = tally.next_row
+    factor = at_row(factor, row)
     offset = 0.0 if patterns.offsets is None else patterns.offsets[row].astype(w.dtype)
     terms = patterns.matrix[row].astype(w.dtype) * w
     root = jnp.sign(patterns.signs[row]).astype(w.dtype) * w.size**0.5
@@ -111,7 +113,8 @@ def verdicts(source: Source, placement: Placement, weights: Any) -> Arrays:
     arrays = jax.tree.leaves((instance.patterns, instance.offsets))
     exact = source.instance is instance and all(np.can_cast(x.dtype, np.float32) for x in arrays)
     with jax.enable_x64(True):
-        given = source.model, source.patterns, np.bool_(exact), weights
+        model = Model(source.model.prior, padded(source.model.factor, source.patterns.shape[0]))
+        given = model, source.patterns, np.bool_(exact), weights
         found, doubtful = placement.call(chains, _judged, *given)
     (ok, errors, any_doubtful), absent = placement.fetch(found), source.absent
     if not (any_doubtful or absent.any()):
@@ -122,9 +125,10 @@ def verdicts(source: Source, placement: Placement, weights: Any) -> Arrays:
     chain, row = np.nonzero(placement.fetch(doubtful)[:, : instance.m] | (absent & ~empty)[None])
     s = _stabilities(instance, placement.fetch(weights), chain, row)
     nothing = -offsets_of(instance)[empty]
-    broken = np.bincount(chain[~allows(factor, s)], minlength=chains)
-    wrong = np.bincount(chain[np.asarray(factor.is_error(s))], minlength=chains)
+    doubted, idle = at_row(factor, row), at_row(factor, empty)
+    broken = np.bincount(chain[~allows(doubted, s)], minlength=chains)
+    wrong = np.bincount(chain[np.asarray(doubted.is_error(s))], minlength=chains)
     return {
-        "ok": ok & (broken == 0) & allows(factor, nothing).all(),
-        "errors": errors + wrong + int(np.sum(factor.is_error(nothing))),
+        "ok": ok & (broken == 0) & allows(idle, nothing).all(),
+        "errors": errors + wrong + int(np.sum(idle.is_error(nothing))),
     }

@@ -46,7 +46,9 @@ def run(
 @compiled
 def _judged(model: Model, patterns: Patterns, outcome: Any) -> Samples:
     stabilities = jax.vmap(patterns.stabilities)(outcome.weights)
-    ok, errors = judge(model, outcome.weights, stabilities, patterns.given[None])
+    ok, errors = jax.vmap(lambda w, s: judge(model, w, s, patterns.given))(
+        outcome.weights, stabilities
+    )
     return Samples(outcome.weights, stabilities, ok, errors, outcome.converged, outcome.trajectory)
 
 

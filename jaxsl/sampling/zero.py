@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.by_row import over_rows
+from jaxsl.models.by_row import at_row, over_rows
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import Factor, allows, edges, total_log_weight
 from jaxsl.models.inferred import atoms_of
@@ -31,8 +31,7 @@ def _log_mass_at_zero(prior: Prior) -> Array:
     return jnp.max(jnp.where(values == 0, log_masses, -jnp.inf))
 
 
-def _jumps_at(model: Model, edge: float) -> bool:
-    factor = model.factor
+def _jumps_at(factor: Factor, edge: float) -> bool:
     if not allows(factor, edge + _BESIDE).all():
         return True
     return bool(np.ptp(log_weights(factor, edge + _BESIDE)) > 1e-4)
@@ -57,10 +56,10 @@ def log_mass_of_zero(model: Model, instance: Instance) -> float:
     """Its term in Z. −∞ if it has none, or is a point like any other, which the moves visit."""
     if not has_atoms(model.prior):
         return -math.inf
-    s, counts = np.unique(-offsets_of(instance), return_counts=True)
-    touched = [float(edge) for edge in edges(model.factor) if float(edge) in s]
-    if not (allows(model.factor, s).all() and any(_jumps_at(model, edge) for edge in touched)):
+    factor, s = model.factor, -offsets_of(instance)
+    touching = [int(row) for edge in edges(factor) for row in np.flatnonzero(s == edge)[:1]]
+    if not (allows(factor, s).all() and any(_jumps_at(at_row(factor, k), s[k]) for k in touching)):
         return -math.inf
     with jax.enable_x64(True):
         own = instance.n * float(_log_mass_at_zero(model.prior))
-    return own + float(counts @ log_weights(model.factor, s))
+    return own + log_weight_at_zero(factor, instance, np.ones(instance.m, bool))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.numerics.compiling import Arguments, Value, being_compiled, is_traced
+from jaxsl.numerics.compiling import Arguments, Value, being_compiled, concrete, is_traced
 from jaxsl.numerics.float64 import on_cpu, require_float64
 
 
@@ -67,10 +67,8 @@ def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None =
 
 def numbers_of(tree: Value, what: str) -> Value:
     """The tree with its actual numbers, for a search on the host. Gradients are restored later."""
-    leaves, structure = jax.tree.flatten(tree)
-    values = [x.to_concrete_value() if is_traced(x) else x for x in leaves]
-    if not (being_compiled() or any(x is None for x in values)):
-        return jax.tree.unflatten(structure, values)
+    if not (being_compiled() or is_traced(tree := concrete(tree))):
+        return tree
     raise TypeError(
         f"{what} runs a search of its own, so it cannot be traced under jit or vmap. jax.grad and "
         "jax.jvp work."

@@ -9,13 +9,13 @@ from jaxtyping import Array
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled, remembered
-from jaxsl.status import or_nan
+from jaxsl.status import or_nan, succeeded
 from jaxsl.theory.float64 import as_float64, in_float64
 from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
 from jaxsl.theory.symmetric.measure import zero_alone
-from jaxsl.theory.symmetric.saddle import checked_saddle
+from jaxsl.theory.symmetric.saddle import checked_saddle, teacher_errors
 from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.along_curve import Sl
 from jaxsl.theory.tilted.edge_peak import always_peaked
@@ -32,6 +32,7 @@ class Outlook(Solved):
         safe: t(q) increases, with room to spare. False if that was not asked, or is not known.
         outweighed: the measure lies on another branch than the one that message passing reaches.
         zero_dominates: the single point w = 0, which is left out, has the greater mass.
+        in_window: with a channel, whether t(q) is known to fall somewhere at this very load.
     """
 
     overlap: Any
@@ -39,6 +40,8 @@ class Outlook(Solved):
     safe: Any
     outweighed: Any
     zero_dominates: Any
+    in_window: Any = None
+    mean_squared_error: Any = None
 
 
 @functools.partial(compiled, once=True)
@@ -47,10 +50,17 @@ def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
     contested = problem.free_norm or problem.teacher is not None
     order, status, _, outweighed = checked_saddle(problem, alpha, contested=contested)
     overlap, stability = or_nan(status, (order.overlap, replicon(problem, alpha, order)))
-    safe = jnp.array(False)
+    safe, peaked = jnp.array(False), always_peaked(problem.model)
+    if problem.targets is not None:
+        steepest = jnp.array(0 if problem.one_branch else jnp.nan)
+        if for_sl and not problem.one_branch:
+            steepest = Sl().highest(problem, alpha, order)[0]
+        safe = for_sl & (steepest < 1) & ~peaked & ~outweighed & succeeded(status)
+        error = or_nan(status, teacher_errors(problem, order)["mean_squared_error"])
+        return Outlook(status, overlap, stability, safe, outweighed, False, steepest >= 1, error)
     if for_sl:
         steepest = jnp.maximum(1 - stability, jnp.max(Sl().scanned(problem, alpha, order)))
-        safe = (steepest < _NEAR) & ~always_peaked(problem.model) & ~outweighed
+        safe = (steepest < _NEAR) & ~peaked & ~outweighed
     zero = zero_alone(problem, alpha) > replica_free_entropy(problem, alpha, order)
     return Outlook(status, overlap, stability, safe, outweighed, zero)
 

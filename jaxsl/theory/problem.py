@@ -1,25 +1,42 @@
 """A model with its source of labels, as the theory's pure functions take it."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from jaxsl.models.channel import Channel
 from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
 from jaxsl.models.declared import defines
-from jaxsl.models.factor import has_closed_form, integrate
-from jaxsl.models.inferred import is_log_concave
+from jaxsl.models.factor import integrate
+from jaxsl.models.inferred import is_log_concave, mean_square
 from jaxsl.models.instance import Teacher
 from jaxsl.models.integrals import integrate as integrate_prior
 from jaxsl.models.model import Model, check_model
+from jaxsl.models.observed import Observed, is_even, outcomes_of
 from jaxsl.models.parameters import cast, positive
 from jaxsl.models.prior import Prior
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.convolution import NODES
+from jaxsl.theory.targets import Targets, check_draws, target_rule
 
 # Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
 _PANEL_NODES = 48
+# The same for each target of a channel.
+_TARGET_PANEL_NODES = 36
+# No field gets further than this, in units of the weights, whatever its target.
+_FARTHEST_FIELD = 12.0
+# The signal-to-noise ratio of `Problem.bias`. It raises an overlap by a few times as much.
+_BIAS = 1e-6
+_EXAMPLES = {"real": (-1.5, 0.25, 2.5), "positive": (0.25, 2.5), "counts": (0.0, 1.0, 30.0)}
+Value = TypeVar("Value")
+_target_rule = compiled(target_rule)
 
 
 class Problem(eqx.Module):
@@ -28,12 +45,14 @@ class Problem(eqx.Module):
     Attributes:
         one_branch: the symmetric solution is known to be unique, as it is for a quadratic log ζ
             and a log-concave factor.
+        targets: with a channel, the rule for those. An array of fields then has a row for each.
     """
 
     model: Model
     teacher: Teacher | None
     resolution: float = eqx.field(static=True)
     one_branch: bool = eqx.field(static=True, default=False)
+    targets: Targets | None = None
 
     def nodes(self, usual: int = _PANEL_NODES) -> int:
         """A number of nodes, scaled to this resolution."""
@@ -43,12 +62,33 @@ class Problem(eqx.Module):
         """The same problem with `factor` times the nodes."""
         resolution = factor * self.resolution
         model = Model(self.model.prior.with_resolution(resolution), self.model.factor)
-        return Problem(model, self.teacher, resolution, self.one_branch)
+        if (targets := self.targets) is not None:
+            assert self.teacher is not None and model.channel is not None
+            rule = _target_rule(self.teacher, model.channel, targets.outcomes, resolution)
+            targets = Targets(*rule, targets.outcomes, targets.even)
+        return Problem(model, self.teacher, resolution, self.one_branch, targets)
+
+    def given(self, y: Array) -> "Problem":
+        """The problem whose factor is the channel at this one target."""
+        assert self.targets is not None and self.model.channel is not None
+        factor = Observed(self.model.channel, y, self.targets.even[0])
+        return Problem(Model(self.model.prior, factor), self.teacher, self.resolution)
+
+    def over_targets(self, function: Callable[..., Value], *rows: Any) -> Value:
+        """`function(problem, *rows)`, with a channel for the problem `given` each target."""
+        if self.targets is None:
+            return function(self, *rows)
+        return jax.vmap(lambda y, *own: function(self.given(y), *own))(self.targets.nodes, *rows)
+
+    @property
+    def bias(self) -> float:
+        """A slight hint of the teacher, where q = 0 would else be a saddle point at every load."""
+        return _BIAS if self.targets is not None and any(self.targets.even) else 0.0
 
     def deformed(self, strength: Array) -> "Problem":
         """The same problem, with its prior deformed by this much."""
         model = Model(self.model.prior.with_sphere_deformation(strength), self.model.factor)
-        return Problem(model, self.teacher, self.resolution)
+        return Problem(model, self.teacher, self.resolution, targets=self.targets)
 
     @property
     def free_norm(self) -> bool:
@@ -64,17 +104,25 @@ class Problem(eqx.Module):
 
     def log_z(self, omega: Array, variance: Array) -> Array:
         """The factor's log Z(ω, V)."""
+        if self.targets is not None:
+            return self.over_targets(lambda one, row: one.log_z(row, variance), omega)
         factor = self.model.factor
-        if has_closed_form(factor):
+        if factor.closed_form:
             return factor.log_partition(omega, variance)
         return integrate(factor, omega, variance, self.nodes(NODES))
 
     def factor_layers(self, variance: Array) -> list[Layer]:
         """Where log Z(·, V) bends."""
-        return self.model.factor.convolution_layers(variance)
+        layers = self.model.factor.convolution_layers(variance)
+        if not self.model.factor.per_row:
+            return layers
+        far = _FARTHEST_FIELD * jnp.sqrt(mean_square(self.model.prior, jnp.float64) + 1)
+        return [(jnp.clip(position, -far, far), width) for position, width in layers]
 
     def factor_nodes(self, layers: list[Layer]) -> int:
         """Nodes in a panel. Without layers there is one panel, and features may lie anywhere."""
+        if self.model.factor.per_row:
+            return self.nodes(_TARGET_PANEL_NODES if layers else _PANEL_NODES)
         return self.nodes() if layers else 2 * self.nodes()
 
 
@@ -87,7 +135,36 @@ def _has_one_branch(model: Model) -> bool:
     prior, factor = model.prior, model.factor
     if not defines(type(prior), "layers") or _has_layers(prior):
         return False
-    return is_log_concave(factor)
+    return is_log_concave(factor) if model.channel is None else model.channel.log_concave
+
+
+def _targets_of(channel: Channel, teacher: Teacher | None) -> Targets:
+    """With no nodes yet. It refuses a teacher whose targets the student cannot take."""
+    if teacher is None or teacher.channel is None:
+        raise ValueError(
+            f"The theory of {channel!r} needs a teacher that gives targets, such as "
+            f"Teacher(channel={channel!r})."
+        )
+    if channel.target_shape:
+        raise ValueError(f"The theory takes one number for a target, and {channel!r} takes pairs.")
+    outcomes = outcomes_of(teacher.channel)
+    examples = np.array(outcomes.values or _EXAMPLES[outcomes.kind])
+    try:
+        channel.check_targets(examples)
+    except ValueError as error:
+        why = str(error).partition(", but ")[2]
+        raise ValueError(f"{channel!r} cannot learn from {teacher.channel!r}: {why}") from None
+    for one in (channel, teacher.channel):
+        if not is_traced(one):
+            check_factor(Observed(one, examples, False))
+    even = is_even(channel, examples), is_even(teacher.channel, examples)
+    return Targets(jnp.zeros(0), jnp.zeros(0), outcomes, even)
+
+
+def refuse_channel(problem: Problem, what: str) -> None:
+    """For a part of the theory that is for labels alone."""
+    if problem.targets is not None:
+        raise ValueError(f"{what} is for factors, and does not cover {problem.model.channel!r}.")
 
 
 def make_problem(
@@ -101,10 +178,22 @@ def make_problem(
     refuse_what_needs_ep(model, "The theory")
     if model.prior.weight_count:
         raise ValueError("The theory needs one prior for all weights, and not a scale for each.")
-    if not (is_traced(model.factor) or has_closed_form(model.factor)):
+    teacher, targets = cast(teacher, jnp.float64), None
+    if model.channel is not None:
+        targets = _targets_of(model.channel, teacher)
+    elif teacher is not None and teacher.channel is not None:
+        raise ValueError(
+            f"The teacher gives targets, but the factor {model.factor!r} takes labels."
+        )
+    elif model.factor.per_row:
+        raise ValueError("The theory cannot take a factor with data for each row. Use a Channel.")
+    elif not (is_traced(model.factor) or model.factor.closed_form):
         check_factor(model.factor)
     if model.prior.threshold_jump is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))
     wide = cast(model, jnp.float64)
-    return Problem(wide, cast(teacher, jnp.float64), 1.0, _has_one_branch(wide)).scaled(resolution)
+    problem = Problem(wide, teacher, 1.0, _has_one_branch(wide), targets).scaled(resolution)
+    if teacher is not None and problem.targets is not None:
+        check_draws(teacher, problem.targets)
+    return problem

@@ -12,7 +12,7 @@ from jaxsl.theory.broken import density, frozen
 from jaxsl.theory.broken.saddle import broken_saddle, check_covered, stacked
 from jaxsl.theory.broken.search import Breaking, checked
 from jaxsl.theory.float64 import as_float64, in_float64
-from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.problem import Problem, make_problem, refuse_channel
 from jaxsl.theory.symmetric.density import densities
 from jaxsl.theory.symmetric.order import Order
 from jaxsl.theory.symmetric.saddle import SaddlePoint, as_order, solve_problem
@@ -33,7 +33,7 @@ def solve(
     It is differentiable in α and in every numeric parameter of the model and the teacher.
 
     Args:
-        teacher: the source of the labels; None for random ones.
+        teacher: the source of the labels; None for random ones. A channel needs one with a channel.
         start: where two symmetric branches exist, an earlier symmetric result, its `.order`, or a
             q/Q to start from. By default the branch is the dominant one; with a teacher it is
             the one connected to α = 0, which message passing reaches.
@@ -78,6 +78,7 @@ def stability_density(
     It is 0 off the factor's support, and NaN if there is no saddle point. `rsb` is as for `solve`.
     """
     problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    refuse_channel(problem, "stability_density")
     places = jnp.asarray(s, jnp.float64)
     if not (rsb := checked(rsb)):
         return densities(problem, load, solve_problem(problem, load, None)._order, places)

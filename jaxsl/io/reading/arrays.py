@@ -54,10 +54,14 @@ def read_arrays(arrays: dict[str, np.ndarray], request: Reading) -> Sheet:
     if (name := _pick(arrays, 2, "patterns", "x", "data", "features")) is None:
         raise ValueError(f"it has no (M, N) array of patterns, only: {', '.join(arrays)}.")
     table, key = read_object(arrays.pop(name), request), request.label_column
+    if request.targets is not False and key is None and "targets" in arrays:
+        key = "targets"
     if request.labeled and key is None:
         key = _pick(arrays, 1, "labels", "y", "label", "target")
     if not (isinstance(key, str) and key in arrays):
         return table
-    if not request.like and np.array_equal(arrays[key], np.ones(len(table.numbers))):
+    if not (request.like or request.targets) and np.array_equal(
+        arrays[key], np.ones(len(table.numbers))
+    ):
         return dataclasses.replace(table, labels=())  # patterns that are already signed
     return dataclasses.replace(table, labels=arrays[key], layout=Layout(label_column=key))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.labels import distinct, folded, missing_label
+from jaxsl.io.reading.labels import are_amounts, distinct, folded, missing_label
 from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Reading, Sheet
 from jaxsl.models.layout import Layout
 
@@ -84,6 +84,25 @@ def _guess_label(table: Sheet, columns: list[int]) -> int | None:
     return None
 
 
+def _guess_target(table: Sheet, columns: list[int]) -> int:
+    found = [k for name in (*LABEL_NAMES, "targets", "y") for k in _named(table, columns, name)]
+    if len(found) != 1:
+        raise ValueError("which column holds the targets? Give label_column (--label-column).")
+    return found[0]
+
+
+def _targets(table: Sheet, columns: list[int]) -> np.ndarray:
+    """One column, or the lows and the highs, which alone may be infinite."""
+    numbers = np.asarray(table.numbers[:, columns], float)
+    for row, k in np.argwhere(np.isnan(numbers) | (np.isinf(numbers) & (len(columns) == 1))):
+        place, cell = table.cell(int(row), columns[k])
+        advice = " For an open end, write inf or -inf." * (len(columns) > 1)
+        raise ValueError(
+            f"{place} has no target: it {f'holds {cell!r}' if cell else 'is empty'}.{advice}"
+        )
+    return numbers if len(columns) > 1 else numbers[:, 0]
+
+
 def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
     """The labels' column if there is one, and the features in the training set's order."""
     label = _named(table, columns, like.label_column) if isinstance(like.label_column, str) else []
@@ -134,7 +153,7 @@ def _refuse_categories(table: Sheet, features: list[int]) -> None:
 
 
 def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layout]:
-    """A table's features, its labels as written or None, and what was decided."""
+    """A table's features, its targets, or its labels as written, or None, and what was decided."""
     numbers, names, label, notes = table.numbers, table.names, None, [*table.layout.notes]
     blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
     blank = [k for k in blank if k not in table.texts and not (names and names[k])]
@@ -144,6 +163,8 @@ def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layo
     notes += [f"{table.title(k)} was left out" for k in sorted(dropped)]
     if request.label_column is not None and table.labels is None:
         label = _find(table, present, request.label_column)
+    highs = [] if request.high_column is None else [_find(table, present, request.high_column)]
+    dropped |= set(highs)
     columns = [k for k in present if k not in dropped and k != label]
     if request.like is not None:
         label, columns = _like_training(table, columns, request.like, request.width)
@@ -152,7 +173,7 @@ def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layo
             notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
             dropped.add(columns.pop(columns.index(k)))
         if label is None and request.labeled and table.labels is None and columns:
-            label = _guess_label(table, columns)
+            label = (_guess_target if request.targets else _guess_label)(table, columns)
     if not (features := [k for k in columns if k != label]):
         raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
     block = slice(features[0], features[-1] + 1)
@@ -169,10 +190,19 @@ def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layo
     )  # fmt: skip
     if label is None:
         return patterns, table.labels if request.labeled and np.size(table.labels) else None, layout
+    name, position = (names[label] if names else "") or label, sum(k < label for k in features)
+    layout = dataclasses.replace(layout, label_column=name, label_position=position)
+    if highs:
+        layout = dataclasses.replace(
+            layout, high_column=(names[highs[0]] if names else "") or highs[0]
+        )
+    if request.like is not None and request.like.high_column is not None:
+        return patterns, None, layout
+    if request.targets or highs or (request.targets is None and are_amounts(numbers[:, label])):
+        return patterns, _targets(table, [label, *highs]), layout
     cells = table.column(label)
     if (gap := missing_label(cells, request.like and request.like.classes)) is not None:
         place, cell = table.cell(gap, label)
         word = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
         raise ValueError(f"{place} has no label{word}.")
-    name, position = (names[label] if names else "") or label, sum(k < label for k in features)
-    return patterns, cells, dataclasses.replace(layout, label_column=name, label_position=position)
+    return patterns, cells, layout

@@ -1,4 +1,4 @@
-"""Two classes, however they are written, as −1 and +1."""
+"""Two classes, however they are written, as −1 and +1; or numbers, as targets."""
 
 import unicodedata
 from typing import Any
@@ -9,6 +9,8 @@ from jaxsl.io.reading.table import MISSING, NUMBER
 
 # These can be classes beside another word, as "none" is beside "some", but not beside a number.
 _VAGUE = ("none", "-", "--", ".", "missing", "unknown")
+# Whole numbers with up to so many values may be classes, and are targets only if that is said.
+_MOST_CLASSES = 10
 
 
 def folded(text: Any) -> str:
@@ -42,6 +44,25 @@ def missing_label(labels: np.ndarray, known: Any = None) -> int | None:
     return next(k for k, x in enumerate(labels.tolist()) if x in absent) if absent else None
 
 
+def are_amounts(values: np.ndarray) -> bool:
+    """Whether numbers leave no doubt that they are targets, and not the names of classes."""
+    found = np.unique(values)
+    many = len(found) > (_MOST_CLASSES if (found == np.round(found)).all() else 2)
+    return many and bool(np.isfinite(found).all())
+
+
+def to_numbers(labels: Any) -> np.ndarray:
+    """With NaN for what is none."""
+    cells = np.asarray(labels)
+    if cells.dtype.kind in "fiub":
+        return cells.astype(float)
+    numbers = [
+        float(x.replace(",", ".")) if NUMBER.fullmatch(x) else np.nan
+        for x in map(folded, cells.ravel())
+    ]
+    return np.reshape(numbers, cells.shape)
+
+
 def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tuple[str, str]]:
     """The labels as ±1, and the classes: those `known`, or with the lesser as −1."""
     labels = np.asarray(labels)
@@ -59,7 +80,8 @@ def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tu
         wanted = f"the training classes, {' and '.join(known)}" if known else "exactly two classes"
         raise ValueError(
             f"the labels must be {wanted}, but {where} holds {len(found)}: {shown}. For other "
-            "labels give --label-column, and to leave a column out give --drop."
+            "labels give --label-column, and to leave a column out give --drop. To take numbers as "
+            "targets, give targets=True (--channel)."
         )
     positive = cells[np.array([_key(cell) == _key(classes[1]) for cell in cells], bool)]
     return np.where(np.isin(labels, positive), 1.0, -1.0), (classes[0], classes[1])

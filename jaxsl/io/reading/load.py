@@ -15,7 +15,7 @@ from jaxsl.io.reading.arrays import read_arrays, read_object
 from jaxsl.io.reading.columns import split_columns
 from jaxsl.io.reading.delimited import read_delimited
 from jaxsl.io.reading.formats import read_arff, read_binary
-from jaxsl.io.reading.labels import to_signs
+from jaxsl.io.reading.labels import are_amounts, to_numbers, to_signs
 from jaxsl.io.reading.libsvm import is_libsvm, read_libsvm
 from jaxsl.io.reading.table import Reading, Sheet
 from jaxsl.io.reading.text import as_text, is_verbatim
@@ -43,7 +43,10 @@ def _table(source: Any, request: Reading) -> Sheet:
 
 
 def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray, Any, Layout]:
-    """Raw patterns, their labels as ±1 or None, and what was decided."""
+    """Raw patterns, their labels as ±1 or targets or None, and what was decided.
+
+    The layout has `classes` if they are labels.
+    """
     if request.decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {request.decimal!r}.')
     names: Any = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -55,6 +58,9 @@ def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray,
     patterns, labels, layout = split_columns(_table(source, request), request)
     if (labels := labels if given is None else given) is None:
         return patterns, None, layout
+    pairs = request.high_column is not None
+    if request.targets or pairs or (request.targets is None and are_amounts(to_numbers(labels))):
+        return patterns, to_numbers(labels), layout
     where = "labels" if given is not None else f"the column {layout.label_column!r}"
     signs, classes = to_signs(labels, where, request.like and (request.like.classes or ("-1", "1")))
     return patterns, signs, dataclasses.replace(layout, classes=classes)
@@ -74,9 +80,11 @@ def load_instance(
     labeled: bool = True, decimal: str | None = None, separator: str | None = None,
     header: bool | None = None, encoding: str | None = None, drop: Sequence[str | int] = (),
     row_names: bool = True, center: bool = False, standardize: bool = False,
-    normalize: bool = False, bias: bool = False,
+    normalize: bool = False, bias: bool = False, targets: bool | None = None,
+    high_column: str | int | None = None,
 ) -> Instance:  # fmt: skip
-    """Read patterns, one a row, with labels of two classes. The lesser number or word becomes −1.
+    """Read patterns, one a row, with targets, or with labels of two classes, of which the lesser
+    number or word becomes −1.
 
     `.layout` on the result says what was decided, and `Result.predict` treats new data alike.
 
@@ -97,31 +105,44 @@ def load_instance(
         standardize: scale each column to a variance of 1. A constant one is left as it is.
         normalize: then scale each row to a mean square of 1.
         bias: then append a column of ones, whose weight is the perceptron's threshold.
+        targets: whether the labels are numbers for a `Channel`. By default they are, if they have
+            over ten values, or over two that are not all whole.
+        high_column: for `Between`, the column of the highs. `label_column` then has the lows.
     """
     if (label_column is not None) + (labels is not None) + (not labeled) > 1:
         raise ValueError("Give only one of a label column, labels, and that there are no labels.")
+    if high_column is not None and label_column is None:
+        raise ValueError("high_column (--high-column) needs the label_column that has the lows.")
     dialect = decimal, separator, header, encoding, drop, row_names
     with _naming(source):
-        request = Reading(label_column, labeled and labels is None, *dialect)
-        patterns, signs, layout = _read(source, request, labels)
+        request = Reading(label_column, labeled and labels is None, *dialect, targets, high_column)
+        patterns, found, layout = _read(source, request, labels)
         layout = layout.fitted(patterns, center, standardize, normalize, bias)
-        return Instance(layout.prepare(patterns), signs, layout=layout)
+        if targets and found is None:
+            raise ValueError("it has no targets. Give label_column (--label-column).")
+        given = {"targets" if layout.classes is None else "labels": found}
+        return Instance(layout.prepare(patterns), **given, layout=layout)
 
 
 def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.ndarray, Any]:
-    """New patterns, read and prepared as an instance was, and any labels as ±1."""
+    """New patterns, read and prepared as an instance was, and any labels as ±1, or targets."""
     like = trained_on.layout or Layout()
-    request = Reading(**dialect, like=like, width=trained_on.n - like.bias)
+    amounts = trained_on.targets is not None
+    request = Reading(**dialect, targets=amounts, like=like, width=trained_on.n - like.bias)
     with _naming(source):
         if not isinstance(source, Instance):
             patterns, signs, _ = _read(source, request)
-            return like.prepare(Instance(patterns, signs).patterns), signs
-        own, signs = source.layout or Layout(), np.asarray(source.labels)
+            checked = Instance(patterns, **{"targets" if amounts else "labels": signs})
+            return like.prepare(checked.patterns), checked.targets if amounts else signs
+        own, signs = (
+            source.layout or Layout(),
+            source.targets if amounts else np.asarray(source.labels),
+        )
         if own.preparation:
             raise ValueError(
                 "it is already prepared. Give raw data, to be prepared as in training."
             )
-        if own.classes and like.classes:
+        if own.classes and like.classes and signs is not None:
             signs = to_signs(np.array(own.classes)[(signs > 0) * 1], "it", like.classes)[0]
         table = Sheet(np.asarray(source.patterns), own.columns, labels=())
         return like.prepare(split_columns(table, request)[0]), signs

@@ -26,6 +26,8 @@ class Reading(NamedTuple):
     encoding: str | None = None
     drop: Sequence[str | int] = ()
     row_names: bool = True
+    targets: bool | None = False
+    high_column: str | int | None = None
     like: Layout | None = None
     width: int = 0
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.catalog import FACTORS, PRIORS
+from jaxsl.catalog import CHANNELS, FACTORS, PRIORS
 from jaxsl.models.designed import ShapedBarrier
 from jaxsl.models.factors import Potential
 from jaxsl.models.instance import Instance, Teacher, offsets_of
@@ -17,7 +17,7 @@ from jaxsl.models.model import Model
 Arrays = dict[str, np.ndarray]
 # The modules that a file can rebuild: each takes its fields as arguments.
 _BUILT_IN = {kind.__name__: kind for kind in (Model, Teacher, Potential, ShapedBarrier)} | {
-    part.name: part.load() for part in (*PRIORS.values(), *FACTORS.values())
+    part.name: part.load() for part in (*PRIORS.values(), *FACTORS.values(), *CHANNELS.values())
 }
 _NAMES = {kind: name for name, kind in _BUILT_IN.items()}
 
@@ -38,7 +38,7 @@ def to_record(value: Any) -> Any:
         fields = {
             f.name: to_record(getattr(value, f.name))
             for f in dataclasses.fields(value)
-            if f.name[0] != "_"
+            if f.name[0] != "_" and not (f.default is None and getattr(value, f.name) is None)
         }
         return {"class": _NAMES[type(value)], **fields}
     leaves = [np.asarray(x).tolist() for x in jax.tree.leaves(value) if eqx.is_array_like(x)]
@@ -65,6 +65,8 @@ def pack_instance(instance: Instance) -> tuple[dict[str, Any], Arrays]:
         arrays["teacher_weights"] = instance.teacher_weights
     if instance.offsets is not None:
         arrays["offsets"] = offsets_of(instance)
+    if instance.targets is not None:
+        arrays["targets"] = instance.targets
     layout = None if instance.layout is None else dataclasses.asdict(instance.layout)
     return {"teacher": to_record(instance.teacher), "layout": layout}, arrays
 
@@ -80,6 +82,7 @@ def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
     return Instance(
         arrays["patterns"],
         arrays["labels"],
+        targets=arrays.get("targets"),
         offsets=arrays.get("offsets"),
         teacher_weights=arrays.get("teacher_weights"),
         teacher=from_record(record["teacher"]),

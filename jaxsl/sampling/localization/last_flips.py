@@ -31,9 +31,8 @@ def mend(
     def flip(start: Array, w: Array) -> Array:
         s = patterns.stabilities(w)
         after = s[:, None] - 2 * patterns.signs[:, None] * patterns.matrix * w[None]
-        energies = jnp.sum(
-            soft_energy(factor, after, jnp.float32(0)), axis=0, where=patterns.present[:, None]
-        )
+        terms = jax.vmap(lambda s: soft_energy(factor, s, jnp.float32(0)), 1, 1)(after)
+        energies = jnp.sum(terms, axis=0, where=patterns.present[:, None])
         energies += (plus - minus) * w
         best = jnp.argmin(jnp.where(w == start, energies, jnp.inf))
         return jnp.where(broken(s) > 0, w.at[best].multiply(-1), w)

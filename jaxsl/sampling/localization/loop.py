@@ -18,6 +18,7 @@ from jaxsl.inference.drift import (
     condensed,
     denoise,
     diverged,
+    first_belief,
 )
 from jaxsl.models.model import Model
 from jaxsl.numerics.fixed_point import iterate
@@ -170,7 +171,7 @@ def _step(
 
 def origin(model: Model, drift: Drift, schedule: Schedule) -> SlRun:
     """A run of one chain, at its fixed point for t = 0."""
-    belief = drift.start(model)
+    belief = first_belief(model, drift)
     flag = jnp.array(False)
     one = Localizing(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
     one, record, _ = _relax(

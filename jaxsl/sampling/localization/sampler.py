@@ -14,12 +14,12 @@ from jaxsl.inference.drift import Belief, Drift, Tilt, site_moments
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
 from jaxsl.inference.factor_table import with_fast_response
 from jaxsl.inference.patterns import Patterns
-from jaxsl.models.checks import check_problem, refuse_what_needs_ep
+from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import is_hard
 from jaxsl.models.inferred import atoms_of
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, is_mirrored
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.forward_mode import applied
@@ -27,15 +27,17 @@ from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.localization.schedule import Schedule, fineness, make_schedule
+from jaxsl.sampling.localization.schedule import Schedule, fine_enough, fineness, make_schedule
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 from jaxsl.sampling.pure import Samples
-from jaxsl.sampling.sampler import Sampler, Source, Target
+from jaxsl.sampling.sampler import Driver, Sampler, Source, Target
 
 _RECORDS = ("collapsed", "held", "repaired")
 # With less than this share of the default steps, a run has not converged, whatever its drift did.
 _TOO_COARSE = 0.15
+# Nor if the variance that it leaves to a field is over this share of the noise's.
+_UNRESOLVED = 0.05
 _ROUNDING = 3e-7  # of a mean in float32
 
 
@@ -74,7 +76,8 @@ class Localization(Sampler[loop.SlRun]):
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
         assert options.drift is not None
         refuse_what_needs_ep(model, "SL")
-        schedule = make_schedule(options.schedule, options.drift, model.prior, options.effort)
+        schedule = fine_enough(options.schedule, options.drift, model)
+        schedule = make_schedule(schedule, options.drift, model.prior, options.effort)
         return cls(options.drift, schedule, options.variances, options.precision)
 
     def memory(self, m: int, n: int, chains: int) -> int:
@@ -117,10 +120,26 @@ class Localization(Sampler[loop.SlRun]):
         records = dict(zip(_RECORDS, (chains.collapsed, chains.held, repaired), strict=True))
         converged = chains.settled & state.trajectory.converged.all()
         converged &= fineness(self.schedule, self.drift, model.prior) >= _TOO_COARSE
+        if (finest := model.factor.finest) is not None and not model.prior.discrete:
+            left = jax.vmap(jnp.mean)(chains.belief.variance) * jnp.mean(target.patterns.norms)
+            converged &= left < _UNRESOLVED * finest**2
         return Outcome(weights, converged, state.trajectory, records)
+
+    def run(self, target: Target, driver: Driver) -> Outcome:
+        """All chains start in one of two mirror states, so each is then given a random sign."""
+        outcome = super().run(target, driver)
+        if not is_mirrored(target.model, target.patterns.offsets):
+            return outcome
+        return outcome._replace(weights=driver.call(_either_sign, driver.keys, outcome.weights))
 
     def figures(self, arrays: Arrays) -> Figures:
         return {name: int(arrays[name].sum()) for name in _RECORDS}
+
+
+@compiled
+def _either_sign(keys: PRNGKeyArray, weights: Array) -> Array:
+    turned = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, 2**31 + 2)))(keys)
+    return jnp.where(turned[:, None], -weights, weights)
 
 
 @compiled
@@ -155,7 +174,7 @@ def localize(
     Each sample is a smooth function of the model and the patterns at a fixed key, and derivatives
     follow it along its path. A prior with atoms has none.
     """
-    check_problem(model, instance)
+    model = checked_problem(model, instance)
     check_choice("method", method, DRIFTS)
     if model.prior.discrete or has_atoms(model.prior):
         model, instance = without_derivative(

@@ -13,8 +13,11 @@ from jaxtyping import Array, Float
 
 from jaxsl.catalog import check_choice
 from jaxsl.inference.drift import check_damping
+from jaxsl.models.inferred import usual_square
+from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.prior import Prior
+from jaxsl.numerics.compiling import concrete, is_traced
 
 # Mean square move of the mean in one iteration, over the variance, that counts as a fixed point.
 SETTLED = 1e-5
@@ -133,6 +136,8 @@ _CONTINUOUS = {
     "repairs": 0,
     "floor": SETTLED,
 }
+# SL goes on until the variance is the noise's over this, or down to what float32 can hold.
+_RESOLVED, _MOST_DECADES = 200.0, 11
 # With less damping, chains past the threshold are lost.
 # Fitted: `python -m benchmarks.constants binary-schedule`.
 _DISCRETE = {
@@ -257,9 +262,23 @@ def with_defaults(schedule: Any, defaults: dict[str, Any], prior: Prior) -> Any:
     if prior.discrete or not isinstance(tuned, TunedSchedule):
         return schedule
     given = {name: value for name, value in vars(tuned).items() if value is not None}
-    if given.get("max_iterations", math.inf) < defaults["min_iterations"]:
+    if given.get("max_iterations", math.inf) < defaults.get("min_iterations", 0):
         defaults = defaults | {"min_iterations": given["max_iterations"]}
     return type(tuned)(**defaults | given)
+
+
+def fine_enough(schedule: Any, drift: str, model: Model) -> Any:
+    """A tuned schedule that goes on until the fields are resolved well below the factor's noise."""
+    if (finest := model.factor.finest) is None or is_traced(
+        known := concrete((finest, model.prior))
+    ):
+        return schedule
+    needed = _RESOLVED * usual_square(known[1]) / float(known[0]) ** 2
+    usual, decades = _CONTINUOUS["final_time"], min(math.ceil(math.log10(needed)), _MOST_DECADES)
+    if 10.0**decades <= usual:
+        return schedule
+    steps = round(_TUNED[drift]["steps"] * decades / math.log10(usual))
+    return with_defaults(schedule, {"final_time": 10.0**decades, "steps": steps}, model.prior)
 
 
 @functools.cache

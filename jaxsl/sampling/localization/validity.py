@@ -1,7 +1,8 @@
 """Where SL alone is known to be accurate, given patterns with independent entries."""
 
+from jaxsl.models.factor import is_hard
 from jaxsl.models.inferred import usual_square
-from jaxsl.models.prior import Prior
+from jaxsl.models.model import Model
 from jaxsl.sampling.outcome import Trajectory
 
 # Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
@@ -14,10 +15,12 @@ SMALL_N, TINY_N = 150, 50
 _ROOMY = (0.72, 30), (0.9, 18)
 
 
-def is_near_capacity(prior: Prior, trajectory: Trajectory) -> bool:
+def is_near_capacity(model: Model, trajectory: Trajectory) -> bool:
     """Whether the patterns leave continuous weights too little room, by the drift at t = 0."""
-    if prior.discrete or not len(trajectory.times):
+    if (prior := model.prior).discrete or not len(trajectory.times):
         return False
+    if model.channel is not None and not is_hard(model.factor):  # noise always leaves some
+        return not trajectory.converged[0]
     overlap, iterations = trajectory.overlap[0] / usual_square(prior), trajectory.iterations[0]
     roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
     return not roomy

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
-from jaxsl.models.checks import check_problem, refuse_what_needs_ep
+from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
@@ -152,7 +152,7 @@ def anneal(
     key: PRNGKeyArray, model: Model, instance: Instance, chains: int = 128, *, effort: float = 1.0
 ) -> Samples:
     """Annealed MCMC for weights of ±1, as a pure function of `key`, `model` and `instance`."""
-    check_problem(model, instance)
+    model = checked_problem(model, instance)
     why = "Samples of binary weights jump, so they have no derivative. The results of amp have."
     model, instance = without_derivative((model, instance), why)
     return pure.draw(

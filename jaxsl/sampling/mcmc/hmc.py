@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxsl.models.checks import check_problem
+from jaxsl.catalog import FOR_ATOMS
+from jaxsl.models.checks import checked_problem
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
@@ -78,7 +79,7 @@ def hmc(
         warmup: the least number of moves before the draws.
         geometry: as for `sample`, and so is `budget`.
     """
-    check_problem(model, instance)
+    model = checked_problem(model, instance)
     if start is not None and jnp.shape(start)[1:] != (instance.n,):
         raise ValueError(f"start must have shape (chains, {instance.n}), not {jnp.shape(start)}.")
     if geometry == "sphere" and start is None:
@@ -86,8 +87,8 @@ def hmc(
     if geometry is None:
         plain = start is not None and "sphere" in geometries(model, instance)
         geometry = "sphere" if plain else "whitened"
-    if geometry == "single":
-        raise ValueError('The geometry "single" is not HMC. Use jaxsl.sample with refine=20.')
+    if geometry in FOR_ATOMS:
+        raise ValueError(f'The geometry "{geometry}" is not HMC. Use jaxsl.sample with refine=20.')
     counts = {"refine": count("warmup", warmup, least=0), "draws": count("draws", draws)}
     options = Options(geometry=geometry, budget=budget, **counts)  # type: ignore[arg-type]
     stage: OnSphere | Whitened

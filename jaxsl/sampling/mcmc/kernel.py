@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.catalog import KERNELS
+from jaxsl.models.model import is_mirrored
 from jaxsl.sampling.sampler import Target
 
 State = TypeVar("State", bound=Any)
@@ -80,8 +81,11 @@ class ChainTarget(Target):
         return weights
 
     def for_diagnostics(self, draws: Array) -> Float[Array, "chains draws n"]:
-        """The draws as R-hat is to see them."""
-        return draws
+        """The draws as R-hat is to see them. Mirror states would hide how they differ otherwise."""
+        if not is_mirrored(self.model, self.patterns.offsets):
+            return draws
+        sides = jnp.sum(draws * jnp.nan_to_num(draws[:1, :1]), axis=2, keepdims=True)
+        return jnp.where(sides < 0, -draws, draws)
 
 
 class Kernel(Protocol):

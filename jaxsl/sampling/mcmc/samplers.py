@@ -12,18 +12,22 @@ import numpy as np
 
 from jaxsl.inference.table import width
 from jaxsl.models.declared import has_atoms
-from jaxsl.models.inferred import has_density, is_bounded
+from jaxsl.models.factor import is_hard
+from jaxsl.models.inferred import has_density, is_bounded, is_log_concave
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.float64 import float64
 from jaxsl.sampling.mcmc.loop import Loop, Rules, run_chains
 from jaxsl.sampling.mcmc.mixing import LEAST_DRAWS
 from jaxsl.sampling.mcmc.single.kernel import CYCLE
 from jaxsl.sampling.mcmc.single.target import SingleTarget, single_target
+from jaxsl.sampling.mcmc.slab.kernel import block_size
+from jaxsl.sampling.mcmc.slab.target import slab_target
 from jaxsl.sampling.mcmc.sphere.billiard import Gram
 from jaxsl.sampling.mcmc.sphere.kernel import SphereTarget
-from jaxsl.sampling.mcmc.whitened.setup import COARSE, Setup, refitted, set_up
+from jaxsl.sampling.mcmc.whitened.setup import COARSE, FEW_WEIGHTS, Setup, refitted, set_up
 from jaxsl.sampling.mcmc.whitened.walls import MOST_WALL_PAIRS
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Figures, Outcome
@@ -44,11 +48,23 @@ _GATHERED: dict[str, Callable[[np.ndarray], np.generic]] = {
 }
 
 
+def _has_stand_in(model: Model, instance: Instance) -> bool:
+    """Whether the slab is Gaussian, and one Gaussian can stand in for the factors."""
+    factor = model.factor
+    if model.prior.slab_precision is None or is_hard(factor) or factor.piecewise_constant:
+        return False
+    # With few weights, jumps of single weights reach modes that a stand-in would miss.
+    one_peak = model.channel is not None and not factor.mirror_symmetric
+    return is_log_concave(factor) or (one_peak and instance.n > FEW_WEIGHTS)
+
+
 def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
     """Those of the exact moves that can sample this problem. The first serves any patterns."""
     prior = model.prior
     if has_atoms(prior):
-        return () if prior.on_sphere or model.factor.per_row else ("single",)
+        if prior.on_sphere:
+            return ()
+        return ("slab", "single") if _has_stand_in(model, instance) else ("single",)
     if not has_density(prior) or (prior.on_sphere and instance.n < 2):
         return ()
     plain = prior.on_sphere and instance.offsets is None and not is_bounded(prior)
@@ -92,14 +108,15 @@ class ExactMoves(Stage):
             raise ValueError(
                 f"HMC needs {type(prior).__name__} to define log_weight(w) as its whole measure, "
                 "and on a sphere two or more weights. Moves of single weights need it to list its "
-                "`atoms`, off the sphere, and a factor with no data. So there are no exact moves, "
+                "`atoms`, off the sphere. So there are no exact moves, "
                 'which refine and draws ask for. Weights of ±1 also have the method "anneal".'
             )
         if cls.family not in found:
             ask = "refine=20" if "single" in found else f'method="hmc" with geometry="{found[0]}"'
             raise ValueError(
                 f"The geometry {options.geometry!r} cannot sample {prior!r}"
-                f"{'' if instance.offsets is None else ' with offsets'}. {cls.needs} "
+                f"{'' if instance.offsets is None else ' with offsets'}"
+                f"{' and data for each row' if model.factor.per_row else ''}. {cls.needs} "
                 f"Use jaxsl.sample with {ask}."
             )
         refine = REFINE if options.refine is None else options.refine
@@ -255,6 +272,29 @@ class SingleWeights(ExactMoves):
         return driver.call(_trimmed, outcome, driver.chains, self.draws, True)
 
 
+class Slab(SingleWeights):
+    """For a spike and a Gaussian slab under a smooth factor. It needs no start."""
+
+    family: ClassVar[str] = "slab"
+    needs: ClassVar[str] = "It takes Sparse weights, and a smooth factor with one peak."
+    usual_budget: ClassVar[tuple[float, int, int]] = 1e8, 200, 3000
+    needs_start: ClassVar[bool] = False
+    keeps_off_zero: ClassVar[bool] = False
+    least_warm_up: ClassVar[int] = 32
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        blocks = 64 * min(max(chains, _LEAST_CHAINS), 1024) * block_size(n) ** 2
+        return super().memory(m, n, chains) + blocks + 8 * (3 * m + 9 * min(2 * m, n)) * n
+
+    def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
+        first = max(self.refine - WINDOW, self.least_warm_up)
+        return slab_target(source), self._loop(self.rules, 0, (first, 0))
+
+    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
+        with float64():
+            return super().run(prepared, driver)
+
+
 def exact_moves(geometry: str) -> type[ExactMoves]:
     """The stage of a kernel. One that is added to `KERNELS` takes the whitened target."""
-    return {kind.family: kind for kind in (OnSphere, SingleWeights)}.get(geometry, Whitened)
+    return {kind.family: kind for kind in (OnSphere, SingleWeights, Slab)}.get(geometry, Whitened)

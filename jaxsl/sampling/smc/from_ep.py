@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxsl.models.factor import log_top
+from jaxsl.models.factor import log_height
+from jaxsl.models.model import is_mirrored
 from jaxsl.models.parameters import log_weights
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.control import repeat
@@ -139,13 +140,15 @@ def _constant(target: WhitenedTarget) -> float:
     if not target.weighed:
         total += len(scales) * log_weights(prior, np.clip([0.0], *np.asarray(target.limits)))[0]
     if factor.piecewise_constant:  # the jumps are counted down from its last piece
-        total += np.sum(np.asarray(target.present)) * log_top(factor)
+        total += log_height(factor, target.present)
     return float(total)
 
 
 def run(kernel: str, target: WhitenedTarget, driver: Driver) -> Tally:
     """Lead one population along the path. It may raise ExtinctError."""
     duration = np.float32(_DURATION)
+    if is_mirrored(target.model, target.patterns.offsets):
+        target = dataclasses.replace(target, shape=target.shape._replace(one_state=True))
     path = repeat(
         lambda path: driver.read(path.going),
         lambda path: driver.call(_stepped, kernel, target, driver.keys, path, duration),

@@ -17,8 +17,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 from jaxsl.inference.patterns import product
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.control import repeat
-from jaxsl.sampling.mcmc.kernel import folded
+from jaxsl.numerics.float64 import float64
+from jaxsl.sampling.mcmc.kernel import DURATION, first_step_size, folded, jittered
 from jaxsl.sampling.mcmc.single.target import HARD, SingleTarget, energy, is_valid, jump, swept
+from jaxsl.sampling.mcmc.slab import kernel as slab
+from jaxsl.sampling.mcmc.slab.target import SlabTarget
 from jaxsl.sampling.sampler import Driver
 from jaxsl.sampling.smc.population import (
     ExtinctError,
@@ -77,14 +80,22 @@ def _begin(target: SingleTarget, keys: PRNGKeyArray) -> _Path:
     return _Path(_particles(target, weights[parents]), population, point, jnp.bool_(True))
 
 
-def _moved(target: SingleTarget, keys: PRNGKeyArray, weights: Array, point: Array) -> _Particles:
-    squeezed, (_, power, height) = dataclasses.replace(target, squeeze=point[_SQUEEZE]), point
+def _moved(target: SingleTarget, keys: PRNGKeyArray, path: _Path) -> _Particles:
+    (squeeze, power, height), weights = path.point, path.particles.weights
+    squeezed, sweeps = dataclasses.replace(target, squeeze=squeeze), _SWEEPS
+    if isinstance(squeezed, SlabTarget):
+        size, steps = first_step_size(weights.shape[1]) / 2, path.population.steps
+        tuning, chains = (
+            jittered(size, DURATION, steps, jnp.bool_(False)),
+            slab.init(squeezed, weights),
+        )
+        weights, sweeps = slab.step(squeezed, folded(keys, 1), chains, tuning, power)[0].position, 1
 
     def again(w: Array, key: PRNGKeyArray) -> tuple[Array, None]:
         return swept(squeezed, height, key, w, False, power), None
 
     def one(key: PRNGKeyArray, w: Array) -> Array:
-        keys = jax.random.split(key, 1 + _SWEEPS)
+        keys = jax.random.split(jax.random.fold_in(key, 0), 1 + sweeps)
         return jump(squeezed, keys[0], jax.lax.scan(again, w, keys[1:])[0], power, height)
 
     return _particles(target, jax.vmap(one)(keys, weights))
@@ -101,9 +112,7 @@ def _step(
     )
     cut = raising & ((step >= left) | (path.particles.valid.mean(dtype=now.dtype) > _MOSTLY_VALID))
     then = jnp.where(cut | (step >= left), stop, now + sign * step)
-    particles = _moved(
-        target, folded(keys, path.population.steps), path.particles.weights, path.point
-    )
+    particles = _moved(target, folded(keys, path.population.steps), path)
     logs = jnp.where(
         cut, jnp.where(particles.valid, 0, -jnp.inf), (now - then) * particles.slopes(which)
     )
@@ -131,7 +140,8 @@ def run(target: SingleTarget, least: float, squeeze: float, driver: Driver) -> T
         return repeat(lambda path: driver.read(path.going), step, step(path))
 
     legs: list[tuple[int, float]] = [(_POWER, 1), (_HEIGHT, HARD)]
-    path = driver.call(_begin, target, driver.keys)
-    for which, stop in [(_SQUEEZE, squeeze), *legs, (_SQUEEZE, 0)] if squeeze else legs:
-        path = leg(path, which, stop)
+    with float64(isinstance(target, SlabTarget)):
+        path = driver.call(_begin, target, driver.keys)
+        for which, stop in [(_SQUEEZE, squeeze), *legs, (_SQUEEZE, 0)] if squeeze else legs:
+            path = leg(path, which, stop)
     return path.population.tally()

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxsl.inference.table import Table
-from jaxsl.models.factor import log_top, only_walls
-from jaxsl.models.instance import Instance
+from jaxsl.models.factor import log_height, only_walls
+from jaxsl.models.instance import FARTHEST, Instance
 
 # The least error, relative to log Z, unless the patterns came more coarsely rounded.
 _ROUNDING = 1e-10
@@ -42,9 +42,8 @@ def polytope_of(table: Table, instance: Instance) -> Polytope | None:
     if scale is None or not only_walls(factor):
         return None
     counted, kind = np.asarray(table.counted), np.result_type(instance.patterns.dtype, np.float32)
-    lower, upper = (float(end) + np.asarray(table.offsets)[counted] for end in factor.support)
-    log_height = np.sum(np.asarray(table.present)) * log_top(factor)
+    ends = [(np.asarray(end, float) + np.asarray(table.offsets))[counted] for end in factor.support]
+    lower, upper = (np.where(np.abs(x) < FARTHEST / 2, x, np.copysign(np.inf, x)) for x in ends)
+    height = log_height(factor, table.present)
     rounding = max(_ROUNDING, float(np.finfo(kind).eps))
-    return Polytope(
-        float(scale) * np.asarray(table.rows)[counted], lower, upper, log_height, rounding
-    )
+    return Polytope(float(scale) * np.asarray(table.rows)[counted], lower, upper, height, rounding)

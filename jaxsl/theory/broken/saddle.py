@@ -15,7 +15,7 @@ from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.broken.free_entropy import gammas
 from jaxsl.theory.broken.search import GAIN, Breaking, Solution, add_steps, is_maximum_in_q
 from jaxsl.theory.float64 import numbers_of
-from jaxsl.theory.problem import Problem
+from jaxsl.theory.problem import Problem, refuse_channel
 from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem
 
 # A result is refused if a finer grid moves its value by this share.
@@ -26,6 +26,7 @@ _LEAST_OVERLAP = 1e-4
 
 def check_covered(problem: Problem) -> None:
     """Refuse a model that the ansatz does not cover."""
+    refuse_channel(problem, "Broken symmetry (rsb)")
     prior = problem.model.prior
     if prior.threshold_jump is not None or (prior.discrete and prior.on_sphere):
         raise ValueError(

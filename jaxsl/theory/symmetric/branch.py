@@ -77,13 +77,18 @@ def origin(problem: Problem, alpha: Any = 1.0) -> Point:
     if prior.sphere_deformation is not None:  # the walk starts from the plain sphere
         return Point(to_coordinates(problem, FullOrder(small, small, one, small, small)), small)
     square = mean_square(prior, jnp.float64)
+    load, small = (
+        small,
+        problem.bias * one if problem.targets and problem.targets.even[0] else small,
+    )
     slight, field = small / square, jnp.zeros(1)
     precision = prior.total_precision(slight, field)
     mean, variance = prior.moments(precision + 1e-3 / square, field)
     overlap = square * (small + (1 - small) * (mean**2 / (mean**2 + variance))[0])
-    taught = small * square**0.5, small / square**0.5
+    hint = problem.bias or small
+    taught = hint * square**0.5, hint / square**0.5
     order = FullOrder(overlap, slight, precision, *taught, square)
-    return Point(to_coordinates(problem, order), small)
+    return Point(to_coordinates(problem, order), load)
 
 
 def walk_in_alpha(

@@ -5,6 +5,9 @@
 with V = Q − q, B = m̂w₀ + √q̂ z, ω = √q x, u = mω/(q√D) and D = 1 + σ² − m²/q. Random labels have
 m = m̂ = 0. On the sphere Q = 1, and off it the last term is absent. This is eq. 6 of
 Lage-Castellanos et al., arXiv 1209.5941, with the prior and the factor left general.
+
+With a channel, the weight 2Φ(u) becomes the teacher's Z₀(y, mω/q, D), and log Z that of the target
+y, over which the average then sums too.
 """
 
 from typing import Any
@@ -14,11 +17,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import panels
+from jaxsl.models.inferred import mean_square
 from jaxsl.models.prior import LOG_SPHERE_AREA
-from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule
+from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule, windowed_rule
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.order import FullOrder
+from jaxsl.theory.targets import log_marginals, log_z
 
 # Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
 _SMOOTH_PRIOR_NODES = 32
@@ -26,6 +31,8 @@ _SMOOTH_PRIOR_NODES = 32
 _MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
 # m/q is 0/0 for a symmetric factor. It is sent smoothly to 0 for q under this, times α.
 _LEAST_OVERLAP = 1e-7
+# A target with little noise leaves a narrow window to ω, which takes this many zooms to find.
+_TAUGHT_ZOOMS = 5
 
 
 def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], Array, int]:
@@ -70,9 +77,11 @@ def field_rule(problem: Problem, order: FullOrder) -> Rule:
         )
         return Rule(rule.nodes, share * rule.weights)
 
-    mixture = field_mixture(
-        problem, order.conjugate, order.teacher_conjugate, problem.model.prior.mirror_symmetric
-    )
+    variance, signal = order.conjugate, order.teacher_conjugate
+    if problem.bias:
+        square = mean_square(problem.model.prior, jnp.float64)
+        variance, signal = variance + problem.bias / square, signal + problem.bias / square**0.5
+    mixture = field_mixture(problem, variance, signal, problem.model.prior.mirror_symmetric)
     parts = [component(*part) for part in mixture]
     return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
 
@@ -86,8 +95,39 @@ def label_gain(problem: Problem, alpha: Array, order: FullOrder) -> Array | None
     return ratio / jnp.sqrt(1 + problem.teacher.noise**2 - m * ratio)
 
 
+def _taught_rule(problem: Problem, order: FullOrder) -> Rule:
+    """`cavity_rule` with a row for each target, whose weights add up to its probability."""
+    teacher, targets, deviation = problem.teacher, problem.targets, jnp.sqrt(order.overlap)
+    assert teacher is not None and teacher.channel is not None and targets is not None
+    channel, cosine = teacher.channel, order.teacher_overlap / deviation
+    left, sides = 1 + teacher.noise**2 - cosine**2, (1,) if all(targets.even) else (-1, 1)
+    gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
+
+    def row(one: Problem, y: Array) -> Rule:
+        def log_density(x: Array) -> Array:
+            return log_pdf(x) + log_z(channel, cosine * x, left, y, problem.resolution)
+
+        layers = [(x / deviation, w / deviation) for x, w in one.factor_layers(order.variance)]
+        layers += [(x / gain, w / jnp.abs(gain)) for x, w in channel.layers(left, y)]
+        layers = [(jnp.clip(x, -2 * REACH, 2 * REACH), w) for x, w in layers]
+        cut, nodes = jnp.zeros(()) if any(targets.even) else None, one.factor_nodes(layers)
+        x, weights = windowed_rule(log_density, layers, nodes, cut, sides, _TAUGHT_ZOOMS)
+        logs = log_density(x)
+        weights *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
+        return Rule(deviation * x, weights / weights.sum())
+
+    rule, logs = (
+        problem.over_targets(row, targets.nodes),
+        log_marginals(teacher, targets.nodes, problem.resolution),
+    )
+    shares = targets.weights * jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
+    return Rule(rule.nodes, rule.weights * (shares / shares.sum())[:, None])
+
+
 def cavity_rule(problem: Problem, alpha: Array, order: FullOrder) -> Rule:
     """The law of the cavity mean ω of one stability, with the weight 2Φ(u) of its label."""
+    if problem.targets is not None:
+        return _taught_rule(problem, order)
     q, variance = order.overlap, order.variance
     layers, gain = problem.factor_layers(variance), label_gain(problem, alpha, order)
     if gain is None:

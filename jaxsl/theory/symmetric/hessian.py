@@ -15,7 +15,7 @@ from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
-from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.problem import Problem, make_problem, refuse_channel
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.saddle import solve_problem
@@ -93,5 +93,6 @@ def gardner_hessian(
 ) -> GardnerHessian:
     """The replica Hessian's two blocks at the saddle point, with their eigenvalues."""
     problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    refuse_channel(problem, "gardner_hessian")
     point = solve_problem(problem, load, None)
     return GardnerHessian(point._status, *_blocks(problem, load, point._order), point.longitudinal)  # type: ignore[call-arg]

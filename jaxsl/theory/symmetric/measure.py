@@ -18,20 +18,20 @@ from jaxsl.theory.symmetric.order import FullOrder
 
 
 def _mean_log_factor(problem: Problem, alpha: Array, order: FullOrder) -> Array:
-    factor, means = problem.model.factor, cavity_rule(problem, alpha, order)
-    if only_walls(factor):
-        return factor.log_weight(jnp.clip(jnp.zeros(1), *factor.support))[0]
+    def row(one: Problem, omega: Array) -> Array:
+        factor, nodes = one.model.factor, one.nodes(NODES)
+        if only_walls(factor):
+            return factor.log_weight(jnp.clip(0 * omega, *factor.support))
 
-    def log_z(power: Array) -> Array:
-        return log_convolution(
-            lambda s: power * factor.log_weight(s),
-            panels(factor),
-            means.nodes,
-            order.variance,
-            problem.nodes(NODES),
-        )
+        def log_z(power: Array) -> Array:
+            return log_convolution(
+                lambda s: power * factor.log_weight(s), panels(factor), omega, order.variance, nodes
+            )
 
-    return means.average(slope(log_z, jnp.ones(())))
+        return slope(log_z, jnp.ones(()))
+
+    means = cavity_rule(problem, alpha, order)
+    return means.average(problem.over_targets(row, means.nodes))
 
 
 def entropy(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
@@ -79,11 +79,24 @@ def teacher_is_a_solution(problem: Problem) -> Array:
     return in_prior & (True if lower is None else (teacher.noise == 0) & (lower <= 0))
 
 
+def _energy_of_copy(problem: Problem, norm: Array) -> Array:
+    """The mean log ψ of a channel, at this multiple of the teacher."""
+    share = 1 - 1e-10
+    order = FullOrder(share * norm**2, None, None, share * norm, None, norm**2)
+    means = cavity_rule(problem, jnp.ones(()), order)
+    return means.average(problem.log_z(means.nodes, order.variance))
+
+
 def best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
     """The free entropy and the Q of the likeliest multiple of the teacher."""
     teacher, factor = problem.teacher, problem.model.factor
     if teacher is None or not (teacher.binary and problem.model.prior.discrete):
         return jnp.array(-jnp.inf), jnp.ones(())
+    norms, log_priors = _log_prior_of_teacher(problem)
+    if problem.targets is not None:
+        sizes = jnp.where(norms > 0, norms, 1)
+        values = log_priors + alpha * jax.vmap(lambda norm: _energy_of_copy(problem, norm))(sizes)
+        return jnp.max(values), norms[jnp.argmax(values)] ** 2
     layers = [(jnp.zeros(()), jnp.array(1e-3)), *problem.factor_layers(jnp.ones(()))]
     x, weights = graded_rule(jnp.zeros(()), jnp.array(REACH), layers, problem.nodes())
 
@@ -93,7 +106,6 @@ def best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
         logs = jnp.where(used, factor.log_weight(jnp.where(used, norm * x, REACH)), 0)
         return jnp.sum(2 * weights * jnp.exp(log_pdf(x)) * logs)
 
-    norms, log_priors = _log_prior_of_teacher(problem)
     values = log_priors + alpha * jax.vmap(energy)(jnp.where(norms > 0, norms, 1))
     best, possible = jnp.argmax(values), teacher_is_a_solution(problem) & (teacher.noise == 0)
     return jnp.where(possible, values[best], -jnp.inf), norms[best] ** 2
@@ -107,7 +119,7 @@ def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
 def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
     """The free entropy of the single point w = 0; −∞ if it has no mass."""
     prior, factor, zero = problem.model.prior, problem.model.factor, jnp.zeros(1)
-    if not (problem.free_norm and (prior.discrete or has_atoms(prior))):
+    if problem.targets or not (problem.free_norm and (prior.discrete or has_atoms(prior))):
         return jnp.array(-jnp.inf)
     values, log_masses = atoms_of(prior, jnp.float64)
     own = jnp.max(jnp.where(jnp.abs(values) < 1e-9, log_masses, -jnp.inf))

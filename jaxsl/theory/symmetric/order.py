@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -58,6 +59,8 @@ def to_order(problem: Problem, x: Vector) -> FullOrder:
 
     They are −log(1 − q/Q) and log(1 + q̂Q); then log A on the sphere, or asinh AQ and log Q with a
     free norm; then −log(1 − m/√Q) and asinh m̂√Q with a teacher. Any that follow are ignored.
+
+    Under a `bias` they are graded towards 0, where the branch turns a sharp corner.
     """
     square: Any = jnp.exp(x[3]) if problem.free_norm else 1.0
     order, k = FullOrder(-square * jnp.expm1(-x[0]), jnp.expm1(x[1]) / square), 2
@@ -69,6 +72,13 @@ def to_order(problem: Problem, x: Vector) -> FullOrder:
         order = order._replace(
             teacher_overlap=-(square**0.5) * jnp.expm1(-x[k]),
             teacher_conjugate=jnp.sinh(x[k + 1]) / square**0.5,
+        )
+    if problem.bias:
+        order = order._replace(
+            overlap=square * jax.nn.sigmoid(x[0]),
+            conjugate=problem.bias * jnp.sinh(x[1]) / square,
+            teacher_overlap=square**0.5 * jax.nn.sigmoid(x[k]),
+            teacher_conjugate=problem.bias * jnp.sinh(x[k + 1]) / square**0.5,
         )
     return order
 
@@ -84,4 +94,9 @@ def to_coordinates(problem: Problem, order: FullOrder) -> Vector:
     if problem.teacher is not None:
         x += [-jnp.log1p(-order.teacher_overlap / square**0.5)]
         x += [jnp.arcsinh(order.teacher_conjugate * square**0.5)]
+    if problem.bias:
+        x[0] = jax.scipy.special.logit(order.overlap / square)
+        x[1] = jnp.arcsinh(order.conjugate * square / problem.bias)
+        x[-2] = jax.scipy.special.logit(order.teacher_overlap / square**0.5)
+        x[-1] = jnp.arcsinh(order.teacher_conjugate * square**0.5 / problem.bias)
     return jnp.stack(x)

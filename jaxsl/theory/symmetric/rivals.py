@@ -144,6 +144,18 @@ def _guesses(problem: Problem, alpha: Array) -> Float[Array, "guesses n"]:
     return jnp.where(wanted[:, None], jax.lax.map(narrowed, (best, wanted)), jnp.nan)
 
 
+def _informed(problem: Problem, alpha: Array, own: Vector) -> Branch:
+    """Where the branch arrives when it is followed to a far greater load, and from there back."""
+
+    def leg(start: Point, load: Array) -> tuple[Point, Array]:
+        walk = walk_in_alpha(problem, start, load)
+        return Point(walk.point[:-1], jnp.expm1(walk.point[-1])), walk.ending
+
+    end, endings = jax.lax.scan(leg, Point(own, alpha), jnp.stack([3 * alpha + 0.25, alpha]))
+    found = jnp.where(endings[1] == int(Status.ARRIVED), end.coordinates, jnp.nan)
+    return Branch(found, replica_free_entropy(problem, alpha, to_order(problem, found)))
+
+
 def rival_wins(best: Branch, rival: Branch) -> Array:
     """Of what `contest` returns: whether the dominant branch is another than `own`."""
     return (best.free_entropy > -jnp.inf) & (best.coordinates == rival.coordinates).all()
@@ -160,8 +172,12 @@ def contest(problem: Problem, alpha: Array, own: Vector, exists: Array) -> tuple
         found = jnp.where(walk.ending == int(Status.ARRIVED), walk.point[:-1], jnp.nan)
         return Branch(found, replica_free_entropy(problem, alpha, to_order(problem, found)))
 
-    guesses = jnp.vstack([jnp.where(exists, own, jnp.nan)[None], _guesses(problem, alpha)])
-    points, phi = jax.lax.map(solved, guesses)
+    own = jnp.where(exists, own, jnp.nan)
+    if problem.targets is None:
+        points, phi = jax.lax.map(solved, jnp.vstack([own[None], _guesses(problem, alpha)]))
+    else:  # each step of a scan would cost a sum over the targets
+        first = Branch(own, replica_free_entropy(problem, alpha, to_order(problem, own)))
+        points, phi = jax.tree.map(lambda *x: jnp.stack(x), first, _informed(problem, alpha, own))
     orders = jax.vmap(lambda x: to_order(problem, x))(points)
     other = ~(jnp.abs(points - points[:1]).max(axis=1) < 1e-3) & (orders.overlap > -1e-9)
     phi = jnp.where(other.at[0].set(True), phi, jnp.nan)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.models.declared import defines
-from jaxsl.models.factor import has_closed_form, only_walls
+from jaxsl.models.factor import only_walls
 from jaxsl.models.inferred import mean_square
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
@@ -19,7 +19,7 @@ from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
-from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.problem import Problem, make_problem, refuse_channel
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import at_load, solvable_alpha, walk_to
 from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
@@ -62,7 +62,9 @@ class SaddlePoint(Solved):
         longitudinal: the eigenvalues of the map (q, m) → (q, m). The branch is lost where one
             reaches +1; below −1, plain iteration oscillates.
         teacher_overlap: m, of a sample with the teacher.
-        generalization_error: of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π.
+        generalization_error: of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π. With a
+            channel, it is the mean square error of its field on a fresh pattern, Q − 2m + 1.
+        mean_squared_error: with a channel, ‖⟨w⟩ − w₀‖²/N of the posterior mean, q − 2m + 1.
         order: all the order parameters, as `free_entropy` takes them.
         nonzero_fraction: the share of non-zero weights at h = ∞; None otherwise. In that limit
             there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
@@ -93,6 +95,7 @@ class SaddlePoint(Solved):
     _levels: Any = eqx.field(default=None, repr=False)
     rival: Any = None
     _zero: Any = eqx.field(default=None, repr=False)  # φ of w = 0 alone
+    mean_squared_error: Any = None
 
     @property
     def reason(self) -> Any:
@@ -121,7 +124,8 @@ def suspect(problem: Problem, status: Array) -> Array:
     """Whether a walk that ended with this status should have its quadrature checked."""
     # An unlisted kink or layer can also derail the walk, which would then give the wrong reason.
     derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
-    known = has_closed_form(problem.model.factor) and defines(type(problem.model.prior), "layers")
+    known = problem.targets is None and problem.model.factor.closed_form
+    known = known and defines(type(problem.model.prior), "layers")
     return succeeded(status) | (derailed & (not known))
 
 
@@ -153,9 +157,10 @@ def _contested(
         )
         outweighed |= alone > phi + TIE
     # With room to spare around w = 0, some branch has at least its free entropy.
-    lower, upper = problem.model.factor.support
-    roomy = jnp.logical_and(lower < 0, upper > 0) & only_walls(problem.model.factor)
-    missed = roomy & (best.free_entropy < zero_alone(problem, alpha) - TIE)
+    missed = jnp.array(False)
+    if problem.targets is None and only_walls(factor := problem.model.factor):
+        missed = jnp.logical_and(factor.support[0] < 0, factor.support[1] > 0)
+        missed &= best.free_entropy < zero_alone(problem, alpha) - TIE
     if keep:
         outweighed |= missed
         status = first_of((succeeded(status) & outweighed, Status.METASTABLE), otherwise=status)
@@ -193,6 +198,17 @@ def generalization_error(teacher: Teacher | None, overlap: Any) -> Array | None:
     )
 
 
+def teacher_errors(problem: Problem, order: FullOrder) -> dict[str, Array | None]:
+    """The fields of a `SaddlePoint` that measure the student against its teacher."""
+    if (m := order.teacher_overlap) is None or problem.targets is None:
+        cosine = None if m is None else m / jnp.sqrt(order.square)
+        return {"generalization_error": generalization_error(problem.teacher, cosine)}
+    return {
+        "generalization_error": order.square - 2 * m + 1,
+        "mean_squared_error": order.overlap - 2 * m + 1,
+    }
+
+
 def _with_norm(problem: Problem, order: Order) -> FullOrder:
     """With the Q that the prior gives in these fields, which is the Q of any saddle point."""
     full = FullOrder(*order)
@@ -227,6 +243,7 @@ def _unbroken(overlap: Array, square: Array) -> dict[str, Array]:
 
 def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
     if problem.model.prior.threshold_jump is not None:
+        refuse_channel(problem, "h = inf")
         values, status = solve_limit(problem, alpha)
         values["generalization_error"] = generalization_error(
             problem.teacher, values["teacher_overlap"]
@@ -246,7 +263,6 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
         (count is not None and count < 0, Status.NEGATIVE_ENTROPY),
         (first * second > 1, Status.UNSTABLE),
     )
-    cosine = None if problem.teacher is None else order.teacher_overlap / jnp.sqrt(order.square)
     values = {
         **_unbroken(order.overlap, order.square),
         "free_entropy": phi,
@@ -256,7 +272,7 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
         "gamma_2": second,
         "longitudinal": longitudinal(problem, alpha, order),
         "teacher_overlap": order.teacher_overlap,
-        "generalization_error": generalization_error(problem.teacher, cosine),
+        **teacher_errors(problem, order),
         "order": Order(*order[:-1]),
         "_order": order,
     }

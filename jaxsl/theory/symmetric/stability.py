@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.numerics.averages import Rule
+from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule, replica_free_entropy
 from jaxsl.theory.symmetric.order import FullOrder
@@ -29,7 +30,7 @@ def sites(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Site, Site]
 def gammas(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, Array]:
     """γ₁ = α E[2Φ(u) (∂²_ω log Z)²] and γ₂ = E[(∂²_B log ζ)²]."""
     first, second = (
-        rule.average(jax.vmap(jax.hessian(log_partition))(rule.nodes) ** 2)
+        rule.average(slope_and_curvature(log_partition, rule.nodes)[1] ** 2)
         for rule, log_partition in sites(problem, alpha, order)
     )
     return first, second

@@ -39,15 +39,19 @@ class Boundary:
     reason: str
 
 
+def _at(teacher: Callable[[Any], Teacher] | Teacher | None, parameter: Any) -> Teacher | None:
+    return teacher(parameter) if callable(teacher) else teacher
+
+
 class _ThresholdLine(Line):
     model_of: Callable[[Any], Model]
-    teacher: Teacher | None
+    teacher_of: Callable[[Any], Teacher] | Teacher | None
     kind: ThresholdKind
     resolution: float = eqx.field(static=True)
 
     def _problem(self, parameter: Any) -> Problem:
-        model = self.model_of(parameter)
-        return self.kind.restated(make_problem(model, self.teacher, self.resolution))
+        model, teacher = self.model_of(parameter), _at(self.teacher_of, parameter)
+        return self.kind.restated(make_problem(model, teacher, self.resolution))
 
     def locate(self, parameter: float) -> Located:
         problem = self._problem(parameter)
@@ -89,7 +93,7 @@ def phase_boundary(
     kind: str,
     start: float,
     stop: float,
-    teacher: Teacher | None = None,
+    teacher: Callable[[Any], Teacher] | Teacher | None = None,
     *,
     points: int = 50,
     resolution: float = 1.0,
@@ -104,12 +108,14 @@ def phase_boundary(
         model_of: builds the model from the parameter, in JAX operations. Each new function object
             compiles anew.
         kind: as for `threshold`, and so is `rsb`.
+        teacher: one for the whole line, or a function of the parameter like `model_of`.
         points: no step covers more than 1/(points − 1) of the range.
     """
     if not callable(model_of):
         raise TypeError(
             "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
         )
-    first, _ = (make_problem(model_of(end), teacher, resolution) for end in (start, stop))
-    line = _ThresholdLine(model_of, first.teacher, kind_named(kind, first, rsb), first.resolution)
+    first, _ = (make_problem(model_of(end), _at(teacher, end), resolution) for end in (start, stop))
+    teacher = teacher if callable(teacher) else first.teacher
+    line = _ThresholdLine(model_of, teacher, kind_named(kind, first, rsb), first.resolution)
     return Boundary(*trace(line, start, stop, points))

@@ -7,13 +7,15 @@ from jaxsl.numerics.compiling import remembered
 from jaxsl.theory.broken.saddle import check_covered
 from jaxsl.theory.broken.search import Breaking, checked
 from jaxsl.theory.float64 import in_float64
-from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.problem import Problem, make_problem, refuse_channel
 from jaxsl.theory.thresholds.kind import Threshold, ThresholdKind
 
 
 def kind_named(name: str, problem: Problem, rsb: Breaking = 0) -> ThresholdKind:
     """The kind of threshold of this name. One that the problem rules out is refused."""
     check_choice("kind", name, THRESHOLDS | BROKEN_THRESHOLDS)
+    if name == "capacity":
+        refuse_channel(problem, 'The "capacity" threshold')
     if not checked(rsb) and name in THRESHOLDS:
         kind: ThresholdKind = look_up("kind", name, THRESHOLDS)()
         if kind.needs_teacher and problem.teacher is None:
@@ -45,6 +47,8 @@ def threshold(
         kind: "capacity" (no solution is left), "dat" (the replicon vanishes), "sl" (sampling by
             SL fails), "dynamical" or "kauzmann". With a teacher, also "recovery" (the teacher
             alone outweighs the other solutions) or "spinodal" (the other solutions vanish).
+            With a channel, "recovery" is where the branch near the teacher outweighs the first,
+            and SL fails from "sl" to "spinodal" only.
             "gardner" is where one step of breaking becomes unstable.
         resolution: multiplies the number of quadrature nodes.
         rsb: for the capacity, the steps of replica symmetry breaking, or "full". With breaking it

@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.models.factor import has_closed_form
 from jaxsl.models.inferred import atoms_of
 from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
 from jaxsl.numerics.derivatives import slope_and_curvature
@@ -47,13 +46,14 @@ class _Side(NamedTuple):
         log_f: Callable[[Array], Array],
         variance: Array,
         resolution: tuple[list[Layer], Array, int],
+        even: bool = False,
     ) -> tuple[Array, Array]:
         """G, less its tangent at variance 0; and an estimate of the quadrature's error.
 
         The spread must give back the untilted partition function, and the error is its defect.
         """
         tilted = jax.vmap(
-            lambda x, response: tilted_average(log_f, x, variance, response, *resolution)
+            lambda x, response: tilted_average(log_f, x, variance, response, *resolution, even)
         )(self.rule.nodes, self.response)
         weights = jnp.abs(self.rule.weights)
         defect = jnp.sum(weights * jnp.abs(tilted.log_mass - self.values)) / (
@@ -126,23 +126,33 @@ class Curve(eqx.Module):
             return self.prior.spread_gaussian(log_zeta, conjugate)
         return self.prior.spread(log_zeta, conjugate, resolution)
 
-    def _log_z(self, variance: Array, layers: list[Layer]) -> Callable[[Array], Array]:
-        if has_closed_form(self.problem.model.factor):
-            return lambda omega: self.problem.log_z(omega, variance)
+    def _log_z(
+        self, problem: Problem, variance: Array, layers: list[Layer]
+    ) -> Callable[[Array], Array]:
+        if not problem.model.factor.needs_quadrature:
+            return lambda omega: problem.log_z(omega, variance)
         edges = tuple(position for position, _ in layers)
         norm = jnp.sqrt(self.order.square)
         reach = (REACH + 3) * norm + sum(jnp.abs(edge) for edge in edges)
         size = self.problem.nodes(_TABLE_POINTS)
         layers = [(edge, 2 * jnp.sqrt(variance)) for edge in edges]
         grid = GradedGrid(layers, norm, jnp.asarray(reach), size)
-        return functools.partial(grid.at, self.problem.log_z(grid.points, variance), stencil=12)
+        return functools.partial(grid.at, problem.log_z(grid.points, variance), stencil=12)
 
     def energetic(self, overlap: Array) -> tuple[Array, Array]:
         """α(G_E(q) − G_E(r)) − r̂(q − r)/2, and the error."""
         variance, gap = self.order.square - overlap, overlap - self.order.overlap
-        layers = self.problem.factor_layers(variance)
-        resolution = layers, jnp.sqrt(variance), self.problem.factor_nodes(layers)
-        return self.factor.spread(self._log_z(variance, layers), gap, resolution)
+
+        def row(problem: Problem, side: _Side) -> tuple[Array, Array, Array]:
+            factor, layers = problem.model.factor, problem.factor_layers(variance)
+            log_z, mass = self._log_z(problem, variance, layers), jnp.abs(side.rule.weights).sum()
+            if factor.gaussian_noise is not None:
+                return *side.spread_gaussian(log_z, gap), mass
+            resolution = layers, jnp.sqrt(variance), problem.factor_nodes(layers)
+            return *side.spread(log_z, gap, resolution, factor.mirror_symmetric), mass
+
+        gains, errors, masses = self.problem.over_targets(row, self.factor)
+        return jnp.sum(gains), jnp.sum(masses * errors) / (jnp.sum(masses) + 1e-300)
 
     def overlap(self, depth: Array) -> tuple[Array, Array, Array]:
         """The q at which λ is the minimum; the cost λq/2 − G_S there; and the error."""

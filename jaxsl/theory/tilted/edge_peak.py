@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxsl.models.by_row import at_row
 from jaxsl.models.factor import edge_powers
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
@@ -16,10 +17,11 @@ def always_peaked(model: Model) -> Bool[Array, ""]:
     If ψ goes as |s − edge|^β, the pull grows as (1 − q)^((β − 1)/2), with β = 0 for a jump. For
     discrete weights λ grows only as −2 log(1 − q), so it loses when β < 1.
     """
-    factor = model.factor
-    found = jnp.array(False)
+    factor, found = model.factor, jnp.array(False)
     if not model.prior.discrete:
         return found
+    if model.channel is not None:
+        return jnp.array(model.channel.only_walls)
     for power in edge_powers(factor, jnp.array(1e-9)):
         found |= power < 1 - 1e-5
     for edge in factor.breaks:
@@ -34,4 +36,5 @@ _always_peaked = compiled(always_peaked)
 def never_safe(model: Model) -> bool:
     """Whether SL fails on a model at every load, whatever the labels and the patterns' units."""
     with jax.enable_x64(True):
-        return model.prior.discrete and bool(_always_peaked(cast(model, jnp.float64)))
+        one = Model(model.prior, at_row(model.factor, 0))
+        return model.prior.discrete and bool(_always_peaked(cast(one, jnp.float64)))

@@ -16,6 +16,8 @@ from jaxsl.sampling.mcmc.sweep import signed_columns, sweep
 
 # The energy of a broken constraint, where the walls are hard.
 HARD = 1e5
+# And the most that a soft factor can cost, so that sums stay finite.
+_STEEPEST = 1e15
 # Discrete weights can lie exactly on a wall. A stability counts as on it within these shares of its
 # usual size: in a sweep, where rounding adds up, and at the end of a move.
 _SLACK, _FINAL_SLACK = 1e-5, 5e-7
@@ -55,7 +57,7 @@ class SingleTarget(ChainTarget):
 
     def for_diagnostics(self, draws: Array) -> Float[Array, "chains draws n"]:
         noise = jax.random.normal(jax.random.key(0), draws.shape, draws.dtype)
-        return draws + _DITHER * self.reaches[0][None, None] * noise
+        return super().for_diagnostics(draws) + _DITHER * self.reaches[0][None, None] * noise
 
 
 @compiled
@@ -68,6 +70,7 @@ def _survey(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, 
         least = jnp.full(n, 2 * jnp.sqrt(proposals.atoms.grain))
     else:  # a weight has less room between the nearest of M walls than under M slopes
         stiffness = (m if is_hard(model.factor) else 1) * jnp.sum(columns**2, axis=1) / n
+        stiffness /= 1 if model.factor.finest is None else model.factor.finest**2
         least = jax.lax.rsqrt(widest**-2 + stiffness)
     sizes = jnp.sqrt(patterns.norms * mean_square(model.prior, jnp.float32))
     return proposals, columns, sizes, jnp.stack([least, jnp.maximum(widest, least)])
@@ -89,7 +92,8 @@ def energy(target: SingleTarget, height: Array, sums: Array) -> Float[Array, ""]
     """−Σ log ψ, with walls that have this height."""
     factor, (s, depths) = target.model.factor, _depths(target, sums)
     s += _SLACK * target.sizes if factor.piecewise_constant else 0  # a break belongs above
-    terms = jnp.minimum(-factor.log_weight(jnp.clip(s, *factor.support)), HARD)
+    terms = -factor.log_weight(jnp.clip(s, *factor.support))
+    terms = jnp.minimum(terms, HARD if is_hard(factor) else _STEEPEST)
     if is_hard(factor):
         root, (lower, upper) = len(target.columns) ** 0.5, factor.support
         # ψ may vanish at its wall, so the energy beyond starts from that of one step inside.

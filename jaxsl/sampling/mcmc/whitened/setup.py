@@ -35,7 +35,7 @@ _MOST_EP_ITERATIONS = 120
 # How many moves the chains get to find a solution: usually, and after EP collapsed.
 _SEARCH, _HOPELESS_SEARCH = 24, 2
 # Up to this many weights, draws from the prior can hit a mode that no trajectory would get to.
-_FEW_WEIGHTS = 8
+FEW_WEIGHTS = 8
 
 
 class Setup(NamedTuple):
@@ -50,8 +50,10 @@ class Setup(NamedTuple):
 
 def _shape(model: Model, instance: Instance) -> Shape:
     """What a trace hides is taken to be the general case."""
-    scattered = instance.n <= _FEW_WEIGHTS and not is_convex(model, instance)
+    scattered = instance.n <= FEW_WEIGHTS and not is_convex(model, instance)
     ends, support = limits(model.prior), model.factor.support
+    if model.factor.per_row:  # each row may have walls of its own
+        return Shape(not model.prior.on_sphere, not is_convex(model, instance), scattered)
     if is_traced(ends, support, model.factor.breaks, instance.offsets):
         return Shape(not model.prior.on_sphere, True, scattered)
     zero = -offsets_of(instance)[np.isfinite(offsets_of(instance))]  # the stabilities of w = 0

@@ -1,6 +1,7 @@
 """A model with a density as the chains see it: whitened, and in float32."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
 from jaxsl.models.factor import allows, is_hard
+from jaxsl.numerics.derivatives import softplus
 from jaxsl.sampling.mcmc.kernel import ChainTarget, normals
 from jaxsl.sampling.mcmc.whitened.preconditioner import Preconditioner
 from jaxsl.sampling.mcmc.whitened.walls import Walls
@@ -30,11 +32,14 @@ class Shape(NamedTuple):
         flat: every wall is a plane.
         two_sided: a stability may have either sign, so −w may be a mode too.
         scattered: there may be further modes, and so few weights that blind draws can hit them.
+        one_state: of two mirror states, only the one at the preconditioner's centre is kept, with
+            twice its weight. That leaves Z as it is, and SMC then has no second mode to miss.
     """
 
     flat: bool
     two_sided: bool
     scattered: bool
+    one_state: bool = False
 
 
 class WhitenedTarget(ChainTarget):
@@ -132,6 +137,8 @@ class WhitenedTarget(ChainTarget):
             # log ψ may have no slope at a row of zeros, and the inner choice keeps that NaN out.
             s = jnp.where(self.present, product(direction, self.rows.T) - self.offsets, 0)
             terms += [jnp.where(self.present, self.model.factor.log_weight(s), 0)]
+        if self.shape.one_state:  # its share of the Gaussian and the mirror image of that
+            terms += [math.log(2) - softplus(-2 * product(u, self.preconditioner.centre))[None]]
         return -jnp.concatenate(terms)
 
     def _jumps(self, positions: Array) -> Float[Array, " chains"]:

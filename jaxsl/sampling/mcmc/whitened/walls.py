@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxsl.inference.patterns import product
 from jaxsl.inference.table import Table
+from jaxsl.models.instance import FARTHEST
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.sampling.mcmc.collision import barrier, wall_edges
@@ -77,7 +78,8 @@ def all_walls(
         return None, jnp.zeros(len(rows), bool), jnp.int32(0)
     index, signs, levels, jumps = map(jnp.concatenate, zip(*families, strict=True))
     lengths = jnp.linalg.norm(rows, axis=1)[index]
-    real, scales = lengths > 0, jnp.where(lengths > 0, signs / lengths, 0)
+    real = (lengths > 0) & (jnp.abs(levels) < FARTHEST / 2)
+    scales = jnp.where(real, signs / lengths, 0)
     levels, jumps = jnp.where(real, scales * levels, -1), jnp.where(real, jumps, jnp.inf)
     distances = jnp.where(
         jnp.isinf(jumps), scales * product(rows, centre)[index] - levels, -jnp.inf

@@ -1,0 +1,118 @@
+"""The samples' prediction of the targets of new patterns."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsl.models.channel import Channel
+from jaxsl.models.declared import defines
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.observed import outcomes_of, simulated
+from jaxsl.models.parameters import parameter
+
+# A channel with no closed form is drawn from about so many times for each pattern.
+_DRAWS = 8192
+# Fields or draws that are held at a time.
+_ENTRIES = 2**20
+# Of the bracket around a quantile.
+_HALVINGS = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    """The posterior predictive law of each pattern's target, with the channel's noise in it.
+
+    Attributes:
+        mean: its mean.
+        sd: its standard deviation.
+        low: the lower end of its central interval.
+        high: the upper end.
+        error: the standard error of `mean`, from the finite number of chains.
+        classes: the values that a target can take, if they are few; else None.
+        probabilities: (patterns, classes), of each of those.
+        residual: the root mean square of the targets less `mean`, if they were given; else NaN.
+    """
+
+    mean: np.ndarray
+    sd: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    error: np.ndarray
+    classes: np.ndarray | None
+    probabilities: np.ndarray | None
+    residual: float
+
+
+def _quantile(channel: Channel, z: np.ndarray, mean: np.ndarray, share: float) -> np.ndarray:
+    """The least y at which the mixture over the samples has this share of its mass."""
+
+    def reached(y: np.ndarray) -> np.ndarray:
+        return channel.cdf(z, y[:, None]).mean(axis=1) >= share
+
+    means, variances = channel.moments(z)
+    reach = np.ptp(means, axis=1) + np.nan_to_num(np.sqrt(variances.max(axis=1)), posinf=1) + 1e-300
+    while (narrow := np.isfinite(reach) & (reached(mean - reach) | ~reached(mean + reach))).any():
+        reach = np.where(narrow, 4 * reach, reach)
+    low, high = mean - reach, mean + reach
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        low, high = np.where(reached(middle), (low, middle), (middle, high))
+    whole = channel.outcomes is not None and channel.outcomes.kind in ("counts", "classes")
+    return np.floor(high) if whole else high
+
+
+def _columns(channel: Channel, z: np.ndarray, classes: np.ndarray, tail: float) -> list[np.ndarray]:
+    """For fields of shape (patterns, samples): the first fields of a `Forecast`, and then the
+    probability of each class."""
+    if defines(type(channel), "cdf"):
+        means, variances = channel.moments(z)
+        ends = [_quantile(channel, z, means.mean(axis=1), x) for x in (tail, 1 - tail)]
+        below = [channel.cdf(z, y).mean(axis=1) for y in classes]
+    else:
+        drawn = simulated(channel, z, -(-_DRAWS // z.shape[1]))
+        means, variances = drawn.mean(axis=2), drawn.var(axis=2)
+        ends = list(np.quantile(drawn, [tail, 1 - tail], axis=(1, 2), method="inverted_cdf"))
+        below = [np.mean(drawn <= y, axis=(1, 2)) for y in classes]
+    spread, count = means.var(axis=1), z.shape[1]
+    error = np.sqrt(spread / (count - 1)) if count > 1 else spread + np.nan
+    shares = np.diff([0 * spread, *below], axis=0)
+    return [means.mean(axis=1), np.sqrt(spread + variances.mean(axis=1)), *ends, error, *shares]
+
+
+def forecast(
+    channel: Channel,
+    weights: np.ndarray,
+    patterns: np.ndarray,
+    truth: np.ndarray | None = None,
+    offsets: Any = None,
+    level: float = 0.95,
+) -> Forecast:
+    """That of these samples, for patterns that are prepared like the training data."""
+    tail = (1 - float(parameter("level", level, "between 0 and 1", lambda x: 0 < x < 1))) / 2
+    if len(weights) == 0:
+        raise ValueError("No chain of this run is ok, so there is no sample to predict with.")
+    channel, shifts = jax.device_get(channel), offsets_of(Instance(patterns, offsets=offsets))
+    if not np.isfinite(shifts).all():
+        raise ValueError(
+            f"offsets[{np.isfinite(shifts).argmin()}] is infinite, and leaves no field."
+        )
+    classes = np.array(() if channel.target_shape else outcomes_of(channel).values)
+    scaled = weights.T.astype(float) / math.sqrt(weights.shape[1])
+    step = max(1, _ENTRIES // (len(weights) if defines(type(channel), "cdf") else _DRAWS))
+    blocks = [
+        _columns(
+            channel, patterns[k : k + step] @ scaled - shifts[k : k + step, None], classes, tail
+        )
+        for k in range(0, len(patterns), step)
+    ]
+    mean, sd, low, high, error, *shares = np.concatenate(blocks, axis=1)
+    residual = math.nan
+    if truth is not None:
+        met = np.clip(mean, *truth.T) if truth.ndim == 2 else truth
+        residual = float(np.sqrt(np.mean((met - mean) ** 2)))
+    if not classes.size:
+        return Forecast(mean, sd, low, high, error, None, None, residual)
+    return Forecast(mean, sd, low, high, error, classes, np.transpose(shares), residual)

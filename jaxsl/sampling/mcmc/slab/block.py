@@ -1,0 +1,165 @@
+"""The moves of a block of weights, given all the others.
+
+Under the Gaussian stand-in, the weights that are on are jointly Gaussian, and can be integrated
+out. Each weight is switched along the direction in which the others make up for it best, and a test
+corrects for what the true factors add. With Gaussian noise they add nothing, and this is the
+collapsed Gibbs sampler (George and McCulloch, Statistica Sinica 7, 339).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.inference.patterns import product
+from jaxsl.sampling.mcmc.kernel import Tuning, folded, metropolis, normals
+from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
+from jaxsl.sampling.mcmc.slab.target import SlabTarget
+
+
+class Block(NamedTuple):
+    """What all chains share. The measure has this `power` of the factors."""
+
+    target: SlabTarget
+    columns: Float[Array, "k m"]  # over √N, in float32
+    precision: Float[Array, "k k"]  # of the stand-in and the slab
+    slab: Float[Array, ""]  # the slab's precision
+    log_odds: Float[Array, ""]  # of a weight being on, before the factors
+    power: Float[Array, ""]
+
+    @property
+    def exact(self) -> bool:
+        return self.target.model.factor.gaussian_noise is not None
+
+    def log_weights(self, z: Float[Array, " m"]) -> Float[Array, " m"]:
+        """Those of one chain's rows."""
+        patterns = self.target.patterns
+        s = jnp.where(patterns.present, patterns.shifted(z), 0)
+        logs = jnp.where(patterns.present, self.target.model.factor.log_weight(s), 0)
+        return self.power.astype(z.dtype) * logs
+
+
+class _Motion(NamedTuple):
+    position: Float[Array, "chains k"]
+    velocity: Float[Array, "chains k"]
+
+
+def _inverse_root(block: Block, on: Bool[Array, " k"]) -> Float[Array, "k k"]:
+    """R, such that RᵀR is the covariance of the weights that are on, and 0 for the others."""
+    both, unit = on[:, None] & on[None], jnp.eye(on.size)
+    root = jnp.linalg.cholesky(jnp.where(both, block.precision, unit))
+    return jnp.where(both, jax.scipy.linalg.solve_triangular(root, unit, lower=True), 0)
+
+
+def _glided(
+    block: Block, keys: PRNGKeyArray, roots: Array, w: Array, z: Array, tuning: Tuning
+) -> tuple[Array, Array, Array]:
+    """One move of HMC among the weights that are on: their change, the fields, and if it passed."""
+    roots, w, slab = (x.astype(jnp.float32) for x in (roots, w, block.slab))
+
+    def terms(u: Array, root: Array, w: Array, z: Array) -> Array:
+        change = product(u, root)
+        own = slab * change * (w + change / 2)
+        return jnp.append(own, -block.log_weights(z + product(change, block.columns)))
+
+    def gradient(u: Array) -> Array:
+        return jax.vmap(jax.grad(lambda *given: jnp.sum(terms(*given))))(u, roots, w, z)
+
+    def flow(motion: _Motion, times: Array) -> tuple[_Motion, Array]:
+        return motion._replace(
+            position=motion.position + times[:, None] * motion.velocity
+        ), times >= 0
+
+    start = _Motion(0 * w, jnp.where(w != 0, normals(keys, w.shape[1]), 0))
+    end = leapfrog(flow, gradient, start, gradient(start.position), *steps_of(tuning))
+    first, last = (jax.vmap(terms)(u, roots, w, z) for u in (start.position, end.position))
+    passed = end.arrived & metropolis(keys, jnp.sum(last - first, axis=1) + end.kinetic)
+    change = jnp.where(passed[:, None], jax.vmap(product)(end.position, roots), 0)
+    return change.astype(jnp.float64), z + product(change, block.columns), passed
+
+
+def _swept_on(block: Block, root: Array, field: Array, on: Array) -> Float[Array, "k k+1"]:
+    """The precision, with the field as a last column, swept on the weights that are on.
+
+    For a weight that is off, its row has the Schur complement. For one that is on, it has minus the
+    covariance, and the mean (Goodnight, The American Statistician 33, 149).
+    """
+    whole, covariance = jnp.column_stack([block.precision, field]), root.T @ root
+    slopes = covariance @ whole
+    rest = jnp.where(on[:, None], slopes, whole - block.precision @ slopes)
+    inner = jnp.where(on[:, None], -covariance, slopes[:, :-1].T)
+    return jnp.where(jnp.append(on, False)[None], jnp.pad(inner, ((0, 0), (0, 1))), rest)
+
+
+def _switched(
+    block: Block, key: PRNGKeyArray, root: Array, field: Array, w: Array, z: Array
+) -> Float[Array, " k"]:
+    """One chain's weights, after each in turn was offered its other state."""
+    precision, pull = ((block.power * x).astype(z.dtype) for x in block.target.sites)
+    first, second = jax.random.split(key)
+    places = jnp.arange(w.size)
+
+    def offer(state: tuple[Array, ...], site: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+        (swept, w, z, logs), (i, noise, threshold) = state, site
+        row, was_on = swept[i], w[i] != 0
+        stiffness = jnp.where(was_on, -1 / row[i], row[i])
+        mean = jnp.where(was_on, row[-1], row[-1] / stiffness)
+        direction = jnp.where(w != 0, -row[:-1] * jnp.where(was_on, stiffness, 1), 0)
+        length = jnp.where(was_on, -w[i], mean + noise * jax.lax.rsqrt(stiffness))
+        change = length * jnp.where(places == i, 1, direction)
+        odds = block.log_odds + (jnp.log(block.slab / stiffness) + stiffness * mean**2) / 2
+        gain, new = jnp.where(was_on, -odds, odds), (z, logs)
+        if not block.exact:
+            move = product(change.astype(z.dtype), block.columns)
+            new = z + move, block.log_weights(z + move)
+            stand_in = move * (pull - precision * (z + move / 2))
+            gain += jnp.sum(new[1] - logs - stand_in).astype(gain.dtype)
+        taken, sign = gain > threshold, jnp.where(was_on, -1.0, 1.0)
+        here = jnp.arange(row.size) == i
+        pivot = jnp.where(here, -sign, row)
+        swept = jnp.where(taken & (here[:-1, None] | here[None]), 0, swept)
+        swept -= jnp.where(taken, pivot[:-1] / row[i], 0)[:, None] * pivot[None]
+        kept = jax.tree.map(lambda a, b: jnp.where(taken, a, b), (w + change, *new), (w, z, logs))
+        return (swept, *kept), None
+
+    start: tuple[Array, ...] = _swept_on(block, root, field, w != 0), w, z, block.log_weights(z)
+    sites: tuple[Array, ...] = (
+        places,
+        jax.random.normal(first, w.shape),
+        jax.random.logistic(second, w.shape),
+    )
+    return jax.lax.scan(offer, start, sites)[0][1]
+
+
+def moved_block(
+    target: SlabTarget,
+    keys: PRNGKeyArray,
+    weights: Float[Array, "chains n"],
+    members: Int[Array, " k"],
+    tuning: Tuning,
+    power: ArrayLike,
+) -> tuple[Float[Array, "chains n"], Bool[Array, " chains"]]:
+    """The weights after these `members` have moved, and which chains passed the test of HMC."""
+    n, prior, power = weights.shape[1], target.model.prior, jnp.float64(power)
+    every, (tau, nu) = target.columns.astype(jnp.float64) / n**0.5, target.sites
+    columns, w, zero = every[members], weights[:, members].astype(jnp.float64), jnp.zeros(1, "f4")
+    own = jnp.float64(prior.slab_precision)
+    slab, gram = own + jnp.float64(target.squeeze), power * (columns * tau[None]) @ columns.T
+    height = jnp.float64(prior.log_weight(zero)[0] - prior.atom_log_weights(zero)[0])
+    log_odds = height + jnp.log(2 * jnp.pi / slab) / 2
+    precision = gram + slab * jnp.eye(members.size)
+    block = Block(target, columns.astype(jnp.float32), precision, slab, log_odds, power)
+
+    z = weights.astype(jnp.float64) @ every
+    fields = power * (nu[None] - tau[None] * z) @ columns.T + w @ gram
+    roots, z = jax.vmap(lambda on: _inverse_root(block, on))(w != 0), z.astype(jnp.float32)
+    if block.exact:
+        noise = normals(keys, members.size).astype(jnp.float64)
+        w = jax.vmap(lambda root, field, x: (root @ field + x) @ root)(roots, fields, noise)
+        passed = jnp.ones(len(w), bool)
+    else:
+        change, z, passed = _glided(block, keys, roots, w, z, tuning)
+        w += change
+    w = jax.vmap(lambda *one: _switched(block, *one))(folded(keys, 1), roots, fields, w, z)
+    return weights.at[:, members].set(w.astype(weights.dtype)), passed

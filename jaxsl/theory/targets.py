@@ -1,0 +1,151 @@
+"""The rule for the sum or the integral over a teacher's targets."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxsl.models.channel import Channel, Outcomes, convolved
+from jaxsl.models.declared import defines, vouches_for
+from jaxsl.models.instance import Teacher
+from jaxsl.numerics import quadrature
+from jaxsl.numerics.averages import Rule, graded_rule
+from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.convolution import NODES
+from jaxsl.numerics.loop_derivatives import constant
+
+# Nodes for real targets; and for counts, the terms that are summed and the nodes for the rest.
+_NODES, _COUNTS, _TAIL_NODES = 36, 24, 20
+# A target is left out if y² times its density is this many e-folds under the peak.
+_DEPTH = 22.0
+# Heavy tails are cut at this many times their width, to the power of the resolution. An average
+# that diverges then fails the check of the quadrature.
+_FARTHEST = 1e8
+# So many draws check a channel of the user's own, to this gap in the moments of a tanh of y.
+_DRAWS, _MOST_MISFIT = 2**16, 0.01
+_FIELDS = np.linspace(-2, 2, 1024)
+
+
+class Targets(eqx.Module):
+    """Σ weights·f(nodes) is ∫ f(y) dy, for an f that falls off as the teacher's targets do.
+
+    Attributes:
+        even: whether the student's channel cannot tell z from −z; and the same of the teacher's.
+    """
+
+    nodes: Float[Array, " k"]
+    weights: Float[Array, " k"]
+    outcomes: Outcomes = eqx.field(static=True)
+    even: tuple[bool, bool] = eqx.field(static=True)
+
+
+def log_z(channel: Channel, omega: Array, variance: Array, y: Array, resolution: float) -> Array:
+    """log Z(y, ω, V), for one target."""
+    if defines(type(channel), "log_partition"):
+        return channel.log_partition(omega, variance, y)
+    return convolved(channel, omega, variance, y, max(16, round(NODES * resolution)))
+
+
+def log_marginals(teacher: Teacher, y: Float[Array, " k"], resolution: float) -> Array:
+    """The log probability of each target, whatever the student."""
+    channel = teacher.channel
+    assert channel is not None
+    given = jnp.zeros(()), 1 + teacher.noise**2
+    return jax.vmap(lambda one: log_z(channel, *given, one, resolution))(y)
+
+
+def _span(places: Array, log_values: Array) -> tuple[Array, Array]:
+    """The places just outside those where a function matters."""
+    log_values = jnp.where(jnp.isfinite(log_values), log_values, -jnp.inf)
+    high, step = log_values > log_values.max() - _DEPTH, places[1] - places[0]
+    ends = (
+        jnp.min(places, where=high, initial=jnp.inf),
+        jnp.max(places, where=high, initial=-jnp.inf),
+    )
+    return ends[0] - step, ends[1] + step
+
+
+def _counts(teacher: Teacher, resolution: float) -> Rule:
+    """Past the first terms the sum is an integral, with the correction of Euler and Maclaurin."""
+    first = round(_COUNTS * resolution)
+    logs = jnp.linspace(np.log(first), 25, 100)
+    masses = jnp.append(log_marginals(teacher, jnp.exp(logs), resolution) + 3 * logs, 0)
+    lower, upper = np.log(first - 0.5), _span(jnp.append(logs, logs[0]), masses)[1]
+    x, w = quadrature.gauss_legendre(round(_TAIL_NODES * resolution))
+    tail = jnp.exp(lower + (upper - lower) * x)
+    weights = np.r_[np.ones(first - 1), 1 - 1 / 24, 1 / 24]
+    return Rule(
+        jnp.append(jnp.arange(first + 1.0), tail), jnp.append(weights, (upper - lower) * w * tail)
+    )
+
+
+def _reals(teacher: Teacher, student: Channel, positive: bool, resolution: float) -> Rule:
+    """The nodes are even in u, with y, or its log, at centre + width·sinh(sinh u)."""
+    channel = teacher.channel
+    assert channel is not None
+    drawn = channel.draw(jax.random.key(0), jnp.sqrt(1 + teacher.noise**2) * _FIELDS)
+    low, centre, high = jnp.quantile(
+        jnp.log(drawn) if positive else drawn, jnp.array([0.25, 0.5, 0.75])
+    )
+    width = 2 * (high - low)
+
+    def target(u: Array) -> Array:
+        y = centre + width * jnp.sinh(jnp.sinh(u))
+        return jnp.exp(y) if positive else y
+
+    def mapped(u: Array) -> tuple[Array, Array]:
+        return jax.jvp(target, (u,), (jnp.ones_like(u),))
+
+    places = np.arcsinh(resolution * np.log(2 * _FARTHEST)) * jnp.linspace(-1, 1, 161)
+    y, slopes = mapped(places)
+    masses = log_marginals(teacher, y, resolution) + jnp.log(
+        slopes * jnp.cosh(jnp.sinh(places)) ** 2
+    )
+    (lower, upper), count = _span(places, masses), round(_NODES * resolution)
+    bends = [] if positive else [*channel.target_layers(), *student.target_layers()]
+    if bends:
+        place, narrowest = bends[0][0], jnp.min(jnp.stack([size for _, size in bends]))
+        layer = jnp.arcsinh(jnp.arcsinh((place - centre) / width)), narrowest / width
+        u, weights = graded_rule(lower, upper, [layer], count * 3 // 4)
+    else:
+        u, weights = jnp.linspace(lower, upper, count), (upper - lower) / (count - 1)
+    y, slopes = mapped(u)
+    return Rule(y, weights * slopes)
+
+
+def target_rule(teacher: Teacher, student: Channel, outcomes: Outcomes, resolution: float) -> Rule:
+    """It has no derivatives."""
+    teacher, student = constant((teacher, student))
+    if outcomes.kind == "classes":
+        return Rule(jnp.array(outcomes.values), jnp.ones(len(outcomes.values)))
+    if outcomes.kind == "counts":
+        return _counts(teacher, resolution)
+    return _reals(teacher, student, outcomes.kind == "positive", resolution)
+
+
+@compiled
+def _misfit(teacher: Teacher, targets: Targets) -> Array:
+    """The greatest gap between two bounded moments of the drawn targets and those of the rule."""
+    assert teacher.channel is not None
+    fields = jax.scipy.special.ndtri((jnp.arange(_DRAWS) + 0.5) / _DRAWS)
+    drawn = teacher.channel.draw(jax.random.key(0), fields * jnp.sqrt(1 + teacher.noise**2))
+    shares = jax.nn.softmax(log_marginals(teacher, targets.nodes, 1.0) + jnp.log(targets.weights))
+    centre = jnp.median(drawn)
+    width = 2 * jnp.mean(
+        jnp.minimum(jnp.abs(drawn - centre), 3 * jnp.quantile(jnp.abs(drawn - centre), 0.9))
+    )
+    found, ruled = (jnp.tanh((y - centre) / (width + 1e-300)) for y in (drawn, targets.nodes))
+    return jnp.max(jnp.abs(jnp.stack([jnp.mean(found**k) - shares @ ruled**k for k in (1, 2)])))
+
+
+def check_draws(teacher: Teacher, targets: Targets) -> None:
+    """Refuse a teacher whose `draw` and `log_weight` are not one law, but for a constant."""
+    if vouches_for(type(teacher.channel), "log_weight") or is_traced(teacher, targets):
+        return
+    with jax.core.eval_context():
+        if not _misfit(teacher, targets) < _MOST_MISFIT:
+            raise ValueError(
+                f"What {teacher.channel!r} draws does not follow its log_weight, which has to be "
+                "the log of a probability or a density in y, with every term that depends on y."
+            )
