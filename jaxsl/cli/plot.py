@@ -62,7 +62,9 @@ def free_entropy(
     """φ_t(q) at several times."""
     with _figure(out) as ax:
         times = time or [0.0, 0.03, 0.1, 0.3]
-        jaxsl.plots.free_entropy(model.build(), alpha, times, ax, teacher=labels.build(model.build()))
+        jaxsl.plots.free_entropy(
+            model.build(), alpha, times, ax, teacher=labels.build(model.build())
+        )
 
 
 @with_flag_groups
@@ -80,7 +82,9 @@ def time_diagram(
     with _figure(out) as ax:
         times = [time * k / 300 for k in range(301)]
         loads = LoadFlags(start, stop, points).loads()
-        jaxsl.plots.time_diagram(model.build(), loads, times, ax, teacher=labels.build(model.build()))
+        jaxsl.plots.time_diagram(
+            model.build(), loads, times, ax, teacher=labels.build(model.build())
+        )
 
 
 @with_flag_groups

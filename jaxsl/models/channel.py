@@ -1,10 +1,12 @@
 """What a channel from a field to a target has to provide, and what it gets for free."""
 
 import abc
+import functools
 import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -13,7 +15,7 @@ from jaxsl.models.declared import defines, drop_stale_shortcuts
 from jaxsl.models.parameters import Parameter, describe, finite_or_none
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.convolution import NODES, log_convolution
-from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.derivatives import slope, slope_and_curvature
 
 
 class Outcomes(NamedTuple):
@@ -80,7 +82,9 @@ class Channel(eqx.Module):
 
     def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
         """g = ∂ log Z/∂ω and ∂g/∂ω."""
-        return slope_and_curvature(lambda x: self.log_partition(x, variance, y), omega)
+        if defines(type(self), "log_partition"):
+            return slope_and_curvature(lambda x: self.log_partition(x, variance, y), omega)
+        return jnp.vectorize(functools.partial(_response, self, y))(omega, variance)
 
     def layers(self, variance: Array, y: Array) -> list[Layer]:
         """Each ω near which log Z(y, ·, V) bends, with the width of the bend."""
@@ -138,6 +142,22 @@ def convolved(
     omega = jnp.asarray(omega, jnp.result_type(omega, float))
     variance, panels = jnp.asarray(variance, omega.dtype), _panels(channel, y)
     return log_convolution(lambda z: channel.log_weight(z, y), panels, omega, variance, nodes)
+
+
+def _response(channel: Channel, y: Array, omega: Array, variance: Array) -> tuple[Array, Array]:
+    """V·∂g/∂ω is the covariance of z and ∂ log ψ/∂z, which even an unlisted kink leaves right."""
+
+    def force(tilt: Array) -> Array:
+        def log_z(mean: Array) -> Array:
+            def tilted(z: Array) -> Array:
+                return channel.log_weight(z, y) + tilt * (z - mean)
+
+            return log_convolution(tilted, _panels(channel, y), mean, variance)
+
+        return slope(log_z, omega)
+
+    g, covariance = jax.jvp(force, (jnp.zeros_like(omega),), (jnp.ones_like(omega),))
+    return g, covariance / variance
 
 
 def refuse_rows(y: np.ndarray, bad: np.ndarray, why: str) -> None:

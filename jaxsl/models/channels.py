@@ -44,9 +44,6 @@ class _Noisy(Channel):
 
     noise: Parameter
 
-    def breaks(self, y: Any) -> tuple[Parameter, ...]:
-        return ()
-
     def width(self, y: Any) -> Parameter:
         return self.noise
 
@@ -69,6 +66,9 @@ class Linear(_Noisy):
 
     def draw(self, key: PRNGKeyArray, z: Array) -> Array:
         return z + self.noise * jax.random.normal(key, z.shape, z.dtype)
+
+    def breaks(self, y: Any) -> tuple[Parameter, ...]:
+        return ()
 
     def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
         return _log_normal(y - omega, variance + self.noise**2)

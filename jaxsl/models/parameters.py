@@ -127,10 +127,10 @@ def describe(module: eqx.Module) -> str:
             shown.append(f"{name}={float(value):.12g}")
         elif eqx.is_array(value) and value.ndim == 1 and not is_traced(value):
             shown.append(f"{name}=[{', '.join(f'{x:.12g}' for x in np.asarray(value))}]")
-        elif (isinstance(value, bool | int | float | str) and not name.startswith("_")) or hasattr(
-            value, "target_shape"
-        ):
+        elif value is None or name.startswith("_"):
+            continue
+        elif isinstance(value, bool | int | float | str) or name == "channel":
             shown.append(f"{name}={value!r}")
-        elif value is not None and not isinstance(value, tuple) and not name.startswith("_"):
+        elif not isinstance(value, tuple):
             shown.append(f"{name}={getattr(value, '__name__', type(value).__name__)}")
     return f"{type(module).__name__}({', '.join(shown)})"

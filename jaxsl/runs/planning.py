@@ -162,7 +162,7 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
             precision = choose_precision(
                 placement, batch * instance.m * instance.n if can_round else 0
             )
-        if drift == "vamp" and found.independent:
+        if drift == "vamp" and found.independent and model.channel is None:
             schedule = with_defaults(schedule, UNDAMPED_VAMP, model.prior)
         settled = dataclasses.replace(options, drift=drift, precision=precision, schedule=schedule)
         return Localization.planned(model, instance, settled)

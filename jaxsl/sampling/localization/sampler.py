@@ -27,7 +27,7 @@ from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.localization.schedule import Schedule, fine_enough, fineness, make_schedule
+from jaxsl.sampling.localization.schedule import Schedule, fineness, for_targets, make_schedule
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 from jaxsl.sampling.pure import Samples
@@ -76,7 +76,7 @@ class Localization(Sampler[loop.SlRun]):
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
         assert options.drift is not None
         refuse_what_needs_ep(model, "SL")
-        schedule = fine_enough(options.schedule, options.drift, model)
+        schedule = for_targets(options.schedule, options.drift, model)
         schedule = make_schedule(schedule, options.drift, model.prior, options.effort)
         return cls(options.drift, schedule, options.variances, options.precision)
 

@@ -136,6 +136,10 @@ _CONTINUOUS = {
     "repairs": 0,
     "floor": SETTLED,
 }
+# Targets with little noise make AMP slow in a few directions. With the tolerance for labels, their
+# variance is 25% off, and a third too many sparse weights are on.
+# Fitted: `python -m benchmarks.channels --parts schedule`.
+_TARGETS = {"steps": 60, "tolerance": 0.002, "damping": 0.15, "max_iterations": 200}
 # SL goes on until the variance is the noise's over this, or down to what float32 can hold.
 _RESOLVED, _MOST_DECADES = 200.0, 11
 # With less damping, chains past the threshold are lost.
@@ -267,18 +271,21 @@ def with_defaults(schedule: Any, defaults: dict[str, Any], prior: Prior) -> Any:
     return type(tuned)(**defaults | given)
 
 
-def fine_enough(schedule: Any, drift: str, model: Model) -> Any:
-    """A tuned schedule that goes on until the fields are resolved well below the factor's noise."""
-    if (finest := model.factor.finest) is None or is_traced(
-        known := concrete((finest, model.prior))
-    ):
+def for_targets(schedule: Any, drift: str, model: Model) -> Any:
+    """With a channel's defaults. They go on until the fields are resolved well below its noise."""
+    if model.channel is None:
         return schedule
-    needed = _RESOLVED * usual_square(known[1]) / float(known[0]) ** 2
-    usual, decades = _CONTINUOUS["final_time"], min(math.ceil(math.log10(needed)), _MOST_DECADES)
-    if 10.0**decades <= usual:
-        return schedule
-    steps = round(_TUNED[drift]["steps"] * decades / math.log10(usual))
-    return with_defaults(schedule, {"final_time": 10.0**decades, "steps": steps}, model.prior)
+    defaults = _TARGETS | {"damping": max(_TARGETS["damping"], _TUNED[drift]["damping"])}
+    finest, prior = concrete((model.factor.finest, model.prior))
+    if finest is not None and not is_traced(finest, prior):
+        usual = math.log10(_CONTINUOUS["final_time"])
+        needed = math.ceil(math.log10(_RESOLVED * usual_square(prior) / float(finest) ** 2))
+        decades = min(max(needed, usual), _MOST_DECADES)
+        defaults |= {
+            "final_time": 10.0**decades,
+            "steps": round(defaults["steps"] * decades / usual),
+        }
+    return with_defaults(schedule, defaults, model.prior)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Float
 
@@ -38,7 +39,7 @@ class Polytope(NamedTuple):
 
 def polytope_of(table: Table, instance: Instance) -> Polytope | None:
     """None if the model is of another kind."""
-    factor, scale = table.model.factor, table.model.prior.gaussian_scale
+    factor, scale = jax.device_get(table.model.factor), table.model.prior.gaussian_scale
     if scale is None or not only_walls(factor):
         return None
     counted, kind = np.asarray(table.counted), np.result_type(instance.patterns.dtype, np.float32)
