@@ -13,10 +13,10 @@ from benchmarks.timing import alternate, quartiles
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Belief, Tilt
 from jaxsl.inference.factor_table import with_fast_response
-from jaxsl.inference.transfer import patterns_of
-from jaxsl.models.parameters import cast
+from jaxsl.models.model import with_targets
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.schedule import make_schedule
+from jaxsl.sampling.pure import source_of
 
 REPEATS = 10
 
@@ -41,8 +41,9 @@ def _iterate(model: jaxsl.Model, drift: Amp, belief: Belief, field: jax.Array) -
 
 def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Callable[[], Any]:
     """A call that does `REPEATS` AMP iterations on a batch, under a tilt."""
-    drift = Amp(patterns_of(instance))
-    model = with_fast_response(cast(model, jnp.float32), drift.patterns.norms)
+    source = source_of(with_targets(model, instance), instance)
+    drift = Amp(source.patterns)
+    model = with_fast_response(source.rounded_model, drift.patterns.norms)
     schedule = make_schedule("tuned", "amp", model.prior, 1.0)
     run = loop.begin(loop.origin(model, drift, schedule), chains)
     field = jax.random.normal(jax.random.key(0), (chains, instance.n))

@@ -164,8 +164,11 @@ class StudentT(_Noisy):
     def breaks(self, y: Any) -> tuple[Parameter, ...]:
         return (y,)
 
-    def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
-        """The noise is Gaussian with a precision λ from a Gamma law, which is summed over log λ."""
+    def _mixture(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
+        """The noise is Gaussian with a precision λ from a Gamma law, which is summed over log λ.
+
+        For each node this gives σ²/(V + σ²/λ) and its mass, and then the log of their unit.
+        """
         half, wide = jnp.asarray(self.df) / 2, jnp.result_type(omega) == jnp.float64
         square, spread = jnp.broadcast_arrays(
             ((y - omega) / self.noise) ** 2, variance / self.noise**2
@@ -174,10 +177,24 @@ class StudentT(_Noisy):
         root = jnp.sqrt(2 * depth)
         lowest = jnp.minimum(jnp.log((2 * half + 1) / (2 * half + square)), 0) - root - 0.8 * depth
         u, step = _even_nodes(lowest, 0 * lowest + jnp.log1p(root + depth), 96 if wide else 32)
-        total = spread[..., None] + jnp.exp(-u)
-        terms = -half * (jnp.expm1(u) - u) - (square[..., None] / total + jnp.log(total)) / 2
-        scale = jnp.log(half) / 2 - 2 * LOG_SQRT_2PI - _stirling_remainder(half)
-        return jax.nn.logsumexp(terms, axis=-1) + jnp.log(step / self.noise) + scale
+        rate = jnp.exp(u)
+        precisions = rate / (1 + spread[..., None] * rate)
+        terms = -half * (rate - 1 - u) - square[..., None] * precisions / 2
+        peak = stop_gradient(terms.max(axis=-1))
+        unit = peak + jnp.log(half**0.5 * step / self.noise) - 2 * LOG_SQRT_2PI
+        masses = jnp.exp(terms - peak[..., None]) * jnp.sqrt(precisions)
+        return precisions, masses, unit - _stirling_remainder(half)
+
+    def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
+        _, masses, unit = self._mixture(omega, variance, y)
+        return unit + jnp.log(masses.sum(axis=-1))
+
+    def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
+        precisions, masses, _ = self._mixture(omega, variance, y)
+        total, first, second = (jnp.sum(masses * precisions**k, axis=-1) for k in range(3))
+        mean, scaled = first / total, (y - omega) / self.noise
+        curvature = scaled**2 * (second / total - mean**2) - mean
+        return scaled * mean / self.noise, curvature / self.noise**2
 
     def layers(self, variance: Array, y: Array) -> list[Layer]:
         return [(y, jnp.sqrt(variance + self.noise**2))]

@@ -95,7 +95,7 @@ class Observed(Factor):
 @compiled
 def _on_both_sides(channel: Channel, targets: Array) -> Array:
     channel, targets = cast((channel, targets), jnp.float64)
-    z = jnp.logspace(-3, 3, 25) * jnp.array([[1], [-1]])
+    z = jnp.outer(jnp.array([1.0, -1.0]), jnp.logspace(-3, 3, 25))
     return jax.vmap(lambda y: channel.log_weight(z, y))(targets)
 
 

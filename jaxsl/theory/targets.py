@@ -128,7 +128,7 @@ def target_rule(teacher: Teacher, student: Channel, outcomes: Outcomes, resoluti
 def _misfit(teacher: Teacher, targets: Targets) -> Array:
     """The greatest gap between two bounded moments of the drawn targets and those of the rule."""
     assert teacher.channel is not None
-    fields = jax.scipy.special.ndtri((jnp.arange(_DRAWS) + 0.5) / _DRAWS)
+    fields = jax.scipy.special.ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
     drawn = teacher.channel.draw(jax.random.key(0), fields * jnp.sqrt(1 + teacher.noise**2))
     shares = jax.nn.softmax(log_marginals(teacher, targets.nodes, 1.0) + jnp.log(targets.weights))
     centre = jnp.median(drawn)

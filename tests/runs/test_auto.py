@@ -72,7 +72,7 @@ def test_the_table_of_the_manual_is_the_function():
         page.split("## What runs")[1].split("\n## ")[0],
         re.M,
     )
-    assert len(rows) == 5
+    assert len(rows) == 6
 
     def holds(words, facts):
         words = {"never": "False", "always": "True", "anything else": "True"}.get(words, words)
@@ -81,7 +81,7 @@ def test_the_table_of_the_manual_is_the_function():
     for values in itertools.product((False, True), repeat=len(Facts._fields)):
         facts = Facts(*values)
         _, geometry, needed = next(row for row in rows if holds(row[0], facts))
-        assert planning.decide(facts) == (geometry, holds(needed, facts)), facts
+        assert planning.decide(facts)[:2] == (geometry, holds(needed, facts)), facts
 
 
 def test_the_summary_names_each_stage():

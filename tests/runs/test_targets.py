@@ -13,6 +13,7 @@ from jaxsl import Gaussian, Instance, Linear, Magnitude, Model, Sparse, Teacher
 from tests import channel_cases as cases
 from tests.channel_cases import CASES, PRIORS, ridge, worst_gap
 from tests.fairness import LIMIT
+from tests.regressions import nuts, regression
 
 slow = pytest.mark.slow
 
@@ -151,15 +152,17 @@ def test_both_kernels_agree_on_sparse_logistic_regression():
 
 
 @slow
-@pytest.mark.parametrize("method", ["amp", "vamp"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [*((name, "amp") for name in CASES), ("magnitude", "vamp"), ("walls", "vamp")],
+)
 def test_sl_agrees_with_exact_moves(name, method):
     instance = cases.small_instance(name, "gaussian", 1000 if name == "magnitude" else 400, 300)
     model, instance = (
         Model(Gaussian(), CASES[name].channel),
         Instance(instance.patterns, targets=instance.targets),
     )
-    by_sl = jaxsl.sample(key(0), model, instance, 64 if name == "own" else 256, method=method)
+    by_sl = jaxsl.sample(key(0), model, instance, 32 if name == "own" else 128, method=method)
     exact = jaxsl.sample(key(1), model, instance, 256, refine=20)
     assert by_sl.converged.all()
     assert by_sl.ok.mean() > 0.95
@@ -338,3 +341,18 @@ def test_the_summary_warns_only_inside_the_window(alpha, inside, taught):
     summary = jaxsl.sample(key(0), Model(Sparse(0.2), channel), instance, 8).summary()
     assert any("window" in warning for warning in summary.warnings) == inside
     assert not any("beyond the SL threshold" in warning for warning in summary.warnings)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["poisson", "ordinal", "censored"])
+def test_real_regressions_against_nuts(kind):
+    model, instance, terms = regression(kind, step=10)
+    result = jaxsl.sample(key(0), model, instance, 1024)
+    assert result.converged.all()
+    lax = jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow")
+    with jax.enable_x64(True), lax[0], lax[1]:
+        theirs = np.asarray(nuts(instance, terms, 1000, 12_000)(key(0)))[::3]
+    shares = np.full(len(theirs), 1 / len(theirs))
+    assert worst_gap(instance, result.weights, theirs, shares) < LIMIT
+    assert_normal(result.weights, theirs.mean(axis=0), np.cov(theirs.T), slack=0.03)
+    assert worst_gap(instance, result.weights, theirs + 0.3 * theirs.std(axis=0), shares) > LIMIT

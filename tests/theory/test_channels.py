@@ -78,7 +78,7 @@ def on_the_curve(density, noise, s):
 @slow
 def test_compressed_sensing_on_both_sides_of_its_window():
     model, teacher = matched(0.2, Linear(0.02))
-    for s, words in ((0.3, "converged"), (0.7, "metastable"), (800, "converged")):
+    for s, words in ((0.3, "converged"), (1.1, "metastable"), (800, "converged")):
         q, alpha = on_the_curve(0.2, 0.02, s)
         point = theory.solve(model, alpha, teacher)
         assert point.reason == words if words == "converged" else words in point.reason
@@ -175,7 +175,8 @@ def recursion(name, alpha):
 @slow
 @pytest.mark.parametrize("name", ["student", "magnitude", "poisson", "ordinal", "own"])
 def test_each_matched_channel_against_its_recursion(name):
-    point = theory.solve(*(found := matched(1, CASES[name].channel))[:1], 1.5, found[1])
+    model, teacher = matched(1, CASES[name].channel)
+    point = theory.solve(model, 1.5, teacher)
     assert point.converged
     np.testing.assert_allclose(
         [point.overlap, point.teacher_overlap], recursion(name, 1.5), rtol=2e-4

@@ -67,7 +67,7 @@ def _both(problem: Problem, root: Vector) -> tuple[Array, FullOrder, FullOrder]:
 class Crossing(ThresholdKind):
     """The branch near the teacher outweighs the first. A root has the coordinates of both."""
 
-    def _equations(self, problem: Problem, root: Vector) -> Vector:
+    def _equations(self, problem: Problem, root: Vector) -> Array:
         alpha, *orders = _both(problem, root)
         return jnp.concatenate([stationarity(problem, alpha, order) for order in orders])
 

@@ -3,7 +3,7 @@
 Under the Gaussian stand-in, the weights that are on are jointly Gaussian, and can be integrated
 out. Each weight is switched along the direction in which the others make up for it best, and a test
 corrects for what the true factors add. With Gaussian noise they add nothing, and this is the
-collapsed Gibbs sampler (George and McCulloch, Statistica Sinica 7, 339).
+collapsed Gibbs sampler.
 """
 
 from typing import NamedTuple
@@ -83,7 +83,7 @@ def _swept_on(block: Block, root: Array, field: Array, on: Array) -> Float[Array
     """The precision, with the field as a last column, swept on the weights that are on.
 
     For a weight that is off, its row has the Schur complement. For one that is on, it has minus the
-    covariance, and the mean (Goodnight, The American Statistician 33, 149).
+    covariance, and the mean.
     """
     whole, covariance = jnp.column_stack([block.precision, field]), root.T @ root
     slopes = covariance @ whole
