@@ -29,7 +29,8 @@ instance = jaxsl.Instance((x - x.mean(0)) / x.std(0), 2 * y - 1)
 for seed in range({calls}):
     began = time.perf_counter()
     result = jaxsl.sample(jax.random.key(seed), model, instance, 256)
-    print(f"{{time.perf_counter() - began:.1f}} s, {{result.converged.mean():.0%}} converged;", end=" ")
+    took = time.perf_counter() - began
+    print(f"{{took:.1f}} s, {{result.converged.mean():.0%}} converged;", end=" ")
 """
 
 
@@ -62,9 +63,7 @@ def poisson(_: argparse.Namespace) -> None:
         ours = np.median([x.summary(False).seconds / float(mixing(x.draws).ess) for x in runs])
         with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
             theirs = min(fresh.apply(_by_nuts, [step, warmup]) for warmup in (300, 1000))
-        print(
-            f"M = {instance.m}: {1e3 * ours:.3f} ms; NUTS {1e3 * theirs:.3f} ms; {ours / theirs:.2f}"
-        )
+        print(f"M = {instance.m}: {1e3 * ours:.3f} ms, {ours / theirs:.2f} of NUTS's")
 
 
 def sparse(args: argparse.Namespace) -> None:

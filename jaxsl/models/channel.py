@@ -1,21 +1,17 @@
 """What a channel from a field to a target has to provide, and what it gets for free."""
 
 import abc
-import functools
 import math
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.models.declared import defines, drop_stale_shortcuts
-from jaxsl.models.parameters import Parameter, describe, finite_or_none
+from jaxsl.models.declared import drop_stale_shortcuts
+from jaxsl.models.parameters import Parameter, describe
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.convolution import NODES, log_convolution
-from jaxsl.numerics.derivatives import slope, slope_and_curvature
+from jaxsl.numerics.derivatives import slope_and_curvature
 
 
 class Outcomes(NamedTuple):
@@ -66,30 +62,21 @@ class Channel(eqx.Module):
     def breaks(self, y: Any) -> tuple[Parameter, ...]:
         """The z inside the support where ψ jumps or bends sharply, in increasing order.
 
-        By default they are 0, and y itself if ψ peaks there.
+        Without it, ψ is probed for those at z = 0 and at z = y.
         """
-        if self.target_shape or defines(type(self), "support"):
-            return ()
-        y = jnp.asarray(y)
-        step = 1e-3 * jnp.abs(y)
-        below, top, above = (self.log_weight(y + k * step, y) for k in (-1, 0, 1))
-        other = jnp.where((top >= below) & (top >= above) & jnp.isfinite(top) & (y != 0), y, 1)
-        return jnp.minimum(other, 0), jnp.maximum(other, 0)
+        return ()
 
     def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
-        """log Z(y, ω, V) = log ∫ N(z; ω, V) ψ(y | z) dz."""
-        return convolved(self, omega, variance, y)
+        """log Z(y, ω, V) = log ∫ N(z; ω, V) ψ(y | z) dz. Without it, that is a quadrature."""
+        raise NotImplementedError
 
     def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
-        """g = ∂ log Z/∂ω and ∂g/∂ω."""
-        if defines(type(self), "log_partition"):
-            return slope_and_curvature(lambda x: self.log_partition(x, variance, y), omega)
-        return jnp.vectorize(functools.partial(_response, self, y))(omega, variance)
+        """g = ∂ log Z/∂ω and ∂g/∂ω, for a channel that has `log_partition`."""
+        return slope_and_curvature(lambda x: self.log_partition(x, variance, y), omega)
 
     def layers(self, variance: Array, y: Array) -> list[Layer]:
-        """Each ω near which log Z(y, ·, V) bends, with the width of the bend."""
-        places = [x for x in _panels(self, y) if x is not None]
-        return [(jnp.asarray(x, variance.dtype), jnp.sqrt(variance)) for x in places]
+        """Each ω near which log Z bends, with the width of the bend. Without it, the breaks."""
+        raise NotImplementedError
 
     def target_layers(self) -> list[Layer]:
         """Each y near which ψ bends at every z, with the width of the bend."""
@@ -128,36 +115,6 @@ class Channel(eqx.Module):
 
     def __repr__(self) -> str:
         return describe(self)
-
-
-def _panels(channel: Channel, y: Any) -> tuple[Parameter, ...]:
-    lower, upper = channel.support(y)
-    return finite_or_none(lower), *channel.breaks(y), finite_or_none(upper)
-
-
-def convolved(
-    channel: Channel, omega: Array, variance: Array, y: Array, nodes: int = NODES
-) -> Array:
-    """log Z(y, ω, V) for one target, by quadrature, whether or not it has a closed form."""
-    omega = jnp.asarray(omega, jnp.result_type(omega, float))
-    variance, panels = jnp.asarray(variance, omega.dtype), _panels(channel, y)
-    return log_convolution(lambda z: channel.log_weight(z, y), panels, omega, variance, nodes)
-
-
-def _response(channel: Channel, y: Array, omega: Array, variance: Array) -> tuple[Array, Array]:
-    """V·∂g/∂ω is the covariance of z and ∂ log ψ/∂z, which even an unlisted kink leaves right."""
-
-    def force(tilt: Array) -> Array:
-        def log_z(mean: Array) -> Array:
-            def tilted(z: Array) -> Array:
-                return channel.log_weight(z, y) + tilt * (z - mean)
-
-            return log_convolution(tilted, _panels(channel, y), mean, variance)
-
-        return slope(log_z, omega)
-
-    g, covariance = jax.jvp(force, (jnp.zeros_like(omega),), (jnp.ones_like(omega),))
-    return g, covariance / variance
 
 
 def refuse_rows(y: np.ndarray, bad: np.ndarray, why: str) -> None:

@@ -8,8 +8,9 @@ from jaxsl.models.declared import defines, has_member
 from jaxsl.models.factor import Factor, only_walls
 from jaxsl.models.inferred import has_concave_density, has_density, is_log_concave, limits
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.observed import Observed, is_even
+from jaxsl.models.observed import Observed
 from jaxsl.models.prior import Prior
+from jaxsl.models.probed import traits_of
 from jaxsl.numerics.compiling import is_traced
 
 
@@ -46,7 +47,7 @@ def with_targets(model: Model, instance: Instance) -> Model:
     if (channel := model.channel) is None:
         return model
     targets = instance.targets
-    return Model(model.prior, Observed(channel, targets, is_even(channel, targets)))
+    return Model(model.prior, Observed(channel, targets, traits_of(channel, targets)))
 
 
 def without_targets(model: Model) -> Model:

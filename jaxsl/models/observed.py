@@ -1,26 +1,34 @@
 """A channel together with its targets is a factor with data for each row."""
 
-from typing import Any, ClassVar
+import functools
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.channel import Channel, Outcomes
+from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines, vouches_for
-from jaxsl.models.factor import Factor, allows, is_hard
-from jaxsl.models.parameters import Parameter, cast, computed_once
+from jaxsl.models.factor import Factor, allows, integrate, is_hard, panels
+from jaxsl.models.parameters import Parameter
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.compiling import compiled, concrete, is_traced
-from jaxsl.numerics.padding import pad_rows, padded_rows
+from jaxsl.numerics.convolution import log_convolution
+from jaxsl.numerics.derivatives import slope
 
-# What a target can be is read off draws at these fields. Up to so many values are classes.
-_FIELDS = np.linspace(-6, 6, 4096)
-_MOST_CLASSES = 24
-# Moments that a channel does not give are taken from about so many draws in all.
-_MOST_DRAWS = 10_000_000
+
+class Traits(NamedTuple):
+    """What a channel's class may leave unsaid.
+
+    Attributes:
+        even: ψ(y | −z) = ψ(y | z).
+        at_zero: ψ bends sharply at z = 0.
+        at_target: it does so at z = y.
+    """
+
+    even: bool = False
+    at_zero: bool = False
+    at_target: bool = False
 
 
 class Observed(Factor):
@@ -28,7 +36,7 @@ class Observed(Factor):
 
     channel: Channel
     targets: Any
-    _even: bool = eqx.field(static=True)
+    traits: Traits = eqx.field(static=True)
     per_row: ClassVar[tuple[str, ...]] = ("targets",)
 
     def log_weight(self, s: Array) -> Array:
@@ -40,15 +48,39 @@ class Observed(Factor):
 
     @property
     def breaks(self) -> tuple[Parameter, ...]:
-        return self.channel.breaks(self.targets)
+        y, (_, at_zero, at_target) = self.targets, self.traits
+        if not (at_zero and at_target):
+            return (0.0,) if at_zero else (y,) if at_target else self.channel.breaks(y)
+        other = y + (y == 0).astype(y.dtype)
+        return other.clip(None, 0), other.clip(0)
 
     def log_partition(self, omega: Array, variance: Array) -> Array:
+        if not self.closed_form:
+            return integrate(self, omega, variance)
         return self.channel.log_partition(omega, variance, self.targets)
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        if not self.closed_form:
+            return jnp.vectorize(self._integrated_response)(omega, variance)
         return self.channel.response(omega, variance, self.targets)
 
+    def _integrated_response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        """V·∂g/∂ω is the covariance of z and ∂ log ψ/∂z, which an unlisted kink leaves right."""
+
+        def log_z(tilt: Array, mean: Array) -> Array:
+            return log_convolution(
+                lambda z: self.log_weight(z) + tilt * (z - mean), panels(self), mean, variance
+            )
+
+        def force(tilt: Array) -> Array:
+            return slope(functools.partial(log_z, tilt), omega)
+
+        g, covariance = jax.jvp(force, (jnp.zeros_like(omega),), (jnp.ones_like(omega),))
+        return g, covariance / variance
+
     def convolution_layers(self, variance: Array) -> list[Layer]:
+        if not defines(type(self.channel), "layers"):
+            return super().convolution_layers(variance)
         return self.channel.layers(variance, self.targets)
 
     def is_error(self, s: Any) -> Any:
@@ -65,7 +97,7 @@ class Observed(Factor):
 
     @property
     def mirror_symmetric(self) -> bool:
-        return self._even
+        return self.traits.even
 
     @property
     def closed_form(self) -> bool:
@@ -90,64 +122,3 @@ class Observed(Factor):
 
     def __repr__(self) -> str:
         return repr(self.channel)
-
-
-@compiled
-def _on_both_sides(channel: Channel, targets: Array) -> Array:
-    channel, targets = cast((channel, targets), jnp.float64)
-    z = jnp.outer(jnp.array([1.0, -1.0]), jnp.logspace(-3, 3, 25))
-    return jax.vmap(lambda y: channel.log_weight(z, y))(targets)
-
-
-def is_even(channel: Channel, targets: Any) -> bool:
-    """Whether ψ(y | −z) = ψ(y | z). What a trace hides is taken at its word."""
-    channel, targets = concrete((channel, targets))
-    declared = channel.mirror_symmetric or vouches_for(type(channel), "log_weight")
-    if declared or defines(type(channel), "support") or is_traced(channel, targets):
-        return channel.mirror_symmetric
-    some = np.asarray(targets)[np.linspace(0, len(targets) - 1, 16).astype(int)]
-    with jax.enable_x64(True), jax.core.eval_context():
-        values = np.asarray(_on_both_sides(channel, some))
-    return np.allclose(values[:, 0], values[:, 1], rtol=1e-9, atol=0, equal_nan=True)
-
-
-@compiled
-def _draws(channel: Channel, fields: np.ndarray) -> Array:
-    return cast(channel, jnp.float64).draw(jax.random.key(0), jnp.asarray(fields))
-
-
-@computed_once
-def _outcomes_of_draws(channel: Channel) -> Outcomes:
-    drawn = np.asarray(_draws(channel, _FIELDS), np.float64)
-    if drawn.shape != _FIELDS.shape or not np.isfinite(drawn).all():
-        raise ValueError(f"draw of {channel!r} must give one finite number for each field.")
-    if len(values := np.unique(drawn)) <= _MOST_CLASSES:
-        return Outcomes("classes", tuple(values.tolist()))
-    if (values == np.abs(np.round(values))).all():
-        return Outcomes("counts")
-    return Outcomes("positive" if values[0] > 0 else "real")
-
-
-def outcomes_of(channel: Channel) -> Outcomes:
-    """What the targets of a channel that can `draw` may be."""
-    if channel.outcomes is not None:
-        return channel.outcomes
-    if is_traced(channel := concrete(channel)):
-        raise TypeError(f"Under jit or vmap, {type(channel).__name__} has to declare its outcomes.")
-    return _outcomes_of_draws(channel)
-
-
-def simulated(channel: Channel, z: np.ndarray, repeats: int) -> np.ndarray:
-    """So many targets for each field, along a new last axis. They are the same at every call."""
-    fields = np.repeat(z.ravel(), repeats)
-    with jax.enable_x64(True):
-        drawn = np.asarray(_draws(channel, pad_rows(fields, padded_rows(fields.size))), float)
-    return drawn[: fields.size].reshape(*z.shape, repeats)
-
-
-def expected_targets(channel: Channel, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and the variance of the target at each field."""
-    if defines(type(channel), "moments"):
-        return jax.device_get(channel).moments(z)
-    drawn = simulated(channel, z, max(16, min(_MOST_DRAWS // z.size, 1024)))
-    return drawn.mean(axis=-1), drawn.var(axis=-1, ddof=1)

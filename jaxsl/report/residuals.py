@@ -8,7 +8,7 @@ from jaxsl.models.declared import defines
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import offsets_of
 from jaxsl.models.model import is_mirrored
-from jaxsl.models.observed import expected_targets
+from jaxsl.models.probed import expected_targets
 from jaxsl.report.findings import Findings
 from jaxsl.sampling.judging import exact_stabilities, mean_overlap
 

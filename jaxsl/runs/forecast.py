@@ -10,8 +10,8 @@ import numpy as np
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.observed import outcomes_of, simulated
 from jaxsl.models.parameters import parameter
+from jaxsl.models.probed import outcomes_of, simulated
 
 # A channel with no closed form is drawn from about so many times for each pattern.
 _DRAWS = 8192

@@ -12,19 +12,18 @@ from jaxtyping import Array
 from jaxsl.models.channel import Channel
 from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
 from jaxsl.models.declared import defines
-from jaxsl.models.factor import integrate
 from jaxsl.models.inferred import is_log_concave, mean_square
 from jaxsl.models.instance import Teacher
 from jaxsl.models.integrals import integrate as integrate_prior
 from jaxsl.models.model import Model, check_model
-from jaxsl.models.observed import Observed, is_even, outcomes_of
+from jaxsl.models.observed import Observed
 from jaxsl.models.parameters import cast, positive
 from jaxsl.models.prior import Prior
+from jaxsl.models.probed import outcomes_of, traits_of
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.numerics.convolution import NODES
-from jaxsl.theory.targets import Targets, check_draws, target_rule
+from jaxsl.theory.targets import Targets, check_draws, log_z, target_rule
 
 # Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
 _PANEL_NODES = 48
@@ -64,14 +63,16 @@ class Problem(eqx.Module):
         model = Model(self.model.prior.with_resolution(resolution), self.model.factor)
         if (targets := self.targets) is not None:
             assert self.teacher is not None and model.channel is not None
-            rule = _target_rule(self.teacher, model.channel, targets.outcomes, resolution)
-            targets = Targets(*rule, targets.outcomes, targets.even)
+            rule = _target_rule(
+                self.teacher, model.channel, targets.outcomes, targets.teacher, resolution
+            )
+            targets = Targets(*rule, targets.outcomes, targets.student, targets.teacher)
         return Problem(model, self.teacher, resolution, self.one_branch, targets)
 
     def given(self, y: Array) -> "Problem":
         """The problem whose factor is the channel at this one target."""
         assert self.targets is not None and self.model.channel is not None
-        factor = Observed(self.model.channel, y, self.targets.even[0])
+        factor = Observed(self.model.channel, y, self.targets.student)
         return Problem(Model(self.model.prior, factor), self.teacher, self.resolution)
 
     def over_targets(self, function: Callable[..., Value], *rows: Any) -> Value:
@@ -106,10 +107,7 @@ class Problem(eqx.Module):
         """The factor's log Z(ω, V)."""
         if self.targets is not None:
             return self.over_targets(lambda one, row: one.log_z(row, variance), omega)
-        factor = self.model.factor
-        if factor.closed_form:
-            return factor.log_partition(omega, variance)
-        return integrate(factor, omega, variance, self.nodes(NODES))
+        return log_z(self.model.factor, omega, variance, self.resolution)
 
     def factor_layers(self, variance: Array) -> list[Layer]:
         """Where log Z(·, V) bends."""
@@ -154,11 +152,11 @@ def _targets_of(channel: Channel, teacher: Teacher | None) -> Targets:
     except ValueError as error:
         why = str(error).partition(", but ")[2]
         raise ValueError(f"{channel!r} cannot learn from {teacher.channel!r}: {why}") from None
-    for one in (channel, teacher.channel):
-        if not is_traced(one):
-            check_factor(Observed(one, examples, False))
-    even = is_even(channel, examples), is_even(teacher.channel, examples)
-    return Targets(jnp.zeros(0), jnp.zeros(0), outcomes, even)
+    both = [Observed(one, examples, traits_of(one, examples)) for one in (channel, teacher.channel)]
+    for factor in both:
+        if not is_traced(factor):
+            check_factor(factor)
+    return Targets(jnp.zeros(0), jnp.zeros(0), outcomes, both[0].traits, both[1].traits)
 
 
 def refuse_channel(problem: Problem, what: str) -> None:

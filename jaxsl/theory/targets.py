@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxsl.models.channel import Channel, Outcomes, convolved
-from jaxsl.models.declared import defines, vouches_for
+from jaxsl.models.channel import Channel, Outcomes
+from jaxsl.models.declared import vouches_for
+from jaxsl.models.factor import Factor, integrate
 from jaxsl.models.instance import Teacher
+from jaxsl.models.observed import Observed, Traits
 from jaxsl.numerics import quadrature
 from jaxsl.numerics.averages import Rule, graded_rule
 from jaxsl.numerics.compiling import compiled, is_traced
@@ -31,28 +33,37 @@ class Targets(eqx.Module):
     """Σ weights·f(nodes) is ∫ f(y) dy, for an f that falls off as the teacher's targets do.
 
     Attributes:
-        even: whether the student's channel cannot tell z from −z; and the same of the teacher's.
+        student: the traits of its channel, and likewise `teacher`.
     """
 
     nodes: Float[Array, " k"]
     weights: Float[Array, " k"]
     outcomes: Outcomes = eqx.field(static=True)
-    even: tuple[bool, bool] = eqx.field(static=True)
+    student: Traits = eqx.field(static=True)
+    teacher: Traits = eqx.field(static=True)
+
+    @property
+    def even(self) -> tuple[bool, bool]:
+        return self.student.even, self.teacher.even
 
 
-def log_z(channel: Channel, omega: Array, variance: Array, y: Array, resolution: float) -> Array:
-    """log Z(y, ω, V), for one target."""
-    if defines(type(channel), "log_partition"):
-        return channel.log_partition(omega, variance, y)
-    return convolved(channel, omega, variance, y, max(16, round(NODES * resolution)))
+def teachers_factor(teacher: Teacher, traits: Traits, y: Array) -> Observed:
+    """Its channel at one target."""
+    assert teacher.channel is not None
+    return Observed(teacher.channel, y, traits)
 
 
-def log_marginals(teacher: Teacher, y: Float[Array, " k"], resolution: float) -> Array:
+def log_z(factor: Factor, omega: Array, variance: Array, resolution: float) -> Array:
+    """log Z(ω, V), with a quadrature of this resolution if it has no closed form."""
+    if factor.closed_form:
+        return factor.log_partition(omega, variance)
+    return integrate(factor, omega, variance, max(16, round(NODES * resolution)))
+
+
+def log_marginals(teacher: Teacher, traits: Traits, y: Array, resolution: float) -> Array:
     """The log probability of each target, whatever the student."""
-    channel = teacher.channel
-    assert channel is not None
-    given = jnp.zeros(()), 1 + teacher.noise**2
-    return jax.vmap(lambda one: log_z(channel, *given, one, resolution))(y)
+    given = jnp.zeros(()), 1 + teacher.noise**2, resolution
+    return jax.vmap(lambda one: log_z(teachers_factor(teacher, traits, one), *given))(y)
 
 
 def _span(places: Array, log_values: Array) -> tuple[Array, Array]:
@@ -66,11 +77,11 @@ def _span(places: Array, log_values: Array) -> tuple[Array, Array]:
     return ends[0] - step, ends[1] + step
 
 
-def _counts(teacher: Teacher, resolution: float) -> Rule:
+def _counts(teacher: Teacher, traits: Traits, resolution: float) -> Rule:
     """Past the first terms the sum is an integral, with the correction of Euler and Maclaurin."""
     first = round(_COUNTS * resolution)
     logs = jnp.linspace(np.log(first), 25, 100)
-    masses = jnp.append(log_marginals(teacher, jnp.exp(logs), resolution) + 3 * logs, 0)
+    masses = jnp.append(log_marginals(teacher, traits, jnp.exp(logs), resolution) + 3 * logs, 0)
     lower, upper = np.log(first - 0.5), _span(jnp.append(logs, logs[0]), masses)[1]
     x, w = quadrature.gauss_legendre(round(_TAIL_NODES * resolution))
     tail = jnp.exp(lower + (upper - lower) * x)
@@ -80,7 +91,9 @@ def _counts(teacher: Teacher, resolution: float) -> Rule:
     )
 
 
-def _reals(teacher: Teacher, student: Channel, positive: bool, resolution: float) -> Rule:
+def _reals(
+    teacher: Teacher, traits: Traits, student: Channel, positive: bool, resolution: float
+) -> Rule:
     """The nodes are even in u, with y, or its log, at centre + width·sinh(sinh u)."""
     channel = teacher.channel
     assert channel is not None
@@ -99,7 +112,7 @@ def _reals(teacher: Teacher, student: Channel, positive: bool, resolution: float
 
     places = np.arcsinh(resolution * np.log(2 * _FARTHEST)) * jnp.linspace(-1, 1, 161)
     y, slopes = mapped(places)
-    masses = log_marginals(teacher, y, resolution) + jnp.log(
+    masses = log_marginals(teacher, traits, y, resolution) + jnp.log(
         slopes * jnp.cosh(jnp.sinh(places)) ** 2
     )
     (lower, upper), count = _span(places, masses), round(_NODES * resolution)
@@ -114,14 +127,16 @@ def _reals(teacher: Teacher, student: Channel, positive: bool, resolution: float
     return Rule(y, weights * slopes)
 
 
-def target_rule(teacher: Teacher, student: Channel, outcomes: Outcomes, resolution: float) -> Rule:
+def target_rule(
+    teacher: Teacher, student: Channel, outcomes: Outcomes, traits: Traits, resolution: float
+) -> Rule:
     """It has no derivatives."""
     teacher, student = constant((teacher, student))
     if outcomes.kind == "classes":
         return Rule(jnp.array(outcomes.values), jnp.ones(len(outcomes.values)))
     if outcomes.kind == "counts":
-        return _counts(teacher, resolution)
-    return _reals(teacher, student, outcomes.kind == "positive", resolution)
+        return _counts(teacher, traits, resolution)
+    return _reals(teacher, traits, student, outcomes.kind == "positive", resolution)
 
 
 @compiled
@@ -130,7 +145,9 @@ def _misfit(teacher: Teacher, targets: Targets) -> Array:
     assert teacher.channel is not None
     fields = jax.scipy.special.ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
     drawn = teacher.channel.draw(jax.random.key(0), fields * jnp.sqrt(1 + teacher.noise**2))
-    shares = jax.nn.softmax(log_marginals(teacher, targets.nodes, 1.0) + jnp.log(targets.weights))
+    shares = jax.nn.softmax(
+        log_marginals(teacher, targets.teacher, targets.nodes, 1.0) + jnp.log(targets.weights)
+    )
     centre = jnp.median(drawn)
     width = 2 * jnp.mean(
         jnp.minimum(jnp.abs(drawn - centre), 3 * jnp.quantile(jnp.abs(drawn - centre), 0.9))

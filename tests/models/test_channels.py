@@ -8,7 +8,9 @@ from scipy import special, stats
 
 import jaxsl
 from jaxsl import Between, Instance, Linear, Model, Ordinal, Poisson
+from jaxsl.models.observed import Observed
 from jaxsl.models.parameters import cast
+from jaxsl.models.probed import traits_of
 from tests.channel_cases import CASES, Laplace
 
 X = np.random.default_rng(0).standard_normal((3, 2))
@@ -34,8 +36,10 @@ def forms(channel, dtype, y, omega, variance):
     @jax.jit
     @jax.vmap
     def each(y, omega, variance):
-        own = cast(channel, dtype)
-        return own.log_partition(omega, variance, y), *own.response(omega, variance, y)
+        own = Observed(cast(channel, dtype), y, traits)
+        return own.log_partition(omega, variance), *own.response(omega, variance)
+
+    traits = traits_of(channel, np.r_[y, np.ones_like(y)])
 
     with jax.enable_x64(dtype == "float64"):
         return np.array(each(*(jnp.asarray(x, dtype) for x in (y, omega, variance))), float)
@@ -158,6 +162,22 @@ def test_kinks_that_are_not_listed_leave_the_response_near_the_truth():
     expected = by_quadrature(lambda z, y: -2 * np.maximum(np.abs(y - z) - 0.3, 0), 0.5, 0.3, 0.5)
     found = forms(Insensitive(), "float64", [0.5], [0.3], [0.5])[:, 0]
     np.testing.assert_allclose(found, expected, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("log_weight", "expected"),
+    [
+        (lambda z, y: -((y - z) ** 2) / 1e-4, (False, False, False)),
+        (lambda z, y: y * z - jnp.exp(z), (False, False, False)),
+        (lambda z, y: -jnp.abs(y - z) / 1e5, (False, False, True)),
+        (lambda z, y: -jnp.log1p(100 * (y - z) ** 2), (False, False, True)),
+        (lambda z, y: -((y - jnp.abs(z)) ** 2), (True, True, False)),
+        (lambda z, y: jax.scipy.special.log_ndtr(10 * y * z), (False, True, False)),
+    ],
+)
+def test_symmetry_and_bends_are_read_off_the_weight(log_weight, expected):
+    own = type("Own", (jaxsl.Channel,), {"log_weight": lambda _, z, y: log_weight(z, y)})
+    assert traits_of(own(), np.arange(1.0, 9)) == expected
 
 
 def test_a_teachers_rows_do_not_depend_on_the_load():

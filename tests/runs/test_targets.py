@@ -300,7 +300,7 @@ def test_a_checkpoint_knows_its_targets(tmp_path):
         jaxsl.sample(key(0), model, Instance(x, targets=y + 1), **given, resume=True)
 
 
-def matched(density, channel, n, alpha, seed=0, chains=32):
+def matched(density, channel, n, alpha, seed=0, chains=16):
     model = Model(Sparse(density) if density < 1 else Gaussian(), channel)
     instance = jaxsl.random_instance(key(seed), n, alpha, Teacher(density, channel=channel))
     return jaxsl.sample(key(100 + seed), model, instance, chains)
@@ -313,7 +313,7 @@ def matched(density, channel, n, alpha, seed=0, chains=32):
 )
 def test_a_matched_student_follows_the_theory(density, channel, alpha):
     rows, signs = [], []
-    for seed in range(5):
+    for seed in range(12):
         result = matched(density, channel, 2000, alpha, seed)
         summary = result.summary()
         assert summary.converged
@@ -324,7 +324,7 @@ def test_a_matched_student_follows_the_theory(density, channel, alpha):
         signs.extend(with_teacher > 0)
         assert np.mean(result.weights != 0) == pytest.approx(density, rel=0.06)
     expected = [summary.predicted_overlap] * 2 + [summary.predicted_mean_squared_error]
-    assert (np.abs(np.mean(rows, axis=0) - expected) < 1.5 * np.std(rows, axis=0, ddof=1)).all()
+    assert (np.abs(np.mean(rows, axis=0) - expected) < np.std(rows, axis=0, ddof=1)).all()
     if isinstance(channel, Magnitude):
         assert stats.binomtest(int(sum(signs)), len(signs)).pvalue > 1e-3
 

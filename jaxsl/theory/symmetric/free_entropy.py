@@ -23,7 +23,7 @@ from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_ru
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.order import FullOrder
-from jaxsl.theory.targets import log_marginals, log_z
+from jaxsl.theory.targets import log_marginals, log_z, teachers_factor
 
 # Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
 _SMOOTH_PRIOR_NODES = 32
@@ -98,17 +98,19 @@ def label_gain(problem: Problem, alpha: Array, order: FullOrder) -> Array | None
 def _taught_rule(problem: Problem, order: FullOrder) -> Rule:
     """`cavity_rule` with a row for each target, whose weights add up to its probability."""
     teacher, targets, deviation = problem.teacher, problem.targets, jnp.sqrt(order.overlap)
-    assert teacher is not None and teacher.channel is not None and targets is not None
-    channel, cosine = teacher.channel, order.teacher_overlap / deviation
+    assert teacher is not None and targets is not None
+    cosine = order.teacher_overlap / deviation
     left, sides = 1 + teacher.noise**2 - cosine**2, (1,) if all(targets.even) else (-1, 1)
     gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
 
     def row(one: Problem, y: Array) -> Rule:
+        source = teachers_factor(teacher, targets.teacher, y)
+
         def log_density(x: Array) -> Array:
-            return log_pdf(x) + log_z(channel, cosine * x, left, y, problem.resolution)
+            return log_pdf(x) + log_z(source, cosine * x, left, problem.resolution)
 
         layers = [(x / deviation, w / deviation) for x, w in one.factor_layers(order.variance)]
-        layers += [(x / gain, w / jnp.abs(gain)) for x, w in channel.layers(left, y)]
+        layers += [(x / gain, w / jnp.abs(gain)) for x, w in source.convolution_layers(left)]
         layers = [(jnp.clip(x, -2 * REACH, 2 * REACH), w) for x, w in layers]
         cut, nodes = jnp.zeros(()) if any(targets.even) else None, one.factor_nodes(layers)
         x, weights = windowed_rule(log_density, layers, nodes, cut, sides, _TAUGHT_ZOOMS)
@@ -118,7 +120,7 @@ def _taught_rule(problem: Problem, order: FullOrder) -> Rule:
 
     rule, logs = (
         problem.over_targets(row, targets.nodes),
-        log_marginals(teacher, targets.nodes, problem.resolution),
+        log_marginals(teacher, targets.teacher, targets.nodes, problem.resolution),
     )
     shares = targets.weights * jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
     return Rule(rule.nodes, rule.weights * (shares / shares.sum())[:, None])
