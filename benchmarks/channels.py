@@ -2,7 +2,6 @@
 
 import argparse
 import multiprocessing
-import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -73,19 +72,21 @@ def sparse(args: argparse.Namespace) -> None:
         print(folder.name, subprocess.check_output(line, cwd=folder, text=True), flush=True)
 
 
+def _peak() -> int:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def _with_rows(m: int, sparse: bool) -> tuple[float, float]:
     """The seconds of a second call, and what both add to the peak of memory."""
     jax.numpy.zeros(1)
-    before, rng = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, np.random.default_rng(0)
+    before, rng = _peak(), np.random.default_rng(0)
     x = rng.standard_normal((m, 30)) + 0.5 * rng.standard_normal((m, 1))
     z = x[:, :8] @ np.linspace(-1, 1, 8) / 30**0.5
     model = Model(Sparse(0.3), Linear(1.0)) if sparse else Model(Gaussian(), jaxsl.Poisson())
     instance = jaxsl.Instance(x, targets=rng.normal(z) if sparse else rng.poisson(np.exp(z)))
     runs = [jaxsl.sample(key(k), model, instance) for k in (0, 1)]
     assert runs[1].converged.all()
-    return runs[1].summary(False).seconds, resource.getrusage(
-        resource.RUSAGE_SELF
-    ).ru_maxrss - before
+    return runs[1].summary(False).seconds, _peak() - before
 
 
 def rows(_: argparse.Namespace) -> None:

@@ -15,6 +15,9 @@ from jaxsl.models.parameters import Parameter, parameter, positive
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
 
+# Φ is 1 to rounding from here on.
+_SURE = 8.0
+
 
 def _noise(value: ArrayLike) -> Parameter:
     expected = "positive and finite (without noise a target has no density)"
@@ -122,9 +125,14 @@ class Magnitude(_Noisy):
 
     def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
         total, plus, minus, rate = self._signs(omega, variance, y)
-        precision = 1 / total
-        sign = jnp.tanh(y * precision * omega + (log_cdf(plus) - log_cdf(minus)) / 2)
-        turn = y * precision + rate * (truncated(plus).mean + truncated(minus).mean) / 2
+        precision, both = 1 / total, jnp.minimum(plus, minus) > _SURE
+        # Each sign has the weight Φ(x)/N(x). Past `_SURE`, only N(x) still changes.
+        first, second = (truncated(jnp.minimum(x, _SURE)).mean for x in (plus, minus))
+        plus, minus = jnp.maximum(plus, _SURE), jnp.maximum(minus, _SURE)
+        rest = jnp.where(both, 2 * rate * omega, plus - minus) * (plus + minus) / 2
+        ahead = second * jnp.exp(jnp.clip(rest, -60, 60))
+        sign = (ahead - first) / (ahead + first)
+        turn = y * precision + rate * (first + second) / 2
         return (y * sign - omega) * precision, (y * (1 - sign**2) * turn - 1) * precision
 
     def layers(self, variance: Array, y: Array) -> list[Layer]:

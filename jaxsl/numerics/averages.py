@@ -83,14 +83,14 @@ def windowed_rule(
 
     With a `cut`, f may have a peak on each of these `sides` of it, and its layers lie at the cut.
     """
-    unit = jnp.ones(())
+    unit, rolled = jnp.ones(()), zooms > ZOOMS
     if cut is None:
-        return graded_rule(*window(log_f, unit, zooms=zooms), layers, nodes)
+        return graded_rule(*window(log_f, unit, zooms=zooms, rolled=rolled), layers, nodes)
     cut, parts = stop_gradient(jnp.clip(cut, -_FARTHEST_CUT, _FARTHEST_CUT)), []
     layer = cut, jnp.min(jnp.stack([unit, *(width for _, width in layers)]))
     for side in sides:
         ends = window(
-            log_f, unit, cut if side > 0 else -jnp.inf, jnp.inf if side > 0 else cut, zooms
+            log_f, unit, cut if side > 0 else -jnp.inf, jnp.inf if side > 0 else cut, zooms, rolled
         )
         # Of the two panels of the layer, the one across the cut is empty.
         parts += [[x.reshape(2, nodes)[int(side > 0)] for x in graded_rule(*ends, [layer], nodes)]]

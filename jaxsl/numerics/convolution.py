@@ -38,12 +38,21 @@ def window(
     lower: ArrayLike = -np.inf,
     upper: ArrayLike = np.inf,
     zooms: int = ZOOMS,
+    rolled: bool = False,
 ) -> tuple[Array, Array]:
     """The interval that holds the mass of f, searched for within 1000 `unit`s of 0.
 
-    It is a constant under differentiation.
+    It is a constant under differentiation. A `rolled` search is one loop, which is a little slower,
+    and compiles `log_f` only once.
     """
     probes = stop_gradient(jnp.clip(jnp.asarray(_FIRST_PROBES, unit.dtype) * unit, lower, upper))
+    if rolled:
+
+        def zoomed(_: int, probes: Array) -> Array:
+            return jnp.linspace(*_bracket(log_f, probes), probes.size)
+
+        probes = stop_gradient(jax.lax.fori_loop(0, 1 + zooms, zoomed, probes))
+        return probes[0], probes[-1]
     start, stop = _bracket(log_f, probes)
     for _ in range(zooms):
         probes = start + (stop - start) * jnp.asarray(_ZOOM_PROBES, unit.dtype)
@@ -56,6 +65,7 @@ def _log_panel(
     lower: Array | None,
     upper: Array | None,
     nodes: int,
+    rolled: bool,
     mean: Float[Array, ""],
     deviation: Float[Array, ""],
 ) -> Array:
@@ -76,7 +86,7 @@ def _log_panel(
         s = clear_of(anchor + deviation * z, lower, upper)
         return log_f(s).astype(dtype) - z * (shift + z / 2)
 
-    start, stop = window(log_integrand, 1 / (1 + jnp.abs(shift)), z_lower, z_upper)
+    start, stop = window(log_integrand, 1 / (1 + jnp.abs(shift)), z_lower, z_upper, rolled=rolled)
     start, stop = tied(start, stop, z_lower, z_upper)
 
     table = hermite_window(nodes) if lower is None and upper is None else clustered(nodes)
@@ -108,6 +118,7 @@ def log_convolution(
     mean: Array,
     variance: Array,
     nodes: int = NODES,
+    rolled: bool = False,
 ) -> Array:
     """log ∫ N(s; mean, variance) f(s) ds, elementwise in `mean` and `variance`.
 
@@ -120,7 +131,9 @@ def log_convolution(
     ends = [None if bound is None else jnp.asarray(bound, mean.dtype) for bound in bounds]
 
     def at(mean: Array, deviation: Array) -> Array:
-        panels = [_log_panel(log_f, a, b, nodes, mean, deviation) for a, b in pairwise(ends)]
+        panels = [
+            _log_panel(log_f, a, b, nodes, rolled, mean, deviation) for a, b in pairwise(ends)
+        ]
         return panels[0] if len(panels) == 1 else jax.nn.logsumexp(jnp.stack(panels))
 
     return jax.vmap(at)(mean.ravel(), deviation.ravel()).reshape(mean.shape)

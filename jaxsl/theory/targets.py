@@ -8,13 +8,13 @@ from jaxtyping import Array, Float
 
 from jaxsl.models.channel import Channel, Outcomes
 from jaxsl.models.declared import vouches_for
-from jaxsl.models.factor import Factor, integrate
+from jaxsl.models.factor import Factor, panels
 from jaxsl.models.instance import Teacher
 from jaxsl.models.observed import Observed, Traits
 from jaxsl.numerics import quadrature
 from jaxsl.numerics.averages import Rule, graded_rule
 from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.numerics.convolution import NODES
+from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.loop_derivatives import constant
 
 # Nodes for real targets; and for counts, the terms that are summed and the nodes for the rest.
@@ -57,7 +57,9 @@ def log_z(factor: Factor, omega: Array, variance: Array, resolution: float) -> A
     """log Z(ω, V), with a quadrature of this resolution if it has no closed form."""
     if factor.closed_form:
         return factor.log_partition(omega, variance)
-    return integrate(factor, omega, variance, max(16, round(NODES * resolution)))
+    # With targets a free entropy holds many of these, and would take minutes to compile.
+    nodes, rolled = max(16, round(NODES * resolution)), bool(factor.per_row)
+    return log_convolution(factor.log_weight, panels(factor), omega, variance, nodes, rolled)
 
 
 def log_marginals(teacher: Teacher, traits: Traits, y: Array, resolution: float) -> Array:

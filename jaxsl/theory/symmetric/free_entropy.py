@@ -32,7 +32,7 @@ _MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
 # m/q is 0/0 for a symmetric factor. It is sent smoothly to 0 for q under this, times α.
 _LEAST_OVERLAP = 1e-7
 # A target with little noise leaves a narrow window to ω, which takes this many zooms to find.
-_TAUGHT_ZOOMS = 5
+_TAUGHT_ZOOMS = 4
 
 
 def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], Array, int]:
