@@ -13,6 +13,7 @@ nav:
       - models.md
       - sampler.md
       - tables.md
+      - targets.md
       - polytopes.md
       - evidence.md
       - theory.md

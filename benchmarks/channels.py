@@ -27,7 +27,7 @@ model = jaxsl.Model(jaxsl.Sparse(0.3), jaxsl.Logistic())
 instance = jaxsl.Instance((x - x.mean(0)) / x.std(0), 2 * y - 1)
 for seed in range({calls}):
     began = time.perf_counter()
-    result = jaxsl.sample(jax.random.key(seed), model, instance, 256)
+    result = jaxsl.sample(jax.random.key(seed), model, instance, 256, budget=100_000)
     took = time.perf_counter() - began
     print(f"{{took:.1f}} s, {{result.converged.mean():.0%}} converged;", end=" ")
 """
