@@ -15,12 +15,21 @@ from jaxsl.sampling.outcome import Arrays, Trajectory
 
 
 def _joined(parts: list[Arrays]) -> Arrays:
-    """A checkpoint of another release may lack some figures of the chains, which are then NaN."""
+    """A checkpoint of another release may lack some figures of the chains, which are then NaN.
+
+    Its trajectory is left out if it is on other times.
+    """
 
     def filled(part: Arrays, name: str) -> np.ndarray:
         return part[name] if name in part else np.full(len(part["weights"]), np.nan)
 
-    return {name: np.concatenate([filled(part, name) for part in parts]) for name in parts[-1]}
+    def joined(name: str) -> np.ndarray:
+        rows = [filled(part, name) for part in parts]
+        if name.startswith("trajectory_"):
+            rows = [x for x in rows if x.shape[1:] == rows[-1].shape[1:]]
+        return np.concatenate(rows)
+
+    return {name: joined(name) for name in parts[-1]}
 
 
 def run_batches(

@@ -75,6 +75,14 @@ def on_the_curve(density, noise, s):
     return q, s * (noise**2 + 1 - q)
 
 
+def maxwell_area(density, alpha):
+    """∫ t dq from one branch to the other, which is 0 where they have the same weight."""
+    s = np.geomspace(0.02, 400, 400)
+    q, loads = np.transpose([on_the_curve(density, 0.02, x) for x in s])
+    areas = integrate.cumulative_simpson(s * (1 - alpha / loads), x=q, initial=0)
+    return areas[q < 0.75].min() - areas[q > 0.99].min()
+
+
 @slow
 def test_compressed_sensing_on_both_sides_of_its_window():
     model, teacher = matched(0.2, Linear(0.02))
@@ -110,11 +118,7 @@ def test_the_thresholds_of_compressed_sensing():
     np.testing.assert_allclose(
         [found["sl"], found["spinodal"], found["dat"]], [first.fun, -top.fun, -top.fun], rtol=1e-5
     )
-    # Maxwell's rule: between the two branches ∫ t dq = 0.
-    s = np.geomspace(0.3, 400, 300)
-    q, loads = np.transpose([on_the_curve(0.2, 0.02, x) for x in s])
-    areas = integrate.cumulative_simpson(s * (1 - found["recovery"] / loads), x=q, initial=0)
-    assert abs(areas[q < 0.7].min() - areas[q > 0.99].min()) < 1e-4
+    assert abs(maxwell_area(0.2, found["recovery"])) < 1e-4
     # Krzakala et al., arXiv 1109.4424, as the noise vanishes.
     model, teacher = matched(0.4, Linear(1e-3))
     assert theory.threshold(model, "spinodal", teacher).alpha == pytest.approx(0.589, abs=1.5e-3)
@@ -125,12 +129,13 @@ def test_a_boundary_along_which_the_teacher_changes_too():
     line = theory.phase_boundary(
         lambda x: Model(Sparse(x), Linear(0.02)),
         "recovery",
-        0.15,
+        0.05,
         0.3,
         lambda x: Teacher(x, channel=Linear(0.02)),
         points=4,
     )
     assert line.converged
+    assert abs(maxwell_area(0.05, line.alpha[0])) < 1e-4
 
     def load(density):
         return theory.threshold(

@@ -2,9 +2,7 @@
 
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from jaxsl.numerics.compiling import compiled
@@ -23,8 +21,8 @@ from jaxsl.theory.symmetric.stability import longitudinal
 from jaxsl.theory.thresholds.along_branch import BranchKind
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
 
-# Loads on both sides of the spinodal, as shares of it.
-_BESIDE = np.array([-1e-4, 1e-4])
+# The second branch is looked for this share past the spinodal.
+_PAST = 1e-3
 # Two branches count as one within this of log(Q − q).
 _MERGED = 0.05
 
@@ -81,21 +79,24 @@ class Crossing(ThresholdKind):
 
     @compiled
     def _from_spinodal(self, problem: Problem, spinodal: Located) -> Located:
-        """A walk ends on the first branch just before the spinodal, and on the other just after."""
-        loads, start = jnp.expm1(spinodal.root[-1]) * (1 + _BESIDE), first_point(problem)
-        walks = jax.lax.map(lambda alpha: walk_in_alpha(problem, start, alpha), loads)
+        """Only the second branch is left just past it. Both are followed back from there."""
+        past = jnp.expm1(spinodal.root[-1]) * (1 + _PAST)
+        second = walk_in_alpha(problem, first_point(problem), past)
+        start = jnp.concatenate([spinodal.root[:-1], second.point[:-1], spinodal.root[-1:]])
         walk = follow(
             lambda root: self._equations(problem, root),
-            jnp.concatenate([walks.point[0, :-1], walks.point[1, :-1], walks.point[0, -1:]]),
+            start,
             0.0,
             allowed=lambda root: self.resolved(problem, root),
             event=lambda root: self._lead(problem, root),
+            heading=jnp.zeros_like(start).at[0].set(-1),
+            longest_step=0.5,
         )
         alpha, *orders = _both(problem, walk.point)
-        lost = (walks.ending != int(Status.ARRIVED)).any() | (walk.ending != int(Status.EVENT))
+        lost = (second.ending != int(Status.ARRIVED)) | (walk.ending != int(Status.EVENT))
         status = first_of(
             (~succeeded(spinodal.status), spinodal.status),
-            (lost | (walk.turns > 0), Status.FAILED),
+            (lost | (self.margin(problem, walk.point, walk.ending) < 0), Status.FAILED),
             *((quadrature_fails(problem, alpha, order), Status.QUADRATURE) for order in orders),
         )
         return Located(walk.point, status)
