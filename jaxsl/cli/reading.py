@@ -42,6 +42,11 @@ class FileFlags(DialectFlags):
     high_column: Annotated[
         str | None, option("File", "For --channel between: the highs. The labels are the lows.")
     ] = None
+    missing: Annotated[str | None, option("File", "For missing cells: drop, or mean.")] = None
+    category: Annotated[
+        list[str] | None, option("File", "A column whose numbers are levels. Repeat it.")
+    ] = None
+    footer: Annotated[int | None, option("File", "Rows to leave out at the end.")] = None
     no_labels: Annotated[bool, _switch("No column holds labels.", "--no-labels")] = False
     no_row_names: Annotated[bool, _switch("No column names the rows.", "--no-row-names")] = False
     center: Annotated[bool, _switch("Take each column's mean out.", "--center")] = False
@@ -60,6 +65,9 @@ class FileFlags(DialectFlags):
             normalize=self.normalize,
             bias=self.bias,
             targets=targets,
+            missing=self.missing,
+            categories=self.category or (),
+            footer=self.footer,
             high_column=self.high_column,
             **self.dialect(),
         )

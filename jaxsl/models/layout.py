@@ -23,6 +23,11 @@ class Layout:
         scale: what each column was divided by, after centring and before normalizing.
         dropped: the indices, from 0, of the columns that were left out.
         high_column: if the targets are intervals, the column of their highs.
+        levels: if there are categories, those of each feature column, with None for an amount. A
+            category has a weight for each level but its first.
+        fill: what stands in for a missing cell, for each weight, if anything does.
+        rows_dropped: how many were left out for a missing cell.
+        cells_filled: how many were filled.
     """
 
     columns: tuple[str, ...] | None = None
@@ -37,6 +42,10 @@ class Layout:
     scale: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     dropped: tuple[int, ...] = ()
     high_column: str | int | None = None
+    levels: tuple[tuple[str, ...] | None, ...] | None = None
+    fill: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
+    rows_dropped: int = 0
+    cells_filled: int = 0
 
     def fitted(
         self, patterns: np.ndarray, center: bool, standardize: bool, normalize: bool, bias: bool

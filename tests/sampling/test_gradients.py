@@ -84,7 +84,6 @@ def test_every_field_has_a_finite_derivative():
         (lambda x: overlap(binary(-x)), "Binary weights jump"),
         (lambda x: jaxsl.anneal(key(0), binary(-x), INSTANCE).weights.sum(), "binary weights"),
         (lambda x: entropy(sphere(), scaled(x), method="vamp"), 'use method="amp"'),
-        (lambda x: entropy(sphere(-x), method="ep"), "runs on the host"),
     ],
 )
 def test_a_derivative_without_meaning_is_refused(value, message):

@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.labels import are_amounts, distinct, folded, missing_label
+from jaxsl.io.reading.cells import read_column
+from jaxsl.io.reading.features import encode, ends_in_totals, missing_cells, read_features
+from jaxsl.io.reading.labels import are_amounts, distinct, folded, missing_labels
+from jaxsl.io.reading.problems import Problem, refuse
 from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Reading, Sheet
 from jaxsl.models.layout import Layout
 
@@ -53,12 +56,12 @@ def _names_rows(table: Sheet, column: int) -> bool:
     return False
 
 
-def _guess_label(table: Sheet, columns: list[int]) -> int | None:
-    """The labels' column, where the table leaves no doubt about it."""
+def _guess_label(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
+    """The labels' column. Where the table leaves doubt about it, the likeliest, and that doubt."""
     found = [k for name in LABEL_NAMES for k in _named(table, columns, name)]
     found = found or [k for k in _named(table, columns, "y") if len(distinct(table.column(k))) == 2]
     if len(found) == 1:
-        return found[0]
+        return found[0], []
     numbers, ends = table.numbers, (columns[-1], columns[0])
     two = (numbers == (low := numbers.min(0))) | (numbers == (high := numbers.max(0)))
     two = two.all(0) & (low != high) & (len(numbers) > 1)
@@ -72,35 +75,56 @@ def _guess_label(table: Sheet, columns: list[int]) -> int | None:
     rivals = [k for k in rivals if k not in words and (len(numbers) > 2 or not words)]
     last = words == [ends[0]] and len(rivals) > 2
     if not found and len(words) == 1 and (not rivals or last or not table.names):
-        return words[0]
+        return words[0], []
     if not (found or words or table.names):  # patterns of ±1 have two values in every column
         inner = np.unique(numbers[:100, 1:-1]).tolist()
         alike = [k for k in ends if [low[k], high[k]] == inner and (low[k] or not table.locate)]
         rivals = [k for k in rivals if k in ends and k not in alike and len(numbers) > 3]
     if doubtful := found or [*words, *rivals[::-1]]:
+        likeliest = ends[0] if ends[0] in doubtful else doubtful[0]
         end = "" if table.names else f"the {'last' if doubtful[0] else 'first'} column or another: "
         listed = " or ".join(map(table.title, doubtful[:4]))
-        raise ValueError(f"{end}{listed} may be the labels. {_ASK}")
-    return None
+        why = f"{end}{listed} may be the labels. {_ASK}"
+        return likeliest, [Problem(why, "label-column", table.selector(likeliest))]
+    return None, []
 
 
-def _guess_target(table: Sheet, columns: list[int]) -> int:
+def _guess_target(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
     found = [k for name in (*LABEL_NAMES, "targets", "y") for k in _named(table, columns, name)]
-    if len(found) != 1:
-        raise ValueError("which column holds the targets? Give label_column (--label-column).")
-    return found[0]
+    if len(found) == 1:
+        return found[0], []
+    why = f"which column holds the targets? It may be the last, {table.title(columns[-1])}."
+    return columns[-1], [Problem(why, "label-column", table.selector(columns[-1]))]
 
 
-def _targets(table: Sheet, columns: list[int]) -> np.ndarray:
-    """One column, or the lows and the highs, which alone may be infinite."""
-    numbers = np.asarray(table.numbers[:, columns], float)
-    for row, k in np.argwhere(np.isnan(numbers) | (np.isinf(numbers) & (len(columns) == 1))):
-        place, cell = table.cell(int(row), columns[k])
-        advice = " For an open end, write inf or -inf." * (len(columns) > 1)
-        raise ValueError(
-            f"{place} has no target: it {f'holds {cell!r}' if cell else 'is empty'}.{advice}"
-        )
-    return numbers if len(columns) > 1 else numbers[:, 0]
+def _answers(table: Sheet, columns: list[int], request: Reading) -> tuple[np.ndarray, np.ndarray]:
+    """The targets, or the labels as written, and which rows have none. Two columns are the lows and
+    the highs, which alone may be infinite."""
+    cells = table.column(columns[0])
+    gaps = missing_labels(cells, request.like and request.like.classes)
+    unsaid = request.targets is None and are_amounts(table.numbers[~gaps, columns[0]])
+    if not (request.targets or unsaid or columns[1:]):
+        return cells, gaps
+    found = []
+    for k in columns:
+        read = read_column(table, k, request.decimal, amounts=True)
+        if isinstance(read, Problem) and not (columns[1:] and "not a finite" in read.words):
+            raise ValueError(f"the targets must be numbers, but {read.words.partition(' If')[0]}")
+        found.append(table.numbers[:, k] if isinstance(read, Problem) else read.values)
+    numbers = np.transpose(found).astype(float)
+    return numbers if columns[1:] else numbers[:, 0], np.isnan(numbers).any(axis=1)
+
+
+def _unanswered(table: Sheet, columns: list[int], row: int, request: Reading) -> Problem:
+    column = next((k for k in columns if np.isnan(table.numbers[row, k])), columns[0])
+    place, cell = table.cell(row, column)
+    if request.targets or columns[1:]:
+        why = f"has no target: it {f'holds {cell!r}' if cell else 'is empty'}."
+        why += " For an open end, write inf or -inf." * len(columns[1:])
+    else:
+        word = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
+        why = f"has no label{word}."
+    return Problem(f"{place} {why}", "missing", "drop")
 
 
 def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
@@ -129,37 +153,25 @@ def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -
     return next(iter(label), None), rest
 
 
-def _refuse_cell(table: Sheet, row: int, column: int) -> None:
-    place, cell = table.cell(row, column)
-    problem = f"holds {cell!r}, which is not a number. {_DROP}" if cell else f"is empty. {_DROP}"
-    if NUMBER.fullmatch(cell) and not np.isfinite(value := float(cell.replace(",", "."))):
-        problem = f"is {'NaN' if np.isnan(value) else cell}, not a finite number."
-    elif NUMBER.fullmatch(cell):
-        problem = f"holds {cell!r}: a thousands separator, or another decimal mark (--decimal)."
-    elif column == 0 and cell.startswith("#"):
-        problem += " If the row is a comment, put a space after the #."
-    raise ValueError(f"{place} {problem}")
+def split_columns(
+    table: Sheet, request: Reading, given: Any = None
+) -> tuple[np.ndarray, Any, Layout]:
+    """A table's features; its targets, or its labels as written, or None; and what was decided.
 
-
-def _refuse_categories(table: Sheet, features: list[int]) -> None:
-    """Only levels of 0 and 1, or of ±1, mean as numbers what they mean as categories."""
-    for k in sorted(table.categories.intersection(features)):
-        levels = set(table.numbers[:, k].tolist())
-        if not (levels <= {0, 1} or levels <= {-1, 1}):
-            raise ValueError(
-                f"{table.title(k)} is a category, so its levels are not amounts. Make a column for "
-                f"each level, as pandas.get_dummies does, or make it numeric. {_DROP}"
-            )
-
-
-def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layout]:
-    """A table's features, its targets, or its labels as written, or None, and what was decided."""
+    `given` are labels from elsewhere.
+    """
+    problems = []
+    if request.footer is None and request.like is None and ends_in_totals(table):
+        why = "its last row holds the totals of its columns. If it is a pattern, give --footer 0."
+        problems.append(Problem(why, "footer", "1"))
+    table = table.without_last(request.footer or len(problems))
     numbers, names, label, notes = table.numbers, table.names, None, [*table.layout.notes]
     blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
     blank = [k for k in blank if k not in table.texts and not (names and names[k])]
     empty = {k for k in blank if np.isnan(numbers[:, k]).all()}  # as after a trailing separator
     present = [k for k in range(numbers.shape[1]) if k not in empty] or [0]
     dropped = {_find(table, present, wanted) for wanted in request.drop}
+    notes += [f"rows at its end were left out: {request.footer}"] * bool(request.footer)
     notes += [f"{table.title(k)} was left out" for k in sorted(dropped)]
     if request.label_column is not None and table.labels is None:
         label = _find(table, present, request.label_column)
@@ -173,36 +185,45 @@ def split_columns(table: Sheet, request: Reading) -> tuple[np.ndarray, Any, Layo
             notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
             dropped.add(columns.pop(columns.index(k)))
         if label is None and request.labeled and table.labels is None and columns:
-            label = (_guess_target if request.targets else _guess_label)(table, columns)
+            label, doubts = (_guess_target if request.targets else _guess_label)(table, columns)
+            problems += doubts
     if not (features := [k for k in columns if k != label]):
         raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
-    block = slice(features[0], features[-1] + 1)
-    chosen = block if features == [*range(block.start, block.stop)] else features
-    patterns = numbers if chosen == slice(0, numbers.shape[1]) else numbers[:, chosen]
-    if not np.isfinite(patterns).all():
-        row, column = np.unravel_index(np.isfinite(patterns).argmin(), patterns.shape)
-        _refuse_cell(table, int(row), features[column])
-    if request.like is None:
-        _refuse_categories(table, features)
     layout = dataclasses.replace(
         table.layout, columns=tuple(names[k] for k in features) if names else None,
         notes=tuple(notes), dropped=tuple(sorted(dropped)),
     )  # fmt: skip
-    if label is None:
-        return patterns, table.labels if request.labeled and np.size(table.labels) else None, layout
-    name, position = (names[label] if names else "") or label, sum(k < label for k in features)
-    layout = dataclasses.replace(layout, label_column=name, label_position=position)
-    if highs:
+    answers = table.labels if request.labeled and np.size(table.labels) else None
+    unlabelled, unanswered = np.zeros(len(numbers), bool), []
+    if label is not None:
+        own = [(names[k] if names else "") or k for k in (label, *highs)]
+        position, high = sum(k < label for k in features), own[1] if highs else None
         layout = dataclasses.replace(
-            layout, high_column=(names[highs[0]] if names else "") or highs[0]
+            layout, label_column=own[0], label_position=position, high_column=high
         )
-    if request.like is not None and request.like.high_column is not None:
-        return patterns, None, layout
-    if request.targets or highs or (request.targets is None and are_amounts(numbers[:, label])):
-        return patterns, _targets(table, [label, *highs]), layout
-    cells = table.column(label)
-    if (gap := missing_label(cells, request.like and request.like.classes)) is not None:
-        place, cell = table.cell(gap, label)
-        word = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
-        raise ValueError(f"{place} has no label{word}.")
-    return patterns, cells, layout
+    if label is not None and not (request.like and request.like.high_column is not None):
+        answers, unlabelled = _answers(table, [label, *highs], request)
+        unanswered = [
+            _unanswered(table, [label, *highs], k, request) for k in np.flatnonzero(unlabelled)[:1]
+        ]
+    else:
+        answers = answers if given is None else np.asarray(given)
+        if (
+            request.missing
+            and request.like is None
+            and getattr(answers, "shape", ()) == unlabelled.shape
+        ):
+            unlabelled = missing_labels(np.asarray(answers))
+
+    forced = {_find(table, present, wanted) for wanted in request.categories}
+    found, faults = read_features(table, features, forced, request)
+    gaps = [] if request.missing else missing_cells(table, found, unlabelled)
+    if not request.missing or request.like:  # every new row gets a prediction, or none does
+        gaps += [x._replace(value=gaps[0].value) if gaps else x for x in unanswered]
+    refuse([*problems, *faults, *gaps], with_flags=request.like is None)
+    patterns, rows, layout = encode(table, features, found, unlabelled, request, layout)
+    if answers is not None and not rows.all():
+        if len(answers) != len(rows):
+            raise ValueError(f"it has {len(rows)} rows, but there are {len(answers)} labels.")
+        answers = answers[rows]
+    return patterns, answers, layout

@@ -18,6 +18,9 @@ from jaxsl.io.reading.delimited import read_delimited
 from jaxsl.io.reading.table import Reading, Sheet
 
 _ARFF = re.compile(r"(\s*+%.*+)*+\s*+@relation\s", re.IGNORECASE)
+_ARFF_COMMENT = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|[ \t]*%.*""")
+_ARFF_DATE = re.compile(r"""(?im)^(@attribute (?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*""")
+_ARFF_WEIGHT = re.compile(r"(?m),[ \t]*\{[^{}\n]*\}[ \t]*$")
 # openpyxl reads some 10⁵ cells a second, and a sheet of a few bytes can claim 10¹⁰.
 _MOST_CELLS = 50_000_000
 
@@ -124,29 +127,30 @@ def read_binary(content: bytes, request: Reading) -> Sheet | None:
     return _sparse(content, request) if {"format.npy", "shape.npy"} <= members.keys() else None
 
 
-def _refuse_surplus(text: str, attributes: int) -> None:
-    """SciPy would drop the weight of a row, and any further cells, in silence."""
-    lines, data = text.split("\n"), re.search(r"(?im)^\s*@data", text)
-    first = text.count("\n", 0, data.end()) + 1 if data else len(lines)
-    for number, line in enumerate(lines[first:], first + 1):
-        bare = re.sub(r"'[^']*'|\"[^\"]*\"", "x", line).partition("%")[0].strip().rstrip(",")
-        if len(re.split(r"[,\t]" if "," not in bare else ",", bare)) > attributes:
-            raise ValueError(
-                f"row {number} has more cells than the {attributes} attributes. Weights of rows, "
-                "in braces, are not read."
-            )
-
-
 def read_arff(text: str, request: Reading) -> Sheet | None:
     """The table in an ARFF file. None for any other text."""
     if not _ARFF.match(text):
         return None
+    import arff
     import pandas as pd
-    from scipy.io import arff
 
-    with _through_library("dense ARFF with numeric and nominal attributes"):
-        records, _ = arff.loadarff(io.StringIO(text))
-        columns = {name: records[name] for name in records.dtype.names}
-    _refuse_surplus(text, len(columns))
-    nominal = {k: pd.Categorical(x.astype(str)) for k, x in columns.items() if x.dtype.kind == "S"}
-    return read_object(pd.DataFrame(columns | nominal), request)
+    # The library knows no comment after a row, no date, and only a space after a keyword.
+    text = _ARFF_COMMENT.sub(lambda found: found[1] or "", text)
+    text = _ARFF_DATE.sub(r"\1string", re.sub(r"(?m)^[ \t]*(@\w+)[ \t]+", r"\1 ", text))
+    if weighted := _ARFF_WEIGHT.search(text):
+        line = text.count("\n", 0, weighted.end()) + 1
+        raise ValueError(f"row {line} has a weight in braces. Weights of rows are not read.")
+    check_shape(text.count("\n"), text.lower().count("@attribute"), copies=4)
+    with _through_library("ARFF"):
+        found = arff.loads(
+            re.sub(r"(?im)^(@attribute .*\s)integer\s*$", r"\1real", text)
+        )  # or it would truncate
+    frame = pd.DataFrame(found["data"], columns=[name for name, _ in found["attributes"]])
+    for name, kind in found["attributes"]:
+        if isinstance(kind, list):
+            frame[name] = pd.Categorical(frame[name], [*dict.fromkeys(kind)])
+        elif kind != "STRING":
+            frame[name] = frame[name].astype(float)
+    if frame.empty:
+        raise ValueError("it is empty: it has no rows.")
+    return read_object(frame, request)

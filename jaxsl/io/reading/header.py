@@ -20,6 +20,8 @@ def _is_header(line: int, cells: list[str], below: list[list[str]], request: Rea
     if names & set(words.values()) or known <= {cell.casefold() for cell in cells}:
         return True
     words = {k: word for k, word in words.items() if word not in MISSING}
+    if len(words) == len(cells) > 1 and 2 * max(map(len, columns)) <= len(below):
+        return True  # above columns that are all categories
     strays = [k for k in words if any(map(is_value, columns[k]))]  # words above numbers
     numbers = [cell for cell in cells if is_value(cell)]
     if len(strays) > len(numbers) or not (below and "".join(numbers).isdecimal()):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxsl.io.reading.table import MISSING, NUMBER
 
 # These can be classes beside another word, as "none" is beside "some", but not beside a number.
-_VAGUE = ("none", "-", "--", ".", "missing", "unknown")
+VAGUE = ("none", "-", "--", ".", "missing", "unknown")
 # Whole numbers with up to so many values may be classes, and are targets only if that is said.
 _MOST_CLASSES = 10
 
@@ -18,7 +18,7 @@ def folded(text: Any) -> str:
     return unicodedata.normalize("NFC", str(text).strip()).casefold()
 
 
-def _key(label: Any) -> tuple[int, Any]:
+def class_key(label: Any) -> tuple[int, Any]:
     """What makes two labels one class, and orders the classes: 1 is 1.0, and Yes is yes."""
     text = folded(label)
     is_number = NUMBER.fullmatch(text) and "nan" not in text
@@ -29,19 +29,21 @@ def distinct(labels: np.ndarray) -> dict[tuple[int, Any], str]:
     """Each class, as it was first written."""
     cells = np.unique(labels) if labels.dtype.kind == "f" else dict.fromkeys(labels.tolist())
     spelled = [str(x).removesuffix("" if isinstance(x, str) else ".0") for x in cells]
-    return {_key(label): label for label in reversed(spelled)}
+    return {class_key(label): label for label in reversed(spelled)}
 
 
-def missing_label(labels: np.ndarray, known: Any = None) -> int | None:
-    """The first row that has no label, if there is one. The `known` classes are all labels."""
+def missing_labels(labels: np.ndarray, known: Any = None) -> np.ndarray:
+    """Which rows have no label. The `known` classes are all labels."""
     if labels.dtype.kind == "f":
-        return next(iter(np.flatnonzero(np.isnan(labels)).tolist()), None)
-    classes = distinct(labels)
+        return np.isnan(labels)
+    classes = {key for key in distinct(labels) if key[1] not in set(MISSING) - set(VAGUE)}
     beside_word = len(classes) == 2 and all(is_word for is_word, _ in classes)
-    words = set(MISSING) - set(_VAGUE) if beside_word else {*MISSING, *_VAGUE}
+    words = set(MISSING) - set(VAGUE) if beside_word else {*MISSING, *VAGUE}
     words -= set(map(folded, known or ()))
     absent = {x for x in set(labels.tolist()) if x is None or folded(x) in words}
-    return next(k for k, x in enumerate(labels.tolist()) if x in absent) if absent else None
+    return (
+        np.array([x in absent for x in labels.tolist()]) if absent else np.zeros(len(labels), bool)
+    )
 
 
 def are_amounts(values: np.ndarray) -> bool:
@@ -69,13 +71,13 @@ def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tu
     if labels.ndim != 1 and not (labels.ndim == 2 and 1 in labels.shape):
         raise ValueError(f"{where} have shape {labels.shape}, not (M,).")
     labels = labels.ravel().astype(str) if labels.dtype.kind == "S" else labels.ravel()
-    if (row := missing_label(labels, known)) is not None:
+    for row in np.flatnonzero(missing_labels(labels, known)):
         raise ValueError(f"row {row + 1} has no label: {where} holds {str(labels[row])!r} there.")
     numeric = labels.dtype.kind == "f"
     cells = np.unique(labels) if numeric else np.array([*dict.fromkeys(labels.tolist())], object)
     found = distinct(cells.astype(str) if numeric else cells)
     classes = known or [found[key] for key in sorted(found)]
-    if len(classes) != 2 or found.keys() - set(map(_key, classes)):
+    if len(classes) != 2 or found.keys() - set(map(class_key, classes)):
         shown = ", ".join(found[key] for key in sorted(found)[:10]) + ", ..." * (len(found) > 10)
         wanted = f"the training classes, {' and '.join(known)}" if known else "exactly two classes"
         raise ValueError(
@@ -83,5 +85,5 @@ def to_signs(labels: Any, where: str, known: Any = None) -> tuple[np.ndarray, tu
             "labels give --label-column, and to leave a column out give --drop. To take numbers as "
             "targets, give targets=True (--channel)."
         )
-    positive = cells[np.array([_key(cell) == _key(classes[1]) for cell in cells], bool)]
+    positive = cells[np.array([class_key(cell) == class_key(classes[1]) for cell in cells], bool)]
     return np.where(np.isin(labels, positive), 1.0, -1.0), (classes[0], classes[1])

@@ -53,10 +53,14 @@ def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray,
     separator = names.get(request.separator, request.separator)
     if separator is not None and (len(separator.encode()) != 1 or separator in '"\n\r'):
         raise ValueError(f"the separator must be one character, or tab, not {separator!r}.")
-    drop = [request.drop] if isinstance(request.drop, str | int) else request.drop
-    request = request._replace(separator=separator, drop=drop)
-    patterns, labels, layout = split_columns(_table(source, request), request)
-    if (labels := labels if given is None else given) is None:
+    if request.missing not in (None, "drop", "mean"):
+        raise ValueError(f'missing must be "drop" or "mean", not {request.missing!r}.')
+    drop, forced = (
+        [x] if isinstance(x, str | int) else x for x in (request.drop, request.categories)
+    )
+    request = request._replace(separator=separator, drop=drop, categories=forced)
+    patterns, labels, layout = split_columns(_table(source, request), request, given)
+    if labels is None:
         return patterns, None, layout
     pairs = request.high_column is not None
     if request.targets or pairs or (request.targets is None and are_amounts(to_numbers(labels))):
@@ -81,7 +85,8 @@ def load_instance(
     header: bool | None = None, encoding: str | None = None, drop: Sequence[str | int] = (),
     row_names: bool = True, center: bool = False, standardize: bool = False,
     normalize: bool = False, bias: bool = False, targets: bool | None = None,
-    high_column: str | int | None = None,
+    high_column: str | int | None = None, missing: str | None = None,
+    categories: Sequence[str | int] = (), footer: int | None = None,
 ) -> Instance:  # fmt: skip
     """Read patterns, one a row, with targets, or with labels of two classes, of which the lesser
     number or word becomes −1.
@@ -108,6 +113,10 @@ def load_instance(
         targets: whether the labels are numbers for a `Channel`. By default they are, if they have
             over ten values, or over two that are not all whole.
         high_column: for `Between`, the column of the highs. `label_column` then has the lows.
+        missing: for cells that are empty, NA, ? and the like, which are otherwise refused: "drop"
+            their rows, or fill them with the "mean". A row with no label is dropped under both.
+        categories: columns to encode although they hold numbers. Those of words are anyway.
+        footer: rows to leave out at the end. By default a row of totals is refused.
     """
     if (label_column is not None) + (labels is not None) + (not labeled) > 1:
         raise ValueError("Give only one of a label column, labels, and that there are no labels.")
@@ -115,7 +124,16 @@ def load_instance(
         raise ValueError("high_column (--high-column) needs the label_column that has the lows.")
     dialect = decimal, separator, header, encoding, drop, row_names
     with _naming(source):
-        request = Reading(label_column, labeled and labels is None, *dialect, targets, high_column)
+        request = Reading(
+            label_column,
+            labeled and labels is None,
+            *dialect,
+            targets,
+            high_column,
+            missing,
+            categories,
+            footer,
+        )
         patterns, found, layout = _read(source, request, labels)
         layout = layout.fitted(patterns, center, standardize, normalize, bias)
         if targets and found is None:
@@ -128,7 +146,8 @@ def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.nda
     """New patterns, read and prepared as an instance was, and any labels as ±1, or targets."""
     like = trained_on.layout or Layout()
     amounts = trained_on.targets is not None
-    request = Reading(**dialect, targets=amounts, like=like, width=trained_on.n - like.bias)
+    width, missing = len(like.levels or ()) or trained_on.n - like.bias, like.fill and "mean"
+    request = Reading(**dialect, targets=amounts, missing=missing or None, like=like, width=width)
     with _naming(source):
         if not isinstance(source, Instance):
             patterns, signs, _ = _read(source, request)
@@ -138,7 +157,7 @@ def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.nda
             source.layout or Layout(),
             source.targets if amounts else np.asarray(source.labels),
         )
-        if own.preparation:
+        if own.preparation or own.levels:
             raise ValueError(
                 "it is already prepared. Give raw data, to be prepared as in training."
             )

@@ -28,6 +28,9 @@ class Reading(NamedTuple):
     row_names: bool = True
     targets: bool | None = False
     high_column: str | int | None = None
+    missing: str | None = None
+    categories: Sequence[str | int] = ()
+    footer: int | None = None
     like: Layout | None = None
     width: int = 0
 
@@ -42,16 +45,36 @@ class Sheet:
     layout: Layout = dataclasses.field(default_factory=Layout)  # what its reader has decided
     labels: Any = None  # of a format that keeps them apart; () if it says that there are none
     locate: Callable[[int], tuple[int, list[str]]] | None = None  # a row's line and cells, in text
-    categories: frozenset[int] = frozenset()  # columns whose numbers only name their levels
+    # Columns that are declared to be categories, with their levels in order.
+    categories: dict[int, Sequence[str]] = dataclasses.field(default_factory=dict)
 
-    def title(self, column: int) -> str:
-        """A column as a message names it: by the value that selects it in an argument or a flag."""
+    def _selects(self, column: int) -> str | int:
         names = list(self.names or ())
         if names and names[column] and names.count(names[column]) == 1:
-            return f"column {names[column]!r}"
-        if str(column) in names:  # as a name, that number would select another column
-            return f"column {column - len(names)} (from the end)"
-        return f"column {column} (from 0)"
+            return names[column]
+        # As a name, its index might select another column.
+        return column - len(names) if str(column) in names else column
+
+    def selector(self, column: int) -> str:
+        """The value that selects a column in an argument or a flag."""
+        return str(self._selects(column))
+
+    def title(self, column: int) -> str:
+        """A column as a message names it, by that value."""
+        if isinstance(value := self._selects(column), str):
+            return f"column {value!r}"
+        return f"column {value} (from {'the end' if value < 0 else 0})"
+
+    def without_last(self, rows: int) -> "Sheet":
+        """Less so many of its rows."""
+        if not 0 <= rows < len(self.numbers):
+            raise ValueError(f"footer must be from 0 to {len(self.numbers) - 1} rows, not {rows}.")
+        if rows == 0:
+            return self
+        kept = slice(len(self.numbers) - rows)
+        texts = {k: cells[kept] for k, cells in self.texts.items()}
+        labels = None if self.labels is None else self.labels[kept]
+        return dataclasses.replace(self, numbers=self.numbers[kept], texts=texts, labels=labels)
 
     def column(self, column: int) -> np.ndarray:
         """As written, where that is known."""
@@ -88,5 +111,6 @@ def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Sheet:
         values = [_number(cell, decimal) for cell in cells.tolist()] if None in truths else truths
         numbers[:, column] = np.array([*values, np.nan])[codes]
         texts[column] = np.array([*words, ""], object)[codes]
-    named = frozenset(k for k in texts if frame.dtypes.iloc[k].name == "category")
+    kinds = {k: frame.dtypes.iloc[k] for k in texts if frame.dtypes.iloc[k].name == "category"}
+    named: Any = {k: [str(level) for level in kind.categories] for k, kind in kinds.items()}
     return Sheet(numbers, texts=texts, categories=named, **known)

@@ -71,14 +71,15 @@ def pack_instance(instance: Instance) -> tuple[dict[str, Any], Arrays]:
     return {"teacher": to_record(instance.teacher), "layout": layout}, arrays
 
 
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
 def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
     """The instance that `pack_instance` described."""
     layout = record["layout"]
     if layout is not None:
-        fields: dict[str, Any] = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in layout.items()
-        }
-        layout = Layout(**fields)
+        layout = Layout(**{name: _with_tuples(value) for name, value in layout.items()})
     return Instance(
         arrays["patterns"],
         arrays["labels"],

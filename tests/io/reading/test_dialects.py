@@ -188,7 +188,7 @@ def test_a_sheet_is_read_as_it_is_seen(tmp_path):
 
 @pytest.mark.parametrize(
     ("row", "message"),
-    [("3,?", "has no label"), ("3,yes,{5}", "row 7 has more cells"), ("3,yes,4", "more cells")],
+    [("3,?", "has no label"), ("3,yes,{5}", "row 7 has a weight"), ("3,yes,4", "line 7: 3,yes,4")],
 )
 def test_arff_loses_nothing_in_silence(tmp_path, row, message):
     head = "@relation r\n@attribute a numeric\n@attribute class {yes,no}\n@data\n1,yes\n2,yes\n"

@@ -169,6 +169,9 @@ def test_a_row_may_begin_with_a_hash(write, separator):
 def test_a_category_of_whole_numbers_is_no_amount():
     frame = pd.DataFrame({"a": [0.5, 1, 2], "zone": [1, 3, 7], "on": [0, 1, 1], "label": [1, 2, 2]})
     frame = frame.astype(dict.fromkeys(["zone", "on", "label"], "category"))
-    with pytest.raises(ValueError, match="column 'zone' is a category"):
-        jaxsl.load_instance(frame)
+    assert jaxsl.load_instance(frame).patterns.tolist() == [
+        [0.5, 0, 0, 0],
+        [1, 1, 0, 1],
+        [2, 0, 1, 1],
+    ]
     assert jaxsl.load_instance(frame, drop="zone").patterns.tolist() == [[0.5, 0], [1, 1], [2, 1]]

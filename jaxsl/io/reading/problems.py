@@ -1,0 +1,33 @@
+"""Everything that is wrong with a table, in one message."""
+
+import shlex
+from typing import NamedTuple
+
+# Problems that are spelled out. The flags settle all of them.
+_SHOWN = 12
+
+
+class Problem(NamedTuple):
+    """A sentence, and the flag that settles it with its value."""
+
+    words: str
+    flag: str
+    value: str
+
+    @property
+    def typed(self) -> str:
+        return f"--{self.flag}{'=' if self.value.startswith('-') else ' '}{shlex.quote(self.value)}"
+
+
+def refuse(problems: list[Problem], with_flags: bool = True) -> None:
+    """Raise ValueError if there are any."""
+    if not problems:
+        return
+    lines = [problem.words for problem in problems[:_SHOWN]]
+    lines += [f"and {len(problems) - _SHOWN} more."] * (len(problems) > _SHOWN)
+    text = "\n- ".join([f"it has {len(problems)} problems.", *lines]) if lines[1:] else lines[0]
+    if with_flags:
+        flags = " ".join(dict.fromkeys(problem.typed for problem in problems))
+        text += "\n" if lines[1:] else " "
+        text += f"To read it as it is, add these flags, or the arguments of those names: {flags}"
+    raise ValueError(text)
