@@ -1,6 +1,7 @@
 """The result of a run, and its file."""
 
 import dataclasses
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,17 +15,22 @@ from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage import records
 from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.writing import PathLike
+from jaxsl.models.declared import has_atoms
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model, with_targets
 from jaxsl.report.deferred import OnFirstUse
 from jaxsl.report.findings import Findings
 from jaxsl.report.summary import Summary, summarize
+from jaxsl.runs.coefficients import in_own_units, summarized
 from jaxsl.runs.forecast import Forecast, forecast
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.settings import completed, settings_from, settings_record, stages_of
 from jaxsl.runs.vote import Vote, vote
 from jaxsl.sampling.judging import exact_stabilities
 from jaxsl.sampling.outcome import Figures, Trajectory
+
+if typing.TYPE_CHECKING:
+    import pandas as pd
 
 _PER_CHAIN = ("weights", "ok", "errors", "converged")
 
@@ -174,19 +180,38 @@ class Result:
             return forecast(channel, self.weights[self.ok], *found, offsets, level)
         return vote(self.model.factor, self.weights[self.ok], self.instance, *found, offsets)
 
+    @property
+    def _by_chain(self) -> np.ndarray:
+        """(chains, draws, N) of the `ok` ones. Independent samples are the draws of one chain."""
+        return self.weights[self.ok][None] if self.draws is None else self.draws[self.ok]
+
+    def coefficients(self, level: float = 0.95) -> "pd.DataFrame":
+        """β in z = x·β, by name and in the units of the table as it was given.
+
+        It has the `mean`, the `sd`, and the `low` and `high` of the central interval that holds
+        this `level`. If the prior has atoms, `on` is the probability of not being 0. A category has
+        a row `column=level` for each level but its first.
+        """
+        names, values = in_own_units(self.instance, self._by_chain.reshape(-1, self.instance.n))
+        return summarized(names, values, level, has_atoms(self.model.prior))
+
     def to_arviz(self) -> Any:
-        """The `ok` chains as ArviZ data. Independent samples are the draws of a single chain."""
+        """The `ok` chains as ArviZ data: the `weights`, and the `coefficients` with their names.
+
+        Independent samples are the draws of a single chain.
+        """
         try:
             import arviz
         except ImportError as error:
             raise ImportError("to_arviz needs ArviZ: pip install arviz.") from error
-        posterior = {
-            "weights": self.weights[self.ok][None] if self.draws is None else self.draws[self.ok]
-        }
-        convert: Any = arviz.from_dict
+        posterior, convert = {"weights": self._by_chain}, typing.cast(Any, arviz.from_dict)
+        axes: dict[str, Any] = {"dims": {"weights": ["weight"]}, "coords": {}}
+        if not (self.instance.layout and self.instance.layout.normalize):
+            names, posterior["coefficients"] = in_own_units(self.instance, self._by_chain)
+            axes["dims"]["coefficients"], axes["coords"]["name"] = ["name"], names
         if arviz.__version__.startswith("0."):
-            return convert(posterior=posterior, dims={"weights": ["weight"]})
-        return convert({"posterior": posterior}, dims={"weights": ["weight"]})
+            return convert(posterior=posterior, **axes)
+        return convert({"posterior": posterior}, **axes)
 
     def save(self, path: PathLike) -> None:
         """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""

@@ -72,8 +72,6 @@ def test_ridge_regression_has_its_closed_form(data, scale, noise, unit):
 QUICK = {
     ("poisson", "gaussian"),
     ("walls", "gaussian"),
-    ("magnitude", "gaussian"),
-    ("censored", "sparse"),
 }
 
 

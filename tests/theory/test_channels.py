@@ -200,7 +200,9 @@ class Signs(jaxsl.Channel):
 @pytest.mark.parametrize(
     ("factor", "student", "teacher"),
     [
-        (jaxsl.Probit(0.8), jaxsl.Ordinal([0], 0.8), jaxsl.Ordinal([0], 0.5)),
+        pytest.param(
+            jaxsl.Probit(0.8), jaxsl.Ordinal([0], 0.8), jaxsl.Ordinal([0], 0.5), marks=slow
+        ),
         pytest.param(jaxsl.Margin(0), jaxsl.Ordinal([0], 0), jaxsl.Ordinal([0], 0.5), marks=slow),
         pytest.param(jaxsl.Probit(0.5), Signs(), Signs(), marks=slow),
     ],

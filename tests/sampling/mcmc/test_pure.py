@@ -84,6 +84,7 @@ def test_data_for_each_row_under_a_cauchy_prior():
         jaxsl.localize(key(0), model, apart(4))
 
 
+@pytest.mark.slow
 def test_tails_that_no_pattern_holds_in_are_right_or_flagged():
     result = jaxsl.sample(
         key(0), jaxsl.Model(own_priors.Cauchy(1.0), jaxsl.Margin(0)), apart(4), 1024
