@@ -123,6 +123,9 @@ def encode(
         if levels := sum(column.levels is not None for column in every):
             layout = dataclasses.replace(layout, levels=tuple(column.levels for column in every))
             notes.append(f"columns that are categories: {levels}, each against its first level")
+        for k, (values, own) in zip(features, every, strict=True):
+            if lone := [x for j, x in enumerate(own or ()) if np.sum(values[kept] == j) == 1]:
+                notes.append(f"{table.title(k)} has levels on one row only: {', '.join(lone[:5])}")
     filled, dropped = int(gaps[:, kept].sum()), int((~rows).sum())
     if request.missing == "mean":
         means = np.array(like.fill) if like else np.nanmean(patterns, axis=0, dtype=float)

@@ -41,6 +41,7 @@ def test_a_category_is_encoded_against_its_first_level(write):
         instance = jaxsl.load_instance(source)
         assert instance.patterns.tolist() == ENCODED
         assert instance.layout.levels == (None, ("blue", "green", "red"))
+        assert "column 'colour' has levels on one row only: green" in instance.layout.notes
     frame = pd.read_csv(write(PLAIN.replace("Red", "red")))
     frame["colour"] = pd.Categorical(frame.colour, ["red", "pink", "green", "blue"])
     assert jaxsl.load_instance(frame).layout.levels[1] == ("red", "green", "blue")
