@@ -27,9 +27,9 @@ def chi_square(cells, chances):
     return stats.chisquare(*(x[pooled[1] > 0] for x in pooled)).pvalue
 
 
-def trusted(model, instance, chains=2048):
-    result = jaxsl.sample(key(0), model, instance, chains, batch=1024)
-    assert result.settings["geometry"] == "single"
+def trusted(model, instance, chains=2048, **options):
+    result = jaxsl.sample(key(0), model, instance, chains, batch=1024, **options)
+    assert result.settings["geometry"] == options.get("geometry", "single")
     assert result.ok.all()
     assert result.summary(theory=False).warnings == ()
     return result
@@ -71,17 +71,18 @@ def check_supports(result, draws, psi):
 
 
 @pytest.mark.parametrize(
-    ("factor", "psi"),
+    ("factor", "psi", "options"),
     [
-        (jaxsl.Margin(0.05), lambda s: s >= 0.05),
-        (jaxsl.Logistic(3), lambda s: special.expit(3 * s)),
+        (jaxsl.Margin(0.05), lambda s: s >= 0.05, {}),
+        (jaxsl.Logistic(3), lambda s: special.expit(3 * s), {"geometry": "single"}),
+        (jaxsl.Logistic(3), lambda s: special.expit(3 * s), {"geometry": "slab"}),
     ],
 )
 @slow
-def test_the_support_of_sparse_weights(factor, psi):
+def test_the_support_of_sparse_weights(factor, psi, options):
     instance, rng = jaxsl.random_instance(key(2), 5, 0.8), np.random.default_rng(0)
     draws = rng.normal(0, 0.4**-0.5, (2_000_000, 5)) * (rng.random((2_000_000, 5)) < 0.4)
-    check_supports(trusted(jaxsl.Model(jaxsl.Sparse(0.4), factor), instance), draws, psi)
+    check_supports(trusted(jaxsl.Model(jaxsl.Sparse(0.4), factor), instance, **options), draws, psi)
 
 
 @slow
