@@ -59,7 +59,8 @@ def test_every_method_on_four_devices():
 @pytest.mark.slow
 def test_four_devices_give_the_evidence_of_one():
     (one, its_error), (many, error) = spread("evidence")["evidence"]
-    assert abs(many - one) < 4 * np.hypot(error, its_error) < 0.5
+    assert abs(many - one) < 0.1 * error  # they share a key, and differ only by rounding
+    assert error == pytest.approx(its_error, rel=0.01)
 
 
 def on_two_processes(*flags):
