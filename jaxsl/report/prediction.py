@@ -21,6 +21,10 @@ _UNKNOWN_WINDOW = (
     "place that only for patterns and weights of unit size, and a channel that can teach. For "
     "exact moves, use refine=20 (--refine 20)."
 )
+_UNSCANNED = (
+    "The samples are unchecked: the theory could not tell whether SL fails on this model at this "
+    "α. For exact moves, use refine=20 (--refine 20)."
+)
 
 
 class Prediction(NamedTuple):
@@ -134,5 +138,7 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     if ensemble.guessed and not at_stake:
         return Prediction(warnings=warnings)
     found = _from_theory(ensemble, instance.alpha, by_sl or exact, exact)
+    if at_stake and model.channel is not None and not (found.safe or found.warnings):
+        warnings = (_UNSCANNED,)
     found = found._replace(warnings=(*warnings, *found.warnings))
     return found if wanted and not ensemble.guessed else Prediction(warnings=found.warnings)

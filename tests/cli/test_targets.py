@@ -89,3 +89,11 @@ def test_the_theory_takes_the_models_channel_for_its_teacher():
     assert json.loads(done.stdout)["overlap"] == pytest.approx(
         0.75
     )  # the root of s = α/(σ² + 1 − q)
+
+
+def test_a_comma_in_a_target_is_not_guessed_at():
+    x, y = np.eye(3), ["1,500", "2,250", "3"]
+    with pytest.raises(ValueError, match=r"targets\[0\]"):
+        jaxsl.load_instance(x, labels=y, targets=True)
+    found = jaxsl.load_instance(x, labels=y, targets=True, decimal=",")
+    assert found.targets.tolist() == [1.5, 2.25, 3]

@@ -10,6 +10,7 @@ from sklearn.datasets import load_breast_cancer, load_diabetes
 
 import jaxsl
 from jaxsl import Gaussian, Instance, Linear, Magnitude, Model, Sparse, Teacher
+from jaxsl.models.model import with_targets
 from tests import channel_cases as cases
 from tests.channel_cases import CASES, PRIORS, ridge, worst_gap
 from tests.fairness import LIMIT
@@ -354,3 +355,13 @@ def test_real_regressions_against_nuts(kind):
     assert worst_gap(instance, result.weights, theirs, shares) < LIMIT
     assert_normal(result.weights, theirs.mean(axis=0), np.cov(theirs.T), slack=0.03)
     assert worst_gap(instance, result.weights, theirs + 0.3 * theirs.std(axis=0), shares) > LIMIT
+
+
+def test_a_window_that_the_theory_cannot_scan_leaves_the_samples_unchecked(monkeypatch):
+    from jaxsl.report import prediction
+
+    instance = jaxsl.random_instance(key(0), 200, 0.5, Teacher(0.2, channel=Linear(0.02)))
+    model = with_targets(Model(Sparse(0.2), Linear(0.02)), instance)
+    monkeypatch.setattr(prediction, "_from_theory", lambda *_: prediction.Prediction(0.9))
+    assert "unchecked" in prediction.predict(model, instance, True, False, True).warnings[0]
+    assert not prediction.predict(model, instance, True, True, True).warnings

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.reading.table import MISSING, NUMBER
+from jaxsl.io.reading.table import MISSING, NUMBER, as_number
 
 # These can be classes beside another word, as "none" is beside "some", but not beside a number.
 VAGUE = ("none", "-", "--", ".", "missing", "unknown")
@@ -53,15 +53,14 @@ def are_amounts(values: np.ndarray) -> bool:
     return many and bool(np.isfinite(found).all())
 
 
-def to_numbers(labels: Any) -> np.ndarray:
+def to_numbers(labels: Any, decimal: str) -> np.ndarray:
     """With NaN for what is none."""
     cells = np.asarray(labels)
     if cells.dtype.kind in "fiub":
         return cells.astype(float)
-    numbers = [
-        float(x.replace(",", ".")) if NUMBER.fullmatch(x) else np.nan
-        for x in map(folded, cells.ravel())
-    ]
+    written = cells.ravel().tolist()
+    values = {cell: as_number(cell, decimal) for cell in set(written)}
+    numbers = [values[cell] for cell in written]
     return np.reshape(numbers, cells.shape)
 
 

@@ -62,9 +62,10 @@ def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray,
     patterns, labels, layout = split_columns(_table(source, request), request, given)
     if labels is None:
         return patterns, None, layout
-    pairs = request.high_column is not None
-    if request.targets or pairs or (request.targets is None and are_amounts(to_numbers(labels))):
-        return patterns, to_numbers(labels), layout
+    if request.targets is not False or request.high_column is not None:
+        numbers = to_numbers(labels, request.decimal or ".")
+        if request.targets or request.high_column is not None or are_amounts(numbers):
+            return patterns, numbers, layout
     where = "labels" if given is not None else f"the column {layout.label_column!r}"
     signs, classes = to_signs(labels, where, request.like and (request.like.classes or ("-1", "1")))
     return patterns, signs, dataclasses.replace(layout, classes=classes)

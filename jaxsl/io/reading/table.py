@@ -87,7 +87,8 @@ class Sheet:
         return f"row {line}, {self.title(column)}", text
 
 
-def _number(cell: Any, decimal: str) -> float:
+def as_number(cell: Any, decimal: str) -> float:
+    """NaN if it is none, or has the other decimal mark."""
     text = str(cell).strip()
     foreign = isinstance(cell, str) and ("," if decimal == "." else ".") in text
     return float(text.replace(",", ".")) if NUMBER.fullmatch(text) and not foreign else np.nan
@@ -108,7 +109,7 @@ def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Sheet:
             codes, cells = series.astype(object).map(repr).factorize()
         words = [str(cell).strip() for cell in cells.tolist()]
         truths = [TRUTHS.get(word.lower()) for word in words]
-        values = [_number(cell, decimal) for cell in cells.tolist()] if None in truths else truths
+        values = [as_number(cell, decimal) for cell in cells.tolist()] if None in truths else truths
         numbers[:, column] = np.array([*values, np.nan])[codes]
         texts[column] = np.array([*words, ""], object)[codes]
     kinds = {k: frame.dtypes.iloc[k] for k in texts if frame.dtypes.iloc[k].name == "category"}
