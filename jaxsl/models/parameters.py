@@ -53,6 +53,11 @@ def non_negative(name: str, value: Any) -> Parameter:
     return parameter(name, value, "zero or positive, and finite", lambda x: 0 <= x < math.inf)
 
 
+def tail_share(level: Any) -> float:
+    """What a central interval that holds this level leaves on each side."""
+    return (1 - float(parameter("level", level, "between 0 and 1", lambda x: 0 < x < 1))) / 2
+
+
 def finite_or_none(end: Parameter) -> Parameter | None:
     """The end of a support, or None if it is open."""
     return None if end is None or (isinstance(end, float) and math.isinf(end)) else end

@@ -1,6 +1,7 @@
 """A judged run, as the report sees it."""
 
 import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -37,7 +38,7 @@ class Findings:
     separable: bool | None = None
     corrected: bool = False
 
-    @property
+    @functools.cached_property
     def aligned(self) -> np.ndarray:
         """The `ok` samples. Of two mirror states, all are turned to one."""
         weights = self.weights[self.ok]

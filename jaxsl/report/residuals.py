@@ -38,10 +38,9 @@ def residuals(run: Findings) -> tuple[float, str]:
 def teacher_errors(run: Findings) -> tuple[float, float]:
     """‖w − w₀‖²/N of one sample and of the posterior mean. The last is from pairs of samples, so
     that their finite number adds nothing."""
-    truth, weights = run.instance.teacher_weights, run.aligned.astype(float)
-    if run.model.channel is None or truth is None or not len(weights):
+    if run.model.channel is None or run.instance.teacher_weights is None or not run.ok.any():
         return math.nan, math.nan
-    truth = np.asarray(truth, float)
+    truth, weights = np.asarray(run.instance.teacher_weights, float), run.aligned.astype(float)
     if is_mirrored(run.model, run.instance.offsets) and weights.sum(axis=0) @ truth < 0:
         truth = -truth
     return float(np.mean((weights - truth) ** 2)), mean_overlap(weights - truth)[0]

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
-from jaxsl.models.parameters import parameter
+from jaxsl.models.parameters import tail_share
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +50,7 @@ def summarized(names: list[str], values: np.ndarray, level: float, sparse: bool)
     """A row for each name, from a row for each sample."""
     import pandas as pd
 
-    tail = (1 - float(parameter("level", level, "between 0 and 1", lambda x: 0 < x < 1))) / 2
+    tail = tail_share(level)
     if len(values) < 2:
         raise ValueError("Coefficients need at least two samples that are ok.")
     # With these plotting positions, the interval holds a further sample with just that probability.

@@ -10,7 +10,7 @@ import numpy as np
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.parameters import parameter
+from jaxsl.models.parameters import tail_share
 from jaxsl.models.probed import outcomes_of, simulated
 
 # A channel with no closed form is drawn from about so many times for each pattern.
@@ -91,7 +91,7 @@ def forecast(
     level: float = 0.95,
 ) -> Forecast:
     """That of these samples, for patterns that are prepared like the training data."""
-    tail = (1 - float(parameter("level", level, "between 0 and 1", lambda x: 0 < x < 1))) / 2
+    tail = tail_share(level)
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to predict with.")
     channel, shifts = jax.device_get(channel), offsets_of(Instance(patterns, offsets=offsets))

@@ -97,8 +97,11 @@ class Smc:
         if zero > -math.inf and only_zero(model, instance):
             return Count(zero, 0.0, None, 0)
         constant = log_weight_at_zero(model.factor, instance, source.absent)
-        target = single_target(source.rounded_model, source.patterns, zero > -math.inf)
-        target = slab_target(source) if kernel == "slab" else target
+        target = (
+            slab_target(source)
+            if kernel == "slab"
+            else single_target(source.rounded_model, source.patterns, zero > -math.inf)
+        )
         path = functools.partial(from_prior.run, target, zero - constant - _NEGLIGIBLE)
 
         def whole(rest: Count) -> Count:
