@@ -35,9 +35,11 @@ from .models.priors import NonNegative as NonNegative
 from .models.priors import Sparse as Sparse
 from .models.priors import Spherical as Spherical
 from .runs.evidence import evidence as evidence
+from .runs.fitting.fit import fit as fit
+from .runs.fitting.fitted import Fit as Fit
+from .runs.loading import load_result as load_result
 from .runs.random_instance import random_instance as random_instance
 from .runs.result import Result as Result
-from .runs.result import load_result as load_result
 from .runs.sample import refine as refine
 from .runs.sample import sample as sample
 from .sampling.localization.sampler import localize as localize

@@ -1,57 +1,154 @@
 import dataclasses
+import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
+import statsmodels.api as sm
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import special
-from sklearn.datasets import load_breast_cancer, load_digits
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import StratifiedKFold, cross_val_score
+from scipy import sparse, special
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits, load_wine
+from sklearn.linear_model import BayesianRidge, LogisticRegression, LogisticRegressionCV
+from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold, cross_val_score
+from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import jaxsl
-from jaxsl.estimators import BayesClassifier
+from jaxsl.estimators import BayesClassifier, BayesRegressor
 from tests.cases import small_run, sphere
 
+slow = pytest.mark.slow
 
-def threes_and_eights():
+
+def of_statsmodels(name, target, rule):
+    frame = getattr(sm.datasets, name).load_pandas().data
+    frame = frame[:: 1 + len(frame) // 3000]
+    return frame.drop(columns=target).to_numpy(float), np.asarray(rule(frame[target]))
+
+
+def wine():
+    x, y = load_wine(return_X_y=True)
+    return x[:, 1:6], y == 1
+
+
+def diabetes():
+    x, y = load_diabetes(return_X_y=True)
+    return x, y > 140
+
+
+def odd_digits():
     x, y = load_digits(return_X_y=True)
-    return x[np.isin(y, (3, 8))], y[np.isin(y, (3, 8))]
+    return x, y % 2
 
 
-def cancer():
-    return load_breast_cancer(return_X_y=True)
+OVERLAPPING = {
+    "breast cancer": lambda: load_breast_cancer(return_X_y=True),
+    "diabetes above 140": diabetes,
+    "odd digits": odd_digits,
+    "wine, five columns": wine,
+    "affairs": lambda: of_statsmodels("fair", "affairs", lambda y: y > 0),
+    "election of 1996": lambda: of_statsmodels("anes96", "vote", lambda y: y),
+    "visits to a doctor": lambda: of_statsmodels("randhie", "mdvis", lambda y: y > 0),
+}
 
 
-@pytest.mark.parametrize(
-    ("data", "shuffled", "most"),
-    [
-        (cancer, False, 1.05),
-        pytest.param(cancer, True, 1.05, marks=pytest.mark.slow),
-        pytest.param(threes_and_eights, False, 1.25, marks=pytest.mark.slow),
-        pytest.param(threes_and_eights, True, 1.65, marks=pytest.mark.slow),
-    ],
-)
-def test_the_log_loss_beside_that_of_logistic_regression(data, shuffled, most):
-    x, y = data()
-    kept = slice(len(x) // 3 * 3)
-    folds = StratifiedKFold(3, shuffle=shuffled, random_state=0 if shuffled else None)
-    options = {"X": x[kept], "y": y[kept], "cv": folds, "scoring": "neg_log_loss"}
+@slow
+@pytest.mark.parametrize("name", OVERLAPPING)
+def test_the_log_loss_beside_cross_validated_logistic_regression_and_leave_one_out(name):
+    x, y = OVERLAPPING[name]()
+    folds = StratifiedKFold(10, shuffle=True, random_state=0)
+    options = {"X": x, "y": y, "cv": folds, "scoring": "neg_log_loss"}
+    ours = -cross_val_score(BayesClassifier(random_state=0), **options).mean()
+    with warnings.catch_warnings(action="ignore"):
+        peer = LogisticRegressionCV(scoring="neg_log_loss", max_iter=1000)
+        theirs = -cross_val_score(make_pipeline(StandardScaler(), peer), **options).mean()
+    whole = BayesClassifier(random_state=0).fit(x, y).result_
+    refitted = refitted_log_loss(whole)
+    print(f"| {name} | {ours:.4f} | {theirs:.4f} | {whole.leave_one_out:.4f} | {refitted:.4f} |")
+    assert ours < 1.03 * theirs
+    assert whole.leave_one_out == pytest.approx(refitted, rel=0.05)
+
+
+def refitted_log_loss(whole):
+    """By a new run of HMC without each row that matters. Importance sampling does the others."""
+    rows = whole.instance.patterns * whole.instance.labels[:, None] / whole.instance.n**0.5
+    s = whole.draws.reshape(-1, whole.instance.n) @ rows.T
+    odds = 1 + np.exp(-s)
+    losses = np.log(odds.mean(axis=0))
+    for k in np.argsort(-odds.std(axis=0) / odds.mean(axis=0))[:25]:
+        rest = jaxsl.Instance(np.delete(rows, k, axis=0) * whole.instance.n**0.5)
+        draws = jaxsl.sample(whole.key, whole.model, rest, **whole.settings).draws
+        losses[k] = -np.log(special.expit(draws @ rows[k]).mean())
+    return losses.mean()
+
+
+@slow
+@pytest.mark.parametrize("name", ["diabetes", "star98", "randhie"])
+def test_the_error_beside_bayesian_ridge(name):
+    target = {"star98": "NABOVE", "randhie": "mdvis"}.get(name)
+    x, y = of_statsmodels(name, target, np.log1p) if target else load_diabetes(return_X_y=True)
+    options = {"cv": KFold(5, shuffle=True, random_state=0), "scoring": "neg_mean_squared_error"}
     ours, theirs = (
-        -cross_val_score(make_pipeline(StandardScaler(), last), **options).mean()
-        for last in (BayesClassifier(random_state=0), LogisticRegression())
+        (-cross_val_score(make_pipeline(StandardScaler(), last), x, y, **options).mean()) ** 0.5
+        for last in (BayesRegressor(random_state=0), BayesianRidge())
     )
-    print(ours, theirs)
-    assert ours < most * theirs
+    print(name, ours, theirs)
+    assert ours < 1.02 * theirs
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.filterwarnings("ignore")
-def test_scikit_learns_checks():
-    check_estimator(BayesClassifier(chains=32))
+@pytest.mark.parametrize("kind", [BayesClassifier, BayesRegressor])
+def test_scikit_learns_checks(kind):
+    found = check_estimator(kind(chains=32), on_fail=None)
+    assert not [(x["check_name"], x["exception"]) for x in found if x["status"] == "failed"]
+
+
+def test_the_regressor_with_weighted_rows_has_the_ridge_posterior():
+    rng = np.random.default_rng(0)
+    x = pd.DataFrame(rng.normal(size=(400, 4)) * [1, 10, 0.1, 3] + 5, columns=[*"abcd"])
+    y, weights = x.a - x.b / 10 + rng.normal(size=400) + 100, rng.uniform(0, 0.2, 400)
+    found = BayesRegressor(random_state=0, scale=0.3, noise=1.5).fit(x, y, weights)
+    centre, level = np.average(x, 0, weights), np.average(y, 0, weights)
+    units = np.average((x - centre) ** 2, 0, weights) ** 0.5
+    u = np.c_[(x - centre) / units, np.ones(400)]
+    prior = np.diag([*[0.3**-2] * 4, 0.01 / np.average((y - level) ** 2, 0, weights)])
+    covariance = np.linalg.inv(prior + (u.T * weights) @ u / 1.5**2)
+    beta, (mean, sd) = covariance @ (weights * (y - level)).dot(u) / 1.5**2, found.predict(x, True)
+    errors = np.sqrt(np.diag(covariance))
+    np.testing.assert_array_less(np.abs(found.coef_ * units - beta[:4]), 0.08 * errors[:4])
+    np.testing.assert_allclose(mean, level + u @ beta, atol=0.06)
+    np.testing.assert_allclose(sd**2 - 1.5**2, np.vecdot(u @ covariance, u), rtol=0.15)
+    assert [*found.result_.coefficients().index] == [*"abcd", "intercept"]
+
+
+def test_three_classes_sparse_input_and_a_model_with_the_same_intercept():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(450, 4))
+    x = (x - x.mean(axis=0)) / x.std(axis=0)
+    y = np.array([*"abc"])[np.argmax(x[:, :3] + [2, 0, -1] + rng.gumbel(size=(450, 3)), axis=1)]
+    ours = BayesClassifier(random_state=0, scale=1.0).fit(sparse.csr_array(x), y)
+    theirs = OneVsRestClassifier(LogisticRegression()).fit(x, y)
+    np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=0.03)
+    assert ours.decision_function(x).shape == (450, 3) and ours.coef_.shape == (3, 4)
+    narrow = jaxsl.Model(jaxsl.Gaussian(1e-3), jaxsl.Logistic())
+    flat = BayesClassifier(narrow, random_state=0).fit(x, y == "c")
+    assert flat.predict_proba(x)[:, 1] == pytest.approx(np.mean(y == "c"), abs=0.003)
+
+
+@slow
+def test_class_weights_and_a_search_of_the_scale():
+    x, y = diabetes()
+    x, weights = (x - x.mean(axis=0)) / x.std(axis=0), {False: 0.7, True: 3.3}
+    ours = BayesClassifier(random_state=0, scale=0.2, class_weight=weights).fit(x, y)
+    theirs = LogisticRegression(C=0.04, class_weight=weights).fit(x, y)
+    np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=0.03)
+    grid = {"scale": [1e-3, 0.4, 100.0]}
+    search = GridSearchCV(BayesClassifier(random_state=0), grid, scoring="neg_log_loss", cv=3)
+    assert search.fit(x[:90], y[:90]).best_params_ == {"scale": 0.4}
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from jaxsl._version import __version__
 from jaxsl.cli.checkup import checkup
 from jaxsl.cli.design import design
 from jaxsl.cli.evidence import evidence
+from jaxsl.cli.fit import fit
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.predict import predict
@@ -42,6 +43,7 @@ def _prepared(command: Callable[..., None]) -> Callable[..., None]:
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
+    fit,
     sample,
     predict,
     evidence,

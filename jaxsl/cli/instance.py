@@ -66,6 +66,14 @@ def read_offsets(file: Path, decimal: str | None) -> Any:
     return column.squeeze(column.shape.index(1)) if 1 in column.shape else column
 
 
+def with_offsets(raw: "jaxsl.Instance", file: Path | None, decimal: str | None) -> "jaxsl.Instance":
+    """With those of the file, if there is one."""
+    if file is None:
+        return raw
+    given = {field.name: getattr(raw, field.name) for field in dataclasses.fields(raw)}
+    return jaxsl.Instance(**given | {"offsets": read_offsets(file, decimal)})
+
+
 def instance_of(
     key: Any,
     file: Path | None,
@@ -83,9 +91,4 @@ def instance_of(
         for group in (random, labels):
             _refuse_given(group, "describes a random instance, and cannot go with a file.")
         instance = reading.read(file, targets=model.channel is not None)
-    if offsets is not None:
-        given = {
-            field.name: getattr(instance, field.name) for field in dataclasses.fields(instance)
-        }
-        instance = jaxsl.Instance(**given | {"offsets": read_offsets(offsets, reading.decimal)})
-    return instance
+    return with_offsets(instance, offsets, reading.decimal)

@@ -32,7 +32,7 @@ FactorName: TypeAlias = choices("FactorName", [*FACTORS, "designed"])  # type: i
 ChannelName: TypeAlias = choices("ChannelName", CHANNELS)  # type: ignore[valid-type]
 
 
-def _arguments(parts: Mapping[str, Part]) -> dict[str, Any]:
+def argument_flags(parts: Mapping[str, Part]) -> dict[str, Any]:
     """The flag of each argument of these parts, as a field of a dataclass."""
     fields: dict[str, Any] = {}
     for part in parts.values():
@@ -45,13 +45,13 @@ def _arguments(parts: Mapping[str, Part]) -> dict[str, Any]:
     return fields
 
 
-_PRIOR_ARGUMENTS, _FACTOR_ARGUMENTS = _arguments(PRIORS), _arguments(FACTORS | CHANNELS)
+_PRIOR_ARGUMENTS, _FACTOR_ARGUMENTS = argument_flags(PRIORS), argument_flags(FACTORS | CHANNELS)
 # An argument that both a prior and a factor may take also has a flag for each of them.
 _SHARED = sorted(_PRIOR_ARGUMENTS.keys() & _FACTOR_ARGUMENTS.keys())
 _OWN = {
     f"{side}_{x}": f"--{x}, for the {side} alone." for x in _SHARED for side in ("prior", "factor")
 }
-_ARGUMENTS = _PRIOR_ARGUMENTS | _FACTOR_ARGUMENTS | _arguments({"": Part("", (), (), **_OWN)})
+_ARGUMENTS = _PRIOR_ARGUMENTS | _FACTOR_ARGUMENTS | argument_flags({"": Part("", (), (), **_OWN)})
 _LISTS = [name for part in (PRIORS | FACTORS | CHANNELS).values() for name in part.lists]
 # The numbers of a model, any of which can be varied along a line.
 NUMBERS = [
@@ -66,7 +66,7 @@ def _numbers(name: str, text: str) -> list[float]:
         raise ValueError(f"--{name} takes numbers with commas between, not {text!r}.") from None
 
 
-def _build(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
+def built_from(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> Any:
     """Call a class with the flags that were given, and name any that is missing or out of place."""
     given = {
         name: value for name, value in given.items() if value is not None and value is not False
@@ -123,7 +123,7 @@ class _ModelChoice:
         if self.channel is not None:
             if (self.factor, self.potential, self.designed_for) != (FactorName.margin, None, None):
                 raise ValueError("--channel takes the place of a factor. Give only one of them.")
-            return _build(CHANNELS[self.channel].load(), f"--channel {self.channel}", numbers)
+            return built_from(CHANNELS[self.channel].load(), f"--channel {self.channel}", numbers)
         designed = self.factor == FactorName.designed and self.potential is None
         if self.designed_for is not None and not designed:
             raise ValueError("--designed-for only goes with --factor designed, and no --potential.")
@@ -132,17 +132,19 @@ class _ModelChoice:
                 raise ValueError(
                     f"--potential is the factor, and cannot go with --factor {self.factor}."
                 )
-            return _build(lambda: jaxsl.load_potential(str(self.potential)), "--potential", numbers)
+            return built_from(
+                lambda: jaxsl.load_potential(str(self.potential)), "--potential", numbers
+            )
         kind: Callable[..., Any] = (
             (lambda: jaxsl.designed_potential(self.designed_for))
             if designed
             else FACTORS[self.factor].load()
         )
-        return _build(kind, f"--factor {self.factor}", numbers)
+        return built_from(kind, f"--factor {self.factor}", numbers)
 
     def build(self) -> "jaxsl.Model":
         numbers = self._given("prior", _PRIOR_ARGUMENTS)
-        prior = _build(PRIORS[self.prior].load(), f"--prior {self.prior}", numbers)
+        prior = built_from(PRIORS[self.prior].load(), f"--prior {self.prior}", numbers)
         return jaxsl.Model(prior, self._factor())
 
     def along(self, name: str) -> Callable[[Any], "jaxsl.Model"]:
@@ -186,7 +188,7 @@ class TeacherFlags:
         if channel is not None and hasattr(channel, "noise") and given["noise"] is not None:
             own = {name: value for name, value in vars(channel).items() if name[0] != "_"}
             channel = type(channel)(**own | {"noise": given.pop("noise")})
-        return _build(jaxsl.Teacher, "a teacher", given | {"channel": channel})
+        return built_from(jaxsl.Teacher, "a teacher", given | {"channel": channel})
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -48,7 +48,7 @@ def _of_forecast(forecast: "Forecast") -> dict[str, list[str]]:
 @with_flag_groups
 def predict(
     *,
-    run: Annotated[Path, typer.Argument(help="A file from `jaxsl sample --out`.")],
+    run: Annotated[Path, typer.Argument(help="A file from `jaxsl fit --out` or `sample --out`.")],
     file: Annotated[Path, typer.Argument(help="New patterns, raw, with or without labels.")],
     reading: DialectFlags,
     offsets: Offsets = None,

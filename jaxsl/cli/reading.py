@@ -33,8 +33,8 @@ class DialectFlags:
 
 
 @dataclasses.dataclass(frozen=True)
-class FileFlags(DialectFlags):
-    """How to read and prepare training data."""
+class TableFlags(DialectFlags):
+    """How to read training data."""
 
     label_column: Annotated[
         str | None, option("File", "The labels' or targets' name, or index from 0.")
@@ -47,27 +47,33 @@ class FileFlags(DialectFlags):
         list[str] | None, option("File", "A column whose numbers are levels. Repeat it.")
     ] = None
     footer: Annotated[int | None, option("File", "Rows to leave out at the end.")] = None
-    no_labels: Annotated[bool, _switch("No column holds labels.", "--no-labels")] = False
     no_row_names: Annotated[bool, _switch("No column names the rows.", "--no-row-names")] = False
-    center: Annotated[bool, _switch("Take each column's mean out.", "--center")] = False
-    standardize: Annotated[bool, _switch("Scale columns to variance 1.", "--standardize")] = False
-    normalize: Annotated[bool, _switch("Scale rows to mean square 1.", "--normalize")] = False
-    bias: Annotated[bool, _switch("Append a column of ones.", "--bias")] = False
 
-    def read(self, file: Path, targets: bool = False) -> "jaxsl.Instance":
+    def read(self, file: Path, **options: Any) -> "jaxsl.Instance":
+        """The options are those of `load_instance`."""
         return jaxsl.load_instance(
             file,
             self.label_column,
-            labeled=not self.no_labels,
             row_names=not self.no_row_names,
-            center=self.center,
-            standardize=self.standardize,
-            normalize=self.normalize,
-            bias=self.bias,
-            targets=targets,
             missing=self.missing,
             categories=self.category or (),
             footer=self.footer,
             high_column=self.high_column,
             **self.dialect(),
+            **options,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class FileFlags(TableFlags):
+    """And how to prepare them."""
+
+    no_labels: Annotated[bool, _switch("No column holds labels.", "--no-labels")] = False
+    center: Annotated[bool, _switch("Take each column's mean out.", "--center")] = False
+    standardize: Annotated[bool, _switch("Scale columns to variance 1.", "--standardize")] = False
+    normalize: Annotated[bool, _switch("Scale rows to mean square 1.", "--normalize")] = False
+    bias: Annotated[bool, _switch("Append a column of ones.", "--bias")] = False
+
+    def read(self, file: Path, **options: Any) -> "jaxsl.Instance":
+        steps = {x: getattr(self, x) for x in ("center", "standardize", "normalize", "bias")}
+        return super().read(file, labeled=not self.no_labels, **steps, **options)

@@ -119,9 +119,10 @@ def _span(rows: Float[Array, "r n"]) -> tuple[Float[Array, "n r"], Complement]:
 
 
 @compiled
-def _table(
+def table_of(
     model: Model, arrays: list[Array | None], ends: list[ArrayLike | None], r: int, isotropic: bool
 ) -> Table:
+    """From padded patterns, labels and offsets, with r coordinates."""
     dtype = jnp.result_type(float)
     patterns, labels, offsets = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
     model, (m, n) = cast(model, dtype), patterns.shape
@@ -149,13 +150,17 @@ def _table(
     )
 
 
+def finite_limits(prior: Prior) -> list[ArrayLike | None]:
+    """Those of a weight, with None for an open end."""
+    ends = [finite_or_none(end) for end in limits(prior)]
+    return [end if end is None or is_traced(end) else np.array(end) for end in ends]
+
+
 def make_table(model: Model, instance: Instance, rows: int, reduced: bool = True) -> Table:
     """In float64 if x64 is on. Only a table that is not `reduced` has derivatives in its rows."""
     arrays = [
         pad_rows(x if is_traced(x) else np.asarray(x, float), rows) if x is not None else None
         for x in arrays_of(instance)
     ]
-    ends = [finite_or_none(end) for end in limits(model.prior)]
-    ends = [end if end is None or is_traced(end) else np.array(end) for end in ends]
     r = width(model.prior, instance.m, instance.n) if reduced else instance.n
-    return _table(model, arrays, ends, r, is_isotropic(model.prior))
+    return table_of(model, arrays, finite_limits(model.prior), r, is_isotropic(model.prior))

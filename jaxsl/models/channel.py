@@ -29,6 +29,7 @@ class Channel(eqx.Module):
 
     Attributes:
         log_concave: log ψ is concave in z, so that a concave prior leaves one mode.
+        additive: ψ depends only on y − z, so that `fit` may centre the targets.
         mirror_symmetric: ψ(y | −z) = ψ(y | z). It is probed if it is not declared.
         needs_quadrature: its own `log_partition` is a costly sum, which the theory tabulates.
         self_described: a subclass that redefines ψ loses this class's closed forms and claims.
@@ -36,6 +37,7 @@ class Channel(eqx.Module):
     """
 
     log_concave: ClassVar[bool] = False
+    additive: ClassVar[bool] = False
     mirror_symmetric: ClassVar[bool] = False
     needs_quadrature: ClassVar[bool] = False
     self_described: ClassVar[bool] = False
@@ -45,7 +47,7 @@ class Channel(eqx.Module):
         super().__init_subclass__(**options)
         forms = "log_partition", "response", "breaks", "layers", "draw", "moments", "cdf"
         claims = "log_concave", "mirror_symmetric", "gaussian_noise", "only_walls", "outcomes"
-        drop_stale_shortcuts(cls, ("log_weight", "support"), (*forms, *claims))
+        drop_stale_shortcuts(cls, ("log_weight", "support"), (*forms, *claims, "additive"))
 
     @abc.abstractmethod
     def log_weight(self, z: Array, y: Array) -> Array:

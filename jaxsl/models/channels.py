@@ -58,6 +58,7 @@ class _Noisy(Channel):
 class Linear(_Noisy):
     """y = z + noise·ξ, with ξ standard normal: linear regression, and compressed sensing."""
 
+    additive: ClassVar[bool] = True
     log_concave: ClassVar[bool] = True
     self_described: ClassVar[bool] = True
 
@@ -154,6 +155,7 @@ class StudentT(_Noisy):
     """y = z + noise·t, with t from Student's law of `df` degrees of freedom: robust regression."""
 
     df: Parameter
+    additive: ClassVar[bool] = True
     needs_quadrature: ClassVar[bool] = True
     self_described: ClassVar[bool] = True
 

@@ -93,6 +93,7 @@ class Between(_Interval):
     regression, and with no noise a polytope with two walls a row. It predicts the value itself.
     """
 
+    additive: ClassVar[bool] = True
     target_shape: ClassVar[tuple[int, ...]] = (2,)
     self_described: ClassVar[bool] = True
 

@@ -28,6 +28,9 @@ class Layout:
         fill: what stands in for a missing cell, for each weight, if anything does.
         rows_dropped: how many were left out for a missing cell.
         cells_filled: how many were filled.
+        constant: what the bias column holds in place of 1, after `fit`.
+        origin: what `fit` adds to every field. The instance has it taken off its targets, if the
+            channel is additive, and else in its offsets.
     """
 
     columns: tuple[str, ...] | None = None
@@ -46,6 +49,8 @@ class Layout:
     fill: tuple[float, ...] | None = dataclasses.field(default=None, repr=False)
     rows_dropped: int = 0
     cells_filled: int = 0
+    constant: float = dataclasses.field(default=1.0, repr=False)
+    origin: float = dataclasses.field(default=0.0, repr=False)
 
     def fitted(
         self, patterns: np.ndarray, center: bool, standardize: bool, normalize: bool, bias: bool
@@ -84,4 +89,4 @@ class Layout:
         if self.normalize:
             scale = np.sqrt(np.mean(patterns**2, axis=1, keepdims=True))
             patterns = patterns / np.where(scale > 0, scale, 1)
-        return np.column_stack([patterns, np.ones(len(patterns))]) if self.bias else patterns
+        return np.c_[patterns, np.full(len(patterns), self.constant)] if self.bias else patterns

@@ -69,11 +69,12 @@ def targets(result: Result, level: float = 0.9, ax: Axes | None = None) -> Axes:
     rows = np.flatnonzero(np.isfinite(offsets_of(instance)))
     rows = rows[:: -(-len(rows) // _MOST_TARGETS)]
     patterns, shifts = np.asarray(instance.patterns)[rows], offsets_of(instance)[rows]
-    found = forecast(channel, result.weights[result.ok], patterns, None, shifts, level)
+    origin = instance.layout.origin if instance.layout and channel.additive else 0.0
+    found = forecast(channel, result._voters, patterns, None, shifts, level, origin)
     ax, order, y = (
         axes(ax, "predictive mean", "target"),
         np.argsort(found.mean),
-        instance.targets[rows],
+        instance.targets[rows] + origin,
     )
     band = found.mean[order], found.low[order], found.high[order]
     ax.fill_between(*band, color=COLOURS[5], alpha=0.4, lw=0, label=f"{level:.0%} interval")

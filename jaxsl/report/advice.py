@@ -8,6 +8,7 @@ ALLOW_ERRORS = (
     "To allow errors, use CrossEntropy(beta=1, gamma=1) (--factor cross-entropy --beta 1 "
     "--gamma 1, and no --kappa) or ErrorCount(beta=2) (--factor error-count --beta 2)."
 )
+USE_FIT = "For classes that overlap, use jaxsl.fit (jaxsl fit FILE), which is logistic regression. "
 
 
 def exact_moves_advice(model: Model, instance: Instance) -> str | None:

@@ -58,7 +58,7 @@ def of_whitened(stage: ExactMoves, run: Findings) -> Iterator[str]:
     elif run.separable is None and not run.ok.all():
         yield (
             f"{run.failed}: {_title(stage)} found no weights that meet every constraint. They are "
-            f"probably beyond capacity. {ALLOW_ERRORS}"
+            f"probably beyond capacity. {run.for_a_table}{ALLOW_ERRORS}"
         )
     if run.converged[run.ok].all():
         return

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, is_mirrored
+from jaxsl.report.advice import USE_FIT
 from jaxsl.sampling.outcome import Figures, Trajectory
 from jaxsl.sampling.sampler import Stage
 
@@ -52,6 +53,11 @@ class Findings:
         """How many chains are not ok, as the start of a sentence."""
         chains, failed = len(self.ok), int((~self.ok).sum())
         return "No chain is ok" if failed == chains else f"{failed} of {chains} chains are not ok"
+
+    @property
+    def for_a_table(self) -> str:
+        """The sentence for labels that were read from a table, and that nothing separates."""
+        return USE_FIT if self.instance.layout and self.instance.layout.classes else ""
 
     @property
     def exact(self) -> bool:

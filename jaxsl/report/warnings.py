@@ -52,7 +52,7 @@ def gather_warnings(findings: Findings) -> Iterator[str]:
             findings, separable=separable(findings.model, findings.instance)
         )
     if findings.separable is False:
-        yield f"{findings.failed}: {_why_none(findings)}. {ALLOW_ERRORS}"
+        yield f"{findings.failed}: {_why_none(findings)}. {findings.for_a_table}{ALLOW_ERRORS}"
     for stage in reversed(findings.stages.values()):
         yield from _WARNINGS.get(stage.family, _of_any_stage)(stage, findings)
         if not stage.needs_start:  # so it owes nothing to those before it

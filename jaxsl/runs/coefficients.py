@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def _names(layout: Layout, features: int) -> list[str]:
+def names_of(layout: Layout | None, features: int) -> list[str]:
     """With no header, a column goes by its index in the file."""
+    layout = layout or Layout()
     taken = {*layout.dropped, *([layout.label_column] if layout.first_index is None else [])}
     places = (k + (layout.first_index or 0) for k in itertools.count() if k not in taken)
     levels = layout.levels or (None,) * features
@@ -36,12 +37,14 @@ def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np
     if layout.normalize:
         raise ValueError("The rows were normalized, so no coefficient has the table's units.")
     features, values = instance.n - layout.bias, weights.astype(float) / instance.n**0.5
-    names, slopes = _names(layout, features), values[..., :features] / np.array(layout.scale or 1.0)
+    names, slopes = (
+        names_of(layout, features),
+        values[..., :features] / np.array(layout.scale or 1.0),
+    )
     if not (layout.bias or layout.center):
         return names, slopes
-    intercept = values[..., features:].sum(axis=-1) - np.sum(
-        slopes * np.array(layout.center or 0.0), axis=-1
-    )
+    intercept = layout.origin + layout.constant * values[..., features:].sum(axis=-1)
+    intercept -= np.sum(slopes * np.array(layout.center or 0.0), axis=-1)
     name = "intercept" if "intercept" not in names else "(intercept)"
     return [*names, name], np.concatenate([slopes, intercept[..., None]], axis=-1)
 

@@ -89,12 +89,19 @@ def forecast(
     truth: np.ndarray | None = None,
     offsets: Any = None,
     level: float = 0.95,
+    origin: float = 0.0,
 ) -> Forecast:
-    """That of these samples, for patterns that are prepared like the training data."""
+    """That of these samples, for patterns that are prepared like the training data.
+
+    `origin` is added to every field.
+    """
     tail = tail_share(level)
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to predict with.")
-    channel, shifts = jax.device_get(channel), offsets_of(Instance(patterns, offsets=offsets))
+    channel, shifts = (
+        jax.device_get(channel),
+        offsets_of(Instance(patterns, offsets=offsets)) - origin,
+    )
     if not np.isfinite(shifts).all():
         raise ValueError(
             f"offsets[{np.isfinite(shifts).argmin()}] is infinite, and leaves no field."
@@ -116,3 +123,18 @@ def forecast(
     if not classes.size:
         return Forecast(mean, sd, low, high, error, None, None, residual)
     return Forecast(mean, sd, low, high, error, classes, np.transpose(shares), residual)
+
+
+def predictive_moments(
+    channel: Channel, weights: np.ndarray, patterns: np.ndarray, origin: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The `mean` and the `sd` of a forecast, without the cost of its intervals."""
+    if not defines(type(channel), "moments"):
+        found = forecast(channel, weights, patterns, origin=origin)
+        return found.mean, found.sd
+    scaled, parts = weights.T.astype(float) / math.sqrt(weights.shape[1]), []
+    for rows in np.array_split(patterns, 1 + len(patterns) * len(weights) // _ENTRIES):
+        means, variances = jax.device_get(channel).moments(rows @ scaled + origin)
+        parts.append([means.mean(axis=1), np.sqrt(means.var(axis=1) + variances.mean(axis=1))])
+    mean, sd = np.concatenate(parts, axis=1)
+    return mean, sd

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.inference.transfer import fingerprint
 from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage import records
-from jaxsl.io.storage.archive import opened_archive, write_archive
+from jaxsl.io.storage.archive import write_archive
 from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model, with_targets
 from jaxsl.report.deferred import OnFirstUse
 from jaxsl.report.findings import Findings
@@ -24,7 +24,7 @@ from jaxsl.report.summary import Summary, summarize
 from jaxsl.runs.coefficients import in_own_units, summarized
 from jaxsl.runs.forecast import Forecast, forecast
 from jaxsl.runs.plan import Plan
-from jaxsl.runs.settings import completed, settings_from, settings_record, stages_of
+from jaxsl.runs.settings import settings_record
 from jaxsl.runs.vote import Vote, vote
 from jaxsl.sampling.judging import exact_stabilities
 from jaxsl.sampling.outcome import Figures, Trajectory
@@ -32,7 +32,7 @@ from jaxsl.sampling.outcome import Figures, Trajectory
 if typing.TYPE_CHECKING:
     import pandas as pd
 
-_PER_CHAIN = ("weights", "ok", "errors", "converged")
+PER_CHAIN = ("weights", "ok", "errors", "converged")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +169,10 @@ class Result:
         found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
         if offsets is None and isinstance(patterns, Instance):
             offsets = patterns.offsets
-        if offsets is None and offsets_of(self.instance).any():
+        origin = (self.instance.layout or Layout()).origin
+        shifted = 0 if getattr(self.model.channel, "additive", False) else origin
+        own = offsets_of(self.instance) + shifted * np.asarray(self.instance.labels, float)
+        if offsets is None and own.any():
             raise ValueError(
                 "This run had offsets, so the new patterns need theirs: give offsets (--offsets), "
                 "one a pattern, or 0 for none."
@@ -177,13 +180,22 @@ class Result:
         if offsets is not None and np.size(offsets) == 1:
             offsets = np.full(len(found[0]), np.ravel(offsets)[0])
         if (channel := self.model.channel) is not None:
-            return forecast(channel, self.weights[self.ok], *found, offsets, level)
-        return vote(self.model.factor, self.weights[self.ok], self.instance, *found, offsets)
+            return forecast(channel, self._voters, *found, offsets, level, origin)
+        return vote(self.model.factor, self._voters, self.instance, *found, offsets)
+
+    @property
+    def _voters(self) -> np.ndarray:
+        return self.weights[self.ok]
 
     @property
     def _by_chain(self) -> np.ndarray:
         """(chains, draws, N) of the `ok` ones. Independent samples are the draws of one chain."""
         return self.weights[self.ok][None] if self.draws is None else self.draws[self.ok]
+
+    @property
+    def _coefficients(self) -> tuple[list[str], np.ndarray]:
+        """Their names, and their values by chain and draw."""
+        return in_own_units(self.instance, self._by_chain)
 
     def coefficients(self, level: float = 0.95) -> "pd.DataFrame":
         """β in z = x·β, by name and in the units of the table as it was given.
@@ -192,8 +204,8 @@ class Result:
         this `level`. If the prior has atoms, `on` is the probability of not being 0. A category has
         a row `column=level` for each level but its first.
         """
-        names, values = in_own_units(self.instance, self._by_chain.reshape(-1, self.instance.n))
-        return summarized(names, values, level, has_atoms(self.model.prior))
+        names, values = self._coefficients
+        return summarized(names, values.reshape(-1, len(names)), level, has_atoms(self.model.prior))
 
     def to_arviz(self) -> Any:
         """The `ok` chains as ArviZ data: the `weights`, and the `coefficients` with their names.
@@ -207,16 +219,21 @@ class Result:
         posterior, convert = {"weights": self._by_chain}, typing.cast(Any, arviz.from_dict)
         axes: dict[str, Any] = {"dims": {"weights": ["weight"]}, "coords": {}}
         if not (self.instance.layout and self.instance.layout.normalize):
-            names, posterior["coefficients"] = in_own_units(self.instance, self._by_chain)
+            names, posterior["coefficients"] = self._coefficients
             axes["dims"]["coefficients"], axes["coords"]["name"] = ["name"], names
         if arviz.__version__.startswith("0."):
             return convert(posterior=posterior, **axes)
         return convert({"posterior": posterior}, **axes)
 
+    @property
+    def _own_record(self) -> dict[str, Any]:
+        """What a subclass adds to the file's header."""
+        return {}
+
     def save(self, path: PathLike) -> None:
         """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""
         instance, arrays = records.pack_instance(self._unchanged_instance)
-        arrays |= {name: getattr(self, name) for name in _PER_CHAIN}
+        arrays |= {name: getattr(self, name) for name in PER_CHAIN}
         arrays |= {f"trajectory_{name}": x for name, x in self.trajectory._asdict().items()}
         if self.draws is not None:
             arrays["draws"] = self.draws
@@ -228,7 +245,7 @@ class Result:
             "settings": settings_record(self.settings),
             "report": self._log.to_record(),
         }
-        write_archive(path, "run", header, arrays)
+        write_archive(path, "run", header | self._own_record, arrays)
 
     def __repr__(self) -> str:
         chains, n = self.weights.shape
@@ -238,44 +255,3 @@ class Result:
 Result.stabilities = OnFirstUse(  # type: ignore[assignment]
     "stabilities", lambda result: exact_stabilities(result._unchanged_instance, result.weights)
 )
-
-
-def load_result(path: PathLike, model: Model | None = None) -> Result:
-    """Read a file written by `Result.save` or `jaxsl sample --out`. Nothing is unpickled.
-
-    A file holds no code, so a run with a prior, factor or potential of your own needs `model`.
-    """
-    with opened_archive(path, "run") as (header, arrays):
-        return _unpacked(header, arrays, model)
-
-
-def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Model | None) -> Result:
-    if model is None:
-        try:
-            model = records.from_record(header["model"])
-        except records.NeedsCodeError as error:
-            raise ValueError(f"{error}. Pass the model: load_result(path, model).") from None
-    elif records.to_record(model) != header["model"]:
-        raise ValueError(f"it was made with another model than {model!r}: {header['model']}")
-    instance, settings = (
-        records.unpack_instance(header["instance"], arrays),
-        completed(header["settings"]),
-    )
-    shapes = [(settings["chains"], instance.n), *[(settings["chains"],)] * 3]
-    if [arrays[name].shape for name in _PER_CHAIN] != shapes or (
-        settings.get("draws") and "draws" not in arrays
-    ):
-        raise ValueError("it is damaged: its arrays do not fit together.")
-    log = header["report"]
-    return Result(
-        **{name: arrays[name] for name in _PER_CHAIN},
-        draws=arrays.get("draws"),
-        stabilities=None,  # type: ignore[arg-type]
-        trajectory=Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields),
-        key=jax.random.wrap_key_data(jnp.asarray(arrays["key"]), impl=header["generator"]),
-        model=model,
-        instance=instance,
-        settings=settings_from(settings),
-        _log=Log.from_record(log if "stages" in log else log | {"stages": stages_of(settings)}),
-        _fingerprint=fingerprint(instance),
-    )

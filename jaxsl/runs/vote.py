@@ -77,6 +77,7 @@ def vote(
     if offsets is not None:
         # s = y x·w/√N − b, so each is −y b in the field, whose sign is the vote.
         shifts = -offsets_of(Instance(patterns, offsets=offsets)) * (1 if truth is None else truth)
+    shifts += trained_on.layout.origin if trained_on.layout else 0
     scaled, signs, predictive = weights.T.astype(float) / np.sqrt(trained_on.n), [], []
     step = 1 << max(0, 20 - max(weights.shape).bit_length())
     for first in range(0, len(patterns), step):

@@ -1,100 +1,23 @@
-"""Which columns of a table are its labels, its row names and its features."""
+"""A table, split into its features and its labels or targets."""
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
 
 from jaxsl.io.reading.cells import read_column
 from jaxsl.io.reading.features import encode, ends_in_totals, missing_cells, read_features
-from jaxsl.io.reading.labels import are_amounts, distinct, folded, missing_labels
+from jaxsl.io.reading.labels import are_amounts, folded, missing_labels
 from jaxsl.io.reading.problems import Problem, refuse
-from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Reading, Sheet
-from jaxsl.models.layout import Layout
-
-_IDENTIFIER = re.compile(
-    r".*[a-z]I[dD]|(?i:(.*[_ .-])?id|id[_ .-].*|#|index|row[_ .]?names?|unnamed: [\d.]+|level_\d)"
+from jaxsl.io.reading.roles import (
+    classes_or_amounts,
+    columns_named,
+    find_column,
+    guess_answers,
+    names_rows,
 )
-_ASK = "Give label_column (--label-column), or labeled=False (--no-labels) if there is none."
-_DROP = "To leave the column out, give drop (--drop)."
-
-
-def _named(table: Sheet, columns: list[int], name: Any) -> list[int]:
-    """The columns with this name, in its own spelling if there are any."""
-    names = table.names or ()
-    columns = columns if names else []
-    found = [k for k in columns if names[k] == str(name).strip()]
-    return found or [k for k in columns if folded(names[k]) == folded(name)]
-
-
-def _find(table: Sheet, columns: list[int], wanted: str | int) -> int:
-    found = _named(table, columns, wanted) if isinstance(wanted, str) or not table.locate else []
-    if len(found) > 1:
-        raise ValueError(f"{len(found)} columns are named {wanted!r}. Give an index.")
-    width = columns[-1] + 1
-    if found or (re.fullmatch(r"-?\d+", str(wanted)) and -width <= int(wanted) < width):
-        return found[0] if found else int(wanted) % width
-    known = ", ".join(table.names[:30]) if table.names else f"0 to {columns[-1]}, with no header"
-    raise ValueError(f"there is no column {wanted!r}. Its columns are {known}.")
-
-
-def _names_rows(table: Sheet, column: int) -> bool:
-    name, values = table.names[column] if table.names else None, table.numbers[:, column]
-    named = name is not None and (_IDENTIFIER.fullmatch(name) or (not name and column < 2))
-    first = column == 0 and table.locate is not None and len(values) > 9
-    if not (named or first) or (np.nan_to_num(values, posinf=0, neginf=0) % 1).any():
-        return False
-    share = len(set(table.column(column).tolist())) / len(values)
-    if (named and share > 0.9) or (values[0] in (0, 1) and (np.diff(values) == 1).all()):
-        return True
-    if (named and share * len(values) > 2) or (name is None and share > 0.9 and min(values) > 5e3):
-        raise ValueError(
-            f"{table.title(column)} may name the rows. {_DROP} To keep it, give row_names=False "
-            "(--no-row-names)."
-        )
-    return False
-
-
-def _guess_label(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
-    """The labels' column. Where the table leaves doubt about it, the likeliest, and that doubt."""
-    found = [k for name in LABEL_NAMES for k in _named(table, columns, name)]
-    found = found or [k for k in _named(table, columns, "y") if len(distinct(table.column(k))) == 2]
-    if len(found) == 1:
-        return found[0], []
-    numbers, ends = table.numbers, (columns[-1], columns[0])
-    two = (numbers == (low := numbers.min(0))) | (numbers == (high := numbers.max(0)))
-    two = two.all(0) & (low != high) & (len(numbers) > 1)
-    whole = (np.floor(low) == low) & (np.floor(high) == high)
-    rivals = [k for k in columns if two[k] and (len(numbers) > 3 or whole[k])]
-    worded = [k for k in columns if k in table.texts and np.isnan(numbers[:, k]).all()]
-    worded = [k for k in worded if not NUMBER.fullmatch(table.texts[k][0] or "0")]
-    words = [k for k in worded if len(distinct(table.texts[k])) == 2] or worded[-1:]
-    truths = [k for k in rivals if k in table.texts and table.texts[k][0].lower() in TRUTHS]
-    words = words or [k for k in truths if len(truths) == 1 and (k in ends or not table.names)]
-    rivals = [k for k in rivals if k not in words and (len(numbers) > 2 or not words)]
-    last = words == [ends[0]] and len(rivals) > 2
-    if not found and len(words) == 1 and (not rivals or last or not table.names):
-        return words[0], []
-    if not (found or words or table.names):  # patterns of ±1 have two values in every column
-        inner = np.unique(numbers[:100, 1:-1]).tolist()
-        alike = [k for k in ends if [low[k], high[k]] == inner and (low[k] or not table.locate)]
-        rivals = [k for k in rivals if k in ends and k not in alike and len(numbers) > 3]
-    if doubtful := found or [*words, *rivals[::-1]]:
-        likeliest = ends[0] if ends[0] in doubtful else doubtful[0]
-        end = "" if table.names else f"the {'last' if doubtful[0] else 'first'} column or another: "
-        listed = " or ".join(map(table.title, doubtful[:4]))
-        why = f"{end}{listed} may be the labels. {_ASK}"
-        return likeliest, [Problem(why, "label-column", table.selector(likeliest))]
-    return None, []
-
-
-def _guess_target(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
-    found = [k for name in (*LABEL_NAMES, "targets", "y") for k in _named(table, columns, name)]
-    if len(found) == 1:
-        return found[0], []
-    why = f"which column holds the targets? It may be the last, {table.title(columns[-1])}."
-    return columns[-1], [Problem(why, "label-column", table.selector(columns[-1]))]
+from jaxsl.io.reading.table import Reading, Sheet
+from jaxsl.models.layout import Layout
 
 
 def _answers(table: Sheet, columns: list[int], request: Reading) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +52,11 @@ def _unanswered(table: Sheet, columns: list[int], row: int, request: Reading) ->
 
 def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
     """The labels' column if there is one, and the features in the training set's order."""
-    label = _named(table, columns, like.label_column) if isinstance(like.label_column, str) else []
+    label = (
+        columns_named(table, columns, like.label_column)
+        if isinstance(like.label_column, str)
+        else []
+    )
     label = [k for k in label if table.names and table.names[k] not in (like.columns or ())]
     rest, names = [k for k in columns if k not in label], table.names or ()
     counted = [names[k] for k in rest if names] == [str(k) for k in range(len(rest))]
@@ -144,7 +71,7 @@ def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -
         return next(iter(label), None), found
     if len(columns) == width + len(like.dropped) + (like.label_position is not None):
         rest = [k for k in rest if k not in like.dropped]
-    elif len(rest) > width and like.dropped and _names_rows(table, rest[0]):
+    elif len(rest) > width and like.dropped and names_rows(table, rest[0]):
         rest = rest[1:]
     if len(rest) == width + 1 and like.label_position is not None and table.labels is None:
         label = [rest.pop(like.label_position)]
@@ -170,23 +97,27 @@ def split_columns(
     blank = [k for k in blank if k not in table.texts and not (names and names[k])]
     empty = {k for k in blank if np.isnan(numbers[:, k]).all()}  # as after a trailing separator
     present = [k for k in range(numbers.shape[1]) if k not in empty] or [0]
-    dropped = {_find(table, present, wanted) for wanted in request.drop}
+    dropped = {find_column(table, present, wanted) for wanted in request.drop}
     notes += [f"rows at its end were left out: {request.footer}"] * bool(request.footer)
     notes += [f"{table.title(k)} was left out" for k in sorted(dropped)]
     if request.label_column is not None and table.labels is None:
-        label = _find(table, present, request.label_column)
-    highs = [] if request.high_column is None else [_find(table, present, request.high_column)]
+        label = find_column(table, present, request.label_column)
+    highs = (
+        [] if request.high_column is None else [find_column(table, present, request.high_column)]
+    )
     dropped |= set(highs)
     columns = [k for k in present if k not in dropped and k != label]
     if request.like is not None:
         label, columns = _like_training(table, columns, request.like, request.width)
     else:
-        for k in [k for k in columns if request.row_names and _names_rows(table, k)]:
+        for k in [k for k in columns if request.row_names and names_rows(table, k)]:
             notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
             dropped.add(columns.pop(columns.index(k)))
         if label is None and request.labeled and table.labels is None and columns:
-            label, doubts = (_guess_target if request.targets else _guess_label)(table, columns)
+            label, doubts = guess_answers(table, columns, request)
             problems += doubts
+    if request.labeled == "required" and request.targets is None and not (label is None or highs):
+        problems += classes_or_amounts(table, label)
     if not (features := [k for k in columns if k != label]):
         raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
     layout = dataclasses.replace(
@@ -215,7 +146,7 @@ def split_columns(
         ):
             unlabelled = missing_labels(np.asarray(answers))
 
-    forced = {_find(table, present, wanted) for wanted in request.categories}
+    forced = {find_column(table, present, wanted) for wanted in request.categories}
     found, faults = read_features(table, features, forced, request)
     gaps = [] if request.missing else missing_cells(table, found, unlabelled)
     if not request.missing or request.like:  # every new row gets a prediction, or none does

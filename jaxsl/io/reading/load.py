@@ -6,7 +6,7 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -82,7 +82,8 @@ def _naming(source: Any) -> Iterator[None]:
 
 def load_instance(
     source: Any, label_column: str | int | None = None, *, labels: Any = None,
-    labeled: bool = True, decimal: str | None = None, separator: str | None = None,
+    labeled: bool | Literal["required"] = True, decimal: str | None = None,
+    separator: str | None = None,
     header: bool | None = None, encoding: str | None = None, drop: Sequence[str | int] = (),
     row_names: bool = True, center: bool = False, standardize: bool = False,
     normalize: bool = False, bias: bool = False, targets: bool | None = None,
@@ -100,7 +101,8 @@ def load_instance(
         label_column: the name, or the index from 0, of the labels' column; in an NPZ file, the
             name of their array. By default it is found where the data leave no doubt.
         labels: the labels, if they are not in `source`.
-        labeled: False if no column holds labels. Every pattern is then labelled +1.
+        labeled: False if no column holds labels. Every pattern is then labelled +1. "required"
+            if one must hold labels or targets, as for `fit`.
         decimal: "." or ",". This and the next three are for a text that leaves them in doubt.
         separator: one character. A space stands for any run of white space.
         header: whether the first row names the columns.
@@ -127,7 +129,7 @@ def load_instance(
     with _naming(source):
         request = Reading(
             label_column,
-            labeled and labels is None,
+            labels is None and labeled,
             *dialect,
             targets,
             high_column,
@@ -137,7 +139,7 @@ def load_instance(
         )
         patterns, found, layout = _read(source, request, labels)
         layout = layout.fitted(patterns, center, standardize, normalize, bias)
-        if targets and found is None:
+        if (targets or labeled == "required") and found is None:
             raise ValueError("it has no targets. Give label_column (--label-column).")
         given = {"targets" if layout.classes is None else "labels": found}
         return Instance(layout.prepare(patterns), **given, layout=layout)

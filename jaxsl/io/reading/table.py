@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ class Reading(NamedTuple):
     """The arguments of `load_instance`; for new data, `like` and `width` of the training set."""
 
     label_column: str | int | None = None
-    labeled: bool = True
+    labeled: bool | Literal["required"] = True
     decimal: str | None = None
     separator: str | None = None
     header: bool | None = None

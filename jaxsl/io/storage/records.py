@@ -71,15 +71,16 @@ def pack_instance(instance: Instance) -> tuple[dict[str, Any], Arrays]:
     return {"teacher": to_record(instance.teacher), "layout": layout}, arrays
 
 
-def _with_tuples(value: Any) -> Any:
-    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+def with_tuples(value: Any) -> Any:
+    """JSON's lists as the tuples that they were."""
+    return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 
 def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
     """The instance that `pack_instance` described."""
     layout = record["layout"]
     if layout is not None:
-        layout = Layout(**{name: _with_tuples(value) for name, value in layout.items()})
+        layout = Layout(**{name: with_tuples(value) for name, value in layout.items()})
     return Instance(
         arrays["patterns"],
         arrays["labels"],
