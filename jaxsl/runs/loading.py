@@ -47,8 +47,9 @@ def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Mode
     own: dict[str, Any] = {
         name: records.with_tuples(value) for name, value in header.get("fit", {}).items()
     }
-    return (Fit if own else Result)(
-        **own | {name: arrays[name] for name in PER_CHAIN},
+    own |= {name: arrays[name] for name in PER_CHAIN}
+    return (Fit if "fit" in header else Result)(
+        **own,
         draws=arrays.get("draws"),
         stabilities=None,  # type: ignore[arg-type]
         trajectory=Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields),

@@ -86,8 +86,8 @@ def _rows(design: Design, prior: Prior, likelihood: Likelihood) -> tuple[Rows, n
     own: list[Any] = [pad_rows(x, size) for x in (patterns, labels, offsets_of(instance))]
     own += [None if x is None else pad_rows(x, size, "edge") for x in (targets, design.counts)]
     traits = traits_of(likelihood, targets) if isinstance(likelihood, Channel) else Traits()
-    rows = Rows(*own, np.arange(patterns.shape[1]) < k, traits)  # type: ignore[call-arg]
-    return jax.device_put(rows), basis
+    arrays = jax.device_put([*own, np.arange(patterns.shape[1]) < k])
+    return Rows(*arrays, traits=traits), basis  # type: ignore[misc]
 
 
 @dataclasses.dataclass(frozen=True)
