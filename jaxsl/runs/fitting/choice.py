@@ -23,7 +23,7 @@ from jaxsl.models.instance import offsets_of
 from jaxsl.models.observed import Traits
 from jaxsl.models.prior import Prior
 from jaxsl.models.probed import traits_of
-from jaxsl.numerics.ascent import ascend
+from jaxsl.numerics.ascent import Top, ascend
 from jaxsl.numerics.float64 import float64
 from jaxsl.numerics.padding import pad_rows, padded_rows
 from jaxsl.runs.fitting.design import Design
@@ -97,7 +97,7 @@ class Choice:
     Attributes:
         at_limit: the names of those that stopped at an end of their range.
         intercept: the mean and the deviation of the field at the centre of the table.
-        shifts: (k, N), how the weights' mean follows each of k independent errors of the cuts.
+        shifts: (k, N), how the weights' mean follows each of k independent errors of what was chosen.
         left_out: (M,), the log probability of each row given the others.
         cavity: (M,), the mean of its stability given the others.
     """
@@ -140,6 +140,16 @@ class _Search:
         return 1 + np.hstack(slopes), found
 
 
+def _shifts(top: Top, scaled: np.ndarray) -> np.ndarray:
+    """How the mean follows the errors of what was chosen (Kass and Steffey, JASA 84, 717)."""
+    means = np.reshape([x.mean for x in top.beside], (-1, len(scaled)))
+    if top.moved[0]:  # the same weight is then a larger coefficient
+        means[0, scaled] *= math.exp(top.step)
+    values, axes = np.linalg.eigh(top.curvature)
+    # The slope is not followed beyond a factor of e, however flat the top.
+    return np.asarray((axes / np.maximum(values, 1) ** 0.5).T @ (means - top.extra.mean) / top.step)
+
+
 def choose(
     design: Design, prior: Prior, likelihood: Likelihood, scale: float | None, names: Sequence[str]
 ) -> Choice:
@@ -161,11 +171,7 @@ def choose(
         (likelihood, chosen), found = search.at(top.point), top.extra
         logs = np.asarray(left_out(likelihood, rows, found.cavity))
 
-    # A shift of the cuts by their error moves the mean (Kass and Steffey, JASA 84, 717).
-    cuts = owners[top.moved] == "cuts"
-    slopes = np.reshape([x.mean - found.mean for x in top.beside], (len(cuts), len(found.mean)))
-    values, axes = np.linalg.eigh(top.curvature[np.ix_(cuts, cuts)])
-    shifts = (axes / np.sqrt(np.abs(values))).T @ slopes[cuts] / top.step
+    shifts = _shifts(top, np.asarray(rows.scaled))
     if basis is not None:
         shifts = np.c_[shifts[:, : design.raw.m] @ basis.T, shifts[:, design.raw.m :]]
     constant, m = design.constant or 0.0, design.raw.m

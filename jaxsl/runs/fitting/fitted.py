@@ -50,7 +50,8 @@ class Fit(Result):
         names, values = super()._coefficients
         shifts = np.reshape(self._shifts, (-1, len(names)))
         random = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
-        return names, values + random.standard_normal((*values.shape[:2], len(shifts))) @ shifts
+        errors = random.standard_normal((*values.shape[:2], len(shifts)))
+        return names, values + (errors - errors.mean(axis=(0, 1))) @ shifts
 
     @property
     def _own_record(self) -> dict[str, Any]:
