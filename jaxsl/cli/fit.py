@@ -10,7 +10,7 @@ import typer
 
 import jaxsl
 from jaxsl.catalog import CHANNELS, FACTORS, PRIORS
-from jaxsl.cli.instance import Offsets, keys_of, with_offsets
+from jaxsl.cli.instance import Offsets, key_of, with_offsets
 from jaxsl.cli.options import (
     AsJson,
     ChannelName,
@@ -134,7 +134,7 @@ def fit(
         raise ValueError("--out and --plot are the same file.")
     with contextlib.ExitStack() as stack:
         ax = None if plot is None else stack.enter_context(figure_file(plot, "--plot"))
-        key, prior = keys_of(seed)[1], model.built_prior()
+        key, prior = key_of(seed), model.built_prior()
         raw = reading.read(file, targets=model.wants_targets, labeled="required")
         likelihood, chosen = model.likelihood(raw.targets)
         options: dict[str, Any] = {"chains": chains, "draws": draws, "progress": progress}

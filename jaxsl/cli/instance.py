@@ -51,13 +51,20 @@ def _refuse_given(group: Any, why: str) -> None:
             raise ValueError(f"--{field.name.replace('_', '-')} {why}")
 
 
-def keys_of(seed: int) -> Any:
-    """The key of a random instance, and that of the run."""
+def key_of(seed: int) -> Any:
+    """The key of `--seed`."""
     import jax
 
     if not 0 <= seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}, not {seed}.")
-    return jax.random.split(jax.random.key(seed))
+    return jax.random.key(seed)
+
+
+def keys_of(seed: int) -> Any:
+    """The key of a random instance, and that of the run."""
+    import jax
+
+    return jax.random.split(key_of(seed))
 
 
 def read_offsets(file: Path, decimal: str | None) -> Any:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy import special
 from typer.testing import CliRunner
 
 from jaxsl.cli.app import app
@@ -41,7 +42,10 @@ def test_one_refusal_leads_to_coefficients_a_plot_and_predictions(tmp_path, monk
     np.testing.assert_array_less(abs(ours["mean"] - theirs.params), theirs.bse / 4)
     FRAME[["fare", "town", "age"]].to_csv("new.csv", index=False)
     assert run("predict fit.npz new.csv --out votes.csv").exit_code == 0
-    np.testing.assert_allclose(pd.read_csv("votes.csv").predictive, theirs.predict(), atol=0.01)
+    field, (nodes, weights) = theirs.get_prediction(which="linear"), special.roots_hermitenorm(20)
+    averaged = special.expit(field.predicted + np.outer(nodes, field.se)).T @ weights / sum(weights)
+    misses = abs(pd.read_csv("votes.csv").predictive - averaged)
+    np.testing.assert_array_less(misses, theirs.get_prediction().se / 4)
     FRAME.assign(town="Bern").to_csv("new.csv", index=False)
     assert "'Bern'" in run("predict fit.npz new.csv").stderr
 

@@ -1,6 +1,7 @@
 """What one column holds: amounts, or the levels of a category."""
 
 import re
+import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,6 +102,21 @@ def _no_category(words: list[str], cells: int) -> str | None:
     return None
 
 
+def _checked_for_slips(table: Sheet, column: int, found: Column | Problem) -> Column | Problem:
+    """A level of one row may be another one, with a stop after it or in full-width letters."""
+    if isinstance(found, Problem) or not found.levels:
+        return found
+    names = {folded(level): level for level in found.levels}
+    for k, level in enumerate(found.levels):
+        meant = names.get(folded(unicodedata.normalize("NFKC", level)).rstrip(".,;"), level)
+        if meant != level and len(rows := np.flatnonzero(found.values == k)) == 1:
+            why = f"{table.cell(int(rows[0]), column)[0]} holds {level!r}, which may be {meant!r}."
+            return Problem(
+                f"{why} If they differ, give --category.", "drop", table.selector(column)
+            )
+    return found
+
+
 def read_column(table: Sheet, column: int, decimal: str | None, amounts: bool) -> Column | Problem:
     """As a category if it is one of words, unless it has to hold `amounts`."""
     numbers = table.numbers[:, column]
@@ -122,7 +138,7 @@ def read_column(table: Sheet, column: int, decimal: str | None, amounts: bool) -
             if why := _no_category(kept, int(rows.sum())):
                 place, cell = table.cell(int(bad.argmax()), column)
                 return Problem(f"{place} holds {cell!r}: {why}.", "drop", table.selector(column))
-            return as_category(table, column, None)
+            return _checked_for_slips(table, column, as_category(table, column, None))
     return (
         _bad_cell(table, int(bad.argmax()), column, int(bad.sum()))
         if bad.any()

@@ -40,6 +40,13 @@ def _is_header(line: int, cells: list[str], below: list[list[str]], request: Rea
     return False
 
 
+def _has_the_names(above: list[str], below: list[str]) -> bool:
+    """Whether the upper of two rows of words is the header, as it is above a row of units."""
+    distinct = [len(set(filter(None, cells))) for cells in (above, below)]
+    whole = distinct[0] == len(above) > 2
+    return whole or distinct[0] > distinct[1] or any(x.lower() in LABEL_NAMES for x in above)
+
+
 def find_start(rows: list[Row], width: int, request: Reading) -> tuple[int, Row | None]:
     """The index of the first row of data, and the header if there is one."""
     header: Row | None = None
@@ -60,6 +67,6 @@ def find_start(rows: list[Row], width: int, request: Reading) -> tuple[int, Row 
             or not (request.header or _is_header(line, cells, below, request))
         ):
             return index, header
-        elif not (header and {name.lower() for name in header[1]} & set(LABEL_NAMES)):
+        elif not (header and _has_the_names(header[1], cells)):
             header = line, cells
     raise ValueError("it is empty: it has no rows of numbers.")

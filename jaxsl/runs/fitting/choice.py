@@ -97,7 +97,7 @@ class Choice:
     Attributes:
         at_limit: the names of those that stopped at an end of their range.
         intercept: the mean and the deviation of the field at the centre of the table.
-        shifts: (k, N), how the weights' mean follows each of k independent errors of what was chosen.
+        shifts: (k, N), how the mean weights follow each of k independent errors of the choice.
         left_out: (M,), the log probability of each row given the others.
         cavity: (M,), the mean of its stability given the others.
     """

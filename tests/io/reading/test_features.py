@@ -147,3 +147,17 @@ def test_valid_arff(write, rows):
     assert instance.labels.tolist() == [1, -1]
     assert instance.layout.columns == ("a b", "k")
     assert instance.layout.levels == (None, ("été", "50% off"))
+
+
+@pytest.mark.parametrize("slip", ["blue.", "ｂｌｕｅ"])
+def test_a_level_with_a_slip_is_named(slip, write):
+    path = write(PLAIN.replace("2,blue", f"2,{slip}") + "7,red,a\n8,blue,b\n9,green,a\n")
+    with pytest.raises(ValueError, match="row 3, column 'colour' holds .* which may be 'blue'"):
+        jaxsl.load_instance(path)
+    assert jaxsl.load_instance(path, categories="colour").n == 4
+
+
+@pytest.mark.parametrize("units", ["-,,", "cm,-,-", "cm,name,code"])
+def test_a_row_of_units_leaves_the_names(units, write):
+    instance = jaxsl.load_instance(write(PLAIN.replace("label\n", f"kind\n{units}\n")))
+    assert instance.layout.columns == ("size", "colour") and instance.patterns.tolist() == ENCODED
