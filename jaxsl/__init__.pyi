@@ -1,3 +1,4 @@
+from . import normal as normal
 from . import plots as plots
 from . import theory as theory
 from ._version import __version__ as __version__

@@ -97,16 +97,18 @@ def _truncated_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Trunc
     return out, Truncated(-mean * excess * dx, variance * dx, mean * (excess**2 - variance) * dx)
 
 
+def hazard(u: Array) -> Array:
+    """N(u)/Φ(−u), for u ≥ 0."""
+    p, q, near, _ = _polynomials(u)
+    return u + q / (near * q + p)
+
+
 @jax.custom_jvp
 def log_cdf(x: Array) -> Array:
     """log Φ(x)."""
     u = jnp.abs(x)
-    p, q, near, _ = _polynomials(u)
-    hazard = u + q / (near * q + p)
-    log_density = log_pdf(u)
-    return jnp.where(
-        x < 0, log_density - jnp.log(hazard), jnp.log1p(-jnp.exp(log_density) / hazard)
-    )
+    ratio, log_density = hazard(u), log_pdf(u)
+    return jnp.where(x < 0, log_density - jnp.log(ratio), jnp.log1p(-jnp.exp(log_density) / ratio))
 
 
 @log_cdf.defjvp

@@ -1,0 +1,171 @@
+"""The walls in order, as a triangle: each bounds one variable, given the earlier ones.
+
+A row that depends on earlier rows has no variable of its own. It joins the last one that it
+involves (Genz and Kwong, J. Stat. Comput. Simul. 68, 1).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.lax import stop_gradient
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Float
+
+from jaxsl.normal.problem import Fault
+from jaxsl.normal.sites import Sites, fit_sites
+from jaxsl.normal.walls import Root, Walls, dot, root_of, rounding
+from jaxsl.numerics.interval import far
+
+
+class Box(NamedTuple):
+    """lower ≤ rows·u ≤ upper, for a standard normal u.
+
+    Attributes:
+        rows: (m, r). The last entry that is not 0 is positive.
+        variable: the place of that entry. It never falls from one row to the next.
+    """
+
+    rows: Array
+    lower: Array
+    upper: Array
+    variable: Array
+
+    @property
+    def own(self) -> Array:
+        """Each row's entry for its variable, or 1 for a row that is 0."""
+        entries = jnp.take_along_axis(self.rows, self.variable[:, None], axis=1)[:, 0]
+        return jnp.where(entries > 0, entries, 1)
+
+    @property
+    def closes(self) -> Array:
+        """Whether a row is the last of its variable."""
+        return jnp.append(self.variable[1:] != self.variable[:-1], True)
+
+
+class Ordered(NamedTuple):
+    """A box, with what is known of it. Only the box and the points of the sites have derivatives.
+
+    Attributes:
+        mean: EP's, of u.
+        pivots: for each variable, the row that brought it in, or m if none did.
+        basis: u is this times the normal that the root acts on.
+        order: the caller's index of each row, and `signs` whether it was turned round.
+        dropped: the largest part of a row that was taken for 0.
+    """
+
+    box: Box
+    sites: Sites
+    mean: Array
+    pivots: Array
+    basis: Array
+    root: Root
+    order: Array
+    signs: Array
+    dropped: Array
+    fault: Array
+
+
+def coarse(x: Array, steps: int = 4) -> Array:
+    """Rounded down, so that equal numbers stay equal under small changes and rounding."""
+    return jnp.floor(steps * stop_gradient(x) + 0.382) / steps
+
+
+def _orthogonalized(rows: Float[Array, "m n"], least: float) -> tuple[Array, Array, Array, Array]:
+    """By Gram and Schmidt: the basis, and each row's coordinates, novelty and what was left of it."""
+    r = min(rows.shape)
+
+    def step(
+        state: tuple[Array, Array], row: Array
+    ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+        (basis, rank), entries = state, jnp.zeros(r, rows.dtype)
+        for _ in range(2):  # once leaves too much of a row that is nearly dependent
+            more = dot(basis, row)
+            entries, row = entries + more, row - dot(more, basis)
+        size = jnp.linalg.norm(row)
+        new, place = (size > least) & (rank < r), jnp.minimum(rank, r - 1)
+        basis = basis.at[place].add(jnp.where(new, row / size, 0))
+        entries = entries.at[place].add(jnp.where(new, size, 0))
+        return (basis, rank + new.astype(rank.dtype)), (entries, new, jnp.where(new, 0, size))
+
+    start = jnp.zeros((r, rows.shape[1]), rows.dtype), jnp.int32(0)
+    (basis, _), (entries, new, left) = jax.lax.scan(step, start, rows)
+    return basis, entries, new, left
+
+
+def square(rows: Array, pivots: Array) -> Array:
+    """The lower triangle of the pivots' rows, with the identity where there is none."""
+    unused = (pivots == len(rows)).astype(rows.dtype)
+    return rows.at[pivots].get(mode="fill", fill_value=0) + jnp.diag(unused)
+
+
+@jax.custom_jvp
+def _as_factor(rows: Array, products: Array, pivots: Array) -> Array:
+    """The rows, with the derivative of a Cholesky factor: `products` is rows·rows[pivots]ᵀ."""
+    return rows
+
+
+@_as_factor.defjvp
+def _as_factor_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    rows, pivots = _as_factor(*primals), primals[2]
+    triangle = square(rows, pivots)
+    right = solve_triangular(triangle, tangents[1].T, lower=True).T
+    both = solve_triangular(triangle, right.at[pivots].get(mode="fill", fill_value=0), lower=True)
+    return rows, right - dot(rows, jnp.triu(both) - jnp.diag(jnp.diag(both)) / 2)
+
+
+@jax.custom_jvp
+def _no_slope_if(x: Array, condition: Array) -> Array:
+    return x
+
+
+_no_slope_if.defjvps(lambda dx, _, x, lost: dx * jnp.where(lost, jnp.nan, 1).astype(x.dtype), None)
+
+
+def _anchored(sites: Sites, box: Box) -> Sites:
+    """With points that follow their nearer limit, which keeps a gradient's noise low."""
+    below, above = (stop_gradient(x - sites.point) ** 2 for x in (box.lower, box.upper))
+    share = above / jnp.maximum(below + above, far(above) ** -3)
+    lower, upper = (x - stop_gradient(x) for x in (box.lower, box.upper))
+    return sites._replace(point=sites.point + share * lower + (1 - share) * upper)
+
+
+def ordered(walls: Walls) -> Ordered:
+    """The walls that bind hardest go first."""
+    frozen: Walls = stop_gradient(walls)
+    root, (m, n) = root_of(frozen.cov), walls.a.shape
+    directions = dot(frozen.a, root.root)
+    sites, mean = fit_sites(directions, frozen.lower, frozen.upper)
+    order = jnp.argsort(-coarse(jnp.log(sites.odds)))
+    least = rounding(mean) ** 0.5 / 2
+    basis, rows, new, left = _orthogonalized(directions[order], least)
+
+    places, last = (
+        jnp.arange(min(m, n), dtype=jnp.int32),
+        jnp.maximum(new.sum() - 1, 0).astype(jnp.int32),
+    )
+    variable = jnp.max(jnp.where(jnp.abs(rows) > least, places[None], -1), axis=1)
+    variable = jnp.where(variable < 0, last, variable)
+    later = places[None] > variable[:, None]
+    dropped = jnp.maximum(left.max(), jnp.max(jnp.abs(rows), where=later, initial=0))
+    again = jnp.argsort(variable)
+    order, rows, new, variable = (
+        x[again] for x in (order, jnp.where(later, 0, rows), new, variable)
+    )
+    pivots = jnp.nonzero(new, size=len(places), fill_value=m)[0]
+    turned = jnp.take_along_axis(rows, variable[:, None], axis=1)[:, 0] < 0
+    signs = jnp.where(turned, -1, 1).astype(rows.dtype)
+    ends = walls.lower[order], walls.upper[order]
+    lower, upper = jnp.where(turned, -ends[1], ends[0]), jnp.where(turned, -ends[0], ends[1])
+
+    # A change that tilted such a row towards a later variable would not be seen.
+    special = jnp.any(~new & (variable < last) & (upper - lower < 2 * far(lower)))
+    a = signs[:, None] * _no_slope_if(walls.a, special)[order]
+    cov = _no_slope_if(walls.cov, special & (root.dropped > 0))
+    products = dot(a, dot(cov, a.at[pivots].get(mode="fill", fill_value=0).T))
+    box = Box(_as_factor(signs[:, None] * rows, products, pivots), lower, upper, variable)
+    sites = jax.tree.map(lambda x: x[order], sites)
+    sites = _anchored(sites._replace(point=signs * sites.point, force=signs * sites.force), box)
+    indefinite = root.indefinite & (walls.fault <= Fault.EMPTY.value)
+    fault = jnp.where(indefinite, Fault.INDEFINITE.value, walls.fault)
+    return Ordered(box, sites, dot(basis, mean), pivots, basis, root, order, signs, dropped, fault)

@@ -1,0 +1,179 @@
+"""`log_probability`: of a rectangle or a polytope, with its error."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import stop_gradient
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from jaxsl.models.parameters import count
+from jaxsl.normal import errors
+from jaxsl.normal.average import REPLICATES
+from jaxsl.normal.box import Ordered, ordered
+from jaxsl.normal.inside import mass_inside
+from jaxsl.normal.outside import distances, mass_outside
+from jaxsl.normal.problem import Fault, Problem, checked, flat, in_chunks, refuse
+from jaxsl.normal.walls import Walls, rounding, walls_of
+from jaxsl.numerics import sobol
+from jaxsl.numerics.compiling import compiled, concrete, is_traced
+from jaxsl.numerics.interval import log_mass
+from jaxsl.numerics.tails import log_cdf
+from jaxsl.sampling.keys import as_key
+
+LEAST_POINTS, MOST_POINTS = 64, 2**24
+# The complement is measured while the masses beyond the walls add up to less than this.
+_NEARLY_ALL = 0.1
+# The weights are trusted if they are worth so many equal ones, or this share of the points.
+_LEAST_EFFECTIVE, _LEAST_SHARE = 200, 1 / 8
+
+
+class Probability(NamedTuple):
+    """Each field has the shape of the batch.
+
+    Attributes:
+        value: log P. It is −∞ if the region is empty, or if no point of it was found.
+        error: its standard error, with that of rounding. It has no derivative.
+        converged: whether the two can be trusted.
+    """
+
+    value: Array
+    error: Array
+    converged: Array
+
+
+def usual_points(rows: int) -> int:
+    """The default number of points."""
+    return 1024 if rows <= 3 else 2048 if rows <= 10 else 16384
+
+
+def _from_inside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
+    inside, points = mass_inside(found, key, net), REPLICATES * net.shape[1]
+    met = inside.mean > 0
+    value = jnp.where(met, inside.log_scale + jnp.log(jnp.where(met, inside.mean, 1)), -jnp.inf)
+    error = jnp.hypot(inside.error / inside.mean, errors.unseen(found, value, points))
+    even = inside.effective > min(_LEAST_EFFECTIVE, _LEAST_SHARE * points)
+    return Probability(jnp.minimum(value, 0), jnp.where(met, error, jnp.inf), even)
+
+
+def _from_outside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
+    mass, error, sampled = mass_outside(found.box, key, net)
+    unseen = sampled * errors.sharpness(found).max() / (REPLICATES * net.shape[1])
+    return Probability(jnp.log1p(-mass), jnp.hypot(error, unseen) / (1 - mass), mass < 1)
+
+
+def _only_where(wanted: Array, tree: Any) -> Any:
+    """The same numbers. No derivative passes where they are not wanted, not even a NaN."""
+
+    def gate(x: Array) -> Array:
+        mask = wanted.reshape(wanted.shape + (1,) * (x.ndim - 1))
+        return jnp.where(mask, x, stop_gradient(x))
+
+    return jax.tree.map(gate, tree)
+
+
+def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
+    """With the error of rounding, and the answers that need no points."""
+    box, (value, error, converged) = found.box, measured
+    rounded = errors.from_rounding(walls, found) + 4 * rounding(value) * jnp.abs(value)
+    error = jnp.where(value > -jnp.inf, jnp.hypot(error, rounded), jnp.inf)
+    first, own = box.variable == 0, box.own
+    low = jnp.max(box.lower / own, where=first, initial=-jnp.inf)
+    # Limits that only rounding has made equal prove nothing.
+    parted = jnp.any(first & (box.upper / own <= low)) & jnp.all(box.lower < box.upper)
+    empty, bad = (found.fault == Fault.EMPTY.value) | parted, found.fault > Fault.EMPTY.value
+    lost = jnp.where(bad, jnp.nan, 1).astype(value.dtype)
+    return Probability(
+        jnp.where(empty, -jnp.inf, value) * lost,
+        stop_gradient(jnp.where(empty, 0, error) * lost),
+        (empty | (converged & (error < jnp.inf))) & ~bad,
+    )
+
+
+def _in_one_dimension(found: Ordered, *_: Any) -> Probability:
+    lower, upper = found.box.lower[0], found.box.upper[0]
+    outside = jnp.exp(log_cdf(lower)) + jnp.exp(log_cdf(-upper))
+    near_one = jnp.log1p(-jnp.minimum(outside, _NEARLY_ALL))
+    value = jnp.where(outside < _NEARLY_ALL, near_one, log_mass(lower, upper))
+    return Probability(value, 0 * value, lower < upper)
+
+
+@compiled
+def _surveyed(problem: Problem, batch: tuple[int, ...]) -> tuple[Walls, Array]:
+    """The walls, and which of them hold nearly all the mass."""
+    walls = jax.vmap(walls_of)(flat(problem, batch))
+    beyond = jnp.exp(log_cdf(-distances(walls.lower, walls.upper))).sum(axis=1)
+    return walls, beyond < _NEARLY_ALL
+
+
+def _measured(
+    key: PRNGKeyArray, walls: Walls, nearly_all: Array | None, net: Array, batch: tuple[int, ...]
+) -> tuple[Probability, Array]:
+    """`nearly_all` is None if it is known that none is, and that branch is then not compiled."""
+
+    def chunk(given: tuple[Walls, PRNGKeyArray, Array | None]) -> tuple[Probability, Array]:
+        walls, keys, nearly_all = given
+        found, none = jax.vmap(ordered)(walls), jnp.zeros_like(walls.lower[:, 0])
+
+        def by(method: Callable[..., Probability], found: Ordered) -> Probability:
+            return jax.vmap(method, (0, 0, None))(found, keys, net)
+
+        def where(wanted: Array, method: Callable[..., Probability]) -> Probability:
+            unused = Probability(none, none, wanted)
+            return jax.lax.cond(wanted.any(), lambda: by(method, _only_where(wanted, found)), lambda: unused)
+
+        if walls.lower.shape[1] == 1:
+            measured = by(_in_one_dimension, found)
+        elif nearly_all is None:
+            measured = by(_from_inside, found)
+        else:
+            both = where(nearly_all, _from_outside), where(~nearly_all, _from_inside)
+            measured = jax.tree.map(lambda x, y: jnp.where(nearly_all, x, y), *both)
+        return jax.vmap(_judged)(*stop_gradient((walls, found)), measured), found.fault
+
+    size, n = walls.cov.shape[:2]
+    order = jnp.arange(size) if nearly_all is None else jnp.argsort(nearly_all)
+    given = walls, jax.random.split(key, size), nearly_all
+    found, faults = in_chunks(chunk, given, order, max(REPLICATES * net.shape[1], n**2))
+    return jax.tree.map(lambda x: x.reshape(batch), found), faults
+
+
+def log_probability(
+    key: PRNGKeyArray,
+    lower: ArrayLike,
+    upper: ArrayLike,
+    mean: ArrayLike = 0,
+    *,
+    cov: ArrayLike,
+    a: ArrayLike | None = None,
+    points: int | None = None,
+) -> Probability:
+    """log P(lower ≤ z ≤ upper) for a normal z, with a standard error and derivatives.
+
+    Leading axes are a batch, whose entries have independent errors. Bad numbers raise ValueError,
+    or under `jit` and `vmap` give NaN with `converged` false.
+
+    Args:
+        lower: (..., m), or one number. It may be −∞, and `upper` may be ∞.
+        mean: (..., n), or one number.
+        cov: (..., n, n), symmetric and positive semidefinite.
+        a: (..., m, n), for lower ≤ a·z ≤ upper. Without it, m is n.
+        points: for each probability, rounded up to a power of two, and at least 64. By default
+            1,024 for up to three rows, 2,048 for up to ten, and 16,384 for more.
+    """
+    problem, batch = checked(lower, upper, mean, cov, a)
+    m, n = (problem.cov if a is None else problem.a).shape[-2:]
+    points = usual_points(m) if points is None else count("points", points, LEAST_POINTS)
+    if points > MOST_POINTS:
+        raise ValueError(f"points must be at most {MOST_POINTS:,}, not {points:,}.")
+    net = sobol.net(min(m, n) + 2, 2 ** math.ceil(math.log2(points)) // REPLICATES)
+    key, (walls, nearly_all) = as_key(key), _surveyed(problem, batch)
+    refuse(walls.fault, batch, Fault.LIMITS)
+    if not (is_traced(known := concrete(nearly_all)) or np.asarray(known).any()):
+        nearly_all = None
+    found, faults = compiled(_measured, hot=True)(key, walls, nearly_all, net, batch)
+    refuse(faults, batch, Fault.LIMITS)
+    return found
