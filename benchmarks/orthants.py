@@ -9,10 +9,11 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from scipy import special, stats
+from scipy import stats
 
-import jaxsl
 from benchmarks.timing import machine, timed
+from jaxsl.normal import log_probability
+from tests.one_factor import Case
 
 _BOTORCH = """
 import sys, time, numpy as np, torch
@@ -27,15 +28,12 @@ print(float(MVNXPB(covariance, bounds).solve()), time.perf_counter() - began)
 
 def measure(loadings: np.ndarray, bound: float, peers: Path) -> str:
     """One row: each contestant's root mean square error in log P, and its seconds."""
-    n, t = len(loadings), np.linspace(-8, 16, 12001)
-    terms = special.log_ndtr((np.outer(t, loadings) - bound) / np.sqrt(1 - loadings**2)).sum(axis=1)
-    truth = special.logsumexp(terms + stats.norm.logpdf(t)) + np.log(t[1] - t[0])
-    covariance = np.outer(loadings, loadings) + np.diag(1 - loadings**2)
-    instance = jaxsl.Instance(n**0.5 * np.linalg.cholesky(covariance), offsets=np.full(n, bound))
-    model = jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))
+    n = len(loadings)
+    case = Case(loadings, np.full(n, bound), np.full(n, np.inf))
+    truth, covariance = case.log_p(), case.cov
 
     def ours(seed: int) -> float:
-        return jaxsl.evidence(jax.random.key(seed), model, instance).log_z
+        return float(log_probability(jax.random.key(seed), bound, np.inf, cov=covariance).value)
 
     def scipys(seed: int, points: int) -> float:
         law = stats.multivariate_normal(
@@ -48,10 +46,10 @@ def measure(loadings: np.ndarray, bound: float, peers: Path) -> str:
         values, seconds = np.transpose(runs)
         return f"{np.sqrt(np.mean((values - truth) ** 2)):.2g} in {np.median(seconds):.2g} s"
 
-    estimate = jaxsl.evidence(jax.random.key(9), model, instance).estimate
+    ours(9)
     runs = [timed(lambda seed=seed: ours(seed)) for seed in range(3)]
     points = int(2e4 * np.median(runs, axis=0)[1] / timed(lambda: scipys(0, 20_000))[1])
-    cells = [cell(runs), f"{abs(estimate - truth):.2g}"]
+    cells = [cell(runs)]
     cells.append(cell([timed(lambda seed=seed: scipys(seed, points)) for seed in range(3)]))
     if peers.exists():
         line = [peers, "-c", _BOTORCH, str(loadings.tolist()), str(bound)]
@@ -63,7 +61,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", type=Path, default=Path(".peers/bin/python"))
     peers = parser.parse_args().peers
-    print(machine(), "\n| dimensions | b | log P | jaxsl | its estimate | SciPy | botorch |")
+    jax.config.update("jax_enable_x64", True)
+    print(machine(), "\n| dimensions | b | log P | jaxsl | SciPy | botorch |")
     for n in (20, 100, 500):
         print(measure(np.random.default_rng(0).uniform(-0.8, 0.8, n), 0.0, peers), flush=True)
     for n in (20, 100, 500):

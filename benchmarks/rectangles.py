@@ -27,7 +27,9 @@ def rectangles(n: int, count: int) -> list[Case]:
 
 def scipys(cases: list[Case], tolerance: float) -> np.ndarray:
     laws = [stats.multivariate_normal(cov=x.cov, abseps=tolerance, seed=0) for x in cases]
-    return np.log([law.cdf(x.upper, lower_limit=x.lower) for law, x in zip(laws, cases, strict=True)])
+    return np.log(
+        [law.cdf(x.upper, lower_limit=x.lower) for law, x in zip(laws, cases, strict=True)]
+    )
 
 
 def measure(n: int, count: int, rounds: int) -> str:

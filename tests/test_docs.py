@@ -36,7 +36,12 @@ def run_blocks(found, tmp_path, monkeypatch):
         jax.config.update("jax_enable_x64", x64)
 
 
-@pytest.mark.parametrize("name", [n for n in PAGES if any(k != "text" for k, _ in blocks(n))])
+WITH_CODE = [name for name in PAGES if any(kind != "text" for kind, _ in blocks(name))]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "normal.md")) for x in WITH_CODE]
+)
 def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     run_blocks(blocks(name), tmp_path, monkeypatch)
 

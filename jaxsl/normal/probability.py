@@ -29,6 +29,8 @@ LEAST_POINTS, MOST_POINTS = 64, 2**24
 _NEARLY_ALL = 0.1
 # The weights are trusted if they are worth so many equal ones, or this share of the points.
 _LEAST_EFFECTIVE, _LEAST_SHARE = 200, 1 / 8
+# The quantiles are only so accurate.
+_FINEST = 1e-10
 
 
 class Probability(NamedTuple):
@@ -45,8 +47,7 @@ class Probability(NamedTuple):
     converged: Array
 
 
-def usual_points(rows: int) -> int:
-    """The default number of points."""
+def _usual_points(rows: int) -> int:
     return 1024 if rows <= 3 else 2048 if rows <= 10 else 16384
 
 
@@ -79,6 +80,7 @@ def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
     """With the error of rounding, and the answers that need no points."""
     box, (value, error, converged) = found.box, measured
     rounded = errors.from_rounding(walls, found) + 4 * rounding(value) * jnp.abs(value)
+    rounded += _FINEST * jnp.minimum(jnp.abs(value), 1) * (len(box.lower) > 1)
     error = jnp.where(value > -jnp.inf, jnp.hypot(error, rounded), jnp.inf)
     first, own = box.variable == 0, box.own
     low = jnp.max(box.lower / own, where=first, initial=-jnp.inf)
@@ -123,7 +125,9 @@ def _measured(
 
         def where(wanted: Array, method: Callable[..., Probability]) -> Probability:
             unused = Probability(none, none, wanted)
-            return jax.lax.cond(wanted.any(), lambda: by(method, _only_where(wanted, found)), lambda: unused)
+            return jax.lax.cond(
+                wanted.any(), lambda: by(method, _only_where(wanted, found)), lambda: unused
+            )
 
         if walls.lower.shape[1] == 1:
             measured = by(_in_one_dimension, found)
@@ -166,7 +170,7 @@ def log_probability(
     """
     problem, batch = checked(lower, upper, mean, cov, a)
     m, n = (problem.cov if a is None else problem.a).shape[-2:]
-    points = usual_points(m) if points is None else count("points", points, LEAST_POINTS)
+    points = _usual_points(m) if points is None else count("points", points, LEAST_POINTS)
     if points > MOST_POINTS:
         raise ValueError(f"points must be at most {MOST_POINTS:,}, not {points:,}.")
     net = sobol.net(min(m, n) + 2, 2 ** math.ceil(math.log2(points)) // REPLICATES)

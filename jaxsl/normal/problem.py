@@ -70,6 +70,8 @@ def _check_matrices(cov: Any, a: Any) -> None:
         raise ValueError(f"cov has {n:,} dimensions, and the limit is {MOST_DIMENSIONS:,}.")
     if a is not None and (a.ndim < 2 or a.shape[-1] != n or not a.shape[-2]):
         raise ValueError(f"a must have the shape (..., m, {n}) with m ≥ 1, not {a.shape}.")
+    if a is not None and a.shape[-2] > MOST_DIMENSIONS:
+        raise ValueError(f"a has {a.shape[-2]:,} rows, and the limit is {MOST_DIMENSIONS:,}.")
 
 
 def checked(lower: Any, upper: Any, mean: Any, cov: Any, a: Any) -> tuple[Problem, tuple[int, ...]]:

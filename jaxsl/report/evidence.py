@@ -2,6 +2,7 @@
 
 from jaxsl.sampling.smc.routes import Count, Doubt
 
+OF_VOLUME = "converged: a normal probability, one wall at a time"
 NO_SOLUTIONS = "there are no solutions, as a weighted sum of the constraints proves, so Z is 0"
 NONE_FOUND = "did not converge: a population found no solutions. There may be none"
 _UNMIXED = "the moves did not mix"
@@ -27,10 +28,4 @@ def of_populations(found: Count, size: int, rough: bool) -> str:
         reason += ". The second route did not end, so nothing has checked for a missed mode"
     return (
         f"{reason}. A higher effort would lower the error" if rough and not found.doubt else reason
-    )
-
-
-def of_volume(draws: int, from_outside: bool) -> str:
-    return (
-        f"converged: {draws} draws, {'beyond the walls' if from_outside else 'one wall at a time'}"
     )

@@ -3,12 +3,9 @@
 import dataclasses
 import math
 
-import jax
-import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.catalog import FOR_ATOMS
-from jaxsl.inference.ep import marginals
 from jaxsl.inference.ep_estimates import estimates
 from jaxsl.inference.marginals import amp
 from jaxsl.inference.separation import separable
@@ -19,18 +16,17 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.mass import log_prior_mass
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
-from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.float64 import float64
 from jaxsl.report import evidence as words
 from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.planning import plan_evidence
 from jaxsl.runs.smc import Smc, population_size
+from jaxsl.runs.volume import volume_of
 from jaxsl.sampling.keys import as_key
-from jaxsl.sampling.mcmc.whitened.setup import Setup, set_up
+from jaxsl.sampling.mcmc.whitened.setup import set_up
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.sampler import Source
-from jaxsl.sampling.smc import by_walls, complement
-from jaxsl.sampling.smc.polytope import Volume, polytope_of
 from jaxsl.sampling.smc.population import ExtinctError
 from jaxsl.sampling.smc.routes import Count
 from jaxsl.sampling.units import source_of
@@ -95,29 +91,15 @@ def _with_atoms(smc: Smc, kernel: str, independent: bool) -> Evidence:
         return _extinct(not beside_zero and _has_none(smc.source), estimate)
 
 
-def _volume(smc: Smc, setup: Setup) -> tuple[Volume | None, bool]:
-    """That of a Gaussian polytope, and whether it was measured from outside."""
-    if (polytope := polytope_of(setup.table, smc.source.instance)) is None:
-        return None, False
-    seed = np.asarray(jax.random.key_data(smc.key))
-    if volume := complement.measure(polytope, seed, smc.effort):
-        return volume, True
-    with float64():
-        variances = compiled(marginals)(setup.table, setup.approximation.normal)[1]
-    sites = np.array([*setup.approximation.sites, variances])[:, np.asarray(setup.table.counted)]
-    return by_walls.measure(polytope, sites, seed, smc.effort), False
-
-
 def _with_density(smc: Smc, kernel: str) -> Evidence:
     setup, estimate = set_up(smc.source, _EP_TOLERANCE), math.nan
     settled, constant = bool(setup.approximation.converged), float(setup.table.constant)
     if settled:
         with float64():
             estimate = float(estimates(setup.table, setup.approximation).log_z)
-    volume, from_outside = _volume(smc, setup)
+    volume = volume_of(smc.key, setup.table, smc.source.instance, smc.effort)
     if volume and volume.error <= smc.aim(volume.log_z):
-        reason = words.of_volume(volume.draws, from_outside)
-        return Evidence(volume.log_z + constant, volume.error, True, reason, estimate)
+        return Evidence(volume.log_z + constant, volume.error, True, words.OF_VOLUME, estimate)
     if not settled and _has_none(smc.source):
         return _extinct(True, estimate)
     try:

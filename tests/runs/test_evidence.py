@@ -3,6 +3,7 @@
 import json
 import math
 
+import jax
 import numpy as np
 import pytest
 from jax.random import key
@@ -12,8 +13,9 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.cli.app import app
+from jaxsl.normal import inside, probability
 from jaxsl.numerics.compiling import compiled
-from jaxsl.sampling.smc import by_walls, from_ep
+from jaxsl.sampling.smc import from_ep
 from tests import tables
 from tests.cases import binary, sphere
 from tests.exact import signed
@@ -157,7 +159,7 @@ def test_exact_cases(name):
     )
 
 
-@pytest.mark.parametrize("name", VOLUMES)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "slabs")) for x in VOLUMES])
 def test_gaussian_volumes_have_three_digits(name):
     model, instance, truth = VOLUMES[name]()
     found = jaxsl.evidence(key(0), model, instance)
@@ -165,9 +167,15 @@ def test_gaussian_volumes_have_three_digits(name):
     assert found.error < (5e-5 if name == "orthant" else 1e-3)
 
 
+@slow
 def test_uneven_weights_are_left_to_the_populations(monkeypatch):
-    guides = by_walls._guides
-    monkeypatch.setattr(by_walls, "_guides", lambda box, *sites: guides(box, *0 * np.array(sites)))
+    guides, measured = inside._guides, probability._measured
+
+    def unguided(found):
+        return guides(found._replace(sites=jax.tree.map(lambda x: 0 * x, found.sites)))
+
+    monkeypatch.setattr(inside, "_guides", unguided)
+    monkeypatch.setattr(probability, "_measured", lambda *given: measured(*given))
     _, instance, truth = ordered(30)
     found = jaxsl.evidence(key(0), CONE, instance)
     assert "populations" in found.reason
