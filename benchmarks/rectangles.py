@@ -1,4 +1,4 @@
-"""Batches of normal rectangles: `normal.log_probability` beside SciPy at equal error, and its gradient.
+"""Batches of normal rectangles: the time beside SciPy's at equal error, and the gradient's.
 
 The covariances have one factor, so each truth is an integral in one dimension.
 """

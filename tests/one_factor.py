@@ -1,4 +1,4 @@
-"""Normal vectors with one factor, z = loadings·t + noise, whose probabilities are integrals over t."""
+"""Normal vectors z = loadings·t + noise, whose probabilities are integrals over t."""
 
 from typing import NamedTuple
 

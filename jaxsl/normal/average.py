@@ -50,7 +50,7 @@ def crowded(shares: Array) -> tuple[Array, Array]:
     return shares * end * (3 - 2 * end), 6 * end * (1 - end)
 
 
-# From what has derivatives, and the points, to the log of each point's numerator and its denominator.
+# From what has derivatives, and the points, to each point's log numerator and its denominator.
 Weigh = Callable[[Any, Points], tuple[Array, Array]]
 
 

@@ -72,7 +72,7 @@ def coarse(x: Array, steps: int = 4) -> Array:
 
 
 def _orthogonalized(rows: Float[Array, "m n"], least: float) -> tuple[Array, Array, Array, Array]:
-    """By Gram and Schmidt: the basis, and each row's coordinates, novelty and what was left of it."""
+    """By Gram and Schmidt: the basis, each row in it, which rows are new, and what others left."""
     r = min(rows.shape)
 
     def step(

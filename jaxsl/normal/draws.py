@@ -1,4 +1,4 @@
-"""`sample`: exact draws of a truncated normal, by rejection, or by HMC where too few are accepted."""
+"""`sample`: exact draws of a truncated normal, by rejection or else by HMC."""
 
 from typing import NamedTuple
 

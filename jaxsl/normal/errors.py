@@ -13,7 +13,7 @@ _UNSEEN, _STEEPNESS = 1.0, 8
 
 
 def sharpness(found: Ordered) -> Array:
-    """For each row: 1 if it cuts the earlier variables like a step, and 0 if it leaves them alone."""
+    """1 for a row that cuts the earlier variables like a step, and 0 if it leaves them alone."""
     box = found.box
     is_pivot = jnp.zeros(len(box.lower), bool).at[found.pivots].set(True, mode="drop")
     own_share = jnp.where(is_pivot, jnp.minimum(box.own**2 / found.sites.cavity, 1), 0)

@@ -69,8 +69,8 @@ def _weigh(given: tuple[Box, Guides], points: Points) -> tuple[Array, Array]:
         volume = jnp.prod(weights, axis=0, where=closes[:, None])
     near, wide, width = (x[k, None] for x in (guides.near, guides.wide, guides.width))
     pairs = (wide, near), (1, width), (0, jnp.ones_like(width))
-    own = (jnp.where(is_wide[None], x, y) for x, y in pairs)
-    path, last = sweep(box, Guide(shares, *own, slopes=guides.slopes[k]))
+    centres, widths, gains = (jnp.where(is_wide[None], x, y) for x, y in pairs)
+    path, last = sweep(box, Guide(shares, centres, widths, gains, guides.slopes[k]))
 
     def log_weight(centre: Array, width: Array) -> Array:
         """Of the prior over a guide, for all variables but the last."""

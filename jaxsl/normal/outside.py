@@ -1,8 +1,8 @@
 """The mass outside a box, which keeps its relative accuracy however small it is.
 
 It is the sum over the walls of the mass beyond each, times the chance that no earlier row is then
-broken. A point picks a wall and a value beyond it. The earlier variables are drawn given that value,
-each between its own walls.
+broken. A point picks a wall and a value beyond it. The earlier variables are drawn given that
+value, each between its own walls.
 """
 
 import jax
@@ -34,14 +34,21 @@ def _pick(logs: Array, share: Array) -> tuple[Array, Array]:
     return wall, jax.nn.softmax(logs)[wall] / chances[wall]
 
 
-def _bridge(box: Box, row: Array, beyond: Array, shares: Array) -> tuple[Guide, Array]:
-    """The law of each variable given that a point's row has this value, and where it applies."""
+def _bridge(box: Box, row: Array, beyond: Array, shares: Array) -> tuple[Guide, Array, Array]:
+    """The law of each variable given that a point's row has this value.
+
+    With the row's entries, and which of the variables come before its own.
+    """
     k, columns = box.variable[:-1], box.rows.T
     after = jnp.pad(jnp.cumsum(columns[:0:-1] ** 2, axis=0)[::-1], ((0, 1), (0, 0)))[k][:, row]
     earlier = box.closes[:-1, None] & (k[:, None] < box.variable[row][None]) & (after > 0)
     entries, after = jnp.where(earlier, columns[k][:, row], 0), jnp.where(earlier, after, 1)
     gain, width = (x / (after + entries**2) for x in (entries, after))
-    return Guide(shares, gain * beyond[None], jnp.sqrt(width), -gain, entries=entries), earlier
+    return (
+        Guide(shares, gain * beyond[None], jnp.sqrt(width), -gain, entries=entries),
+        entries,
+        earlier,
+    )
 
 
 def _limits_before(box: Box, path: Path, row: Array) -> tuple[Array, Array]:
@@ -58,7 +65,7 @@ def _weigh(given: tuple[Box, Array], points: Points) -> tuple[Array, Array]:
     (wall, weight), (share, volume) = _pick(logs, shares[0]), crowded(shares[1])
     row, side = (wall % m).astype(jnp.int32), jnp.where(wall < m, -1, 1).astype(logs.dtype)
     distance, reach = distances(box.lower, box.upper)[wall], jnp.full_like(side, far(side))
-    guide, earlier = _bridge(box, row, side * quantile(distance, reach, share), shares[2:])
+    guide, entries, earlier = _bridge(box, row, side * quantile(distance, reach, share), shares[2:])
     path, _ = sweep(box, guide)
     centre = guide.centre + guide.gain * path.shift
     masses = log_mass(*((x - centre) / guide.width for x in with_room(*path[:2])))
@@ -66,7 +73,7 @@ def _weigh(given: tuple[Box, Array], points: Points) -> tuple[Array, Array]:
     log = dot(ones, jnp.where(earlier, masses, 0))
 
     # The wall's own variable is not drawn but integrated, outwards from the wall.
-    edge = (distance - side * dot(ones, guide.entries * path.drawn)) / box.own[row]
+    edge = (distance - side * dot(ones, entries * path.drawn)) / box.own[row]
     low, high = _limits_before(box, path, row)
     low, high = jnp.maximum(edge, jnp.where(side > 0, low, -high)), jnp.where(side > 0, high, -low)
     log += log_mass(*with_room(low, high)) - log_mass(edge, reach) + jnp.log(weight * volume)

@@ -80,7 +80,7 @@ def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
     """With the error of rounding, and the answers that need no points."""
     box, (value, error, converged) = found.box, measured
     rounded = errors.from_rounding(walls, found) + 4 * rounding(value) * jnp.abs(value)
-    rounded += _FINEST * jnp.minimum(jnp.abs(value), 1) * (len(box.lower) > 1)
+    rounded += _FINEST * jnp.minimum(jnp.abs(value), 1) if len(box.lower) > 1 else 0
     error = jnp.where(value > -jnp.inf, jnp.hypot(error, rounded), jnp.inf)
     first, own = box.variable == 0, box.own
     low = jnp.max(box.lower / own, where=first, initial=-jnp.inf)
@@ -112,7 +112,7 @@ def _surveyed(problem: Problem, batch: tuple[int, ...]) -> tuple[Walls, Array]:
 
 
 def _measured(
-    key: PRNGKeyArray, walls: Walls, nearly_all: Array | None, net: Array, batch: tuple[int, ...]
+    key: PRNGKeyArray, walls: Walls, nearly_all: Array | None, net: Any, batch: tuple[int, ...]
 ) -> tuple[Probability, Array]:
     """`nearly_all` is None if it is known that none is, and that branch is then not compiled."""
 
@@ -176,8 +176,8 @@ def log_probability(
     net = sobol.net(min(m, n) + 2, 2 ** math.ceil(math.log2(points)) // REPLICATES)
     key, (walls, nearly_all) = as_key(key), _surveyed(problem, batch)
     refuse(walls.fault, batch, Fault.LIMITS)
-    if not (is_traced(known := concrete(nearly_all)) or np.asarray(known).any()):
-        nearly_all = None
-    found, faults = compiled(_measured, hot=True)(key, walls, nearly_all, net, batch)
+    needed = is_traced(known := concrete(nearly_all)) or np.asarray(known).any()
+    flags = nearly_all if needed else None
+    found, faults = compiled(_measured, hot=True)(key, walls, flags, net, batch)
     refuse(faults, batch, Fault.LIMITS)
     return found

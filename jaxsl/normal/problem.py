@@ -96,7 +96,7 @@ def checked(lower: Any, upper: Any, mean: Any, cov: Any, a: Any) -> tuple[Proble
 
 
 def flat(problem: Problem, batch: tuple[int, ...]) -> Problem:
-    """With one leading axis. It is in float32 if that is all that was given, or all that JAX has."""
+    """With one leading axis. It is in float32 if nothing finer was given, or x64 is off."""
     arrays = [jnp.asarray(x) for x in problem if x is not None]
     sizes = [x.dtype.itemsize for x in arrays if x.ndim and jnp.issubdtype(x.dtype, jnp.floating)]
     dtype = jnp.float32 if max(sizes, default=8) < 8 else jnp.result_type(float)
@@ -112,7 +112,7 @@ def flat(problem: Problem, batch: tuple[int, ...]) -> Problem:
 
 
 def in_chunks(function: Callable[[Any], Any], tree: Any, order: Array, points: int) -> Any:
-    """Apply a function of batches to equal chunks, in this order. Each entry takes so many points."""
+    """Apply a function of batches to equal chunks, in this order. An entry has so many points."""
     if not (size := len(order)):
         return function(tree)
     chunks = -(-size // max(_POINTS_AT_ONCE[jax.default_backend()] // points, 1))

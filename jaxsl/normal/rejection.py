@@ -1,8 +1,8 @@
 """Rejection from a box with minimax tilting (Botev, arXiv 1603.04166).
 
 A proposal draws each variable between its walls, from a unit normal about a tilt. The log mass
-between a row's walls is concave in the shift that the earlier variables give it, so it lies below any
-of its tangents. The tilt cancels the tangents' slopes. Any tangents thus bound the weights, and
+between a row's walls is concave in the shift that the earlier variables give it, so it lies below
+any of its tangents. The tilt cancels the tangents' slopes. Any tangents thus bound the weights, and
 Newton's method only lowers the bound.
 """
 

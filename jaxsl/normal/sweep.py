@@ -1,4 +1,4 @@
-"""Drawing a box's variables in turn, for many points at once (Genz, J. Comput. Graph. Stat. 1, 141).
+"""Drawing a box's variables in turn, for many points at once (Genz's method).
 
 The derivative is a second pass, which is linear and whose coefficients are found for all rows at
 once. That takes half the time of differentiating the first.
@@ -91,7 +91,7 @@ def _in_turn(
         each = jnp.arange(len(linear)), before, linear[:, :, variable], *others
         start = earlier, running, jnp.zeros((len(linear), len(zero)), u.dtype)
         (earlier, running, drawn), found = jax.lax.scan(within, start, each)
-        return (earlier, running, u.at[variable].add(drawn)), Path(*found, drawn)
+        return (earlier, running, u.at[variable].add(drawn)), Path(*(*found, drawn))
 
     def in_blocks(x: Array) -> Array:
         padded = jnp.pad(x, [(0, -m % blocks)] + [(0, 0)] * (x.ndim - 1))
@@ -142,7 +142,7 @@ def _path_jvp(primals: tuple[_Rows, Guide], tangents: tuple[_Rows, Guide]) -> tu
     # The changes that come straight from the arguments, and not through earlier draws.
     sums = dot(d_rows.linear, _variables(rows, path.drawn))
     shifted = sums[:, 1] if sums.shape[1] > 1 else jnp.zeros_like(z)
-    if guide.entries is not None:
+    if d_guide.entries is not None:
         shifted = jnp.cumsum(terms := d_guide.entries * path.drawn, axis=0) - terms
     moved = by_centre * (d_guide.centre + d_guide.gain * path.shift)
     moved += (z - by_low * a - by_high * b) * d_guide.width

@@ -60,7 +60,7 @@ def volume_of(key: PRNGKeyArray, table: Table, instance: Instance, effort: float
     rows, lower, upper = _merged(rows, limits[:, walled])
     if not _is_worth_trying(rows, lower, upper):
         return None
-    rows = np.linalg.qr(rows.T, mode="r").T if len(rows) < rows.shape[1] else rows
+    rows = np.asarray(np.linalg.qr(rows.T, mode="r")).T if len(rows) < rows.shape[1] else rows
     points = max(round(_POINTS * min(effort, _MOST_EFFORT)), LEAST_POINTS)
     with float64():
         found = log_probability(key, lower, upper, cov=np.eye(rows.shape[1]), a=rows, points=points)

@@ -120,7 +120,7 @@ def test_edges_of_the_domain(x64):
 
 @slow
 def test_more_walls_than_dimensions(x64):
-    """Regular polygons, from a small one to one that holds nearly all the mass; and an empty one."""
+    """Regular polygons, from a small one to one with nearly all the mass, and an empty one."""
     angles, radii = 2 * np.pi * np.arange(7) / 7, np.array([0.1, 1, 3, 6, -1])
     a = np.c_[np.cos(angles), np.sin(angles)]
 

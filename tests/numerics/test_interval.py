@@ -38,12 +38,14 @@ def test_masses_moments_and_quantiles(share, x64):
     found = jax.jit(
         lambda s: (interval.log_mass(a, b), *interval.moments(a, b), interval.quantile(a, b, s))
     )(0 * a + share)
+    found = jax.device_get(found)
     with mpmath.workdps(80):
         truth = np.transpose([*map(exact, *(x.tolist() for x in (a, b, found[3])))])
     np.testing.assert_allclose(found[0], truth[0], rtol=1e-11, atol=1e-15)
     np.testing.assert_allclose(found[1], truth[1], rtol=1e-9)
     np.testing.assert_allclose(found[2], truth[2], rtol=1e-6)
-    np.testing.assert_allclose(truth[3], share % 1, rtol=1e-8, atol=1e-10)
+    density = np.exp(-(found[3] ** 2) / 2 - truth[0]) / (2 * np.pi) ** 0.5
+    np.testing.assert_array_less(abs(truth[3] - share % 1) / density, 1e-10)  # the miss in z
 
 
 def test_a_scrambled_net_is_still_a_net():

@@ -152,7 +152,7 @@ def test_valid_arff(write, rows):
 @pytest.mark.parametrize("slip", ["blue.", "ｂｌｕｅ"])
 def test_a_level_with_a_slip_is_named(slip, write):
     path = write(PLAIN.replace("2,blue", f"2,{slip}") + "7,red,a\n8,blue,b\n9,green,a\n")
-    with pytest.raises(ValueError, match="row 3, column 'colour' holds .* which may be 'blue'"):
+    with pytest.raises(ValueError, match=r"row 3, column 'colour' holds .* which may be 'blue'"):
         jaxsl.load_instance(path)
     assert jaxsl.load_instance(path, categories="colour").n == 4
 
