@@ -25,7 +25,8 @@ def run_blocks(found, tmp_path, monkeypatch):
     try:
         for kind, code in found:
             if kind == "python":
-                exec(code, names)
+                with jax.numpy_dtype_promotion("standard" if "numpyro" in code else "strict"):
+                    exec(code, names)
             # Lines that install are run by .ci/run, as they stand.
             for line in code.splitlines() if kind == "sh" and "pip install" not in code else ():
                 program, *arguments = shlex.split(line, comments=True)

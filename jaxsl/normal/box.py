@@ -99,19 +99,16 @@ def square(rows: Array, pivots: Array) -> Array:
     return rows.at[pivots].get(mode="fill", fill_value=0) + jnp.diag(unused)
 
 
-@jax.custom_jvp
 def _as_factor(rows: Array, products: Array, pivots: Array) -> Array:
-    """The rows, with the derivative of a Cholesky factor: `products` is rows·rows[pivots]ᵀ."""
-    return rows
+    """The same rows, with the derivatives of a Cholesky factor. `products` is rows·rows[pivots]ᵀ.
 
-
-@_as_factor.defjvp
-def _as_factor_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
-    rows, pivots = _as_factor(*primals), primals[2]
-    triangle = square(rows, pivots)
-    right = solve_triangular(triangle, tangents[1].T, lower=True).T
-    both = solve_triangular(triangle, right.at[pivots].get(mode="fill", fill_value=0), lower=True)
-    return rows, right - dot(rows, jnp.triu(both) - jnp.diag(jnp.diag(both)) / 2)
+    Factoring the products themselves would square their condition number. So only their change is
+    factored, in the coordinates that the rows whiten.
+    """
+    triangle, unit = square(rows, pivots), jnp.eye(len(pivots), dtype=rows.dtype)
+    change = solve_triangular(triangle, (products - stop_gradient(products)).T, lower=True).T
+    own = solve_triangular(triangle, change.at[pivots].get(mode="fill", fill_value=0), lower=True)
+    return solve_triangular(jnp.linalg.cholesky(unit + own), (rows + change).T, lower=True).T
 
 
 @jax.custom_jvp

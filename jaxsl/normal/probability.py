@@ -24,7 +24,7 @@ from jaxsl.numerics.interval import log_mass
 from jaxsl.numerics.tails import log_cdf
 from jaxsl.sampling.keys import as_key
 
-LEAST_POINTS, MOST_POINTS = 64, 2**24
+LEAST_POINTS, _MOST_POINTS = 64, 2**24
 # The complement is measured while the masses beyond the walls add up to less than this.
 _NEARLY_ALL = 0.1
 # The weights are trusted if they are worth so many equal ones, or this share of the points.
@@ -47,8 +47,16 @@ class Probability(NamedTuple):
     converged: Array
 
 
-def _usual_points(rows: int) -> int:
-    return 1024 if rows <= 3 else 2048 if rows <= 10 else 16384
+def _nets(m: int, n: int, points: int | None) -> list[np.ndarray]:
+    """For the inside and for the complement, whose points are shared out among the walls."""
+    if points is None:
+        usual = 1024 if m <= 3 else 2048 if m <= 10 else 16384
+        sizes = usual, 4 * usual
+    elif count("points", points, LEAST_POINTS) > _MOST_POINTS:
+        raise ValueError(f"points must be at most {_MOST_POINTS:,}, not {points:,}.")
+    else:
+        sizes = (2 ** math.ceil(math.log2(points)),) * 2
+    return [sobol.net(min(m, n) + 2, size // REPLICATES) for size in sizes]
 
 
 def _from_inside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
@@ -84,8 +92,9 @@ def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
     error = jnp.where(value > -jnp.inf, jnp.hypot(error, rounded), jnp.inf)
     first, own = box.variable == 0, box.own
     low = jnp.max(box.lower / own, where=first, initial=-jnp.inf)
-    # Limits that only rounding has made equal prove nothing.
+    # Limits or coordinates that only rounding has made equal prove nothing.
     parted = jnp.any(first & (box.upper / own <= low)) & jnp.all(box.lower < box.upper)
+    parted &= found.root.dropped < _FINEST**0.5
     empty, bad = (found.fault == Fault.EMPTY.value) | parted, found.fault > Fault.EMPTY.value
     lost = jnp.where(bad, jnp.nan, 1).astype(value.dtype)
     return Probability(
@@ -112,7 +121,7 @@ def _surveyed(problem: Problem, batch: tuple[int, ...]) -> tuple[Walls, Array]:
 
 
 def _measured(
-    key: PRNGKeyArray, walls: Walls, nearly_all: Array | None, net: Any, batch: tuple[int, ...]
+    key: PRNGKeyArray, walls: Walls, nearly_all: Array | None, nets: Any, batch: tuple[int, ...]
 ) -> tuple[Probability, Array]:
     """`nearly_all` is None if it is known that none is, and that branch is then not compiled."""
 
@@ -121,7 +130,7 @@ def _measured(
         found, none = jax.vmap(ordered)(walls), jnp.zeros_like(walls.lower[:, 0])
 
         def by(method: Callable[..., Probability], found: Ordered) -> Probability:
-            return jax.vmap(method, (0, 0, None))(found, keys, net)
+            return jax.vmap(method, (0, 0, None))(found, keys, nets[method is _from_outside])
 
         def where(wanted: Array, method: Callable[..., Probability]) -> Probability:
             unused = Probability(none, none, wanted)
@@ -141,7 +150,7 @@ def _measured(
     size, n = walls.cov.shape[:2]
     order = jnp.arange(size) if nearly_all is None else jnp.argsort(nearly_all)
     given = walls, jax.random.split(key, size), nearly_all
-    found, faults = in_chunks(chunk, given, order, max(REPLICATES * net.shape[1], n**2))
+    found, faults = in_chunks(chunk, given, order, max(REPLICATES * nets[0].shape[1], n**2))
     return jax.tree.map(lambda x: x.reshape(batch), found), faults
 
 
@@ -166,18 +175,16 @@ def log_probability(
         cov: (..., n, n), symmetric and positive semidefinite.
         a: (..., m, n), for lower ≤ a·z ≤ upper. Without it, m is n.
         points: for each probability, rounded up to a power of two, and at least 64. By default
-            1,024 for up to three rows, 2,048 for up to ten, and 16,384 for more.
+            1,024 for up to three rows, 2,048 for up to ten, and 16,384 for more. Near P = 1
+            it is four times that.
     """
     problem, batch = checked(lower, upper, mean, cov, a)
     m, n = (problem.cov if a is None else problem.a).shape[-2:]
-    points = _usual_points(m) if points is None else count("points", points, LEAST_POINTS)
-    if points > MOST_POINTS:
-        raise ValueError(f"points must be at most {MOST_POINTS:,}, not {points:,}.")
-    net = sobol.net(min(m, n) + 2, 2 ** math.ceil(math.log2(points)) // REPLICATES)
+    nets = _nets(m, n, points)
     key, (walls, nearly_all) = as_key(key), _surveyed(problem, batch)
     refuse(walls.fault, batch, Fault.LIMITS)
     needed = is_traced(known := concrete(nearly_all)) or np.asarray(known).any()
     flags = nearly_all if needed else None
-    found, faults = compiled(_measured, hot=True)(key, walls, flags, net, batch)
+    found, faults = compiled(_measured, hot=True)(key, walls, flags, nets, batch)
     refuse(faults, batch, Fault.LIMITS)
     return found

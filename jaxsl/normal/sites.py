@@ -5,7 +5,7 @@ square root (Potter's form), which stays positive however far in the tail. The s
 exact method, so they need not have settled.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,8 @@ def fit_sites(
 
     def sweep(state: State) -> State:
         done, _, normal, sites = state
-        normal, (sites, moved) = jax.lax.scan(_update, normal, (rows, lower, upper, sites))
+        found: Any = jax.lax.scan(_update, normal, (rows, lower, upper, sites))
+        normal, (sites, moved) = found
         return done + 1, moved.max(), normal, sites
 
     none, unit = jnp.zeros_like(lower), jnp.eye(rows.shape[1], dtype=rows.dtype)
@@ -75,4 +76,6 @@ def fit_sites(
     *_, (mean, _), sites = jax.lax.while_loop(
         lambda state: (state[0] < _MOST_SWEEPS) & (state[1] > _TOLERANCE), sweep, start
     )
-    return sites, mean
+    # They run away if the walls leave no room.
+    sane = jnp.all(jnp.abs(sites.force) < rounding(mean) ** -2)
+    return jax.tree.map(lambda x, y: jnp.where(sane, x, y), (sites, mean), (start[3], start[2][0]))

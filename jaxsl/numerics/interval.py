@@ -1,6 +1,8 @@
 """A standard normal between two limits: its mass, its quantiles and its moments.
 
 They hold in either tail and for thin intervals. The limits are finite, and `far` stands for ∞.
+JAX drops custom rules from a loop at second order, so each function can also be differentiated as
+it is written.
 """
 
 import math
@@ -31,9 +33,8 @@ def _log(x: Array) -> Array:
     """Of a positive number. XLA's float64 log is a call that keeps a CPU's whole loop scalar."""
     if x.dtype != jnp.float64:
         return jnp.log(x)
-    bits = x.view(jnp.int64)
-    exponent = (bits - _ROOT_HALF) >> 52
-    mantissa = (bits - (exponent << 52)).view(x.dtype)  # within a factor √2 of 1
+    exponent = (x.view(jnp.int64) - _ROOT_HALF) >> 52
+    mantissa = x * ((1023 - exponent) << 52).view(x.dtype)  # within a factor √2 of 1
     z, series = (mantissa - 1) / (mantissa + 1), jnp.zeros_like(x)
     for power in range(19, 0, -2):
         series = series * (z * z) + 2 / power

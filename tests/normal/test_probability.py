@@ -125,7 +125,7 @@ def test_more_walls_than_dimensions(x64):
     a = np.c_[np.cos(angles), np.sin(angles)]
 
     def measured(radii):
-        return log_probability(KEY, -INF, radii[:, None], cov=np.eye(2), a=a, points=8192)
+        return log_probability(KEY, -INF, radii[:, None], cov=np.eye(2), a=a, points=65536)
 
     def exact(radius):
         outside = integral(lambda t: np.exp(-((radius / np.cos(t)) ** 2) / 2), 0, np.pi / 7)
@@ -164,10 +164,16 @@ def test_gradients(n, x64):
     found = jax.jit(jax.grad(total, range(4)))(*stacked(cases), np.zeros((len(cases), n)))
     for case, lower, upper, cov, mean in zip(cases, *jax.device_get(found), strict=True):
         by_loadings = 2 * (cov - np.diag(np.diag(cov))) @ case.loadings
-        pairs = [(np.r_[lower, upper], np.r_[case.slopes("lower"), case.slopes("upper")])]
-        for ours, exact in [*pairs, (by_loadings, case.slopes("loadings"))]:
-            print(n, np.linalg.norm(ours - exact) / np.linalg.norm(exact))
-            assert np.linalg.norm(ours - exact) < 3e-3 * np.linalg.norm(exact)
+        limits = np.r_[case.slopes("lower"), case.slopes("upper")]
+        exact = case.slopes("loadings")
+        # Near P = 1 the correlations hardly matter, and the variances make the gradient's length.
+        length = np.linalg.norm(cov if case.log_p() > -0.1 else exact)
+        found = (
+            np.linalg.norm(np.r_[lower, upper] - limits) / np.linalg.norm(limits),
+            np.linalg.norm(by_loadings - exact) / length,
+        )
+        print(n, *found)
+        assert max(found) < 3e-3
         np.testing.assert_allclose(mean, -lower - upper, rtol=1e-9)
         assert not lower[np.isinf(case.lower)].any() and not upper[np.isinf(case.upper)].any()
         # Stretching one coordinate with its limits changes nothing.
@@ -189,6 +195,28 @@ def test_second_derivatives_forward_mode_and_the_slope_in_a(x64):
     room = np.pi - 1.0
     assert jax.jacfwd(wedge)(1.0) == pytest.approx(-1 / room, rel=1e-3)
     assert jax.hessian(wedge)(1.0) == pytest.approx(-1 / room**2, rel=3e-3)
+
+
+@slow
+def test_second_derivatives_in_a_batch(x64):
+    """In a common loading and a common limit, both inside and near P = 1."""
+
+    def value(x):
+        cov = x[0] ** 2 + (1 - x[0] ** 2) * np.eye(3)
+        return log_probability(KEY, x[1] - np.array([[0.0], [3.0]]), INF, cov=cov).value
+
+    def exact(x):
+        return np.array([equal(3, x[0] ** 2, x[1] - shift).log_p() for shift in (0, 3)])
+
+    x, steps = np.array([0.7, 0.2]), 1e-3 * np.eye(2)
+    truth = [
+        [exact(x + u + v) - exact(x + u - v) - exact(x - u + v) + exact(x - u - v) for u in steps]
+        for v in steps
+    ]
+    for ours, theirs in zip(
+        jax.jit(jax.hessian(value))(x), np.transpose(truth) / 4e-6, strict=True
+    ):
+        assert np.linalg.norm(np.asarray(ours) - theirs) < 3e-3 * np.linalg.norm(theirs)
 
 
 @slow
