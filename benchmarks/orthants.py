@@ -47,7 +47,7 @@ def measure(loadings: np.ndarray, bound: float, peers: Path) -> str:
         return f"{np.sqrt(np.mean((values - truth) ** 2)):.2g} in {np.median(seconds):.2g} s"
 
     ours(9)
-    runs = [timed(lambda seed=seed: ours(seed)) for seed in range(3)]
+    runs = [timed(lambda seed=seed: ours(seed)) for seed in range(20)]
     points = int(2e4 * np.median(runs, axis=0)[1] / timed(lambda: scipys(0, 20_000))[1])
     cells = [cell(runs)]
     cells.append(cell([timed(lambda seed=seed: scipys(seed, points)) for seed in range(3)]))

@@ -12,7 +12,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxsl.numerics import sobol
 
 REPLICATES = 16
-# The error is this many times wider if one point makes all the scatter.
+# The error is wider by this, over the number of points that make the scatter.
 _HEAVY_TAIL = 4
 # The scramblings are taken in groups of at most so many draws of a variable, to bound the memory.
 _DRAWS_AT_ONCE = 2**19
@@ -117,6 +117,6 @@ def average(weigh: Weigh, given: Any, key: PRNGKeyArray, net: Array, rows: int) 
         for x, power in ((sums.squares, 2), (sums.second, 2), (sums.fourth, 4))
     )
     # Where a few points make most of the scatter, there are larger ones that were not met.
-    fewness = jnp.sqrt(fourth) / jnp.maximum(second, jnp.finfo(second.dtype).tiny)
-    error = misses.std(ddof=1) / REPLICATES**0.5 * jnp.hypot(1, _HEAVY_TAIL * fewness)
+    few = fourth / jnp.maximum(second**2, jnp.finfo(second.dtype).tiny)
+    error = misses.std(ddof=1) / REPLICATES**0.5 * (1 + _HEAVY_TAIL * few)
     return Average(top, mean, error, above.sum() ** 2 / jnp.maximum(squares, 1))
