@@ -38,27 +38,36 @@ class Amp(Drift):
 
     It assumes patterns with independent entries. Damping follows Rangan et al., arXiv 1402.3210:
     ω is built from the undamped mean.
+
+    With `shares`, column i has that times the mean variance. Each weight then has its own v, V has
+    their mean by share, and A is multiplied by the share.
     """
 
     patterns: Patterns
     matrix: RightFactor | None
+    shares: Array | None
     needs_independence: ClassVar[bool] = True
 
-    def __init__(self, patterns: Patterns) -> None:
-        self.patterns, self.matrix = patterns, RightFactor(patterns.matrix)
+    def __init__(self, patterns: Patterns, shares: Array | None = None) -> None:
+        self.patterns, self.matrix, self.shares = patterns, RightFactor(patterns.matrix), shares
 
     @staticmethod
     def memory(m: int, n: int) -> int:
         return RightFactor.memory(m * n)
 
     def initial_variance(self) -> Array:
-        return jnp.ones((), self.patterns.matrix.dtype)
+        return jnp.ones(
+            () if self.shares is None else self.shares.shape, self.patterns.matrix.dtype
+        )
 
     def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
-        return self.patterns.norms * variance
+        return self.patterns.norms * (
+            variance if self.shares is None else jnp.mean(self.shares * variance)
+        )
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
-        return -product(curvature, self.patterns.norms) / self.patterns.shape[1]
+        precision = -product(curvature, self.patterns.norms) / self.patterns.shape[1]
+        return precision if self.shares is None else precision * self.shares
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         """X m."""
@@ -113,7 +122,8 @@ class Amp(Drift):
         gain = belief.messages.gain
         if gain is None:
             return None
-        return gain * jnp.mean(site_moments(model.prior, belief, tilt)[1] ** 2)
+        variances = site_moments(model.prior, belief, tilt)[1]
+        return gain * jnp.mean((variances if self.shares is None else self.shares * variances) ** 2)
 
 
 class SiteAmp(Amp):
@@ -121,8 +131,8 @@ class SiteAmp(Amp):
 
     squares: Float[Array, "m n"]
 
-    def __init__(self, patterns: Patterns) -> None:
-        self.patterns, self.matrix = patterns, None
+    def __init__(self, patterns: Patterns, shares: Array | None = None) -> None:
+        self.patterns, self.matrix, self.shares = patterns, None, shares
         self.squares = (patterns.signs[:, None] * patterns.matrix) ** 2
 
     @staticmethod

@@ -31,8 +31,8 @@ def _rounded(matrix: Array) -> tuple[Array, Array]:
 class _Anchored(Amp):
     """An iteration in float32, on messages whose anchor was just renewed."""
 
-    def __init__(self, patterns: Patterns) -> None:
-        self.patterns, self.matrix = patterns, None
+    def __init__(self, patterns: Patterns, shares: Array | None = None) -> None:
+        self.patterns, self.matrix, self.shares = patterns, None, shares
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         return belief.messages.anchor[1]
@@ -47,8 +47,8 @@ class Bfloat16Amp(Amp):
     # AMX is a third faster on a right factor's transpose, and AVX512-BF16 three times slower.
     from_transpose: bool = eqx.field(static=True)
 
-    def __init__(self, patterns: Patterns) -> None:
-        self.patterns, self.matrix = patterns, None
+    def __init__(self, patterns: Patterns, shares: Array | None = None) -> None:
+        self.patterns, self.matrix, self.shares = patterns, None, shares
         self.rounded, self.transposed = _rounded(patterns.matrix)
         self.exact = jnp.array(True)
         self.from_transpose = on_one_cpu() and "amx_bf16" in cpu_features()
@@ -85,7 +85,7 @@ class Bfloat16Amp(Amp):
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
         def exactly(belief: Belief) -> Belief:
             renewed = _anchored(belief, self.patterns.forward(belief.mean))
-            return _Anchored(self.patterns).step(model, renewed, tilt, damping)
+            return _Anchored(self.patterns, self.shares).step(model, renewed, tilt, damping)
 
         return jax.lax.cond(
             self.exact, exactly, lambda belief: Amp.step(self, model, belief, tilt, damping), belief

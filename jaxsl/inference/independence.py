@@ -35,6 +35,7 @@ class Survey(NamedTuple):
 
     spectrum: Spectrum
     outlier: Twins | OddColumn | None
+    whitened: bool = False  # by their known covariance, before they were tested
 
     @property
     def independent(self) -> bool:

@@ -183,6 +183,13 @@ def is_bounded(prior: "Prior") -> bool:
     return any(finite_or_none(end) is not None for end in limits(prior))
 
 
+def is_rotation_invariant(prior: "Prior") -> bool:
+    """Whether it is the uniform sphere, or a Gaussian with one scale."""
+    uniform = prior.on_sphere and prior.uniform_on_support and not prior.discrete
+    gaussian = prior.gaussian_scale is not None and not prior.weight_count
+    return (uniform or gaussian) and not is_bounded(prior)
+
+
 @compiled
 def _squares(prior: "Prior") -> Array:
     precisions = jnp.logspace(-4, -28, 13)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from jaxsl.models.channel import Channel, refuse_rows
+from jaxsl.models.covariance import checked_covariance, for_size
 from jaxsl.models.declared import defines
 from jaxsl.models.layout import Layout
 from jaxsl.models.parameters import Parameter, describe, non_negative, parameter
@@ -146,6 +147,8 @@ class Instance(eqx.Module):
         teacher_weights: (N,), if a teacher made the labels or the targets.
         teacher: that teacher.
         layout: how the file was read, for an instance from `load_instance`.
+        covariance: (N,) or (N, N), if the patterns were drawn with this one. That of a real table
+            will not do: the theory does not hold there.
     """
 
     patterns: Any
@@ -155,6 +158,7 @@ class Instance(eqx.Module):
     layout: Layout | None = eqx.field(static=True)
     offsets: Any
     targets: Any
+    covariance: Any
 
     def __init__(
         self,
@@ -166,6 +170,7 @@ class Instance(eqx.Module):
         teacher_weights: Any = None,
         teacher: Teacher | None = None,
         layout: Layout | None = None,
+        covariance: Any = None,
     ) -> None:
         patterns = _real_array("patterns", patterns)
         if patterns.ndim != 2:
@@ -197,6 +202,7 @@ class Instance(eqx.Module):
         self.teacher_weights = teacher_weights
         self.teacher = teacher
         self.layout = layout
+        self.covariance = for_size(checked_covariance(covariance), n)
         self.offsets = None if offsets is None else _checked_offsets(offsets, m)
 
     @property

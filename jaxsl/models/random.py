@@ -1,10 +1,12 @@
 """The ensemble of random instances."""
 
 import functools
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance, Teacher
@@ -32,7 +34,7 @@ def _teacher_weights(key: PRNGKeyArray, n: int, teacher: Teacher) -> Float[Array
 
 @functools.partial(compiled, hot=True)
 def _draw_rows(
-    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None
+    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None, root: Any
 ) -> tuple[Array, Array, Array | None]:
     """The patterns, their labels or targets, and the teacher's weights. No row depends on m."""
     patterns_key, labels_key, teacher_key = jax.random.split(key, 3)
@@ -43,6 +45,12 @@ def _draw_rows(
             patterns_key, start + jnp.arange(rows, dtype=jnp.uint32)
         )
         drawn = jax.vmap(lambda row_key: _draw(row_key, n, binary))(keys)
+        if root is not None:
+            drawn = (
+                drawn * root[None]
+                if root.ndim == 1
+                else jnp.matmul(drawn, root.T, precision="highest")
+            )
         return jax.lax.dynamic_update_slice_in_dim(patterns, drawn, start, 0)
 
     rows = min(m, _ROWS_AT_ONCE)
@@ -65,19 +73,26 @@ def _first_rows(patterns: Array, labels: Array, m: int) -> Instance:
     return Instance(patterns[:m], labels[:m])
 
 
+def _root(covariance: Any) -> Any:
+    if covariance is None:
+        return None
+    xp: Any = np if isinstance(covariance, np.ndarray) else jnp
+    return (xp.sqrt if covariance.ndim == 1 else xp.linalg.cholesky)(covariance).astype(np.float32)
+
+
 def draw_instance(
-    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None
+    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None, covariance: Any = None
 ) -> Instance:
     """It draws a few rows more, so that the costly program serves many loads."""
-    patterns, labels, weights = _draw_rows(key, padded_rows(m, n), n, binary, teacher)
+    rows, root = padded_rows(m, n), _root(covariance)
+    patterns, labels, weights = _draw_rows(key, rows, n, binary, teacher, root)
     if teacher is not None and teacher.channel is not None:
-        own = patterns if len(patterns) == m else patterns[:m]
-        return Instance(own, targets=labels[:m], teacher_weights=weights, teacher=teacher)
-    if len(patterns) == m:
-        return Instance(patterns, labels, teacher_weights=weights, teacher=teacher)
+        bare = Instance(patterns if rows == m else patterns[:m], targets=labels[:m])
+    else:
+        bare = Instance(patterns, labels) if rows == m else _first_rows(patterns, labels, m)
     return eqx.tree_at(
-        lambda instance: (instance.teacher_weights, instance.teacher),
-        _first_rows(patterns, labels, m),
-        (weights, teacher),
+        lambda instance: (instance.teacher_weights, instance.teacher, instance.covariance),
+        bare,
+        (weights, teacher, covariance),
         is_leaf=lambda x: x is None,
     )

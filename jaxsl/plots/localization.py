@@ -1,6 +1,7 @@
 """Figures of the theory of stochastic localization."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -30,21 +31,27 @@ def free_entropy(
     ax: Axes | None = None,
     *,
     teacher: Teacher | None = None,
+    covariance: Any = None,
 ) -> Axes:
     """φ_t(q) at each time, with its maxima marked."""
-    found = theory.sl_landscape(model, alpha, np.asarray(times, float), teacher)
+    found = theory.sl_landscape(
+        model, alpha, np.asarray(times, float), teacher, covariance=covariance
+    )
     if not found.converged.all():
         raise ValueError(
             f"There is no φ_t at α = {alpha}: {found.reason[np.argmin(found.converged)]}."
         )
     ax = axes(ax, "overlap $q$", r"$\varphi_t(q) - \varphi_t(r)$")
-    point, last = theory.solve(model, alpha, teacher), np.nanmax(found.overlaps)
+    point, last = (
+        theory.solve(model, alpha, teacher, covariance=covariance),
+        np.nanmax(found.overlaps),
+    )
     start, square = float(point.overlap), float(point.self_overlap)
     stop = square if model.prior.discrete else last + 0.45 * (square - last)
     q = start + (stop - start) * np.sin(np.linspace(0, np.pi / 2, 80))
     for k, time in enumerate(times):
         style = line(k)
-        values = theory.sl_free_entropy(model, alpha, time, q, teacher)
+        values = theory.sl_free_entropy(model, alpha, time, q, teacher, covariance=covariance)
         ax.plot(q, values, label=f"$t = {time:g}$", **style)
         ax.plot(found.overlaps[k], found.free_entropies[k], "o", color=style["color"], ms=4)
     ax.legend(title=rf"$\alpha = {alpha:g}$")

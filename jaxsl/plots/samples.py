@@ -12,6 +12,7 @@ from jaxsl.plots.style import COLOURS, axes, line, logarithmic
 from jaxsl.report.ensemble import ensemble_of
 from jaxsl.runs.forecast import forecast
 from jaxsl.runs.result import Result
+from jaxsl.theory.spectrum import why_uncovered
 
 # Of more rows than this, an even share is drawn.
 _MOST_TARGETS = 5000
@@ -23,6 +24,8 @@ def _has_theory(result: Result) -> bool:
     if not result._log.independent or result.instance.offsets is not None:
         return False
     if result.model.channel is None and result.model.factor.per_row:
+        return False
+    if why_uncovered(result.model.prior, result.instance.covariance):
         return False
     ensemble = ensemble_of(result.model, result.instance)
     return ensemble.scale == 1 and not ensemble.guessed
@@ -52,7 +55,9 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
     )
     if predicted and result.model.channel is None:
         s = np.linspace(edges[0], edges[-1], 300)
-        density = theory.stability_density(result.model, instance.alpha, s, instance.teacher)
+        density = theory.stability_density(
+            result.model, instance.alpha, s, instance.teacher, covariance=instance.covariance
+        )
         ax.plot(s, density, color="black", lw=1, label="theory")
     ax.legend(title=rf"$N = {instance.n}$, $\alpha = {instance.alpha:.3g}$", loc="upper right")
     return ax
@@ -101,7 +106,9 @@ def trajectory(result: Result, ax: Axes | None = None) -> Axes:
         times, overlap, error, fmt="o", ms=3, color=COLOURS[0], label=f"SL, $N = {instance.n}$"
     )
     if predicted:
-        expected = theory.sl_overlap(result.model, instance.alpha, times, instance.teacher).overlap
+        expected = theory.sl_overlap(
+            result.model, instance.alpha, times, instance.teacher, covariance=instance.covariance
+        ).overlap
         ax.plot(times, expected, color="black", lw=1, label="replica theory")
     logarithmic(ax, "x")
     ax.legend(title=rf"$\alpha = {instance.alpha:.3g}$")

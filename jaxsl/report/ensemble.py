@@ -1,7 +1,7 @@
 """The ensemble of the theory that an instance with independent patterns could have come from."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,6 +60,7 @@ class Ensemble(NamedTuple):
     teacher: Teacher | None
     guessed: bool
     scale: float
+    covariance: Any = None
 
 
 def _of_targets(model: Model, instance: Instance, scale: float) -> Ensemble:
@@ -77,6 +78,10 @@ def _of_targets(model: Model, instance: Instance, scale: float) -> Ensemble:
 
 def ensemble_of(model: Model, instance: Instance) -> Ensemble:
     """For an instance with no offsets."""
+    if instance.covariance is not None:
+        unknown = (model.channel is None) != (getattr(instance.teacher, "channel", None) is None)
+        teacher = None if unknown else instance.teacher
+        return Ensemble(without_targets(model), teacher, unknown, 1.0, instance.covariance)
     patterns, labels = np.asarray(instance.patterns), np.asarray(instance.labels, float)
     total, squares = np.zeros(instance.n), 0.0
     for rows in row_blocks(patterns):

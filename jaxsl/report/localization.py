@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsl.inference.drifts import drift_kind
+from jaxsl.models.covariance import effective_size
 from jaxsl.report.advice import ALLOW_ERRORS, exact_moves_advice
 from jaxsl.report.findings import Findings
 from jaxsl.sampling.judging import mean_overlap
@@ -82,6 +83,11 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
         doubt = "the weights have scales of their own"
     elif n < (TINY_N if advice and run.model.prior.on_sphere else SMALL_N):
         doubt = f"N = {n} is small, and message passing is exact only at large N"
+    elif (
+        run.instance.covariance is not None
+        and (size := effective_size(run.instance.covariance, n)) < SMALL_N
+    ):
+        doubt = f"the covariance is worth only {size:.0f} equal modes"
     elif is_near_capacity(run.model, run.trajectory):
         doubt = "the patterns leave little room"
     else:

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxsl import theory
 from jaxsl.models.checks import needs_ep
@@ -14,6 +14,7 @@ from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model, is_convex
 from jaxsl.report.ensemble import Ensemble, ensemble_of
 from jaxsl.theory.outlook import Outlook, outlook
+from jaxsl.theory.spectrum import why_uncovered
 from jaxsl.theory.tilted.edge_peak import never_safe
 
 _UNKNOWN_WINDOW = (
@@ -36,14 +37,14 @@ class Prediction(NamedTuple):
     overlap: float = math.nan
     threshold: float | None = math.nan
     warnings: tuple[str, ...] = ()
-    safe: tuple[Model, Teacher | None] | None = None
+    safe: tuple[Model, Teacher | None, Any] | None = None
     zero_dominates: bool = False
     mean_squared_error: float = math.nan
 
 
-def sl_threshold(model: Model, teacher: Teacher | None) -> float:
+def sl_threshold(model: Model, teacher: Teacher | None, covariance: Any) -> float:
     """NaN if there is none."""
-    return float(theory.threshold(model, "sl", teacher).alpha)
+    return float(theory.threshold(model, "sl", teacher, covariance=covariance).alpha)
 
 
 def _has_tilted_theory(model: Model) -> bool:
@@ -61,7 +62,7 @@ def foresee(
             with contextlib.suppress(OSError):
                 os.nice(10)
         with contextlib.suppress(Exception):  # `predict` meets the same fault, and reports it
-            outlook(model, round(alpha * n) / n, teacher, by_sl and _has_tilted_theory(model))
+            outlook(model, round(alpha * n) / n, teacher, by_sl and _has_tilted_theory(model), None)
 
     thread = threading.Thread(target=quietly, daemon=True)
     thread.start()
@@ -102,17 +103,17 @@ def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> It
 
 
 def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) -> Prediction:
-    model, teacher = ensemble[:2]
+    model, teacher, covariance = ensemble.model, ensemble.teacher, ensemble.covariance
     for_sl &= _has_tilted_theory(model)
-    point = outlook(model, alpha, teacher, for_sl)
+    point = outlook(model, alpha, teacher, for_sl, covariance)
     found = Prediction(
         float(point.overlap), zero_dominates=bool(point.zero_dominates) and not exact
     )
     if point.mean_squared_error is not None:
         found = found._replace(mean_squared_error=float(point.mean_squared_error))
     if point.safe:
-        return found._replace(threshold=None, safe=(model, teacher))
-    threshold = sl_threshold(model, teacher) if for_sl else math.nan
+        return found._replace(threshold=None, safe=(model, teacher, covariance))
+    threshold = sl_threshold(model, teacher, covariance) if for_sl else math.nan
     warnings = [*_warnings(point, alpha, threshold, exact)]
     if not point.converged and (model.channel is not None or not ensemble.guessed):
         warnings.append(f"The theory has no prediction at α = {alpha:.4g}: {point.reason}.")
@@ -129,6 +130,7 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     warnings = (_never_safe(instance.n),) if at_stake and never_safe(model) else ()
     at_stake = at_stake and not (warnings or is_convex(model, instance))
     unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
+    unlike = unlike or bool(why_uncovered(model.prior, instance.covariance))
     own_rows = model.factor.per_row and model.channel is None
     if unlike or own_rows or not (wanted or at_stake):
         return Prediction(warnings=warnings)

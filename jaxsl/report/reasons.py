@@ -20,7 +20,7 @@ def stage_words(names: tuple[str, ...]) -> str:
 
 
 def _of_patterns(survey: Survey) -> str:
-    (variance, edge, _), odd = survey
+    (variance, edge, _), odd, whitened = survey
     if isinstance(odd, Twins):
         sign = f"rows {odd.first} and {odd.second} have a correlation of {odd.correlation:.2f}"
     elif odd:
@@ -30,7 +30,8 @@ def _of_patterns(survey: Survey) -> str:
             f"their spectrum has {variance:.3g} times the variance and {edge:.3g} times the reach "
             "of a random one"
         )
-    return f"the patterns {'look independent' if survey.independent else 'are correlated'}: {sign}"
+    subject = "apart from their covariance, the patterns" if whitened else "the patterns"
+    return f"{subject} {'look independent' if survey.independent else 'are correlated'}: {sign}"
 
 
 def method_reason(survey: Survey, asked: bool, near_capacity: bool) -> str:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from jaxsl.models.covariance import through
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import offsets_of
@@ -36,11 +37,14 @@ def residuals(run: Findings) -> tuple[float, str]:
 
 
 def teacher_errors(run: Findings) -> tuple[float, float]:
-    """‖w − w₀‖²/N of one sample and of the posterior mean. The last is from pairs of samples, so
-    that their finite number adds nothing."""
+    """The mean square error of one sample's field, and ‖w − w₀‖²/N of the posterior mean. The last
+    is from pairs of samples, so that their finite number adds nothing."""
     if run.model.channel is None or run.instance.teacher_weights is None or not run.ok.any():
         return math.nan, math.nan
     truth, weights = np.asarray(run.instance.teacher_weights, float), run.aligned.astype(float)
     if is_mirrored(run.model, run.instance.offsets) and weights.sum(axis=0) @ truth < 0:
         truth = -truth
-    return float(np.mean((weights - truth) ** 2)), mean_overlap(weights - truth)[0]
+    misses = weights - truth
+    return float(np.mean(misses * through(run.instance.covariance, misses))), mean_overlap(misses)[
+        0
+    ]

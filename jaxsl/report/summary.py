@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.models.covariance import through
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model
@@ -86,7 +87,7 @@ class Summary:
     _rows: tuple[tuple[str, str], ...] = ()  # of exact moves
     _soft: bool = False  # the factor allows errors
     # The model and the teacher, if α is well clear of their SL threshold.
-    _safe: tuple[Model, Teacher | None] | None = dataclasses.field(default=None, compare=False)
+    _safe: tuple[Model, Teacher | None, Any] | None = dataclasses.field(default=None, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         """The fields as JSON values, with None for NaN."""
@@ -188,12 +189,19 @@ def _generalization_error(result: Findings) -> float:
         return teacher_errors(result)[0]
     truth = np.asarray(truth, np.float64)
     weights = result.weights[result.ok].astype(np.float64)
-    lengths = np.linalg.norm(weights, axis=1) * np.linalg.norm(truth)
-    overlaps = weights @ truth / np.maximum(lengths, 1e-300)
+    covariance = result.instance.covariance
+    images, power = (
+        through(covariance, weights),
+        truth @ through(covariance, truth) / (truth @ truth),
+    )
+    lengths = np.sqrt(np.vecdot(weights, images)) * np.linalg.norm(truth)
+    overlaps = images @ truth / np.maximum(lengths, 1e-300)
     noise = 0.0 if teacher is None else float(teacher.noise)
     if noise and ensemble_of(result.model, result.instance).scale != 1:
         return math.nan  # the noise may or may not have been scaled with the patterns
-    return float(np.mean(np.arccos(np.clip(overlaps / math.hypot(1, noise), -1, 1))) / math.pi)
+    return float(
+        np.mean(np.arccos(np.clip(overlaps / math.sqrt(power + noise**2), -1, 1))) / math.pi
+    )
 
 
 def summarize(result: Findings, theory: bool | None) -> Summary:

@@ -44,6 +44,8 @@ def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, A
         digest.update(offsets_of(instance).tobytes())
     if instance.targets is not None:
         digest.update(instance.targets.tobytes())
+    if instance.covariance is not None:
+        digest.update(np.asarray(instance.covariance, np.float64).tobytes())
     # A function of the user's own is known only by its name, so its values are compared too.
     factor = at_row(model.factor, 0)
     factor = cast(factor, jnp.float32) if factor.per_row else factor

@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.inference.independence import Spectrum, Survey, probe
+from jaxsl.inference.modes import Modes
 from jaxsl.inference.outliers import extremes, outlier
 from jaxsl.inference.patterns import Patterns
 from jaxsl.models.checks import needs_ep
+from jaxsl.models.covariance import effective_size
+from jaxsl.models.instance import Instance
 from jaxsl.numerics.compiling import compiled
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity
@@ -36,7 +39,7 @@ class Facts(NamedTuple):
         slab: so can those that integrate a Gaussian slab out.
         density: HMC can.
         irregular: it lies outside the theory of message passing.
-        small: N is too small for message passing to be accurate.
+        small: N, or what a covariance leaves of it, is too small for message passing.
         sl_fails: the SL threshold is 0, and single weights are affordable.
         near_capacity: the drift at t = 0 shows that the patterns leave little room.
         plain_sphere: HMC on the sphere can sample it, with a Gram matrix.
@@ -64,11 +67,14 @@ def _surveyed(patterns: Patterns) -> tuple[tuple[Array, ...], tuple[Array, Array
     return (variance, edge, independent), odd
 
 
-def survey(source: Source, placement: Placement) -> Survey:
+def survey(source: Source, placement: Placement, modes: Modes | None = None) -> Survey:
     """Test the patterns' spectrum, and then their single rows and columns."""
-    statistics, odd = placement.fetch(_surveyed(source.patterns))
-    found = Spectrum._make(x.item() for x in statistics)
-    return Survey(found, outlier(source.instance, *odd) if found.independent else None)
+    patterns = source.patterns if modes is None else modes.whitened(source.patterns)
+    statistics, odd = placement.fetch(_surveyed(patterns))
+    found, instance = Spectrum._make(x.item() for x in statistics), source.instance
+    if modes is not None and found.independent:
+        instance = Instance(placement.fetch(patterns.matrix)[: instance.m], instance.labels)
+    return Survey(found, outlier(instance, *odd) if found.independent else None, modes is not None)
 
 
 def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajectory]) -> Facts:
@@ -83,10 +89,10 @@ def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajec
         density=density,
         mirrored=model.factor.mirror_symmetric and not needs_ep(model),
         irregular=irregular,
-        small=n < SMALL_N,
+        small=effective_size(instance.covariance, n) < SMALL_N,
         sl_fails=model.prior.discrete and m * n <= _MOST_FLIPPED and never_safe(model),
         near_capacity=density and not irregular and is_near_capacity(model, at_zero()),
-        plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES,
+        plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES and instance.covariance is None,
         costly_walls="sphere" in possible
         and is_curved(model.factor)
         and m * n * n > _MOST_CURVED_WORK,

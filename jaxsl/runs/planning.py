@@ -147,10 +147,9 @@ def plan_evidence(source: Source, placement: Placement, size: int, options: Opti
 def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
     """Settle what the caller left open, and refuse what cannot be run."""
     model, instance, options = source.model, source.instance, request.options
-    found, batch = (
-        survey(source, placement),
-        _batch(request, instance, placement.devices[0].platform),
-    )
+    modes = None if "vamp" in (request.method, options.drift) else source.modes
+    found = survey(source, placement, modes)
+    batch = _batch(request, instance, placement.devices[0].platform)
     drift = _drift(request, found.independent)
 
     @functools.cache

@@ -4,9 +4,10 @@ import contextlib
 from typing import Literal
 
 import jax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxsl.io.memory import require_memory, room_for_patterns
+from jaxsl.models.covariance import checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.random import draw_instance
@@ -19,11 +20,17 @@ def random_instance(
     alpha: float,
     teacher: Teacher | None = None,
     entries: Literal["gaussian", "binary"] = "gaussian",
+    *,
+    covariance: ArrayLike | None = None,
 ) -> Instance:
     """Draw round(α·n) patterns with independent entries, standard normal or ±1, in float32.
 
     The labels are random, or come from `teacher`, whose weights are kept in `.teacher_weights`.
     A teacher with a channel gives targets instead.
+
+    Args:
+        covariance: of a pattern: a matrix, or a vector of variances that share the coordinates
+            equally. The instance remembers it, and both SL and the summary's theory use it.
     """
     n = count("n", n)
     m = round(float(positive("alpha", alpha)) * n)
@@ -33,8 +40,9 @@ def random_instance(
         raise ValueError(f'entries must be "gaussian" or "binary", not {entries!r}.')
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a Teacher or None, not {teacher!r}.")
+    covariance = for_size(checked_covariance(covariance), n)
     require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
     # Patterns that one device cannot hold stay on the host, until a run cuts them into blocks.
     fits = 4 * m * n <= room_for_patterns(jax.local_devices()[0])
     with contextlib.nullcontext() if fits else jax.default_device("cpu"):
-        return draw_instance(as_key(key), m, n, entries == "binary", teacher)
+        return draw_instance(as_key(key), m, n, entries == "binary", teacher, covariance)

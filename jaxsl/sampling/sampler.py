@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int, PRNGKeyArray
 
+from jaxsl.inference.modes import Modes, modes_of
 from jaxsl.inference.patterns import Patterns
 from jaxsl.models.by_row import over_rows
 from jaxsl.models.instance import Instance
@@ -52,6 +53,11 @@ class Source:
     absent: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
     fingerprint: tuple[int, ...] = ()
     _made: dict[int, tuple["Stage", Any]] = dataclasses.field(default_factory=dict, init=False)
+
+    @functools.cached_property
+    def modes(self) -> Modes | None:
+        """Those of the instance's covariance, where AMP can use them."""
+        return modes_of(self.model.prior, self.instance)
 
     def target(self, stage: "Stage") -> Any:
         """What the stage prepares. It is made once."""

@@ -17,6 +17,7 @@ from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
 from jaxsl.theory.symmetric.measure import zero_alone
 from jaxsl.theory.symmetric.saddle import checked_saddle, teacher_errors
 from jaxsl.theory.symmetric.stability import replicon
+from jaxsl.theory.symmetric.weights import plain_overlaps
 from jaxsl.theory.thresholds.along_curve import Sl
 from jaxsl.theory.tilted.edge_peak import always_peaked
 
@@ -49,7 +50,9 @@ def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
     # At a fixed norm and with random labels, a rival would show in t(q) long before it dominates.
     contested = problem.free_norm or problem.teacher is not None
     order, status, _, outweighed = checked_saddle(problem, alpha, contested=contested)
-    overlap, stability = or_nan(status, (order.overlap, replicon(problem, alpha, order)))
+    overlap, stability = or_nan(
+        status, (plain_overlaps(problem, order).overlap, replicon(problem, alpha, order))
+    )
     safe, peaked = jnp.array(False), always_peaked(problem.model)
     if problem.targets is not None:
         steepest = jnp.array(0 if problem.one_branch else jnp.nan)
@@ -67,6 +70,10 @@ def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
 
 @remembered
 @in_float64
-def outlook(model: Model, alpha: float, teacher: Teacher | None, for_sl: bool) -> Outlook:
+def outlook(
+    model: Model, alpha: float, teacher: Teacher | None, for_sl: bool, covariance: Any
+) -> Outlook:
     """At one load α > 0. Only `for_sl` does it look at the tilted measures."""
-    return _outlook(make_problem(model, teacher, 1.0), as_float64("alpha", alpha, 0), for_sl)
+    return _outlook(
+        make_problem(model, teacher, 1.0, covariance), as_float64("alpha", alpha, 0), for_sl
+    )

@@ -21,9 +21,10 @@ from jaxsl.models.parameters import cast, positive
 from jaxsl.models.prior import Prior
 from jaxsl.models.probed import outcomes_of, traits_of
 from jaxsl.numerics import tilting
-from jaxsl.numerics.averages import Layer
+from jaxsl.numerics.averages import Layer, Rule
 from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.theory.targets import Targets, check_draws, log_z, target_rule
+from jaxsl.theory.spectrum import modes_of, spectrum_of
+from jaxsl.theory.targets import Source, Targets, check_draws, log_z, target_rule
 
 # Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
 _PANEL_NODES = 48
@@ -45,6 +46,8 @@ class Problem(eqx.Module):
         one_branch: the symmetric solution is known to be unique, as it is for a quadratic log ζ
             and a log-concave factor.
         targets: with a channel, the rule for those. An array of fields then has a row for each.
+        spectrum: of the patterns' covariance, or None for independent entries.
+        modes: the rule for a mean over it.
     """
 
     model: Model
@@ -52,6 +55,8 @@ class Problem(eqx.Module):
     resolution: float = eqx.field(static=True)
     one_branch: bool = eqx.field(static=True, default=False)
     targets: Targets | None = None
+    spectrum: Rule | None = None
+    modes: Rule | None = None
 
     def nodes(self, usual: int = _PANEL_NODES) -> int:
         """A number of nodes, scaled to this resolution."""
@@ -62,18 +67,43 @@ class Problem(eqx.Module):
         resolution = factor * self.resolution
         model = Model(self.model.prior.with_resolution(resolution), self.model.factor)
         if (targets := self.targets) is not None:
-            assert self.teacher is not None and model.channel is not None
-            rule = _target_rule(
-                self.teacher, model.channel, targets.outcomes, targets.teacher, resolution
-            )
+            assert model.channel is not None
+            given = self.source, model.channel, targets.outcomes, targets.teacher
+            rule = _target_rule(*given, resolution)
             targets = Targets(*rule, targets.outcomes, targets.student, targets.teacher)
-        return Problem(model, self.teacher, resolution, self.one_branch, targets)
+        modes = modes_of(self.spectrum, model.prior, resolution)
+        return Problem(
+            model, self.teacher, resolution, self.one_branch, targets, self.spectrum, modes
+        )
+
+    @property
+    def power(self) -> Any:
+        """⟨λ⟩, the mean square of an entry of the patterns."""
+        return 1.0 if self.modes is None else self.modes.average(self.modes.nodes)
+
+    @property
+    def teacher_variance(self) -> Array:
+        """Of the teacher's field, with its noise."""
+        assert self.teacher is not None
+        return self.power + self.teacher.noise**2
+
+    @property
+    def source(self) -> Source:
+        """Of the targets."""
+        assert self.teacher is not None and self.teacher.channel is not None
+        return Source(self.teacher.channel, self.teacher_variance)
+
+    @property
+    def has_multiplier(self) -> bool:
+        """Whether the sphere needs one of its own, as it does beside a covariance."""
+        return self.modes is not None and self.model.prior.on_sphere
 
     def given(self, y: Array) -> "Problem":
         """The problem whose factor is the channel at this one target."""
         assert self.targets is not None and self.model.channel is not None
         factor = Observed(self.model.channel, y, self.targets.student)
-        return Problem(Model(self.model.prior, factor), self.teacher, self.resolution)
+        model = Model(self.model.prior, factor)
+        return Problem(model, self.teacher, self.resolution, modes=self.modes)
 
     def over_targets(self, function: Callable[..., Value], *rows: Any) -> Value:
         """`function(problem, *rows)`, with a channel for the problem `given` each target."""
@@ -93,8 +123,9 @@ class Problem(eqx.Module):
 
     @property
     def free_norm(self) -> bool:
-        """Whether Q = ‖w‖²/N is an order parameter."""
-        return not (self.model.prior.on_sphere or self.model.prior.fixed_square)
+        """Whether Q, which is ‖w‖²/N or w·Σw/N, is an order parameter."""
+        prior = self.model.prior
+        return self.has_multiplier or not (prior.on_sphere or prior.fixed_square)
 
     def log_zeta(self, precision: Array, field: Array) -> Array:
         """The prior's log ζ(A, B)."""
@@ -114,7 +145,9 @@ class Problem(eqx.Module):
         layers = self.model.factor.convolution_layers(variance)
         if not self.model.factor.per_row:
             return layers
-        far = _FARTHEST_FIELD * jnp.sqrt(mean_square(self.model.prior, jnp.float64) + 1)
+        far = _FARTHEST_FIELD * jnp.sqrt(
+            self.power * (mean_square(self.model.prior, jnp.float64) + 1)
+        )
         return [(jnp.clip(position, -far, far), width) for position, width in layers]
 
     def factor_nodes(self, layers: list[Layer]) -> int:
@@ -166,7 +199,11 @@ def refuse_channel(problem: Problem, what: str) -> None:
 
 
 def make_problem(
-    model: Model, teacher: Teacher | None, resolution: float, limit: bool = False
+    model: Model,
+    teacher: Teacher | None,
+    resolution: float,
+    covariance: Any = None,
+    limit: bool = False,
 ) -> Problem:
     """Check the arguments of a public function, and convert them. `limit` admits h = ∞."""
     check_model(model)
@@ -191,7 +228,12 @@ def make_problem(
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
     resolution = float(positive("resolution", resolution))
     wide = cast(model, jnp.float64)
-    problem = Problem(wide, teacher, 1.0, _has_one_branch(wide), targets).scaled(resolution)
-    if teacher is not None and problem.targets is not None:
-        check_draws(teacher, problem.targets)
+    spectrum = spectrum_of(covariance, model.prior)
+    # On the sphere, the norm can move to the modes of small variance all at once.
+    one_branch = _has_one_branch(wide) and not (spectrum and model.prior.on_sphere)
+    problem = Problem(wide, teacher, 1.0, one_branch, targets, spectrum, spectrum).scaled(
+        resolution
+    )
+    if problem.targets is not None:
+        check_draws(problem.source, problem.targets)
     return problem

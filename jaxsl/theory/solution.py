@@ -25,6 +25,7 @@ def solve(
     teacher: Teacher | None = None,
     *,
     start: SaddlePoint | Order | ArrayLike | None = None,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> SaddlePoint:
@@ -37,12 +38,17 @@ def solve(
         start: where two symmetric branches exist, an earlier symmetric result, its `.order`, or a
             q/Q to start from. By default the branch is the dominant one; with a teacher it is
             the one connected to α = 0, which message passing reaches.
+        covariance: of the patterns: a matrix, or a vector of variances in equal shares. A prior
+            other than `Spherical` or `Gaussian` needs a diagonal one.
         resolution: multiplies the number of quadrature nodes.
         rsb: the steps of replica symmetry breaking, or "full" for as many as move the answer.
             Steps that gain nothing repeat the last overlap, and have size 1. With breaking it can
             be differentiated, but not traced by `jit` or `vmap`.
     """
-    problem, load = make_problem(model, teacher, resolution, True), as_float64("alpha", alpha, 0)
+    problem, load = (
+        make_problem(model, teacher, resolution, covariance, True),
+        as_float64("alpha", alpha, 0),
+    )
     guess: Any = start.order if isinstance(start, SaddlePoint) else start
     if guess is not None:
         guess = (
@@ -70,6 +76,7 @@ def stability_density(
     s: ArrayLike,
     teacher: Teacher | None = None,
     *,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> Array:
@@ -77,7 +84,10 @@ def stability_density(
 
     It is 0 off the factor's support, and NaN if there is no saddle point. `rsb` is as for `solve`.
     """
-    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    problem, load = (
+        make_problem(model, teacher, resolution, covariance),
+        as_float64("alpha", alpha, 0),
+    )
     refuse_channel(problem, "stability_density")
     places = jnp.asarray(s, jnp.float64)
     if not (rsb := checked(rsb)):

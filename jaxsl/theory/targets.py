@@ -1,5 +1,7 @@
 """The rule for the sum or the integral over a teacher's targets."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,6 @@ from jaxtyping import Array, Float
 from jaxsl.models.channel import Channel, Outcomes
 from jaxsl.models.declared import vouches_for
 from jaxsl.models.factor import Factor, panels
-from jaxsl.models.instance import Teacher
 from jaxsl.models.observed import Observed, Traits
 from jaxsl.numerics import quadrature
 from jaxsl.numerics.averages import Rule, graded_rule
@@ -27,6 +28,13 @@ _FARTHEST = 1e8
 # So many draws check a channel of the user's own, to this gap in the moments of a tanh of y.
 _DRAWS, _MOST_MISFIT = 2**16, 0.01
 _FIELDS = np.linspace(-2, 2, 1024)
+
+
+class Source(NamedTuple):
+    """A teacher's channel, and the variance of the field that it is given."""
+
+    channel: Channel
+    variance: Array
 
 
 class Targets(eqx.Module):
@@ -47,9 +55,8 @@ class Targets(eqx.Module):
         return self.student.even, self.teacher.even
 
 
-def teachers_factor(teacher: Teacher, traits: Traits, y: Array) -> Observed:
+def teachers_factor(teacher: Source, traits: Traits, y: Array) -> Observed:
     """Its channel at one target."""
-    assert teacher.channel is not None
     return Observed(teacher.channel, y, traits)
 
 
@@ -62,9 +69,9 @@ def log_z(factor: Factor, omega: Array, variance: Array, resolution: float) -> A
     return log_convolution(factor.log_weight, panels(factor), omega, variance, nodes, rolled)
 
 
-def log_marginals(teacher: Teacher, traits: Traits, y: Array, resolution: float) -> Array:
+def log_marginals(teacher: Source, traits: Traits, y: Array, resolution: float) -> Array:
     """The log probability of each target, whatever the student."""
-    given = jnp.zeros(()), 1 + teacher.noise**2, resolution
+    given = jnp.zeros(()), teacher.variance, resolution
     return jax.vmap(lambda one: log_z(teachers_factor(teacher, traits, one), *given))(y)
 
 
@@ -79,7 +86,7 @@ def _span(places: Array, log_values: Array) -> tuple[Array, Array]:
     return ends[0] - step, ends[1] + step
 
 
-def _counts(teacher: Teacher, traits: Traits, resolution: float) -> Rule:
+def _counts(teacher: Source, traits: Traits, resolution: float) -> Rule:
     """Past the first terms the sum is an integral, with the correction of Euler and Maclaurin."""
     first = round(_COUNTS * resolution)
     logs = jnp.linspace(np.log(first), 25, 100)
@@ -94,12 +101,11 @@ def _counts(teacher: Teacher, traits: Traits, resolution: float) -> Rule:
 
 
 def _reals(
-    teacher: Teacher, traits: Traits, student: Channel, positive: bool, resolution: float
+    teacher: Source, traits: Traits, student: Channel, positive: bool, resolution: float
 ) -> Rule:
     """The nodes are even in u, with y, or its log, at centre + width·sinh(sinh u)."""
     channel = teacher.channel
-    assert channel is not None
-    drawn = channel.draw(jax.random.key(0), jnp.sqrt(1 + teacher.noise**2) * _FIELDS)
+    drawn = channel.draw(jax.random.key(0), jnp.sqrt(teacher.variance) * _FIELDS)
     low, centre, high = jnp.quantile(
         jnp.log(drawn) if positive else drawn, jnp.array([0.25, 0.5, 0.75])
     )
@@ -130,7 +136,7 @@ def _reals(
 
 
 def target_rule(
-    teacher: Teacher, student: Channel, outcomes: Outcomes, traits: Traits, resolution: float
+    teacher: Source, student: Channel, outcomes: Outcomes, traits: Traits, resolution: float
 ) -> Rule:
     """It has no derivatives."""
     teacher, student = constant((teacher, student))
@@ -142,11 +148,10 @@ def target_rule(
 
 
 @compiled
-def _misfit(teacher: Teacher, targets: Targets) -> Array:
+def _misfit(teacher: Source, targets: Targets) -> Array:
     """The greatest gap between two bounded moments of the drawn targets and those of the rule."""
-    assert teacher.channel is not None
     fields = jax.scipy.special.ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
-    drawn = teacher.channel.draw(jax.random.key(0), fields * jnp.sqrt(1 + teacher.noise**2))
+    drawn = teacher.channel.draw(jax.random.key(0), fields * jnp.sqrt(teacher.variance))
     shares = jax.nn.softmax(
         log_marginals(teacher, targets.teacher, targets.nodes, 1.0) + jnp.log(targets.weights)
     )
@@ -158,7 +163,7 @@ def _misfit(teacher: Teacher, targets: Targets) -> Array:
     return jnp.max(jnp.abs(jnp.stack([jnp.mean(found**k) - shares @ ruled**k for k in (1, 2)])))
 
 
-def check_draws(teacher: Teacher, targets: Targets) -> None:
+def check_draws(teacher: Source, targets: Targets) -> None:
     """Refuse a teacher whose `draw` and `log_weight` are not one law, but for a constant."""
     if vouches_for(type(teacher.channel), "log_weight") or is_traced(teacher, targets):
         return

@@ -199,7 +199,8 @@ def test_walls_that_do_no_work_fail(monkeypatch):
 @pytest.mark.parametrize("case", [lambda: ordered(30), cap, enumerated, *VOLUMES.values()])
 def test_the_error_is_the_scatter(case):
     model, instance, truth = case()
-    found = [jaxsl.evidence(key(seed), model, instance) for seed in range(50)]
+    seeds = range(200 if model.prior.gaussian_scale else 50)  # volumes cost far less
+    found = [jaxsl.evidence(key(seed), model, instance) for seed in seeds]
     scatter = np.sqrt(np.mean([(x.log_z - truth) ** 2 for x in found]))
     assert np.mean([x.error for x in found]) == pytest.approx(scatter, rel=0.3)
 

@@ -67,6 +67,8 @@ def pack_instance(instance: Instance) -> tuple[dict[str, Any], Arrays]:
         arrays["offsets"] = offsets_of(instance)
     if instance.targets is not None:
         arrays["targets"] = instance.targets
+    if instance.covariance is not None:
+        arrays["covariance"] = instance.covariance
     layout = None if instance.layout is None else dataclasses.asdict(instance.layout)
     return {"teacher": to_record(instance.teacher), "layout": layout}, arrays
 
@@ -89,4 +91,5 @@ def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
         teacher_weights=arrays.get("teacher_weights"),
         teacher=from_record(record["teacher"]),
         layout=layout,
+        covariance=arrays.get("covariance"),
     )

@@ -13,7 +13,8 @@ from jaxsl.catalog import check_choice
 from jaxsl.inference.drift import Belief, Drift, Tilt, site_moments
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
 from jaxsl.inference.factor_table import with_fast_response
-from jaxsl.inference.patterns import Patterns
+from jaxsl.inference.modes import Modes
+from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import is_hard
@@ -44,6 +45,7 @@ _ROUNDING = 3e-7  # of a mean in float32
 class _Target(Target):
     drift: Drift
     origin: loop.SlRun
+    axes: Array | None = None  # of the basis that the drift works in
 
 
 def _on_atoms(prior: Prior, belief: Belief, tilt: Tilt, weights: Array) -> Array:
@@ -86,9 +88,10 @@ class Localization(Sampler[loop.SlRun]):
     def prepare(self, source: Source) -> _Target:
         patterns = source.patterns
         fast = with_fast_response(source.rounded_model, patterns.norms)
-        drift, origin = _drift_and_origin(self._drift_kind(), fast, patterns, self.schedule)
+        modes = source.modes if self._drift_kind().needs_independence else None
+        drift, origin = _drift_and_origin(self._drift_kind(), fast, patterns, self.schedule, modes)
         drift = jax.tree.map(lambda x: patterns if x is Patterns else x, drift)
-        return _Target(fast, patterns, drift, origin)
+        return _Target(fast, patterns, drift, origin, None if modes is None else modes.axes)
 
     def length(self, target: _Target) -> int:
         return target.origin.trajectory.times.shape[0] - 1
@@ -108,7 +111,9 @@ class Localization(Sampler[loop.SlRun]):
     def finish(self, target: _Target, state: loop.SlRun) -> Outcome:
         """Round each chain's mean onto the prior's support."""
         model, chains, flips = target.model, state.chains, self.schedule.last_flips()
-        weights = jax.vmap(model.prior.project)(chains.belief.mean)
+        means = chains.belief.mean
+        means = means if target.axes is None else product(means, target.axes.T)
+        weights = jax.vmap(model.prior.project)(means)
         if has_atoms(model.prior) and not model.prior.discrete:
             time = state.trajectory.times[-1]
             weights = jax.vmap(lambda b, y, w: _on_atoms(model.prior, b, Tilt(y, time), w))(
@@ -144,10 +149,14 @@ def _either_sign(keys: PRNGKeyArray, weights: Array) -> Array:
 
 @compiled
 def _drift_and_origin(
-    kind: Callable[[Patterns], Drift], model: Model, patterns: Patterns, schedule: Schedule
+    kind: Callable[..., Drift],
+    model: Model,
+    patterns: Patterns,
+    schedule: Schedule,
+    modes: Modes | None,
 ) -> tuple[Drift, loop.SlRun]:
     """A program would copy the patterns to return them, so their class stands in their place."""
-    drift = kind(patterns)
+    drift = kind(patterns) if modes is None else kind(modes.rotated(patterns), modes.shares)
     bare = jax.tree.map(
         lambda x: Patterns if x is patterns else x, drift, is_leaf=lambda x: x is patterns
     )

@@ -20,8 +20,9 @@ from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid
 from jaxsl.numerics.smoothing import grid_around, log_average
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule
+from jaxsl.theory.symmetric.free_entropy import cavity_rule
 from jaxsl.theory.symmetric.order import FullOrder
+from jaxsl.theory.symmetric.weights import field_rule
 
 # Points of the grid for each layer and once more, and nodes in a panel.
 _POINTS, _NODES = 96, 32

@@ -27,6 +27,8 @@ _LEAST_OVERLAP = 1e-4
 def check_covered(problem: Problem) -> None:
     """Refuse a model that the ansatz does not cover."""
     refuse_channel(problem, "Broken symmetry (rsb)")
+    if problem.modes is not None:
+        raise ValueError("Broken symmetry (rsb) takes no covariance. Leave one of them out.")
     prior = problem.model.prior
     if prior.threshold_jump is not None or (prior.discrete and prior.on_sphere):
         raise ValueError(
@@ -94,7 +96,7 @@ def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
         "gamma_1": first,
         "gamma_2": second,
         "teacher_overlap": m,
-        "generalization_error": generalization_error(problem.teacher, cosine),
+        "generalization_error": generalization_error(problem, cosine),
         "_levels": levels,
     }
     return values, ansatz.finer_value(root)

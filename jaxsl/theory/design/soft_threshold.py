@@ -18,7 +18,7 @@ from jaxsl.numerics.newton import Halving, Linearized, Root, Vector, drive
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import inside, stationarity
 from jaxsl.theory.symmetric.order import to_order
-from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, greatest_depth, rise
+from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, greatest_depth
 from jaxsl.theory.tilted.curve import Curve
 
 Parameters = Float[Array, " parameters"]
@@ -79,7 +79,7 @@ def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Li
 
     def log_ratio(x: Vector, depth: Array) -> Array:
         curve = Curve(*split(x))
-        ratio, point = rise(curve, depth)
+        ratio, point = curve.rise(depth)
         caution = (
             _CAUTION
             / objective.n

@@ -40,13 +40,15 @@ def stationarity(problem: Problem, alpha: Array, order: FullOrder) -> Vector:
     gap between the partner and the value that it should have. The gap is taken in the log.
     """
     slope = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
-    square, norm = order.square, jnp.sqrt(order.square)
+    square, norm = order.square, jnp.sqrt(order.square * problem.power)
     gaps = [
         -2 * slope.overlap / (1 / square + order.conjugate),
         2 * slope.conjugate / order.variance,
     ]
     if order.precision is not None:
         gaps += [-2 * slope.precision / square]
+    if order.multiplier is not None:
+        gaps += [-2 * slope.multiplier]
     if order.teacher_overlap is not None:
         gaps += [
             slope.teacher_overlap / (1 / norm + jnp.abs(order.teacher_conjugate)),
@@ -84,10 +86,13 @@ def origin(problem: Problem, alpha: Any = 1.0) -> Point:
     slight, field = small / square, jnp.zeros(1)
     precision = prior.total_precision(slight, field)
     mean, variance = prior.moments(precision + 1e-3 / square, field)
+    square, slight, multiplier = problem.power * square, slight / problem.power, None
+    if problem.modes is not None:
+        precision, multiplier = slight, precision - small if prior.on_sphere else None
     overlap = square * (small + (1 - small) * (mean**2 / (mean**2 + variance))[0])
     hint = problem.bias or small
-    taught = hint * square**0.5, hint / square**0.5
-    order = FullOrder(overlap, slight, precision, *taught, square)
+    most = (square * problem.power) ** 0.5
+    order = FullOrder(overlap, slight, precision, hint * most, hint / most, square, multiplier)
     return Point(to_coordinates(problem, order), load)
 
 
@@ -167,7 +172,9 @@ def inside(problem: Problem, x: Vector, least_variance: float = LEAST_VARIANCE) 
 
 
 def _condensing(problem: Problem, x: Vector, limit: float) -> Array:
-    return x[2] < jnp.log(limit) if problem.model.prior.on_sphere else jnp.array(False)
+    if not problem.model.prior.on_sphere:
+        return jnp.array(False)
+    return x[4 if problem.has_multiplier else 2] < jnp.log(limit)
 
 
 def why_ended(problem: Problem, walk: Walk, no_room: Status = Status.NO_ROOM) -> Array:

@@ -8,6 +8,9 @@ Lage-Castellanos et al., arXiv 1209.5941, with the prior and the factor left gen
 
 With a channel, the weight 2Φ(u) becomes the teacher's Z₀(y, mω/q, D), and log Z that of the target
 y, over which the average then sums too.
+
+With a covariance, the 1 in D is its mean eigenvalue, and log ζ is averaged over its modes. Q is
+then free on the sphere too, and φ has the further term μ/2.
 """
 
 from typing import Any
@@ -17,73 +20,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.factor import panels
-from jaxsl.models.inferred import mean_square
 from jaxsl.models.prior import LOG_SPHERE_AREA
-from jaxsl.numerics.averages import REACH, Layer, Rule, gaussian_rule, graded_rule, windowed_rule
+from jaxsl.numerics.averages import REACH, Rule, gaussian_rule, graded_rule, windowed_rule
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.order import FullOrder
+from jaxsl.theory.symmetric.weights import prior_site
 from jaxsl.theory.targets import log_marginals, log_z, teachers_factor
 
-# Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
-_SMOOTH_PRIOR_NODES = 32
-# With this many layers the panels between them are short, and take fewer nodes.
-_MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
 # m/q is 0/0 for a symmetric factor. It is sent smoothly to 0 for q under this, times α.
 _LEAST_OVERLAP = 1e-7
 # A target with little noise leaves a narrow window to ω, which takes this many zooms to find.
 _TAUGHT_ZOOMS = 4
-
-
-def prior_resolution(problem: Problem, precision: Array) -> tuple[list[Layer], Array, int]:
-    """The layers of log ζ(A, ·), the length on which it is smooth, and the nodes for a panel."""
-    layers = list(problem.model.prior.layers(precision))
-    if not layers:
-        return layers, jnp.sqrt(jnp.maximum(precision, 1)), problem.nodes(_SMOOTH_PRIOR_NODES)
-    nodes = problem.nodes() if len(layers) < _MANY_LAYERS else problem.nodes(_SHORT_PANEL_NODES)
-    return layers, jnp.min(jnp.stack([width for _, width in layers])), nodes
-
-
-def field_mixture(
-    problem: Problem, variance: Array, signal: Array, fold: bool
-) -> list[tuple[Any, Any, Array]]:
-    """The share, mean and variance of each Gaussian in signal·w₀ + √variance·z.
-
-    With `fold`, one Gaussian stands for a pair that mirror each other.
-    """
-    teacher = problem.teacher
-    if teacher is None:
-        return [(1.0, 0.0, variance)]
-    signal, off = signal / jnp.sqrt(teacher.density), (1 - teacher.density, 0.0, variance)
-    if not teacher.binary:
-        return [off, (teacher.density, 0.0, variance + signal**2)]
-    means = [signal] if fold else [signal, -signal]
-    return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
-
-
-def field_rule(problem: Problem, order: FullOrder) -> Rule:
-    """The law of the field B on one weight."""
-    layers, scale, nodes = prior_resolution(problem, order.total_precision)
-
-    def component(share: Any, mean: Any, variance: Array) -> Rule:
-        even = problem.model.prior.mirror_symmetric and isinstance(mean, float)
-        # A few weights beyond a distant layer can carry the norm, so the rule reaches past it.
-        far = [(position - mean) ** 2 / jnp.maximum(variance, 1e-30) for position, _ in layers]
-        reach = jnp.sqrt(REACH**2 + jnp.minimum(jnp.max(jnp.array([0.0, *far])), REACH**2))
-        # Near the mean, log ζ is smooth over a good part of the way to the nearest layer.
-        clear = [width + jnp.abs(position - mean) / 4 for position, width in layers]
-        rule = gaussian_rule(
-            mean, variance, layers, jnp.min(jnp.array(clear or [scale])), nodes, reach, even
-        )
-        return Rule(rule.nodes, share * rule.weights)
-
-    variance, signal = order.conjugate, order.teacher_conjugate
-    if problem.bias:
-        square = mean_square(problem.model.prior, jnp.float64)
-        variance, signal = variance + problem.bias / square, signal + problem.bias / square**0.5
-    mixture = field_mixture(problem, variance, signal, problem.model.prior.mirror_symmetric)
-    parts = [component(*part) for part in mixture]
-    return Rule(*map(jnp.concatenate, zip(*parts, strict=True)))
 
 
 def label_gain(problem: Problem, alpha: Array, order: FullOrder) -> Array | None:
@@ -92,15 +40,15 @@ def label_gain(problem: Problem, alpha: Array, order: FullOrder) -> Array | None
         return None
     q, m = order.overlap, order.teacher_overlap
     ratio = m * q / (q**2 + (_LEAST_OVERLAP * order.square * jnp.clip(alpha, 1e-20, 1)) ** 2)
-    return ratio / jnp.sqrt(1 + problem.teacher.noise**2 - m * ratio)
+    return ratio / jnp.sqrt(problem.teacher_variance - m * ratio)
 
 
 def _taught_rule(problem: Problem, order: FullOrder) -> Rule:
     """`cavity_rule` with a row for each target, whose weights add up to its probability."""
-    teacher, targets, deviation = problem.teacher, problem.targets, jnp.sqrt(order.overlap)
-    assert teacher is not None and targets is not None
+    teacher, targets, deviation = problem.source, problem.targets, jnp.sqrt(order.overlap)
+    assert targets is not None
     cosine = order.teacher_overlap / deviation
-    left, sides = 1 + teacher.noise**2 - cosine**2, (1,) if all(targets.even) else (-1, 1)
+    left, sides = teacher.variance - cosine**2, (1,) if all(targets.even) else (-1, 1)
     gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
 
     def row(one: Problem, y: Array) -> Rule:
@@ -143,18 +91,20 @@ def cavity_rule(problem: Problem, alpha: Array, order: FullOrder) -> Rule:
 def replica_free_entropy(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
     """φ, per weight."""
     prior, precision, variance = problem.model.prior, order.total_precision, order.variance
-    fields, means = field_rule(problem, order), cavity_rule(problem, alpha, order)
-    phi = fields.average(problem.log_zeta(precision, fields.nodes))
+    (fields, log_zeta), means = prior_site(problem, order), cavity_rule(problem, alpha, order)
+    phi = fields.average(log_zeta(fields.nodes))
     phi += alpha * means.average(problem.log_z(means.nodes, variance))
     phi -= order.conjugate * variance / 2
     phi += precision * order.square / 2 - (LOG_SPHERE_AREA if prior.on_sphere else 0)
+    if order.multiplier is not None:
+        phi += order.multiplier / 2
     if problem.teacher is not None:
         phi -= order.teacher_overlap * order.teacher_conjugate
     return phi
 
 
 def hard_limit(problem: Problem, x: Array, norm: Any = 1.0) -> tuple[Array, Array]:
-    """E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = Q = norm² and m = norm·tanh x.
+    """E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = Q = norm² and m = norm·√⟨λ⟩·tanh x.
 
     d is the distance from ω to the factor's support, over the norm: as V → 0, log Z tends to
     −Qd²/2V.
@@ -164,7 +114,9 @@ def hard_limit(problem: Problem, x: Array, norm: Any = 1.0) -> tuple[Array, Arra
     ends = [jnp.clip(end, -2 * REACH, 2 * REACH) for end in (lower, upper) if end is not None]
     layers, gain = [(end, jnp.ones(())) for end in ends or [jnp.zeros(())]], jnp.zeros(())
     if problem.teacher is not None:
-        gain = jnp.tanh(x) / jnp.sqrt(1 / jnp.cosh(x) ** 2 + problem.teacher.noise**2)
+        gain = jnp.tanh(x) / jnp.sqrt(
+            1 / jnp.cosh(x) ** 2 + problem.teacher.noise**2 / problem.power
+        )
     layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
     reach = jnp.asarray(REACH + sum(jnp.abs(position) for position, _ in layers))
     omega, weights = graded_rule(-reach, reach, layers, problem.nodes())

@@ -89,10 +89,18 @@ def _blocks(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, ..
 
 @in_float64
 def gardner_hessian(
-    model: Model, alpha: ArrayLike, teacher: Teacher | None = None, *, resolution: float = 1.0
+    model: Model,
+    alpha: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    covariance: ArrayLike | None = None,
+    resolution: float = 1.0,
 ) -> GardnerHessian:
     """The replica Hessian's two blocks at the saddle point, with their eigenvalues."""
-    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    problem, load = (
+        make_problem(model, teacher, resolution, covariance),
+        as_float64("alpha", alpha, 0),
+    )
     refuse_channel(problem, "gardner_hessian")
     point = solve_problem(problem, load, None)
     return GardnerHessian(point._status, *_blocks(problem, load, point._order), point.longitudinal)  # type: ignore[call-arg]

@@ -13,8 +13,9 @@ from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.tails import log_pdf
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.free_entropy import cavity_rule, replica_free_entropy
 from jaxsl.theory.symmetric.order import FullOrder
+from jaxsl.theory.symmetric.weights import field_rule, mean_over_modes
 
 
 def _mean_log_factor(problem: Problem, alpha: Array, order: FullOrder) -> Array:
@@ -36,10 +37,15 @@ def _mean_log_factor(problem: Problem, alpha: Array, order: FullOrder) -> Array:
 
 def entropy(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
     """For discrete weights: φ less the mean logs of ψ and of the prior. NaN for unknown atoms."""
-    prior, fields = problem.model.prior, field_rule(problem, order)
+    prior = problem.model.prior
     atoms = atoms_of(prior, jnp.float64)
-    shares = jax.nn.softmax(atoms.exponents(order.total_precision, fields.nodes), axis=0)
-    own = fields.average(jnp.where(jnp.isinf(atoms.log_masses), 0, atoms.log_masses) @ shares)
+
+    def mean_log_prior(one: FullOrder) -> Array:
+        fields = field_rule(problem, one)
+        shares = jax.nn.softmax(atoms.exponents(one.total_precision, fields.nodes), axis=0)
+        return fields.average(jnp.where(jnp.isinf(atoms.log_masses), 0, atoms.log_masses) @ shares)
+
+    own = mean_over_modes(problem, order, mean_log_prior)
     phi = replica_free_entropy(problem, alpha, order) + prior.on_sphere * LOG_SPHERE_AREA
     return phi - own - alpha * _mean_log_factor(problem, alpha, order)
 
@@ -81,8 +87,8 @@ def teacher_is_a_solution(problem: Problem) -> Array:
 
 def _energy_of_copy(problem: Problem, norm: Array) -> Array:
     """The mean log ψ of a channel, at this multiple of the teacher."""
-    share = 1 - 1e-10
-    order = FullOrder(share * norm**2, None, None, share * norm, None, norm**2)
+    share, square = 1 - 1e-10, problem.power * norm**2
+    order = FullOrder(share * square, None, None, share * square / norm, None, square)
     means = cavity_rule(problem, jnp.ones(()), order)
     return means.average(problem.log_z(means.nodes, order.variance))
 
@@ -106,7 +112,9 @@ def best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
         logs = jnp.where(used, factor.log_weight(jnp.where(used, norm * x, REACH)), 0)
         return jnp.sum(2 * weights * jnp.exp(log_pdf(x)) * logs)
 
-    values = log_priors + alpha * jax.vmap(energy)(jnp.where(norms > 0, norms, 1))
+    values = log_priors + alpha * jax.vmap(energy)(
+        problem.power**0.5 * jnp.where(norms > 0, norms, 1)
+    )
     best, possible = jnp.argmax(values), teacher_is_a_solution(problem) & (teacher.noise == 0)
     return jnp.where(possible, values[best], -jnp.inf), norms[best] ** 2
 
@@ -119,7 +127,8 @@ def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
 def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
     """The free entropy of the single point w = 0; −∞ if it has no mass."""
     prior, factor, zero = problem.model.prior, problem.model.factor, jnp.zeros(1)
-    if problem.targets or not (problem.free_norm and (prior.discrete or has_atoms(prior))):
+    free = not (prior.on_sphere or prior.fixed_square)
+    if problem.targets or not (free and (prior.discrete or has_atoms(prior))):
         return jnp.array(-jnp.inf)
     values, log_masses = atoms_of(prior, jnp.float64)
     own = jnp.max(jnp.where(jnp.abs(values) < 1e-9, log_masses, -jnp.inf))

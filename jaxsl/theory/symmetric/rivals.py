@@ -19,8 +19,9 @@ from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import Point, walk_in_alpha
-from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
-from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order
+from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
+from jaxsl.theory.symmetric.order import FullOrder, to_coordinates, to_order, with_least_precision
+from jaxsl.theory.symmetric.weights import mode_orders, plain_overlaps, prior_site
 
 # asinh(A⟨w²⟩), with ⟨w²⟩ that of the prior alone.
 _SCAN = np.arange(-8, 17, 0.8)
@@ -53,16 +54,17 @@ def has_rivals(problem: Problem) -> bool:
 
 def _answered(problem: Problem, order: FullOrder) -> FullOrder:
     """With the overlaps and the norm that the prior gives in these fields."""
-    fields = field_rule(problem, order)
-    mean, variance = slope_and_curvature(
-        lambda field: problem.log_zeta(order.total_precision, field), fields.nodes
-    )
+    fields, log_zeta = prior_site(problem, order)
+    mean, variance = slope_and_curvature(log_zeta, fields.nodes)
     overlap = fields.average(mean**2)
     square = overlap + fields.average(variance)
-    if problem.model.prior.on_sphere:
+    if problem.has_multiplier:
+        least, plain = mode_orders(problem, order).precision.min(), plain_overlaps(problem, order)
+        order = with_least_precision(problem, order, least * plain.square**0.6)
+    elif problem.model.prior.on_sphere:
         order = order._replace(precision=order.precision * square**0.6)
     if not problem.free_norm:
-        return order._replace(overlap=jnp.minimum(overlap / square, 1 - 1e-9))
+        return order._replace(overlap=problem.power * jnp.minimum(overlap / square, 1 - 1e-9))
     return order._replace(overlap=jnp.minimum(overlap, (1 - 1e-9) * square), self_overlap=square)
 
 
@@ -74,7 +76,7 @@ def _settled(problem: Problem, alpha: Array, order: FullOrder) -> tuple[FullOrde
         phi, slope = jax.value_and_grad(replica_free_entropy, 2)(problem, alpha, order)
         conjugate, excess = jnp.maximum(order.conjugate - 2 * slope.overlap, 0), 0 * phi
         if problem.teacher is not None:
-            most = 0.9999 * jnp.sqrt(order.overlap)
+            most = 0.9999 * jnp.sqrt(order.overlap * problem.power)
             order = order._replace(
                 teacher_overlap=jnp.clip(order.teacher_overlap + slope.teacher_conjugate, 0, most),
                 teacher_conjugate=order.teacher_conjugate + slope.teacher_overlap / 2,
@@ -83,31 +85,39 @@ def _settled(problem: Problem, alpha: Array, order: FullOrder) -> tuple[FullOrde
             excess = 2 * (slope.self_overlap + slope.overlap) * order.square
         return order._replace(conjugate=(order.conjugate + 7 * conjugate) / 8), phi, excess
 
-    iterations = _ITERATIONS * (1 if problem.free_norm and problem.teacher is None else 3)
+    plain = problem.free_norm and problem.teacher is None and not problem.has_multiplier
+    iterations = _ITERATIONS * (1 if plain else 3)
     return jax.lax.fori_loop(0, iterations, step, (order, jnp.zeros(()), jnp.zeros(())))
 
 
 def _guesses(problem: Problem, alpha: Array) -> Float[Array, "guesses n"]:
     """The coordinates of the likeliest points; NaN where there are fewer."""
-    prior, square = problem.model.prior, mean_square(problem.model.prior, jnp.float64)
+    prior, square = (
+        problem.model.prior,
+        problem.power * mean_square(problem.model.prior, jnp.float64),
+    )
 
     @jax.jit  # which is then traced once
     def from_start(place: Array, share: Array) -> tuple[Vector, Array, Array]:
         precision = jnp.sinh(place) / square
         conjugate = share * (jnp.abs(precision) + 1 / square)
-        precision = 0.5 + jnp.sqrt(0.25 + conjugate) if prior.on_sphere else precision
+        held = 0.5 + jnp.sqrt(0.25 + conjugate * problem.power)
+        precision = held if prior.on_sphere and not problem.has_multiplier else precision
         taught = (None, None)
         if problem.teacher is not None:
-            taught = 0 * share, conjugate * square**0.5  # type: ignore[assignment]
+            taught = 0 * share, conjugate * (square / problem.power) ** 0.5  # type: ignore[assignment]
         order = FullOrder(
             0 * share,
             conjugate,
             None if prior.fixed_square else precision,
             *taught,
-            square if problem.free_norm else None,
+            square if problem.free_norm or problem.modes else None,
         )
+        order = with_least_precision(problem, order, held) if problem.has_multiplier else order
         if problem.teacher is not None:
-            order = order._replace(teacher_overlap=0.98 * _answered(problem, order).overlap ** 0.5)
+            order = order._replace(
+                teacher_overlap=0.98 * (problem.power * _answered(problem, order).overlap) ** 0.5
+            )
         order, phi, excess = _settled(problem, alpha, order)
         return to_coordinates(problem, order), phi, excess
 
@@ -183,7 +193,9 @@ def contest(problem: Problem, alpha: Array, own: Vector, exists: Array) -> tuple
     phi = jnp.where(other.at[0].set(True), phi, jnp.nan)
     places = [jnp.log(orders.square)]
     places += (
-        [] if problem.teacher is None else [jnp.log1p(-(orders.teacher_overlap**2) / orders.square)]
+        []
+        if problem.teacher is None
+        else [jnp.log1p(-(orders.teacher_overlap**2) / (orders.square * problem.power))]
     )
     alike = jnp.all(jnp.stack([jnp.abs(x[:, None] - x[None]) < _ALIKE for x in places]), axis=0)
     undercut = jnp.any(alike & (phi[None] < phi[:, None] - TIE), axis=1)

@@ -17,20 +17,30 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
+from jaxsl.numerics.newton import rising_root
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem, refuse_channel
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import at_load, solvable_alpha, walk_to
-from jaxsl.theory.symmetric.free_entropy import field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
 from jaxsl.theory.symmetric.measure import best_copy, entropy, zero_alone
-from jaxsl.theory.symmetric.order import FullOrder, Order, to_coordinates, to_order
+from jaxsl.theory.symmetric.order import (
+    FullOrder,
+    Order,
+    to_coordinates,
+    to_order,
+    with_least_precision,
+)
 from jaxsl.theory.symmetric.rivals import TIE, contest, has_rivals, rival_wins
 from jaxsl.theory.symmetric.sparse_limit import solve_limit
 from jaxsl.theory.symmetric.stability import gammas, longitudinal
+from jaxsl.theory.symmetric.weights import plain_overlaps, prior_site
 
 # A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these shares of their size.
 _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
+# The log of the least precision on the sphere is looked for within ± this.
+_MULTIPLIER_REACH = 30.0
 
 
 class Rival(NamedTuple):
@@ -145,6 +155,7 @@ def _contested(
     best, rival = contest(problem, alpha, x, succeeded(status))
     outweighed = rival_wins(best, rival)
     other = to_order(problem, rival.coordinates)
+    other = plain_overlaps(problem, other)
     found = Rival(other.overlap, other.square, rival.free_entropy)
     own = to_order(problem, x)
     phi = jnp.where(succeeded(status), replica_free_entropy(problem, alpha, own), -jnp.inf)
@@ -167,6 +178,7 @@ def _contested(
     else:
         x, status = jnp.where(outweighed, best.coordinates, x), jnp.where(outweighed, 0, status)
         status = first_of((missed, Status.FAILED), otherwise=status)
+        own = plain_overlaps(problem, own)
         left = Rival(own.overlap, own.square, phi)
         found = jax.tree.map(lambda a, b: jnp.where(outweighed, a, b), left, found)
     exists = found.free_entropy > -jnp.inf
@@ -191,31 +203,45 @@ def checked_saddle(
     return Found(order, first_of((coarse, Status.QUADRATURE), otherwise=status), rival, outweighed)
 
 
-def generalization_error(teacher: Teacher | None, overlap: Any) -> Array | None:
+def generalization_error(problem: Problem, overlap: Any) -> Array | None:
     """The error of a sample with this m/√Q, on a fresh noisy label."""
-    return (
-        None if teacher is None else jnp.arccos(overlap / jnp.sqrt(1 + teacher.noise**2)) / jnp.pi
-    )
+    if problem.teacher is None:
+        return None
+    return jnp.arccos(overlap / jnp.sqrt(problem.teacher_variance)) / jnp.pi
 
 
 def teacher_errors(problem: Problem, order: FullOrder) -> dict[str, Array | None]:
     """The fields of a `SaddlePoint` that measure the student against its teacher."""
     if (m := order.teacher_overlap) is None or problem.targets is None:
         cosine = None if m is None else m / jnp.sqrt(order.square)
-        return {"generalization_error": generalization_error(problem.teacher, cosine)}
+        return {"generalization_error": generalization_error(problem, cosine)}
+    plain = plain_overlaps(problem, order)
     return {
-        "generalization_error": order.square - 2 * m + 1,
-        "mean_squared_error": order.overlap - 2 * m + 1,
+        "generalization_error": order.square - 2 * m + problem.power,
+        "mean_squared_error": plain.overlap - 2 * plain.teacher_overlap + 1,
     }
+
+
+def _off_the_sphere(given: tuple[Problem, FullOrder], log_least: Array) -> Array:
+    order = with_least_precision(*given, jnp.exp(log_least[0]))
+    return -jnp.log(plain_overlaps(given[0], order).square)[None]
 
 
 def _with_norm(problem: Problem, order: Order) -> FullOrder:
     """With the Q that the prior gives in these fields, which is the Q of any saddle point."""
     full = FullOrder(*order)
     if not problem.free_norm:
-        return full
-    fields = field_rule(problem, full)
-    change = slope(lambda a: problem.log_zeta(a, fields.nodes), full.total_precision)
+        return full._replace(self_overlap=problem.power) if problem.modes else full
+    if problem.has_multiplier:
+        fixed, reach = constant((problem, full)), jnp.array(_MULTIPLIER_REACH)
+        root = rising_root(lambda x: _off_the_sphere(fixed, x[None])[0], -reach, reach, 0 * reach)
+        least = implicit(_off_the_sphere, (problem, full), root[0][None])[0]
+        full = with_least_precision(problem, full, jnp.exp(least))
+    fields = prior_site(problem, full)[0]
+    change = slope(
+        lambda a: prior_site(problem, full._replace(precision=a))[1](fields.nodes),
+        full.total_precision,
+    )
     return full._replace(self_overlap=-2 * fields.average(change))
 
 
@@ -223,8 +249,9 @@ def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
     if isinstance(start, Order):
         return to_coordinates(problem, _with_norm(problem, start))
     # Every overlap is the one given, and the conjugates are those that the patterns ask for.
-    one, square = jnp.ones(()), mean_square(problem.model.prior, jnp.float64)
-    taught = (None, None) if problem.teacher is None else (start * square**0.5, one)
+    one, square = jnp.ones(()), problem.power * mean_square(problem.model.prior, jnp.float64)
+    most = (square * problem.power) ** 0.5
+    taught = (None, None) if problem.teacher is None else (start * most, one)
     order = FullOrder(start * square, one, one, *taught)._replace(self_overlap=square)
     slopes = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
     asked = 1 - 2 * (slopes.overlap + slopes.self_overlap)
@@ -233,6 +260,8 @@ def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
     )
     if problem.teacher is not None:
         order = order._replace(teacher_conjugate=1 + slopes.teacher_overlap)
+    if problem.has_multiplier:
+        order = _with_norm(problem, Order(*order[:5]))._replace(self_overlap=square)
     return to_coordinates(problem, order)
 
 
@@ -245,9 +274,7 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
     if problem.model.prior.threshold_jump is not None:
         refuse_channel(problem, "h = inf")
         values, status = solve_limit(problem, alpha)
-        values["generalization_error"] = generalization_error(
-            problem.teacher, values["teacher_overlap"]
-        )
+        values["generalization_error"] = generalization_error(problem, values["teacher_overlap"])
         return SaddlePoint(
             status, **or_nan(status, values | _unbroken(values["overlap"], jnp.ones(())))
         )
@@ -263,17 +290,18 @@ def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> S
         (count is not None and count < 0, Status.NEGATIVE_ENTROPY),
         (first * second > 1, Status.UNSTABLE),
     )
+    plain = plain_overlaps(problem, order)
     values = {
-        **_unbroken(order.overlap, order.square),
+        **_unbroken(plain.overlap, plain.square),
         "free_entropy": phi,
         "entropy": count,
         "replicon": 1 - first * second,
         "gamma_1": first,
         "gamma_2": second,
         "longitudinal": longitudinal(problem, alpha, order),
-        "teacher_overlap": order.teacher_overlap,
+        "teacher_overlap": plain.teacher_overlap,
         **teacher_errors(problem, order),
-        "order": Order(*order[:-1]),
+        "order": Order(*order[:5]),
         "_order": order,
     }
     zero = zero_alone(*constant((problem, alpha)))
@@ -316,11 +344,12 @@ def free_entropy(
     order: Order,
     teacher: Teacher | None = None,
     *,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
 ) -> Array:
     """φ as a function of the order parameters. `solve(...).order` is its saddle point.
 
     A free norm Q is set to the ⟨w²⟩ that the prior gives with these conjugates.
     """
-    problem = make_problem(model, teacher, resolution)
+    problem = make_problem(model, teacher, resolution, covariance)
     return _free_entropy(problem, as_float64("alpha", alpha, 0), as_order(problem, order))

@@ -26,7 +26,8 @@ from jaxsl.numerics.newton import Vector, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import field_mixture, hard_limit
+from jaxsl.theory.symmetric.free_entropy import hard_limit
+from jaxsl.theory.symmetric.weights import field_mixture
 
 # τ/√q̃ is looked for up to this.
 _GREATEST_THRESHOLD = 1e9

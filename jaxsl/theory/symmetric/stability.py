@@ -1,7 +1,5 @@
 """The stability of a replica-symmetric point."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -9,10 +7,9 @@ from jaxtyping import Array, Float
 from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import cavity_rule, field_rule, replica_free_entropy
+from jaxsl.theory.symmetric.free_entropy import cavity_rule, replica_free_entropy
 from jaxsl.theory.symmetric.order import FullOrder
-
-Site = tuple[Rule, Callable[[Array], Array]]
+from jaxsl.theory.symmetric.weights import Site, prior_site
 
 
 def sites(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Site, Site]:
@@ -23,7 +20,7 @@ def sites(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Site, Site]
     means = cavity_rule(problem, alpha, order)
     return (
         (Rule(means.nodes, alpha * means.weights), lambda x: problem.log_z(x, order.variance)),
-        (field_rule(problem, order), lambda x: problem.log_zeta(order.total_precision, x)),
+        prior_site(problem, order),
     )
 
 
@@ -59,8 +56,9 @@ def longitudinal(problem: Problem, alpha: Array, order: FullOrder) -> Float[Arra
     conjugates = ["conjugate", "teacher_conjugate"][:k] + ["precision"] * free
     response = block(conjugates, conjugates)
     if problem.model.prior.on_sphere:  # the multiplier follows, to keep the weights on the sphere
-        mixed = block(conjugates, ["precision"])
-        response -= mixed @ mixed.T / rows.precision.precision
+        own = ["multiplier" if problem.has_multiplier else "precision"]
+        mixed = block(conjugates, own)
+        response -= mixed @ mixed.T / block(own, own)
     pairing = jnp.linalg.inv(block(conjugates, overlaps))
     jacobian = pairing @ response @ pairing.T @ block(overlaps, overlaps)
     if free:

@@ -184,19 +184,13 @@ class CurveKind(ThresholdKind):
         return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else jnp.zeros(())
 
 
-def rise(curve: Curve, depth: Array) -> tuple[Array, Stationary]:
-    """d pull/dλ, and the point at which it is taken."""
-    point, slope = jax.jvp(curve.at, (depth,), (jnp.ones(()),))
-    return slope.pull / (curve.unit * jnp.exp(depth)), point
-
-
 class Sl(CurveKind):
     """φ_t has a second maximum at some time, or the measure leaves the branch of AMP."""
 
     continuous: ClassVar[bool] = True
 
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
-        return rise(curve, depth)
+        return curve.rise(depth)
 
     def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
         if can_jump(problem):
@@ -220,7 +214,7 @@ class Dynamical(CurveKind):
     """φ₀ has a second maximum."""
 
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
-        point = curve.at(depth)
+        point = curve.through_patterns(depth)
         return point.pull / curve.conjugate(depth), point
 
 
@@ -228,7 +222,7 @@ class Kauzmann(CurveKind):
     """The second maximum of φ₀ is as high as the first."""
 
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
-        point = curve.at(depth)
+        point = curve.through_patterns(depth)
         return point.gain / point.cost, point
 
     def vanishes(self, problem: Problem) -> Any:

@@ -8,8 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
+from jaxsl.models.covariance import checked_covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.newton import Vector
@@ -39,19 +40,22 @@ class Boundary:
     reason: str
 
 
-def _at(teacher: Callable[[Any], Teacher] | Teacher | None, parameter: Any) -> Teacher | None:
-    return teacher(parameter) if callable(teacher) else teacher
+def _at(given: Any, parameter: Any) -> Any:
+    """A teacher or a covariance, which may be a function of the parameter."""
+    return given(parameter) if callable(given) else given
 
 
 class _ThresholdLine(Line):
     model_of: Callable[[Any], Model]
     teacher_of: Callable[[Any], Teacher] | Teacher | None
+    covariance_of: Any
     kind: ThresholdKind
     resolution: float = eqx.field(static=True)
 
     def _problem(self, parameter: Any) -> Problem:
         model, teacher = self.model_of(parameter), _at(self.teacher_of, parameter)
-        return self.kind.restated(make_problem(model, teacher, self.resolution))
+        covariance = _at(self.covariance_of, parameter)
+        return self.kind.restated(make_problem(model, teacher, self.resolution, covariance))
 
     def locate(self, parameter: float) -> Located:
         problem = self._problem(parameter)
@@ -95,6 +99,7 @@ def phase_boundary(
     stop: float,
     teacher: Callable[[Any], Teacher] | Teacher | None = None,
     *,
+    covariance: Callable[[Any], ArrayLike] | ArrayLike | None = None,
     points: int = 50,
     resolution: float = 1.0,
     rsb: Breaking = 0,
@@ -109,13 +114,20 @@ def phase_boundary(
             compiles anew.
         kind: as for `threshold`, and so is `rsb`.
         teacher: one for the whole line, or a function of the parameter like `model_of`.
+        covariance: as for `solve`, or a function of the parameter.
         points: no step covers more than 1/(points − 1) of the range.
     """
     if not callable(model_of):
         raise TypeError(
             "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
         )
-    first, _ = (make_problem(model_of(end), _at(teacher, end), resolution) for end in (start, stop))
+    first, _ = (
+        make_problem(model_of(end), _at(teacher, end), resolution, _at(covariance, end))
+        for end in (start, stop)
+    )
     teacher = teacher if callable(teacher) else first.teacher
-    line = _ThresholdLine(model_of, teacher, kind_named(kind, first, rsb), first.resolution)
+    covariance = covariance if callable(covariance) else checked_covariance(covariance)
+    line = _ThresholdLine(
+        model_of, teacher, covariance, kind_named(kind, first, rsb), first.resolution
+    )
     return Boundary(*trace(line, start, stop, points))

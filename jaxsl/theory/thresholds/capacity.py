@@ -1,15 +1,17 @@
 """The capacity: the load beyond which there is no solution. It depends on the prior's support."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.factor import is_hard, panels
 from jaxsl.models.inferred import Hull, atoms_of, hull_of
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
+from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import EXACT
@@ -18,9 +20,10 @@ from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
 from jaxsl.theory.problem import Problem
 from jaxsl.theory.symmetric.branch import GREATEST_ALPHA
-from jaxsl.theory.symmetric.free_entropy import field_mixture, hard_limit
+from jaxsl.theory.symmetric.free_entropy import hard_limit
 from jaxsl.theory.symmetric.measure import entropy, teacher_is_a_solution
 from jaxsl.theory.symmetric.order import FullOrder
+from jaxsl.theory.symmetric.weights import field_mixture
 from jaxsl.theory.thresholds.along_branch import BranchKind
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
 
@@ -67,17 +70,23 @@ class Capacity(Frozen):
     """For discrete weights: the entropy reaches 0, with every value counted alike."""
 
     def suited_to(self, problem: Problem) -> ThresholdKind:
-        return self if problem.model.prior.discrete else IntervalCapacity()
+        if problem.model.prior.discrete:
+            return self
+        return SphereCapacity() if problem.has_multiplier else IntervalCapacity()
 
     def restated(self, problem: Problem) -> Problem:
         prior = problem.model.prior
         if prior.fixed_square or prior.on_sphere:
             return problem
         model = Model(_Counting(prior), problem.model.factor)
-        return Problem(model, problem.teacher, problem.resolution)
+        return Problem(
+            model, problem.teacher, problem.resolution, False, None, problem.spectrum, problem.modes
+        )
 
 
-def _best_gain(problem: Problem, hull: Hull, stiffness: Array, pull: Array, noise: Array) -> Array:
+def _gain_of_mode(
+    problem: Problem, hull: Hull, stiffness: Array, pull: Array, noise: Array
+) -> Array:
     """E max (bw − aw²/2) over the interval, for b = pull·w₀ + √noise·z."""
     total = (noise + pull**2) / 2
     for share, mean, variance in field_mixture(problem, noise, pull, fold=False):
@@ -90,6 +99,37 @@ def _best_gain(problem: Problem, hull: Hull, stiffness: Array, pull: Array, nois
     return total / stiffness
 
 
+class _Hard(NamedTuple):
+    """Weights at capacity: E[√λ zw], Q and m through the covariance, and ‖w‖²/N."""
+
+    response: Array
+    square: Array
+    overlap: Array
+    plain_square: Array
+
+
+def _hard_weights(
+    problem: Problem, hull: Hull, stiffness: Array, pull: Array, held: Array
+) -> _Hard:
+    """Those with w = clip((√λ z + λ·pull·w₀)/(λ·stiffness + held)), in the mode λ."""
+    modes = problem.modes or Rule(jnp.ones(1), jnp.ones(1))
+
+    def gain(a: Array, pull: Array, noise: Array, held: Array) -> Array:
+        each = jax.vmap(lambda x: _gain_of_mode(problem, hull, x * a + held, x * pull, x * noise))
+        return modes.average(each(modes.nodes))
+
+    by_a, overlap, by_noise, by_held = jax.grad(gain, (0, 1, 2, 3))(
+        stiffness, pull, jnp.ones(()), held
+    )
+    return _Hard(2 * by_noise, -2 * by_a, overlap, -2 * by_held)
+
+
+def _log_distance(problem: Problem, square: Array, overlap: Array) -> Array:
+    """log Q E[2Φ(u) d²]."""
+    angle = jnp.arctanh(overlap / jnp.sqrt(square * problem.power))
+    return jnp.log(square * hard_limit(problem, angle, jnp.sqrt(square))[0])
+
+
 class IntervalCapacity(ThresholdKind):
     """The capacity of weights that fill an interval, where q → Q.
 
@@ -99,14 +139,16 @@ class IntervalCapacity(ThresholdKind):
     log Q, log(1 + α)), with μ = 0 for random labels.
     """
 
+    def _weights(self, problem: Problem, hull: Hull, x: Array, u: Array) -> _Hard:
+        """At μ = sinh x and a = √(1 + μ²)·exp u, in units of the patterns' size."""
+        pull, unit = jnp.sinh(x) if problem.teacher is not None else 0 * x, problem.power**-0.5
+        stiffness = jnp.sqrt(1 + pull**2) * jnp.exp(u)
+        return _hard_weights(problem, hull, unit * stiffness, unit * pull, 0 * u)
+
     def _logs(self, problem: Problem, hull: Hull, x: Array, u: Array) -> tuple[Array, Array]:
-        """log α and log Q, at μ = sinh x and a = √(1 + μ²)·exp u."""
-        pull = jnp.sinh(x) if problem.teacher is not None else 0 * x
-        arguments = jnp.sqrt(1 + pull**2) * jnp.exp(u), pull, jnp.ones(())
-        by_a, overlap, by_noise = jax.grad(_best_gain, (2, 3, 4))(problem, hull, *arguments)
-        norm = jnp.sqrt(-2 * by_a)
-        distance = hard_limit(problem, jnp.arctanh(overlap / norm), norm)[0]
-        return 2 * jnp.log(2 * by_noise / norm) - jnp.log(distance), 2 * jnp.log(norm)
+        """log α and log Q."""
+        response, square, overlap, _ = self._weights(problem, hull, x, u)
+        return 2 * jnp.log(response) - _log_distance(problem, square, overlap), jnp.log(square)
 
     def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
         hull, (x, u, log_square, log_load) = hull_of(problem.model.prior), root
@@ -164,7 +206,53 @@ class IntervalCapacity(ThresholdKind):
         """Q; or NaN, if the norm is free to shrink or has to grow without end."""
         if problem.model.prior.on_sphere:
             return jnp.ones(())
-        return jnp.where(jnp.abs(root[1]) > _WIDEST - 0.5, jnp.nan, jnp.exp(root[2]))
+        square = self._weights(problem, hull_of(problem.model.prior), *root[:2]).plain_square
+        return jnp.where(jnp.abs(root[1]) > _WIDEST - 0.5, jnp.nan, square)
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
         return root[-1] < jnp.log(GREATEST_ALPHA)
+
+
+class SphereCapacity(IntervalCapacity):
+    """On the sphere with a covariance, where Q is free and a multiplier holds ‖w‖.
+
+    The root is (asinh μ, a, the log of the weakest mode's stiffness, log(1 + α)). Its μ and a are
+    those that the patterns ask for, which makes α stationary.
+    """
+
+    def _at(self, problem: Problem, hull: Hull, root: Vector) -> tuple[Array, Array, Array, Array]:
+        """asinh μ and a as the patterns ask for them, log ‖w‖²/N, and log α."""
+        assert problem.modes is not None
+        held = jnp.exp(root[2]) - problem.modes.nodes.min() * root[1]
+        found = _hard_weights(problem, hull, root[1], jnp.sinh(root[0]), held)
+        distance, slopes = jax.value_and_grad(_log_distance, (1, 2))(problem, *found[1:3])
+        pull = 0 * distance if problem.teacher is None else -found.response * slopes[1] / 2
+        load = 2 * jnp.log(found.response) - distance
+        return jnp.arcsinh(pull), found.response * slopes[0], jnp.log(found.plain_square), load
+
+    def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
+        x, a, square, load = self._at(problem, hull_of(problem.model.prior), root)
+        return jnp.stack([x - root[0], a - root[1], square, load - jnp.log(jnp.expm1(root[3]))])
+
+    def _guess(self, problem: Problem, hull: Hull) -> Vector:
+        """The best of a scan of μ, and of the ratio of the outermost modes' stiffnesses."""
+        assert problem.modes is not None
+        spread = jnp.ptp(problem.modes.nodes)
+        flat = spread < 1e-6 * problem.power
+
+        def row(given: Array) -> Array:
+            x, rise = given[0], jnp.where(flat, 0, jnp.expm1(given[1]) / jnp.where(flat, 1, spread))
+
+            def point(u: Array) -> Array:
+                return jnp.stack([x, rise * jnp.exp(u), u])
+
+            reach = jnp.array(_WIDEST)
+            u = bisect(lambda u: self._at(problem, hull, point(u))[2] > 0, -reach, reach, 30)
+            _, a, _, load = self._at(problem, hull, point(u))
+            load = jnp.where(jnp.isfinite(load), load, -jnp.inf)
+            return jnp.stack([x, jnp.where(flat, a, point(u)[1]), u, jnp.logaddexp(0, load)])
+
+        pulls = np.zeros(1) if problem.teacher is None else np.linspace(0, 8, 33)
+        grid = np.reshape(np.meshgrid(pulls, np.linspace(-6, 14, 41)), (2, -1)).T
+        rows = jax.lax.map(row, grid)
+        return rows[jnp.argmax(rows[:, -1])]

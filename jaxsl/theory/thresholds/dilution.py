@@ -90,7 +90,7 @@ def _locate(problem: Problem, alpha: Array) -> Located:
 def _with_derivatives(problem: Problem, alpha: Array, found: Located) -> CriticalDilution:
     root = implicit(_equations, (problem, solvable_alpha(problem, alpha)), found.root)
     order = to_order(problem, root)
-    error = generalization_error(problem.teacher, order.teacher_overlap)
+    error = generalization_error(problem, order.teacher_overlap)
     values = jnp.expm1(root[-1]), order.overlap, order.teacher_overlap, error
     return CriticalDilution(found.status, *or_nan(found.status, values))
 

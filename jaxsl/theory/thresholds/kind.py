@@ -19,6 +19,7 @@ from jaxsl.theory.problem import Problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import inside
 from jaxsl.theory.symmetric.order import to_order
+from jaxsl.theory.symmetric.weights import plain_overlaps
 
 
 class Located(NamedTuple):
@@ -104,7 +105,7 @@ class ThresholdKind(eqx.Module):
 
     def overlap(self, problem: Problem, root: Vector) -> Array:
         """The untilted overlap at a root."""
-        return to_order(problem, root).overlap
+        return plain_overlaps(problem, to_order(problem, root)).overlap
 
     def resolved(self, problem: Problem, root: Vector) -> Array:
         """Whether float64 can still follow the line here."""

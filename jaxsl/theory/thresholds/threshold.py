@@ -1,5 +1,7 @@
 """`threshold`: the load at which something happens, with its gradient."""
 
+from jaxtyping import ArrayLike
+
 from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
@@ -36,6 +38,7 @@ def threshold(
     kind: str,
     teacher: Teacher | None = None,
     *,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> Threshold:
@@ -50,10 +53,11 @@ def threshold(
             With a channel, "recovery" is where the branch near the teacher outweighs the first,
             and SL fails from "sl" to "spinodal" only.
             "gardner" is where one step of breaking becomes unstable.
+        covariance: as for `solve`.
         resolution: multiplies the number of quadrature nodes.
         rsb: for the capacity, the steps of replica symmetry breaking, or "full". With breaking it
             can be differentiated, but not traced by `jit` or `vmap`.
     """
-    problem = make_problem(model, teacher, resolution)
+    problem = make_problem(model, teacher, resolution, covariance)
     named = kind_named(kind, problem, rsb)
     return named.find(named.restated(problem))

@@ -5,6 +5,9 @@
 G_S and G_E are one construction, on the prior and on the factor: spread the untilted field by a
 Gaussian, weight it by the new partition function, and average the log of that function. The
 stationary points of every φ_t lie on one curve, which λ runs along.
+
+With a covariance, the mode with the eigenvalue ℓ is tilted by t + ℓ·pull. Then λ names the overlap
+through Σ that the tilt ℓλ would give. That sets the pull, and t is what makes up the same overlap.
 """
 
 import functools
@@ -18,13 +21,14 @@ from jaxtyping import Array, Float
 
 from jaxsl.models.inferred import atoms_of
 from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
-from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.derivatives import slope, slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid
 from jaxsl.numerics.loop_derivatives import constant
+from jaxsl.numerics.newton import rising_root
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import prior_resolution
 from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.stability import sites
+from jaxsl.theory.symmetric.weights import field_rule, mode_orders, plain_overlaps, prior_resolution
 
 # A factor without a closed form is integrated at this many means, and interpolated between them.
 _TABLE_POINTS = 512
@@ -32,6 +36,7 @@ _TABLE_POINTS = 512
 _DISCRETE_UNIT = 1.5
 # A point whose `error` is above this is refused.
 QUADRATURE_TOLERANCE = 1e-5
+_LEAST_TILT = 1e-12
 
 
 class _Side(NamedTuple):
@@ -77,15 +82,20 @@ class _Side(NamedTuple):
         return self.rule.average(mean_log - self.values - variance * self.response[0] ** 2 / 2)
 
 
+def _side(rule: Rule, log_partition: Callable[[Array], Array]) -> _Side:
+    return _Side(rule, log_partition(rule.nodes), slope_and_curvature(log_partition, rule.nodes))
+
+
 class Stationary(NamedTuple):
     """A stationary point of φ_t. Its height over q = r is t(q − r)/2 + gain − cost."""
 
-    overlap: Array  # q
-    time: Array  # t = λ − pull
+    overlap: Array  # q, as w·w′/N
+    time: Array  # t, which without a covariance is λ − pull
     pull: Array  # what the patterns add to λ
     gain: Array
     cost: Array
     error: Array  # of the quadrature
+    volume: Array  # λ(Q − q), the share of the weights that are still free
 
 
 class Curve(eqx.Module):
@@ -98,33 +108,52 @@ class Curve(eqx.Module):
     order: FullOrder
     grain: Array | None
     factor: _Side
-    prior: _Side
+    prior: _Side  # with a covariance, it has a row for each mode
 
     def __init__(self, problem: Problem, alpha: Array, order: FullOrder) -> None:
         self.problem, self.order, prior = problem, order, problem.model.prior
         self.grain = constant(atoms_of(prior, jnp.float64).grain) if prior.discrete else None
-        self.factor, self.prior = (
-            _Side(rule, f(rule.nodes), slope_and_curvature(f, rule.nodes))
-            for rule, f in sites(problem, alpha, order)
+        self.factor = _side(*sites(problem, alpha, order)[0])
+
+        def of_mode(one: FullOrder) -> _Side:
+            log_zeta = functools.partial(problem.log_zeta, one.total_precision)
+            return _side(field_rule(problem, one), log_zeta)
+
+        self.prior = (
+            jax.vmap(of_mode)(mode_orders(problem, order)) if problem.modes else of_mode(order)
         )
 
     @property
     def unit(self) -> Array:
         """The scale of λ."""
-        return 1 / self.order.variance if self.grain is None else _DISCRETE_UNIT / self.grain
+        return (
+            1 / self.order.variance
+            if self.grain is None
+            else _DISCRETE_UNIT / self.grain / self.problem.power
+        )
 
     def conjugate(self, depth: Array) -> Array:
         """λ at this depth."""
         return self.unit * jnp.expm1(depth)
 
+    def _spread(self, side: _Side, precision: Array, tilt: Array) -> tuple[Array, Array]:
+        log_zeta = functools.partial(self.problem.log_zeta, precision + tilt)
+        resolution = prior_resolution(self.problem, precision + tilt)
+        if not resolution[0]:
+            return side.spread_gaussian(log_zeta, tilt)
+        return side.spread(log_zeta, tilt, resolution)
+
+    def _by_mode(self, tilts: Array) -> tuple[Array, Array]:
+        """`entropic` for each mode, at its own tilt."""
+        precisions = mode_orders(self.problem, self.order).precision
+        return jax.vmap(self._spread)(self.prior, precisions, tilts)
+
     def entropic(self, conjugate: Array) -> tuple[Array, Array]:
         """G_S(λ) − G_S(0) − λr/2, and the error."""
-        precision = self.order.total_precision + conjugate
-        log_zeta = functools.partial(self.problem.log_zeta, precision)
-        resolution = prior_resolution(self.problem, precision)
-        if not resolution[0]:
-            return self.prior.spread_gaussian(log_zeta, conjugate)
-        return self.prior.spread(log_zeta, conjugate, resolution)
+        if (modes := self.problem.modes) is None:
+            return self._spread(self.prior, self.order.total_precision, conjugate)
+        values, errors = self._by_mode(modes.nodes * conjugate)
+        return modes.average(values), modes.average(errors)
 
     def _log_z(
         self, problem: Problem, variance: Array, layers: list[Layer]
@@ -158,13 +187,87 @@ class Curve(eqx.Module):
         """The q at which λ is the minimum; the cost λq/2 − G_S there; and the error."""
         conjugate = self.conjugate(depth)
         value, slope, error = jax.jvp(self.entropic, (conjugate,), (jnp.ones(()),), has_aux=True)
-        # This is 1 at a saddle point. On the way to one, it keeps q below Q.
-        share = self.order.variance / self.prior.rule.average(self.prior.response[1])
+        share = self._share
         return self.order.overlap + 2 * share * slope, share * (conjugate * slope - value), error
+
+    @property
+    def _share(self) -> Array:
+        """It is 1 at a saddle point. On the way to one, it keeps q below Q."""
+        variances = jnp.sum(self.prior.rule.weights * self.prior.response[1], axis=-1)
+        modes = self.problem.modes
+        return self.order.variance / (
+            modes.average(modes.nodes * variances) if modes else variances
+        )
+
+    def through_patterns(self, depth: Float[Array, ""]) -> Stationary:
+        """`at`, with the overlap through the covariance. Its time and cost hold where t = 0."""
+        (overlap, cost, first), conjugate = self.overlap(depth), self.conjugate(depth)
+        gain, slope, second = jax.jvp(self.energetic, (overlap,), (jnp.ones(()),), has_aux=True)
+        volume, error = conjugate * (self.order.square - overlap), jnp.maximum(first, second)
+        return Stationary(overlap, conjugate - 2 * slope, 2 * slope, gain, cost, error, volume)
+
+    def _tilts(self, point: Stationary) -> tuple[Array, Array]:
+        """The time that goes with this overlap and pull, and the tilt of each mode there."""
+        assert self.problem.modes is not None
+        values, quadratic = (
+            self.problem.modes.nodes,
+            not self.problem.model.prior.layers(point.time),
+        )
+
+        def tilts(curve: Curve, point: Stationary, time: Array) -> Array:
+            assert curve.problem.modes is not None
+            found = time + curve.problem.modes.nodes * point.pull
+            # Where t < 0, only a Gaussian can be tilted by less than nothing.
+            return found if quadratic else jnp.maximum(found, _LEAST_TILT)
+
+        def gap(curve: Curve, point: Stationary, time: Array) -> Array:
+            modes, square = curve.problem.modes, curve.order.square
+            assert modes is not None
+            slopes = slope(lambda x: curve._by_mode(x)[0], tilts(curve, point, time))
+            overlap = curve.order.overlap + 2 * curve._share * modes.average(modes.nodes * slopes)
+            return jnp.log((square - point.overlap) / (square - overlap))
+
+        curve, fixed = constant((self, point))
+        ends = constant(jnp.stack([values.min(), values.max()])) * fixed.time
+        singular = -jnp.min(
+            mode_orders(curve.problem, curve.order).precision + tilts(curve, fixed, 0 * ends[0])
+        )
+        lower = jnp.maximum(ends.min(), (1 - 1e-9) * singular) if quadratic else ends.min()
+        size = jnp.maximum(jnp.abs(ends).min(), 1e-30)
+        root = (
+            size
+            * rising_root(
+                lambda x: gap(curve, fixed, size * x),
+                lower / size,
+                ends.max() / size,
+                jnp.maximum(lower, ends.min()) / size,
+            )[0]
+        )
+        # One Newton step gives the root its derivative.
+        time = root - gap(self, point, root) / slope(lambda x: gap(curve, fixed, x), root)
+        return time, tilts(self, point, time)
 
     def at(self, depth: Float[Array, ""]) -> Stationary:
         """The stationary point at this depth."""
-        overlap, cost, first = self.overlap(depth)
-        gain, slope, second = jax.jvp(self.energetic, (overlap,), (jnp.ones(()),), has_aux=True)
-        time = self.conjugate(depth) - 2 * slope
-        return Stationary(overlap, time, 2 * slope, gain, cost, jnp.maximum(first, second))
+        point, modes = self.through_patterns(depth), self.problem.modes
+        if modes is None:
+            return point
+        time, tilts = self._tilts(point)
+        values, slopes, errors = jax.jvp(
+            self._by_mode, (tilts,), (jnp.ones_like(tilts),), has_aux=True
+        )
+        return point._replace(
+            overlap=plain_overlaps(self.problem, self.order).overlap + 2 * modes.average(slopes),
+            time=time,
+            cost=modes.average(tilts * slopes - values),
+            error=jnp.maximum(point.error, modes.average(errors)),
+        )
+
+    def rise(self, depth: Float[Array, ""]) -> tuple[Array, Stationary]:
+        """d pull/dλ at a fixed time, which reaches 1 where t stops increasing; and the point."""
+        point, change = jax.jvp(self.through_patterns, (depth,), (jnp.ones(()),))
+        if (modes := self.problem.modes) is None:
+            return change.pull / (self.unit * jnp.exp(depth)), point
+        curvatures = slope_and_curvature(lambda x: self._by_mode(x)[0], self._tilts(point)[1])[1]
+        response = 2 * self._share * modes.average(modes.nodes**2 * curvatures)
+        return response * change.pull / change.overlap, point

@@ -22,6 +22,7 @@ from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.branch import solvable_alpha
 from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
+from jaxsl.theory.symmetric.weights import plain_overlaps
 from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted.edge_peak import always_peaked
 
@@ -67,6 +68,13 @@ class _Base(NamedTuple):
     def curve(self) -> Curve:
         return Curve(self.problem, self.alpha, self.order)
 
+    def plain(self) -> FullOrder:
+        return plain_overlaps(self.problem, self.order)
+
+    def overlap(self, curve: Curve, depth: Array) -> Array:
+        """That of `curve.at`, for less work where it can be."""
+        return curve.at(depth).overlap if self.problem.modes else curve.overlap(depth)[0]
+
     def greatest_depth(self) -> Array:
         if self.problem.model.prior.discrete:
             return jnp.array(_DISCRETE_DEPTH)
@@ -74,7 +82,7 @@ class _Base(NamedTuple):
 
 
 def _height(base: _Base, point: Stationary, time: Array) -> Array:
-    return time * (point.overlap - base.order.overlap) / 2 + point.gain - point.cost
+    return time * (point.overlap - base.plain().overlap) / 2 + point.gain - point.cost
 
 
 def _time_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
@@ -123,13 +131,13 @@ def _maxima(
         depth = jnp.where(inner, implicit(_time_gap, (base, time), depth[None])[0], depths[-1])
         point = curve.at(depth)
         # Past the end of the scan, Q − q is 0 for discrete weights, and falls as 1/t otherwise.
-        square, left = base.order.square, base.order.square - point.overlap
+        square, left = base.plain().square, base.plain().square - point.overlap
         later = jnp.where(inner, 1, point.time / jnp.where(inner, 1, time))
         rest = 0 if base.problem.model.prior.discrete else later
         overlap = jnp.where(inner, point.overlap, square - left * rest)
         height = _height(base, point, time) + time * (overlap - point.overlap) / 2
         if not base.problem.model.prior.discrete:
-            height += curve.conjugate(depth) * left * jnp.log(rest) / 2
+            height += point.volume * jnp.log(rest) / 2
         return overlap, height, found & (~inner | (point.error < QUADRATURE_TOLERANCE))
 
     overlaps, heights, fine_enough = jax.lax.map(refine, cells)
@@ -172,8 +180,8 @@ def _over_loads(
 
 def _overlap_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
     base, overlap = parameters
-    square = base.order.square
-    return jnp.log((square - overlap) / (square - base.curve().overlap(depth[0])[0]))[None]
+    square = base.plain().square
+    return jnp.log((square - overlap) / (square - base.overlap(base.curve(), depth[0])))[None]
 
 
 @compiled
@@ -182,8 +190,8 @@ def _free_entropy(
 ) -> Array:
     def at_load(alpha: Array, _: Array, order: FullOrder, time: Array, overlap: Array) -> Array:
         base = _Base(problem, alpha, order)
-        curve, deepest = base.curve(), base.greatest_depth()
-        last = constant(curve.overlap(deepest)[0])
+        curve, deepest, order = base.curve(), base.greatest_depth(), base.plain()
+        last = constant(base.overlap(curve, deepest))
 
         def at(time: Array, overlap: Array) -> Array:
             in_range = (overlap >= order.overlap - _ROUNDING) & (overlap <= order.square + 1e-12)
@@ -203,7 +211,7 @@ def _free_entropy(
             if not problem.model.prior.discrete:  # past the last q, only the volume still changes
                 left = order.square - q
                 shrunk = jnp.maximum(order.square - overlap, 0) / left
-                height += curve.conjugate(depth) * left * jnp.log(shrunk) / 2
+                height += stationary.volume * jnp.log(shrunk) / 2
             good = in_range & found & (stationary.error < QUADRATURE_TOLERANCE)
             return height * jnp.where(good, 1, jnp.nan)
 
@@ -213,9 +221,12 @@ def _free_entropy(
 
 
 def _untilted(
-    model: Model, alpha: ArrayLike, teacher: Teacher | None, resolution: float
+    model: Model, alpha: ArrayLike, teacher: Teacher | None, resolution: float, covariance: Any
 ) -> tuple[Problem, Array, SaddlePoint]:
-    problem, load = make_problem(model, teacher, resolution), as_float64("alpha", alpha, 0)
+    problem, load = (
+        make_problem(model, teacher, resolution, covariance),
+        as_float64("alpha", alpha, 0),
+    )
     return problem, solvable_alpha(problem, load), solve_problem(problem, load, None)
 
 
@@ -227,6 +238,7 @@ def sl_free_entropy(
     q: ArrayLike,
     teacher: Teacher | None = None,
     *,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
 ) -> Array:
     """φ_t(q) − φ_t(r), where r is the untilted overlap. α, t and q broadcast.
@@ -234,7 +246,7 @@ def sl_free_entropy(
     It is NaN for q outside [r, Q], and where the untilted saddle point does not exist.
     """
     return _free_entropy(
-        *_untilted(model, alpha, teacher, resolution),
+        *_untilted(model, alpha, teacher, resolution, covariance),
         as_float64("t", t, 0),
         jnp.asarray(q, jnp.float64),
     )
@@ -247,11 +259,14 @@ def sl_landscape(
     t: ArrayLike,
     teacher: Teacher | None = None,
     *,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
 ) -> Landscape:
     """Every maximum of φ_t, and which is the highest. α and t broadcast."""
     return _landscape(
-        *_untilted(model, alpha, teacher, resolution), as_float64("t", t, 0), MOST_MAXIMA
+        *_untilted(model, alpha, teacher, resolution, covariance),
+        as_float64("t", t, 0),
+        MOST_MAXIMA,
     )
 
 
@@ -262,10 +277,13 @@ def sl_overlap(
     t: ArrayLike,
     teacher: Teacher | None = None,
     *,
+    covariance: ArrayLike | None = None,
     resolution: float = 1.0,
 ) -> TiltedOverlap:
     """The overlap that AMP reaches at time t: the first maximum of φ_t. α and t broadcast."""
-    found = _landscape(*_untilted(model, alpha, teacher, resolution), as_float64("t", t, 0), 1)
+    found = _landscape(
+        *_untilted(model, alpha, teacher, resolution, covariance), as_float64("t", t, 0), 1
+    )
     return TiltedOverlap(found._status, found.overlaps[..., 0])
 
 
@@ -283,7 +301,7 @@ def phases(
     This reads the interpolated curve alone, so it is fast enough to fill a diagram.
     """
     curve, overlaps, peaked = map(
-        np.asarray, _stationary_curve(*_untilted(model, alpha, teacher, 1.0))
+        np.asarray, _stationary_curve(*_untilted(model, alpha, teacher, 1.0, None))
     )
     if not np.isfinite(curve).all():
         return np.full(len(times), np.nan)
