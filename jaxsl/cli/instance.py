@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxsl
-from jaxsl.cli.options import TeacherFlags, option
+from jaxsl.cli.options import Covariance, TeacherFlags, option
 from jaxsl.cli.reading import FileFlags
 
 _DEFAULT_N, _DEFAULT_ALPHA = 1001, 0.5
@@ -33,6 +33,7 @@ class RandomFlags:
     entries: Annotated[Entries | None, option("Random instance", "Gaussian by default, or ±1.")] = (
         None
     )
+    variance: Covariance = None
 
     @property
     def shape(self) -> tuple[int, float]:
@@ -42,7 +43,7 @@ class RandomFlags:
 
     def draw(self, key: Any, teacher: "jaxsl.Teacher | None") -> "jaxsl.Instance":
         entries: Any = str(self.entries or "gaussian")
-        return jaxsl.random_instance(key, *self.shape, teacher, entries)
+        return jaxsl.random_instance(key, *self.shape, teacher, entries, covariance=self.variance)
 
 
 def _refuse_given(group: Any, why: str) -> None:

@@ -162,6 +162,14 @@ else:
     )
 
 
+Covariance = Annotated[
+    list[float] | None,
+    option(
+        "Random instance", "The variance of an equal share of the columns; repeat it.", "--variance"
+    ),
+]
+
+
 @dataclasses.dataclass(frozen=True)
 class TeacherFlags:
     """A teacher, as flags. Any one of them asks for it, and so does a model with a channel."""

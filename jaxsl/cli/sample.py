@@ -75,7 +75,7 @@ def sample(
     checkpoint = None if out is None else Path(f"{out}.checkpoint").expanduser()
     refuse_overwriting(out, file, offsets, model.potential)
     built, ahead = model.build(), None
-    if theory and leads and file is None and offsets is None and jaxsl.use_cache():
+    if theory and leads and file is None and not (offsets or random.variance) and jaxsl.use_cache():
         ahead = foresee(built, *random.shape, labels.build(built), by_sl=method != "anneal")
     instance_key, run_key = keys_of(seed)
     instance = instance_of(instance_key, file, reading, random, labels, offsets, built)

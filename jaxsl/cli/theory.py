@@ -10,6 +10,7 @@ from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS
 from jaxsl.cli.options import (
     NUMBERS,
     AsJson,
+    Covariance,
     ModelFlags,
     TeacherFlags,
     choices,
@@ -62,6 +63,7 @@ def solve(
     alpha: Alpha,
     labels: TeacherFlags,
     start: Annotated[float | None, option("Theory", "An overlap to start from.")] = None,
+    variance: Covariance = None,
     resolution: Resolution = 1.0,
     rsb: Rsb = "0",
     as_json: AsJson = False,
@@ -69,7 +71,13 @@ def solve(
     """Predict the overlap, the free entropy and the stability at one load."""
     built = model.build()
     point = jaxsl.theory.solve(
-        built, alpha, labels.build(built), start=start, resolution=resolution, rsb=steps(rsb)
+        built,
+        alpha,
+        labels.build(built),
+        start=start,
+        covariance=variance,
+        resolution=resolution,
+        rsb=steps(rsb),
     )
     _report(point, {"model": repr(built), "alpha": alpha}, as_json)
 
@@ -80,6 +88,7 @@ def threshold(
     model: ModelFlags,
     kind: KindFlag = Kind.sl,
     labels: TeacherFlags,
+    variance: Covariance = None,
     resolution: Resolution = 1.0,
     rsb: Rsb = "0",
     as_json: AsJson = False,
@@ -87,7 +96,12 @@ def threshold(
     """Find the load at which sampling fails, or another threshold."""
     built = model.build()
     found = jaxsl.theory.threshold(
-        built, kind.value, labels.build(built), resolution=resolution, rsb=steps(rsb)
+        built,
+        kind.value,
+        labels.build(built),
+        covariance=variance,
+        resolution=resolution,
+        rsb=steps(rsb),
     )
     _report(found, {"model": repr(built), "kind": kind.value}, as_json)
 
@@ -99,6 +113,7 @@ def trace(
     labels: TeacherFlags,
     resolution: float = 1.0,
     rsb: str = "0",
+    covariance: Any = None,
 ) -> Any:
     """The boundary that these flags describe."""
     model_of = model.along(span.parameter.value)
@@ -116,6 +131,7 @@ def trace(
         span.start,
         span.stop,
         teacher,
+        covariance=covariance,
         points=span.points,
         resolution=resolution,
         rsb=steps(rsb),
@@ -129,6 +145,7 @@ def boundary(
     kind: KindFlag = Kind.sl,
     span: RangeFlags,
     labels: TeacherFlags,
+    variance: Covariance = None,
     resolution: Resolution = 1.0,
     rsb: Rsb = "0",
     out: Annotated[Path | None, option("Output", "Also write the points to this CSV file.")] = None,
@@ -138,7 +155,7 @@ def boundary(
     from jaxsl.io.storage.archive import FORMAT_VERSION
     from jaxsl.io.storage.writing import replacing
 
-    line = trace(model, kind, span, labels, resolution, rsb)
+    line = trace(model, kind, span, labels, resolution, rsb, variance)
     rows = zip(line.parameter, line.alpha, line.slope, strict=True)
     table = [f"{span.parameter},alpha,slope", *(",".join(f"{x:.10g}" for x in row) for row in rows)]
     text = "\n".join([f"# {kind} threshold; {line.reason}", *table])

@@ -149,7 +149,8 @@ class Prior(eqx.Module):
             return -jnp.log(jnp.mean(mean**2 + variance))
 
         lower, upper = (jnp.asarray(end, field.dtype) for end in LOG_PRECISION_RANGE)
-        guess = jnp.log(gaussian_precision(field))
+        whole = gaussian_precision(field)
+        guess = jnp.log(whole**2 / (whole + jnp.mean(excess)))
         return excess + jnp.exp(
             rising_root(minus_log_square, lower, upper, guess, _MULTIPLIER_TOLERANCE).value
         )

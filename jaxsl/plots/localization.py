@@ -65,11 +65,12 @@ def time_diagram(
     ax: Axes | None = None,
     *,
     teacher: Teacher | None = None,
+    covariance: Any = None,
 ) -> Axes:
     """The (α, t) plane, coloured by the maxima of φ_t. It is blank where there is no φ_t."""
     ax = axes(ax, r"load $\alpha$", "time $t$")
     regions = np.array(
-        [phases(model, alpha, np.asarray(times, float), teacher) for alpha in alphas]
+        [phases(model, alpha, np.asarray(times, float), teacher, covariance) for alpha in alphas]
     )
     colours = ListedColormap(list(_PHASES.values()))
     ax.pcolormesh(alphas, times, regions.T, cmap=colours, vmin=-0.5, vmax=2.5, rasterized=True)

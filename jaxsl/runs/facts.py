@@ -13,7 +13,6 @@ from jaxsl.inference.outliers import extremes, outlier
 from jaxsl.inference.patterns import Patterns
 from jaxsl.models.checks import needs_ep
 from jaxsl.models.covariance import effective_size
-from jaxsl.models.instance import Instance
 from jaxsl.numerics.compiling import compiled
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity
@@ -71,10 +70,10 @@ def survey(source: Source, placement: Placement, modes: Modes | None = None) -> 
     """Test the patterns' spectrum, and then their single rows and columns."""
     patterns = source.patterns if modes is None else modes.whitened(source.patterns)
     statistics, odd = placement.fetch(_surveyed(patterns))
-    found, instance = Spectrum._make(x.item() for x in statistics), source.instance
-    if modes is not None and found.independent:
-        instance = Instance(placement.fetch(patterns.matrix)[: instance.m], instance.labels)
-    return Survey(found, outlier(instance, *odd) if found.independent else None, modes is not None)
+    found = Spectrum._make(x.item() for x in statistics)
+    return Survey(
+        found, outlier(source.instance, *odd) if found.independent else None, modes is not None
+    )
 
 
 def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajectory]) -> Facts:

@@ -7,6 +7,7 @@ from scipy import optimize, stats
 
 import jaxsl
 from jaxsl import Gaussian, Linear, Margin, Model, Teacher, theory
+from jaxsl.theory.tilted.landscape import phases
 from tests.cases import binary, sphere
 
 slow, TWO = pytest.mark.slow, np.array([0.2, 2.6])
@@ -95,11 +96,9 @@ def test_the_capacity_with_a_margin_is_the_best_over_the_modes():
 def test_the_sl_threshold_is_where_a_second_maximum_appears():
     model, spectrum = sphere(-2.5), np.array([0.8, 1.2])
     found = theory.threshold(model, "sl", covariance=spectrum)
-    alphas, times = found.alpha * np.array([[0.99], [1.03]]), np.geomspace(0.05, 100, 400)[None]
-    counts = [
-        theory.sl_landscape(model, x, times[0], covariance=spectrum).count for x in alphas[:, 0]
-    ]
-    assert found.converged and np.max(counts, axis=1).tolist() == [1, 2]
+    times = np.geomspace(0.05, 100, 5000)
+    below, above = (phases(model, found.alpha * x, times, None, spectrum) for x in (0.99, 1.01))
+    assert found.converged and not below.any() and above.any()
 
 
 @slow

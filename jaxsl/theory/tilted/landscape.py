@@ -294,14 +294,18 @@ def _stationary_curve(problem: Problem, alpha: Array, point: SaddlePoint) -> tup
 
 @in_float64
 def phases(
-    model: Model, alpha: float, times: np.ndarray, teacher: Teacher | None = None
+    model: Model,
+    alpha: float,
+    times: np.ndarray,
+    teacher: Teacher | None = None,
+    covariance: Any = None,
 ) -> np.ndarray:
     """At each time: 0 if φ_t has one maximum, 1 if the first of several is the highest, else 2.
 
     This reads the interpolated curve alone, so it is fast enough to fill a diagram.
     """
     curve, overlaps, peaked = map(
-        np.asarray, _stationary_curve(*_untilted(model, alpha, teacher, 1.0, None))
+        np.asarray, _stationary_curve(*_untilted(model, alpha, teacher, 1.0, covariance))
     )
     if not np.isfinite(curve).all():
         return np.full(len(times), np.nan)
