@@ -14,6 +14,7 @@ nav:
       - sampler.md
       - tables.md
       - targets.md
+      - studies.md
       - normal.md
       - polytopes.md
       - evidence.md

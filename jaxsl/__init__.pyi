@@ -43,6 +43,8 @@ from .runs.random_instance import random_instance as random_instance
 from .runs.result import Result as Result
 from .runs.sample import refine as refine
 from .runs.sample import sample as sample
+from .runs.studies.frame import load_study as load_study
+from .runs.studies.study import study as study
 from .sampling.localization.sampler import localize as localize
 from .sampling.localization.schedule import TunedSchedule as TunedSchedule
 from .sampling.localization.schedule import UniformSchedule as UniformSchedule

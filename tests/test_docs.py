@@ -41,7 +41,11 @@ WITH_CODE = [name for name in PAGES if any(kind != "text" for kind, _ in blocks(
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x == "normal.md")) for x in WITH_CODE]
+    "name",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] * (x in ("normal.md", "studies.md")))
+        for x in WITH_CODE
+    ],
 )
 def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     run_blocks(blocks(name), tmp_path, monkeypatch)

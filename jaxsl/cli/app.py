@@ -21,6 +21,7 @@ from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.predict import predict
 from jaxsl.cli.sample import sample
+from jaxsl.cli.study import study
 from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
 from jaxsl.io.storage.writing import reserved
 
@@ -45,6 +46,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (
     fit,
     sample,
+    study,
     predict,
     evidence,
     solve,

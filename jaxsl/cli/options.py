@@ -59,7 +59,8 @@ NUMBERS = [
 ]
 
 
-def _numbers(name: str, text: str) -> list[float]:
+def numbers_in(name: str, text: str) -> list[float]:
+    """Those of one flag."""
     try:
         return [float(item) for item in text.replace(",", " ").split()]
     except ValueError:
@@ -81,7 +82,7 @@ def built_from(kind: Callable[..., Any], flag: str, given: dict[str, Any]) -> An
             and name not in (*given, "self")
         ):
             raise ValueError(f"{flag} needs --{name}.")
-    return kind(**{k: _numbers(k, x) if k in _LISTS else x for k, x in given.items()})
+    return kind(**{k: numbers_in(k, x) if k in _LISTS else x for k, x in given.items()})
 
 
 @dataclasses.dataclass(frozen=True)

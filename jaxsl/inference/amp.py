@@ -15,7 +15,7 @@ from jaxsl.inference.drift import (
     site_moments,
 )
 from jaxsl.inference.patterns import Patterns, RightFactor, product
-from jaxsl.models.inferred import mean_square
+from jaxsl.models.inferred import is_rotation_invariant, mean_square
 from jaxsl.models.model import Model
 
 
@@ -25,7 +25,7 @@ class Messages(NamedTuple):
     force: Float[Array, " m"]  # g
     variance: Array  # the v that V is made from
     mean: Float[Array, " n"]  # the m that enters B
-    gain: Array | None  # Σ_μ (‖X_μ‖² ∂_ω g)²/N, kept for discrete weights
+    gain: Array | None  # Σ_μ (‖X_μ‖² ∂_ω g)²/N, kept for discrete weights and for modes
     anchor: Any = None  # see `Bfloat16Amp`
 
 
@@ -88,7 +88,8 @@ class Amp(Drift):
         variance = self.initial_variance()
         variance *= mean_square(model.prior, variance.dtype)
         zeros = jnp.zeros(m, variance.dtype), jnp.zeros(n, variance.dtype)
-        gain = jnp.zeros((), variance.dtype) if model.prior.discrete else None
+        known = model.prior.discrete or self.by_mode(model)
+        gain = jnp.zeros((), variance.dtype) if known else None
         messages = Messages(zeros[0], variance, zeros[1], gain)
         return blank_belief(model, self.patterns.norms, n, variance, messages)
 
@@ -118,11 +119,15 @@ class Amp(Drift):
     def _gain(self, curvature: Float[Array, " m"]) -> Array:
         return product(curvature**2, self.patterns.norms**2) / self.patterns.shape[1]
 
+    def by_mode(self, model: Model) -> bool:
+        return self.shares is not None and is_rotation_invariant(model.prior)
+
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
         gain = belief.messages.gain
         if gain is None:
             return None
-        variances = site_moments(model.prior, belief, tilt)[1]
+        own = self.by_mode(model)
+        variances = belief.variance if own else site_moments(model.prior, belief, tilt)[1]
         return gain * jnp.mean((variances if self.shares is None else self.shares * variances) ** 2)
 
 

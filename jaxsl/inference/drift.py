@@ -76,6 +76,10 @@ class Drift(eqx.Module):
         """The drift to use in the stage between these times, in the schedule's units."""
         return self
 
+    def by_mode(self, model: Model) -> bool:
+        """Whether each variance is that of a mode of the patterns, and so says how stiff it is."""
+        return False
+
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
         """ρ, if it is known: the share of a move, in mean square, that an iteration passes on."""
         return None

@@ -1,13 +1,16 @@
 """The covariance Σ of random patterns."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import ArrayLike
 
 from jaxsl.numerics.compiling import is_traced
 
+Covariance = ArrayLike | Sequence[float] | None
 # Of the largest entry or eigenvalue: the asymmetry that is allowed, and the least eigenvalue.
 _ASYMMETRY, _LEAST = 1e-5, 1e-12
 

@@ -5,6 +5,7 @@ from jaxsl.plots.coefficients import coefficients
 from jaxsl.plots.dilution import against_load, convergence, critical_dilution, generalization
 from jaxsl.plots.localization import free_entropy, phase_diagram, time_diagram
 from jaxsl.plots.samples import stabilities, success, targets, trajectory
+from jaxsl.plots.studies import study
 
 __all__ = [
     "against_load",
@@ -17,6 +18,7 @@ __all__ = [
     "phase_diagram",
     "phases",
     "stabilities",
+    "study",
     "success",
     "targets",
     "time_diagram",

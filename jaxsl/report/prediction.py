@@ -40,6 +40,7 @@ class Prediction(NamedTuple):
     safe: tuple[Model, Teacher | None, Any] | None = None
     zero_dominates: bool = False
     mean_squared_error: float = math.nan
+    generalization_error: float = math.nan
 
 
 def sl_threshold(model: Model, teacher: Teacher | None, covariance: Any) -> float:
@@ -111,6 +112,8 @@ def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) ->
     )
     if point.mean_squared_error is not None:
         found = found._replace(mean_squared_error=float(point.mean_squared_error))
+    if point.generalization_error is not None:
+        found = found._replace(generalization_error=float(point.generalization_error))
     if point.safe:
         return found._replace(threshold=None, safe=(model, teacher, covariance))
     threshold = sl_threshold(model, teacher, covariance) if for_sl else math.nan

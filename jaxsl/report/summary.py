@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ class Summary:
             field on a fresh pattern.
         mean_squared_error: with a teacher's targets, ‖⟨w⟩ − w₀‖²/N of the posterior mean.
         predicted_mean_squared_error: from the replica theory; NaN where it does not apply.
+        predicted_generalization_error: likewise.
         residual: with targets, the root mean square of what one `ok` sample misses them by.
         mean_errors: patterns on the wrong side of the margin, per `ok` sample.
         iterations: of the drift, on the whole batch.
@@ -83,6 +85,7 @@ class Summary:
     residual: float = math.nan
     mean_squared_error: float = math.nan
     predicted_mean_squared_error: float = math.nan
+    predicted_generalization_error: float = math.nan
     _fit: str = ""  # the residual in words, if there are targets
     _rows: tuple[tuple[str, str], ...] = ()  # of exact moves
     _soft: bool = False  # the factor allows errors
@@ -204,14 +207,16 @@ def _generalization_error(result: Findings) -> float:
     )
 
 
-def summarize(result: Findings, theory: bool | None) -> Summary:
+def summarize(
+    result: Findings, theory: bool | None, predictor: Callable[..., Prediction] = predict
+) -> Summary:
     """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
     ok = result.ok
     overlap, error = mean_overlap(result.aligned)
     stages, prediction = [*result.stages.values()], Prediction()
     if result.independent and theory is not None:
         by_sl = stages[0].family == "localization"
-        prediction = predict(result.model, result.instance, by_sl, result.exact, theory)
+        prediction = predictor(result.model, result.instance, by_sl, result.exact, theory)
     residual, fit = residuals(result)
     return Summary(
         model=repr(result.model),
@@ -242,6 +247,7 @@ def summarize(result: Findings, theory: bool | None) -> Summary:
         residual=residual,
         mean_squared_error=teacher_errors(result)[1],
         predicted_mean_squared_error=prediction.mean_squared_error,
+        predicted_generalization_error=prediction.generalization_error,
         _fit=fit,
         _soft=not is_hard(result.model.factor),
         _safe=prediction.safe,

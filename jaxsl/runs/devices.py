@@ -120,7 +120,8 @@ class Placement:
             raise ValueError(f"The processes differ in {what}, which must be the same in all.")
 
 
-def _chosen(devices: Devices) -> tuple[Any, ...]:
+def chosen_devices(devices: Devices) -> tuple[Any, ...]:
+    """Those that the argument `devices` stands for."""
     present = jax.devices()
     if devices is None:
         default = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -139,7 +140,7 @@ def _chosen(devices: Devices) -> tuple[Any, ...]:
 
 def place(instance: Instance, devices: Devices, pattern_shards: int | None) -> Placement:
     """Use these devices. By default the patterns are cut only if one device cannot hold them."""
-    chosen = _chosen(devices)
+    chosen = chosen_devices(devices)
     local = [device for device in chosen if device.process_index == jax.process_index()]
     if not local:
         raise ValueError("None of these devices belongs to this process.")

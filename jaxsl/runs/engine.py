@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.progress import Tick, part_of
 from jaxsl.runs.verdicts import verdicts
-from jaxsl.sampling.outcome import Arrays
+from jaxsl.sampling.outcome import Arrays, Outcome
 from jaxsl.sampling.sampler import Driver, Source, Stage, State, Stepper, Target, Value, advance
 
 _SECONDS_A_STRIDE = 1.0
@@ -52,11 +52,16 @@ class Strides(Driver):
 
 @dataclasses.dataclass(frozen=True)
 class Engine:
-    """Stages on their devices."""
+    """Stages on their devices.
+
+    Attributes:
+        first: the outcome of the first stage, if a run's one batch has already been through it.
+    """
 
     samplers: Sequence[Stage]
     source: Source
     placement: Placement
+    first: Outcome | None = None
 
     def run(self, keys: PRNGKeyArray, report: Tick, start: ArrayLike | None = None) -> Arrays:
         """Take these chains through each stage, and judge them. The trajectory is the first's."""
@@ -64,7 +69,8 @@ class Engine:
         for index, sampler in enumerate(self.samplers):
             share = part_of(report, index, len(self.samplers))
             driver = Strides(keys, weights, placement=self.placement, report=share)
-            outcome = sampler.run(self.source.target(sampler), driver)
+            done = None if index else self.first
+            outcome = sampler.run(self.source.target(sampler), driver) if done is None else done
             outcomes.append(outcome._replace(trajectory=None) if index else outcome)
             weights = outcome.weights
         arrays = self.judge(outcome.weights)

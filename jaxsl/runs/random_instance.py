@@ -4,10 +4,10 @@ import contextlib
 from typing import Literal
 
 import jax
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxsl.io.memory import require_memory, room_for_patterns
-from jaxsl.models.covariance import checked_covariance, for_size
+from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.random import draw_instance
@@ -21,7 +21,7 @@ def random_instance(
     teacher: Teacher | None = None,
     entries: Literal["gaussian", "binary"] = "gaussian",
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
 ) -> Instance:
     """Draw round(α·n) patterns with independent entries, standard normal or ±1, in float32.
 

@@ -43,6 +43,7 @@ class Outlook(Solved):
     zero_dominates: Any
     in_window: Any = None
     mean_squared_error: Any = None
+    generalization_error: Any = None
 
 
 @functools.partial(compiled, once=True)
@@ -53,19 +54,19 @@ def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
     overlap, stability = or_nan(
         status, (plain_overlaps(problem, order).overlap, replicon(problem, alpha, order))
     )
+    errors = or_nan(status, teacher_errors(problem, order))
     safe, peaked = jnp.array(False), always_peaked(problem.model)
     if problem.targets is not None:
         steepest = jnp.array(0 if problem.one_branch else jnp.nan)
         if for_sl and not problem.one_branch:
             steepest = Sl().highest(problem, alpha, order)[0]
         safe = for_sl & (steepest < 1) & ~peaked & ~outweighed & succeeded(status)
-        error = or_nan(status, teacher_errors(problem, order)["mean_squared_error"])
-        return Outlook(status, overlap, stability, safe, outweighed, False, steepest >= 1, error)
+        return Outlook(status, overlap, stability, safe, outweighed, False, steepest >= 1, **errors)
     if for_sl:
         steepest = jnp.maximum(1 - stability, jnp.max(Sl().scanned(problem, alpha, order)))
         safe = (steepest < _NEAR) & ~peaked & ~outweighed
     zero = zero_alone(problem, alpha) > replica_free_entropy(problem, alpha, order)
-    return Outlook(status, overlap, stability, safe, outweighed, zero)
+    return Outlook(status, overlap, stability, safe, outweighed, zero, **errors)
 
 
 @remembered

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.theory.broken import density, frozen
@@ -25,7 +26,7 @@ def solve(
     teacher: Teacher | None = None,
     *,
     start: SaddlePoint | Order | ArrayLike | None = None,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> SaddlePoint:
@@ -76,7 +77,7 @@ def stability_density(
     s: ArrayLike,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> Array:

@@ -163,8 +163,9 @@ def _step(
 
     tilted = move(chains, dt * before.mean + _root(dt) * noise)
     chains, record, lag = _relax(model, drift, tilted, stage)
-    correction = jax.vmap(lambda v, lag, means: schedule.correction(dt, jnp.mean(v), lag, means))(
-        before.variance, lag, (before.mean, tilted.belief.mean, chains.belief.mean)
+    variance = before.variance if drift.by_mode(model) else jax.vmap(jnp.mean)(before.variance)
+    correction = jax.vmap(lambda v, lag, means: schedule.correction(dt, v, lag, means))(
+        variance, lag, (before.mean, tilted.belief.mean, chains.belief.mean)
     )
     return chains if correction is None else move(chains, correction), record
 

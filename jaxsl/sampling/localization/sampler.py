@@ -18,7 +18,7 @@ from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import is_hard
-from jaxsl.models.inferred import atoms_of
+from jaxsl.models.inferred import atoms_of, is_rotation_invariant
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, is_mirrored
 from jaxsl.models.prior import Prior
@@ -28,7 +28,14 @@ from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling import pure
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.last_flips import mend
-from jaxsl.sampling.localization.schedule import Schedule, fineness, for_targets, make_schedule
+from jaxsl.sampling.localization.schedule import (
+    STIFF_MODES,
+    Schedule,
+    fineness,
+    for_targets,
+    make_schedule,
+    with_defaults,
+)
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 from jaxsl.sampling.pure import Samples
@@ -79,6 +86,8 @@ class Localization(Sampler[loop.SlRun]):
         assert options.drift is not None
         refuse_what_needs_ep(model, "SL")
         schedule = for_targets(options.schedule, options.drift, model)
+        if instance.covariance is not None and not is_rotation_invariant(model.prior):
+            schedule = with_defaults(schedule, STIFF_MODES, model.prior)
         schedule = make_schedule(schedule, options.drift, model.prior, options.effort)
         return cls(options.drift, schedule, options.variances, options.precision)
 

@@ -129,6 +129,9 @@ _TUNED = {
 }
 # VAMP's where the patterns are known to be independent.
 UNDAMPED_VAMP = {"steps": 36, "tolerance": 0.3, "min_iterations": 2, "damping": 0.0}
+# With a covariance, where no mode has a variance of its own to set its lag credit. One iteration a
+# step would leave the stiff modes too little variance.
+STIFF_MODES = {"min_iterations": 3}
 _CONTINUOUS = {
     "final_time": 1e5,
     "curvature": 4.0,
@@ -220,11 +223,12 @@ class TunedSchedule(Schedule):
 
         A few iterations give only part of that response, and the rest arrives in later steps.
         What they add to the mean is therefore `lag` steps old on average, and y has missed it
-        for that long.
+        for that long. A stiff mode answers its own y less, so its credit is that much greater.
         """
         before, tilted, after = means
         growth = 1 + dt * variance
         theta = growth / (1 + jnp.sqrt(growth))
+        lag = lag * (jnp.mean(variance) / variance) if variance.ndim else lag
         return dt * (theta * (after - before) + _LAG_CREDIT * lag * (after - tilted))
 
 

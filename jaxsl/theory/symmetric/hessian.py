@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.averages import Rule
@@ -93,7 +94,7 @@ def gardner_hessian(
     alpha: ArrayLike,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
 ) -> GardnerHessian:
     """The replica Hessian's two blocks at the saddle point, with their eigenvalues."""

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.models.covariance import Covariance
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import only_walls
 from jaxsl.models.inferred import mean_square
@@ -344,7 +345,7 @@ def free_entropy(
     order: Order,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
 ) -> Array:
     """φ as a function of the order parameters. `solve(...).order` is its saddle point.

@@ -1,8 +1,7 @@
 """`threshold`: the load at which something happens, with its gradient."""
 
-from jaxtyping import ArrayLike
-
 from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
+from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import remembered
@@ -38,7 +37,7 @@ def threshold(
     kind: str,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> Threshold:

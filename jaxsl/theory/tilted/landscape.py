@@ -9,6 +9,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
@@ -238,7 +239,7 @@ def sl_free_entropy(
     q: ArrayLike,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
 ) -> Array:
     """φ_t(q) − φ_t(r), where r is the untilted overlap. α, t and q broadcast.
@@ -259,7 +260,7 @@ def sl_landscape(
     t: ArrayLike,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
 ) -> Landscape:
     """Every maximum of φ_t, and which is the highest. α and t broadcast."""
@@ -277,7 +278,7 @@ def sl_overlap(
     t: ArrayLike,
     teacher: Teacher | None = None,
     *,
-    covariance: ArrayLike | None = None,
+    covariance: Covariance = None,
     resolution: float = 1.0,
 ) -> TiltedOverlap:
     """The overlap that AMP reaches at time t: the first maximum of φ_t. α and t broadcast."""

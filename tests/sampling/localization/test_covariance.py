@@ -28,7 +28,7 @@ def test_patterns_have_the_covariance_and_the_teacher_sees_them():
     ("covariance", "options"),
     [
         (AXES * POWER @ AXES.T, {}),
-        pytest.param(TWO, {}, marks=slow),
+        pytest.param(TWO, {"precision": "float32"}, marks=slow),
         pytest.param(TWO, {"precision": "bfloat16"}, marks=slow),
         pytest.param(AXES * POWER @ AXES.T, {"variances": "site"}, marks=slow),
     ],

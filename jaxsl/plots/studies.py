@@ -1,0 +1,135 @@
+"""A study's columns, beside the theory."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from jaxsl import theory
+from jaxsl.io.storage.records import NeedsCodeError, from_record
+from jaxsl.plots.style import COLOURS, axes, line
+
+_LABELS = {
+    "alpha": r"load $\alpha$",
+    "n": "$N$",
+    "1/n": "$1/N$",
+    "solved_share": "share of chains solved",
+}
+_SYMBOLS = {"alpha": r"$\alpha$", "n": "$N$"}
+_THRESHOLDS = {"sl": "SL threshold", "dat": "dAT point"}
+_CURVE_POINTS = 60
+
+
+def _plain(name: str) -> str:
+    return name.replace("_", " ").replace("$", r"\$")
+
+
+def _problem(frame: Any, row: Any, swept: list[str]) -> dict[str, Any] | None:
+    """The theory's arguments for a row, unless they are lost or hold a user's code."""
+    try:
+        described = json.loads(frame.attrs["jaxsl"])
+        records = described["models"][json.dumps({name: float(row[name]) for name in swept})]
+        model, teacher = map(from_record, records)
+        return {
+            "model": model,
+            "teacher": teacher,
+            "covariance": described["spectra"][str(int(row["n"]))],
+        }
+    except (KeyError, NeedsCodeError):
+        return None
+
+
+def _draw_theory(ax: Axes, rows: Any, x: str, y: str, problem: Any, style: dict[str, Any]) -> None:
+    known = rows.groupby(x)[f"predicted_{y}"].mean().dropna()
+    places, values = known.index.to_numpy(), known.to_numpy()
+    if x == "alpha" and problem and len(places) > 1:
+        places = np.linspace(places[0], places[-1], _CURVE_POINTS)
+        values = getattr(theory.solve(alpha=places, **problem), y)
+    if x == "1/n" and len(places):
+        places, values = np.r_[0, places], np.r_[values[0], values]
+    if len(places):
+        ax.plot(places, values, lw=1, marker="_" if len(places) == 1 else None, **style)
+
+
+def _mark(
+    ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str, named: bool
+) -> None:
+    low, high = ax.get_xlim()
+    for k, kind in enumerate(kinds):
+        if kind == "capacity" and problem["model"].channel is not None:
+            continue
+        if (
+            0
+            < (alpha := float(theory.threshold(kind=kind, **problem).alpha))
+            < high + (high - low) / 2
+        ):
+            label = _THRESHOLDS.get(kind, kind) if named else None
+            ax.axvline(alpha, color=colour, lw=1, linestyle=line(k + 1)["linestyle"], label=label)
+
+
+def study(
+    frame: Any,
+    y: str = "overlap",
+    x: str | None = None,
+    ax: Axes | None = None,
+    *,
+    thresholds: Sequence[str] = ("sl", "capacity"),
+) -> Axes:
+    """A column of a study, as its mean over the instances with a standard error, and the theory.
+
+    Args:
+        x: "alpha", a swept parameter, "n" or "1/n". By default the first of these that varies.
+            Each value of the other axes has its colour.
+        thresholds: the kinds that are marked against α, if they are in or near its range.
+    """
+    if not {"n", "alpha", "instance"} <= set(getattr(frame, "columns", ())) or frame.empty:
+        raise ValueError("This figure needs a frame from jaxsl.study, with at least one row.")
+    numbers = [*frame.select_dtypes(["number", "bool"])]
+    if y not in numbers:
+        raise ValueError(f"y must be one of {', '.join(numbers)}, not {y!r}.")
+    columns = [*frame.columns]
+    swept = columns[columns.index("alpha") + 1 : columns.index("instance")]
+    varying = [name for name in ("alpha", *swept, "n") if frame[name].nunique() > 1]
+    x = (x or (*varying, "alpha")[0]).replace("1/N", "1/n")
+    if x not in (choices := ("alpha", *swept, "n", "1/n")):
+        raise ValueError(f"x must be one of {', '.join(choices)}, not {x!r}.")
+    ax = axes(ax, _LABELS.get(x, _plain(x)), _LABELS.get(y, _plain(y)))
+    others = [name for name in varying if name != x.removeprefix("1/")]
+    rows = frame.assign(**{"1/n": 1 / frame.n, y: frame[y].astype(float)})
+    rows = rows[rows.error.fillna("") == ""] if "error" in rows else rows
+    curves: dict[str, Any] = {}
+    for k, (values, own) in enumerate(rows.groupby(others) if others else [((), rows)]):
+        label = ", ".join(
+            f"{_SYMBOLS.get(name, _plain(name))} = {value:g}"
+            for name, value in zip(others, values, strict=True)
+        )
+        found, colour = own.groupby(x)[y].agg(["mean", "sem"]), COLOURS[k % len(COLOURS)]
+        style = "o" if f"predicted_{y}" in rows else "o-"
+        ax.errorbar(
+            found.index,
+            found["mean"],
+            found["sem"],
+            fmt=style,
+            ms=3,
+            capsize=2,
+            color=colour,
+            label=label or "runs",
+        )
+        problem = _problem(frame, own.iloc[0], swept)
+        spectrum = problem and problem["covariance"] and np.unique(problem["covariance"]).tolist()
+        # Sizes share their theory, unless the spectrum changes with N.
+        curves[
+            repr([spectrum, *(v for name, v in zip(others, values, strict=True) if name != "n")])
+        ] = own, problem, colour
+    for k, (own, problem, colour) in enumerate(curves.values()):
+        colour = colour if len(curves) > 1 else "black"
+        if f"predicted_{y}" in rows:
+            _draw_theory(
+                ax, own, x, y, problem, {"color": colour, "label": None if k else "theory"}
+            )
+        if x == "alpha" and problem and own.predicted_overlap.notna().any():
+            _mark(ax, problem, thresholds, colour, not k)
+    ax.legend()
+    return ax

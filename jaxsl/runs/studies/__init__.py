@@ -1,0 +1,1 @@
+"""A sweep over sizes, loads and instances."""

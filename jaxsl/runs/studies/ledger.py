@@ -1,0 +1,124 @@
+"""The file of a study's finished rows, and what makes two studies the same."""
+
+import dataclasses
+import hashlib
+import json
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsl.io.storage.archive import opened_archive, write_archive
+from jaxsl.io.storage.records import to_record
+from jaxsl.io.storage.writing import PathLike
+from jaxsl.models.checks import checked_problem
+from jaxsl.runs import checkpoint
+from jaxsl.runs.studies.grid import Point
+from jaxsl.runs.studies.rows import Row, Worker
+
+# The file is written after each group, unless that would take more than this share of the time.
+_MOST_WRITING = 0.05
+
+
+def _digest(array: Any) -> str | None:
+    return None if array is None else hashlib.sha256(np.asarray(array, float).tobytes()).hexdigest()
+
+
+def _model_record(point: Point) -> Any:
+    """A function of the user's own is known only by its name, so some of its values are added."""
+    instance, key = dataclasses.replace(point, n=1, alpha=1.0, covariance=None).draw(0)
+    if point.model.channel is not None or point.model.prior.weight_count:
+        return to_record(point.model)
+    found = checkpoint.identity(key, checked_problem(point.model, instance), instance)
+    return found["model"], found["weight"]
+
+
+def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> dict[str, Any]:
+    """As JSON values. A study with further points has further entries, and differs in none.
+
+    `given` has the model, the teacher and the covariance as the caller gave them.
+    """
+    request, covariance = worker.request, given["covariance"]
+    found = {
+        "key (seed)": np.asarray(jax.random.key_data(worker.key)).tolist(),
+        "chains": request.chains,
+        "settings": [request.method, request.batch, repr(request.options), worker.theory],
+        "measure": getattr(worker.measure, "__name__", type(worker.measure).__name__),
+        "sweep": [*points[0].values],
+        "entries": points[0].entries,
+        "covariance": "a function" if callable(covariance) else _digest(covariance),
+    }
+    for name in ("model", "teacher"):
+        found[name] = "a function" if callable(given[name]) else to_record(given[name])
+    for values, point in {json.dumps(x.values): x for x in points}.items():
+        found[f"model: {values}"] = _model_record(point)
+        found[f"teacher: {values}"] = to_record(point.teacher)
+    found |= {
+        f"covariance: {n}": _digest(x) for n, x in {x.n: x.covariance for x in points}.items()
+    }
+    return dict(json.loads(json.dumps(found)))
+
+
+def read(path: PathLike) -> dict[str, Any]:
+    """The `identity`, the `rows` by their names, and the `description` for figures."""
+    with opened_archive(path, "study") as (header, _):
+        return {name: dict(header[name]) for name in ("identity", "rows", "description")}
+
+
+@dataclasses.dataclass
+class Ledger:
+    """The rows so far. Without a path it keeps them in memory alone."""
+
+    path: PathLike | None
+    identity: dict[str, Any]
+    description: dict[str, Any]
+    rows: dict[str, Row] = dataclasses.field(default_factory=dict)
+    _due: float = 0.0
+    _unsaved: bool = False
+
+    def resume(self) -> None:
+        """Take the rows of the file, if there is one. Those that failed are tried again."""
+        if self.path is None or not Path(self.path).expanduser().exists():
+            return
+        stored = read(self.path)
+        names = [
+            name.partition(":")[0]
+            for name, value in self.identity.items()
+            if stored["identity"].get(name, value) != value
+        ]
+        if names:
+            raise ValueError(
+                f"{self.path} is from another study, and is left as it is. What differs: "
+                f"{', '.join(dict.fromkeys(names))}."
+            )
+        self.identity = stored["identity"] | self.identity
+        self.description = {
+            name: stored["description"][name] | x for name, x in self.description.items()
+        }
+        self.rows = {name: row for name, row in stored["rows"].items() if not row["error"]}
+
+    def add(self, rows: dict[str, Row]) -> None:
+        self.rows, self._unsaved = self.rows | rows, True
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        """Replace the file, atomically. The study goes on if that fails, as on a full disk."""
+        if self.path is None or not self._unsaved:
+            return
+        began = time.monotonic()
+        header = {"identity": self.identity, "rows": self.rows, "description": self.description}
+        try:
+            write_archive(self.path, "study", header, {})
+            self._unsaved = False
+        except OSError as error:
+            warnings.warn(
+                f"{self.path} could not be written: {error.strerror or error}. The study goes on, "
+                "and the file keeps the rows that it held.",
+                stacklevel=4,
+            )
+        self._due = began + (time.monotonic() - began) / _MOST_WRITING

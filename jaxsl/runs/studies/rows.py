@@ -1,0 +1,109 @@
+"""From a group of instances to their rows."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxsl.report.prediction import Prediction, predict
+from jaxsl.report.reasons import stage_words
+from jaxsl.report.summary import summarize
+from jaxsl.runs.planning import Request
+from jaxsl.runs.result import Result
+from jaxsl.runs.studies.grid import Point
+from jaxsl.runs.studies.together import Run, first_stages, width
+
+Row = dict[str, Any]
+Measure = Callable[[Result], Mapping[str, Any]]
+# The fields of a summary that become columns, with their values in a row that failed.
+_FIELDS = {"method": "", "ok": 0, "solved": 0, "converged": False} | dict.fromkeys(
+    (
+        *("overlap", "overlap_error", "predicted_overlap"),
+        *("generalization_error", "predicted_generalization_error"),
+        *("mean_squared_error", "predicted_mean_squared_error", "mean_errors"),
+    ),
+    math.nan,
+)
+COLUMNS = (
+    "n",
+    "alpha",
+    "instance",
+    "seed",
+    "chains",
+    *_FIELDS,
+    "solved_share",
+    "stages",
+    "warnings",
+    "error",
+)
+# What a run may die of, without any fault in the study.
+_FAILURES = ArithmeticError, MemoryError, RuntimeError, ValueError
+
+
+def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
+    found = measure(result)
+    if not isinstance(found, Mapping):
+        raise TypeError(f"measure must return a dict of columns, not {found!r:.60}.")
+    for name, value in found.items():
+        if name in taken or not isinstance(name, str):
+            raise ValueError(f"measure needs another name for its column {name!r}.")
+        if np.ndim(value) or np.asarray(value).dtype.kind not in "biufU":
+            raise TypeError(
+                f"measure must give a number or a text for {name!r}, not {value!r:.60}."
+            )
+    return {name: np.asarray(value).item() for name, value in found.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """What all rows of a study share."""
+
+    key: PRNGKeyArray
+    request: Request
+    theory: bool
+    measure: Measure | None
+    _predictions: dict[Any, Prediction] = dataclasses.field(default_factory=dict)
+
+    def _measured(self, point: Point, result: Result) -> Row:
+        def once(model: Any, instance: Any, *how: bool) -> Prediction:
+            if (point, how) not in self._predictions:
+                self._predictions[point, how] = predict(model, instance, *how)
+            return self._predictions[point, how]
+
+        summary = summarize(result._findings, self.theory, once)
+        return {name: getattr(summary, name) for name in _FIELDS} | {
+            "solved_share": summary.solved / summary.chains,
+            "stages": stage_words(summary.stages),
+            "warnings": " ".join(summary.warnings),
+        }
+
+    def _blank(self, point: Point, instance: int) -> Row:
+        place = {"n": point.n, "alpha": point.alpha, **point.values, "instance": instance}
+        place |= {"seed": point.seed(self.key, instance), "chains": self.request.chains}
+        return (
+            place | _FIELDS | {"solved_share": math.nan, "stages": "", "warnings": "", "error": ""}
+        )
+
+    def rows(self, point: Point, instances: Sequence[int]) -> dict[str, Row]:
+        """By their names. One that fails has the reason as its `error`."""
+        rows, runs = {point.name(k): self._blank(point, k) for k in instances}, {}
+        for name, row in rows.items():
+            try:
+                runs[name] = Run.planned(point, row["seed"], self.request)
+            except _FAILURES as error:
+                row["error"] = str(error) or repr(error)
+        try:
+            firsts = first_stages([*runs.values()], width(point, self.request.chains))
+        except _FAILURES:  # each then runs alone, and fails alone
+            firsts = {}
+        for k, (name, run) in enumerate(runs.items()):
+            try:
+                rows[name] |= self._measured(point, result := run.finished(firsts.get(k)))
+            except _FAILURES as error:
+                rows[name]["error"] = str(error) or repr(error)
+                continue
+            rows[name] |= _own_columns(self.measure, result, rows[name]) if self.measure else {}
+        return rows

@@ -1,0 +1,139 @@
+"""`study`: a paper's experiment in one call."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from jaxsl.io.memory import device_memory, require_memory
+from jaxsl.io.storage.writing import PathLike, reserved
+from jaxsl.models.checks import check_factor
+from jaxsl.models.covariance import Covariance
+from jaxsl.runs.devices import Devices, chosen_devices
+from jaxsl.runs.planning import Request
+from jaxsl.runs.progress import progress_bar
+from jaxsl.runs.studies.frame import description, frame_of
+from jaxsl.runs.studies.grid import Models, Point, Teachers, grid
+from jaxsl.runs.studies.ledger import Ledger, identity
+from jaxsl.runs.studies.rows import COLUMNS, Measure, Worker
+from jaxsl.runs.studies.spread import from_every_host, in_rounds
+from jaxsl.runs.studies.together import Run, width
+from jaxsl.sampling.keys import as_key
+from jaxsl.sampling.options import Options
+from jaxsl.theory.spectrum import why_uncovered
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Numbers = ArrayLike | Sequence[float]
+
+
+def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
+    """What would fail in every row of a model, and a largest point that cannot fit."""
+    largest = max(points, key=lambda x: x.m * x.n)
+    require_memory(
+        12 * largest.m * largest.n, f"An instance with N = {largest.n} and M = {largest.m}"
+    )
+    for point in points if worker.theory else ():
+        if why := why_uncovered(point.model.prior, point.covariance):
+            raise ValueError(f"{why} To sample with no prediction, give theory=False.")
+    for point in (*{json.dumps(x.values): x for x in reversed(points)}.values(), largest):
+        check_factor(
+            Run.planned(point, point.seed(worker.key, 0), worker.request).source.model.factor
+        )
+
+
+def _agree(ledger: Ledger, names: list[str]) -> None:
+    """The first process reads the file, and all then have its rows or its refusal."""
+    own, fault = hashlib.sha256(json.dumps([ledger.identity, names]).encode()).hexdigest(), None
+    try:
+        ledger.resume()
+    except ValueError as error:
+        fault = str(error)
+    hosts = from_every_host([fault, ledger.rows, own])
+    if any(host[2] != own for host in hosts):
+        raise ValueError("The processes differ in their study, which must be the same in all.")
+    fault, ledger.rows, _ = hosts[0]
+    if fault:
+        raise ValueError(fault)
+
+
+def study(
+    key: PRNGKeyArray,
+    model: Models,
+    n: Numbers,
+    alpha: Numbers,
+    *,
+    instances: int = 8,
+    chains: int = 32,
+    teacher: Teachers = None,
+    covariance: Covariance | Callable[[int], Covariance] = None,
+    sweep: Mapping[str, Numbers] | None = None,
+    measure: Measure | None = None,
+    entries: str = "gaussian",
+    theory: bool = True,
+    out: PathLike | None = None,
+    devices: Devices = None,
+    progress: bool | None = None,
+    method: str = "auto",
+    batch: int | None = None,
+    **options: Any,
+) -> "pd.DataFrame":
+    """Sample random instances at every size and load, and set each beside the theory.
+
+    A row depends only on the key and its own point. Its instance and its run have the two keys
+    `jax.random.split(jax.random.key(row.seed))`.
+
+    Args:
+        model: a `Model`, or a function that builds one from the swept values, by their names.
+        teacher: as for `random_instance`, or a function like that of the model.
+        covariance: as for `random_instance`, or a function of N.
+        sweep: further axes, such as {"kappa": [-1, 0]}. Each becomes a column.
+        measure: takes a `Result`, and returns a dict of further columns.
+        theory: whether to predict.
+        out: a file that gets the rows as they finish. The same call resumes from it, and so does
+            one with further points.
+        devices: how many to use, or a list of them; by default all, on every host.
+        options: those of `sample` that choose the sampler, such as `effort` and `refine`.
+    """
+    if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
+        name = min(unknown)
+        raise TypeError(
+            f"study has no argument {name!r}. To vary it, give sweep={{{name!r}: [...]}}."
+        )
+    if taken := set(sweep or ()).intersection(COLUMNS):
+        raise ValueError(f"{min(taken)!r} is already a column, and cannot be swept.")
+    if measure is not None and not callable(measure):
+        raise TypeError(f"measure must be a function of a Result, not {measure!r}.")
+    points = grid(model, n, alpha, sweep or {}, instances, teacher, covariance, entries)
+    settings = Options(**options)
+    worker = Worker(as_key(key), Request(method, chains, batch, settings), bool(theory), measure)
+    given = {"model": model, "teacher": teacher, "covariance": covariance}
+    chosen, leads = chosen_devices(devices), jax.process_index() == 0
+    ledger = Ledger(out if leads else None, identity(worker, points, given), description(points))
+    names = [point.name(k) for point in points for k in range(instances)]
+    with device_memory(), reserved(ledger.path):
+        _agree(ledger, names)
+        groups = []
+        for point in points:
+            left, size = (
+                [k for k in range(instances) if point.name(k) not in ledger.rows],
+                width(point, chains),
+            )
+            groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
+        if groups:
+            _refuse_at_once(worker, [*dict.fromkeys(point for point, _ in groups)])
+        work = {point.name(k): point.m * point.n for point, some in groups for k in some}
+        total, done = sum(work.values()), 0
+        try:
+            with progress_bar(f"Sampling {len(work)} instances", leads and progress) as report:
+                for rows in in_rounds(worker.rows, groups, chosen):
+                    ledger.add(rows)
+                    report((done := done + sum(map(work.__getitem__, rows))) / total)
+        finally:
+            ledger.save()
+    return frame_of((ledger.rows[name] for name in names), ledger.description)

@@ -1,0 +1,102 @@
+"""Instances of one point, whose SL runs as one program. Each is planned and judged alone."""
+
+import dataclasses
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxsl.models.checks import checked_problem
+from jaxsl.numerics.compiling import compiled, flattened
+from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.padding import padded_rows
+from jaxsl.runs.batches import run_batches
+from jaxsl.runs.conclusion import conclude
+from jaxsl.runs.devices import Placement
+from jaxsl.runs.engine import Engine
+from jaxsl.runs.plan import COPIES, Plan
+from jaxsl.runs.planning import Request, make_plan
+from jaxsl.runs.result import Result
+from jaxsl.runs.studies.grid import Point
+from jaxsl.sampling.keys import chain_keys
+from jaxsl.sampling.outcome import Outcome
+from jaxsl.sampling.sampler import Driver, Source, Stage
+from jaxsl.sampling.units import source_of
+
+# The most instances of a group, and the most entries that it holds, on a CPU and elsewhere.
+_CPU, _ACCELERATOR = (4, 2**21), (64, 2**28)
+
+
+def width(point: Point, chains: int) -> int:
+    """The instances of a group. The shape alone sets it, so no row depends on the others."""
+    most, room = _CPU if platform() == "cpu" else _ACCELERATOR
+    m = padded_rows(point.m, point.n)
+    return max(1, min(most, room // (3 * m * point.n + COPIES * chains * (m + point.n))))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One instance, ready to be sampled on the default device."""
+
+    key: PRNGKeyArray
+    source: Source
+    placement: Placement
+    plan: Plan
+
+    @classmethod
+    def planned(cls, point: Point, seed: int, request: Request) -> "Run":
+        instance, key = point.draw(seed)
+        placement = Placement((jax.local_devices()[0],), 1)
+        source = source_of(checked_problem(point.model, instance), instance)
+        return cls(key, source, placement, make_plan(source, placement, request))
+
+    def finished(self, first: Outcome | None = None) -> Result:
+        """What `sample` would give, but for rounding."""
+        began, engine = (
+            time.perf_counter(),
+            Engine(self.plan.samplers, self.source, self.placement, first),
+        )
+        arrays = run_batches(engine, self.plan, self.key, lambda share: None)
+        return conclude(self.plan, self.key, engine, arrays, began)
+
+
+def _localized(stage: Stage, given: list[tuple[Any, PRNGKeyArray]], chains: int) -> list[Outcome]:
+    template = flattened(given[0])[0]
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *(flattened(x)[1] for x in given))
+
+    def one(arrays: list[Any]) -> Outcome:
+        target, key = template.filled(arrays)
+        return stage.run(target, Driver(chain_keys(key, np.arange(chains, dtype=np.uint32))))
+
+    found = jax.vmap(one)(stacked)
+    return [jax.tree.map(lambda x, k=k: x[k], found) for k in range(len(given))]
+
+
+def _alike(runs: Sequence[Run]) -> Iterator[list[int]]:
+    """The places of those that start with one and the same SL, of a single batch."""
+    kinds = {
+        k: (run.plan.samplers[0], flattened(run.source.target(run.plan.samplers[0]))[0])
+        for k, run in enumerate(runs)
+        if run.plan.samplers[0].family == "localization" and run.plan.batch == run.plan.chains
+    }
+    while kinds:
+        kind = next(iter(kinds.values()))
+        places = [k for k, x in kinds.items() if x[1] == kind[1] and eqx.tree_equal(x[0], kind[0])]
+        kinds = {k: x for k, x in kinds.items() if k not in places}
+        yield places
+
+
+def first_stages(runs: Sequence[Run], size: int) -> dict[int, Outcome]:
+    """By their places, the outcomes of SL for those that can share it. A group is filled up."""
+    outcomes: dict[int, Outcome] = {}
+    for places in _alike(runs) if size > 1 else ():
+        given = [(runs[k].source.target(runs[k].plan.samplers[0]), runs[k].key) for k in places]
+        plan, given = runs[places[0]].plan, given + given[-1:] * (size - len(given))
+        found = compiled(_localized, hot=True)(plan.samplers[0], given, plan.chains)
+        outcomes |= zip(places, found, strict=False)
+    return outcomes
