@@ -19,7 +19,7 @@ class Findings:
 
     Attributes:
         stages: by name, in the order in which they ran.
-        separable: if no chain is ok, whether any weights could be; None if that is not known.
+        separable: if hardly any chain is ok, whether weights could be; None if that is not known.
         corrected: a later stage has removed whatever bias the one in question left.
     """
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxsl.inference.separation import is_polytope, separable
+from jaxsl.models.declared import has_atoms
 from jaxsl.report import exact_moves
 from jaxsl.report.advice import ALLOW_ERRORS
 from jaxsl.report.data_faults import faulty_rows
@@ -21,6 +22,9 @@ _WARNINGS: dict[str, Callable[[Any, Findings], Iterator[str]]] = {
     "single": exact_moves.of_single_weights,
     "slab": exact_moves.of_single_weights,
 }
+
+# With a smaller share of the chains ok, it is asked whether there is any volume.
+_FEW_OK = 0.1
 
 
 def _why_none(findings: Findings) -> str:
@@ -44,6 +48,12 @@ def _of_any_stage(_: Stage, findings: Findings) -> Iterator[str]:
         yield "Not every chain converged. The ok samples are valid, but may be biased."
 
 
+def _may_be_on_walls(findings: Findings) -> bool:
+    """Between opposite walls there is no volume, and yet rounding can put a few chains there."""
+    prior = findings.model.prior
+    return bool(findings.ok.mean() < _FEW_OK) and not (prior.discrete or has_atoms(prior))
+
+
 def gather_warnings(findings: Findings) -> Iterator[str]:
     """Every warning that applies, the gravest first."""
     yield from faulty_rows(findings.instance, findings.model.factor)
@@ -51,6 +61,8 @@ def gather_warnings(findings: Findings) -> Iterator[str]:
         findings = dataclasses.replace(
             findings, separable=separable(findings.model, findings.instance)
         )
+    elif _may_be_on_walls(findings) and separable(findings.model, findings.instance) is False:
+        findings = dataclasses.replace(findings, separable=False)
     if findings.separable is False:
         yield f"{findings.failed}: {_why_none(findings)}. {findings.for_a_table}{ALLOW_ERRORS}"
     for stage in reversed(findings.stages.values()):

@@ -16,7 +16,9 @@ from jaxsl.normal.problem import MOST_DIMENSIONS
 from jaxsl.numerics.float64 import float64
 
 _POINTS, _MOST_EFFORT = 16384, 16
-# Dependent walls are tried only if none has more than this mass beyond it.
+# Directions are dependent within this share of the largest singular value.
+_DEPENDENT = 1e-6
+# If they are, at most this much of the mass may lie outside.
 _MOST_BEYOND = 0.1
 
 
@@ -38,11 +40,10 @@ def _merged(rows: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return rows[first], lower, upper
 
 
-def _is_worth_trying(rows: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> bool:
-    """Walls beyond the rank are not drawn between, so they must cut off little."""
-    beyond = scipy.special.ndtr(np.maximum(lower, -upper) / np.linalg.norm(rows, axis=1))
-    return len(rows) <= MOST_DIMENSIONS and (
-        len(rows) <= rows.shape[1] or beyond.max() < _MOST_BEYOND
+def _most_beyond(rows: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> float:
+    """The greatest mass beyond one wall."""
+    return float(
+        scipy.special.ndtr(np.max(np.maximum(lower, -upper) / np.linalg.norm(rows, axis=1)))
     )
 
 
@@ -52,20 +53,28 @@ def volume_of(key: PRNGKeyArray, table: Table, instance: Instance, effort: float
     if scale is None or not only_walls(factor):
         return None
     counted, height = np.asarray(table.counted), log_height(factor, table.present)
-    limits = np.add.outer(np.asarray(factor.support, float), np.asarray(table.offsets))[:, counted]
+    limits = np.array(
+        [(np.asarray(x, float) + np.asarray(table.offsets))[counted] for x in factor.support]
+    )
     limits = np.where(np.abs(limits) < FARTHEST / 2, limits, np.copysign(np.inf, limits))
     if not (walled := np.isfinite(limits).any(axis=0)).any():
         return Volume(height, 0.0)
     rows = float(scale) * np.asarray(table.rows)[counted][walled]
     rows, lower, upper = _merged(rows, limits[:, walled])
-    if not _is_worth_trying(rows, lower, upper):
+    if len(rows) > MOST_DIMENSIONS:
+        return None
+    dependent = len(rows) > rows.shape[1] or np.linalg.matrix_rank(rows, rtol=_DEPENDENT) < len(
+        rows
+    )
+    if dependent and _most_beyond(rows, lower, upper) > _MOST_BEYOND:
         return None
     rows = np.asarray(np.linalg.qr(rows.T, mode="r")).T if len(rows) < rows.shape[1] else rows
     points = max(round(_POINTS * min(effort, _MOST_EFFORT)), LEAST_POINTS)
     with float64():
         found = log_probability(key, lower, upper, cov=np.eye(rows.shape[1]), a=rows, points=points)
     value, error = float(found.value), float(found.error)
-    if not (found.converged and math.isfinite(value)):
+    least = math.log1p(-_MOST_BEYOND) if dependent else -math.inf
+    if not (found.converged and value > least):
         return None
     # The patterns came rounded. Near P = 1, that moves 1 − P in proportion to its log.
     size = 1 - value if value < -1 else -value * (1 - 2 * math.log(max(-value, 1e-300)))

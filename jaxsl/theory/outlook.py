@@ -72,7 +72,7 @@ def _outlook(problem: Problem, alpha: Array, for_sl: bool) -> Outlook:
 @remembered
 @in_float64
 def outlook(
-    model: Model, alpha: float, teacher: Teacher | None, for_sl: bool, covariance: Any
+    model: Model, alpha: float, teacher: Teacher | None, for_sl: bool, covariance: Any = None
 ) -> Outlook:
     """At one load α > 0. Only `for_sl` does it look at the tilted measures."""
     return _outlook(

@@ -20,7 +20,9 @@ def test_the_summary_predicts_the_overlap_only_when_asked():
 def test_the_threshold_is_solved_only_when_it_is_read(monkeypatch):
     result, asked = jaxsl.sample(key(0), sphere(-1.0), small_instance(), 16, refine=0), []
     threshold = jaxsl.theory.threshold
-    monkeypatch.setattr(jaxsl.theory, "threshold", lambda *x: asked.append(x) or threshold(*x))
+    monkeypatch.setattr(
+        jaxsl.theory, "threshold", lambda *x, **k: asked.append(x) or threshold(*x, **k)
+    )
     summary = result.summary()
     assert "SL is safe at this α" in str(summary)
     assert not asked

@@ -11,9 +11,10 @@ from tests.cases import small_instance, small_run, sphere
 @pytest.mark.parametrize("method", ["auto", "vamp"])
 def test_new_keys_patterns_and_margins_compile_nothing(compilations, method):
     jaxsl.sample(key(0), sphere(), small_instance(), 16, method=method)
+    others = small_instance(5), small_instance(6)  # the first may have been drawn long ago
     compilations.clear()
-    jaxsl.sample(key(1), sphere(-0.3), small_instance(5), 16, method=method)
-    jaxsl.sample(key(2), sphere(-1), small_instance(6), 16, method=method)
+    jaxsl.sample(key(1), sphere(-0.3), others[0], 16, method=method)
+    jaxsl.sample(key(2), sphere(-1), others[1], 16, method=method)
     assert not compilations
     jax.jit(lambda x: x + 1)(1.0)
     assert compilations  # so the count above could have failed

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike
@@ -10,9 +10,6 @@ from jaxsl.models.covariance import eigenvalues
 from jaxsl.runs.studies.grid import Point
 from jaxsl.runs.studies.ledger import read
 from jaxsl.runs.studies.rows import Row
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 
 def description(points: Sequence[Point]) -> dict[str, Any]:
@@ -29,7 +26,7 @@ def description(points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def frame_of(rows: Iterable[Row], described: dict[str, Any]) -> "pd.DataFrame":
+def frame_of(rows: Iterable[Row], described: dict[str, Any]) -> Any:
     import pandas as pd
 
     frame = pd.DataFrame(list(rows))
@@ -37,8 +34,8 @@ def frame_of(rows: Iterable[Row], described: dict[str, Any]) -> "pd.DataFrame":
     return frame
 
 
-def load_study(path: PathLike) -> "pd.DataFrame":
-    """Every row that the `out` of a study holds, whether or not that has finished."""
+def load_study(path: PathLike) -> Any:
+    """A frame of every row that the `out` of a study holds, whether or not that has finished."""
     stored = read(path)
     return frame_of(
         (stored["rows"][name] for name in sorted(stored["rows"], key=json.loads)),

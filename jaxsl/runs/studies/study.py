@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from jaxtyping import ArrayLike, PRNGKeyArray
@@ -25,9 +25,6 @@ from jaxsl.runs.studies.together import Run, width
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.options import Options
 from jaxsl.theory.spectrum import why_uncovered
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Numbers = ArrayLike | Sequence[float]
 
@@ -82,9 +79,10 @@ def study(
     method: str = "auto",
     batch: int | None = None,
     **options: Any,
-) -> "pd.DataFrame":
+) -> Any:
     """Sample random instances at every size and load, and set each beside the theory.
 
+    It returns a pandas frame with a row for each instance.
     A row depends only on the key and its own point. Its instance and its run have the two keys
     `jax.random.split(jax.random.key(row.seed))`.
 
