@@ -20,7 +20,7 @@ _LOOP = """
 for n in sizes:
     for alpha in loads:
         for key in jax.random.split(jax.random.key(0), instances):
-            jaxsl.sample(key, model, jaxsl.random_instance(key, n, alpha), 32).summary()
+            jaxsl.sample(key, model, jaxsl.random_instance(key, n, alpha), 32)
 """
 
 
