@@ -12,9 +12,10 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.problem import Fault
 from jaxsl.normal.sites import Sites, fit_sites
-from jaxsl.normal.walls import Root, Walls, dot, root_of, rounding
+from jaxsl.normal.walls import Root, Walls, root_of, rounding
 from jaxsl.numerics.interval import far
 
 
@@ -80,8 +81,8 @@ def _orthogonalized(rows: Float[Array, "m n"], least: float) -> tuple[Array, Arr
     ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
         (basis, rank), entries = state, jnp.zeros(r, rows.dtype)
         for _ in range(2):  # once leaves too much of a row that is nearly dependent
-            more = dot(basis, row)
-            entries, row = entries + more, row - dot(more, basis)
+            more = product(basis, row)
+            entries, row = entries + more, row - product(more, basis)
         size = jnp.linalg.norm(row)
         new, place = (size > least) & (rank < r), jnp.minimum(rank, r - 1)
         basis = basis.at[place].add(jnp.where(new, row / size, 0))
@@ -131,7 +132,7 @@ def ordered(walls: Walls) -> Ordered:
     """The walls that bind hardest go first."""
     frozen: Walls = stop_gradient(walls)
     root, (m, n) = root_of(frozen.cov), walls.a.shape
-    directions = dot(frozen.a, root.root)
+    directions = product(frozen.a, root.root)
     sites, mean = fit_sites(directions, frozen.lower, frozen.upper)
     order = jnp.argsort(-coarse(jnp.log(sites.odds)))
     least = rounding(mean) ** 0.5 / 2
@@ -159,10 +160,12 @@ def ordered(walls: Walls) -> Ordered:
     special = jnp.any(~new & (variable < last) & (upper - lower < 2 * far(lower)))
     a = signs[:, None] * _no_slope_if(walls.a, special)[order]
     cov = _no_slope_if(walls.cov, special & (root.dropped > 0))
-    products = dot(a, dot(cov, a.at[pivots].get(mode="fill", fill_value=0).T))
+    products = product(a, product(cov, a.at[pivots].get(mode="fill", fill_value=0).T))
     box = Box(_as_factor(signs[:, None] * rows, products, pivots), lower, upper, variable)
     sites = jax.tree.map(lambda x: x[order], sites)
     sites = _anchored(sites._replace(point=signs * sites.point, force=signs * sites.force), box)
     indefinite = root.indefinite & (walls.fault <= Fault.EMPTY.value)
     fault = jnp.where(indefinite, Fault.INDEFINITE.value, walls.fault)
-    return Ordered(box, sites, dot(basis, mean), pivots, basis, root, order, signs, dropped, fault)
+    return Ordered(
+        box, sites, product(basis, mean), pivots, basis, root, order, signs, dropped, fault
+    )

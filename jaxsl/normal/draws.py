@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from jaxsl.inference.patterns import product
 from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
@@ -15,7 +16,7 @@ from jaxsl.normal.box import Box, ordered
 from jaxsl.normal.errors import from_rounding
 from jaxsl.normal.problem import Fault, Problem, checked, flat, in_chunks, refuse
 from jaxsl.normal.rejection import by_rejection, proposals
-from jaxsl.normal.walls import Walls, dot, walls_of
+from jaxsl.normal.walls import Walls, walls_of
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.control import repeat
 from jaxsl.numerics.interval import far
@@ -119,8 +120,8 @@ def _finish(
     whole, u = flat(problem, batch), progress.u
     free = jax.random.normal(key, (*u.shape[:2], whole.mean.shape[1]), u.dtype)
 
-    v = dot(u, back.basis) + (free - dot(dot(free, back.basis.mT), back.basis))
-    z = whole.mean[:, None] + dot(v, back.root.mT)
+    v = product(u, back.basis) + (free - product(product(free, back.basis.mT), back.basis))
+    z = whole.mean[:, None] + product(v, back.root.mT)
     if problem.a is None:  # rounding may have left a draw just outside
         z = jnp.clip(z, whole.lower[:, None], whole.upper[:, None])
     converged = progress.converged & jnp.isfinite(z).all(axis=(1, 2))

@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.box import Ordered
-from jaxsl.normal.walls import Walls, deviations, dot, rounding
+from jaxsl.normal.walls import Walls, deviations, rounding
 from jaxsl.numerics.interval import thinnest
 from jaxsl.numerics.tails import log_cdf
 
@@ -39,7 +40,7 @@ def from_rounding(walls: Walls, found: Ordered) -> Array:
     scaled = found.signs[:, None] * walls.a[found.order] * deviations(walls.cov)[None]
     binding, width = sites.odds / (1 + sites.odds), box.upper - box.lower
     gain = jnp.sum(scaled**2, axis=1)
-    curvature = jnp.sum(dot(sites.force, scaled) ** 2) + jnp.linalg.norm(
+    curvature = jnp.sum(product(sites.force, scaled) ** 2) + jnp.linalg.norm(
         gain * binding / sites.cavity
     )
     size = walls.offsets[found.order] + jnp.abs(sites.point) + jnp.sqrt(jnp.abs(1 - box.own**2))

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax.scipy.linalg import cho_solve
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.average import Average, Points, average, crowded
 from jaxsl.normal.box import Box, Ordered
 from jaxsl.normal.sweep import Guide, sweep, with_room
-from jaxsl.normal.walls import dot
 from jaxsl.numerics.interval import log_mass
 
 _WIDE = 0.25
@@ -42,7 +42,7 @@ def _guides(found: Ordered) -> Guides:
     )
     upper = jnp.linalg.qr(stacked[:, ::-1], mode="r")
     # This Newton step is nearly 0. It gives the mean its derivative.
-    residual = dot(sites.slope(dot(box.rows, found.mean)), box.rows) - found.mean
+    residual = product(sites.slope(product(box.rows, found.mean)), box.rows) - found.mean
     mean = found.mean + cho_solve((upper, False), residual[::-1])[::-1]
 
     def of_own_rows(x: Array) -> Array:
@@ -52,10 +52,10 @@ def _guides(found: Ordered) -> Guides:
     precision = jnp.diag(root)[:, None] * root - of_own_rows(
         (sites.precision * own)[:, None] * box.rows
     )
-    pull = of_own_rows(own * sites.slope(dot(box.rows, mean)))
+    pull = of_own_rows(own * sites.slope(product(box.rows, mean)))
     variance = 1 / jnp.maximum(jnp.diag(precision), 1)
     slopes = -variance[:, None] * jnp.tril(precision, -1)
-    near = mean - dot(slopes, mean) - variance * pull
+    near = mean - product(slopes, mean) - variance * pull
     return Guides(near, slopes, jnp.sqrt(variance), mean - pull)
 
 
@@ -76,7 +76,7 @@ def _weigh(given: tuple[Box, Guides], points: Points) -> tuple[Array, Array]:
         """Of the prior over a guide, for all variables but the last."""
         a, b, z = ((x - centre) * (1 / width) for x in (*with_room(*path[:2]), path.drawn))
         terms = log_mass(a, b) + jnp.log(width) + (z - path.drawn) * (z + path.drawn) / 2
-        return dot(closes.astype(terms.dtype), terms)
+        return product(closes.astype(terms.dtype), terms)
 
     logs = log_weight(near + path.shift, width), log_weight(wide, jnp.ones_like(width))
     share = jax.nn.log_sigmoid(logs[1] - logs[0] + math.log(1 / _WIDE - 1)) + jnp.log(volume)

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.average import Points, average, crowded
 from jaxsl.normal.box import Box, coarse
 from jaxsl.normal.sweep import Guide, Path, sweep, with_room
-from jaxsl.normal.walls import dot
 from jaxsl.numerics.interval import far, log_mass, quantile
 from jaxsl.numerics.tails import log_cdf
 
@@ -70,10 +70,10 @@ def _weigh(given: tuple[Box, Array], points: Points) -> tuple[Array, Array]:
     centre = guide.centre + guide.gain * path.shift
     masses = log_mass(*((x - centre) / guide.width for x in with_room(*path[:2])))
     ones = jnp.ones(m - 1, logs.dtype)
-    log = dot(ones, jnp.where(earlier, masses, 0))
+    log = product(ones, jnp.where(earlier, masses, 0))
 
     # The wall's own variable is not drawn but integrated, outwards from the wall.
-    edge = (distance - side * dot(ones, entries * path.drawn)) / box.own[row]
+    edge = (distance - side * product(ones, entries * path.drawn)) / box.own[row]
     low, high = _limits_before(box, path, row)
     low, high = jnp.maximum(edge, jnp.where(side > 0, low, -high)), jnp.where(side > 0, high, -low)
     log += log_mass(*with_room(low, high)) - log_mass(edge, reach) + jnp.log(weight * volume)

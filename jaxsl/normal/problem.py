@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.numerics.compiling import concrete, is_traced
+from jaxsl.numerics.hardware import platform
 
 MOST_DIMENSIONS = 5000
 # A chunk of a batch has about so many points, which then stay in a CPU's cache.
@@ -115,7 +116,7 @@ def in_chunks(function: Callable[[Any], Any], tree: Any, order: Array, points: i
     """Apply a function of batches to equal chunks, in this order. An entry has so many points."""
     if not (size := len(order)):
         return function(tree)
-    chunks = -(-size // max(_POINTS_AT_ONCE[jax.default_backend()] // points, 1))
+    chunks = -(-size // max(_POINTS_AT_ONCE[platform()] // points, 1))
     padded = jnp.pad(order, (0, -size % chunks), "edge").reshape(chunks, -1)
     found = jax.lax.map(function, jax.tree.map(lambda x: x[padded], tree))
     places = jnp.argsort(order)

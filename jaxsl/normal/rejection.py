@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.box import Box, Ordered, square
 from jaxsl.normal.sweep import Guide, sweep, with_room
-from jaxsl.normal.walls import dot
 from jaxsl.numerics.interval import far, log_mass, moments, quantile
 from jaxsl.numerics.sobol import as_share
 
@@ -43,17 +43,17 @@ def _lowest(found: Ordered) -> _Tangents:
         for x, filler in ((box.lower, -far(own)), (box.upper, far(own)), (found.sites.force, 0))
     )
     lower, upper, scaled = lower / own, upper / own, triangle / own[:, None]
-    products = dot(scaled, scaled.T)
+    products = product(scaled, scaled.T)
 
     def at(shifts: Array) -> _Tangents:
         slopes, variances = moments(lower - shifts, upper - shifts)
-        tilt = dot(slopes, scaled - unit)
+        tilt = product(slopes, scaled - unit)
         bound = jnp.sum(
             log_mass(lower - shifts, upper - shifts) + slopes * (tilt - shifts) + tilt**2 / 2
         )
-        miss = dot(products - unit, slopes) - shifts
+        miss = product(products - unit, slopes) - shifts
         step = jnp.linalg.solve(jnp.diag(variances) + products * (1 - variances)[None], miss)
-        return _Tangents(shifts, tilt, bound, step, dot(miss, (1 - variances) * step))
+        return _Tangents(shifts, tilt, bound, step, product(miss, (1 - variances) * step))
 
     def descend(state: tuple[int, _Tangents]) -> tuple[int, _Tangents]:
         done, now = state
@@ -62,7 +62,7 @@ def _lowest(found: Ordered) -> _Tangents:
             lambda x, y: jnp.where(trial.bound < now.bound, x, y), trial, halved
         )
 
-    start = 0, at(dot(products - unit, own * force))
+    start = 0, at(product(products - unit, own * force))
     return jax.lax.while_loop(
         lambda state: (state[0] < _MOST_STEPS) & (state[1].gain > _TOLERANCE), descend, start
     )[1]
@@ -82,7 +82,7 @@ def _propose(key: PRNGKeyArray, box: Box, tilt: Array, size: int) -> tuple[Array
     low, high = (jnp.vstack([x, y]) - centre for x, y in zip(path, last, strict=False))
     a, b = with_room(low, high)
     drawn = jnp.vstack([path.drawn, centre[-1] + quantile(a[-1], b[-1], shares[-1])])
-    logs = dot(box.closes.astype(a.dtype), log_mass(a, b) + centre * (centre / 2 - drawn))
+    logs = product(box.closes.astype(a.dtype), log_mass(a, b) + centre * (centre / 2 - drawn))
     u = jax.ops.segment_sum(drawn, box.variable, len(tilt))
     return jnp.where(jnp.all(low < high, axis=0), logs, -jnp.inf), u
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxsl.normal.walls import dot, rounding
+from jaxsl.inference.patterns import product
+from jaxsl.normal.walls import rounding
 from jaxsl.numerics.interval import moments
 
 # It stops when no marginal moves by this share of its deviation, or after so many sweeps.
@@ -45,15 +46,15 @@ def _update(
     normal: tuple[Array, Array], row: tuple[Array, Array, Array, Sites]
 ) -> tuple[tuple[Array, Array], tuple[Sites, Array]]:
     (mean, root), (direction, lower, upper, site) = normal, row
-    image, least = dot(direction, root), rounding(mean) ** 0.5
-    y, variance = dot(direction, mean), jnp.maximum(dot(image, image), least**8)
+    image, least = product(direction, root), rounding(mean) ** 0.5
+    y, variance = product(direction, mean), jnp.maximum(product(image, image), least**8)
     cavity = variance / jnp.maximum(1 - site.precision * variance, least / 10)
     centre, deviation = y - cavity * site.slope(y), jnp.sqrt(cavity)
     shift, share = moments((lower - centre) / deviation, (upper - centre) / deviation)
     # The cavity could not be had back from a site that is any sharper.
     share = jnp.clip(share, least, 1)
     site = Sites((1 / share - 1) / cavity, centre + deviation * shift, shift / deviation, cavity)
-    along, shrunk = dot(root, image) / variance, jnp.sqrt(share * cavity / variance)
+    along, shrunk = product(root, image) / variance, jnp.sqrt(share * cavity / variance)
     moved = jnp.abs(site.point - y) / jnp.sqrt(share * cavity) + jnp.abs(jnp.log(shrunk))
     normal = mean + along * (site.point - y), root + jnp.outer(along * (shrunk - 1), image)
     return normal, (site, moved)

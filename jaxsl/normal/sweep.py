@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.box import Box
-from jaxsl.normal.walls import dot
 from jaxsl.numerics.interval import far, quantile, quantile_slopes
 
 _BLOCK = 16
@@ -78,7 +78,7 @@ def _in_turn(
 
     def within(carry: Any, each: Any) -> tuple[Any, Any]:
         (earlier, running, drawn), (place, before, couplings, closes, entry, given) = carry, each
-        sums = before + dot(couplings, drawn)
+        sums = before + product(couplings, drawn)
         path = step(given, earlier, sums[0], sums[1] if len(sums) > 1 else running)
         u = jnp.where(closes, path.drawn, 0)
         earlier = jnp.where(closes, free[0], path.low), jnp.where(closes, free[1], path.high)
@@ -87,7 +87,7 @@ def _in_turn(
 
     def block(carry: Any, each: Any) -> tuple[Any, Path]:
         (earlier, running, u), (linear, variable, *others) = carry, each
-        before = dot(linear, u) if blocks > 1 else jnp.zeros(len(linear), u.dtype)
+        before = product(linear, u) if blocks > 1 else jnp.zeros(len(linear), u.dtype)
         each = jnp.arange(len(linear)), before, linear[:, :, variable], *others
         start = earlier, running, jnp.zeros((len(linear), len(zero)), u.dtype)
         (earlier, running, drawn), found = jax.lax.scan(within, start, each)
@@ -140,7 +140,7 @@ def _path_jvp(primals: tuple[_Rows, Guide], tangents: tuple[_Rows, Guide]) -> tu
     kept = [continued & (x == jnp.roll(x, 1, axis=0)) for x in (path.low, path.high)]
 
     # The changes that come straight from the arguments, and not through earlier draws.
-    sums = dot(d_rows.linear, _variables(rows, path.drawn))
+    sums = product(d_rows.linear, _variables(rows, path.drawn))
     shifted = sums[:, 1] if sums.shape[1] > 1 else jnp.zeros_like(z)
     if d_guide.entries is not None:
         shifted = jnp.cumsum(terms := d_guide.entries * path.drawn, axis=0) - terms
@@ -171,7 +171,7 @@ def sweep(box: Box, guide: Guide) -> tuple[Path, Limits]:
         none = jnp.zeros(guide.share.shape[1], own.dtype)
         return Path(*[guide.share] * 4), (lower + none, upper + none)
     path = _path(rows, guide._replace(slopes=None))
-    total = dot(linear[-1, 0, rows.variable], path.drawn)
+    total = product(linear[-1, 0, rows.variable], path.drawn)
     low, high = (
         jnp.where(rows.closes[-1], x, y[-1]) for x, y in zip(_free(total), path, strict=False)
     )

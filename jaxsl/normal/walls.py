@@ -1,17 +1,15 @@
 """One problem as walls about a standard normal, each at its distance in standard deviations."""
 
-import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float
 
+from jaxsl.inference.patterns import product
 from jaxsl.normal.problem import Fault, Problem
 from jaxsl.numerics.interval import far
 from jaxsl.status import first_of
-
-dot = functools.partial(jnp.matmul, precision="highest")
 
 # Of the largest eigenvalue, in units of the rounding: what counts as 0.
 _ZERO = 4
@@ -78,9 +76,9 @@ def _fault(problem: Problem, empty: Array) -> Array:
 def walls_of(problem: Problem) -> Walls:
     """It has derivatives, which are 0 at an infinite limit."""
     lower, upper, mean, cov, a = problem
-    cov, centre, reach = (cov + cov.T) / 2, dot(a, mean), far(mean)
-    variance = jnp.sum(dot(a, cov) * a, axis=1)
-    fixed = variance <= _ZERO * rounding(a) * dot(a**2, deviations(cov) ** 2)
+    cov, centre, reach = (cov + cov.T) / 2, product(a, mean), far(mean)
+    variance = jnp.sum(product(a, cov) * a, axis=1)
+    fixed = variance <= _ZERO * rounding(a) * product(a**2, deviations(cov) ** 2)
     empty = jnp.where(fixed, (centre < lower) | (centre > upper), lower >= upper).any()
     scale = jnp.sqrt(jnp.where(fixed, 1, variance))
 
@@ -90,7 +88,7 @@ def walls_of(problem: Problem) -> Walls:
         return jnp.where(absent, side * reach, jnp.clip(found, -reach, reach))
 
     a = jnp.where(fixed[:, None], 0, a / scale[:, None])
-    offsets = stop_gradient(dot(jnp.abs(a), jnp.abs(mean)))
+    offsets = stop_gradient(product(jnp.abs(a), jnp.abs(mean)))
     return Walls(distance(lower, -1), distance(upper, 1), cov, a, offsets, _fault(problem, empty))
 
 

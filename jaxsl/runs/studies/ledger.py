@@ -30,9 +30,9 @@ def _digest(array: Any) -> str | None:
 
 def _model_record(point: Point) -> Any:
     """A function of the user's own is known only by its name, so some of its values are added."""
-    instance, key = dataclasses.replace(point, n=1, alpha=1.0, covariance=None).draw(0)
     if point.model.channel is not None or point.model.prior.weight_count:
         return to_record(point.model)
+    instance, key = dataclasses.replace(point, n=1, alpha=1.0, covariance=None).draw(0)
     found = checkpoint.identity(key, checked_problem(point.model, instance), instance)
     return found["model"], found["weight"]
 
