@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.parameters import cast
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.padding import padded_rows
+from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.hardware import platform
 
 # Rows are drawn this many at a time: the generator's temporaries are several times its output.
 _ROWS_AT_ONCE = 256
@@ -69,8 +69,17 @@ def _draw_rows(
 
 
 @compiled
-def _first_rows(patterns: Array, labels: Array, m: int) -> Instance:
-    return Instance(patterns[:m], labels[:m])
+def _sliced(arrays: list[Array], m: int) -> list[Array]:
+    return [x[:m] for x in arrays]
+
+
+def _first_rows(arrays: list[Array], m: int) -> list[Array]:
+    """On a CPU, NumPy cuts them, which compiles nothing for each m."""
+    if len(arrays[0]) == m:
+        return arrays
+    if is_traced(arrays) or platform() != "cpu":
+        return _sliced(arrays, m)
+    return jax.device_put([np.asarray(x)[:m] for x in arrays])
 
 
 def _root(covariance: Any) -> Any:
@@ -81,15 +90,18 @@ def _root(covariance: Any) -> Any:
 
 
 def draw_instance(
-    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None, covariance: Any = None
+    key: PRNGKeyArray,
+    shape: tuple[int, int],
+    rows: int,
+    binary: bool,
+    teacher: Teacher | None,
+    covariance: Any,
 ) -> Instance:
-    """It draws a few rows more, so that the costly program serves many loads."""
-    rows, root = padded_rows(m, n), _root(covariance)
-    patterns, labels, weights = _draw_rows(key, rows, n, binary, teacher, root)
-    if teacher is not None and teacher.channel is not None:
-        bare = Instance(patterns if rows == m else patterns[:m], targets=labels[:m])
-    else:
-        bare = Instance(patterns, labels) if rows == m else _first_rows(patterns, labels, m)
+    """It draws this many rows and drops the last, so that the costly program serves many loads."""
+    *drawn, weights = _draw_rows(key, rows, shape[1], binary, teacher, _root(covariance))
+    patterns, labels = _first_rows(drawn, shape[0])
+    has_targets = teacher is not None and teacher.channel is not None
+    bare = Instance(patterns, targets=labels) if has_targets else Instance(patterns, labels)
     return eqx.tree_at(
         lambda instance: (instance.teacher_weights, instance.teacher, instance.covariance),
         bare,

@@ -14,6 +14,8 @@ _LEAST_ROWS = 16
 # Past this many rows, each size has a few more. At a multiple of a large power of two, the rows of
 # an array compete for one set of a CPU's cache, and an iteration takes 6% longer.
 _ALIASED_ROWS, _STAGGER = 1024, 16
+# In a sweep over loads, matrices of up to this many entries share yet fewer sizes.
+_SWEPT_ENTRIES = 2**19
 # Padding makes a copy, and a matrix with more entries than this gets none.
 MOST_COPIED = 100_000_000
 
@@ -33,6 +35,15 @@ def padded_rows(m: int, n: int = 1) -> int:
     if m > _ALIASED_ROWS:
         return _size_from(max(m - _STAGGER, _ALIASED_ROWS + 1), n) + _STAGGER
     return _size_from(m, n)
+
+
+def swept_rows(m: int, n: int) -> int:
+    """Like `padded_rows`, where many loads follow each other, and compiling would take longest.
+
+    It is a power of two. The loads up to 1 share one, or else those up to ¼, if it is that small.
+    """
+    sizes = (1 << (size - 1).bit_length() for size in (max(m, n), max(m, n // 4)))
+    return max(padded_rows(m, n), next((x for x in sizes if x * n <= _SWEPT_ENTRIES), 0))
 
 
 def pad_rows(array: Any, rows: int, mode: Any = "constant") -> Any:

@@ -11,7 +11,15 @@ from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.random import draw_instance
+from jaxsl.numerics.padding import padded_rows
 from jaxsl.sampling.keys import as_key
+
+
+def check_kinds(entries: str, teacher: Teacher | None) -> None:
+    if entries not in ("gaussian", "binary"):
+        raise ValueError(f'entries must be "gaussian" or "binary", not {entries!r}.')
+    if teacher is not None and not isinstance(teacher, Teacher):
+        raise TypeError(f"teacher must be a Teacher or None, not {teacher!r}.")
 
 
 def random_instance(
@@ -36,13 +44,11 @@ def random_instance(
     m = round(float(positive("alpha", alpha)) * n)
     if m == 0:
         raise ValueError(f"alpha = {alpha} and n = {n} give no pattern. Raise one of them.")
-    if entries not in ("gaussian", "binary"):
-        raise ValueError(f'entries must be "gaussian" or "binary", not {entries!r}.')
-    if teacher is not None and not isinstance(teacher, Teacher):
-        raise TypeError(f"teacher must be a Teacher or None, not {teacher!r}.")
+    check_kinds(entries, teacher)
     covariance = for_size(checked_covariance(covariance), n)
     require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
     # Patterns that one device cannot hold stay on the host, until a run cuts them into blocks.
     fits = 4 * m * n <= room_for_patterns(jax.local_devices()[0])
     with contextlib.nullcontext() if fits else jax.default_device("cpu"):
-        return draw_instance(as_key(key), m, n, entries == "binary", teacher, covariance)
+        rows, binary = padded_rows(m, n), entries == "binary"
+        return draw_instance(as_key(key), (m, n), rows, binary, teacher, covariance)

@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import sys
+import time
 
 import jax
 import numpy as np
@@ -14,6 +15,7 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
+from jaxsl.runs.studies.grid import Point
 from jaxsl.runs.studies.together import Run
 from tests.cases import binary, sphere
 
@@ -52,7 +54,9 @@ def test_an_interrupted_study_resumes_and_grows_with_the_same_rows(tmp_path):
     same_as_alone(whole[::2], sphere())
     with pytest.raises(KeyboardInterrupt):
         jaxsl.study(KEY, sphere(), **SMALL, measure=largest, out=out)
-    pd.testing.assert_frame_equal(jaxsl.load_study(out), whole[:3])
+    saved = jaxsl.load_study(out)
+    assert len(saved) == 3
+    pd.testing.assert_frame_equal(saved, whole.merge(saved), check_exact=True)
     more = SMALL | {"alpha": [1.0, 0.7, 0.5], "instances": 5}
     grown = jaxsl.study(KEY, sphere(), **more, measure=largest, out=out)
     assert len(calls) == 11 + 15 - 3 and grown.seed.is_unique
@@ -68,12 +72,14 @@ def test_an_interrupted_study_resumes_and_grows_with_the_same_rows(tmp_path):
 def test_a_failure_is_a_row_that_is_tried_again(monkeypatch, tmp_path):
     finished, calls = Run.finished, []
 
-    def failing(*given):
-        calls.append(given)
-        if len(calls) == 2:
+    def failing(run, *given):
+        calls.append(run)
+        if len(calls) <= 6 and run.key == doomed:
             raise MemoryError("no room")
-        return finished(*given)
+        return finished(run, *given)
 
+    seed = jaxsl.study(KEY, sphere(), **SMALL).seed[1]
+    doomed = jax.random.split(jax.random.key(seed))[1]
     monkeypatch.setattr(Run, "finished", failing)
     frame = jaxsl.study(KEY, sphere(), **SMALL, out=tmp_path / "a")
     assert frame.error.tolist() == ["", "no room", "", "", "", ""] and not frame.converged[1]
@@ -100,6 +106,36 @@ def test_refusals_leave_no_file(model, given, words, tmp_path):
     with pytest.raises((ValueError, TypeError, MemoryError), match=words):
         jaxsl.study(KEY, model, **SMALL | given, out=tmp_path / "study.npz")
     assert not [*tmp_path.iterdir()]
+
+
+@slow
+def test_an_instance_that_looks_taught_by_chance_leaves_the_others_their_prediction(monkeypatch):
+    draw, drawn = Point.draw, []
+
+    def first_is_odd(point, seed):
+        instance, key = draw(point, seed)
+        drawn.append(seed)
+        if seed == drawn[0]:
+            instance = jaxsl.Instance(instance.patterns, np.sign(instance.patterns[:, 0]))
+        return instance, key
+
+    monkeypatch.setattr(Point, "draw", first_is_odd)
+    frame = jaxsl.study(KEY, sphere(), 200, 1.2, instances=3, method="amp")
+    assert frame.predicted_overlap.isna().tolist() == [True, False, False]
+
+
+@slow
+def test_a_study_that_is_killed_resumes_with_the_rows_of_an_unbroken_one(tmp_path):
+    line = "-m jaxsl study --n 100,200 --alpha 0.5,1 --instances 40 --no-theory --out"
+    line, out = [sys.executable, *line.split()], tmp_path / "killed.npz"
+    with subprocess.Popen([*line, out]) as process:
+        while process.poll() is None and not out.exists():
+            time.sleep(0.01)
+        process.kill()
+    assert 0 < len(jaxsl.load_study(out)) < 160
+    for path in (out, tmp_path / "whole.npz"):
+        subprocess.run([*line, path], check=True, capture_output=True)
+    pd.testing.assert_frame_equal(jaxsl.load_study(out), jaxsl.load_study(path), check_exact=True)
 
 
 @slow

@@ -40,6 +40,13 @@ def test_a_large_product_grows_by_less_than_15_percent(m, n):
     assert size < 1.15 * m or (size <= 512 and size * n <= 2**18)
 
 
+@given(st.integers(1, 10**4), st.integers(1, 10**4))
+def test_a_sweep_pads_more_only_what_stays_small(m, n):
+    size, usual = padding.swept_rows(m, n), padding.padded_rows(m, n)
+    assert size == usual or (size > usual and size * n <= 2**19)
+    assert n > 512 or padding.swept_rows(min(m, n), n) == padding.swept_rows(n, n)
+
+
 @pytest.mark.parametrize("n", [1, 30, 200, 1001])
 def test_a_doubling_has_a_few_sizes(n):
     for m in (20, 120, 700, 9000):

@@ -15,7 +15,9 @@ from jaxsl.models.covariance import checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import count, positive
-from jaxsl.runs.random_instance import random_instance
+from jaxsl.models.random import draw_instance
+from jaxsl.numerics.padding import swept_rows
+from jaxsl.runs.random_instance import check_kinds
 
 Models = Model | Callable[..., Model]
 Teachers = Teacher | Callable[..., Teacher | None] | None
@@ -38,6 +40,11 @@ class Point:
     def m(self) -> int:
         return round(self.alpha * self.n)
 
+    @property
+    def rows(self) -> int:
+        """With the padding."""
+        return swept_rows(self.m, self.n)
+
     def name(self, instance: int) -> str:
         """Of one of its rows, in a study's file."""
         return json.dumps([self.n, self.alpha, *self.values.values(), instance])
@@ -50,8 +57,8 @@ class Point:
     def draw(self, seed: int) -> tuple[Instance, PRNGKeyArray]:
         """The instance and the key of its run, as `jaxsl sample --seed` has them."""
         first, second = jax.random.split(jax.random.key(seed))
-        given = self.n, self.alpha, self.teacher, self.entries
-        return random_instance(first, *given, covariance=self.covariance), second
+        given = (self.m, self.n), self.rows, self.entries == "binary"
+        return draw_instance(first, *given, self.teacher, self.covariance), second
 
 
 def _axis(name: str, given: Any, check: Callable[[str, Any], Any]) -> list[Any]:
@@ -107,6 +114,8 @@ def grid(
         (x, _with_values(model, x), teacher(**x) if callable(teacher) else teacher)
         for x in settings
     ]
+    for _, _, own_teacher in built:
+        check_kinds(entries, own_teacher)
     covariances = {
         size: for_size(
             checked_covariance(covariance(size) if callable(covariance) else covariance), size

@@ -16,6 +16,7 @@ from jaxsl.io.storage.archive import opened_archive, write_archive
 from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.checks import checked_problem
+from jaxsl.models.instance import Instance
 from jaxsl.runs import checkpoint
 from jaxsl.runs.studies.grid import Point
 from jaxsl.runs.studies.rows import Row, Worker
@@ -30,10 +31,14 @@ def _digest(array: Any) -> str | None:
 
 def _model_record(point: Point) -> Any:
     """A function of the user's own is known only by its name, so some of its values are added."""
-    if point.model.channel is not None or point.model.prior.weight_count:
+    if (
+        point.model.channel is not None
+        or point.model.prior.weight_count
+        or point.model.factor.per_row
+    ):
         return to_record(point.model)
-    instance, key = dataclasses.replace(point, n=1, alpha=1.0, covariance=None).draw(0)
-    found = checkpoint.identity(key, checked_problem(point.model, instance), instance)
+    instance = Instance(np.ones((1, 1)))
+    found = checkpoint.identity(jax.random.key(0), checked_problem(point.model, instance), instance)
     return found["model"], found["weight"]
 
 

@@ -1,22 +1,26 @@
 """From a group of instances to their rows."""
 
+import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.report.ensemble import ensemble_of
 from jaxsl.report.prediction import Prediction, predict
 from jaxsl.report.reasons import stage_words
 from jaxsl.report.summary import summarize
 from jaxsl.runs.planning import Request
+from jaxsl.runs.progress import Tick
 from jaxsl.runs.result import Result
 from jaxsl.runs.studies.grid import Point
 from jaxsl.runs.studies.together import Run, first_stages, width
 
 Row = dict[str, Any]
+Group = tuple[Point, Sequence[int]]  # some instances of a point
 Measure = Callable[[Result], Mapping[str, Any]]
 # The fields of a summary that become columns, with their values in a row that failed.
 _FIELDS = {"method": "", "ok": 0, "solved": 0, "converged": False} | dict.fromkeys(
@@ -41,6 +45,21 @@ COLUMNS = (
 )
 # What a run may die of, without any fault in the study.
 _FAILURES = ArithmeticError, MemoryError, RuntimeError, ValueError
+
+
+class Sampled(NamedTuple):
+    """The rows of a group and their results, by their names."""
+
+    rows: dict[str, Row]
+    results: dict[str, Result]
+
+
+@contextlib.contextmanager
+def _noted_in(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        row["error"] = str(error) or repr(error)
 
 
 def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
@@ -69,6 +88,9 @@ class Worker:
 
     def _measured(self, point: Point, result: Result) -> Row:
         def once(model: Any, instance: Any, *how: bool) -> Prediction:
+            ensemble = ensemble_of(model, instance)
+            if ensemble.guessed or ensemble.scale != 1:  # by chance, and unlike the point's others
+                return predict(model, instance, *how)
             if (point, how) not in self._predictions:
                 self._predictions[point, how] = predict(model, instance, *how)
             return self._predictions[point, how]
@@ -87,23 +109,27 @@ class Worker:
             place | _FIELDS | {"solved_share": math.nan, "stages": "", "warnings": "", "error": ""}
         )
 
-    def rows(self, point: Point, instances: Sequence[int]) -> dict[str, Row]:
-        """By their names. One that fails has the reason as its `error`."""
-        rows, runs = {point.name(k): self._blank(point, k) for k in instances}, {}
+    def sampled(self, group: Group, tick: Tick) -> Sampled:
+        """One that fails has the reason as its `error`, and no result."""
+        point, instances = group
+        rows, runs, results = {point.name(k): self._blank(point, k) for k in instances}, {}, {}
         for name, row in rows.items():
-            try:
+            with _noted_in(row):
                 runs[name] = Run.planned(point, row["seed"], self.request)
-            except _FAILURES as error:
-                row["error"] = str(error) or repr(error)
         try:
             firsts = first_stages([*runs.values()], width(point, self.request.chains))
         except _FAILURES:  # each then runs alone, and fails alone
             firsts = {}
         for k, (name, run) in enumerate(runs.items()):
-            try:
-                rows[name] |= self._measured(point, result := run.finished(firsts.get(k)))
-            except _FAILURES as error:
-                rows[name]["error"] = str(error) or repr(error)
-                continue
-            rows[name] |= _own_columns(self.measure, result, rows[name]) if self.measure else {}
-        return rows
+            with _noted_in(rows[name]):
+                result = run.finished(firsts.get(k), tick)
+                rows[name] |= self._measured(point, result)
+                results[name] = result
+        return Sampled(rows, results)
+
+    def rows(self, sampled: Sampled) -> dict[str, Row]:
+        """With the columns of the user's function, which thus runs in the caller's thread."""
+        if self.measure is not None:
+            for name, result in sampled.results.items():
+                sampled.rows[name] |= _own_columns(self.measure, result, sampled.rows[name])
+        return sampled.rows

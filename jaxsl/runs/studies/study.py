@@ -1,5 +1,6 @@
 """`study`: a paper's experiment in one call."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -19,9 +20,9 @@ from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.studies.frame import description, frame_of
 from jaxsl.runs.studies.grid import Models, Point, Teachers, grid
 from jaxsl.runs.studies.ledger import Ledger, identity
-from jaxsl.runs.studies.rows import COLUMNS, Measure, Worker
-from jaxsl.runs.studies.spread import from_every_host, in_rounds
-from jaxsl.runs.studies.together import Run, width
+from jaxsl.runs.studies.rows import COLUMNS, Group, Measure, Worker
+from jaxsl.runs.studies.spread import from_every_host, of_every_host, on_devices, own_share
+from jaxsl.runs.studies.together import Run, is_small, width
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.options import Options
 from jaxsl.theory.spectrum import why_uncovered
@@ -38,10 +39,10 @@ def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
     for point in points if worker.theory else ():
         if why := why_uncovered(point.model.prior, point.covariance):
             raise ValueError(f"{why} To sample with no prediction, give theory=False.")
-    for point in (*{json.dumps(x.values): x for x in reversed(points)}.values(), largest):
-        check_factor(
-            Run.planned(point, point.seed(worker.key, 0), worker.request).source.model.factor
-        )
+    first_of_each_model = {json.dumps(x.values): x for x in reversed(points)}.values()
+    for point in dict.fromkeys([*first_of_each_model, largest]):
+        run = Run.planned(point, point.seed(worker.key, 0), worker.request)
+        check_factor(run.source.model.factor)
 
 
 def _agree(ledger: Ledger, names: list[str]) -> None:
@@ -57,6 +58,41 @@ def _agree(ledger: Ledger, names: list[str]) -> None:
     fault, ledger.rows, _ = hosts[0]
     if fault:
         raise ValueError(fault)
+
+
+def _groups_left(ledger: Ledger, points: list[Point], instances: int, chains: int) -> list[Group]:
+    groups: list[Group] = []
+    for point in points:
+        size = width(point, chains)
+        left = [k for k in range(instances) if point.name(k) not in ledger.rows]
+        groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
+    return groups
+
+
+def _run(
+    worker: Worker, groups: list[Group], devices: Sequence[Any], ledger: Ledger, bar: bool | None
+) -> None:
+    """Add their rows to the ledger, which is saved however this ends."""
+    points = [*dict.fromkeys(point for point, _ in groups)]
+    own, local = own_share(groups, devices)
+    with jax.default_device(next(iter(local), None)):  # so that its programs serve the rows too
+        _refuse_at_once(worker, points)
+    work = {point.name(k): point.m * point.n for point, some in groups for k in some}
+    total, done = sum(work.values()), 0
+    sampled = on_devices(
+        worker.sampled, own, local, lambda x: is_small(x[0], worker.request.chains)
+    )
+    with (
+        progress_bar(f"Sampling {len(work)} instances", bar) as report,
+        contextlib.closing(sampled),
+    ):
+        try:
+            for rows in of_every_host(map(worker.rows, sampled)):
+                ledger.add(rows)
+                done += sum(work[name] for name in rows)
+                report(done / total)
+        finally:
+            ledger.save()
 
 
 def study(
@@ -116,22 +152,6 @@ def study(
     names = [point.name(k) for point in points for k in range(instances)]
     with device_memory(), reserved(ledger.path):
         _agree(ledger, names)
-        groups = []
-        for point in points:
-            left, size = (
-                [k for k in range(instances) if point.name(k) not in ledger.rows],
-                width(point, chains),
-            )
-            groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
-        if groups:
-            _refuse_at_once(worker, [*dict.fromkeys(point for point, _ in groups)])
-        work = {point.name(k): point.m * point.n for point, some in groups for k in some}
-        total, done = sum(work.values()), 0
-        try:
-            with progress_bar(f"Sampling {len(work)} instances", leads and progress) as report:
-                for rows in in_rounds(worker.rows, groups, chosen):
-                    ledger.add(rows)
-                    report((done := done + sum(map(work.__getitem__, rows))) / total)
-        finally:
-            ledger.save()
+        if groups := _groups_left(ledger, points, instances, chains):
+            _run(worker, groups, chosen, ledger, leads and progress)
     return frame_of((ledger.rows[name] for name in names), ledger.description)

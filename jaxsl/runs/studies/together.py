@@ -1,6 +1,7 @@
 """Instances of one point, whose SL runs as one program. Each is planned and judged alone."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,16 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.inference.transfer import to_device
 from jaxsl.models.checks import checked_problem
 from jaxsl.numerics.compiling import compiled, flattened
 from jaxsl.numerics.hardware import platform
-from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.batches import run_batches
 from jaxsl.runs.conclusion import conclude
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.plan import COPIES, Plan
 from jaxsl.runs.planning import Request, make_plan
+from jaxsl.runs.progress import Tick
 from jaxsl.runs.result import Result
 from jaxsl.runs.studies.grid import Point
 from jaxsl.sampling.keys import chain_keys
@@ -30,13 +32,23 @@ from jaxsl.sampling.units import source_of
 
 # The most instances of a group, and the most entries that it holds, on a CPU and elsewhere.
 _CPU, _ACCELERATOR = (4, 2**21), (64, 2**28)
+# The entries of a run that leaves a CPU's cores idle.
+_SMALL = 2**23
+
+
+def _entries(point: Point, chains: int) -> int:
+    """That a run on one instance holds."""
+    return 3 * point.rows * point.n + COPIES * chains * (point.rows + point.n)
 
 
 def width(point: Point, chains: int) -> int:
     """The instances of a group. The shape alone sets it, so no row depends on the others."""
     most, room = _CPU if platform() == "cpu" else _ACCELERATOR
-    m = padded_rows(point.m, point.n)
-    return max(1, min(most, room // (3 * m * point.n + COPIES * chains * (m + point.n))))
+    return max(1, min(most, room // _entries(point, chains)))
+
+
+def is_small(point: Point, chains: int) -> bool:
+    return _entries(point, chains) <= _SMALL
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,16 +64,15 @@ class Run:
     def planned(cls, point: Point, seed: int, request: Request) -> "Run":
         instance, key = point.draw(seed)
         placement = Placement((jax.local_devices()[0],), 1)
-        source = source_of(checked_problem(point.model, instance), instance)
+        put = functools.partial(to_device, rows=point.rows)
+        source = source_of(checked_problem(point.model, instance), instance, put)
         return cls(key, source, placement, make_plan(source, placement, request))
 
-    def finished(self, first: Outcome | None = None) -> Result:
+    def finished(self, first: Outcome | None, tick: Tick) -> Result:
         """What `sample` would give, but for rounding."""
-        began, engine = (
-            time.perf_counter(),
-            Engine(self.plan.samplers, self.source, self.placement, first),
-        )
-        arrays = run_batches(engine, self.plan, self.key, lambda share: None)
+        began = time.perf_counter()
+        engine = Engine(self.plan.samplers, self.source, self.placement, first)
+        arrays = run_batches(engine, self.plan, self.key, tick)
         return conclude(self.plan, self.key, engine, arrays, began)
 
 
@@ -97,6 +108,6 @@ def first_stages(runs: Sequence[Run], size: int) -> dict[int, Outcome]:
     for places in _alike(runs) if size > 1 else ():
         given = [(runs[k].source.target(runs[k].plan.samplers[0]), runs[k].key) for k in places]
         plan, given = runs[places[0]].plan, given + given[-1:] * (size - len(given))
-        found = compiled(_localized, hot=True)(plan.samplers[0], given, plan.chains)
+        found = compiled(_localized)(plan.samplers[0], given, plan.chains)
         outcomes |= zip(places, found, strict=False)
     return outcomes
