@@ -2,14 +2,14 @@
 
 import argparse
 import itertools
-import json
 from pathlib import Path
 from typing import Any
 
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from scipy import special, stats
+import pandas as pd
+from scipy import special
 
 import jaxsl
 from jaxsl import plots, theory
@@ -26,29 +26,18 @@ def model(name: str, n: int | None = None) -> jaxsl.Model:
     return jaxsl.Model(jaxsl.Binary(), FACTORS[name](n))
 
 
-def run(name: str, n: int, alpha: float, seed: int, chains: int, **options: Any) -> jaxsl.Result:
-    keys = jax.random.split(jax.random.key(seed))
-    instance = jaxsl.random_instance(keys[0], n, alpha)
-    return jaxsl.sample(keys[1], model(name, n), instance, chains, **options)
+def study(args: argparse.Namespace, name: str, n: int, **more: Any) -> pd.DataFrame:
+    names = "instances", "chains", "method", "effort"
+    given = {name: getattr(args, name) for name in names} | more
+    key = jax.random.key(args.seed)
+    frame = jaxsl.study(key, model(name, n), n, args.alphas, theory=False, **given)
+    assert (frame.error == "").all(), frame.error.max()
+    return frame
 
 
-def point(
-    name: str, method: str, n: int, alpha: float, seeds: range, chains: int, effort: float
-) -> dict[str, Any]:
-    """Counts over several instances. `unaided` leaves out the chains that last flips mended."""
-    solved = unaided = violated = 0
-    for seed in seeds:
-        result = run(name, n, alpha, seed, chains, method=method, effort=effort)
-        solved += int(result.solved.sum())
-        unaided += int(result.solved.sum()) - result.summary(theory=False).repaired
-        violated += result.errors.mean() / result.instance.m / len(seeds)
-    counts = {
-        "runs": len(seeds) * chains,
-        "solved": solved,
-        "unaided": unaided,
-        "violated": violated,
-    }
-    return {"factor": name, "method": method, "n": n, "alpha": alpha} | counts
+def unaided(result: jaxsl.Result) -> dict[str, int]:
+    """The chains that are solved without last flips."""
+    return {"unaided": int(result.solved.sum()) - result.summary(theory=False).repaired}
 
 
 def half_point(alphas: list[float], shares: np.ndarray) -> str:
@@ -60,39 +49,30 @@ def half_point(alphas: list[float], shares: np.ndarray) -> str:
 
 
 def success(args: argparse.Namespace) -> None:
-    seeds = range(args.seed, args.seed + args.instances)
-    curves: dict[int, dict[str, Any]] = {n: {} for n in args.n}
-    for n, name in itertools.product(args.n, args.factors):
-        rows = [
-            point(name, args.method, n, a, seeds, args.chains, args.effort) for a in args.alphas
-        ]
-        for row in rows:
-            print(json.dumps(row), flush=True)
-        runs, solved, unaided = (
-            np.array([row[k] for row in rows]) for k in ("runs", "solved", "unaided")
-        )
-        halves = (half_point(args.alphas, counts / runs) for counts in (solved, unaided))
-        print(name, f"N = {n}: half solved at α =", " and unaided at ".join(halves), flush=True)
-        curves[n][name] = (args.alphas, solved, runs)
-    size = 4 * len(curves), 3.6
-    panels = plt.subplots(1, len(curves), figsize=size, squeeze=False, layout="constrained")[1][0]
-    for ax, (n, named) in zip(panels, curves.items(), strict=True):
-        plots.success(named, ax).set(title=f"$N = {n}$", ylim=(-0.03, 1.03))
+    size = 4 * len(args.n), 3.6
+    panels = plt.subplots(1, len(args.n), figsize=size, squeeze=False, layout="constrained")[1][0]
+    for (n, ax), name in itertools.product(zip(args.n, panels, strict=True), args.factors):
+        frame = study(args, name, n, measure=unaided)
+        counts = frame.groupby("alpha")[["chains", "solved", "unaided"]].sum()
+        shares = (np.array(counts[k] / counts.chains) for k in ("solved", "unaided"))
+        halves = " and unaided at ".join(half_point([*counts.index], x) for x in shares)
+        print(f"{name}, N = {n}: half solved at α = {halves}\n{counts.T}", flush=True)
+        plots.study(frame, "solved_share", ax=ax, label=name)
+        ax.set(title=f"$N = {n}$", ylim=(-0.03, 1.03))
     args.out.parent.mkdir(parents=True, exist_ok=True)
     plt.savefig(args.out, dpi=110)
 
 
 def violated(args: argparse.Namespace) -> None:
     """The share of patterns that the soft cross-entropy violates, predicted and measured."""
-    s, seeds = np.linspace(-3, 0, 601), range(args.seed, args.seed + args.instances)
+    s = np.linspace(-3, 0, 601)
     for alpha in args.alphas:
         predicted = np.trapezoid(theory.stability_density(model("cross-entropy"), alpha, s), s)
         print(f"α = {alpha}: predicted {predicted:.4f}")
-        for n in args.n:
-            options = {"method": args.method, "effort": args.effort}
-            runs = (run("cross-entropy", n, alpha, seed, args.chains, **options) for seed in seeds)
-            shares = [result.errors.mean() / result.instance.m for result in runs]
-            print(f"  N = {n}: {np.mean(shares):.4f} ± {stats.sem(shares):.4f}", flush=True)
+    for n in args.n:
+        frame = study(args, "cross-entropy", n)
+        shares = frame.mean_errors / (frame.alpha * n).round()
+        print(f"N = {n}\n{shares.groupby(frame.alpha).agg(['mean', 'sem']).round(4)}", flush=True)
 
 
 def exact_marginals(name: str, instance: jaxsl.Instance) -> np.ndarray | None:
@@ -125,16 +105,20 @@ def marginals(args: argparse.Namespace) -> None:
         print(f"N = {n}: {distance:.3f} ± {error:.3f}, solved {np.mean(solved):.3f}", flush=True)
 
 
+def overlaps(result: jaxsl.Result) -> dict[str, float]:
+    """A column for each time of the run, and one for its overlap."""
+    along = {"t": result.trajectory.times, "q": result.trajectory.overlap}
+    return {f"{name}:{k}": x for name, values in along.items() for k, x in enumerate(values)}
+
+
 def lag(args: argparse.Namespace) -> None:
     """How far 1 − q is from its prediction at worst, while that is above 0.02."""
-    for name, n, alpha in itertools.product(args.factors, args.n, args.alphas):
-        runs = [
-            run(name, n, alpha, seed, args.chains, effort=args.effort).trajectory
-            for seed in range(args.seed, args.seed + args.instances)
-        ]
-        predicted = 1 - theory.sl_overlap(model(name, n), alpha, runs[0].times).overlap
-        excess = (1 - np.mean([r.overlap for r in runs], axis=0)) / predicted - 1
-        print(f"{name}, N = {n}, α = {alpha}: {max(excess[predicted > 0.02], key=abs):+.0%}")
+    for name, n in itertools.product(args.factors, args.n):
+        for alpha, rows in study(args, name, n, measure=overlaps).groupby("alpha"):
+            times, overlap = (rows.filter(like=x).mean().to_numpy() for x in ("t:", "q:"))
+            predicted = 1 - theory.sl_overlap(model(name, n), alpha, times).overlap
+            excess = (1 - overlap) / predicted - 1
+            print(f"{name}, N = {n}, α = {alpha}: {max(excess[predicted > 0.02], key=abs):+.0%}")
 
 
 def main() -> None:
@@ -146,7 +130,7 @@ def main() -> None:
     parser.add_argument("--n", nargs="+", type=int, default=[501, 1001])
     parser.add_argument("--alphas", nargs="+", type=float, default=[0.62, 0.66, 0.68, 0.7, 0.74])
     parser.add_argument("--instances", type=int, default=4)
-    parser.add_argument("--seed", type=int, default=0, help="of the first instance")
+    parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--chains", type=int, default=16)
     parser.add_argument("--effort", type=float, default=1.0)
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/success.png"))

@@ -60,30 +60,14 @@ def _mark(
     for k, kind in enumerate(kinds):
         if kind == "capacity" and problem["model"].channel is not None:
             continue
-        if (
-            0
-            < (alpha := float(theory.threshold(kind=kind, **problem).alpha))
-            < high + (high - low) / 2
-        ):
+        alpha = float(theory.threshold(kind=kind, **problem).alpha)
+        if 0 < alpha < high + (high - low) / 2:
             label = _THRESHOLDS.get(kind, kind) if named else None
             ax.axvline(alpha, color=colour, lw=1, linestyle=line(k + 1)["linestyle"], label=label)
 
 
-def study(
-    frame: Any,
-    y: str = "overlap",
-    x: str | None = None,
-    ax: Axes | None = None,
-    *,
-    thresholds: Sequence[str] = ("sl", "capacity"),
-) -> Axes:
-    """A column of a study, as its mean over the instances with a standard error, and the theory.
-
-    Args:
-        x: "alpha", a swept parameter, "n" or "1/n". By default the first of these that varies.
-            Each value of the other axes has its colour.
-        thresholds: the kinds that are marked against α, if they are in or near its range.
-    """
+def _chosen_axes(frame: Any, y: str, x: str | None) -> tuple[str, list[str], list[str]]:
+    """The x that was given or that suits, the other axes that vary, and the swept parameters."""
     if not {"n", "alpha", "instance"} <= set(getattr(frame, "columns", ())) or frame.empty:
         raise ValueError("This figure needs a frame from jaxsl.study, with at least one row.")
     numbers = [*frame.select_dtypes(["number", "bool"])]
@@ -95,40 +79,56 @@ def study(
     x = (x or (*varying, "alpha")[0]).replace("1/N", "1/n")
     if x not in (choices := ("alpha", *swept, "n", "1/n")):
         raise ValueError(f"x must be one of {', '.join(choices)}, not {x!r}.")
+    return x, [name for name in varying if name != x.removeprefix("1/")], swept
+
+
+def _legend(label: str | None, place: dict[str, float]) -> str:
+    words = [f"{_SYMBOLS.get(name, _plain(name))} = {value:g}" for name, value in place.items()]
+    return ", ".join(filter(None, [label, *words])) or "runs"
+
+
+def _draw_runs(ax: Axes, rows: Any, x: str, y: str, label: str) -> str:
+    """In the next colour of these axes, which it returns."""
+    found = rows.groupby(x)[y].agg(["mean", "sem"])
+    colour = COLOURS[len(ax.containers) % len(COLOURS)]
+    style = {"fmt": "o" if f"predicted_{y}" in rows else "o-", "ms": 3, "capsize": 2}
+    ax.errorbar(found.index, found["mean"], found["sem"], color=colour, label=label, **style)
+    return colour
+
+
+def study(
+    frame: Any,
+    y: str = "overlap",
+    x: str | None = None,
+    ax: Axes | None = None,
+    *,
+    thresholds: Sequence[str] = ("sl", "capacity"),
+    label: str | None = None,
+) -> Axes:
+    """A column of a study, as its mean over the instances with a standard error, and the theory.
+
+    Args:
+        x: "alpha", a swept parameter, "n" or "1/n". By default the first of these that varies.
+            Each value of the other axes has its colour.
+        thresholds: the kinds that are marked against α, if they are in or near its range.
+        label: the study's name in the legend, where several share the axes.
+    """
+    x, others, swept = _chosen_axes(frame, y, x)
     ax = axes(ax, _LABELS.get(x, _plain(x)), _LABELS.get(y, _plain(y)))
-    others = [name for name in varying if name != x.removeprefix("1/")]
     rows = frame.assign(**{"1/n": 1 / frame.n, y: frame[y].astype(float)})
     rows = rows[rows.error.fillna("") == ""] if "error" in rows else rows
     curves: dict[str, Any] = {}
-    for k, (values, own) in enumerate(rows.groupby(others) if others else [((), rows)]):
-        label = ", ".join(
-            f"{_SYMBOLS.get(name, _plain(name))} = {value:g}"
-            for name, value in zip(others, values, strict=True)
-        )
-        found, colour = own.groupby(x)[y].agg(["mean", "sem"]), COLOURS[k % len(COLOURS)]
-        style = "o" if f"predicted_{y}" in rows else "o-"
-        ax.errorbar(
-            found.index,
-            found["mean"],
-            found["sem"],
-            fmt=style,
-            ms=3,
-            capsize=2,
-            color=colour,
-            label=label or "runs",
-        )
-        problem = _problem(frame, own.iloc[0], swept)
-        spectrum = problem and problem["covariance"] and np.unique(problem["covariance"]).tolist()
+    for values, own in rows.groupby(others) if others else [((), rows)]:
+        place, problem = dict(zip(others, values, strict=True)), _problem(frame, own.iloc[0], swept)
+        colour = _draw_runs(ax, own, x, y, _legend(label, place))
         # Sizes share their theory, unless the spectrum changes with N.
-        curves[
-            repr([spectrum, *(v for name, v in zip(others, values, strict=True) if name != "n")])
-        ] = own, problem, colour
+        spectrum = problem and problem["covariance"] and np.unique(problem["covariance"]).tolist()
+        curves[repr([spectrum, place | {"n": None}])] = own, problem, colour
     for k, (own, problem, colour) in enumerate(curves.values()):
-        colour = colour if len(curves) > 1 else "black"
+        colour, named = colour if len(curves) > 1 or label else "black", not (k or label)
         if f"predicted_{y}" in rows:
-            _draw_theory(
-                ax, own, x, y, problem, {"color": colour, "label": None if k else "theory"}
-            )
+            style = {"color": colour, "label": "theory" if named else None}
+            _draw_theory(ax, own, x, y, problem, style)
         if x == "alpha" and problem and own.predicted_overlap.notna().any():
             _mark(ax, problem, thresholds, colour, not k)
     ax.legend()

@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
+from jaxsl.runs.studies import together
 from jaxsl.runs.studies.grid import Point
 from jaxsl.runs.studies.together import Run
 from tests.cases import binary, sphere
@@ -156,6 +157,23 @@ def test_exact_moves_and_instances_with_no_solution_are_judged_as_alone():
     frame = jaxsl.study(KEY, sphere(), 100, [1.0, 2.5], instances=2, theory=False)
     same_as_alone(frame, sphere())
     assert frame.solved.tolist() == [32, 32, 0, 0] and frame.warnings[2:].all()
+
+
+@slow
+def test_exact_moves_never_run_side_by_side_on_a_cpu(monkeypatch):
+    """Two batches of factorizations at once can hang jaxlib."""
+    run_batches, inside, company = together.run_batches, set(), []
+
+    def watched(engine, *given):
+        inside.add(id(engine))
+        arrays = run_batches(engine, *given)
+        company.append(len(inside))
+        inside.remove(id(engine))
+        return arrays
+
+    monkeypatch.setattr(together, "run_batches", watched)
+    jaxsl.study(KEY, sphere(), 100, [0.5, 1.0], theory=False, devices=jax.devices("cpu"))
+    assert company == [1] * 16
 
 
 @slow

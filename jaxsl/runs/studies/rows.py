@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
 from jaxsl.report.ensemble import ensemble_of
 from jaxsl.report.prediction import Prediction, predict
 from jaxsl.report.reasons import stage_words
@@ -17,7 +19,7 @@ from jaxsl.runs.planning import Request
 from jaxsl.runs.progress import Tick
 from jaxsl.runs.result import Result
 from jaxsl.runs.studies.grid import Point
-from jaxsl.runs.studies.together import Run, first_stages, width
+from jaxsl.runs.studies.together import Run, alone_on_a_cpu, first_stages, width
 
 Row = dict[str, Any]
 Group = tuple[Point, Sequence[int]]  # some instances of a point
@@ -62,8 +64,14 @@ def _noted_in(row: Row) -> Iterator[None]:
         row["error"] = str(error) or repr(error)
 
 
+def _predicted(model: Model, instance: Instance, *how: bool) -> Prediction:
+    with alone_on_a_cpu():
+        return predict(model, instance, *how)
+
+
 def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
-    found = measure(result)
+    with alone_on_a_cpu():
+        found = measure(result)
     if not isinstance(found, Mapping):
         raise TypeError(f"measure must return a dict of columns, not {found!r:.60}.")
     for name, value in found.items():
@@ -87,12 +95,12 @@ class Worker:
     _predictions: dict[Any, Prediction] = dataclasses.field(default_factory=dict)
 
     def _measured(self, point: Point, result: Result) -> Row:
-        def once(model: Any, instance: Any, *how: bool) -> Prediction:
+        def once(model: Model, instance: Instance, *how: bool) -> Prediction:
             ensemble = ensemble_of(model, instance)
             if ensemble.guessed or ensemble.scale != 1:  # by chance, and unlike the point's others
-                return predict(model, instance, *how)
+                return _predicted(model, instance, *how)
             if (point, how) not in self._predictions:
-                self._predictions[point, how] = predict(model, instance, *how)
+                self._predictions[point, how] = _predicted(model, instance, *how)
             return self._predictions[point, how]
 
         summary = summarize(result._findings, self.theory, once)

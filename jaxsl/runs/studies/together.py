@@ -1,7 +1,9 @@
 """Instances of one point, whose SL runs as one program. Each is planned and judged alone."""
 
+import contextlib
 import dataclasses
 import functools
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -34,6 +36,16 @@ from jaxsl.sampling.units import source_of
 _CPU, _ACCELERATOR = (4, 2**21), (64, 2**28)
 # The entries of a run that leaves a CPU's cores idle.
 _SMALL = 2**23
+_FACTORING = threading.Lock()
+
+
+def alone_on_a_cpu(needed: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """For work that may factor a batch of matrices, which SL never does.
+
+    In jaxlib that blocks a thread of XLA's pool until others have helped. With two cores, two such
+    programs wait for each other for ever.
+    """
+    return _FACTORING if needed and platform() == "cpu" else contextlib.nullcontext()
 
 
 def _entries(point: Point, chains: int) -> int:
@@ -72,7 +84,8 @@ class Run:
         """What `sample` would give, but for rounding."""
         began = time.perf_counter()
         engine = Engine(self.plan.samplers, self.source, self.placement, first)
-        arrays = run_batches(engine, self.plan, self.key, tick)
+        with alone_on_a_cpu(self.plan.samplers[-1].family != "localization"):
+            arrays = run_batches(engine, self.plan, self.key, tick)
         return conclude(self.plan, self.key, engine, arrays, began)
 
 
