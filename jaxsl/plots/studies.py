@@ -53,16 +53,15 @@ def _draw_theory(ax: Axes, rows: Any, x: str, y: str, problem: Any, style: dict[
         ax.plot(places, values, lw=1, marker="_" if len(places) == 1 else None, **style)
 
 
-def _mark(
-    ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str, named: bool
-) -> None:
+def _mark(ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str) -> None:
     low, high = ax.get_xlim()
     for k, kind in enumerate(kinds):
         if kind == "capacity" and problem["model"].channel is not None:
             continue
         alpha = float(theory.threshold(kind=kind, **problem).alpha)
         if 0 < alpha < high + (high - low) / 2:
-            label = _THRESHOLDS.get(kind, kind) if named else None
+            name = _THRESHOLDS.get(kind, kind)
+            label = None if name in ax.get_legend_handles_labels()[1] else name
             ax.axvline(alpha, color=colour, lw=1, linestyle=line(k + 1)["linestyle"], label=label)
 
 
@@ -89,10 +88,10 @@ def _legend(label: str | None, place: dict[str, float]) -> str:
 
 def _draw_runs(ax: Axes, rows: Any, x: str, y: str, label: str) -> str:
     """In the next colour of these axes, which it returns."""
-    found = rows.groupby(x)[y].agg(["mean", "sem"])
+    mean, error = rows.groupby(x)[y].mean(), rows.groupby(x)[y].sem()
     colour = COLOURS[len(ax.containers) % len(COLOURS)]
-    style = {"fmt": "o" if f"predicted_{y}" in rows else "o-", "ms": 3, "capsize": 2}
-    ax.errorbar(found.index, found["mean"], found["sem"], color=colour, label=label, **style)
+    marks = "o" if f"predicted_{y}" in rows else "o-"
+    ax.errorbar(mean.index, mean, error, fmt=marks, ms=3, capsize=2, color=colour, label=label)
     return colour
 
 
@@ -130,6 +129,6 @@ def study(
             style = {"color": colour, "label": "theory" if named else None}
             _draw_theory(ax, own, x, y, problem, style)
         if x == "alpha" and problem and own.predicted_overlap.notna().any():
-            _mark(ax, problem, thresholds, colour, not k)
+            _mark(ax, problem, thresholds, colour)
     ax.legend()
     return ax

@@ -62,6 +62,16 @@ def _with_step(old: Profile, place: int, gap: float, size: float) -> Profile:
     return Profile(gaps, np.sort(np.append(old.sizes, size)), conjugates, old.others)
 
 
+def _thawed(old: Profile, share: float, size: float) -> Profile:
+    """With a step to this share of the gap. Its conjugate grows only as the log of the share.
+
+    The sphere's would be far larger, out where the quadrature has false roots.
+    """
+    new = _with_step(old, 1, share * old.gaps[0], size)
+    new.conjugates[1] += np.log(share * (1 - 2 * np.log(share)))
+    return new
+
+
 def _split(old: Profile, level: int, jammed: bool) -> Profile:
     """With the step up to this level in two."""
     sizes, m = old.sizes.copy(), old.sizes[level - 1]
@@ -151,8 +161,7 @@ def _higher(family: Steps, old: Solution, k: int, stable: bool) -> Solution:
     if k > _ONE_BY_ONE:
         starts = [(_refined(old.profile, k, family.jammed), 0)]
     if old.frozen:
-        thawed = (_with_step(old.profile, 1, x * old.profile.gaps[0], old.frozen) for x in _THAWED)
-        starts = [(profile, 0) for profile in thawed]
+        starts = [(_thawed(old.profile, share, old.frozen), 0) for share in _THAWED]
     rough, ends = 1 < k <= _ONE_BY_ONE, []
     for profile, held in starts:
         ends.append(follow(ansatz, ansatz.coordinates(profile), old.maximum_in_q, held, rough))
