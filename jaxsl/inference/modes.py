@@ -31,6 +31,11 @@ class Modes(eqx.Module):
             return patterns
         return eqx.tree_at(lambda x: x.matrix, patterns, product(patterns.matrix, self.axes))
 
+    def overlap(self, means: np.ndarray, variances: np.ndarray) -> float:
+        """⟨wΣw′⟩/⟨wΣw⟩, from the moments of each mode."""
+        shares = np.asarray(self.shares)
+        return float(np.sum(shares * means**2) / np.sum(shares * (means**2 + variances)))
+
     @compiled
     def whitened(self, patterns: Patterns) -> Patterns:
         """With one variance in every mode."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsl.inference.drifts import drift_kind
-from jaxsl.models.covariance import effective_size
+from jaxsl.models.covariance import effective_size, through
 from jaxsl.report.advice import ALLOW_ERRORS, exact_moves_advice
 from jaxsl.report.findings import Findings
 from jaxsl.sampling.judging import mean_overlap
@@ -73,6 +73,17 @@ def _bias(run: Findings, name: str) -> Iterator[str]:
         )
 
 
+def _overlap_through_covariance(run: Findings) -> float | None:
+    """The mean of wΣw′ over pairs of samples, over that of wΣw."""
+    weights, covariance = run.aligned.astype(float), run.instance.covariance
+    if covariance is None or len(weights) < 2:
+        return None
+    images = through(covariance, weights)
+    return float(
+        (images.sum(0) @ weights.sum(0) / np.sum(images * weights) - 1) / (len(weights) - 1)
+    )
+
+
 def _unchecked(run: Findings, name: str) -> Iterator[str]:
     n, advice = run.instance.n, exact_moves_advice(run.model, run.instance)
     if not run.independent:
@@ -88,7 +99,7 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
         and (size := effective_size(run.instance.covariance, n)) < SMALL_N
     ):
         doubt = f"the covariance is worth only {size:.0f} equal modes"
-    elif is_near_capacity(run.model, run.trajectory):
+    elif is_near_capacity(run.model, run.trajectory, _overlap_through_covariance(run)):
         doubt = "the patterns leave little room"
     else:
         return

@@ -15,11 +15,10 @@ from jaxsl.models.checks import needs_ep
 from jaxsl.models.covariance import effective_size
 from jaxsl.numerics.compiling import compiled
 from jaxsl.runs.devices import Placement
-from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity
+from jaxsl.sampling.localization.validity import SMALL_N, TINY_N
 from jaxsl.sampling.mcmc.collision import is_curved
 from jaxsl.sampling.mcmc.samplers import geometries
 from jaxsl.sampling.mcmc.sphere.billiard import GRAM_ENTRIES
-from jaxsl.sampling.outcome import Trajectory
 from jaxsl.sampling.sampler import Source
 from jaxsl.theory.tilted.edge_peak import never_safe
 
@@ -76,8 +75,8 @@ def survey(source: Source, placement: Placement, modes: Modes | None = None) -> 
     )
 
 
-def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajectory]) -> Facts:
-    """`at_zero` gives SL's trajectory from t = 0. It is asked only if that could decide."""
+def gather_facts(source: Source, independent: bool, near_capacity: Callable[[], bool]) -> Facts:
+    """`near_capacity` needs SL's drift at t = 0, so it is asked only if that could decide."""
     model, instance, (m, n) = source.model, source.instance, source.instance.patterns.shape
     possible, unlike = geometries(model, instance), model.prior.weight_count or needs_ep(model)
     density = "whitened" in possible
@@ -90,7 +89,7 @@ def gather_facts(source: Source, independent: bool, at_zero: Callable[[], Trajec
         irregular=irregular,
         small=effective_size(instance.covariance, n) < SMALL_N,
         sl_fails=model.prior.discrete and m * n <= _MOST_FLIPPED and never_safe(model),
-        near_capacity=density and not irregular and is_near_capacity(model, at_zero()),
+        near_capacity=density and not irregular and near_capacity(),
         plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES and instance.covariance is None,
         costly_walls="sphere" in possible
         and is_curved(model.factor)

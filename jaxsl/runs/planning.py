@@ -16,9 +16,9 @@ from jaxsl.runs.facts import Facts, gather_facts, survey
 from jaxsl.runs.plan import COPIES, Plan, stage_kind
 from jaxsl.sampling.localization.sampler import Localization
 from jaxsl.sampling.localization.schedule import UNDAMPED_VAMP, with_defaults
+from jaxsl.sampling.localization.validity import is_near_capacity
 from jaxsl.sampling.mcmc.samplers import geometries
 from jaxsl.sampling.options import Options
-from jaxsl.sampling.outcome import Trajectory
 from jaxsl.sampling.sampler import Source
 
 # The size of a batch does not depend on the memory that happens to be free, because the samples
@@ -166,11 +166,15 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
         settled = dataclasses.replace(options, drift=drift, precision=precision, schedule=schedule)
         return Localization.planned(model, instance, settled)
 
-    def at_zero() -> Trajectory:
-        return placement.fetch(source.target(localization()).origin.trajectory)
+    def near_capacity() -> bool:
+        origin, overlap = source.target(localization()).origin, None
+        if modes is not None:
+            belief = origin.chains.belief
+            overlap = modes.overlap(*placement.fetch((belief.mean, belief.variance)))
+        return is_near_capacity(model, placement.fetch(origin.trajectory), overlap)
 
     is_open = request.moves is None or (request.moves and options.geometry is None)
-    facts = gather_facts(source, found.independent, at_zero) if is_open else None
+    facts = gather_facts(source, found.independent, near_capacity) if is_open else None
     stages = _stages(request, drift, None if facts is None else decide(facts))
     _refuse_unheeded(request, stages)
     draws = options.draws if request.method == "hmc" else options.draws or 0

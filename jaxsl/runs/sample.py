@@ -1,6 +1,7 @@
 """`sample` and `refine`: the eager way to draw samples."""
 
 import dataclasses
+import functools
 import time
 from typing import Any, Literal
 
@@ -26,6 +27,7 @@ from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Result
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.localization.schedule import Schedule
+from jaxsl.sampling.localization.validity import is_near_capacity
 from jaxsl.sampling.mcmc.samplers import REFINE
 from jaxsl.sampling.options import Options
 from jaxsl.sampling.units import source_of
@@ -137,7 +139,8 @@ def refine(
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
     placement = place(instance, devices, None)
     source = source_of(model, instance, placement.put, placement.fetch)
-    geometry = decide(gather_facts(source, plan.independent, lambda: result.trajectory)).geometry
+    near_capacity = functools.partial(is_near_capacity, model, result.trajectory)
+    geometry = decide(gather_facts(source, plan.independent, near_capacity)).geometry
     moves_stage = stage_kind(geometry).planned(
         model, instance, dataclasses.replace(options, geometry=geometry)
     )

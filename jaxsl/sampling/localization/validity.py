@@ -15,12 +15,17 @@ SMALL_N, TINY_N = 150, 50
 _ROOMY = (0.72, 30), (0.9, 18)
 
 
-def is_near_capacity(model: Model, trajectory: Trajectory) -> bool:
-    """Whether the patterns leave continuous weights too little room, by the drift at t = 0."""
+def is_near_capacity(model: Model, trajectory: Trajectory, overlap: float | None = None) -> bool:
+    """Whether the patterns leave continuous weights too little room, by the drift at t = 0.
+
+    With a covariance Σ, they feel the `overlap` wΣw′/wΣw. Weak modes would hide that in w·w′.
+    """
     if (prior := model.prior).discrete or not len(trajectory.times):
         return False
     if model.channel is not None and not is_hard(model.factor):  # noise always leaves some
         return not trajectory.converged[0]
-    overlap, iterations = trajectory.overlap[0] / usual_square(prior), trajectory.iterations[0]
+    if overlap is None:
+        overlap = float(trajectory.overlap[0] / usual_square(prior))
+    iterations = trajectory.iterations[0]
     roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
     return not roomy

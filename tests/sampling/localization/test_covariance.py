@@ -50,6 +50,15 @@ def test_samples_are_those_of_an_exact_sampler(covariance, options, tmp_path):
 
 
 @slow
+def test_weak_modes_do_not_hide_that_the_strong_ones_are_near_capacity():
+    """The overlap is 0.43, but 0.83 in the strong modes, where SL leaves 8% too much variance."""
+    instance = jaxsl.random_instance(key(0), N, 0.75, covariance=[0.002, 1.998])
+    assert jaxsl.sample(key(1), sphere(), instance, 32).method == "hmc"
+    summary = jaxsl.sample(key(1), sphere(), instance, 32, method="amp").summary(theory=False)
+    assert "leave little room" in " ".join(summary.warnings)
+
+
+@slow
 @pytest.mark.parametrize(
     ("model", "alpha", "teacher"),
     [
