@@ -77,7 +77,7 @@ def slow(*values):
             lambda: tables.wide(10),
         ),
         slow(
-            lambda a, b: jaxsl.Model(jaxsl.Gaussian(a * np.arange(1, 14)), jaxsl.Probit(b)),
+            lambda a, b: jaxsl.Model(jaxsl.Gaussian(a * np.arange(1.0, 14)), jaxsl.Probit(b)),
             tables.wine,
         ),
     ],
@@ -93,9 +93,10 @@ def test_derivatives_are_finite_differences(build, table):
         found = jaxsl.amp(build(a, b), moved, method="ep", tolerance=1e-14)
         return jax.numpy.stack([found.free_entropy, found.mean[0]])
 
-    point, h = np.array([1.5, 0.7, 0.0]), 1e-3
+    # EP stops with an error of up to 1e-7, which the slight move of the patterns has to exceed.
+    point, steps = np.array([1.5, 0.7, 0.0]), np.diag([1e-3, 1e-3, 1e-2])
     slopes = jax.jit(jax.jacrev(lambda point: values(*point)))(point)
-    differences = [(values(*point + d) - values(*point - d)) / (2 * h) for d in h * np.eye(3)]
+    differences = [(values(*point + d) - values(*point - d)) / (2 * d.sum()) for d in steps]
     np.testing.assert_allclose(slopes, np.transpose(differences), rtol=1e-4, atol=1e-7)
 
 

@@ -103,6 +103,13 @@ def test_a_damaged_archive_is_whole_or_refused(tmp_path, name, numbers):
     assert all("damaged" in text or "memory" in text for text in messages)
 
 
+@pytest.mark.parametrize("gap", ["\x1c", "\u2003"])
+def test_a_gap_that_only_looks_like_a_space_is_named(tmp_path, gap):
+    (tmp_path / "data").write_text(f"a b c\n1{gap}2 x\n3{gap}5 y\n", encoding="utf-8-sig")
+    with pytest.raises(ValueError, match="control character or an unusual space"):
+        jaxsl.load_instance(tmp_path / "data")
+
+
 def test_an_infinity_in_a_column_of_two_values_is_refused_without_a_warning(tmp_path):
     (tmp_path / "data.csv").write_text("1,0.5,cat\ninf,0.7,dog\n1,0.2,cat\n")
     with pytest.raises(ValueError, match=r"data\.csv"):

@@ -113,6 +113,11 @@ def read_delimited(written: str, request: Reading, file: Path | None = None) -> 
         frame = frame.dropna(how="all")
     if frame.shape[1] != width or (gaps and 0 < frame.iloc[:, -1].count() < len(frame)):
         sum(1 for _ in checked())
+    if frame.shape[1] != width:
+        raise ValueError(
+            "its cells cannot be told apart: a control character or an unusual space lies among "
+            "them. Separate them with commas or plain spaces."
+        )
     skipped = [str(line) for line, _ in rows[:index] if not header or line != header[0]]
     notes = [f"rows above the data were skipped: {', '.join(skipped)}"] if skipped else []
     if header and any(map(is_value, header[1])) and not request.header:
