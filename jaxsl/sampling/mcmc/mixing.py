@@ -113,7 +113,8 @@ def _slowest(draws: Array) -> Array:
         return _principal_axes(means - means.mean(axis=0, keepdims=True))[0]
 
     half = len(draws) // 2
-    first, second = jax.vmap(direction)(jnp.stack([draws[:half], draws[-half:]]))
+    # Not vmap: on a CPU, jaxlib can hang if several devices each factor a batch of matrices.
+    first, second = jax.lax.map(direction, jnp.stack([draws[:half], draws[-half:]]))
     return jnp.concatenate([product(draws[:half], second), product(draws[half:], first)])
 
 
