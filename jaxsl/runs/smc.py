@@ -34,7 +34,9 @@ _WORK, _SIZES = 3e7, (128, 1024)
 _NEGLIGIBLE = 15.0
 # The second route of a prior with atoms starts under exp(−A‖w‖²/2), with A⟨w²⟩ at this.
 _SQUEEZE = 300.0
-Path = Callable[[Driver], Tally]
+# A small problem whose particles stay correlated is counted again, with so many moves a step.
+_MORE_MOVES = 8
+Path = Callable[[Driver, int], Tally]
 
 
 def population_size(instance: Instance) -> int:
@@ -57,12 +59,16 @@ class Smc:
         """The error that is good enough."""
         return _AIM * (0.1 + 0.001 * abs(log_z)) / math.sqrt(self.effort)
 
-    def _route(self, path: Path, first_chain: int = 0) -> Route:
-        def lead(index: int) -> Tally:
-            chains = first_chain + index * self.size + np.arange(self.size, dtype=np.uint32)
-            return path(Strides(chain_keys(self.key, chains), placement=self.placement))
+    def _count(self, path: Path, enough: Callable[[Count], bool], first_chain: int = 0) -> Count:
+        def lead(first: int, moves: int, index: int) -> Tally:
+            chains = first + index * self.size + np.arange(self.size, dtype=np.uint32)
+            return path(Strides(chain_keys(self.key, chains), placement=self.placement), moves)
 
-        return Route(lead, self.size)
+        found = Route(functools.partial(lead, first_chain, 1), self.size).count(enough, self.effort)
+        if found.doubt != Doubt.CORRELATED or population_size(self.source.instance) < _SIZES[1]:
+            return found
+        again = functools.partial(lead, first_chain + 2**30, _MORE_MOVES)
+        return Route(again, self.size).count(enough, self.effort)
 
     def _checked_by(self, second: Path, first: Count) -> Count:
         """A count, once a route from another start has been set against it."""
@@ -73,7 +79,7 @@ class Smc:
             return found.error <= self.aim(found.log_z) * (1 if leads else 3)
 
         try:
-            return reconciled(first, self._route(second, 2**31).count(enough, self.effort))
+            return reconciled(first, self._count(second, enough, 2**31))
         except ExtinctError:  # its start is too far away for its path to end
             return first._replace(unchecked=True)
 
@@ -82,8 +88,8 @@ class Smc:
 
         It leaves out the rows that are all zero.
         """
-        route = self._route(functools.partial(from_ep.run, kernel, setup.target))
-        found = route.count(lambda found: found.error <= self.aim(found.log_z), self.effort)
+        path = functools.partial(from_ep.run, kernel, setup.target)
+        found = self._count(path, lambda found: found.error <= self.aim(found.log_z))
         if not float(setup.target.coarseness) < COARSE:
             return found._replace(doubt=found.doubt or Doubt.THIN)
         if is_convex(self.source.model, self.source.instance):
@@ -117,7 +123,7 @@ class Smc:
             return whole(rest).error <= self.aim(whole(rest).log_z)
 
         try:
-            found = self._route(functools.partial(path, 0.0)).count(enough, self.effort)
+            found = self._count(functools.partial(path, 0.0), enough)
         except ExtinctError as extinct:
             if not extinct.most + constant < zero - _NEGLIGIBLE / 3:
                 raise

@@ -34,6 +34,7 @@ from jaxsl.sampling.smc.population import (
     STEP_VARIANCE,
     Population,
     Tally,
+    lingered,
     longest_step,
     new_population,
 )
@@ -94,11 +95,24 @@ def _moved(
 
 
 def _step(
-    kernel: str, target: WhitenedTarget, keys: PRNGKeyArray, path: _Path, duration: ArrayLike
+    kernel: str,
+    target: WhitenedTarget,
+    keys: PRNGKeyArray,
+    path: _Path,
+    duration: ArrayLike,
+    moves: int,
 ) -> _Path:
+    own = folded(keys, path.population.steps)
+
+    def linger(index: Array, path: _Path) -> _Path:
+        at_rest = Tempering(path.shift, jnp.zeros_like(path.shift), path.share)
+        still = dataclasses.replace(target, tempering=at_rest)
+        return path._replace(position=_moved(kernel, still, folded(own, ~index), path, duration)[0])
+
+    path = lingered(linger, path, moves)
     closing, stride = jnp.minimum(path.stride, path.shift), path.stride
     tempered = dataclasses.replace(target, tempering=Tempering(path.shift, closing, path.share))
-    positions, info = _moved(kernel, tempered, folded(keys, path.population.steps), path, duration)
+    positions, info = _moved(kernel, tempered, own, path, duration)
     if info.log_weight is None:
         shift, logs = _cut(target, positions)
         shift, logs = (jnp.where(path.shift > 0, x, 0) for x in (shift, logs))
@@ -144,16 +158,16 @@ def _constant(target: WhitenedTarget) -> float:
     return float(total)
 
 
-def run(kernel: str, target: WhitenedTarget, driver: Driver) -> Tally:
-    """Lead one population along the path. It may raise ExtinctError."""
+def run(kernel: str, target: WhitenedTarget, driver: Driver, moves: int = 1) -> Tally:
+    """Lead one population along the path, with so many moves a step. It may raise ExtinctError."""
     duration = np.float32(_DURATION)
     if is_mirrored(target.model, target.patterns.offsets):
         target = dataclasses.replace(target, shape=target.shape._replace(one_state=True))
     path = repeat(
         lambda path: driver.read(path.going),
-        lambda path: driver.call(_stepped, kernel, target, driver.keys, path, duration),
+        lambda path: driver.call(_stepped, kernel, target, driver.keys, path, duration, moves),
         driver.call(_begin, target, driver.keys),
     )
-    found, moves = path.population.tally(), int(path.population.steps) - 1
+    found, steps = path.population.tally(), int(path.population.steps) - 1
     log_z = found.log_z + _constant(target)
-    return found._replace(log_z=log_z, acceptance=float(path.acceptance) / moves)
+    return found._replace(log_z=log_z, acceptance=float(path.acceptance) / steps)

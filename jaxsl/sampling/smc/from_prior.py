@@ -27,6 +27,7 @@ from jaxsl.sampling.smc.population import (
     ExtinctError,
     Population,
     Tally,
+    lingered,
     longest_step,
     new_population,
 )
@@ -102,7 +103,12 @@ def _moved(target: SingleTarget, keys: PRNGKeyArray, path: _Path) -> _Particles:
 
 
 def _step(
-    target: SingleTarget, keys: PRNGKeyArray, path: _Path, which: ArrayLike, stop: ArrayLike
+    target: SingleTarget,
+    keys: PRNGKeyArray,
+    path: _Path,
+    which: ArrayLike,
+    stop: ArrayLike,
+    moves: int,
 ) -> _Path:
     """One step of the number `which` towards `stop`. The height at most doubles."""
     now, raising = path.point[which], which == _HEIGHT
@@ -112,7 +118,12 @@ def _step(
     )
     cut = raising & ((step >= left) | (path.particles.valid.mean(dtype=now.dtype) > _MOSTLY_VALID))
     then = jnp.where(cut | (step >= left), stop, now + sign * step)
-    particles = _moved(target, folded(keys, path.population.steps), path)
+    own = folded(keys, path.population.steps)
+
+    def linger(index: Array, path: _Path) -> _Path:
+        return path._replace(particles=_moved(target, folded(own, ~index), path))
+
+    particles = _moved(target, own, lingered(linger, path, moves))
     logs = jnp.where(
         cut, jnp.where(particles.valid, 0, -jnp.inf), (now - then) * particles.slopes(which)
     )
@@ -125,8 +136,10 @@ def _step(
 _stepped = compiled(_step, hot=True)
 
 
-def run(target: SingleTarget, least: float, squeeze: float, driver: Driver) -> Tally:
-    """Lead one population along the path. It raises ExtinctError if log Z lies below `least`."""
+def run(
+    target: SingleTarget, least: float, squeeze: float, driver: Driver, moves: int = 1
+) -> Tally:
+    """Lead one population, with so many moves a step. ExtinctError means log Z < `least`."""
 
     def leg(path: _Path, which: int, stop: float) -> _Path:
         def step(path: _Path) -> _Path:
@@ -134,7 +147,7 @@ def run(target: SingleTarget, least: float, squeeze: float, driver: Driver) -> T
             if which == _HEIGHT and not squeeze and log_z < least:  # and it can only fall
                 raise ExtinctError(log_z)
             return driver.call(
-                _stepped, target, driver.keys, path, np.int32(which), np.float32(stop)
+                _stepped, target, driver.keys, path, np.int32(which), np.float32(stop), moves
             )
 
         return repeat(lambda path: driver.read(path.going), step, step(path))

@@ -5,7 +5,8 @@ variance follows each particle's descendants over some steps, so it sees weights
 correlated because the moves mix slowly.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -21,6 +22,8 @@ STEP_VARIANCE = 0.4
 _LAG = 12
 # A path may have this many steps, and one more for each pattern and each weight.
 _SPARE_STEPS = 200
+
+State = TypeVar("State")
 
 
 class ExtinctError(Exception):
@@ -99,6 +102,11 @@ class Population(eqx.Module):
         variance = float(self.lagged) + float(np.sum(np.asarray(self.credits)[-2] ** 2))
         log_z = float(np.sum(np.asarray(self.increments), dtype=float))
         return Tally(log_z, max(variance, float(self.ideal)), float(self.ideal))
+
+
+def lingered(move: Callable[[Array, State], State], state: State, moves: int) -> State:
+    """After all but the last of a step's moves. One alone compiles no loop."""
+    return state if moves == 1 else jax.lax.fori_loop(jnp.uint32(1), jnp.uint32(moves), move, state)
 
 
 def new_population(size: int, patterns: Patterns) -> Population:
