@@ -183,7 +183,8 @@ def test_the_evidence_counts_both_mirror_states():
     log_z = ridge(x, y * np.sign(z[keep]), 1.0, noise)[2] + np.log(2)
     found = jaxsl.evidence(key(0), Model(Gaussian(), Magnitude(noise)), Instance(x, targets=y))
     assert found.converged
-    assert abs(found.log_z - log_z) < 4 * found.error + 0.01 < 0.6
+    assert abs(found.log_z - log_z) < 0.01
+    assert found.error < 0.1 + 0.001 * abs(log_z)  # it is mostly the chance gap to the second route
 
 
 def test_the_pure_functions_under_vmap_and_grad():
