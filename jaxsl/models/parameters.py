@@ -90,7 +90,7 @@ def cast(tree: Tree, dtype: DTypeLike) -> Tree:
 
 
 def computed_once(function: Callable[[Tree], Value]) -> Callable[[Tree], Value]:
-    """A function of a prior or a factor that runs in float64, outside any trace, and is remembered.
+    """A function of parts of a model that runs in float64, outside any trace, and is remembered.
 
     A traced argument is passed on as it is.
     """

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from jaxsl import theory
 from jaxsl.models.checks import needs_ep
+from jaxsl.models.covariance import eigenvalues
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model, is_convex
+from jaxsl.models.parameters import computed_once
 from jaxsl.report.ensemble import Ensemble, ensemble_of
 from jaxsl.theory.outlook import Outlook, outlook
 from jaxsl.theory.spectrum import why_uncovered
@@ -43,9 +45,15 @@ class Prediction(NamedTuple):
     generalization_error: float = math.nan
 
 
+@computed_once
+def _sl_threshold(ensemble: tuple[Model, Teacher | None, Any]) -> float:
+    model, teacher, spectrum = ensemble
+    return float(theory.threshold(model, "sl", teacher, covariance=spectrum).alpha)
+
+
 def sl_threshold(model: Model, teacher: Teacher | None, covariance: Any) -> float:
-    """NaN if there is none."""
-    return float(theory.threshold(model, "sl", teacher, covariance=covariance).alpha)
+    """NaN if there is none. The search takes seconds, and serves every load and instance."""
+    return _sl_threshold((model, teacher, None if covariance is None else eigenvalues(covariance)))
 
 
 def _has_tilted_theory(model: Model) -> bool:

@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 from jax.random import key
 
 import jaxsl
+from jaxsl.models.parameters import computed_once
+from jaxsl.report import prediction
 from jaxsl.theory.outlook import outlook
 from tests.cases import binary, digits, small_instance, small_run, sphere, warned
 
@@ -17,17 +19,21 @@ def test_the_summary_predicts_the_overlap_only_when_asked():
     assert math.isnan(small_run().summary(theory=False).predicted_overlap)
 
 
-def test_the_threshold_is_solved_only_when_it_is_read(monkeypatch):
+def test_the_threshold_is_solved_once_and_only_when_it_is_read(monkeypatch):
     result, asked = jaxsl.sample(key(0), sphere(-1.0), small_instance(), 16, refine=0), []
     threshold = jaxsl.theory.threshold
     monkeypatch.setattr(
         jaxsl.theory, "threshold", lambda *x, **k: asked.append(x) or threshold(*x, **k)
     )
+    forgetful = computed_once(prediction._sl_threshold.__wrapped__)  # of what other tests solved
+    monkeypatch.setattr(prediction, "_sl_threshold", forgetful)
     summary = result.summary()
     assert "SL is safe at this α" in str(summary)
     assert not asked
     assert summary.sl_threshold == summary.as_dict()["sl_threshold"] == pytest.approx(7.874, 1e-4)
+    assert result.summary().sl_threshold == summary.sl_threshold
     assert len(asked) == 1
+    assert prediction.sl_threshold(sphere(-2.5), None, None) > 100
 
 
 @pytest.mark.slow
