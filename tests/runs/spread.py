@@ -12,6 +12,7 @@ from jaxsl.runs import devices, engine
 
 SPHERE = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0.2))
 BINARY = jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(2))
+SPARSE = jaxsl.Model(jaxsl.Sparse(0.3), jaxsl.Logistic())
 # M = 31 divides by nothing, and a row of zeros would break each of these margins.
 INSTANCE = jaxsl.random_instance(key(0), 62, 0.5)
 CASES = {
@@ -19,6 +20,7 @@ CASES = {
     "uneven": (SPHERE, 7, 2, {"method": "amp"}),
     "hmc": (SPHERE, 7, 2, {"method": "vamp", "refine": 1}),
     "whitened": (SPHERE, 34, 2, {"method": "hmc", "geometry": "whitened"}),
+    "slab": (SPARSE, 128, 1, {"method": "hmc", "geometry": "slab"}),
     "patterns": (SPHERE, 3, None, {"method": "amp", "variances": "site"}),
     "few": (SPHERE, 2, 1, {"method": "amp"}),
     "binary": (BINARY, 7, 2, {"method": "amp"}),

@@ -57,6 +57,11 @@ def test_every_method_on_four_devices():
 
 
 @pytest.mark.slow
+def test_devices_that_each_factor_many_matrices_do_not_wait_for_each_other():
+    assert np.median(on_four_devices("slab")["slab"]["gaps"]) < 1e-2
+
+
+@pytest.mark.slow
 def test_four_devices_give_the_evidence_of_one():
     (one, its_error), (many, error) = spread("evidence")["evidence"]
     assert abs(many - one) < 0.1 * error  # they share a key, and differ only by rounding

@@ -6,6 +6,7 @@ corrects for what the true factors add. With Gaussian noise they add nothing, an
 collapsed Gibbs sampler.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -50,6 +51,14 @@ def _inverse_root(block: Block, on: Bool[Array, " k"]) -> Float[Array, "k k"]:
     both, unit = on[:, None] & on[None], jnp.eye(on.size)
     root = jnp.linalg.cholesky(jnp.where(both, block.precision, unit))
     return jnp.where(both, jax.scipy.linalg.solve_triangular(root, unit, lower=True), 0)
+
+
+def _inverse_roots(block: Block, on: Bool[Array, "chains k"]) -> Float[Array, "chains k k"]:
+    """In turn on a CPU, where jaxlib can hang if several devices each factor a batch."""
+    one = functools.partial(_inverse_root, block)
+    return jax.lax.platform_dependent(
+        on, cpu=lambda on: jax.lax.map(one, on), default=jax.vmap(one)
+    )
 
 
 def _glided(
@@ -153,7 +162,7 @@ def moved_block(
 
     z = weights.astype(jnp.float64) @ every
     fields = power * (nu[None] - tau[None] * z) @ columns.T + w @ gram
-    roots, z = jax.vmap(lambda on: _inverse_root(block, on))(w != 0), z.astype(jnp.float32)
+    roots, z = _inverse_roots(block, w != 0), z.astype(jnp.float32)
     if block.exact:
         noise = normals(keys, members.size).astype(jnp.float64)
         w = jax.vmap(lambda root, field, x: (root @ field + x) @ root)(roots, fields, noise)
