@@ -20,7 +20,7 @@ CASES = {
     "uneven": (SPHERE, 7, 2, {"method": "amp"}),
     "hmc": (SPHERE, 7, 2, {"method": "vamp", "refine": 1}),
     "whitened": (SPHERE, 34, 2, {"method": "hmc", "geometry": "whitened"}),
-    "slab": (SPARSE, 128, 1, {"method": "hmc", "geometry": "slab"}),
+    "slab": (SPARSE, 128, 1, {"refine": 20, "geometry": "slab"}),
     "patterns": (SPHERE, 3, None, {"method": "amp", "variances": "site"}),
     "few": (SPHERE, 2, 1, {"method": "amp"}),
     "binary": (BINARY, 7, 2, {"method": "amp"}),
