@@ -18,6 +18,7 @@ from jaxsl.models.integrals import integrate, over_nodes
 from jaxsl.models.parameters import Parameter, cast, describe
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import rising_root
 from jaxsl.numerics.tilting import NODES, Terms
@@ -39,6 +40,17 @@ _STRONG_FIELD, _SPIN_TOLERANCE = 20.0, 1e-4
 def gaussian_precision(field: Float[Array, " n"]) -> Float[Array, ""]:
     """The A that puts Gaussian weights on the sphere: the root of mean(B²)/A² + 1/A = 1."""
     return 0.5 + jnp.sqrt(0.25 + jnp.mean(field**2))
+
+
+def _minus_log_square(prior: "Prior", excess: Array, field: Array, log_least: Array) -> Array:
+    mean, variance = prior.moments(excess + jnp.exp(log_least), field)
+    return -jnp.log(jnp.mean(mean**2 + variance))
+
+
+def _multiplier_equation(given: tuple["Prior", Array, Array, Array], log_least: Array) -> Array:
+    """A multiplier that is not `inside` its range stays at the end, and has no derivative."""
+    prior, excess, field, inside = given
+    return jnp.where(inside, _minus_log_square(prior, excess, field, log_least[0]), log_least)
 
 
 class _ByDefault:
@@ -143,17 +155,16 @@ class Prior(eqx.Module):
         if not self.on_sphere:
             return precision
         excess = precision - jnp.min(precision)
-
-        def minus_log_square(log_precision: Array) -> Array:
-            mean, variance = self.moments(excess + jnp.exp(log_precision), field)
-            return -jnp.log(jnp.mean(mean**2 + variance))
-
+        fixed = constant((self, excess, field))
         lower, upper = (jnp.asarray(end, field.dtype) for end in LOG_PRECISION_RANGE)
         whole = gaussian_precision(field)
-        guess = jnp.log(whole**2 / (whole + jnp.mean(excess)))
-        return excess + jnp.exp(
-            rising_root(minus_log_square, lower, upper, guess, _MULTIPLIER_TOLERANCE).value
-        )
+        guess = constant(jnp.log(whole**2 / (whole + jnp.mean(excess))))
+        root = rising_root(
+            lambda x: _minus_log_square(*fixed, x), lower, upper, guess, _MULTIPLIER_TOLERANCE
+        ).value
+        inside = jnp.minimum(root - lower, upper - root) > 2 * _MULTIPLIER_TOLERANCE
+        given = self, excess, field, inside
+        return excess + jnp.exp(implicit(_multiplier_equation, given, root[None])[0])
 
     def layers(self, precision: Array) -> tuple[Layer, ...]:
         """Each field B near which log ζ(A, ·) bends, with the width of the bend.

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -29,6 +30,21 @@ def test_the_generic_multiplier_matches_the_closed_form():
     assert jaxsl.Prior.total_precision(prior, *arguments) == pytest.approx(
         float(prior.total_precision(*arguments)), rel=1e-5
     )
+
+
+def test_the_generic_multiplier_has_the_reverse_gradient_of_the_closed_form():
+    def gradient(kind):
+        return jax.grad(lambda field: kind.total_precision(jaxsl.Spherical(), 2.0, field))(FIELD)
+
+    np.testing.assert_allclose(gradient(jaxsl.Prior), gradient(jaxsl.Spherical), rtol=1e-4)
+
+
+def test_a_multiplier_that_cannot_reach_the_sphere_has_no_gradient():
+    def total(h):
+        return jaxsl.Diluted(h).total_precision(jnp.float32(1), jnp.asarray(FIELD))
+
+    assert total(50.0) < 1e-4
+    assert jax.grad(total)(50.0) == 0
 
 
 @pytest.mark.parametrize("prior", [jaxsl.Spherical(), jaxsl.Binary()])
