@@ -140,11 +140,10 @@ def _solve(
     usable = converged | (status == int(Status.STILL_MOVING))
     field = belief.field + tilt.field
     precision = fast.prior.total_precision(belief.precision + tilt.time, field)
-    mean, variance = (jnp.where(usable, x, jnp.nan) for x in fast.prior.moments(precision, field))
-    free_entropy = jnp.where(
-        converged,
-        bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt),
-        jnp.nan,
+    lost = jnp.where(usable, 1, jnp.nan)  # as a factor, so that derivatives are NaN too
+    mean, variance = (lost * x for x in fast.prior.moments(precision, field))
+    free_entropy = or_nan(
+        status, bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt)
     )
     found = FixedPoint(mean, variance, free_entropy, converged, iterations, status, belief)
     return found, usable & misapplied

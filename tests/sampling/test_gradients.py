@@ -21,6 +21,10 @@ def scaled(factor):
     return jaxsl.Instance(factor * INSTANCE.patterns, INSTANCE.labels)
 
 
+def correlated():
+    return jaxsl.random_instance(key(0), 200, 1.5, covariance=np.geomspace(0.2, 3, 200))
+
+
 def entropy(model, instance=INSTANCE, **options):
     return jaxsl.amp(model, instance, **options).free_entropy
 
@@ -43,6 +47,10 @@ CASES = {
     "sl, patterns": (lambda x: overlap(sphere(-0.3), scaled(x)), 0.1),
     "sl, h": (lambda x: overlap(diluted(5 * x)), 0.1),
     "sl with vamp": (lambda x: overlap(sphere(-0.3 * x), method="vamp"), 0.1),
+    "amp, site variances": (lambda x: entropy(sphere(-0.3 * x), variances="site"), 0.01),
+    "sl, site variances": (lambda x: overlap(sphere(-0.3 * x), variances="site"), 0.1),
+    "vamp, a covariance": (lambda x: entropy(sphere(-0.3 * x), correlated(), method="vamp"), 0.01),
+    "sl, a covariance": (lambda x: overlap(sphere(-0.3 * x), correlated()), 0.1),
 }
 
 
@@ -76,6 +84,22 @@ def test_every_field_has_a_finite_derivative():
         return found.weights, found.stabilities, *found.trajectory[:3]
 
     assert all(np.isfinite(x).all() for x in jax.jacfwd(fields)(-0.3))
+
+
+def test_a_free_entropy_that_was_not_reached_has_no_derivative_of_zero():
+    value, slope = jax.value_and_grad(lambda x: entropy(sphere(-0.3 * x), max_iterations=2))(1.0)
+    assert np.isnan(value)
+    assert np.isnan(slope)
+
+
+@slow
+@pytest.mark.parametrize("method", ["amp", "vamp"])
+def test_past_capacity_the_derivatives_are_nan(method):
+    def values(kappa):
+        found = jaxsl.amp(sphere(kappa), INSTANCE, method=method)
+        return jnp.stack([found.free_entropy, found.mean[0], found.variance[0]])
+
+    assert np.isnan(jax.jacrev(values)(2.0)).all()
 
 
 @pytest.mark.parametrize(
