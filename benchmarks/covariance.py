@@ -9,6 +9,7 @@ import jaxsl
 from benchmarks.timing import alternate, machine, spread
 
 MODEL, TEACHER = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0)), jaxsl.Teacher()
+KEY = jax.random.key(0)
 
 
 def spectra(n: int) -> dict[str, np.ndarray | None]:
@@ -17,19 +18,32 @@ def spectra(n: int) -> dict[str, np.ndarray | None]:
     return {"flat": None, "0.1 and 1.9": np.array([0.1, 1.9]), "k^−0.7": power / power.mean()}
 
 
-def run(seed: int, n: int, alpha: float, covariance: np.ndarray | None) -> jaxsl.Result:
-    first, second = jax.random.split(jax.random.key(seed))
-    instance = jaxsl.random_instance(first, n, alpha, TEACHER, covariance=covariance)
-    return jaxsl.sample(second, MODEL, instance, method="amp", progress=False)
-
-
-def misses(result: jaxsl.Result) -> np.ndarray:
-    """Measured less predicted: the overlap at each time, and the generalization error."""
+def overlap_gaps(result: jaxsl.Result) -> dict[str, float]:
+    """A column for each time of the run, with the overlap less its prediction."""
     instance, path = result.instance, result.trajectory
     given = {"teacher": TEACHER, "covariance": instance.covariance}
-    overlaps = jaxsl.theory.sl_overlap(MODEL, instance.alpha, path.times, **given).overlap
-    error = jaxsl.theory.solve(MODEL, instance.alpha, **given).generalization_error
-    return np.append(path.overlap - overlaps, result.summary(False).generalization_error - error)
+    predicted = jaxsl.theory.sl_overlap(MODEL, instance.alpha, path.times, **given).overlap
+    return {f"gap:{k}": gap for k, gap in enumerate(path.overlap - predicted)}
+
+
+def accuracy(args: argparse.Namespace, covariance: np.ndarray | None) -> str:
+    """The mean and the scatter of the overlap's widest gap, and of the generalization error's."""
+    frame = jaxsl.study(
+        KEY,
+        MODEL,
+        args.n,
+        args.alpha,
+        instances=args.instances,
+        chains=128,
+        teacher=TEACHER,
+        covariance=covariance,
+        measure=overlap_gaps,
+        method="amp",
+    )
+    assert (frame.error == "").all(), frame.error.max()
+    widest = frame[frame.filter(like="gap:").mean().abs().idxmax()]
+    error = frame.generalization_error - frame.predicted_generalization_error
+    return " | ".join(f"{gap.mean():.4f} | {gap.std():.4f}" for gap in (widest, error))
 
 
 def main() -> None:
@@ -41,22 +55,18 @@ def main() -> None:
     args = parser.parse_args()
     print(machine(), "\n| spectrum | time, over flat | worst overlap | scatter | error | scatter |")
     every = spectra(args.n)
-    instances = {name: run(0, args.n, args.alpha, x).instance for name, x in every.items()}
+    instances = {
+        name: jaxsl.random_instance(KEY, args.n, args.alpha, TEACHER, covariance=covariance)
+        for name, covariance in every.items()
+    }
     calls = {
-        name: lambda x=x: jaxsl.sample(jax.random.key(0), MODEL, x, method="amp", progress=False)
+        name: lambda x=x: jaxsl.sample(KEY, MODEL, x, method="amp", progress=False)
         for name, x in instances.items()
     }
     seconds = alternate(calls, args.rounds)
     for name, covariance in every.items():
-        found = np.array(
-            [misses(run(k, args.n, args.alpha, covariance)) for k in range(args.instances)]
-        )
-        means, scatters = found.mean(axis=0), found.std(axis=0, ddof=1)
-        worst = np.argmax(np.abs(means[:-1]))
-        cells = " | ".join(f"{x[k]:.4f}" for k in (worst, -1) for x in (means, scatters))
-        print(
-            f"| {name} | {spread(seconds[name][1:] / seconds['flat'][1:])} | {cells} |", flush=True
-        )
+        cost = spread(seconds[name][1:] / seconds["flat"][1:])
+        print(f"| {name} | {cost} | {accuracy(args, covariance)} |", flush=True)
 
 
 if __name__ == "__main__":

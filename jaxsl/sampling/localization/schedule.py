@@ -140,7 +140,7 @@ _CONTINUOUS = {
     "floor": SETTLED,
 }
 # Targets with little noise make AMP slow in a few directions. With the tolerance for labels, their
-# variance is 25% off, and a third too many sparse weights are on.
+# variance is 25% off, and a quarter too many sparse weights are on.
 # Fitted: `python -m benchmarks.channels --parts schedule`.
 _TARGETS = {"steps": 60, "tolerance": 0.002, "damping": 0.15, "max_iterations": 200}
 # SL goes on until the variance is the noise's over this, or down to what float32 can hold.
