@@ -155,16 +155,15 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
     @functools.cache
     def localization() -> Localization:
         """A run that goes on with SL starts from its fixed point, so that fact costs nothing."""
-        precision, schedule = options.precision, options.schedule
-        if precision == "auto":
-            can_round = drift == "amp" and options.variances == "scalar"
-            precision = choose_precision(
-                placement, batch * instance.m * instance.n if can_round else 0
-            )
+        schedule, left_open = options.schedule, options.precision == "auto"
         if drift == "vamp" and found.independent and model.channel is None:
             schedule = with_defaults(schedule, UNDAMPED_VAMP, model.prior)
+        precision = "float32" if left_open else options.precision
         settled = dataclasses.replace(options, drift=drift, precision=precision, schedule=schedule)
-        return Localization.planned(model, instance, settled)
+        sampler = Localization.planned(model, instance, settled)
+        if left_open and sampler.can_round(model):
+            precision = choose_precision(placement, batch * instance.m * instance.n)
+        return dataclasses.replace(sampler, precision=precision)
 
     def near_capacity() -> bool:
         origin, overlap = source.target(localization()).origin, None

@@ -87,8 +87,8 @@ def sample(
         drift: that of the SL run which starts "hmc". By default it suits the patterns.
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
-        precision: of AMP's matrix products. "auto" takes bfloat16 only on hardware where it is
-            faster. The samples are as accurate in both.
+        precision: of AMP's matrix products. "auto" takes bfloat16 only where it is faster, and the
+            samples are as accurate. A channel needs float32.
         batch: chains that run together. They share a stopping rule, so this affects the samples.
         devices: how many to spread each batch over, or a list of them; by default all, on every
             host. This changes the samples only by rounding.

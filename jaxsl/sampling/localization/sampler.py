@@ -47,6 +47,8 @@ _TOO_COARSE = 0.15
 # Nor if the variance that it leaves to a field is over this share of the noise's.
 _UNRESOLVED = 0.05
 _ROUNDING = 3e-7  # of a mean in float32
+# Products in bfloat16 move the mean for ever by a few times 10⁻⁵ of its variance, in mean square.
+_BFLOAT16_TOLERANCE = 1e-4
 
 
 class _Target(Target):
@@ -85,11 +87,23 @@ class Localization(Sampler[loop.SlRun]):
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
         assert options.drift is not None
         refuse_what_needs_ep(model, "SL")
+        if options.precision == "bfloat16" and model.channel is not None:
+            raise ValueError(
+                'With a channel, AMP does not settle in bfloat16. Use precision="float32".'
+            )
         schedule = for_targets(options.schedule, options.drift, model)
         if instance.covariance is not None and not is_rotation_invariant(model.prior):
             schedule = with_defaults(schedule, STIFF_MODES, model.prior)
         schedule = make_schedule(schedule, options.drift, model.prior, options.effort)
         return cls(options.drift, schedule, options.variances, options.precision)
+
+    def can_round(self, model: Model) -> bool:
+        """Whether it would settle with its products in bfloat16.
+
+        With a channel the variance can fall far faster than the anchor is renewed.
+        """
+        is_plain = self.drift == "amp" and self.variances == "scalar" and model.channel is None
+        return is_plain and self.schedule.least_tolerance() >= _BFLOAT16_TOLERANCE
 
     def memory(self, m: int, n: int, chains: int) -> int:
         return self._drift_kind().memory(m, n)

@@ -102,6 +102,12 @@ class Schedule(eqx.Module):
         """How many flips may mend a binary sample."""
         return 0
 
+    def least_tolerance(self) -> float:
+        """About the smallest move that a step waits for. Its own move is near dt/(1 + t)."""
+        steps = self.steps_of()
+        own_move = (steps.stop - steps.start) / (1 + steps.stop)
+        return float(np.min(steps.absolute + steps.relative * own_move))
+
     def first_stage(self) -> Stages:
         """The iterations at t = 0."""
         damping = max(self.damping or 0.0, _FIRST_DAMPING)
