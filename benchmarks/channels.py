@@ -5,6 +5,7 @@ import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from jaxsl.sampling.mcmc.mixing import mixing
 from tests.regressions import nuts, regression
 
 _CHAINS, _DRAWS = 64, 200
+_NOISE = 0.02
 # It prints the seconds of a first and a second call, and the share of chains that converged.
 _SPARSE = """
 import time, jax, jaxsl
@@ -97,33 +99,39 @@ def rows(_: argparse.Namespace) -> None:
             print(f"{name}: {large[0]:.1f} s; time and memory {np.divide(large, small).round(1)}")
 
 
-def _sensing(n: int, alpha: float, seed: int, chains: int, **options: object) -> str:
-    channel = Linear(0.02)
-    instance = jaxsl.random_instance(key(seed), n, alpha, Teacher(0.2, channel=channel))
-    result = jaxsl.sample(key(seed + 100), Model(Sparse(0.2), channel), instance, chains, **options)
-    w = result.weights[result.ok].astype(float)
-    found = {
-        "converged": result.converged.mean(),
-        "overlap": (w @ w.T)[np.triu_indices(len(w), 1)].mean() / n,
-        "with the teacher": np.mean(w @ np.asarray(instance.teacher_weights)) / n,
+def _figures(result: jaxsl.Result) -> dict[str, float]:
+    instance, w = result.instance, result.weights[result.ok].astype(float)
+    residuals = result.stabilities[result.ok] - instance.targets
+    return {
+        "with_the_teacher": np.mean(w @ np.asarray(instance.teacher_weights)) / instance.n,
         "on": np.mean(w != 0),
-        "residual over the noise": np.std(result.stabilities[result.ok] - instance.targets) / 0.02,
+        "residual_over_noise": np.std(residuals) / _NOISE,
     }
-    return ", ".join(f"{name} {value:.3f}" for name, value in found.items())
+
+
+def _sensing(n: int, alphas: list[float], **options: Any) -> str:
+    channel = Linear(_NOISE)
+    model, teacher = Model(Sparse(0.2), channel), Teacher(0.2, channel=channel)
+    frame = jaxsl.study(key(0), model, n, alphas, teacher=teacher, measure=_figures, **options)
+    assert (frame.error == "").all(), frame.error.max()
+    point = jaxsl.theory.solve(model, frame.alpha.to_numpy(), teacher)
+    outweighed = point.rival.free_entropy > point.free_entropy
+    frame["of_the_measure"] = np.where(outweighed, point.rival.overlap, point.overlap)
+    overlaps = ["overlap", "with_the_teacher", "of_the_measure"]
+    shown = frame[["alpha", "converged", *overlaps, "on", "residual_over_noise"]]
+    return shown.round(3).to_string(index=False)
 
 
 def schedule(_: argparse.Namespace) -> None:
     """Compressed sensing below its window. A fifth of the weights should be on."""
     for tolerance, damping in ((1.0, 0.0), (1.0, 0.3), (0.1, 0.15), (0.002, 0.15), (0.0002, 0.15)):
         given = jaxsl.TunedSchedule(tolerance=tolerance, damping=damping)
-        print(tolerance, damping, _sensing(2000, 0.25, 0, 32, schedule=given), flush=True)
+        print(given, _sensing(2000, [0.25], instances=1, schedule=given), sep="\n", flush=True)
 
 
 def window(args: argparse.Namespace) -> None:
     """The same across its window."""
-    for alpha in args.alphas:
-        for seed in range(args.instances):
-            print(f"α = {alpha}:", _sensing(args.n, alpha, seed, 8), flush=True)
+    print(_sensing(args.n, args.alphas, instances=args.instances, chains=8))
 
 
 def main() -> None:
