@@ -7,6 +7,7 @@ can span ten orders of magnitude, so it runs in float64 where it can.
 Under a smooth factor it starts from the Gaussian at the mode, and falls back on that.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,7 @@ from jaxsl.inference.sites import (
     Sites,
     fixed_stiffness,
     normal_of,
+    on_principal_axes,
     site_rows,
     with_derivatives,
 )
@@ -156,10 +158,10 @@ def propagate(table: Table, tolerance: ArrayLike, most_iterations: ArrayLike) ->
 
     state = start, sites, 0 * jnp.append(*sites)
     found = iterate(iteration, finished, state, most_iterations).state[0]
-    if not smooth:
-        return found
-    fallback = start._replace(iterations=found.iterations)
-    return jax.tree.map(lambda a, b: jnp.where(found.converged, a, b), found, fallback)
+    if smooth:
+        fallback = start._replace(iterations=found.iterations)
+        found = jax.tree.map(functools.partial(jnp.where, found.converged), found, fallback)
+    return found._replace(normal=on_principal_axes(found.normal))
 
 
 def _iteration(parameters: tuple[Table, Normal, Array], sites: Sites) -> Sites:

@@ -15,9 +15,9 @@ from jaxsl.inference.table import Table
 from jaxsl.numerics.bisection import bisect
 from jaxsl.numerics.loop_derivatives import constant
 
-# Up to this trace, the precision matrix keeps enough digits in float64. Past it, and in float32,
-# its root is decomposed instead.
-_WELL_SCALED = 1e10
+# Cholesky's factor keeps enough digits in float64 while each pivot is this share of its diagonal
+# entry. Otherwise, and in float32, the root of the precision matrix is factored by QR instead.
+_LEAST_PIVOT = 1e-8
 # Off the sphere, λ is this over ⟨w²⟩ where the weights have sites, which may all be flat.
 LEAST_STIFFNESS = 0.05
 
@@ -33,7 +33,7 @@ class Normal(NamedTuple):
     """A Gaussian, in the coordinates of a table.
 
     Attributes:
-        root: its columns are the principal axes, each as long as its deviation.
+        root: root·rootᵀ is the covariance. Once EP has ended, its columns are the principal axes.
         free_variance: along each direction that the coordinates leave out.
         stiffness: λ.
     """
@@ -66,41 +66,67 @@ def fixed_stiffness(table: Table) -> Float[Array, ""]:
     )
 
 
-def _spectrum(root: Float[Array, "k r"]) -> tuple[Array, Array]:
-    """The eigenvalues and eigenvectors of rootᵀ·root."""
+def _whitening(root: Float[Array, "k r"], stiffness: Array) -> Float[Array, "r r"]:
+    """Return a triangular T, such that T·Tᵀ is the inverse of rootᵀ·root + stiffness."""
+    unit = jnp.eye(root.shape[1], dtype=root.dtype)
 
-    def of_the_square() -> tuple[Array, Array]:
-        values, axes = jnp.linalg.eigh(product(root.T, root))
-        return jnp.maximum(values, 0), axes
-
-    def of_the_root() -> tuple[Array, Array]:
-        _, values, axes = jnp.linalg.svd(jnp.linalg.qr(root, mode="r"))
-        return jnp.pad(values**2, (0, len(axes) - len(values))), axes.T
+    def by_qr() -> Array:
+        return jnp.linalg.qr(jnp.vstack([root, jnp.sqrt(stiffness) * unit]), mode="r")
 
     if root.dtype == jnp.float32:
-        return of_the_root()
-    return jax.lax.cond(jnp.sum(root**2) < _WELL_SCALED, of_the_square, of_the_root)
+        triangle = by_qr()
+    else:
+        precision = product(root.T, root) + stiffness * unit
+        quick = jnp.linalg.cholesky(precision).T
+        sound = jnp.all(jnp.diag(quick) ** 2 > _LEAST_PIVOT * jnp.diag(precision))
+        triangle = jax.lax.cond(sound, lambda: quick, by_qr)
+    return jax.scipy.linalg.solve_triangular(triangle, unit)
+
+
+def _on_the_sphere(table: Table, root: Float[Array, "r r"], field: Float[Array, " r"]) -> Normal:
+    """Return the Gaussian whose λ makes ⟨‖w‖²⟩ = N, given a root of its covariance at λ = 1.
+
+    Once the columns of that root are orthogonal, another λ only changes the length of each.
+    """
+    root = product(root, jnp.linalg.eigh(product(root.T, root))[1])
+    squares, field = jnp.sum(root**2, axis=0), product(field, root)
+    # λ may be negative, down to the pole at which the widest direction has no precision left.
+    widest = 1 if table.free else squares.max()
+    at_the_pole = jnp.maximum(1 - squares / widest, 0)
+
+    def at(log_least: Array) -> Normal:
+        """Return the Gaussian whose widest direction has this precision."""
+        least = jnp.exp(log_least)
+        ratios = 1 / (at_the_pole + least * squares)
+        mean, stiffness = product(root, field * ratios), least + (1 - 1 / widest)
+        return Normal(mean, root * jnp.sqrt(ratios)[None], 1 / least, stiffness)
+
+    def too_long(log_least: Array) -> Array:
+        mean, root, free_variance, _ = at(log_least)
+        return jnp.sum(mean**2) + jnp.sum(root**2) + table.free * free_variance > table.n
+
+    most = 2 + 2 * jnp.sum(jnp.abs(field) * jax.lax.rsqrt(squares))
+    ends = jnp.log(jnp.stack([jnp.full_like(most, 0.5 / table.n), most]))
+    return at(bisect(too_long, ends[0], ends[1], jnp.finfo(root.dtype).nmant + 6))
 
 
 def normal_of(table: Table, sites: Sites) -> Normal:
-    """That of these sites. It has no derivatives; see `with_derivatives`."""
-    rows, free = site_rows(table), table.free
-    values, axes = _spectrum(jnp.sqrt(sites.precision)[:, None] * rows)
-    field, least = product(product(sites.field, rows), axes), fixed_stiffness(table)
-    shift = 0 * least
-    if table.model.prior.on_sphere:
-        shift = shift if free else values.min()  # λ may be negative
+    """Return the Gaussian of these sites, with any root. `with_derivatives` differentiates it."""
+    rows, on_sphere = site_rows(table), table.model.prior.on_sphere
+    stiffness = jnp.ones_like(table.square) if on_sphere else fixed_stiffness(table)
+    root = _whitening(jnp.sqrt(sites.precision)[:, None] * rows, stiffness)
+    field = product(sites.field, rows)
+    if on_sphere:
+        return _on_the_sphere(table, root, field)
+    return Normal(product(root, product(field, root)), root, 1 / stiffness, stiffness)
 
-        def too_long(log_least: Array) -> Array:
-            variances = 1 / (values - shift + jnp.exp(log_least))
-            square = jnp.sum((field * variances) ** 2 + variances) + free * jnp.exp(-log_least)
-            return square > table.n
 
-        ends = jnp.log(jnp.stack([0.5 / table.n + least, 2 + 2 * jnp.sum(jnp.abs(field))]))
-        least = jnp.exp(bisect(too_long, ends[0], ends[1], jnp.finfo(rows.dtype).nmant + 6))
-    variances = 1 / (values - shift + least)
-    root = axes * jnp.sqrt(variances)[None]
-    return Normal(product(axes, field * variances), root, 1 / least, least - shift)
+def on_principal_axes(normal: Normal) -> Normal:
+    """Return the same Gaussian, with the root whose columns are its principal axes."""
+    # With the largest rows and columns first, the narrow axes keep their relative accuracy.
+    rows, columns = (jnp.argsort(-jnp.abs(normal.root).max(axis=k)) for k in (1, 0))
+    axes, deviations, _ = jnp.linalg.svd(normal.root[rows][:, columns])
+    return normal._replace(root=axes[jnp.argsort(rows)] * deviations[None])
 
 
 def with_derivatives(normal: Normal, table: Table, sites: Sites) -> Normal:
