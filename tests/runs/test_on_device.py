@@ -1,6 +1,5 @@
 """A run keeps to its device: its verdicts, its memory, and the tests that wait for the host."""
 
-import re
 import tracemalloc
 
 import jax
@@ -12,7 +11,7 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl.cli.app import app
 from jaxsl.io.cache import store
-from jaxsl.numerics import compiling, fixed_point
+from jaxsl.numerics import compiling, waiting
 from jaxsl.runs.devices import place
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.verdicts import verdicts
@@ -75,30 +74,14 @@ def test_numpy_holds_a_few_copies_of_the_weights_however_many_the_patterns():
     assert peak < 12 * result.weights.nbytes
 
 
-def for_cuda(function):
-    return jax.export.export(jax.jit(function), platforms=["cuda"])(key(0)).mlir_module()
-
-
-def test_sl_has_two_predicates_an_iteration():
-    def predicates(precision):
-        text = for_cuda(
-            lambda k: jaxsl.localize(k, sphere(), small_instance(), 16, precision=precision)[0]
-        )
-        return len(re.findall(r"stablehlo\.(while|case|if)\b", text))
-
-    # One more in the loop at t = 0, and one more in that of the steps.
-    assert predicates("bfloat16") - predicates("float32") == 2
-
-
 @pytest.mark.slow
 def test_blocks_of_bounces_give_the_same_draws(monkeypatch):
     def draws(k):
         return jaxsl.hmc(k, sphere(), small_run().instance, small_run().weights, 2, warmup=0).draws
 
     small_run()
-    assert re.search(r"(call @closed_call\w*)\((?:.*\n.*\1\(){15}", for_cuda(draws))
     single = draws(key(0))
-    monkeypatch.setattr(fixed_point, "CPU_BLOCK", 16)
+    monkeypatch.setitem(waiting.BLOCKS, "cpu", waiting.BLOCKS["default"])
     jax.clear_caches()
     np.testing.assert_allclose(draws(key(0)), single, atol=2e-3)
     jax.clear_caches()

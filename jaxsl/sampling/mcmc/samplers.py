@@ -19,6 +19,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.float64 import float64
+from jaxsl.sampling.mcmc.collision import has_walls
 from jaxsl.sampling.mcmc.loop import Loop, Rules, run_chains
 from jaxsl.sampling.mcmc.mixing import LEAST_DRAWS
 from jaxsl.sampling.mcmc.single.kernel import CYCLE
@@ -219,7 +220,8 @@ class OnSphere(ExactMoves):
         return 8 * chains * self._window * n + Gram.memory(m, n)
 
     def prepare(self, source: Source) -> SphereTarget:
-        return SphereTarget(source.rounded_model, source.patterns, Gram(source.patterns))
+        model, patterns = source.rounded_model, source.patterns
+        return SphereTarget(model, patterns, Gram(patterns) if has_walls(model.factor) else None)
 
     def run(self, target: SphereTarget, driver: Driver) -> Outcome:
         moves, window = self.refine + self.draws, self._window

@@ -21,8 +21,10 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.factor import Factor
 from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.fixed_point import in_blocks, iterate
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.hardware import on_one_cpu
 from jaxsl.numerics.padding import padded_rows
+from jaxsl.numerics.waiting import in_blocks, only_if
 from jaxsl.sampling.mcmc.collision import Where, barrier, cells_of, inverse_hitting_time, soonest
 
 # The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many
@@ -142,7 +144,7 @@ def _in_groups(move: Callable[[Orbit], Orbit], motion: Orbit, gram: Gram) -> Orb
     """`move`, on as many chains at a time as stay in a CPU's cache. It changes no result."""
     chains = len(motion.frame)
     groups = min(chains, round(chains * motion.kicks.shape[2] / _CACHED_ENTRIES))
-    if groups < 2 or gram.matrix is None or [d.platform for d in jax.devices()] != ["cpu"]:
+    if groups < 2 or gram.matrix is None or not on_one_cpu():
         return move(motion)
     size = math.ceil(chains / groups)
     index = np.resize(np.arange(chains), (math.ceil(chains / size), size))
@@ -177,9 +179,6 @@ def billiard(
         return iterate(in_one_frame, lambda now, _: ~jnp.any(now.moving), motion, most_bounces)[0]
 
     end = _in_groups(move, jax.vmap(launch)(weights, velocities, times), gram)
-    pairs = jax.lax.cond(
-        jnp.any(end.kicks != 0),
-        lambda: end.base + jax.vmap(jax.vmap(patterns.backward))(end.kicks),
-        lambda: end.base,
-    )
+    backward = jax.vmap(jax.vmap(patterns.backward))
+    pairs = only_if(jnp.any(end.kicks != 0), lambda base: base + backward(end.kicks), end.base)
     return pairs[:, 0], pairs[:, 1] * end.speed[:, None], end.remaining == 0

@@ -29,7 +29,7 @@ _GUARD = 2e-6
 class SphereTarget(ChainTarget):
     """The positions are the weights."""
 
-    gram: Gram
+    gram: Gram | None  # None if the factor has no walls to bounce off
 
     def start(self, keys: PRNGKeyArray, weights: Array | None) -> Array:
         assert weights is not None
@@ -71,6 +71,14 @@ def _tangent(w: Array, x: Array) -> Array:
     return x - w * jnp.mean(w * x, axis=-1, keepdims=True)
 
 
+def _along_great_circle(motion: _Motion, times: Float[Array, " chains"]) -> _Motion:
+    """Move each chain freely for its time."""
+    w, velocity = motion
+    speed = jnp.sqrt(jnp.mean(velocity**2, axis=1, keepdims=True)) + 1e-30
+    cos, sin = jnp.cos(speed * times[:, None]), jnp.sin(speed * times[:, None])
+    return _Motion(cos * w + sin / speed * velocity, cos * velocity - sin * speed * w)
+
+
 def init(target: SphereTarget, positions: Float[Array, "chains n"]) -> SphereChains:
     """The spread of the starts sets the length of a move."""
     valid = target.allows(positions, guard=0.0)
@@ -90,8 +98,11 @@ def step(
 
     def flow(motion: _Motion, times: Array) -> tuple[_Motion, Array]:
         times = jnp.where(chains.valid, times, 0)
-        given = model.factor, target.patterns, target.gram, *motion, times
-        w, velocity, arrived = billiard(*given, _MOST_BOUNCES * (m + n))
+        if target.gram is None:
+            (w, velocity), arrived = _along_great_circle(motion, times), times >= 0
+        else:
+            given = model.factor, target.patterns, target.gram, *motion, times
+            w, velocity, arrived = billiard(*given, _MOST_BOUNCES * (m + n))
         w /= jnp.sqrt(jnp.mean(w**2, axis=1, keepdims=True))
         return _Motion(w, _tangent(w, velocity)), arrived
 
@@ -101,7 +112,8 @@ def step(
     flat = model.factor.piecewise_constant and model.prior.uniform_on_support
     steps, step_size = (1, tuning.duration) if flat else steps_of(tuning)
     start = _Motion(w, _tangent(w, normals(keys, n)))
-    end = leapfrog(flow, gradient, start, gradient(w), steps, chains.unit[0] * step_size)
+    size, bounces = chains.unit[0] * step_size, target.gram is not None
+    end = leapfrog(flow, gradient, start, gradient(w), steps, size, bounces)
     rise = jax.vmap(target.energy)(end.position) - jax.vmap(target.energy)(w)
     passed = end.arrived & metropolis(keys, rise + end.kinetic - end.work)
     proposals = jnp.where(chains.valid[:, None], end.position, jnp.nan)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.models.inferred import mean_square
+from jaxsl.numerics.waiting import only_if
 from jaxsl.sampling.mcmc.kernel import Info, Tuning, folded, metropolis, moved, normals
 from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
 from jaxsl.sampling.mcmc.whitened.target import WhitenedTarget
@@ -97,6 +98,7 @@ def step(
         slope,
         steps,
         step_size,
+        bounces=walls is not None,
     )
     rise = target.smooth_rise(u, end.position) + end.kinetic
     passed = end.arrived & metropolis(keys, rise - end.work)
@@ -104,8 +106,9 @@ def step(
     before, (chains, accepted) = chains, moved(target, chains, end.position, passed)
     taken = jnp.any(chains.position != before.position, axis=1, keepdims=True)
     chains = chains._replace(gradient=jnp.where(taken, end.gradient, chains.gradient))
-    entered = functools.partial(_jumped, target, chains, chains.position)
-    chains = jax.lax.cond(jnp.any(chains.valid != before.valid), entered, lambda: chains)
+    if walls is not None:  # a chain that has come inside them feels the whole gradient from now on
+        entered = jnp.any(chains.valid != before.valid)
+        chains = only_if(entered, lambda now: _jumped(target, now, now.position), chains)
     log_weight = None
     if push is not None:
         pushed = push > 0
@@ -114,8 +117,7 @@ def step(
 
     if target.shape.two_sided:
         tried = tuning.adapting | chains.turning.any()
-        mirror = functools.partial(_mirrored, target, folded(keys, 1))
-        chains = jax.lax.cond(tried, mirror, lambda same: same, chains)
+        chains = only_if(tried, functools.partial(_mirrored, target, folded(keys, 1)), chains)
     if target.shape.scattered and tempering is None:
         chains = _redrawn(target, folded(keys, 2), chains)
     return chains, Info(accepted, passed, _ACCEPTANCE, log_weight, diffusive=False)

@@ -50,16 +50,16 @@ class Setup(NamedTuple):
 
 def _shape(model: Model, instance: Instance) -> Shape:
     """What a trace hides is taken to be the general case."""
-    scattered = instance.n <= FEW_WEIGHTS and not is_convex(model, instance)
+    multimodal = not is_convex(model, instance)
+    scattered = multimodal and instance.n <= FEW_WEIGHTS
     ends, support = limits(model.prior), model.factor.support
-    if model.factor.per_row:  # each row may have walls of its own
-        return Shape(not model.prior.on_sphere, not is_convex(model, instance), scattered)
-    if is_traced(ends, support, model.factor.breaks, instance.offsets):
-        return Shape(not model.prior.on_sphere, True, scattered)
+    # With data for each row, each may have walls of its own.
+    if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
+        return Shape(not model.prior.on_sphere, multimodal, scattered)
     zero = -offsets_of(instance)[np.isfinite(offsets_of(instance))]  # the stabilities of w = 0
     curved = is_curved(model.factor) or zero.any() or any(0 < abs(end) < np.inf for end in ends)
     two_sided = ends[0] < 0 and np.all((float(support[0]) < zero) & (zero < float(support[1])))
-    return Shape(not (model.prior.on_sphere and curved), bool(two_sided), scattered)
+    return Shape(not (model.prior.on_sphere and curved), multimodal and bool(two_sided), scattered)
 
 
 @compiled

@@ -1,0 +1,84 @@
+"""Loops and branches that spare an accelerator its waits for the host.
+
+A GPU stops at every test of a `while` and at every `cond`, until the host has read the flag. It
+does not stop in a loop whose length is known when it is compiled. A CPU never waits, and would only
+lose by the spare work that these functions do on an accelerator. So each has two forms, which give
+the same result.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+from jaxsl.numerics.fixed_point import iterate
+
+State = TypeVar("State")
+# The steps that `in_blocks` takes between two tests.
+BLOCKS = {"cpu": 1, "default": 16}
+
+
+def only_if(needed: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:
+    """Apply `change` if it is needed. An accelerator always computes it, and then chooses."""
+    change = jax.jit(change)  # which is then traced once
+    return jax.lax.platform_dependent(
+        state,
+        cpu=lambda old: jax.lax.cond(needed, change, lambda same: same, old),
+        default=lambda old: jax.tree.map(functools.partial(jnp.where, needed), change(old), old),
+    )
+
+
+@jax.custom_batching.custom_vmap
+def _shared(count: Int[Array, ""]) -> Int[Array, ""]:
+    """Return the count, or under `vmap` the greatest. A mapped switch would take every branch."""
+    return count
+
+
+_shared.def_vmap(lambda _, __, counts: (_shared(jnp.max(counts)), False))
+
+
+def counted(
+    step: Callable[[Bool[Array, ""], State], State],
+    count: Int[Array, ""],
+    state: State,
+    lengths: Sequence[int],
+) -> State:
+    """Apply `step(True, state)` so many times, with one wait for the host.
+
+    An accelerator has a loop for each of the `lengths`, and takes the shortest that is long enough.
+    Its spare turns call `step(False, state)`, which must leave the state as it is.
+    """
+    step = jax.jit(step)
+
+    def loop(length: ArrayLike, state: State) -> State:
+        return jax.lax.fori_loop(jnp.int32(0), length, lambda k, x: step(k < count, x), state)
+
+    def shortest(state: State) -> State:
+        loops = [functools.partial(loop, np.int32(length)) for length in lengths]
+        return jax.lax.switch(jnp.sum(_shared(count) > np.array(lengths, np.int32)), loops, state)
+
+    return jax.lax.platform_dependent(state, cpu=functools.partial(loop, count), default=shortest)
+
+
+def in_blocks(
+    step: Callable[[State], State], going: Callable[[State], Array], state: State, most: int
+) -> State:
+    """Apply `step` while `going`, at most `most` times, testing that once for each block of steps.
+
+    So `step` must leave alone a state that has stopped.
+    """
+    step = jax.jit(step)
+
+    def run(size: int, state: State) -> State:
+        def block(state: State) -> State:
+            return jax.lax.scan(lambda x, _: (step(x), None), state, length=size)[0]
+
+        return iterate(block, lambda now, _: ~going(now), state, most // size).state
+
+    return jax.lax.platform_dependent(
+        state, **{name: functools.partial(run, size) for name, size in BLOCKS.items()}
+    )
