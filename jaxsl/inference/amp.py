@@ -22,7 +22,7 @@ from jaxsl.models.model import Model
 class Messages(NamedTuple):
     """What AMP remembers. With damping, each is a running average."""
 
-    force: Float[Array, " m"]  # g
+    force: Float[Array, " m"]  # g times the patterns' `signs`, as the product Xᵀg takes it
     variance: Array  # the v that V is made from
     mean: Float[Array, " n"]  # the m that enters B
     gain: Array | None  # Σ_μ (‖X_μ‖² ∂_ω g)²/N, kept for discrete weights and for modes
@@ -60,28 +60,35 @@ class Amp(Drift):
             () if self.shares is None else self.shares.shape, self.patterns.matrix.dtype
         )
 
-    def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
-        return self.patterns.norms * (
-            variance if self.shares is None else jnp.mean(self.shares * variance)
-        )
+    def cavity_variance(self, variance: Array) -> tuple[Float[Array, " m"], Float[Array, ""]]:
+        """Return V as the product of a number for each row and one for the chain."""
+        scale = variance if self.shares is None else jnp.mean(self.shares * variance)
+        return self.patterns.norms, scale
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
-        precision = -product(curvature, self.patterns.norms) / self.patterns.shape[1]
+        precision = product(
+            curvature, -self.patterns.norms * self.patterns.signs**2
+        )  # signs² = 1/N
         return precision if self.shares is None else precision * self.shares
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
         """X m."""
         return self.patterns.forward(belief.mean)
 
-    def pull(self, force: Float[Array, " m"]) -> Float[Array, " n"]:
-        """Xᵀg."""
+    def force(self, belief: Belief) -> Float[Array, " m"]:
+        """Return g, from the signed form in which the messages hold it."""
+        signs, n = self.patterns.signs, self.patterns.shape[1]
+        return belief.messages.force.astype(signs.dtype) * (n * signs)
+
+    def pull(self, signed_force: Float[Array, " m"]) -> Float[Array, " n"]:
+        """Return Xᵀg, from g times the patterns' `signs`."""
         if self.matrix is None:
-            return self.patterns.backward(force)
-        return self.matrix.after(self.patterns.signs * force)
+            return product(signed_force, self.patterns.matrix)
+        return self.matrix.after(signed_force)
 
     def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
         """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
-        return self.patterns.shifted(self.stabilities(belief)) - variance * belief.messages.force
+        return self.patterns.shifted(self.stabilities(belief)) - variance * self.force(belief)
 
     def start(self, model: Model) -> Belief:
         m, n = self.patterns.shape
@@ -93,28 +100,28 @@ class Amp(Drift):
         messages = Messages(zeros[0], variance, zeros[1], gain)
         return blank_belief(model, self.patterns.norms, n, variance, messages)
 
-    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
+    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array | None) -> Belief:
         old = belief.messages
         weight_variance = damp(old.variance, belief.variance, damping)
-        variance = self.cavity_variance(weight_variance)
-        force, curvature = model.factor.response(self.cavity_mean(belief, variance), variance)
+        rows, scale = self.cavity_variance(weight_variance)
+        omega = self.cavity_mean(belief, rows * scale)
+        force, curvature = model.factor.response_by_rows(omega, rows, scale)
         # Nothing holds the stability of a row of zeros, so its force could grow without bound.
         force, curvature = (jnp.where(self.patterns.present, x, 0) for x in (force, curvature))
-        force = damp(old.force, force, damping)
+        force = damp(old.force, self.patterns.signs * force, damping).astype(old.force.dtype)
         precision = damp(belief.precision, self.cavity_precision(curvature), damping)
         mean = damp(old.mean, belief.mean, damping)
-        gain = None if old.gain is None else self._gain(curvature)
-        belief = belief._replace(
-            precision=precision,
-            field=self.pull(force) + precision * mean,
-            messages=old._replace(force=force, variance=weight_variance, mean=mean, gain=gain),
-        )
+        new = old._replace(force=force, gain=None if old.gain is None else self._gain(curvature))
+        if damping is not None:
+            new = new._replace(variance=weight_variance, mean=mean)
+        field = self.pull(force) + precision * mean
+        belief = belief._replace(precision=precision, field=field, messages=new)
         return denoise(model.prior, belief, tilt)
 
     def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
-        variance = self.cavity_variance(belief.variance)
+        variance = jnp.multiply(*self.cavity_variance(belief.variance))
         factors = model.factor.log_partition(self.cavity_mean(belief, variance), variance)
-        return factors + variance * belief.messages.force**2 / 2, jnp.zeros((), variance.dtype)
+        return factors + variance * self.force(belief) ** 2 / 2, jnp.zeros((), variance.dtype)
 
     def _gain(self, curvature: Float[Array, " m"]) -> Array:
         return product(curvature**2, self.patterns.norms**2) / self.patterns.shape[1]
@@ -147,8 +154,9 @@ class SiteAmp(Amp):
     def initial_variance(self) -> Array:
         return jnp.ones(self.squares.shape[1], self.squares.dtype)
 
-    def cavity_variance(self, variance: Array) -> Float[Array, " m"]:
-        return jnp.where(self.patterns.present, product(variance, self.squares.T), 1)
+    def cavity_variance(self, variance: Array) -> tuple[Float[Array, " m"], Float[Array, ""]]:
+        rows = jnp.where(self.patterns.present, product(variance, self.squares.T), 1)
+        return rows, jnp.ones((), rows.dtype)
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
         return -product(curvature, self.squares)

@@ -1,7 +1,7 @@
 """What the localization loop needs from a message-passing algorithm."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -43,6 +43,7 @@ class Belief(NamedTuple):
     variance: Array  # (), or (n,) with per-site variances
     precision: Array  # A, what the patterns add to each weight's precision; shaped as `variance`
     field: Float[Array, " n"]  # B, what the patterns add to each weight's field
+    total_precision: Array  # A + t, plus the multiplier that holds the weights on the sphere
     messages: Any  # whatever else the algorithm carries between iterations
     change: Float[Array, ""]  # the last iteration's mean square move of `mean`, over the variance
     held: Bool[Array, ""]  # the last iteration had to hold a precision inside its range
@@ -65,16 +66,32 @@ class Drift(eqx.Module):
         """The belief of one chain that has seen no pattern."""
 
     @abc.abstractmethod
-    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
-        """One iteration for one chain. `damping` is the weight of the old messages."""
+    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array | None) -> Belief:
+        """Do one iteration for one chain.
+
+        `damping` is the weight of the old messages. With None they have none, and the averages
+        that only damping needs are not kept up to date.
+        """
 
     @abc.abstractmethod
     def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
         """At a fixed point, the patterns' part of log Z: a term for each, and one for all."""
 
-    def between(self, start: Array, stop: Array) -> Self:
-        """The drift to use in the stage between these times, in the schedule's units."""
+    def in_float32(self) -> "Drift":
+        """Return the same iteration with no product rounded. It finds the fixed point at t = 0."""
         return self
+
+    def adopt(self, belief: Belief) -> Belief:
+        """Return a belief of `in_float32()` with its messages as this drift keeps them."""
+        return belief
+
+    def refresh(self, beliefs: Belief, due: Bool[Array, ""]) -> Belief:
+        """Remove, if that is `due`, the rounding error that a batch's products have gathered."""
+        return beliefs
+
+    def rounded(self, move: Array) -> Array:
+        """Return a move of the mean in the type that this drift multiplies in."""
+        return move
 
     def by_mode(self, model: Model) -> bool:
         """Whether each variance is that of a mode of the patterns, and so says how stiff it is."""
@@ -86,13 +103,23 @@ class Drift(eqx.Module):
 
 
 def site_moments(prior: Prior, belief: Belief, tilt: Tilt) -> tuple[Array, Array]:
-    """Each weight's mean and variance, under the patterns' messages and the tilt."""
-    precision, field = belief.precision + tilt.time, belief.field + tilt.field
-    return prior.moments(prior.total_precision(precision, field), field)
+    """Return each weight's mean and variance, under the tilt that the belief was last fitted to."""
+    return prior.moments(belief.total_precision, belief.field + tilt.field)
+
+
+def with_total_precision(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
+    """Fit the belief's total precision to a new tilt. `with_moments` then updates the rest."""
+    total = prior.total_precision(belief.precision + tilt.time, belief.field + tilt.field)
+    return belief._replace(total_precision=total.astype(belief.field.dtype))
 
 
 def denoise(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     """Update the mean and the variance from the prior alone. This costs no matrix product."""
+    return with_moments(prior, with_total_precision(prior, belief, tilt), tilt)
+
+
+def with_moments(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
+    """Update the mean and the variance at the belief's total precision, and note their change."""
     mean, variance = site_moments(prior, belief, tilt)
     if belief.variance.ndim == 0:
         variance = jnp.mean(variance)
@@ -116,7 +143,8 @@ def blank_belief(model: Model, norms: Array, n: int, variance: Array, messages: 
     unit = atoms_of(prior, variance.dtype).grain if prior.discrete else jnp.mean(variance)
     room = unit if finest is None else jnp.minimum(unit, finest**2 / jnp.max(norms))
     room = jax.lax.stop_gradient(room)
-    return Belief(zeros, variance, 0 * variance, zeros, messages, change, held, unit, room)
+    precision = 0 * variance
+    return Belief(zeros, variance, precision, zeros, precision, messages, change, held, unit, room)
 
 
 def first_belief(model: Model, drift: Drift) -> Belief:
@@ -133,9 +161,9 @@ def collapsed(belief: Belief, time: Array) -> Bool[Array, ""]:
     return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 / belief.room + time)
 
 
-def condensed(belief: Belief) -> Bool[Array, ""]:
-    """Whether no multiplier could bring one chain's weights out to the sphere."""
-    return jnp.mean(belief.mean**2 + belief.variance) < 0.99
+def condensed(square: Array) -> Bool[Array, "..."]:
+    """Whether this mean of ⟨w²⟩ shows that no multiplier brings the weights out to the sphere."""
+    return square < 0.99
 
 
 def diverged(belief: Belief) -> Bool[Array, "..."]:
@@ -143,9 +171,9 @@ def diverged(belief: Belief) -> Bool[Array, "..."]:
     return jnp.isnan(belief.change)
 
 
-def damp(old: Array, new: Array, damping: Array) -> Array:
-    """The mixture that gives the old value the weight `damping`."""
-    return new + damping * (old - new)
+def damp(old: Array, new: Array, damping: Array | None) -> Array:
+    """Return the mixture that gives the old value the weight `damping`."""
+    return new if damping is None else new + damping * (old.astype(new.dtype) - new)
 
 
 def check_damping(damping: float) -> None:

@@ -24,6 +24,7 @@ from jaxsl.inference.drift import (
     denoise,
     diverged,
     first_belief,
+    site_moments,
 )
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
 from jaxsl.inference.ep import differentiable, propagate
@@ -87,8 +88,7 @@ def bethe_free_entropy(
     zero = patterns.shifted(jnp.zeros_like(factors))  # the stability of an all-zero row
     shared += total_log_weight(model.factor, zero, patterns.given & ~patterns.present)
 
-    field = belief.field + tilt.field
-    precision = model.prior.total_precision(belief.precision + tilt.time, field)
+    precision, field = belief.total_precision, belief.field + tilt.field
     mean, spread = model.prior.moments(precision, field)
     sites = model.prior.log_partition(precision, field) - belief.field * mean
     sites += (precision - tilt.time) * (mean**2 + spread) / 2
@@ -127,7 +127,7 @@ def _solve(
     belief, iterations, done = iterate(step, finished, constant(belief), max_iterations)
     belief = settled(_iteration, parameters, belief)
     misapplied = drift.needs_independence and ~looks_independent(patterns)
-    short = model.prior.on_sphere & condensed(belief)
+    short = model.prior.on_sphere & condensed(jnp.mean(belief.mean**2 + belief.variance))
     status = first_of(
         (misapplied & (collapsed(belief, tilt.time) | diverged(belief)), Status.BROKE_DOWN),
         (collapsed(belief, tilt.time), Status.COLLAPSED),
@@ -138,10 +138,8 @@ def _solve(
     )
     converged = succeeded(status)
     usable = converged | (status == int(Status.STILL_MOVING))
-    field = belief.field + tilt.field
-    precision = fast.prior.total_precision(belief.precision + tilt.time, field)
     lost = jnp.where(usable, 1, jnp.nan)  # as a factor, so that derivatives are NaN too
-    mean, variance = (lost * x for x in fast.prior.moments(precision, field))
+    mean, variance = (lost * x for x in site_moments(fast.prior, belief, tilt))
     free_entropy = or_nan(
         status, bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt)
     )

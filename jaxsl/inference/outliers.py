@@ -45,7 +45,7 @@ def _sketch(patterns: Patterns) -> Bool[Array, "m bits"]:
     n = patterns.shape[1]
     words = scrambled(jnp.arange(_BITS * n, dtype=jnp.uint32)).reshape(_BITS, n)
     directions = (words >> 24).astype(jnp.float32) - 127.5
-    return jnp.matmul(patterns.matrix, directions.T) > 0
+    return product(patterns.matrix, directions.T) > 0
 
 
 def _likely_twins(bits: Bool[Array, "m bits"], present: Array) -> Int[Array, "2 pairs"]:

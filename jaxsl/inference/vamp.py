@@ -142,7 +142,7 @@ class Vamp(Drift):
         held = (kept < _LEAST_SHARE) | (stiffness * gain < least)
         return Site(tau, pulled, self.factors[0].after(pulled)), held
 
-    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array) -> Belief:
+    def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array | None) -> Belief:
         n, r = self.basis.shape
         old = belief.messages
 

@@ -39,6 +39,7 @@ class Factor(eqx.Module):
         super().__init_subclass__(**options)
         shortcuts = "log_partition", "response", "piecewise_constant", "log_concave"
         drop_stale_shortcuts(cls, ("log_weight", "support"), shortcuts)
+        drop_stale_shortcuts(cls, ("log_weight", "support", "response"), ("response_by_rows",))
 
     @abc.abstractmethod
     def log_weight(self, s: Array) -> Array:
@@ -61,6 +62,13 @@ class Factor(eqx.Module):
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
         """g = ∂ log Z/∂ω and ∂g/∂ω, elementwise."""
         return slope_and_curvature(lambda x: self.log_partition(x, variance), omega)
+
+    def response_by_rows(self, omega: Array, rows: Array, scale: Array) -> tuple[Array, Array]:
+        """Return `response` at V = rows·scale, with a number for each row and one for the chain.
+
+        A closed form can take the root of each apart, and not that of every entry of a batch.
+        """
+        return self.response(omega, rows * scale)
 
     def is_error(self, s: Any) -> Any:
         """Whether a stability is on the wrong side of the margin, for NumPy or JAX arrays.

@@ -15,8 +15,8 @@ from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.tails import log_cdf, log_interval, truncated
 
 
-def _wall_response(distance: Array, variance: Array) -> tuple[Array, Array]:
-    scale = 1 / jnp.sqrt(variance)
+def _wall_response(distance: Array, scale: Array) -> tuple[Array, Array]:
+    """Return g and ∂g/∂ω at this distance from a wall, where `scale` is 1/√V."""
     tail = truncated(distance * scale)
     g = tail.mean * scale
     return g, -g * tail.excess * scale
@@ -43,7 +43,10 @@ class Margin(Factor):
         return log_cdf((omega - self.kappa) / jnp.sqrt(variance))
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
-        return _wall_response(omega - self.kappa, variance)
+        return _wall_response(omega - self.kappa, 1 / jnp.sqrt(variance))
+
+    def response_by_rows(self, omega: Array, rows: Array, scale: Array) -> tuple[Array, Array]:
+        return _wall_response(omega - self.kappa, jax.lax.rsqrt(rows) * jax.lax.rsqrt(scale))
 
     __repr__ = describe
 
@@ -182,7 +185,7 @@ class Probit(Factor):
         return log_cdf(omega / jnp.sqrt(variance + self.noise**2))
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
-        return _wall_response(omega, variance + self.noise**2)
+        return _wall_response(omega, 1 / jnp.sqrt(variance + self.noise**2))
 
     __repr__ = describe
 

@@ -4,6 +4,8 @@ Each step is written for one chain and mapped over the batch, and one loop runs 
 So the chains share their matrix products and their stopping rule.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,11 +18,15 @@ from jaxsl.inference.drift import (
     Tilt,
     collapsed,
     condensed,
+    damp,
     denoise,
     diverged,
     first_belief,
+    with_moments,
+    with_total_precision,
 )
 from jaxsl.models.model import Model
+from jaxsl.models.prior import Prior
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.loop_derivatives import constant, iterated
 from jaxsl.sampling.localization.noise import step_noise
@@ -41,7 +47,11 @@ _MOST_FEEDBACK, _LONGEST_DELAY = 0.999, 0.3
 
 
 class Localizing(NamedTuple):
-    """The state of a batch. Every array has the chains on its first axis."""
+    """The state of a batch. Every array has the chains on its first axis.
+
+    A step ends by correcting y, and leaves it to the next step to bring the belief's mean and
+    variance up to date. That saves writing them to memory. The last stage has no correction.
+    """
 
     belief: Belief
     field: Float[Array, "chains n"]  # y
@@ -56,6 +66,14 @@ class SlRun(NamedTuple):
     chains: Localizing
     trajectory: Trajectory
     time_unit: Float[Array, ""]
+
+
+class _Relaxing(NamedTuple):
+    """What the iterations of one stage carry for each chain."""
+
+    belief: Belief
+    moved: Float[Array, "chains n"]  # how far they have moved the mean, rounded as the drift does
+    square: Float[Array, " chains"]  # ‖m‖²/N, which costs least while m is being made
 
 
 def _alive(belief: Belief, was_collapsed: Array, time: Array) -> Bool[Array, " chains"]:
@@ -93,95 +111,115 @@ def _lag(
     )
     if feedback is None:
         return jnp.broadcast_to(last_move, chains.held.shape)
-    rate = stage.damping + (1 - stage.damping) * jnp.minimum(feedback, _MOST_FEEDBACK)
+    rate = damp(jnp.ones_like(feedback), jnp.minimum(feedback, _MOST_FEEDBACK), stage.damping)
     left = rate ** iterations.astype(rate.dtype)
     length = (stage.stop - stage.start) * chains.belief.unit
     return left / jnp.maximum(1 - left, left * length / _LONGEST_DELAY)
 
 
-def _iteration(parameters: tuple[Any, ...], beliefs: Belief) -> Belief:
+def _iteration(parameters: tuple[Any, ...], now: _Relaxing) -> _Relaxing:
     model, drift, fields, time, damping = parameters
-    return jax.vmap(lambda b, y: drift.step(model, b, Tilt(y, time), damping))(beliefs, fields)
+    new = jax.vmap(lambda b, y: drift.step(model, b, Tilt(y, time), damping))(now.belief, fields)
+    moved = now.moved.astype(new.mean.dtype) + (new.mean - now.belief.mean)
+    return _Relaxing(new, drift.rounded(moved), jnp.mean(new.mean**2, axis=1))
 
 
 def _relax(
     model: Model, drift: Drift, chains: Localizing, stage: Stages
-) -> tuple[Localizing, Trajectory, Array]:
-    """Iterate the drift at fixed y. Also returns how many steps the mean still lags."""
+) -> tuple[Localizing, Trajectory, Array, Array]:
+    """Iterate the drift at fixed y.
+
+    Returns the chains, their entry of the trajectory, how far the iterations moved each mean, and
+    how many steps that mean still lags.
+    """
     # Discrete weights are rounded in the end, so one or two that still waver do no harm.
     rounded = model.prior.discrete
     kick = jnp.where(stage.relative > 0, chains.belief.change, 0)
     allowed = stage.absolute + stage.relative * kick
+    waits_for_all = (stage.stop <= stage.start) & (not rounded)
 
     parameters = model, drift, chains.field, stage.stop, stage.damping
     fixed = constant(parameters)
 
-    def finished(belief: Belief, iterations: Array) -> Array:
-        alive = _alive(belief, chains.collapsed, stage.stop)
-        excess = jnp.minimum(belief.change / allowed, _OUTLIER)
+    def finished(now: _Relaxing, iterations: Array) -> Array:
+        """Test the mean excess of the living chains, in a single sum over the batch."""
+        excess = now.belief.change / allowed
+        excess = jnp.where(excess < _OUTLIER, excess, jnp.where(waits_for_all, jnp.inf, _OUTLIER))
         if rounded:
-            left = jax.vmap(jnp.mean)(belief.variance)
-            excess = jnp.where(left < _UNDECIDED * belief.unit, 0, excess)
-        everyone = ~jnp.any(alive & (excess >= _OUTLIER)) | (stage.stop > stage.start) | rounded
-        done = (_mean_over(alive, excess) <= 1) & everyone & (iterations >= stage.min_iterations)
-        return done | ~jnp.any(alive)
+            left = jax.vmap(jnp.mean)(now.belief.variance)
+            excess = jnp.where(left < _UNDECIDED * now.belief.unit, 0, excess)
+        alive = _alive(now.belief, chains.collapsed, stage.stop)
+        return (jnp.sum(excess - 1, where=alive) <= 0) & (iterations >= stage.min_iterations)
 
-    belief, iterations, done = iterate(
-        lambda belief: _iteration(fixed, belief),
-        finished,
-        constant(chains.belief),
-        stage.max_iterations,
+    unmoved = drift.rounded(jnp.zeros_like(chains.field))
+    first = _Relaxing(chains.belief, unmoved, jnp.zeros_like(kick))
+    last, iterations, done = iterate(
+        lambda now: _iteration(fixed, now), finished, constant(first), stage.max_iterations
     )
-    belief = iterated(_iteration, parameters, chains.belief, iterations, belief)
+    belief, moved, squares = iterated(_iteration, parameters, first, iterations, last)
     alive = _alive(belief, chains.collapsed, stage.stop)
+    short = model.prior.on_sphere & condensed(squares + jax.vmap(jnp.mean)(belief.variance))
     chains = chains._replace(
         belief=belief,
         collapsed=chains.collapsed | jax.vmap(collapsed, (0, None))(belief, stage.stop),
-        held=chains.held | belief.held | (model.prior.on_sphere & jax.vmap(condensed)(belief)),
+        held=chains.held | belief.held | short,
         settled=alive & ((belief.change < _OUTLIER * allowed) | rounded),
     )
-    squares = jnp.mean(belief.mean**2, axis=1)
     overlap = jnp.where(jnp.any(alive), _mean_over(alive, squares), jnp.nan)
     error = _root(_mean_over(alive, (squares - overlap) ** 2) / jnp.sum(alive, dtype=squares.dtype))
     last_move = stage.relative * _mean_over(alive, jnp.minimum(belief.change / allowed, 1))
-    lag = _lag(model, drift, chains, stage, iterations, last_move)
-    return chains, Trajectory(stage.stop, overlap, error, iterations, done & jnp.any(alive)), lag
+    record = Trajectory(stage.stop, overlap, error, iterations, done & jnp.any(alive))
+    return chains, record, moved, _lag(model, drift, chains, stage, iterations, last_move)
 
 
 def _step(
-    model: Model, drift: Drift, schedule: Schedule, chains: Localizing, stage: Stages, noise: Array
+    model: Model,
+    drift: Drift,
+    schedule: Schedule,
+    chains: Localizing,
+    stage: Stages,
+    noise: Float[Array, "chains n"],
+    refresh: Bool[Array, ""],
 ) -> tuple[Localizing, Trajectory]:
+    """Take an Euler step of dy = m dt + dB, iterate the drift there, and correct the step."""
+
+    def at(update: Callable[[Prior, Belief, Tilt], Belief], belief: Belief, field: Array) -> Belief:
+        return jax.vmap(lambda b, y: update(model.prior, b, Tilt(y, stage.stop)))(belief, field)
+
     # The last stage has no length, and a fused multiply-add could round that to a negative one.
-    dt, before = jnp.where(stage.stop > stage.start, stage.stop - stage.start, 0), chains.belief
-
-    def move(chains: Localizing, increment: Array) -> Localizing:
-        field = chains.field + increment
-        belief = jax.vmap(lambda b, y: denoise(model.prior, b, Tilt(y, stage.stop)))(
-            chains.belief, field
-        )
-        return chains._replace(belief=belief, field=field)
-
-    tilted = move(chains, dt * before.mean + _root(dt) * noise)
-    chains, record, lag = _relax(model, drift, tilted, stage)
-    variance = before.variance if drift.by_mode(model) else jax.vmap(jnp.mean)(before.variance)
-    correction = jax.vmap(lambda v, lag, means: schedule.correction(dt, v, lag, means))(
-        variance, lag, (before.mean, tilted.belief.mean, chains.belief.mean)
+    dt = jnp.where(stage.stop > stage.start, stage.stop - stage.start, 0)
+    before = at(with_moments, chains.belief, chains.field)
+    field = chains.field + dt * before.mean + _root(dt) * noise
+    tilted = at(denoise, before, field)
+    # Without the barrier, XLA would copy three arrays to work out the kick after the iterations.
+    kick, mean = jax.lax.optimization_barrier(
+        (drift.rounded(tilted.mean - before.mean), tilted.mean)
     )
-    return chains if correction is None else move(chains, correction), record
+
+    chains = chains._replace(belief=drift.refresh(tilted._replace(mean=mean), refresh), field=field)
+    chains, record, moved, lag = _relax(model, drift, chains, stage)
+
+    variance = before.variance if drift.by_mode(model) else jax.vmap(jnp.mean)(before.variance)
+    moves = kick.astype(field.dtype), moved.astype(field.dtype)
+    correction = jax.vmap(functools.partial(schedule.correction, dt))(variance, lag, moves)
+    if correction is None:
+        return chains, record
+    field += correction
+    belief = at(with_total_precision, chains.belief, field)
+    return chains._replace(belief=belief, field=field), record
 
 
 def origin(model: Model, drift: Drift, schedule: Schedule) -> SlRun:
     """A run of one chain, at its fixed point for t = 0."""
-    belief = first_belief(model, drift)
-    flag = jnp.array(False)
+    belief, flag = first_belief(model, drift), jnp.array(False)
     one = Localizing(belief, jnp.zeros_like(belief.mean), flag, flag, flag)
-    one, record, _ = _relax(
-        model, drift, jax.tree.map(lambda x: x[None], one), schedule.first_stage()
+    one, record, *_ = _relax(
+        model, drift.in_float32(), jax.tree.map(lambda x: x[None], one), schedule.first_stage()
     )
     variance = jnp.where(record.converged, jnp.mean(one.belief.variance), _cautious(one.belief))
     remaining = schedule.stages().stop.size
     return SlRun(
-        one,
+        one._replace(belief=jax.vmap(drift.adopt)(one.belief)),
         jax.tree.map(lambda x: jnp.pad(jnp.asarray(x)[None], (0, remaining)), record),
         schedule.time_unit(variance, model.prior.discrete),
     )
@@ -208,8 +246,7 @@ def do_stage(
 ) -> SlRun:
     """One stage of the schedule. The trajectory has t = 0 first, and then an entry a stage."""
     stage = jax.tree.map(lambda x: jnp.asarray(x)[index], schedule.stages())
-    # In the schedule's own units, which instances under `vmap` share, so all take one branch.
-    drift = drift.between(stage.start, stage.stop)
+    refresh = jnp.asarray(schedule.refreshes())[index]  # the same for all instances under `vmap`
     times = run.time_unit * jnp.stack([stage.start, stage.stop])
     if model.prior.discrete:
         variance = model.prior.moments(jnp.zeros_like(times), jnp.zeros_like(times))[1][0]
@@ -218,6 +255,6 @@ def do_stage(
         )
     stage = stage._replace(start=times[0], stop=times[1])
     noise = step_noise(keys, index, run.chains.field.shape[1])
-    chains, record = _step(model, drift, schedule, run.chains, stage, noise)
+    chains, record = _step(model, drift, schedule, run.chains, stage, noise, refresh)
     trajectory = jax.tree.map(lambda x, v: x.at[index + 1].set(v), run.trajectory, record)
     return run._replace(chains=chains, trajectory=trajectory)

@@ -22,7 +22,10 @@ def step_noise(keys: PRNGKeyArray, step: Array, n: int) -> Float[Array, "chains 
     """Standard normal numbers for one step."""
 
     def draw(key: PRNGKeyArray) -> Array:
-        words = jax.random.bits(jax.random.fold_in(key, step), ((n + 1) // 2,), jnp.uint32)
+        # Philox takes a fifth of the time of JAX's default generator on a CPU.
+        own = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
+        words = jax.random.bits(jax.random.fold_in(own, step), ((n + 1) // 2,), jnp.uint32)
+        words = jax.lax.optimization_barrier(words)  # or a GPU would store several arrays for them
         halves = jnp.concatenate([words >> _BITS, words & (2**_BITS - 1)])[:n]
         return jnp.asarray(_quantiles()).at[halves].get(mode="promise_in_bounds")
 

@@ -44,7 +44,7 @@ class Stages(NamedTuple):
     relative: Any
     min_iterations: Any
     max_iterations: Any
-    damping: Any
+    damping: Any  # None if the schedule has none, so that its iterations need not read it
 
 
 def _static(default: Any = None) -> Any:
@@ -90,11 +90,11 @@ class Schedule(eqx.Module):
         return time
 
     def correction(
-        self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
+        self, dt: Array, variance: Array, lag: Array, moves: tuple[Array, Array]
     ) -> Array | None:
         """What to add to y after an Euler step, if anything.
 
-        `means` are m before the step, after the prior's response to it, and after the iterations.
+        `moves` are those of m: the prior's response to the step, and what the iterations added.
         """
         return None
 
@@ -119,7 +119,18 @@ class Schedule(eqx.Module):
         end = steps.stop[-1]
         last = Stages(end, end, steps.absolute, 0.0, 1, _LAST_ITERATIONS, self.damping)
         columns = zip(np.broadcast_arrays(*steps), last, strict=True)
-        return _typed(Stages(*(np.append(column, value) for column, value in columns)))
+        stages = _typed(Stages(*(np.append(column, value) for column, value in columns)))
+        return stages if self.damping else stages._replace(damping=None)
+
+    def refreshes(self) -> np.ndarray:
+        """Mark the stages that start by removing the drift's rounding error.
+
+        They are those that pass a power of ten in 1 + t, so that the variance has fallen tenfold,
+        and the last step, whose stabilities have to be the most accurate.
+        """
+        stages = self.stages()
+        first, last = np.floor(np.log10(1 + np.stack([stages.start, stages.stop])))
+        return (last > first) | (np.arange(last.size) == last.size - 2)
 
 
 def _typed(stages: Stages) -> Stages:
@@ -220,7 +231,7 @@ class TunedSchedule(Schedule):
         return jnp.where(ratio > 1.001, jnp.expm1(power * jnp.log1p(time)) / variance, time / grain)
 
     def correction(
-        self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
+        self, dt: Array, variance: Array, lag: Array, moves: tuple[Array, Array]
     ) -> Float[Array, " n"]:
         """θ·dt·(m′ − m), and the drift that earlier steps missed.
 
@@ -231,11 +242,11 @@ class TunedSchedule(Schedule):
         What they add to the mean is therefore `lag` steps old on average, and y has missed it
         for that long. A stiff mode answers its own y less, so its credit is that much greater.
         """
-        before, tilted, after = means
+        kick, relaxation = moves
         growth = 1 + dt * variance
         theta = growth / (1 + jnp.sqrt(growth))
         lag = lag * (jnp.mean(variance) / variance) if variance.ndim else lag
-        return dt * (theta * (after - before) + _LAG_CREDIT * lag * (after - tilted))
+        return dt * (theta * (kick + relaxation) + _LAG_CREDIT * lag * relaxation)
 
 
 class UniformSchedule(Schedule):

@@ -63,8 +63,8 @@ def test_the_overlap_is_as_close_as_the_readme_claims(kappa, alpha):
 
 
 class WithoutLagCredit(jaxsl.TunedSchedule):
-    def correction(self, dt, variance, lag, means):
-        return super().correction(dt, variance, 0 * lag, means)
+    def correction(self, dt, variance, lag, moves):
+        return super().correction(dt, variance, 0 * lag, moves)
 
 
 @slow
@@ -224,8 +224,8 @@ def test_bfloat16_products_give_the_same_samples(monkeypatch, features):
 
 
 class WithoutAnchors(Bfloat16Amp):
-    def step(self, *arguments):
-        return Amp.step(self, *arguments)
+    def refresh(self, beliefs, due):
+        return beliefs
 
 
 @slow
