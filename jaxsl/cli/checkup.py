@@ -16,6 +16,7 @@ def checkup(
     """Check the accuracy of this machine's accelerator, and time it beside the CPU."""
     import jax
 
+    from jaxsl.numerics.hardware import host_device
     from jaxsl.runs.checkup import accuracy, speed
 
     first = jax.local_devices()[0]
@@ -27,7 +28,7 @@ def checkup(
     for row in fields["accuracy"]:
         verdict = "ok" if row["passed"] else "FAILED"
         lines.append(f"{verdict:<8}{row['check']}: {row['found']:.4f}, for {row['expected']:.4f}")
-    for device in dict.fromkeys([first, jax.local_devices(backend="cpu")[0]]):
+    for device in dict.fromkeys([first, host_device() or first]):
         with jax.default_device(device):
             rows = fields["speed"][device.platform] = list(
                 speed(n, tuple(chains or (128, 1024, 8192)))

@@ -42,5 +42,8 @@ class DeviceFlags:
         # The library that connects CPUs chatters on descriptor 1, which is for the answer alone.
         sys.stdout = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors=sys.stdout.errors)  # noqa: SIM115
         os.dup2(2, 1)
+        # Only process 0 would write the cache. Without a shared folder, the others would then
+        # compile alone on the next run, and wait for ever for its share of a GPU's autotuning.
+        jax.config.update("jax_enable_compilation_cache", False)
         jax.distributed.initialize(*by_hand)
         return jax.process_index() == 0

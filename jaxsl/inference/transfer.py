@@ -10,7 +10,8 @@ import numpy as np
 from jaxsl.inference.patterns import Patterns, signed
 from jaxsl.models.instance import Instance, row_blocks
 from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
-from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.float64 import device_has_float64
+from jaxsl.numerics.hardware import brought_here, platform
 from jaxsl.numerics.hashing import checksum
 from jaxsl.numerics.padding import MOST_COPIED, pad_rows, padded_rows
 
@@ -64,22 +65,24 @@ def prepared(
 
 
 def _is_for_the_host(array: Any) -> bool:
-    """It also rounds what JAX cannot hold, and what the device may lack the room for."""
+    """The host also rounds what the device cannot hold, or may lack the room for."""
     if not isinstance(array, np.ndarray):
         return array is not None and array.size <= _FEW_ENTRIES and platform() == "cpu"
+    if array.dtype.itemsize == 8 and not device_has_float64():
+        return True
     return not (_FEW_ENTRIES < array.size <= MOST_COPIED and _has_jax_type(array))
 
 
 def to_device(instance: Instance, rows: int | None = None) -> tuple[Patterns, Fingerprint]:
     """On the default device, with this many rows; by default its `padded_rows`."""
-    rows, arrays = rows or padded_rows(instance.m, instance.n), arrays_of(instance)
+    rows, arrays = rows or padded_rows(instance.m, instance.n), brought_here(arrays_of(instance))
     sums = [0] * len(arrays)
     for k, array in enumerate(arrays):
         if _is_for_the_host(array):
             sums[k] = _host_checksum(array)
             arrays[k] = jax.device_put(pad_rows(np.array(array, np.float32), rows))
     summed = tuple(k for k, array in enumerate(arrays) if isinstance(array, np.ndarray))
-    with jax.enable_x64(True):  # or JAX would round float64 on the host
+    with jax.enable_x64(device_has_float64()):  # or JAX would round float64 on the host
         patterns, found = prepared(arrays, rows, summed)
     return patterns, tuple(int(found.get(k, known)) for k, known in enumerate(sums))
 

@@ -5,7 +5,6 @@ import math
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -14,6 +13,7 @@ from jaxsl.models.parameters import Parameter, cast, describe, finite_or_none
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.float64 import float64_on_host
 
 
 class Factor(eqx.Module):
@@ -160,7 +160,7 @@ def _log_tops(factor: Factor, rows: Array) -> Array:
 
 def log_height(factor: Factor, rows: Array) -> float:
     """Σ log ψ over these rows, on the last piece of a factor that is piecewise constant."""
-    with jax.enable_x64(True):
+    with float64_on_host():
         return float(_log_tops(factor, rows))
 
 

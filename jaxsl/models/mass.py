@@ -11,6 +11,7 @@ from jaxsl.models.inferred import has_variance, limits
 from jaxsl.models.parameters import cast, log_weights
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.float64 import float64_on_host
 
 # ‖w‖² is resolved in this many bins, from an integral over so many values of one weight.
 _BINS, _POINTS = 2**18, 2**20
@@ -66,7 +67,7 @@ def log_prior_mass(prior: Prior, n: int) -> float:
     if not has_variance(prior):
         return n * _log_heavy_mass(prior)
     if not prior.on_sphere:
-        with jax.enable_x64(True):
+        with float64_on_host():
             zero = np.zeros(1)
             return n * float(np.mean(np.asarray(_log_partition(prior, zero, zero))))
     lower, upper = limits(prior)

@@ -12,6 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxsl.numerics.compiling import Template, compiled, flattened, is_traced
+from jaxsl.numerics.float64 import float64_on_host
 
 Tree = TypeVar("Tree")
 Value = TypeVar("Value")
@@ -100,7 +101,7 @@ def computed_once(function: Callable[[Tree], Value]) -> Callable[[Tree], Value]:
         template: Template, arrays: tuple[tuple[bytes, np.dtype, tuple[int, ...]], ...]
     ) -> Value:
         leaves = [np.frombuffer(data, dtype).reshape(shape) for data, dtype, shape in arrays]
-        with jax.enable_x64(True), jax.core.eval_context():
+        with float64_on_host(), jax.core.eval_context():
             return function(template.filled(leaves))
 
     @functools.wraps(function)
@@ -120,7 +121,7 @@ def _log_weight(part: Any, x: np.ndarray) -> jax.Array:
 
 def log_weights(part: eqx.Module, x: np.ndarray) -> np.ndarray:
     """Those of a prior or a factor, in float64."""
-    with jax.enable_x64(True):
+    with float64_on_host():
         return np.asarray(_log_weight(part, np.asarray(x, float)))
 
 

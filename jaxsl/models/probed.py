@@ -12,6 +12,7 @@ from jaxsl.models.declared import defines, vouches_for
 from jaxsl.models.observed import Traits
 from jaxsl.models.parameters import cast, computed_once
 from jaxsl.numerics.compiling import compiled, concrete, is_traced
+from jaxsl.numerics.float64 import float64_on_host
 from jaxsl.numerics.padding import pad_rows, padded_rows
 
 # What a target can be is read off draws at these fields. Up to so many values are classes.
@@ -46,7 +47,7 @@ def traits_of(channel: Channel, targets: Any) -> Traits:
     sizes, column = np.logspace(-2, 2, 5), y[:, None]
     places = sizes, -sizes, fine, coarse, column * (1 + fine), column + coarse
     z = np.hstack([np.broadcast_to(x, (len(y), 5)) for x in places])
-    with jax.enable_x64(True), jax.core.eval_context():
+    with float64_on_host(), jax.core.eval_context():
         right, left, *near = np.split(np.asarray(_log_weights(channel, z, y)), len(places), axis=1)
     even = channel.mirror_symmetric or np.allclose(right, left, 1e-9, 0, equal_nan=True)
     with np.errstate(invalid="ignore", over="ignore"):
@@ -85,7 +86,7 @@ def outcomes_of(channel: Channel) -> Outcomes:
 def simulated(channel: Channel, z: np.ndarray, repeats: int) -> np.ndarray:
     """So many targets for each field, along a new last axis. They are the same at every call."""
     fields = np.repeat(z.ravel(), repeats)
-    with jax.enable_x64(True):
+    with float64_on_host():
         drawn = np.asarray(_draws(channel, pad_rows(fields, padded_rows(fields.size))), float)
     return drawn[: fields.size].reshape(*z.shape, repeats)
 

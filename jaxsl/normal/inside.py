@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import cho_solve
+from jax.scipy.linalg import cho_solve, solve_triangular
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
@@ -34,13 +34,28 @@ class Guides(NamedTuple):
     wide: Array
 
 
+@jax.custom_jvp
+def _triangle(tall: Array) -> Array:
+    """Return the R of a QR decomposition. JAX's own derivative rounds its products on a GPU."""
+    return jnp.linalg.qr(tall, mode="r")
+
+
+@_triangle.defjvp
+def _triangle_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """dR·R⁻¹ is upper triangular, and differs from Qᵀ·dA·R⁻¹ by an antisymmetric matrix."""
+    upper = _triangle(primals[0])
+    q, moved = (solve_triangular(upper, x.T, trans=1) for x in (*primals, *tangents))
+    turned = product(q, moved.T)
+    return upper, product(jnp.triu(turned) + jnp.tril(turned, -1).T, upper)
+
+
 def _guides(found: Ordered) -> Guides:
     """EP's Gaussian for each variable given the earlier ones, less the sites of its own rows."""
     box, sites, own, r = found.box, found.sites, found.box.own, len(found.mean)
     stacked = jnp.vstack(
         [jnp.sqrt(sites.precision)[:, None] * box.rows, jnp.eye(r, dtype=own.dtype)]
     )
-    upper = jnp.linalg.qr(stacked[:, ::-1], mode="r")
+    upper = _triangle(stacked[:, ::-1])
     # This Newton step is nearly 0. It gives the mean its derivative.
     residual = product(sites.slope(product(box.rows, found.mean)), box.rows) - found.mean
     mean = found.mean + cho_solve((upper, False), residual[::-1])[::-1]

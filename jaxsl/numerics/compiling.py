@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
 
-from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.hardware import brought_here, platform
 from jaxsl.numerics.programs import Programs
 
 Arguments = ParamSpec("Arguments")
@@ -140,14 +140,6 @@ def _program(
     return jax.jit(flat if source is None else stored, **options)
 
 
-def _are_on(name: str, arrays: list[Any]) -> bool:
-    """Whether none lies on another platform than this."""
-    if jax.default_backend() == "cpu":
-        return True
-    layouts: Any = [x.sharding for x in arrays if isinstance(x, jax.Array)]
-    return all(device.platform == name for layout in layouts for device in layout.device_set)
-
-
 def compiled(
     function: Callable[Arguments, Value],
     hot: bool = False,
@@ -155,6 +147,8 @@ def compiled(
     once: bool = False,
 ) -> Callable[Arguments, Value]:
     """`jax.jit`, with every argument static that is not an array.
+
+    Outside a trace it runs on the platform of the default device, wherever its arguments lie.
 
     Args:
         hot: it runs for longer than it compiles, so XLA takes its time.
@@ -170,10 +164,8 @@ def compiled(
         arrays, source, options = kept + given, None, {}
         held = _parts if being_compiled() else _whole
         if held is _whole and not is_traced(arrays):
-            here = platform()
-            at_home = _are_on(here, arrays)
-            quick = not hot and at_home and here == "cpu"
-            source = store if at_home else None
+            (kept, given), source = brought_here((kept, given)), store
+            quick = not hot and platform() == "cpu"
             options = {"donate_argnums": 1, "compiler_options": _quick(once) if quick else None}
         types = tuple(map(type, first.leaves))  # since 1, 1.0 and True are equal
         shapes = tuple([x.shape for x in arrays])

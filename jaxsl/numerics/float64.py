@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 
 from jaxsl.numerics.compiling import being_compiled, is_traced
-from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.hardware import host_device, platform, working_on
 
 
 def _only_mapped(leaf: object) -> bool:
@@ -31,17 +31,20 @@ def require_float64(name: str, *trees: object) -> None:
         )
 
 
-def on_cpu() -> contextlib.AbstractContextManager[object]:
-    """Make the CPU the default device, unless JAX_PLATFORMS leaves it out."""
-    try:
-        return jax.default_device(jax.local_devices(backend="cpu")[0])
-    except RuntimeError:
-        return contextlib.nullcontext()
+def device_has_float64() -> bool:
+    """Whether the default device can compute in float64, which a TPU cannot."""
+    return platform() != "tpu"
 
 
 @contextlib.contextmanager
-def float64(wanted: bool = True) -> Iterator[None]:
-    """Turn x64 on, if that is `wanted`. A TPU has no such linear algebra, so the CPU stands in."""
-    moved = on_cpu() if wanted and platform() == "tpu" else contextlib.nullcontext()
-    with jax.enable_x64(wanted or has_float64()), moved:
+def float64_on_host() -> Iterator[None]:
+    """Turn x64 on, and work on the CPU. It is for work too small to gain from an accelerator."""
+    with jax.enable_x64(True), working_on(None if platform() == "cpu" else host_device()):
         yield
+
+
+def float64(wanted: bool = True) -> contextlib.AbstractContextManager[object]:
+    """Turn x64 on, if that is `wanted`. The CPU stands in for a device that has no float64."""
+    if wanted and not device_has_float64():
+        return float64_on_host()
+    return jax.enable_x64(wanted or has_float64())

@@ -3,14 +3,69 @@
 import contextlib
 import functools
 from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array
+
+Tree = TypeVar("Tree")
 
 
 def platform() -> str:
     """That of the device on which new arrays are made."""
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     return getattr(default, "platform", default) or jax.default_backend()
+
+
+def default_device() -> Any:
+    """Return the device on which new arrays are made."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return default if hasattr(default, "platform") else jax.local_devices(backend=default)[0]
+
+
+def host_device() -> Any:
+    """Return the CPU, or None if JAX_PLATFORMS leaves it out."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
+
+
+def working_on(device: Any) -> contextlib.AbstractContextManager[object]:
+    """Make a device the default. None, or the present default, changes nothing.
+
+    JAX would compile everything again under a setting that only names the same device.
+    """
+    same = device is None or device == default_device()
+    return contextlib.nullcontext() if same else jax.default_device(device)
+
+
+def _moved(array: Any) -> Array:
+    """Return a copy on the default device. Unlike that of `device_put`, it is not pinned there."""
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        data = _moved(jax.random.key_data(array))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+    with jax.enable_x64(True):  # which keeps its type
+        return jax.device_put(np.asarray(array))
+
+
+def brought_here(tree: Tree) -> Tree:
+    """Return the tree with each array that lies on another platform copied to the default device.
+
+    JAX runs a program where its pinned arguments lie, and refuses those pinned to different places.
+    A stored program pins its results, and so does a mesh.
+    """
+    if jax.default_backend() == "cpu":  # there is no other platform
+        return tree
+    here = platform()
+
+    def brought(leaf: Any) -> Any:
+        concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, Tracer)
+        away = concrete and next(iter(leaf.sharding.device_set)).platform != here
+        return _moved(leaf) if away else leaf
+
+    return jax.tree.map(brought, tree)
 
 
 def on_one_cpu() -> bool:

@@ -23,6 +23,7 @@ from jaxsl.io.memory import room_for_patterns
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.hardware import default_device, platform, working_on
 from jaxsl.numerics.padding import MOST_COPIED, padded_rows
 
 Devices = int | Sequence[Any] | None
@@ -68,9 +69,14 @@ class Placement:
         """Whether this process is the one that writes files and shows progress."""
         return self.devices[0].process_index == jax.process_index()
 
+    @property
+    def home(self) -> Any:
+        """The first of the devices in this process. It has to be the default during a run."""
+        return next(x for x in self.devices if x.process_index == jax.process_index())
+
     @functools.cached_property
     def _mesh(self) -> Mesh | None:
-        if self.devices == (jax.local_devices()[0],):
+        if self.devices == (default_device(),):
             return None
         return Mesh(np.reshape(self.devices, (-1, self.pattern_shards)), ("chains", "patterns"))
 
@@ -98,7 +104,19 @@ class Placement:
 
     def call(self, chains: int, function: Callable[..., Tree], *args: Any) -> Tree:
         """`function(*args)`, with the rows of this many chains split over the devices."""
-        return function(*args) if self._mesh is None else _call(function, self._mesh, chains, *args)
+        if self._mesh is None:
+            return function(*args)
+        if platform() == self.home.platform:
+            return _call(function, self._mesh, chains, *args)
+        # The CPU stands in for devices that have no float64, so each host needs the whole arrays.
+        with working_on(self.home):
+            args = jax.tree.map(self._whole, args)
+        return function(*args)
+
+    def _whole(self, leaf: Any) -> Any:
+        assert self._mesh is not None
+        is_split = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+        return _everywhere(leaf, self._mesh) if is_split else leaf
 
     def fetch(self, tree: Tree) -> Tree:
         """The whole of each array, in NumPy, on every host."""

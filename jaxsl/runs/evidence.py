@@ -18,6 +18,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.float64 import float64
+from jaxsl.numerics.hardware import working_on
 from jaxsl.report import evidence as words
 from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.planning import plan_evidence
@@ -144,7 +145,7 @@ def evidence(
         place(instance, devices, pattern_shards),
     )
     size = population_size(instance) if batch is None else count("batch", batch, _LEAST_PARTICLES)
-    with device_memory():
+    with working_on(placement.home), device_memory():
         source = source_of(model, instance, placement.put, placement.fetch)
         plan = plan_evidence(source, placement, size, options)
         smc = Smc(as_key(key), source, placement, options.effort, plan.batch)

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax
-
 from jaxsl.catalog import KERNELS, METHODS, look_up
 from jaxsl.inference.drifts import DRIFTS
 from jaxsl.io.memory import require_memory, room_on
@@ -64,11 +62,15 @@ class Plan:
         return cls(settings["method"], stages, samplers, *sizes, reason, independent)
 
     def check_memory(self, instance: Instance, placement: Placement) -> None:
-        """Refuse a run that cannot fit."""
+        """Refuse a run that cannot fit: its results on the host, or a batch on its device."""
         m, n = padded_rows(instance.m, instance.n), instance.n
         copy = 4 * m * n if m > instance.m else 0
-        size = copy + 4 * (3 * self.chains * n + COPIES * self.batch * (m + n))
-        size += sum(sampler.memory(m, n, self.chains) for sampler in self.samplers)
+        size = 4 * 3 * self.chains * n
+        if placement.home.platform == "cpu":
+            size += copy + 4 * COPIES * self.batch * (m + n)
+            size += sum(sampler.memory(m, n, self.chains) for sampler in self.samplers)
+        else:
+            size += sum(sampler.host_memory(m, n, self.chains) for sampler in self.samplers)
         require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {instance.m}")
         size = copy + 4 * m * n // placement.pattern_shards
         size += 4 * COPIES * self.batch * (m + n) // len(placement.devices)
@@ -76,8 +78,7 @@ class Plan:
             max(sampler.memory(m, n, self.batch) for sampler in self.samplers)
             // placement.pattern_shards
         )
-        local = [x for x in placement.devices if x.process_index == jax.process_index()]
-        if size > (room := room_on(local[0])):
+        if size > (room := room_on(placement.home)):
             raise MemoryError(
                 f"A batch of {self.batch} chains needs about {size / 1e9:,.1f} GB on its device, "
                 f"which has {room / 1e9:,.1f} GB. Lower batch (--batch), or use more devices."

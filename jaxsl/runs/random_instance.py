@@ -1,16 +1,15 @@
 """`random_instance`: drawing patterns where there is room for them."""
 
-import contextlib
 from typing import Literal
 
-import jax
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.io.memory import require_memory, room_for_patterns
+from jaxsl.io.memory import device_memory, require_memory, room_for_patterns
 from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.random import draw_instance
+from jaxsl.numerics.hardware import default_device, host_device, platform, working_on
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.sampling.keys import as_key
 
@@ -46,9 +45,10 @@ def random_instance(
         raise ValueError(f"alpha = {alpha} and n = {n} give no pattern. Raise one of them.")
     check_kinds(entries, teacher)
     covariance = for_size(checked_covariance(covariance), n)
-    require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
     # Patterns that one device cannot hold stay on the host, until a run cuts them into blocks.
-    fits = 4 * m * n <= room_for_patterns(jax.local_devices()[0])
-    with contextlib.nullcontext() if fits else jax.default_device("cpu"):
+    fits = 4 * m * n <= room_for_patterns(default_device())
+    with working_on(None if fits else host_device()), device_memory():
+        if platform() == "cpu":
+            require_memory(4 * m * n, f"An instance with N = {n} and M = {m}")
         rows, binary = padded_rows(m, n), entries == "binary"
         return draw_instance(as_key(key), (m, n), rows, binary, teacher, covariance)

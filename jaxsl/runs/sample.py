@@ -15,6 +15,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, with_targets
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import is_traced
+from jaxsl.numerics.hardware import working_on
 from jaxsl.runs.batches import run_batches
 from jaxsl.runs.checkpoint import open_checkpoint
 from jaxsl.runs.conclusion import conclude, continued
@@ -104,7 +105,8 @@ def sample(
         effort, refine, draws, drift, schedule, variances, precision, geometry, budget
     )
     request = Request(method, chains, batch, options)
-    with device_memory(), reserved(checkpoint if placement.leads else None):
+    own_checkpoint = checkpoint if placement.leads else None
+    with working_on(placement.home), device_memory(), reserved(own_checkpoint):
         source = source_of(model, instance, placement.put, placement.fetch)
         plan = make_plan(source, placement, request)
         plan, saved = open_checkpoint(
@@ -138,17 +140,18 @@ def refine(
     if earlier:
         return sample(result.key, model, instance, devices=devices, progress=progress, **settings)
     placement = place(instance, devices, None)
-    source = source_of(model, instance, placement.put, placement.fetch)
-    near_capacity = functools.partial(is_near_capacity, model, result.trajectory)
-    geometry = decide(gather_facts(source, plan.independent, near_capacity)).geometry
-    moves_stage = stage_kind(geometry).planned(
-        model, instance, dataclasses.replace(options, geometry=geometry)
-    )
-    plan = dataclasses.replace(
-        plan, stages=(*plan.stages, geometry), samplers=(*plan.samplers, moves_stage)
-    )
-    plan.check_memory(instance, placement)
-    engine = Engine([moves_stage], source, placement)
-    with device_memory(), progress_bar("Refining", placement.leads and progress) as report:
-        arrays = run_batches(engine, plan, result.key, report, start=result.weights)
+    with working_on(placement.home), device_memory():
+        source = source_of(model, instance, placement.put, placement.fetch)
+        near_capacity = functools.partial(is_near_capacity, model, result.trajectory)
+        geometry = decide(gather_facts(source, plan.independent, near_capacity)).geometry
+        moves_stage = stage_kind(geometry).planned(
+            model, instance, dataclasses.replace(options, geometry=geometry)
+        )
+        plan = dataclasses.replace(
+            plan, stages=(*plan.stages, geometry), samplers=(*plan.samplers, moves_stage)
+        )
+        plan.check_memory(instance, placement)
+        engine = Engine([moves_stage], source, placement)
+        with progress_bar("Refining", placement.leads and progress) as report:
+            arrays = run_batches(engine, plan, result.key, report, start=result.weights)
         return continued(result, plan, arrays, began)

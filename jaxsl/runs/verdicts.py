@@ -1,7 +1,8 @@
 """Each chain's `ok` and errors, exactly as float64 would give them.
 
 The device takes every stability in float32, and again in float64 the few whose rounding could
-matter. The host is left with those that the rounding of the patterns themselves could decide.
+matter. The host is left with those that the rounding of the patterns themselves could decide. A
+device that has no float64 leaves all of the few to the host.
 """
 
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.float64 import device_has_float64, has_float64
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
@@ -87,14 +89,18 @@ def _second_look(factor: Factor, patterns: Patterns, exact: Any, w: Array, tally
 @compiled
 def _judged(model: Model, patterns: Patterns, exact: Any, weights: Any) -> tuple[Any, Array]:
     """Whether each chain is ok, its errors, and whether any is in doubt; and then what is."""
-    narrow, model = cast(model.factor, jnp.float32), cast(model, jnp.float64)
+    narrow = cast(model.factor, jnp.float32)
     tally = jax.vmap(lambda w: _first_look(narrow, patterns, w))(weights)
-    wide = weights.astype(jnp.float64)
-    again = jax.vmap(lambda w, tally: _second_look(model.factor, patterns, exact, w, tally))
-    tally = iterate(
-        lambda now: again(wide, now), lambda now, _: jnp.all(now.next_row < 0), tally, _MOST_LOOKS
-    ).state
-    ok = model.prior.contains(wide) & (tally.broken == 0)
+    if has_float64():
+        model, weights = cast((model, weights), jnp.float64)
+        again = jax.vmap(lambda w, tally: _second_look(model.factor, patterns, exact, w, tally))
+        tally = iterate(
+            lambda now: again(weights, now),
+            lambda now, _: jnp.all(now.next_row < 0),
+            tally,
+            _MOST_LOOKS,
+        ).state
+    ok = model.prior.contains(weights) & (tally.broken == 0)
     return (ok, tally.errors, jnp.any(tally.doubtful)), tally.doubtful
 
 
@@ -112,7 +118,7 @@ def verdicts(source: Source, placement: Placement, weights: Any) -> Arrays:
     instance, chains = source.given, len(weights)
     arrays = jax.tree.leaves((instance.patterns, instance.offsets))
     exact = source.instance is instance and all(np.can_cast(x.dtype, np.float32) for x in arrays)
-    with jax.enable_x64(True):
+    with jax.enable_x64(device_has_float64()):
         model = Model(source.model.prior, padded(source.model.factor, source.patterns.shape[0]))
         given = model, source.patterns, np.bool_(exact), weights
         found, doubtful = placement.call(chains, _judged, *given)

@@ -13,6 +13,7 @@ from jaxsl.models.factor import Factor, allows, is_hard
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.float64 import float64_on_host
 from jaxsl.numerics.padding import padded_rows
 
 
@@ -55,7 +56,7 @@ def _predictive(factor: Factor, s: np.ndarray) -> np.ndarray:
     rows, count = s.shape
     padded = np.full((1 << (rows - 1).bit_length(), padded_rows(count)), np.nan)
     padded[:rows, :count] = s
-    with jax.enable_x64(True), np.errstate(invalid="ignore"):
+    with float64_on_host(), np.errstate(invalid="ignore"):
         plus, minus = np.asarray(_summed(cast(factor, jnp.float64), padded))[:, :rows]
         share = scipy.special.expit(plus - minus)
     share = np.where(np.isnan(share), (1 + np.sign(s).mean(axis=1)) / 2, share)

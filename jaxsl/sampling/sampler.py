@@ -182,6 +182,10 @@ class Stage(eqx.Module):
         """The bytes that it needs beyond the patterns and a few arrays of (chains, M + N)."""
         return 0
 
+    def host_memory(self, m: int, n: int, chains: int) -> int:
+        """The bytes that a run on an accelerator needs on the host, beyond its final weights."""
+        return 0
+
     def prepare(self, source: Source) -> Any:
         """What all batches share."""
         return Target(source.rounded_model, source.patterns)

@@ -6,7 +6,6 @@ or leave it. So the moves keep off it, and its mass, which is known exactly, is 
 
 import math
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -20,6 +19,7 @@ from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, log_weights
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.float64 import float64_on_host
 from jaxsl.numerics.padding import pad_rows, padded_rows
 
 _BESIDE = np.array([-1e-9, 1e-9])
@@ -48,7 +48,7 @@ def log_weight_at_zero(factor: Factor, instance: Instance, rows: np.ndarray) -> 
     if not rows.any():
         return 0.0
     padded = (pad_rows(x, padded_rows(instance.m)) for x in (-offsets_of(instance), rows))
-    with jax.enable_x64(True):
+    with float64_on_host():
         return float(_total(factor, *padded))
 
 
@@ -60,6 +60,6 @@ def log_mass_of_zero(model: Model, instance: Instance) -> float:
     touching = [int(row) for edge in edges(factor) for row in np.flatnonzero(s == edge)[:1]]
     if not (allows(factor, s).all() and any(_jumps_at(at_row(factor, k), s[k]) for k in touching)):
         return -math.inf
-    with jax.enable_x64(True):
+    with float64_on_host():
         own = instance.n * float(_log_mass_at_zero(model.prior))
     return own + log_weight_at_zero(factor, instance, np.ones(instance.m, bool))

@@ -1,6 +1,5 @@
 """The arguments and results of the theory, which are in float64."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,15 +10,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.numerics.compiling import Arguments, Value, being_compiled, concrete, is_traced
-from jaxsl.numerics.float64 import on_cpu, require_float64
+from jaxsl.numerics.float64 import float64_on_host, require_float64
+from jaxsl.numerics.hardware import brought_here
 
 
 def _to_numpy(leaf: Any) -> Any:
     return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
-
-
-def _to_host(leaf: Any) -> Any:
-    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
@@ -30,10 +26,11 @@ def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
         leaves = jax.tree.leaves((args, kwargs))
         require_float64(f"theory.{function.__name__}", leaves)
         # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
-        free = not (is_traced(leaves) or being_compiled()) and jax.default_backend() != "cpu"
-        with jax.enable_x64(True), on_cpu() if free else contextlib.nullcontext():
-            if free:
-                args, kwargs = jax.tree.map(_to_host, (args, kwargs))
+        if is_traced(leaves) or being_compiled():
+            with jax.enable_x64(True):
+                return jax.tree.map(_to_numpy, function(*args, **kwargs))
+        with float64_on_host():
+            args, kwargs = brought_here((args, kwargs))
             return jax.tree.map(_to_numpy, function(*args, **kwargs))
 
     return wrapped

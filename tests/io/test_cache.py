@@ -12,6 +12,7 @@ import jaxsl
 from jaxsl import _source
 from jaxsl.io.cache import folder, keys, store
 from jaxsl.numerics import compiling
+from jaxsl.sampling.keys import chain_keys
 from tests.cases import small_instance, small_run, sphere
 
 
@@ -49,6 +50,13 @@ def test_stored_programs_give_the_same_samples_even_when_damaged(tmp_path, monke
     run()
     monkeypatch.setattr(store, "_exported", lambda *_: pytest.fail("it was traced again"))
     run()
+
+
+def test_a_key_of_any_generator_works_with_the_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "store", store.Files(tmp_path))
+    for generator in ("threefry2x32", "philox4x32", "rbg"):
+        key = jax.random.key(0, impl=generator)
+        assert chain_keys(key, np.arange(3, dtype=np.uint32))[2] == jax.random.fold_in(key, 2)
 
 
 def test_damaged_and_surplus_entries_are_dropped(tmp_path, monkeypatch):
@@ -96,6 +104,12 @@ def test_a_folder_that_others_can_write_is_not_used(tmp_path, settings, mode):
     assert folder.use_cache(tmp_path) is None
     assert compiling.store is None
     assert not list(tmp_path.iterdir())
+
+
+def test_one_of_several_processes_uses_no_cache(tmp_path, settings, monkeypatch):
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    assert folder.use_cache(tmp_path) is None
+    assert compiling.store is None
 
 
 def test_nothing_is_stored_once_the_source_has_changed(tmp_path, monkeypatch):

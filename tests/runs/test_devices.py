@@ -87,12 +87,14 @@ def on_two_processes(*flags):
             child.kill()
 
 
-def test_two_processes_give_the_samples_of_one(tmp_path):
+def test_two_processes_give_the_samples_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     flags = f"--pattern-shards 2 --json --out {tmp_path}/two.npz"
     first, second = on_two_processes(flags, flags)
     assert (first[2], second[2]) == (0, 0), first[1]
     assert json.loads(first[0])["solved"] == 7
     assert second[0] == ""
+    assert not list(tmp_path.glob("cache/**/*-cache"))  # which only process 0 would have
     CliRunner().invoke(app, f"{COMMAND} --out {tmp_path}/one.npz".split())
     one, two = (np.load(tmp_path / name)["weights"] for name in ("one.npz", "two.npz"))
     np.testing.assert_allclose(two, one, atol=1e-3)

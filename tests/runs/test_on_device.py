@@ -1,6 +1,8 @@
 """A run keeps to its device: its verdicts, its memory, and the tests that wait for the host."""
 
+import dataclasses
 import tracemalloc
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -11,7 +13,7 @@ from typer.testing import CliRunner
 import jaxsl
 from jaxsl.cli.app import app
 from jaxsl.io.cache import store
-from jaxsl.numerics import compiling, waiting
+from jaxsl.numerics import compiling
 from jaxsl.runs.devices import place
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.verdicts import verdicts
@@ -74,17 +76,19 @@ def test_numpy_holds_a_few_copies_of_the_weights_however_many_the_patterns():
     assert peak < 12 * result.weights.nbytes
 
 
-@pytest.mark.slow
-def test_blocks_of_bounces_give_the_same_draws(monkeypatch):
-    def draws(k):
-        return jaxsl.hmc(k, sphere(), small_run().instance, small_run().weights, 2, warmup=0).draws
-
-    small_run()
-    single = draws(key(0))
-    monkeypatch.setitem(waiting.BLOCKS, "cpu", waiting.BLOCKS["default"])
-    jax.clear_caches()
-    np.testing.assert_allclose(draws(key(0)), single, atol=2e-3)
-    jax.clear_caches()
+def test_the_host_is_not_asked_for_the_memory_of_an_accelerator(monkeypatch):
+    """These patterns and chains fill 8 GB of a card, and their weights 0.4 GB of the host."""
+    card = SimpleNamespace(platform="gpu", memory_stats=lambda: {"bytes_limit": 60e9})
+    placement = SimpleNamespace(home=card, devices=[card], pattern_shards=1)
+    plan = dataclasses.replace(small_run()._plan, chains=8192, batch=8192)
+    instance = SimpleNamespace(m=20_000, n=4000)
+    monkeypatch.setattr("jaxsl.io.memory.total_memory", lambda: 8e9)
+    plan.check_memory(instance, placement)
+    with pytest.raises(MemoryError, match="this process can have"):
+        dataclasses.replace(plan, chains=10**6).check_memory(instance, placement)
+    card.platform = "cpu"
+    with pytest.raises(MemoryError, match="this process can have"):
+        plan.check_memory(instance, placement)
 
 
 def test_a_full_device_is_one_message(monkeypatch):

@@ -77,12 +77,15 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> Path | None:
             code that will be run, so it is not used if anyone else can write to it.
 
     Returns:
-        The folder, or None if there is none that is safe to use, or JAX's cache is turned off.
+        The folder, or None if there is none that is safe to use, JAX's cache is turned off, or
+        this process is one of several.
     """
     given = jax.config.jax_compilation_cache_dir  # type: ignore[attr-defined]
     usual = platformdirs.user_cache_dir("jaxsl")
     chosen = os.fspath(folder or given or usual)
     if "://" in chosen or not jax.config.jax_enable_compilation_cache:  # type: ignore[attr-defined]
+        return None
+    if jax.distributed.is_initialized():  # only process 0 would write it, and the others wait
         return None
     path = Path(chosen).expanduser()
     own = path if chosen == usual or path.name == _OWN_FOLDER else path / _OWN_FOLDER

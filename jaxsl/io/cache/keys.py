@@ -17,7 +17,7 @@ from jaxsl.numerics.hardware import platform
 
 
 class ForeignError(Exception):
-    """An argument holds code from outside the package, whose changes could not be seen."""
+    """An argument cannot be stored, such as outside code, whose changes could not be seen."""
 
 
 @functools.cache
@@ -49,6 +49,8 @@ def _described(x: Any, numbers: bool) -> Any:
     if eqx.is_array(x):
         if numbers and isinstance(x, jax.Array) and len(x.sharding.device_set) > 1:
             raise ForeignError
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) and str(x.dtype) != "key<fry>":
+            raise ForeignError  # `jax.export` cannot write every kind of key
         weak = isinstance(x, jax.Array) and jax.typeof(x).weak_type
         return str(x.dtype), x.shape, weak, numbers and np.asarray(x).tobytes()
     if x is None or type(x) in (bool, int, float, str):

@@ -23,6 +23,8 @@ _ARFF_DATE = re.compile(r"""(?im)^(@attribute (?:'[^']*'|"[^"]*"|\S+)\s+)date\b.
 _ARFF_WEIGHT = re.compile(r"(?m),[ \t]*\{[^{}\n]*\}[ \t]*$")
 # openpyxl reads some 10⁵ cells a second, and a sheet of a few bytes can claim 10¹⁰.
 _MOST_CELLS = 50_000_000
+# What each extra installs.
+_PACKAGES = {"xlsx": "openpyxl", "parquet": "pyarrow", "arff": "liac-arff"}
 
 
 @contextlib.contextmanager
@@ -33,7 +35,7 @@ def _through_library(kind: str, extra: str = "") -> Iterator[None]:
             yield
     except ImportError as error:
         raise ValueError(
-            f"{kind} needs jaxsl's {extra} extra: pip install {error.name or extra}."
+            f"{kind} needs jaxsl's {extra} extra: pip install {_PACKAGES.get(extra, error.name)}."
         ) from error
     except MemoryError:
         raise
@@ -131,7 +133,6 @@ def read_arff(text: str, request: Reading) -> Sheet | None:
     """The table in an ARFF file. None for any other text."""
     if not _ARFF.match(text):
         return None
-    import arff
     import pandas as pd
 
     # The library knows no comment after a row, no date, and only a space after a keyword.
@@ -141,7 +142,9 @@ def read_arff(text: str, request: Reading) -> Sheet | None:
         line = text.count("\n", 0, weighted.end()) + 1
         raise ValueError(f"row {line} has a weight in braces. Weights of rows are not read.")
     check_shape(text.count("\n"), text.lower().count("@attribute"), copies=4)
-    with _through_library("ARFF"):
+    with _through_library("ARFF", "arff"):
+        import arff
+
         found = arff.loads(
             re.sub(r"(?im)^(@attribute .*\s)integer\s*$", r"\1real", text)
         )  # or it would truncate

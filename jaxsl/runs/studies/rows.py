@@ -92,6 +92,7 @@ class Worker:
     request: Request
     theory: bool
     measure: Measure | None
+    instances: int  # at each point
     _predictions: dict[Any, Prediction] = dataclasses.field(default_factory=dict)
 
     def _measured(self, point: Point, result: Result) -> Row:
@@ -125,7 +126,9 @@ class Worker:
             with _noted_in(row):
                 runs[name] = Run.planned(point, row["seed"], self.request)
         try:
-            firsts = first_stages([*runs.values()], width(point, self.request.chains))
+            firsts = first_stages(
+                [*runs.values()], width(point, self.request.chains, self.instances)
+            )
         except _FAILURES:  # each then runs alone, and fails alone
             firsts = {}
         for k, (name, run) in enumerate(runs.items()):

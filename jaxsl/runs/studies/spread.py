@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from jaxsl.numerics.hardware import working_on
 from jaxsl.runs.progress import Tick
 from jaxsl.runs.studies.rows import Row
 
@@ -59,7 +60,7 @@ def _in_threads(
             raise CancelledError
 
     def on(device: Any, group: Group) -> Found:
-        with jax.default_device(device):
+        with working_on(device):
             return work(group, tick)
 
     def start(lane: int) -> None:

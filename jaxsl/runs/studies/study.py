@@ -14,6 +14,7 @@ from jaxsl.io.memory import device_memory, require_memory
 from jaxsl.io.storage.writing import PathLike, reserved
 from jaxsl.models.checks import check_factor
 from jaxsl.models.covariance import Covariance
+from jaxsl.numerics.hardware import working_on
 from jaxsl.runs.devices import Devices, chosen_devices
 from jaxsl.runs.planning import Request
 from jaxsl.runs.progress import progress_bar
@@ -63,7 +64,7 @@ def _agree(ledger: Ledger, names: list[str]) -> None:
 def _groups_left(ledger: Ledger, points: list[Point], instances: int, chains: int) -> list[Group]:
     groups: list[Group] = []
     for point in points:
-        size = width(point, chains)
+        size = width(point, chains, instances)
         left = [k for k in range(instances) if point.name(k) not in ledger.rows]
         groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
     return groups
@@ -75,8 +76,7 @@ def _run(
     """Add their rows to the ledger, which is saved however this ends."""
     points = [*dict.fromkeys(point for point, _ in groups)]
     own, local = own_share(groups, devices)
-    with jax.default_device(next(iter(local), None)):  # so that its programs serve the rows too
-        _refuse_at_once(worker, points)
+    _refuse_at_once(worker, points)
     work = {point.name(k): point.m * point.n for point, some in groups for k in some}
     total, done = sum(work.values()), 0
     sampled = on_devices(
@@ -145,12 +145,14 @@ def study(
         raise TypeError(f"measure must be a function of a Result, not {measure!r}.")
     points = grid(model, n, alpha, sweep or {}, instances, teacher, covariance, entries)
     settings = Options(**options)
-    worker = Worker(as_key(key), Request(method, chains, batch, settings), bool(theory), measure)
+    request = Request(method, chains, batch, settings)
+    worker = Worker(as_key(key), request, bool(theory), measure, instances)
     given = {"model": model, "teacher": teacher, "covariance": covariance}
     chosen, leads = chosen_devices(devices), jax.process_index() == 0
     ledger = Ledger(out if leads else None, identity(worker, points, given), description(points))
     names = [point.name(k) for point in points for k in range(instances)]
-    with device_memory(), reserved(ledger.path):
+    home = next((x for x in chosen if x.process_index == jax.process_index()), None)
+    with working_on(home), device_memory(), reserved(ledger.path):
         _agree(ledger, names)
         if groups := _groups_left(ledger, points, instances, chains):
             _run(worker, groups, chosen, ledger, leads and progress)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.inference.transfer import to_device
 from jaxsl.models.checks import checked_problem
 from jaxsl.numerics.compiling import compiled, flattened
-from jaxsl.numerics.hardware import platform
+from jaxsl.numerics.hardware import default_device, platform
 from jaxsl.runs.batches import run_batches
 from jaxsl.runs.conclusion import conclude
 from jaxsl.runs.devices import Placement
@@ -53,10 +54,14 @@ def _entries(point: Point, chains: int) -> int:
     return 3 * point.rows * point.n + COPIES * chains * (point.rows + point.n)
 
 
-def width(point: Point, chains: int) -> int:
-    """The instances of a group. The shape alone sets it, so no row depends on the others."""
+def width(point: Point, chains: int, instances: int) -> int:
+    """Return how many instances run as one program, out of this many at a point.
+
+    On a CPU the shape alone sets it, so no row depends on the others, even by rounding.
+    """
     most, room = _CPU if platform() == "cpu" else _ACCELERATOR
-    return max(1, min(most, room // _entries(point, chains)))
+    most = max(1, min(most, room // _entries(point, chains)))
+    return most if platform() == "cpu" else math.ceil(instances / math.ceil(instances / most))
 
 
 def is_small(point: Point, chains: int) -> bool:
@@ -75,7 +80,7 @@ class Run:
     @classmethod
     def planned(cls, point: Point, seed: int, request: Request) -> "Run":
         instance, key = point.draw(seed)
-        placement = Placement((jax.local_devices()[0],), 1)
+        placement = Placement((default_device(),), 1)
         put = functools.partial(to_device, rows=point.rows)
         source = source_of(checked_problem(point.model, instance), instance, put)
         return cls(key, source, placement, make_plan(source, placement, request))

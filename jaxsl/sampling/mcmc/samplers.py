@@ -18,7 +18,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.float64 import float64
+from jaxsl.numerics.float64 import device_has_float64, float64
 from jaxsl.sampling.mcmc.collision import has_walls
 from jaxsl.sampling.mcmc.loop import Loop, Rules, run_chains
 from jaxsl.sampling.mcmc.mixing import LEAST_DRAWS
@@ -82,6 +82,11 @@ def _trimmed(outcome: Outcome, chains: int, draws: int, trusted: jax.Array | boo
     return jax.tree.map(lambda x: x[:chains], Outcome(outcome.weights, converged, None, records))
 
 
+def _ep_memory(m: int, n: int, span: int) -> int:
+    """Return the bytes that EP takes for a table that it keeps in this many coordinates."""
+    return 8 * (3 * m + 9 * span) * n
+
+
 class ExactMoves(Stage):
     """At least `refine` moves, more up to `budget` while the chains have not mixed, and `draws`.
 
@@ -128,6 +133,10 @@ class ExactMoves(Stage):
         draws = count("draws", draws, least=int(not refine))
         return cls(options.geometry or cls.family, refine, draws, budget)
 
+    def host_memory(self, m: int, n: int, chains: int) -> int:
+        """The draws are held twice while the batches are joined."""
+        return 8 * chains * self.draws * n
+
     def _loop(self, rules: Rules, patience: int, warm_up: tuple[int, int]) -> Loop:
         counts = jax.tree.map(np.int32, (patience, warm_up, min(self.budget, 2**30)))
         return Loop(self.geometry, rules, WINDOW, self.draws, True, *counts)
@@ -170,8 +179,13 @@ class Whitened(ExactMoves):
         return dataclasses.replace(found, span=width(model.prior, instance.m, instance.n))
 
     def memory(self, m: int, n: int, chains: int) -> int:
-        tables = 8 * (3 * m + 9 * self.span) * n + 4 * min((m + self.span) ** 2, MOST_WALL_PAIRS)
-        return tables + 16 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
+        walls = 4 * min((m + self.span) ** 2, MOST_WALL_PAIRS)
+        window = 16 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
+        return (_ep_memory(m, n, self.span) if device_has_float64() else 0) + walls + window
+
+    def host_memory(self, m: int, n: int, chains: int) -> int:
+        ep = 0 if device_has_float64() else _ep_memory(m, n, self.span)
+        return ep + super().host_memory(m, n, chains)
 
     def prepare(self, source: Source) -> Setup:
         return set_up(source, self.tolerance)
@@ -286,7 +300,7 @@ class Slab(SingleWeights):
 
     def memory(self, m: int, n: int, chains: int) -> int:
         blocks = 64 * min(max(chains, _LEAST_CHAINS), 1024) * block_size(n) ** 2
-        return super().memory(m, n, chains) + blocks + 8 * (3 * m + 9 * min(2 * m, n)) * n
+        return super().memory(m, n, chains) + blocks + _ep_memory(m, n, min(2 * m, n))
 
     def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
         first = max(self.refine - WINDOW, self.least_warm_up)

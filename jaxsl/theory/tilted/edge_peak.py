@@ -1,6 +1,5 @@
 """The peak of φ_t at q = 1, which is decided from the factor's edge since a grid can miss it."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
@@ -9,6 +8,7 @@ from jaxsl.models.factor import edge_powers
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.float64 import float64_on_host
 
 
 def always_peaked(model: Model) -> Bool[Array, ""]:
@@ -35,6 +35,6 @@ _always_peaked = compiled(always_peaked)
 
 def never_safe(model: Model) -> bool:
     """Whether SL fails on a model at every load, whatever the labels and the patterns' units."""
-    with jax.enable_x64(True):
+    with float64_on_host():
         one = Model(model.prior, at_row(model.factor, 0))
         return model.prior.discrete and bool(_always_peaked(cast(one, jnp.float64)))

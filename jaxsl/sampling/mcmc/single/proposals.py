@@ -42,8 +42,8 @@ class Proposals(eqx.Module):
             total = prior.log_partition(zero, zero)[0]
             shares = jnp.exp(atoms.log_masses - total)
             share = jnp.maximum(1 - shares.sum(), 1e-6)
-            centre = (mean - shares @ atoms.values) / share
-            rest = variance + (mean - centre) ** 2 - shares @ (atoms.values - centre) ** 2
+            centre = (mean - jnp.sum(shares * atoms.values)) / share
+            rest = variance + (mean - centre) ** 2 - jnp.sum(shares * (atoms.values - centre) ** 2)
             spread = jnp.maximum(rest / share, 1e-4 * variance)
             self.widest = jnp.maximum(variance, spread)
             self.slab = jnp.stack([total + jnp.log(share), centre, jnp.sqrt(spread)])

@@ -18,6 +18,7 @@ from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.control import when
 from jaxsl.numerics.float64 import float64
+from jaxsl.numerics.hardware import brought_here
 from jaxsl.sampling.mcmc.collision import is_curved
 from jaxsl.sampling.mcmc.whitened import preconditioner as covariances
 from jaxsl.sampling.mcmc.whitened.preconditioner import Covariance, preconditioner_of
@@ -123,16 +124,16 @@ def set_up(source: Source, tolerance: float) -> Setup:
         table = make_table(source.model, source.instance, source.patterns.shape[0])
         found = propagate(table, np.array(tolerance), np.int32(_MOST_EP_ITERATIONS))
         whitened, *others = _from_ep(_shape(source.model, source.instance), table, found)
-    return Setup(table, found, _completed(problem, *whitened, 0), *others)  # type: ignore[arg-type]
+    (target, near), others = brought_here((whitened, others))
+    return Setup(table, found, _completed(problem, target, near, 0), *others)  # type: ignore[arg-type]
 
 
 def at_the_prior(setup: Setup) -> WhitenedTarget:
     """With a Gaussian that is as wide as the prior in the place of EP's, and with every wall."""
     with float64():
         covariance = compiled(covariances.from_prior)(setup.table)
-        return _completed(
-            setup.target, *_whitened(setup.target.shape, setup.table, covariance), 2**62
-        )
+        whitened = _whitened(setup.target.shape, setup.table, covariance)
+    return _completed(setup.target, *brought_here(whitened), 2**62)
 
 
 def refitted(
@@ -140,12 +141,15 @@ def refitted(
 ) -> tuple[WhitenedTarget, ArrayLike]:
     """The target whose preconditioner fits these draws, and whether that is a new one."""
 
-    def whitened(old: WhitenedTarget) -> WhitenedTarget:
-        least = 0 if old.walls is None else len(old.walls.rows)
-        return _completed(old, *_whitened(old.shape, table, covariance), least)
+    wide = table.rows.dtype == jnp.float64
 
-    with float64(table.rows.dtype == jnp.float64):
+    def whitened(old: WhitenedTarget) -> WhitenedTarget:
+        with float64(wide):
+            new = _whitened(old.shape, table, covariance)
+        return _completed(old, *brought_here(new), 0 if old.walls is None else len(old.walls.rows))
+
+    with float64(wide):
         covariance, misfit = driver.call(
             covariances.from_draws, table, target.preconditioner, draws
         )
-        return when(driver.read(misfit), whitened, target), misfit
+    return when(driver.read(misfit), whitened, target), misfit
