@@ -7,7 +7,7 @@ from benchmarks.suite.report import Results, draw, number, read, table
 
 
 def _times(results: Results) -> dict[str, float]:
-    """Median milliseconds for an independent sample, by what was run."""
+    """Return the milliseconds for an independent sample, or for a whole job, by what was run."""
     place = "κ = {kappa:g}, α = {alpha:g}, N = {n}, {chains} chains"
     times = {
         f"{name}{' (lower bound)' * row['lower_bound']}: {place.format(**point)}": row["ms"][1]
@@ -16,6 +16,8 @@ def _times(results: Results) -> dict[str, float]:
         if "ms" in row
     }
     sweeps = (row for rows in results.get("sweeps", {}).values() for row in rows)
+    for row in results.get("jobs", ()):
+        times |= {f"{row['job']}, {row['size']}, {k}": 1e3 * row[k] for k in ("first", "later")}
     return times | {f"SL sweep: {place.format(**row)}": row["ms"][1] for row in sweeps}
 
 

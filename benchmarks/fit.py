@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.commands import run
+from benchmarks.jobs.commands import run
 from benchmarks.timing import machine
 
 # The seconds of a second fit, and the MB that both add to the peak of the process.

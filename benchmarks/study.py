@@ -3,7 +3,7 @@
 import argparse
 import tempfile
 
-from benchmarks.commands import run
+from benchmarks.jobs.commands import run
 from benchmarks.timing import machine
 
 _GRID = """

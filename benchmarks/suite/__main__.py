@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 
+from benchmarks.jobs import measure as jobs
 from benchmarks.suite import cost, host, memory, one_core, report
 from benchmarks.suite.contestants import Arena
 from benchmarks.suite.race import race
@@ -18,7 +20,7 @@ from benchmarks.suite.sweeps import sweep
 from benchmarks.timing import machine
 
 POINTS = ((-2.1, 5.0), (-2.1, 20.0), (0.0, 1.0), (-0.5, 2.0))
-PARTS = ("memory", "host", "cost", "races", "one_core", "sweeps")
+PARTS = ("memory", "host", "cost", "races", "one_core", "sweeps", "jobs")
 
 
 def _sweeps(n: int, chains: int) -> dict[str, list[dict[str, Any]]]:
@@ -49,6 +51,16 @@ def measure(args: argparse.Namespace) -> Iterator[tuple[str, Any]]:
         yield "one_core", [one_core.measure(point, rounds) for point in points]
     if "sweeps" in args.parts:
         yield "sweeps", {name: sweep(each, rounds) for name, each in _sweeps(n, chains).items()}
+    if "jobs" in args.parts:
+        rows = []
+        for name in (x for x in jobs.JOBS if re.search(args.jobs, x)):
+            rows += [_job(name, large, args) for large in (False, True)]
+            yield "jobs", rows
+
+
+def _job(name: str, large: bool, args: argparse.Namespace) -> dict[str, Any]:
+    other = {"other": jobs.measure(name, large, args.rounds, args.other)} if args.other else {}
+    return {"job": name} | jobs.measure(name, large, args.rounds) | other
 
 
 def run_here(args: argparse.Namespace) -> None:
@@ -60,7 +72,8 @@ def run_here(args: argparse.Namespace) -> None:
     for part, figures in measure(args):
         results |= {"machine": machine(), part: figures}
         path.write_text(json.dumps(results, indent=1, default=float))
-        print(f"{args.device}: {part} done", file=sys.stderr)
+        done = figures[-1]["job"] if part == "jobs" else part
+        print(f"{args.device}: {done} done", file=sys.stderr)
     report.draw({args.device: results}, path.with_suffix(".png"))
     print(report.tables(results))
 
@@ -70,6 +83,10 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "gpu", "tpu"), help="only this one")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--skip", nargs="+", default=[], help="contestants to leave out, by name")
+    parser.add_argument("--jobs", default="", help="only the jobs whose names match this pattern")
+    parser.add_argument(
+        "--other", type=Path, help="another checkout, to time its jobs beside these"
+    )
     parser.add_argument("--n", type=int, default=1001)
     parser.add_argument("--chains", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="2...")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsl
+from benchmarks.jobs import case
 from benchmarks.timing import alternate, quartiles
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Belief, Tilt
@@ -19,15 +20,6 @@ from jaxsl.sampling.localization.schedule import make_schedule
 from jaxsl.sampling.pure import source_of
 
 REPEATS = 10
-
-
-@jax.jit
-def _bare_pairs(patterns: jax.Array, weights: jax.Array) -> jax.Array:
-    def pair(_: int, weights: jax.Array) -> jax.Array:
-        forces = jnp.matmul(weights, patterns.T, precision="highest")
-        return jnp.matmul(forces, patterns, precision="highest")
-
-    return jax.lax.fori_loop(0, REPEATS, pair, weights)
 
 
 @eqx.filter_jit
@@ -51,9 +43,8 @@ def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Cal
 
 
 def pairs(instance: jaxsl.Instance, chains: int) -> Callable[[], Any]:
-    """A call that does `REPEATS` bare pairs. Zeros keep the repeated products finite."""
-    patterns, weights = jnp.asarray(instance.patterns), jnp.zeros((chains, instance.n))
-    return lambda: _bare_pairs(patterns, weights)
+    """A call that does `REPEATS` bare pairs."""
+    return case.pairs(instance.patterns, chains, REPEATS)
 
 
 def measure(kappa: float, alpha: float, n: int, chains: int, rounds: int) -> dict[str, Any]:

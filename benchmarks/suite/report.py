@@ -56,6 +56,32 @@ def _race_rows(results: Results) -> Iterator[list[str]]:
             yield [*start, *times, *errors, row["settings"]]
 
 
+def _jobs(rows: list[dict[str, Any]]) -> str:
+    """Return the table of every job, with its small input and its large one in a row."""
+
+    def cells(x: dict[str, Any]) -> list[str]:
+        return [x["size"], *(f"{float(f'{x[k]:.2g}'):,g}" for k in ("first", "later", "ratio"))]
+
+    body = (
+        [
+            f"`{a['job']}`",
+            "; ".join(dict.fromkeys([a["beside"], b["beside"]])),
+            *cells(a),
+            *cells(b),
+        ]
+        for a, b in zip(rows[::2], rows[1::2], strict=True)
+    )
+    found = table("Job|Beside|Small|First, s|Later, s|Ratio|Large|First, s|Later, s|Ratio", body)
+    others = [
+        [x["job"], x["size"], *(number(x[k] / x["other"][k]) for k in ("first", "later"))]
+        for x in rows
+        if "other" in x
+    ]
+    if others:
+        found += "\n\n" + table("job|input|first, over the other's|later, over the other's", others)
+    return found
+
+
 def tables(results: Results) -> str:
     """Every figure of a file."""
     place = "kappa", "alpha", "n", "chains"
@@ -93,6 +119,8 @@ def tables(results: Results) -> str:
         table("κ|α|N|chains|ms a sample|ms an iteration|solved", sweeps),
         table("κ|α|N|chains|peak MB|idle MB|device MB|solved|iterations|s", memory),
     ]
+    if "jobs" in results:
+        parts.append(_jobs(results["jobs"]))
     if "tabulated" in results:
         parts.insert(2, f"A tabulated iteration over Margin's: {_spread(results['tabulated'])}")
     return "\n\n".join(parts)
