@@ -7,7 +7,7 @@ collapsed Gibbs sampler.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,9 @@ from jaxsl.inference.patterns import product
 from jaxsl.sampling.mcmc.kernel import Tuning, folded, metropolis, normals
 from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
 from jaxsl.sampling.mcmc.slab.target import SlabTarget
+
+# The most weights whose offers share one update of the swept matrix. From 12 to 30 are about as fast.
+_PANEL = 12
 
 
 class Block(NamedTuple):
@@ -94,24 +97,43 @@ def _swept_on(block: Block, root: Array, field: Array, on: Array) -> Float[Array
     For a weight that is off, its row has the Schur complement. For one that is on, it has minus the
     covariance, and the mean.
     """
-    whole, covariance = jnp.column_stack([block.precision, field]), root.T @ root
-    slopes = covariance @ whole
-    rest = jnp.where(on[:, None], slopes, whole - block.precision @ slopes)
-    inner = jnp.where(on[:, None], -covariance, slopes[:, :-1].T)
-    return jnp.where(jnp.append(on, False)[None], jnp.pad(inner, ((0, 0), (0, 1))), rest)
+    whole, off = jnp.column_stack([block.precision, field]), jnp.append(~on, True)
+    halves = jnp.column_stack([jnp.where(on[None], -root, root @ block.precision), root @ field])
+    return jnp.where(off[:-1, None] & off[None], whole, 0) - halves[:, :-1].T @ halves
+
+
+def _sweeps_applied(
+    swept: Float[Array, "k k+1"], sites: Int[Array, " b"], pivots: Array, inverses: Array
+) -> Float[Array, "k k+1"]:
+    """Return the matrix after the sweeps on these sites, as one product. Their own rows are spoilt.
+
+    A sweep clears its site's column, and then takes away pivot ⊗ pivot times the inverse of the
+    diagonal entry. That inverse is 0 for a site that kept its state.
+    """
+    cleared = (inverses != 0)[:, None] & (sites[:, None] == jnp.arange(swept.shape[1])[None])
+    columns = cleared.any(axis=0)
+    later = columns[None] & (jnp.arange(swept.shape[1])[None] > sites[:, None])
+    scaled = pivots[:, :-1] * inverses[:, None]
+    return jnp.where(columns[None], 0, swept) - scaled.T @ jnp.where(later, 0, pivots)
 
 
 def _switched(
     block: Block, key: PRNGKeyArray, root: Array, field: Array, w: Array, z: Array
 ) -> Float[Array, " k"]:
-    """One chain's weights, after each in turn was offered its other state."""
+    """Return one chain's weights, after each in turn was offered its other state.
+
+    An offer reads only its own row of the swept matrix. So the weights go in panels, each of which
+    keeps its own rows up to date, and brings the others up to date at its end.
+    """
     precision, pull = ((block.power * x).astype(z.dtype) for x in block.target.sites)
     first, second = jax.random.split(key)
-    places = jnp.arange(w.size)
+    places, panels = jnp.arange(w.size), -(-w.size // _PANEL)
+    size = -(-w.size // panels)
 
-    def offer(state: tuple[Array, ...], site: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
-        (swept, w, z, logs), (i, noise, threshold) = state, site
-        row, was_on = swept[i], w[i] != 0
+    def offer(state: tuple[Array, ...], site: tuple[Array, ...]) -> tuple[tuple[Array, ...], Any]:
+        (rows, members, w, z, logs), (k, noise, threshold) = state, site
+        i, row = members[k], rows[k]
+        was_on = w[i] != 0
         stiffness = jnp.where(was_on, -1 / row[i], row[i])
         mean = jnp.where(was_on, row[-1], row[-1] / stiffness)
         direction = jnp.where(w != 0, -row[:-1] * jnp.where(was_on, stiffness, 1), 0)
@@ -124,21 +146,30 @@ def _switched(
             new = z + move, block.log_weights(z + move)
             stand_in = move * (pull - precision * (z + move / 2))
             gain += jnp.sum(new[1] - logs - stand_in).astype(gain.dtype)
-        taken, sign = gain > threshold, jnp.where(was_on, -1.0, 1.0)
-        here = jnp.arange(row.size) == i
-        pivot = jnp.where(here, -sign, row)
-        swept = jnp.where(taken & (here[:-1, None] | here[None]), 0, swept)
-        swept -= jnp.where(taken, pivot[:-1] / row[i], 0)[:, None] * pivot[None]
+        taken, here = gain > threshold, jnp.arange(row.size) == i
+        pivot = jnp.where(taken, jnp.where(here, jnp.where(was_on, 1.0, -1.0), row), 0)
+        inverse = jnp.where(taken, 1 / row[i], 0)
+        rows = jnp.where(taken & here[None], 0, rows) - jnp.outer(inverse * pivot[members], pivot)
         kept = jax.tree.map(lambda a, b: jnp.where(taken, a, b), (w + change, *new), (w, z, logs))
-        return (swept, *kept), None
+        return (rows, members, *kept), (pivot, inverse)
+
+    def panel(state: tuple[Array, ...], sites: tuple[Array, ...]) -> tuple[tuple[Array, ...], None]:
+        (swept, *chain), (members, *draws) = state, sites
+        start, own = (swept[members], members, *chain), (jnp.arange(size), *draws)
+        end, sweeps = jax.lax.scan(offer, start, own)
+        return (_sweeps_applied(swept, members, *sweeps), *end[2:]), None
+
+    # The last panel is filled up with offers to the first weight, which are never taken.
+    def in_panels(x: Array, filler: float = 0) -> Array:
+        return jnp.pad(x, (0, panels * size - w.size), constant_values=filler).reshape(panels, size)
 
     start: tuple[Array, ...] = _swept_on(block, root, field, w != 0), w, z, block.log_weights(z)
     sites: tuple[Array, ...] = (
-        places,
-        jax.random.normal(first, w.shape),
-        jax.random.logistic(second, w.shape),
+        in_panels(places),
+        in_panels(jax.random.normal(first, w.shape)),
+        in_panels(jax.random.logistic(second, w.shape), jnp.inf),
     )
-    return jax.lax.scan(offer, start, sites)[0][1]
+    return jax.lax.scan(panel, start, sites)[0][1]
 
 
 def moved_block(
