@@ -62,13 +62,13 @@ def refine(large: bool) -> Case:
     return Case(size, lambda: jaxsl.refine(run), "HMC in Numba, one core", numba)
 
 
-def _nuts(m: int, n: int, draws: int) -> float:
+def _nuts(m: int, n: int, warmup: int) -> float:
     """Return the seconds for an effective sample of NumPyro's NUTS, with a chain on each core."""
     from tests.regressions import nuts
 
     jax.config.update("jax_num_cpu_devices", 2)
     x, _, y = table(m, n)
-    chains = jax.pmap(nuts(Instance(x), lambda z: jax.nn.log_sigmoid(y * z), 300, draws))
+    chains = jax.pmap(nuts(Instance(x), lambda z: jax.nn.log_sigmoid(y * z), warmup, 20 * CHAINS))
     found, seconds = [timed(lambda k=k: chains(jax.random.split(key(k)))) for k in (0, 1)][1]
     return seconds / float(mixing(np.asarray(found)).ess)
 
@@ -85,8 +85,8 @@ def _on_a_table(function: Callable[..., Any]) -> Job:
 
         @functools.cache
         def each() -> float:
-            with multiprocessing.get_context("spawn").Pool(1) as fresh:
-                return fresh.apply(_nuts, [instance.m, instance.n, 1000])
+            with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as fresh:
+                return min(fresh.apply(_nuts, [instance.m, instance.n, k]) for k in (300, 1000))
 
         call = functools.partial(function, key(1), model, instance, draws=40)
         return Case(size, call, "NumPyro's NUTS", lambda x: each() * float(mixing(x.draws).ess))
@@ -103,23 +103,45 @@ def sparse(large: bool) -> Case:
     x, y, _ = table(m, n)
     model, instance = Model(jaxsl.Sparse(0.3), jaxsl.Linear(1.0)), Instance(x, targets=y)
     call = functools.partial(jaxsl.sample, key(1), model, instance, CHAINS)
-    return Case(f"{m:,} × {n}", call, "a pair of products a move", products(x, CHAINS, _moves))
+    precisions = np.tile(x.T @ x, (CHAINS, 1, 1))
+
+    def factored(result: jaxsl.Result) -> float:
+        """Each chain needs the covariance of its own weights that are on, once a move."""
+        return _moves(result) * timed(lambda: np.linalg.inv(precisions))[1]
+
+    return Case(f"{m:,} × {n}", call, "an inverse a chain and move", factored)
+
+
+@jax.jit
+def _log_weights(stabilities: jax.Array) -> jax.Array:
+    """Evaluate the barrier a hundred times on every stability, as a hundred flips would."""
+
+    def flip(_: int, s: jax.Array) -> jax.Array:
+        return s + 1e-9 * BINARY.factor.log_weight(s).sum(axis=1, keepdims=True)
+
+    return jax.lax.fori_loop(0, 100, flip, stabilities)
+
+
+def _flips(instance: Instance, sweeps: Callable[[Any], int]) -> Callable[[Any], float]:
+    """Return the floor of sweeps, in which each flip needs log ψ of every row."""
+    some = functools.partial(_log_weights, np.full((CHAINS, instance.m), 2, np.float32))
+    return lambda result: timed(some)[1] / 100 * instance.n * sweeps(result)
 
 
 def single_weights(large: bool) -> Case:
     n = 140 if large else 30
     instance = jaxsl.random_instance(key(0), n, 0.4)
     call = functools.partial(jaxsl.sample, key(1), BINARY, instance, CHAINS)
-    floor = products(instance.patterns, CHAINS, _moves)
-    return Case(f"N = {n}, α = 0.4", call, "a pair of products a move", floor)
+    floor = _flips(instance, lambda result: 2 * _moves(result))  # there and back
+    return Case(f"N = {n}, α = 0.4", call, "log ψ at each flip", floor)
 
 
 def anneal(large: bool) -> Case:
     n = 400 if large else 100
     instance = jaxsl.random_instance(key(0), n, 0.4)
     call = functools.partial(jaxsl.anneal, key(1), BINARY, instance, CHAINS)
-    floor = products(instance.patterns, CHAINS, lambda x: len(x.trajectory.times) / 2)
-    return Case(f"N = {n}, α = 0.4", call, "a product a sweep", floor)
+    floor = _flips(instance, lambda samples: len(samples.trajectory.times))
+    return Case(f"N = {n}, α = 0.4", call, "log ψ at each flip", floor)
 
 
 def _message_passing(method: str) -> Job:

@@ -13,7 +13,7 @@ from benchmarks.jobs import case
 from benchmarks.timing import alternate, quartiles
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Belief, Tilt
-from jaxsl.inference.factor_table import with_fast_response
+from jaxsl.inference.factor_table import with_channel_table, with_fast_response
 from jaxsl.models.model import with_targets
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.schedule import make_schedule
@@ -33,7 +33,7 @@ def _iterate(model: jaxsl.Model, drift: Amp, belief: Belief, field: jax.Array) -
 
 def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Callable[[], Any]:
     """A call that does `REPEATS` AMP iterations on a batch, under a tilt."""
-    source = source_of(with_targets(model, instance), instance)
+    source = source_of(with_channel_table(with_targets(model, instance)), instance)
     drift = Amp(source.patterns)
     model = with_fast_response(source.rounded_model, drift.patterns.norms)
     schedule = make_schedule("tuned", "amp", model.prior, 1.0)

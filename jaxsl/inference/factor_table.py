@@ -5,11 +5,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.inference.prior_table import tabulate_prior
+from jaxsl.models.channel import Channel, Response
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import Factor, edges
 from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import Parameter
+from jaxsl.models.observed import Observed
+from jaxsl.models.parameters import Parameter, cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.grid import GradedGrid, bilinear
 
@@ -75,6 +77,30 @@ class Tabulated(Factor):
 @compiled
 def _tabulate(model: Model, norms: Float[Array, " m"]) -> Tabulated:
     return Tabulated(model.factor, norms * mean_square(model.prior, norms.dtype))
+
+
+class _TabulatedChannel(Observed):
+    """A channel with its targets, whose response is read from the channel's own table."""
+
+    table: Response
+
+    def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        return self.table(omega, variance, self.targets)
+
+
+@compiled
+def _table_of(channel: Channel) -> Response:
+    table = cast(channel, jnp.float32).tabulated_response()
+    assert table is not None
+    return table
+
+
+def with_channel_table(model: Model) -> Model:
+    """Return the model with its channel's table, if that has one. It takes many chains to repay."""
+    channel = model.channel
+    if channel is None or not defines(type(channel), "tabulated_response"):
+        return model
+    return Model(model.prior, _TabulatedChannel(**vars(model.factor), table=_table_of(channel)))
 
 
 def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import equinox as eqx
@@ -12,6 +13,9 @@ from jaxsl.models.declared import drop_stale_shortcuts
 from jaxsl.models.parameters import Parameter, describe
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import slope_and_curvature
+
+# From ω, V and y to g and ∂g/∂ω.
+Response = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 class Outcomes(NamedTuple):
@@ -45,9 +49,11 @@ class Channel(eqx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        forms = "log_partition", "response", "breaks", "layers", "draw", "moments", "cdf"
+        forms = "log_partition", "breaks", "layers", "draw", "moments", "cdf"
         claims = "log_concave", "mirror_symmetric", "gaussian_noise", "only_walls", "outcomes"
         drop_stale_shortcuts(cls, ("log_weight", "support"), (*forms, *claims, "additive"))
+        sources = "log_weight", "support", "log_partition", "response"
+        drop_stale_shortcuts(cls, sources, ("response", "tabulated_response"))
 
     @abc.abstractmethod
     def log_weight(self, z: Array, y: Array) -> Array:
@@ -75,6 +81,10 @@ class Channel(eqx.Module):
     def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
         """g = ∂ log Z/∂ω and ∂g/∂ω, for a channel that has `log_partition`."""
         return slope_and_curvature(lambda x: self.log_partition(x, variance, y), omega)
+
+    def tabulated_response(self) -> Response | None:
+        """Return a quicker form of `response` as an `equinox.Module`, if SL can repay its cost."""
+        return None
 
     def layers(self, variance: Array, y: Array) -> list[Layer]:
         """Each ω near which log Z bends, with the width of the bend. Without it, the breaks."""

@@ -1,7 +1,7 @@
 """The built-in channels whose target is one number."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxsl.models.channel import Channel, Outcomes, refuse_rows
 from jaxsl.models.parameters import Parameter, parameter, positive
+from jaxsl.models.student_table import StudentTable
 from jaxsl.numerics.averages import Layer
+from jaxsl.numerics.loops import summed
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
 
 # Φ is 1 to rounding from here on.
@@ -185,8 +187,12 @@ class StudentT(_Noisy):
         )
         depth = (24 if wide else 10) / half  # the Gamma law has fallen off where eᵘ − 1 − u is this
         root = jnp.sqrt(2 * depth)
-        lowest = jnp.minimum(jnp.log((2 * half + 1) / (2 * half + square)), 0) - root - 0.8 * depth
-        u, step = _even_nodes(lowest, 0 * lowest + jnp.log1p(root + depth), 96 if wide else 32)
+        # As an outlier, the target has its mass near this log λ. If it is so far out that the
+        # cavity could not explain it, there is no second peak near log λ = 0 for the nodes to reach.
+        as_outlier = jnp.minimum(jnp.log((2 * half + 1) / (2 * half + square)), 0)
+        far = square > (1 + spread) * (4 * half + 2) * (1 + root + depth - as_outlier)
+        highest = jnp.log1p(root + depth) + jnp.where(far, as_outlier + 1, 0)
+        u, step = _even_nodes(as_outlier - root - 0.8 * depth, highest, 96 if wide else 32)
         rate = jnp.exp(u)
         precisions = rate / (1 + spread[..., None] * rate)
         terms = -half * (rate - 1 - u) - square[..., None] * precisions / 2
@@ -206,6 +212,9 @@ class StudentT(_Noisy):
         curvature = scaled**2 * (second / total - mean**2) - mean
         return scaled * mean / self.noise, curvature / self.noise**2
 
+    def tabulated_response(self) -> StudentTable:
+        return StudentTable(self.response, jnp.asarray(self.noise), jnp.asarray(self.df))
+
     def layers(self, variance: Array, y: Array) -> list[Layer]:
         return [(y, jnp.sqrt(variance + self.noise**2))]
 
@@ -216,6 +225,28 @@ class StudentT(_Noisy):
 
     def cdf(self, z: np.ndarray, y: np.ndarray) -> np.ndarray:
         return scipy.special.stdtr(self.df, (y - z) / self.noise)
+
+
+class _PoissonRule(NamedTuple):
+    """Even nodes in d, the distance of z from the peak of N(z; ω, V)·ψ(y | z).
+
+    At the peak z − ω is `shift`, eᶻ is `rate`, and the log of that product has this `slope`, which
+    is nearly 0. `stiffness` is 1/2V.
+    """
+
+    shift: Array
+    rate: Array
+    slope: Array
+    stiffness: Array
+    first: Array
+    step: Array
+    nodes: int
+
+    def at(self, index: Array) -> tuple[Array, Array, Array]:
+        """Return a node's mass, over that of the peak, with its d and its eᵈ − 1."""
+        d = self.first + self.step * index
+        growth = jnp.expm1(d)
+        return jnp.exp(d * (self.slope - self.stiffness * d) - self.rate * (growth - d)), d, growth
 
 
 class Poisson(Channel):
@@ -250,8 +281,8 @@ class Poisson(Channel):
             shift += (variance * (y - rate) - shift) / (1 + variance * rate)
         return shift
 
-    def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
-        """By the trapezoid rule, on nodes that follow the peak and its width."""
+    def _rule(self, omega: Array, variance: Array, y: Array) -> _PoissonRule:
+        """Return the trapezoid rule, whose nodes follow the peak and its width."""
         omega, variance = jnp.broadcast_arrays(omega, variance)
         depth, nodes = (28, 56) if omega.dtype == jnp.float64 else (11, 16)
         shift = self._peak(omega, variance, y)
@@ -260,12 +291,33 @@ class Poisson(Channel):
         reach, slow = math.sqrt(2 * depth) * deviation, depth / jnp.maximum(rate, 1e-30)
         left = jnp.minimum(jnp.sqrt(2 * depth * variance), reach + slow)
         right = jnp.minimum(reach, jnp.log1p(slow + reach))
-        x, step = _even_nodes(-left / deviation, right / deviation, nodes)
-        d, slope = deviation[..., None] * x, y - rate - shift / variance
-        terms = slope[..., None] * d - rate[..., None] * (jnp.expm1(d) - d)
-        mass = jnp.sum(jnp.exp(terms - d**2 / (2 * variance[..., None])), axis=-1)
-        peak = self.log_weight(omega + shift, y) + _log_normal(shift, variance)
-        return peak + jnp.log(mass * step * deviation)
+        first, step = stop_gradient((-left / deviation, (left + right) / ((nodes - 1) * deviation)))
+        slope, stiffness = y - rate - shift / variance, 0.5 / variance
+        return _PoissonRule(
+            shift, rate, slope, stiffness, first * deviation, step * deviation, nodes
+        )
+
+    def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
+        rule = self._rule(omega, variance, y)
+        mass = jax.vmap(rule.at, out_axes=-1)(jnp.arange(rule.nodes, dtype=rule.rate.dtype))[0]
+        peak = self.log_weight(omega + rule.shift, y) + _log_normal(rule.shift, variance)
+        return peak + jnp.log(mass.sum(axis=-1) * rule.step)
+
+    def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
+        """Return g = y − ⟨eᶻ⟩ = (⟨z⟩ − ω)/V, and ∂g/∂ω = −Cov(z, eᶻ)/V.
+
+        Each form of g cancels where the other does not, so they are mixed by their precisions.
+        """
+        rule = self._rule(omega, variance, y)
+
+        def terms(index: Array) -> tuple[Array, ...]:
+            mass, d, growth = rule.at(index)
+            return mass, mass * d, mass * growth, mass * d * growth
+
+        total, *sums = summed(terms, jnp.arange(rule.nodes, dtype=rule.rate.dtype))
+        (d, growth, both), rate = (x * (1 / total) for x in sums), rule.rate
+        force = (y - rate + rate * (rule.shift + d - growth)) / (1 + variance * rate)
+        return force, -rate * (both - d * growth) / variance
 
     def width(self, y: Any) -> Parameter:
         return y.clip(1) ** -0.5

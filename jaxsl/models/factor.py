@@ -37,9 +37,10 @@ class Factor(eqx.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        shortcuts = "log_partition", "response", "piecewise_constant", "log_concave"
+        shortcuts = "log_partition", "piecewise_constant", "log_concave"
         drop_stale_shortcuts(cls, ("log_weight", "support"), shortcuts)
-        drop_stale_shortcuts(cls, ("log_weight", "support", "response"), ("response_by_rows",))
+        sources = "log_weight", "support", "log_partition", "response"
+        drop_stale_shortcuts(cls, sources, ("response", "response_by_rows"))
 
     @abc.abstractmethod
     def log_weight(self, s: Array) -> Array:

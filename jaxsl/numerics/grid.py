@@ -15,8 +15,8 @@ from jaxsl.numerics.bisection import bisect
 _BISECTIONS = 72
 
 
-def _asinh(u: Array) -> Array:
-    """Faster than XLA's own."""
+def asinh(u: Array) -> Array:
+    """Return the inverse hyperbolic sine, faster than XLA's own."""
     side, u = jnp.where(u < 0, -1, jnp.ones_like(u)), jnp.clip(u, -1e18, 1e18)
     return side * jnp.log(side * u + jnp.sqrt(1 + u * u))
 
@@ -49,7 +49,7 @@ class GradedGrid(eqx.Module):
         self.points = bisect(lambda x: self._stretch(x) < wanted, -ends, ends, _BISECTIONS)
 
     def _stretch(self, x: Array) -> Array:
-        return sum((_asinh((x - place) / width) for place, width in self.layers), x / self.scale)
+        return sum((asinh((x - place) / width) for place, width in self.layers), x / self.scale)
 
     def position(self, x: Array) -> Array:
         """Where x lies, from 0 at the first point to size − 1 at the last."""

@@ -43,6 +43,10 @@ def counted(model, instance):
     assert jaxsl.evidence(key(1), model, instance).converged
 
 
+def with_targets(channel):
+    sampled(Model(Gaussian(), channel), random(teacher=jaxsl.Teacher(channel=channel)), refine=0)
+
+
 def sl():
     result = sampled(SPHERE, random(), precision="bfloat16", refine=0)
     assert result.summary().predicted_overlap > 0
@@ -156,6 +160,8 @@ JOBS = {
         job.__name__: job
         for job in (other_keys, theory, traced_theory, traced_threshold, gradient_of_sl)
     },
+    "poisson": lambda: with_targets(jaxsl.Poisson()),
+    "student": lambda: with_targets(jaxsl.StudentT(0.5, 4)),
     "vamp": lambda: sampled(SPHERE, random(), method="vamp", refine=0),
     "covariance": lambda: sampled(SPHERE, random(covariance=[0.5, 1.5]), refine=0),
     "sphere": lambda: sampled(SPHERE, random(), geometry="sphere", refine=20),

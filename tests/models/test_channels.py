@@ -60,6 +60,43 @@ def test_the_convolution_and_its_derivatives(name, dtype, tolerance):
     assert np.abs((found - expected) / scales).max() < tolerance
 
 
+@pytest.mark.parametrize(
+    ("noise", "df", "claim"), [(1e-3, 1, 0.01), (1, 4, 3e-3), (1e4, 300, 3e-3)]
+)
+def test_the_table_of_students_t_follows_the_quadrature(noise, df, claim):
+    """The last rows are far outliers, at variances from far below the noise's to far above it."""
+    rng = np.random.default_rng(0)
+    variance = noise**2 * 10 ** rng.uniform(-8, 6, 2000)
+    deviation = np.sqrt(variance + noise**2)
+    y = deviation * np.r_[rng.uniform(-4, 4, 1900), 10 ** rng.uniform(3, 8, 100)]
+    channel = jaxsl.StudentT(noise, df)
+    expected = forms(channel, "float64", y, 0 * y, variance)[1:]
+    table = cast(channel, jnp.float32).tabulated_response()
+    found = np.array(table(*(jnp.asarray(x, jnp.float32) for x in (0 * y, variance, y))), float)
+    scales = np.array([deviation, deviation**2])
+    np.testing.assert_allclose(found * scales, expected * scales, rtol=claim, atol=claim)
+    pull = (df + 1) * y / (df * noise**2 + y**2)  # that of a far outlier is tiny, and still right
+    for forces in (found[0], expected[0]):
+        np.testing.assert_allclose(forces[1900:], pull[1900:], rtol=5e-3)
+
+
+@pytest.mark.parametrize(("y", "variance"), [(0, 1e-9), (3, 1e-6), (1e4, 1e-12)])
+def test_poissons_response_at_a_tiny_variance_is_that_of_its_weight(y, variance):
+    omega = np.log(max(y, 1)) + 0.3
+    found = forms(Poisson(), "float32", [y], [omega], [variance])[1:, 0]
+    np.testing.assert_allclose(found, [y - np.exp(omega), -np.exp(omega)], rtol=1e-3)
+
+
+def test_a_subclass_with_another_convolution_loses_the_response_and_its_table():
+    class Flat(jaxsl.StudentT):
+        def log_partition(self, omega, variance, y):
+            return 2 * omega
+
+    one = jnp.ones(())
+    assert Flat(1, 4).tabulated_response() is None
+    assert Flat(1, 4).response(one, one, one) == (2, 0)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_weight_is_scipys(name):
     channel, log_density, targets = CASES[name]

@@ -1,5 +1,6 @@
 """Stochastic localization as a `Sampler`, and as the pure function `localize`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, Self
@@ -12,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from jaxsl.catalog import check_choice
 from jaxsl.inference.drift import Belief, Drift, Tilt, site_moments
 from jaxsl.inference.drifts import DRIFTS, Variances, drift_kind
-from jaxsl.inference.factor_table import with_fast_response
+from jaxsl.inference.factor_table import with_channel_table, with_fast_response
 from jaxsl.inference.modes import Modes
 from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
@@ -110,7 +111,8 @@ class Localization(Sampler[loop.SlRun]):
 
     def prepare(self, source: Source) -> _Target:
         patterns = source.patterns
-        fast = with_fast_response(source.rounded_model, patterns.norms)
+        model = dataclasses.replace(source, model=with_channel_table(source.model)).rounded_model
+        fast = with_fast_response(model, patterns.norms)
         modes = source.modes if self._drift_kind().needs_independence else None
         drift, origin = _drift_and_origin(self._drift_kind(), fast, patterns, self.schedule, modes)
         drift = jax.tree.map(lambda x: patterns if x is Patterns else x, drift)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.numerics.waiting import counted
+from jaxsl.numerics.loops import counted
 from jaxsl.sampling.mcmc.kernel import MOST_STEPS, Tuning
 
 # A named tuple with a `position` and a `velocity` for each chain.

@@ -18,7 +18,7 @@ from jaxsl.sampling.mcmc.kernel import Tuning, folded, metropolis, normals
 from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
 from jaxsl.sampling.mcmc.slab.target import SlabTarget
 
-# The most weights whose offers share one update of the swept matrix. From 12 to 30 are about as fast.
+# The most offers that share one update of the swept matrix. From 12 to 30 are about as fast.
 _PANEL = 12
 
 

@@ -23,8 +23,8 @@ from jaxsl.models.factor import Factor
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.hardware import on_one_cpu
+from jaxsl.numerics.loops import in_blocks, only_if
 from jaxsl.numerics.padding import padded_rows
-from jaxsl.numerics.waiting import in_blocks, only_if
 from jaxsl.sampling.mcmc.collision import Where, barrier, cells_of, inverse_hitting_time, soonest
 
 # The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many

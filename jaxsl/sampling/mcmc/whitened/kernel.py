@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.models.inferred import mean_square
-from jaxsl.numerics.waiting import only_if
+from jaxsl.numerics.loops import only_if
 from jaxsl.sampling.mcmc.kernel import Info, Tuning, folded, metropolis, moved, normals
 from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
 from jaxsl.sampling.mcmc.whitened.target import WhitenedTarget

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.numerics.waiting import in_blocks
+from jaxsl.numerics.loops import in_blocks
 from jaxsl.sampling.mcmc.collision import Where, falling_to, soonest
 from jaxsl.sampling.mcmc.whitened.preconditioner import Preconditioner
 from jaxsl.sampling.mcmc.whitened.walls import Walls

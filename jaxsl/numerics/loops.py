@@ -1,9 +1,8 @@
-"""Loops and branches that spare an accelerator its waits for the host.
+"""Loops and branches that have one form for a CPU, and another for an accelerator.
 
 A GPU stops at every test of a `while` and at every `cond`, until the host has read the flag. It
 does not stop in a loop whose length is known when it is compiled. A CPU never waits, and would only
-lose by the spare work that these functions do on an accelerator. So each has two forms, which give
-the same result.
+lose by the spare work that avoids those stops. The two forms give the same result, up to rounding.
 """
 
 import functools
@@ -62,6 +61,27 @@ def counted(
         return jax.lax.switch(jnp.sum(_shared(count) > np.array(lengths, np.int32)), loops, state)
 
     return jax.lax.platform_dependent(state, cpu=functools.partial(loop, count), default=shortest)
+
+
+def summed(terms: Callable[[Array], State], nodes: Array) -> State:
+    """Return the sums over the nodes of a few arrays.
+
+    An accelerator fuses them into one kernel. A CPU would hold every term in memory, and is several
+    times faster with a loop.
+    """
+    terms = jax.jit(terms)
+
+    def in_turn() -> State:
+        def add(sums: State, node: Array) -> tuple[State, None]:
+            return jax.tree.map(jnp.add, sums, terms(node)), None
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(terms, nodes[0]))
+        return jax.lax.scan(add, zeros, nodes)[0]
+
+    def at_once() -> State:
+        return jax.tree.map(lambda x: x.sum(axis=0), jax.vmap(terms)(nodes))
+
+    return jax.lax.platform_dependent(cpu=in_turn, default=at_once)
 
 
 def in_blocks(

@@ -7,7 +7,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.numerics import compiling, programs, waiting
+from jaxsl.numerics import compiling, loops, programs
 from tests.cases import small_run
 
 
@@ -22,7 +22,7 @@ def as_an_accelerator(monkeypatch):
 
 
 def doubled(count):
-    return waiting.counted(lambda on, x: jnp.where(on, 2 * x, x), count, jnp.float32(1), (2, 5, 9))
+    return loops.counted(lambda on, x: jnp.where(on, 2 * x, x), count, jnp.float32(1), (2, 5, 9))
 
 
 def test_a_counted_loop_makes_just_its_steps(as_an_accelerator):
@@ -31,6 +31,16 @@ def test_a_counted_loop_makes_just_its_steps(as_an_accelerator):
     np.testing.assert_array_equal(jax.lax.map(doubled, counts), 2 ** np.arange(10))
     np.testing.assert_array_equal(jax.vmap(doubled)(counts), 2 ** np.arange(10))
     assert "cond[" in str(jax.make_jaxpr(jax.vmap(doubled))(counts))  # and not every branch
+
+
+def test_both_forms_of_a_sum_agree(as_an_accelerator):
+    def sums():
+        return loops.summed(lambda k: (k * jnp.ones(2), k * k), jnp.arange(4.0))
+
+    found = [sums()]
+    as_an_accelerator()
+    for first, second in (*found, sums()):
+        assert (first.tolist(), second) == ([6, 6], 14)
 
 
 @pytest.mark.slow
