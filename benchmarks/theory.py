@@ -1,10 +1,9 @@
-"""The time of the theory, beside a SciPy solver of the same accuracy.
+"""The SciPy solver that the theory is timed beside, and how well the two agree.
 
 The SciPy solver has hand-derived equations for one model, adaptive `quad` for its integrals, and
 `brentq` for its roots. It is given brackets that hold the answer; jaxsl is given nothing.
 """
 
-import argparse
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,6 @@ import numpy as np
 from scipy import integrate, optimize, special
 
 import jaxsl
-from benchmarks.timing import alternate, machine, spread
 from jaxsl import theory
 
 TOLERANCE = 1e-9
@@ -74,66 +72,26 @@ def scipy_sl(kappa: float, bracket: tuple[float, float]) -> float:
     return optimize.brentq(excess, *bracket, rtol=TOLERANCE)
 
 
-def row(
-    name: str,
-    ours: Callable[[], Any],
-    theirs: Callable[[], Any] | None,
-    rounds: int,
-    scale: int = 1,
-) -> None:
-    answers: dict[str, Any] = {}
-    contestants = {"jaxsl": lambda: answers.update(ours=ours())}
-    if theirs is not None:
-        contestants["scipy"] = lambda: answers.update(theirs=theirs())
-    seconds = alternate(contestants, rounds)
-    cells = [name, f"{seconds['jaxsl'][0]:.3g}", spread(1e3 * seconds["jaxsl"][1:])]
-    if theirs is not None:
-        gap = np.max(np.abs(answers["ours"] / answers["theirs"] - 1))
-        cells += [spread(scale * seconds["scipy"][1:] / seconds["jaxsl"][1:]), f"{gap:.0e}"]
-    print(f"| {' | '.join(cells)} |", flush=True)
+def scipy_boundary(line: Any) -> np.ndarray:
+    """Solve one point in `SPARSE` of jaxsl's SL boundary, within 5% of its r/(1 − r)."""
+    points = list(zip(line.parameter, line.alpha, strict=True))[::SPARSE]
+    odds = [1 / (1 / scipy_overlap(*point) - 1) for point in points]
+    brackets = [(1 / (1 + 1.05 / x), 1 / (1 + 0.95 / x)) for x in odds]
+    return np.array([load(k, scipy_sl(k, b)) for (k, _), b in zip(points, brackets, strict=True)])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    print(machine())
-    print("| task | first call, s | later calls, ms | SciPy's time over ours | difference |")
-    print("|---|---|---|---|---|")
-    model = sphere(-2.5)
-    row(
-        "saddle point",
-        lambda: theory.solve(model, 278).overlap,
-        lambda: scipy_overlap(-2.5, 278),
-        rounds,
-    )
-    row(
-        "SL threshold",
-        lambda: theory.threshold(model, "sl").alpha,
-        lambda: load(-2.5, scipy_sl(-2.5, (0.1, 0.2))),
-        rounds,
-    )
-
-    lines = []
-
-    def boundary() -> np.ndarray:
-        lines.append(theory.phase_boundary(sphere, "sl", -3, -0.05))
-        return lines[0].alpha[::SPARSE]
-
-    def scipy_boundary() -> np.ndarray:
-        # Each bracket is 5% either way of the answer, in r/(1 − r).
-        points = list(zip(lines[0].parameter, lines[0].alpha, strict=True))[::SPARSE]
-        odds = [1 / (1 / scipy_overlap(*point) - 1) for point in points]
-        brackets = [(1 / (1 + 1.05 / x), 1 / (1 + 0.95 / x)) for x in odds]
-        return np.array(
-            [load(k, scipy_sl(k, b)) for (k, _), b in zip(points, brackets, strict=True)]
-        )
-
-    row("SL boundary", boundary, scipy_boundary, 1, SPARSE)
-    diluted, teacher = jaxsl.Model(jaxsl.Diluted(3, 1), jaxsl.Margin(0)), jaxsl.Teacher(0.05)
-    row("diluted saddle point", lambda: theory.solve(diluted, 0.5), None, rounds)
-    row("the same with a teacher", lambda: theory.solve(diluted, 0.5, teacher), None, rounds)
-    row("h_c curve", lambda: theory.dilution_boundary(1, 0.1, 1.9), None, rounds)
+    model, line = sphere(-2.5), theory.phase_boundary(sphere, "sl", -3, -0.05)
+    answers = {
+        "saddle point": (theory.solve(model, 278).overlap, scipy_overlap(-2.5, 278)),
+        "SL threshold": (
+            theory.threshold(model, "sl").alpha,
+            load(-2.5, scipy_sl(-2.5, (0.1, 0.2))),
+        ),
+        "SL boundary": (line.alpha[::SPARSE], scipy_boundary(line)),
+    }
+    for name, (ours, theirs) in answers.items():
+        print(f"{name}: they differ by {np.max(np.abs(ours / theirs - 1)):.0e}")
 
 
 if __name__ == "__main__":

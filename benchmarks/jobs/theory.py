@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxsl
 from benchmarks.jobs.case import Case, Job, seconds_of
-from benchmarks.theory import load, scipy_overlap, scipy_sl, sphere
+from benchmarks.theory import load, scipy_boundary, scipy_overlap, scipy_sl, sphere
 from benchmarks.timing import timed
 from jaxsl import theory
 
@@ -37,12 +37,12 @@ def threshold(large: bool) -> Case:
 def phase_boundary(large: bool) -> Case:
     stop, points = (-0.05, 50) if large else (-2.2, 8)
     call = functools.partial(theory.phase_boundary, sphere, "sl", -3, stop, points=points)
-    return Case(
-        f"{points} points",
-        call,
-        "SciPy, by hand",
-        lambda x: len(x.alpha) * timed(_scipy_threshold)[1],
-    )
+
+    def scipy(line: Any) -> float:
+        some, seconds = timed(lambda: scipy_boundary(line))
+        return seconds * len(line.alpha) / len(some)
+
+    return Case(f"{points} points", call, "SciPy, by hand", scipy)
 
 
 def _beside_solve(call: Callable[[np.ndarray], Any], name: str, ends: tuple[float, float]) -> Job:

@@ -28,7 +28,7 @@ def _save(result: "jaxsl.Result", out: Path, checkpoint: Path) -> str | None:
         kept = f"the chains in {checkpoint} are kept" if checkpoint.exists() else "it starts anew"
         return (
             f"{out} was not written: {error.strerror or error}. Make room, and repeat the command "
-            f"with --resume: {kept}, and it gives the same samples."
+            f"with --resume: {kept}."
         )
     checkpoint.unlink(missing_ok=True)
     return None

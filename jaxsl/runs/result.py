@@ -63,7 +63,8 @@ class Log:
 class Result:
     """One sample a chain, in NumPy arrays.
 
-    `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run.
+    `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run, but for the rounding
+    of a GPU.
 
     Attributes:
         weights: (chains, N), in float32. Use only the rows that are `ok`.

@@ -71,7 +71,7 @@ def sample(
     """Draw one independent sample a chain.
 
     Args:
-        key: a JAX random key. The same key and settings give the same samples.
+        key: a JAX random key. The same key and settings repeat a run, but for a GPU's rounding.
         method: "auto" takes stochastic localization (SL) alone where that is known to be accurate,
             and else exact moves: HMC, or those of single weights for a prior with atoms. "amp" and
             "vamp" are SL with that drift. The first is the fastest, and needs patterns with
@@ -95,7 +95,7 @@ def sample(
             host. This changes the samples only by rounding.
         pattern_shards: blocks of rows to cut the patterns into; by default as few as fit.
         checkpoint: a file that is replaced after each batch. It is yours to delete afterwards.
-        resume: continue from that file, if it exists. The samples are those of an unbroken run.
+        resume: continue from that file, if it exists. The run goes on as if it were unbroken.
         progress: whether to show a bar. By default, for a long run in a terminal or a notebook.
     """
     began = time.perf_counter()
