@@ -188,7 +188,7 @@ class StudentT(_Noisy):
         depth = (24 if wide else 10) / half  # the Gamma law has fallen off where eᵘ − 1 − u is this
         root = jnp.sqrt(2 * depth)
         # As an outlier, the target has its mass near this log λ. If it is so far out that the
-        # cavity could not explain it, there is no second peak near log λ = 0 for the nodes to reach.
+        # cavity could not explain it, there is no second peak near log λ = 0 to reach.
         as_outlier = jnp.minimum(jnp.log((2 * half + 1) / (2 * half + square)), 0)
         far = square > (1 + spread) * (4 * half + 2) * (1 + root + depth - as_outlier)
         highest = jnp.log1p(root + depth) + jnp.where(far, as_outlier + 1, 0)
