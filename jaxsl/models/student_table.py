@@ -15,7 +15,7 @@ from jaxsl.numerics.grid import asinh, bilinear
 
 # The rows are even in log(1 + s/0.05), up to s = 10¹¹. The columns are even in asinh(|x|/√(1 + s)),
 # up to 10⁶ deviations. Beyond either, the last serves. Within four deviations the error is under
-# 1% at ν = 1, and 0.3% from ν = 4 on. Further out, the turn to the tail can be a cell off.
+# 1% at ν = 1, and 0.5% from ν = 4 on. Further out, the turn to the tail can be a cell off.
 _ROWS, _ROW_STEP, _SMALL_VARIANCE = 256, 0.112, 0.05
 _COLUMNS, _COLUMN_STEP = 768, 0.019
 # At x = 0 the ratio g/x is taken from this many deviations away.

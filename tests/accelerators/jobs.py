@@ -6,6 +6,7 @@ Usage: python -m tests.accelerators.jobs gpu|tpu CACHE JOB...
 import json
 import re
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jax.random import key
 import jaxsl
 from benchmarks.h100 import compiled_for_h100
 from jaxsl import Gaussian, Instance, Logistic, Margin, Model, Spherical
+from jaxsl.io.cache.store import Files
+from jaxsl.numerics import compiling
 from tests.accelerators.stand_in import pretend, recording
 
 SPHERE, LOGISTIC = Model(Spherical(), Margin(0)), Model(Gaussian(), Logistic())
@@ -210,7 +213,7 @@ def faults_on_an_h100(job, program):
 
 def main(platform, cache, *names):
     host, faults, checked = pretend(platform), [], set()
-    assert jaxsl.use_cache(cache)
+    compiling.store = Files(Path(cache))  # JAX's own cache is the one that all tests share
     check = faults_on_a_tpu if platform == "tpu" else faults_on_an_h100
     for name in names:
         with recording() as programs:

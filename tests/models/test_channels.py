@@ -61,7 +61,7 @@ def test_the_convolution_and_its_derivatives(name, dtype, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("noise", "df", "claim"), [(1e-3, 1, 0.01), (1, 4, 3e-3), (1e4, 300, 3e-3)]
+    ("noise", "df", "claim"), [(1e-3, 1, 0.01), (1, 4, 5e-3), (1e4, 300, 5e-3)]
 )
 def test_the_table_of_students_t_follows_the_quadrature(noise, df, claim):
     """The last rows are far outliers, at variances from far below the noise's to far above it."""

@@ -200,8 +200,8 @@ def _step(
     chains, record, moved, lag = _relax(model, drift, chains, stage)
 
     variance = before.variance if drift.by_mode(model) else jax.vmap(jnp.mean)(before.variance)
-    moves = kick.astype(field.dtype), moved.astype(field.dtype)
-    correction = jax.vmap(functools.partial(schedule.correction, dt))(variance, lag, moves)
+    means = -kick.astype(field.dtype), jnp.zeros_like(field), moved.astype(field.dtype)
+    correction = jax.vmap(functools.partial(schedule.correction, dt))(variance, lag, means)
     if correction is None:
         return chains, record
     field += correction

@@ -8,6 +8,8 @@ import numpy as np
 import scipy
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jaxsl.numerics.hashing import scrambled
+
 # At α = 1, `jax.random.normal` would take a tenth of a run. Each half of a random word picks one
 # of these quantiles instead. Their variance is 1 − 2e-5, and a sample sums dozens of increments.
 _BITS = 16
@@ -22,9 +24,10 @@ def step_noise(keys: PRNGKeyArray, step: Array, n: int) -> Float[Array, "chains 
     """Standard normal numbers for one step."""
 
     def draw(key: PRNGKeyArray) -> Array:
-        # Philox takes a fifth of the time of JAX's default generator on a CPU.
-        own = jax.random.wrap_key_data(jax.random.bits(key, (2,), jnp.uint32), impl="philox4x32")
-        words = jax.random.bits(jax.random.fold_in(own, step), ((n + 1) // 2,), jnp.uint32)
+        # JAX's generator would take five times as long on a CPU. So it draws only 64 bits for each
+        # chain and step, which key two rounds of a hash of the words' places.
+        first, second = jax.random.bits(jax.random.fold_in(key, step), (2,), jnp.uint32)
+        words = scrambled(scrambled(first + jnp.arange((n + 1) // 2, dtype=jnp.uint32)) ^ second)
         words = jax.lax.optimization_barrier(words)  # or a GPU would store several arrays for them
         halves = jnp.concatenate([words >> _BITS, words & (2**_BITS - 1)])[:n]
         return jnp.asarray(_quantiles()).at[halves].get(mode="promise_in_bounds")

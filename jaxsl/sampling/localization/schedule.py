@@ -90,11 +90,12 @@ class Schedule(eqx.Module):
         return time
 
     def correction(
-        self, dt: Array, variance: Array, lag: Array, moves: tuple[Array, Array]
+        self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
     ) -> Array | None:
         """What to add to y after an Euler step, if anything.
 
-        `moves` are those of m: the prior's response to the step, and what the iterations added.
+        `means` are m before the step, after the prior's response to it, and after the iterations.
+        They are measured from the second, since only their differences are kept.
         """
         return None
 
@@ -231,7 +232,7 @@ class TunedSchedule(Schedule):
         return jnp.where(ratio > 1.001, jnp.expm1(power * jnp.log1p(time)) / variance, time / grain)
 
     def correction(
-        self, dt: Array, variance: Array, lag: Array, moves: tuple[Array, Array]
+        self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
     ) -> Float[Array, " n"]:
         """θ·dt·(m′ − m), and the drift that earlier steps missed.
 
@@ -242,11 +243,11 @@ class TunedSchedule(Schedule):
         What they add to the mean is therefore `lag` steps old on average, and y has missed it
         for that long. A stiff mode answers its own y less, so its credit is that much greater.
         """
-        kick, relaxation = moves
+        before, tilted, after = means
         growth = 1 + dt * variance
         theta = growth / (1 + jnp.sqrt(growth))
         lag = lag * (jnp.mean(variance) / variance) if variance.ndim else lag
-        return dt * (theta * (kick + relaxation) + _LAG_CREDIT * lag * relaxation)
+        return dt * (theta * (after - before) + _LAG_CREDIT * lag * (after - tilted))
 
 
 class UniformSchedule(Schedule):

@@ -63,8 +63,8 @@ def test_the_overlap_is_as_close_as_the_readme_claims(kappa, alpha):
 
 
 class WithoutLagCredit(jaxsl.TunedSchedule):
-    def correction(self, dt, variance, lag, moves):
-        return super().correction(dt, variance, 0 * lag, moves)
+    def correction(self, dt, variance, lag, means):
+        return super().correction(dt, variance, 0 * lag, means)
 
 
 @slow
