@@ -160,6 +160,7 @@ def test_a_runs_warnings_are_pythons():
         BayesClassifier(sphere(), 32, fit_intercept=False).fit(np.r_[x[:3], [[0] * 3]], y)
 
 
+@pytest.mark.slow
 def test_a_column_far_from_zero_keeps_its_slope():
     rng = np.random.default_rng(0)
     x = rng.uniform(2000, 2020, (1000, 1))
@@ -173,6 +174,7 @@ def test_a_column_far_from_zero_keeps_its_slope():
 
 @settings(max_examples=4)
 @given(st.floats(-1e4, 1e4), st.booleans())
+@pytest.mark.slow
 def test_shifting_a_column_changes_nothing_and_overlap_is_no_warning(shift, intercept):
     rng = np.random.default_rng(0)
     x, y = rng.integers(0, 2, (60, 1)), rng.integers(0, 2, 60)

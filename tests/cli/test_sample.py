@@ -49,6 +49,7 @@ def test_predictions_stay_text_in_a_spreadsheet(tmp_path):
     assert "is the input file" in run(f"{line}/data.csv").stderr
 
 
+@pytest.mark.slow
 def test_raw_digits_from_a_csv_file(tmp_path):
     instance = digits(scaled=False)
     table = np.column_stack([instance.patterns, np.where(instance.labels > 0, 8, 3)])

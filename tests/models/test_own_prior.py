@@ -136,6 +136,7 @@ def wide_log_partition(_, precision, field):
     return field**2 / (2 * precision + 0.5) + jnp.log(2 * jnp.pi / (precision + 0.25)) / 2
 
 
+@pytest.mark.slow
 def test_a_closed_form_never_changes_the_measure():
     quick = type("Quick", (Wide,), {"log_partition": wide_log_partition})()
     point = jaxsl.theory.solve(jaxsl.Model(quick, jaxsl.Margin(0)), 0.5)

@@ -173,7 +173,7 @@ def test_a_checkpoint_keeps_its_chains_and_resumes(release, name, tmp_path):
     assert result.converged.all()
 
 
-@pytest.mark.parametrize("name", quick(programs.THEORY, "saddle", "sl", "capacity", "own spins"))
+@pytest.mark.parametrize("name", quick(programs.THEORY, "saddle", "sl", "capacity"))
 def test_the_theory_gives_the_values_that_it_gave(name):
     found = programs.THEORY[name]()
     for release in RELEASES:

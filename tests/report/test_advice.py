@@ -59,7 +59,9 @@ def thin():
             tables.wine, "--method vamp", "although there are solutions", marks=pytest.mark.slow
         ),
         (tables.wine, "--method amp", "are correlated"),
-        (lambda: tables.repeated_rows(60, 2), "--refine 0", "unchecked"),
+        pytest.param(
+            lambda: tables.repeated_rows(60, 2), "--refine 0", "unchecked", marks=pytest.mark.slow
+        ),
         (tables.noisy, "--factor error-count --beta 3 --budget 1", "did not mix"),
         pytest.param(thin, "", "float32", marks=pytest.mark.slow),
     ],

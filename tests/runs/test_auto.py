@@ -97,6 +97,7 @@ def test_the_choice_costs_no_second_fixed_point(monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_sl_alone_outside_its_regime_says_that_it_is_unchecked(monkeypatch):
     twins = tables.repeated_rows(60, 2)
     alone = jaxsl.sample(key(0), BARRIER, twins, 16, refine=0)

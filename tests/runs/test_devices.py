@@ -87,6 +87,7 @@ def on_two_processes(*flags):
             child.kill()
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_samples_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
     flags = f"--pattern-shards 2 --json --out {tmp_path}/two.npz"

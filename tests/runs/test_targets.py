@@ -96,7 +96,8 @@ def test_small_problems_against_importance_sampling(name, prior):
     assert abs(found.log_evidence - log_evidence) < 4 * np.hypot(found.error, error)
 
 
-@pytest.mark.parametrize("table", ["diabetes", pytest.param("sensing", marks=slow)])
+@slow
+@pytest.mark.parametrize("table", ["diabetes", "sensing"])
 def test_sparse_regression_against_all_its_supports(table):
     (x, y), given = diabetes(), (0.4, 100.0, 54.0)
     if table == "sensing":
@@ -187,6 +188,7 @@ def test_the_evidence_counts_both_mirror_states():
     assert found.error < 0.1 + 0.001 * abs(log_z)  # it is mostly the chance gap to the second route
 
 
+@pytest.mark.slow
 def test_the_pure_functions_under_vmap_and_grad():
     (x, y), noises = wide(20, 30), np.array([0.3, 1.0], np.float32)
 
@@ -242,6 +244,7 @@ def test_annealing_takes_a_channel(name):
     assert worst_gap(instance, result.weights[result.ok], others, shares) < LIMIT
 
 
+@pytest.mark.slow
 def test_walls_that_leave_no_room_are_proved_so():
     instance = Instance([[1.0, 0], [1, 0], [0, 1]], targets=[[0, 1], [2, np.inf], [-1, 1]])
     model = Model(Gaussian(), jaxsl.Between())

@@ -25,7 +25,9 @@ def walled(prior, kappa=0.0):
     ("model", "alpha", "teacher", "values"),
     [
         (walled(Gaussian(2), -1), 2.0, None, (0.325296, 1.338564, -0.662283)),
-        (walled(Discrete([-1, 0, 1])), 0.8, None, (0.332545, 0.662511, 0.446989)),
+        pytest.param(
+            walled(Discrete([-1, 0, 1])), 0.8, None, (0.332545, 0.662511, 0.446989), marks=slow
+        ),
         pytest.param(walled(NonNegative()), 0.6, None, (0.866822, 1, -1.693319), marks=slow),
         pytest.param(walled(Sparse(0.3)), 0.5, None, (0.369427, 1.027512, -0.383044), marks=slow),
         pytest.param(walled(Sparse(0.2)), 1.0, Teacher(0.2), (0.759739, 1, -0.527492), marks=slow),

@@ -17,6 +17,7 @@ from tests.cases import sphere
 slow = pytest.mark.slow
 
 
+@pytest.mark.slow
 def test_the_branch_of_small_norm_takes_over():
     points = theory.solve(Model(Sparse(0.2), Margin(-0.1)), np.array([0.1, 0.3, 0.4, 0.5, 0.7]))
     assert points.converged.all()

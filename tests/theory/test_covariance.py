@@ -13,6 +13,7 @@ from tests.cases import binary, sphere
 slow, TWO = pytest.mark.slow, np.array([0.2, 2.6])
 
 
+@pytest.mark.slow
 def test_linear_regression_has_its_closed_form():
     """The posterior is Gaussian, and V solves one equation (Marchenko and Pastur)."""
     alpha, noise, t = 0.7, 0.4, np.array([0.0, 0.5, 20.0])

@@ -17,7 +17,8 @@ from tests.fairness import LIMIT, reference, unfairness
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=slow)])
+@slow
+@pytest.mark.parametrize("wide", [False, True])
 def test_jit_of_vmap_over_three_sets_of_labels_is_unbiased(wide):
     wine = tables.wine()
     x = np.asarray(wine.patterns)

@@ -38,7 +38,7 @@ def trusted(model, instance, chains=2048, **options):
 @pytest.mark.parametrize(
     ("probabilities", "factor", "entries"),
     [
-        (None, jaxsl.Margin(0), "gaussian"),
+        pytest.param(None, jaxsl.Margin(0), "gaussian", marks=slow),
         (None, jaxsl.Margin(0), "binary"),  # many stabilities are exactly 0
         pytest.param([0.2, 0.5, 0.3], jaxsl.LogBarrier(1), "gaussian", marks=slow),
         pytest.param([0.2, 0.5, 0.3], jaxsl.ErrorCount(2), "binary", marks=slow),

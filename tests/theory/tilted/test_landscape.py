@@ -57,7 +57,8 @@ def departures(kappa, alpha, seed=0, n=1001):
     return np.abs(result.trajectory.overlap - predicted).max(), np.abs(found - expected).max()
 
 
-@pytest.mark.parametrize("alpha", [5.0, pytest.param(20.0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("alpha", [5.0, 20.0])
 def test_samples_follow_the_theory(alpha):
     overlap, ks = departures(-2.1, alpha)
     print(overlap, ks)
