@@ -1,4 +1,4 @@
-"""`study` from an empty cache: beside a loop over another version's `sample`, and as it grows."""
+"""`study` from an empty cache: beside a loop over `sample`, and as it grows."""
 
 import argparse
 import tempfile
@@ -20,27 +20,25 @@ _LOOP = """
 for n in sizes:
     for alpha in loads:
         for key in jax.random.split(jax.random.key(0), instances):
-            jaxsl.sample(key, model, jaxsl.random_instance(key, n, alpha), 32)
+            jaxsl.sample(key, model, jaxsl.random_instance(key, n, alpha), 32).summary()
 """
 
 
-def cold(code: str, instances: int, folder: str = ".") -> tuple[float, str]:
+def cold(code: str, instances: int) -> tuple[float, str]:
     with tempfile.TemporaryDirectory() as cache:
-        return run(["-c", _GRID + code, str(instances)], cache, folder)
+        return run(["-c", _GRID + code, str(instances)], cache)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--other", help="the folder of another version, whose loop is timed")
     parser.add_argument("--instances", type=int, default=16)
     parser.add_argument("--growth", action="store_true", help="also run ten times the instances")
     args = parser.parse_args()
     print(machine())
     seconds, memory = cold(_STUDY, args.instances)
     print(f"study: {seconds:.0f} s, {float(memory):.0f} MB", flush=True)
-    if args.other:
-        loop = cold(_LOOP, args.instances, args.other)[0]
-        print(f"loop: {loop:.0f} s, and the study takes {seconds / loop:.2f} of that", flush=True)
+    loop = cold(_LOOP, args.instances)[0]
+    print(f"loop: {loop:.0f} s, and the study takes {seconds / loop:.2f} of that", flush=True)
     if args.growth:
         longer, more = cold(_STUDY, 10 * args.instances)
         print(f"ten times: time {longer / seconds:.1f}, memory {float(more) / float(memory):.2f}")

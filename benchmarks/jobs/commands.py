@@ -38,14 +38,12 @@ _LINES = {
 }
 
 
-def run(arguments: list[str], cache: str, folder: str = ".") -> tuple[float, str]:
+def run(arguments: list[str], cache: str) -> tuple[float, str]:
     """Return the seconds that Python takes with these arguments, and what it prints."""
     env = {k: v for k, v in os.environ.items() if "_CACHE_" not in k} | {"XDG_CACHE_HOME": cache}
     env.pop("PYTHONDONTWRITEBYTECODE", None)  # without bytecode, JAX takes twice as long to start
     began = time.perf_counter()
-    done = subprocess.run(
-        [sys.executable, *arguments], env=env, cwd=folder, capture_output=True, text=True
-    )
+    done = subprocess.run([sys.executable, *arguments], env=env, capture_output=True, text=True)
     assert done.returncode < 2, done.stderr
     return time.perf_counter() - began, done.stdout
 
