@@ -15,14 +15,14 @@ from jaxtyping import Array, Bool, Float
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Belief
 from jaxsl.inference.patterns import Patterns, product
-from jaxsl.numerics.hardware import cpu_features, on_one_cpu
+from jaxsl.numerics.hardware import cpu_features, on_one_cpu, platform
 from jaxsl.numerics.loop_derivatives import constant, iterated
 
 
 def _rounded(matrix: Array) -> tuple[Array, Array]:
     """The matrix and its transpose. XLA is fast on a right factor in only one of the two
     layouts, and on a GPU would pad it to multiples of 8 at every product."""
-    padding = [(0, -size % 8) for size in matrix.shape]
+    padding = [(0, 0 if platform() == "cpu" else -size % 8) for size in matrix.shape]
     rounded = jnp.pad(matrix.astype(jnp.bfloat16), padding)
     return rounded, rounded.T
 

@@ -59,18 +59,13 @@ class Tabulated(Factor):
         return self.factor.breaks
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
-        return self.response_by_rows(omega, variance, jnp.ones((), variance.dtype))
-
-    def response_by_rows(self, omega: Array, rows: Array, scale: Array) -> tuple[Array, Array]:
         first, last = self.log_variances[0], self.log_variances[-1]
-        log_variance = jnp.clip(jnp.log(rows) + jnp.log(scale), first, last)
-        row = (log_variance - first) * ((_DEVIATIONS - 1) / (last - first))
+        variance = jnp.clip(variance, jnp.exp(first), jnp.exp(last))
+        row = (jnp.log(variance) - first) / (last - first) * (_DEVIATIONS - 1)
         column = self.grid.position(omega)
-        inverse = jax.lax.rsqrt(rows) * jax.lax.rsqrt(scale)  # 1/√V
-        inverse = jnp.clip(inverse, jnp.exp(-last / 2), jnp.exp(-first / 2))
         return (
-            bilinear(self.forces, row, column) * inverse,
-            bilinear(self.curvatures, row, jnp.clip(column, 0, _MEANS - 1)) * inverse**2,
+            bilinear(self.forces, row, column) * jax.lax.rsqrt(variance),
+            bilinear(self.curvatures, row, jnp.clip(column, 0, _MEANS - 1)) / variance,
         )
 
 

@@ -94,20 +94,22 @@ def _on_the_sphere(table: Table, root: Float[Array, "r r"], field: Float[Array, 
     widest = 1 if table.free else squares.max()
     at_the_pole = jnp.maximum(1 - squares / widest, 0)
 
-    def at(log_least: Array) -> Normal:
-        """Return the Gaussian whose widest direction has this precision."""
-        least = jnp.exp(log_least)
-        ratios = 1 / (at_the_pole + least * squares)
-        mean, stiffness = product(root, field * ratios), least + (1 - 1 / widest)
-        return Normal(mean, root * jnp.sqrt(ratios)[None], 1 / least, stiffness)
+    def ratios_at(least: Array) -> Array:
+        """Return how each variance changes, if the widest direction has this precision."""
+        return 1 / (at_the_pole + least * squares)
 
     def too_long(log_least: Array) -> Array:
-        mean, root, free_variance, _ = at(log_least)
-        return jnp.sum(mean**2) + jnp.sum(root**2) + table.free * free_variance > table.n
+        least = jnp.exp(log_least)
+        ratios = ratios_at(least)
+        return jnp.sum(squares * ratios * (1 + field**2 * ratios)) + table.free / least > table.n
 
     most = 2 + 2 * jnp.sum(jnp.abs(field) * jax.lax.rsqrt(squares))
     ends = jnp.log(jnp.stack([jnp.full_like(most, 0.5 / table.n), most]))
-    return at(bisect(too_long, ends[0], ends[1], jnp.finfo(root.dtype).nmant + 6))
+    least = jnp.exp(bisect(too_long, ends[0], ends[1], jnp.finfo(root.dtype).nmant + 6))
+    ratios, stiffness = ratios_at(least), least + (1 - 1 / widest)
+    return Normal(
+        product(root, field * ratios), root * jnp.sqrt(ratios)[None], 1 / least, stiffness
+    )
 
 
 def normal_of(table: Table, sites: Sites) -> Normal:
