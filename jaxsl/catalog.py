@@ -21,9 +21,10 @@ KERNELS = {
     "whitened": "jaxsl.sampling.mcmc.whitened.kernel",
     "single": "jaxsl.sampling.mcmc.single.kernel",
     "slab": "jaxsl.sampling.mcmc.slab.kernel",
+    "gibbs": "jaxsl.sampling.mcmc.gibbs",
 }
 # Those that move between atoms. The others are HMC.
-FOR_ATOMS = ("single", "slab")
+FOR_ATOMS = ("single", "slab", "gibbs")
 
 THRESHOLDS = {
     "sl": "jaxsl.theory.thresholds.along_curve:Sl",

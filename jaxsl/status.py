@@ -61,7 +61,6 @@ class Status(IntEnum):
         "converged: the weights have frozen onto single configurations, so the last overlap is Q "
         "and the entropy is 0"
     )
-    CORRELATED = 13, f"converged, but {MISAPPLIED}"
     JUMPS = 14, (
         "converged: here the norm jumps, as another branch takes over from the one that message "
         "passing follows"
@@ -135,6 +134,8 @@ class Status(IntEnum):
     BROKE_DOWN = 44, (
         'AMP diverged or collapsed, on patterns that are correlated. Use method="ep" or "vamp".'
     )
+
+    CORRELATED = 45, f"AMP settled, but {MISAPPLIED}"
 
     WALKING = 50, "the walk ran out of steps, or of room for its points"
     LEFT = 51, "the curve left the allowed region"

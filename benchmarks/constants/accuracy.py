@@ -21,6 +21,8 @@ from jaxsl.sampling.mcmc.samplers import OnSphere
 from tests import exact
 from tests.cases import digits, sphere
 from tests.fairness import unfairness
+from tests.sampling.localization.test_accuracy import WithoutCorrector
+from tests.sampling.test_balance import WITHIN_SLS_REGIME, imbalance_of
 
 _POINTS = ((0.0, 1.0), (-0.5, 2.0), (-0.5, 3.0), (-2.1, 5.0))
 _HEADS = [f"κ = {kappa:g}, α = {alpha:g}" for kappa, alpha in _POINTS]
@@ -143,3 +145,23 @@ def tails() -> Rows:
         for dtype in (jnp.float32, jnp.float64):
             found = np.asarray(truncated(jnp.asarray(-points, dtype)).excess, float)
             yield dtype.__name__, f"{np.abs(found / right - 1).max():.1e}"
+
+
+def balance() -> Rows:
+    """The worst excess of the test of balance over five instances: of the steps, of the stretch."""
+    cases = [(model, alpha, {}) for model, alpha in WITHIN_SLS_REGIME]
+    cases += [(*WITHIN_SLS_REGIME[0], {"schedule": WithoutCorrector()})]
+    sizes = (200, 1024), (600, 128)
+    yield "model", "α", "", *(f"N = {n}, {chains} chains" for n, chains in sizes)
+    for model, alpha, options in cases:
+        teacher = None if model.channel is None else jaxsl.Teacher(channel=model.channel)
+        cells = []
+        for n, chains in sizes:
+            keys = jax.random.split(jax.random.key(100), 5)
+            instances = [jaxsl.random_instance(k, n, alpha, teacher=teacher) for k in keys]
+            runs = [jaxsl.localize(keys[0], model, x, chains, **options) for x in instances]
+            found = [
+                imbalance_of(model, x, y.weights) for x, y in zip(instances, runs, strict=True)
+            ]
+            cells.append(", ".join(f"{x:.1f}" for x in np.max(found, axis=0)))
+        yield repr(model), alpha, "no corrector" if options else "", *cells

@@ -34,6 +34,18 @@ def _save(result: "jaxsl.Result", out: Path, checkpoint: Path) -> str | None:
     return None
 
 
+def _succeeded(result: "jaxsl.Result", summary: Any) -> bool:
+    """Return whether the run has fair samples, or else solutions with discrete weights from SL.
+
+    To find those at all is a result, since SL does so past the load where its samples are fair.
+    """
+    from jaxsl.models.factor import is_hard
+
+    model, by_sl = result.model, summary.hmc_moves == 0 and summary.method != "anneal"
+    searches = by_sl and model.prior.discrete and model.channel is None and is_hard(model.factor)
+    return summary.ok > 0 and (summary.converged or searches)
+
+
 @with_flag_groups
 def sample(
     *,
@@ -104,7 +116,8 @@ def sample(
         return
     unsaved = None if out is None or checkpoint is None else _save(result, out, checkpoint)
     early = [] if as_json or not theory else str(summarize(result._findings, None)).splitlines()
-    if early:  # the samples need not wait for the theory
+    if early:  # the samples need not wait for the theory, but the verdict does
+        early = [line for line in early if not line.startswith("converged")]
         print("\n".join(early), flush=True)
     if ahead:
         ahead.join()
@@ -115,4 +128,4 @@ def sample(
     given = {"seed": seed, "out": None if out is None else str(out)}
     fields = summary.as_dict() | given if as_json else {}  # which solves for the SL threshold
     rest = [line for line in str(summary).splitlines() if line not in early]
-    finish("\n".join(rest), fields, as_json, summary.ok > 0 and summary.converged, unsaved)
+    finish("\n".join(rest), fields, as_json, _succeeded(result, summary), unsaved)

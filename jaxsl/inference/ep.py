@@ -123,15 +123,29 @@ def _first_sites(table: Table) -> Sites:
     return jax.tree.map(lambda x: jnp.pad(x, (m, 0)), own)
 
 
+def blank_start(table: Table) -> tuple[Sites, Normal]:
+    """Return the sites of the prior alone, and a Gaussian of zeros that gives only the shapes."""
+    sites = _first_sites(table)
+    return sites, jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: normal_of(table, sites)))
+
+
 @compiled
-def propagate(table: Table, tolerance: ArrayLike, most_iterations: ArrayLike) -> Approximation:
-    """Iterate until no stability would move by more than `tolerance` of its deviation."""
-    table, sites, no = constant(table), _first_sites(constant(table)), jnp.bool_(False)
-    shapes = jax.eval_shape(lambda: normal_of(table, sites))
-    normal, factor = jax.tree.map(jnp.zeros_like, shapes), table.model.factor
+def propagate(
+    table: Table,
+    tolerance: ArrayLike,
+    most_iterations: ArrayLike,
+    near: Float[ArrayLike, " r"] | None = None,
+) -> Approximation:
+    """Iterate until no stability would move by more than `tolerance` of its deviation.
+
+    Under a smooth factor it starts from the mode that is `near` this point, or else near 0.
+    """
+    (table, near), no = constant((table, near)), jnp.bool_(False)
+    (sites, normal), factor = blank_start(table), table.model.factor
     smooth = not (factor.piecewise_constant or is_hard(factor))
     if smooth:
-        sites, normal = at_the_mode(table, sites, normal)
+        start_point = None if near is None else jnp.asarray(near, table.rows.dtype)
+        _, sites, normal, _ = at_the_mode(table, sites, normal, start_point)
     step = jnp.full_like(table.square, _LONGEST_STEP)
     start = Approximation(normal, sites, step, jnp.int32(0), no, no)
 

@@ -31,6 +31,7 @@ from jaxsl.inference.ep import differentiable, propagate
 from jaxsl.inference.ep_estimates import estimates
 from jaxsl.inference.factor_table import with_fast_response
 from jaxsl.inference.independence import looks_independent
+from jaxsl.inference.mode_search import FoundModes, needs_search, search
 from jaxsl.inference.patterns import Patterns
 from jaxsl.inference.table import Table, make_table
 from jaxsl.inference.transfer import patterns_of
@@ -45,7 +46,7 @@ from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.float64 import float64, has_float64, require_float64
-from jaxsl.numerics.loop_derivatives import constant, settled
+from jaxsl.numerics.loop_derivatives import constant, derivative_only_if, settled
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.status import MISAPPLIED, Status, first_of, or_nan, succeeded, words
 
@@ -137,9 +138,11 @@ def _solve(
         (misapplied, Status.CORRELATED),
     )
     converged = succeeded(status)
-    usable = converged | (status == int(Status.STILL_MOVING))
+    usable = converged | (status == int(Status.STILL_MOVING)) | (status == int(Status.CORRELATED))
     lost = jnp.where(usable, 1, jnp.nan)  # as a factor, so that derivatives are NaN too
-    mean, variance = (lost * x for x in site_moments(fast.prior, belief, tilt))
+    mean, variance = (
+        derivative_only_if(converged, lost * x) for x in site_moments(fast.prior, belief, tilt)
+    )
     free_entropy = or_nan(
         status, bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt)
     )
@@ -159,12 +162,18 @@ def _tilt(tilt: tuple[ArrayLike, ArrayLike] | None, n: int) -> Tilt:
 
 @compiled
 def _solve_by_ep(
-    table: Table, tolerance: ArrayLike, most: ArrayLike, traced: bool, dtype: DTypeLike
+    table: Table,
+    modes: FoundModes | None,
+    tolerance: ArrayLike,
+    most: ArrayLike,
+    traced: bool,
+    dtype: DTypeLike,
 ) -> FixedPoint:
-    found = propagate(table, tolerance, most)
+    found = propagate(table, tolerance, most, None if modes is None else modes.heaviest)
     mean, variance, log_z = estimates(table, differentiable(table, found) if traced else found)
     status = first_of((found.collapsed, Status.COLLAPSED), (~found.converged, Status.STILL_MOVING))
-    mean, variance = (x * jnp.where(found.collapsed, jnp.nan, 1) for x in (mean, variance))
+    lost = jnp.where(found.collapsed, jnp.nan, 1)
+    mean, variance = (derivative_only_if(found.converged, x * lost) for x in (mean, variance))
     values = cast((mean, variance, or_nan(status, log_z / table.n)), dtype)
     return FixedPoint(*values, found.converged, found.iterations, status, None)
 
@@ -179,7 +188,8 @@ def _by_ep(model: Model, instance: Instance, tolerance: ArrayLike, most: int) ->
     with float64():
         table = make_table(model, instance, rows, reduced=not is_traced(instance))
         limits = np.asarray(tolerance) ** 0.5 / 10, np.int32(most)
-        return _solve_by_ep(table, *limits, is_traced(table), dtype)
+        modes = search(table) if needs_search(model) else None
+        return _solve_by_ep(table, modes, *limits, is_traced(table), dtype)
 
 
 def amp(

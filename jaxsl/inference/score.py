@@ -6,6 +6,7 @@ families, 2005).
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -15,6 +16,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsl.inference.ep import propagate
 from jaxsl.inference.ep_estimates import estimates, row_cavities, weight_cavities
+from jaxsl.inference.mode_search import search
 from jaxsl.inference.table import Table, table_of
 from jaxsl.models.channel import Channel
 from jaxsl.models.factor import Factor
@@ -74,6 +76,30 @@ class Score(NamedTuple):
     converged: Bool[Array, ""]
 
 
+def _table(
+    prior: Prior, ends: list[Any], isotropic: bool, rows: Rows, scale: Any, likelihood: Any
+) -> Table:
+    patterns = rows.patterns * jnp.where(rows.scaled, scale, 1)[None]
+    arrays: list[Any] = [patterns, rows.labels, rows.offsets]
+    return table_of(
+        Model(prior, rows.factor(likelihood)), arrays, ends, patterns.shape[1], isotropic
+    )
+
+
+@compiled
+def heaviest_mode(
+    prior: Prior,
+    ends: list[Any],
+    isotropic: bool,
+    likelihood: Factor | Channel,
+    rows: Rows,
+    scale: Any,
+) -> Float[Array, " n"]:
+    """Return the weights of the heaviest mode, as they would be at the scale 1. It needs x64."""
+    modes = search(_table(prior, ends, isotropic, rows, scale, cast(likelihood, jnp.float64)))
+    return modes.heaviest * jnp.where(rows.scaled, scale, 1)
+
+
 @compiled
 def score(
     prior: Prior,
@@ -82,19 +108,17 @@ def score(
     likelihood: Factor | Channel,
     rows: Rows,
     scale: Any,
+    near: Any = None,
 ) -> Score:
-    """It needs x64. `ends` and `isotropic` are the prior's, as for `table_of`."""
-    likelihood, patterns = cast(likelihood, jnp.float64), rows.patterns
-    patterns *= jnp.where(rows.scaled, scale, 1)[None]
+    """Return what EP says of the mode that is `near` these weights at the scale 1, or else near 0.
 
-    def table_under(likelihood: Factor | Channel) -> Table:
-        model = Model(prior, rows.factor(likelihood))
-        return table_of(
-            model, [patterns, rows.labels, rows.offsets], ends, patterns.shape[1], isotropic
-        )
-
+    It needs x64. `ends` and `isotropic` are the prior's, as for `table_of`.
+    """
+    likelihood = cast(likelihood, jnp.float64)
+    table_under = functools.partial(_table, prior, ends, isotropic, rows, scale)
     table = table_under(likelihood)
-    found = propagate(table, _TOLERANCE, _MOST_ITERATIONS)
+    near = None if near is None else near / jnp.where(rows.scaled, scale, 1)
+    found = propagate(table, _TOLERANCE, _MOST_ITERATIONS, near)
     mean, variance, log_z = estimates(table, found)
     centre, spread = row_cavities(table, found)
     centre -= table.offsets

@@ -75,10 +75,13 @@ def device_memory() -> Iterator[None]:
         ) from error
 
 
-def require_memory(size: float, what: str) -> None:
-    """Raise MemoryError if `size` bytes cannot fit."""
-    if size > total_memory():
+def require_memory(size: float, what: str, device: Any = None) -> None:
+    """Raise MemoryError if `size` bytes cannot fit on this device, or by default on the host."""
+    room, holder = total_memory(), "this process"
+    if device is not None and device.platform != "cpu":
+        room, holder = room_on(device), "its device"
+    if size > room:
         raise MemoryError(
-            f"{what} needs about {size / 1e9:,.1f} GB of memory, and this process can have "
-            f"{total_memory() / 1e9:,.1f} GB."
+            f"{what} needs about {size / 1e9:,.1f} GB of memory, and {holder} can have "
+            f"{room / 1e9:,.1f} GB."
         )

@@ -1,15 +1,17 @@
 """Checks of a model that need its numbers, and so are made before a run and outside any trace."""
 
+import contextlib
 from itertools import pairwise
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.by_row import at_row, row_data
 from jaxsl.models.channel import Channel
-from jaxsl.models.declared import defines, has_atoms, prior_panels
+from jaxsl.models.declared import defines, has_atoms, prior_panels, vouches_for
 from jaxsl.models.factor import Factor, allows, edges, panels
 from jaxsl.models.inferred import TILTS, atoms_of, has_density, has_variance, tail_power
 from jaxsl.models.instance import Instance
@@ -17,6 +19,7 @@ from jaxsl.models.integrals import integrate, prior_unit
 from jaxsl.models.model import Model, check_model, with_targets
 from jaxsl.models.parameters import cast, computed_once
 from jaxsl.models.prior import Prior
+from jaxsl.models.unlisted import refuse_unlisted_jumps, refuse_unlisted_peaks
 from jaxsl.numerics.compiling import compiled, concrete, is_traced
 from jaxsl.numerics.tilting import NODES
 
@@ -34,14 +37,19 @@ def _log_weight(factor: Factor, s: np.ndarray) -> Array:
     return cast(factor, jnp.float32).log_weight(jnp.asarray(s))
 
 
-@computed_once
 def check_factor(factor: Factor) -> None:
-    """Refuse a factor that gives NaN, or whose integral against a Gaussian diverges.
+    """Refuse a factor that gives NaN, whose integral diverges, or that has an unlisted jump.
 
-    One with data is tried on the rows that hold its extremes.
+    One with data is tried on the rows that hold its extremes. One whose numbers are hidden by `jit`
+    or `vmap`, in its fields or in a function that it holds, cannot be tried.
     """
-    if factor.vouched:
-        return
+    if not (factor.vouched or is_traced(factor := concrete(factor))):
+        with contextlib.suppress(jax.errors.TracerArrayConversionError):
+            _check_rows_of(factor)
+
+
+@computed_once
+def _check_rows_of(factor: Factor) -> None:
     columns = [np.reshape(data, (len(data), -1)) for data in row_data(factor)]
     rows = {int(k) for x in columns for k in (*x.argmin(axis=0), *x.argmax(axis=0))}
     for row in sorted(rows) or [0]:
@@ -82,6 +90,8 @@ def _check_one_row(factor: Factor) -> None:
         near, nearer = values[_FAR.size + 2 * k :][:2]
         if nearer - near > 0.98 * np.log(_CLOSE[0] / _CLOSE[1]):
             raise ValueError(f"The integral of {factor!r} diverges at the edge s = {end:g}.")
+    if not (factor.closed_form or vouches_for(type(factor), "log_weight")):
+        refuse_unlisted_jumps(factor)
 
 
 @compiled
@@ -137,6 +147,8 @@ def check_prior(prior: Prior) -> None:
             "undefined somewhere, give the `support`."
         )
     _check_tails(prior)
+    if not prior.on_sphere:
+        refuse_unlisted_peaks(prior)
     if np.abs(usual - finer).max() > _QUADRATURE_ERROR:
         raise ValueError(
             f"{prior!r} cannot be integrated accurately. List its kinks, jumps and narrow peaks in "
@@ -207,4 +219,5 @@ def checked_problem(model: Model, instance: Instance) -> Model:
         )
     if model.prior.threshold_jump is not None:
         raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
+    check_factor(model.factor)
     return model

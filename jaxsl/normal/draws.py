@@ -1,5 +1,6 @@
 """`sample`: exact draws of a truncated normal, by rejection or else by HMC."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
+from jaxsl.io.memory import require_memory
 from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
@@ -14,11 +16,12 @@ from jaxsl.models.parameters import count
 from jaxsl.models.priors import Gaussian
 from jaxsl.normal.box import Box, ordered
 from jaxsl.normal.errors import from_rounding
-from jaxsl.normal.problem import Fault, Problem, checked, flat, in_chunks, refuse
+from jaxsl.normal.problem import Fault, Problem, centred, checked, flat, in_chunks, refuse
 from jaxsl.normal.rejection import by_rejection, proposals
 from jaxsl.normal.walls import Walls, walls_of
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.control import repeat
+from jaxsl.numerics.hardware import default_device
 from jaxsl.numerics.interval import far
 from jaxsl.numerics.loop_derivatives import without_derivative
 from jaxsl.sampling.keys import as_key
@@ -28,6 +31,10 @@ from jaxsl.sampling.mcmc.hmc import CheckedDraws, hmc
 _LEAST_CHAINS, _MOST_CHAINS = 32, 1024
 # The draws are not trusted if rounding may change the log of the density by more than this.
 _MOST_ROUNDING = 0.1
+# The bytes that each coordinate of each draw takes on its way.
+_BYTES = 16
+# Draws are not converged if their rounding is over this fraction of a standard deviation.
+_COARSEST = 0.03
 
 
 class Draws(NamedTuple):
@@ -124,7 +131,10 @@ def _finish(
     z = whole.mean[:, None] + product(v, back.root.mT)
     if problem.a is None:  # rounding may have left a draw just outside
         z = jnp.clip(z, whole.lower[:, None], whole.upper[:, None])
-    converged = progress.converged & jnp.isfinite(z).all(axis=(1, 2))
+    # Far from 0, the numbers of this precision may lie further apart than the draws would.
+    widths = jnp.sqrt(jnp.diagonal(whole.cov, axis1=1, axis2=2))
+    coarse = (widths > 0) & (jnp.finfo(z.dtype).eps * jnp.abs(whole.mean) > _COARSEST * widths)
+    converged = progress.converged & jnp.isfinite(z).all(axis=(1, 2)) & ~coarse.any(axis=1)
     return Draws(z.reshape(batch + z.shape[1:]), converged.reshape(batch))
 
 
@@ -145,9 +155,9 @@ def sample(
     problem, batch = checked(lower, upper, mean, cov, a)
     why = "Draws by rejection have no derivative. jaxsl.normal.log_probability has."
     problem, (first, second) = without_derivative(problem, why), jax.random.split(as_key(key))
-    progress, back, faults = compiled(_start, hot=True)(
-        first, problem, batch, count("draws", draws)
-    )
+    size = _BYTES * math.prod(batch) * count("draws", draws) * problem.cov.shape[-1]
+    require_memory(size, f"A sample of {draws:,} draws", default_device())
+    progress, back, faults = compiled(_start, hot=True)(first, centred(problem), batch, draws)
     refuse(faults, batch, Fault.EMPTY)
     progress = repeat(lambda now: jnp.any(now.filled < draws), _by_hmc, progress)
     return _finish(second, problem, batch, progress, back)

@@ -16,7 +16,7 @@ from jaxsl.normal.average import REPLICATES
 from jaxsl.normal.box import Ordered, ordered
 from jaxsl.normal.inside import mass_inside
 from jaxsl.normal.outside import distances, mass_outside
-from jaxsl.normal.problem import Fault, Problem, checked, flat, in_chunks, refuse
+from jaxsl.normal.problem import Fault, Problem, centred, checked, flat, in_chunks, refuse
 from jaxsl.normal.walls import Walls, rounding, walls_of
 from jaxsl.numerics import sobol
 from jaxsl.numerics.compiling import compiled, concrete, is_traced
@@ -181,7 +181,7 @@ def log_probability(
     problem, batch = checked(lower, upper, mean, cov, a)
     m, n = (problem.cov if a is None else problem.a).shape[-2:]
     nets = _nets(m, n, points)
-    key, (walls, nearly_all) = as_key(key), _surveyed(problem, batch)
+    key, (walls, nearly_all) = as_key(key), _surveyed(centred(problem), batch)
     refuse(walls.fault, batch, Fault.LIMITS)
     needed = is_traced(known := concrete(nearly_all)) or np.asarray(known).any()
     flags = nearly_all if needed else None

@@ -96,11 +96,59 @@ def checked(lower: Any, upper: Any, mean: Any, cov: Any, a: Any) -> tuple[Proble
         raise ValueError(f"The leading axes do not broadcast to one batch: {leading}.") from None
 
 
+def _precision(problem: Problem) -> Any:
+    """Return float32 if no finer array was given or x64 is off, and else float64."""
+    floats = [x for x in problem if x is not None and jnp.issubdtype(x.dtype, jnp.floating)]
+    finest = max((x.dtype.itemsize for x in floats if x.ndim), default=8)
+    return np.dtype(np.float32) if finest < 8 else jnp.result_type(float)
+
+
+def _difference(first: Any, second: Any) -> Any:
+    """Return first − second in float32. An array in NumPy keeps its digits until after that."""
+    if not is_traced(first, second):
+        return np.asarray(first, float) - np.asarray(second, float)
+
+    def split(x: Any) -> tuple[Any, Any]:
+        if is_traced(x):
+            return x.astype(np.float32), np.float32(0)
+        rounded = np.asarray(x, np.float32)
+        return rounded, np.nan_to_num(x - rounded, posinf=0, neginf=0).astype(np.float32)
+
+    (first, first_rest), (second, second_rest) = split(first), split(second)
+    first, second, rest = jnp.broadcast_arrays(first, second, first_rest - second_rest)
+    return jax.lax.optimization_barrier(first - second) + rest
+
+
+def centred(problem: Problem) -> Problem:
+    """Return the same problem about the mean 0, if it is to be solved in float32.
+
+    Limits that lie close to a large mean would otherwise lose their distance from it.
+    """
+    lower, upper, mean, cov, a = problem
+    if _precision(problem) != np.float32 or (a is not None and is_traced(a, mean)):
+        return problem
+    with np.errstate(invalid="ignore", over="ignore"):
+        if is_traced(mean) or np.isfinite(mean).all():
+            centre = mean
+            if a is not None:
+                means = np.atleast_1d(np.asarray(mean, float))[..., None, :]
+                centre = np.sum(np.asarray(a, float) * means, axis=-1)
+            lower, upper = (_difference(limit, centre) for limit in (lower, upper))
+            mean = mean - mean if is_traced(mean) else np.zeros(mean.shape, np.float32)
+        if not is_traced(lower, upper):
+            rounded = [np.asarray(x, np.float32) for x in (lower, upper)]
+            if np.any((np.asarray(lower) < np.asarray(upper)) & (rounded[0] == rounded[1])):
+                raise ValueError(
+                    "Two limits are so close that float32 cannot tell them apart. Give float64 "
+                    'arrays, after jax.config.update("jax_enable_x64", True).'
+                )
+        lower, upper, mean, cov = (x.astype(np.float32) for x in (lower, upper, mean, cov))
+    return Problem(lower, upper, mean, cov, a)
+
+
 def flat(problem: Problem, batch: tuple[int, ...]) -> Problem:
-    """With one leading axis. It is in float32 if nothing finer was given, or x64 is off."""
-    arrays = [jnp.asarray(x) for x in problem if x is not None]
-    sizes = [x.dtype.itemsize for x in arrays if x.ndim and jnp.issubdtype(x.dtype, jnp.floating)]
-    dtype = jnp.float32 if max(sizes, default=8) < 8 else jnp.result_type(float)
+    """Return the problem with one leading axis, in the precision that it is solved in."""
+    arrays, dtype = [jnp.asarray(x) for x in problem if x is not None], _precision(problem)
     n = problem.cov.shape[-1]
     arrays += [jnp.eye(n)] if problem.a is None else []
     m = arrays[-1].shape[-2]

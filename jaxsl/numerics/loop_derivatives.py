@@ -17,8 +17,8 @@ from jaxsl.numerics.fixed_point import iterate
 
 Tree = TypeVar("Tree")
 Step = Callable[[Any, Any], Any]  # from the parameters and a state to the next state
-# So many iterations are retraced one by one. Later ones barely move, and are taken at the end.
-_RETRACED = 6
+# A reverse derivative keeps so many states of a loop, and retraces the others from them.
+_KEPT = 8
 # The derivative of a fixed point is iterated to this relative change in mean square.
 _TOLERANCES, _MOST_ITERATIONS = {"float32": 1e-9, "float64": 1e-16}, 2000
 
@@ -80,12 +80,24 @@ class _Linearized:
 
         return function, (self.moving, floats)
 
-    def before(self, index: Array) -> Any:
-        """The state that this iteration started from."""
-        parameters, late = eqx.combine(self.moving, self.fixed), index >= _RETRACED
-        count = jnp.where(late, 0, index)
-        state = jax.lax.fori_loop(0, count, lambda _, x: self.step(parameters, x), self.start)
-        return jax.tree.map(lambda a, b: jnp.where(late, b, a), state, self.end)
+    def advanced(self, state: Any, steps: Array | int) -> Any:
+        """Return the state after so many further steps."""
+        parameters = eqx.combine(self.moving, self.fixed)
+        return jax.lax.fori_loop(0, steps, lambda _, x: self.step(parameters, x), state)
+
+    def retracer(self, count: Array) -> Callable[[Array], Any]:
+        """Return a function from each of `count` iterations to the state that it started from."""
+        stride = jnp.maximum(-(-count // _KEPT), 1)
+
+        def keep(slot: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            state = self.advanced(carry[0], stride)
+            return state, jax.tree.map(lambda kept, x: kept.at[slot].set(x), carry[1], state)
+
+        first = jax.tree.map(lambda x: jnp.broadcast_to(x, (_KEPT, *jnp.shape(x))), self.start)
+        kept = jax.lax.fori_loop(1, -(-count // stride), keep, (self.start, first))[1]
+        return lambda index: self.advanced(
+            jax.tree.map(lambda x: x[index // stride], kept), index % stride
+        )
 
 
 def _is_none(x: Any) -> bool:
@@ -108,14 +120,17 @@ def _iterated_jvp(primals: Any, tangents: Any, *, step: Step) -> Any:
     first = eqx.combine(first, jax.tree.map(jnp.zeros_like, line.floats))
 
     def forward(x: Any) -> Any:
-        def one(index: Array, change: Any) -> Any:
-            return jax.jvp(*line.at(line.before(index)), (x[0], change))[1]
+        def one(_: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+            change = jax.jvp(*line.at(carry[0]), (x[0], carry[1]))[1]
+            return line.advanced(carry[0], 1), change
 
-        return jax.lax.fori_loop(0, count, one, x[1])
+        return jax.lax.fori_loop(0, count, one, (line.start, x[1]))[1]
 
     def backward(weights: Any) -> Any:
+        before = line.retracer(count)
+
         def one(index: Array, carry: Any) -> Any:
-            function, point = line.at(line.before(count - 1 - index))
+            function, point = line.at(before(count - 1 - index))
             own, earlier = jax.vjp(function, *point)[1](carry[1])
             return _added(carry[0], own), earlier
 
@@ -132,10 +147,12 @@ def iterated(step: Step, parameters: Any, start: Tree, count: Array, end: Tree) 
 
 
 def _series(term: Callable[[Any], Any], first: Any) -> Any:
-    """first + term(first) + ..., as the fixed point of x → first + term(x)."""
+    """Return first + term(first) + term(term(first)) + ..., or NaN if that does not converge."""
+    largest = jnp.max(jnp.stack([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(first)]))
+    unit = jnp.where(largest > 0, largest, 1)  # or the squares could leave float32's range
 
     def size(tree: Any) -> Array:
-        return sum(jnp.sum(x**2) for x in jax.tree.leaves(tree))  # type: ignore[return-value]
+        return jnp.sum(jnp.stack([jnp.sum((x / unit) ** 2) for x in jax.tree.leaves(tree)]))
 
     def more(carry: Any) -> Any:
         latest = term(carry[1])
@@ -145,7 +162,8 @@ def _series(term: Callable[[Any], Any], first: Any) -> Any:
         total = size(carry[0])
         return ~(size(carry[1]) > _TOLERANCES[total.dtype.name] * total)
 
-    return iterate(more, enough, (first, first), _MOST_ITERATIONS).state[0]
+    (total, _), _, finished = iterate(more, enough, (first, first), _MOST_ITERATIONS)
+    return jax.tree.map(lambda x: jnp.where(finished & (size(total) < jnp.inf), x, jnp.nan), total)
 
 
 @eqx.filter_custom_jvp
@@ -168,3 +186,23 @@ def _settled_jvp(primals: Any, tangents: Any, *, step: Step) -> Any:
 def settled(step: Step, parameters: Any, point: Tree) -> Tree:
     """A stable fixed point of `step`, with its implicit derivative in the parameters."""
     return _settled((parameters, None, point), step=step)
+
+
+@jax.custom_jvp
+def derivative_only_if(converged: Array, value: Array) -> Array:
+    """Return `value`, whose derivative is NaN along each leading index that has not `converged`.
+
+    In reverse mode, an entry that the result does not depend on spoils nothing.
+    """
+    return value
+
+
+@derivative_only_if.defjvp
+def _derivative_only_if_jvp(primals: Any, tangents: Any) -> Any:
+    (converged, value), (_, change) = primals, tangents
+    good = converged.reshape(converged.shape + (1,) * (value.ndim - converged.ndim))
+    forward, backward = (
+        lambda x: jnp.where(good, x, jnp.nan),
+        lambda y: jnp.where(good | (y == 0), y, jnp.nan),
+    )
+    return value, _linear(forward, backward, change, value)

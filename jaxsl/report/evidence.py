@@ -10,6 +10,14 @@ _DOUBTS = {
     Doubt.SCATTERED: f"{_UNMIXED}: independent populations disagree far beyond their errors",
     Doubt.CORRELATED: f"{_UNMIXED}: the particles keep their ancestors' weights for too long",
     Doubt.REJECTED: f"{_UNMIXED}: few of them were accepted",
+    Doubt.UNCHECKED: (
+        "the cross-check, SMC from another start, did not finish, so a missed mode cannot be "
+        "ruled out"
+    ),
+    Doubt.DISPUTED: (
+        "SMC from other starts disagrees, so the measure has several modes. log Z is the highest "
+        "of the counts, and may still fall short"
+    ),
     Doubt.THIN: (
         "the measure is nearly as thin as float32 rounding. Centre and standardize the columns"
     ),
@@ -24,8 +32,6 @@ def of_populations(found: Count, size: int, rough: bool) -> str:
         reason = f"did not converge: {_DOUBTS[found.doubt]}"
     else:
         reason = f"converged: {found.populations} populations of {size}"
-    if found.unchecked:
-        reason += ". The second route did not end, so nothing has checked for a missed mode"
     return (
         f"{reason}. A higher effort would lower the error" if rough and not found.doubt else reason
     )

@@ -9,9 +9,10 @@ from jaxsl.models.covariance import effective_size, through
 from jaxsl.report.advice import ALLOW_ERRORS, exact_moves_advice
 from jaxsl.report.findings import Findings
 from jaxsl.sampling.judging import mean_overlap
-from jaxsl.sampling.localization.sampler import Localization
+from jaxsl.sampling.localization.sampler import TOO_COARSE, Localization
 from jaxsl.sampling.localization.schedule import fineness
-from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity
+from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, is_near_capacity, weights_on
+from jaxsl.sampling.sampler import Stage
 
 # The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
 # may differ by this share of ‖w‖²/N, beyond three standard errors, before one must be biased.
@@ -53,7 +54,8 @@ def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
             f"{name} did not converge in {late.size} of {len(trajectory.times) - 2} steps, between "
             f"t = {late[0]:.3g} and {late[-1]:.3g}. The ok samples are valid, but may be biased."
         )
-    moving = int((run.ok & ~run.converged).sum())
+    # Files of jaxsl 0.2 and earlier do not count them.
+    moving = run.figures.get("moving", int((run.ok & ~run.converged).sum()))
     if moving and fine and run.figures.get("rhat") is None and trajectory.converged[:-1].all():
         yield f"{name} had not converged at the final time in {moving} ok chains."
     if run.figures["held"]:
@@ -63,13 +65,37 @@ def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
         )
 
 
-def _bias(run: Findings, name: str) -> Iterator[str]:
-    (overlap, error), expected = mean_overlap(run.aligned), run.trajectory.overlap[0]
+def is_misapplied(stage: Stage, run: Findings) -> bool:
+    """Return whether this stage of SL assumes independent entries, which the patterns lack."""
+    return (
+        drift_kind(stage.settings()["drift"], "scalar").needs_independence and not run.independent
+    )
+
+
+def has_odd_overlap(run: Findings) -> bool:
+    """Return whether the samples' overlap contradicts the drift's own estimate at t = 0."""
+    overlap, error = mean_overlap(run.aligned)
     allowed = _OVERLAP_GAP * np.mean(run.weights[run.ok] ** 2) + 3 * error
-    if run.trajectory.converged[0] and abs(overlap - expected) > allowed:
+    return bool(run.trajectory.converged[0] and abs(overlap - run.trajectory.overlap[0]) > allowed)
+
+
+def _bias(run: Findings, name: str) -> Iterator[str]:
+    if run.figures.get("unbalanced"):
+        advice = None if "moves" in run.figures else exact_moves_advice(run.model, run.instance)
         yield (
-            f"The samples' overlap, {overlap:.3f}, is far from {name}'s own estimate at t = 0, "
-            f"{expected:.3f}. They may be biased; try a higher effort."
+            "The samples do not follow the measure: under the model's own log density, Metropolis "
+            f"moves from them are out of balance. {advice or ''}"
+        ).rstrip()
+    if has_odd_overlap(run):
+        yield (
+            f"The samples' overlap, {mean_overlap(run.aligned)[0]:.3f}, is far from {name}'s own "
+            f"estimate at t = 0, {run.trajectory.overlap[0]:.3f}. They may be biased; try a higher "
+            "effort."
+        )
+    if run.figures.get("repaired") and "moves" not in run.figures:
+        yield (
+            f"The {run.figures['repaired']} chains that the last flips mended are solutions, but "
+            "not fair samples, so they do not count as converged."
         )
 
 
@@ -99,6 +125,8 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
         and (size := effective_size(run.instance.covariance, n)) < SMALL_N
     ):
         doubt = f"the covariance is worth only {size:.0f} equal modes"
+    elif (on := weights_on(run.model.prior, n)) < TINY_N:
+        doubt = f"only about {on:.0f} weights are on"
     elif is_near_capacity(run.model, run.trajectory, _overlap_through_covariance(run)):
         doubt = "the patterns leave little room"
     else:
@@ -113,7 +141,7 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
 def of_localization(stage: Localization, run: Findings) -> Iterator[str]:
     """Every warning that applies, the gravest first."""
     name, share = stage.drift.upper(), fineness(stage.schedule, stage.drift, run.model.prior)
-    misapplied = drift_kind(stage.drift, "scalar").needs_independence and not run.independent
+    misapplied = is_misapplied(stage, run)
     if misapplied and not run.corrected:
         yield (
             f"The patterns are correlated, and {name} assumes independent entries: its samples are "
@@ -122,12 +150,12 @@ def of_localization(stage: Localization, run: Findings) -> Iterator[str]:
     if not run.ok.all() and run.separable is not False:
         yield _failure(run, name, misapplied)
     if run.ok.any() and not run.corrected:
-        if share < 0.45:
+        if share < TOO_COARSE:
             yield (
                 f"SL took only {share:.0%} of its usual steps, so the samples are biased. Raise "
                 "the effort."
             )
-        yield from _convergence(run, name, share >= 0.45)
+        yield from _convergence(run, name, share >= TOO_COARSE)
         yield from _bias(run, name)
         if not misapplied:
             yield from _unchecked(run, name)

@@ -34,6 +34,7 @@ class Prediction(NamedTuple):
     """The predicted overlap and SL threshold, NaN where there is none, and what to warn of.
 
     Where SL is safe, the threshold is left to whoever wants it, and `safe` has its arguments.
+    `sl_fails` says that SL has the last word, and that its samples do not follow the measure.
     """
 
     overlap: float = math.nan
@@ -43,6 +44,7 @@ class Prediction(NamedTuple):
     zero_dominates: bool = False
     mean_squared_error: float = math.nan
     generalization_error: float = math.nan
+    sl_fails: bool = False
 
 
 @computed_once
@@ -106,14 +108,14 @@ def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> It
         yield f"At α = {alpha:.4g} the measure lies on a branch that SL does not reach. {outcome}"
     elif point.replicon < 0 and threshold != 0:
         yield (
-            f"Replica symmetry is unstable at α = {alpha:.4g}, so neither the samples nor the "
-            "prediction can be trusted to follow the measure."
+            f"Replica symmetry is unstable at α = {alpha:.4g}, so the prediction is only an "
+            f"estimate. {outcome}"
         )
 
 
 def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) -> Prediction:
     model, teacher, covariance = ensemble.model, ensemble.teacher, ensemble.covariance
-    for_sl &= _has_tilted_theory(model)
+    at_stake, for_sl = for_sl and not exact, for_sl and _has_tilted_theory(model)
     point = outlook(model, alpha, teacher, for_sl, covariance)
     found = Prediction(
         float(point.overlap), zero_dominates=bool(point.zero_dominates) and not exact
@@ -125,7 +127,8 @@ def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) ->
     if point.safe:
         return found._replace(threshold=None, safe=(model, teacher, covariance))
     threshold = sl_threshold(model, teacher, covariance) if for_sl else math.nan
-    warnings = [*_warnings(point, alpha, threshold, exact)]
+    warnings = [*_warnings(point, alpha, threshold, not at_stake)]
+    found = found._replace(sl_fails=at_stake and bool(warnings))
     if not point.converged and (model.channel is not None or not ensemble.guessed):
         warnings.append(f"The theory has no prediction at α = {alpha:.4g}: {point.reason}.")
     return found._replace(threshold=threshold, warnings=tuple(warnings))
@@ -139,19 +142,22 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     """
     at_stake = by_sl and not exact
     warnings = (_never_safe(instance.n),) if at_stake and never_safe(model) else ()
-    at_stake = at_stake and not (warnings or is_convex(model, instance))
+    hopeless = bool(warnings)
+    at_stake = at_stake and not (hopeless or is_convex(model, instance))
     unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
     unlike = unlike or bool(why_uncovered(model.prior, instance.covariance))
     own_rows = model.factor.per_row and model.channel is None
     if unlike or own_rows or not (wanted or at_stake):
-        return Prediction(warnings=warnings)
+        return Prediction(warnings=warnings, sl_fails=hopeless)
     ensemble = ensemble_of(model, instance)
     if model.channel is not None and ensemble.teacher is None:
-        return Prediction(warnings=(*warnings, *[_UNKNOWN_WINDOW] * at_stake))
+        return Prediction(warnings=(*warnings, *[_UNKNOWN_WINDOW] * at_stake), sl_fails=hopeless)
     if ensemble.guessed and not at_stake:
-        return Prediction(warnings=warnings)
+        return Prediction(warnings=warnings, sl_fails=hopeless)
     found = _from_theory(ensemble, instance.alpha, by_sl or exact, exact)
     if at_stake and model.channel is not None and not (found.safe or found.warnings):
         warnings = (_UNSCANNED,)
-    found = found._replace(warnings=(*warnings, *found.warnings))
-    return found if wanted and not ensemble.guessed else Prediction(warnings=found.warnings)
+    shown = found if wanted and not ensemble.guessed else Prediction()
+    return shown._replace(
+        warnings=(*warnings, *found.warnings), sl_fails=hopeless or found.sl_fails
+    )

@@ -11,6 +11,7 @@ _STAGES = {
     "whitened": "EP, then whitened HMC",
     "single": "moves of single weights",
     "slab": "moves that integrate the slab out",
+    "gibbs": "Gibbs sweeps",
 }
 
 
@@ -34,7 +35,12 @@ def _of_patterns(survey: Survey) -> str:
     return f"{subject} {'look independent' if survey.independent else 'are correlated'}: {sign}"
 
 
-def method_reason(survey: Survey, asked: bool, near_capacity: bool) -> str:
-    """`asked` says that the caller chose the drift."""
+def method_reason(survey: Survey, asked: bool, near_capacity: bool, rejected: bool) -> str:
+    """Say why a run took its method.
+
+    `asked` says that the caller chose the drift, and `rejected` that SL alone was tried first.
+    """
     words = f"asked for; {_of_patterns(survey)}" if asked else _of_patterns(survey)
+    if rejected:
+        return f"{words}, but the samples of SL alone did not pass their checks"
     return f"{words}, but they leave too little room for SL alone" if near_capacity else words

@@ -19,6 +19,7 @@ from jaxsl.report.findings import Findings
 from jaxsl.report.prediction import Prediction, predict, sl_threshold
 from jaxsl.report.reasons import stage_words
 from jaxsl.report.residuals import residuals, teacher_errors
+from jaxsl.report.verdict import is_refuted
 from jaxsl.report.warnings import gather_warnings
 from jaxsl.sampling.judging import mean_overlap
 from jaxsl.sampling.mcmc.samplers import ExactMoves
@@ -36,7 +37,7 @@ class Summary:
         ok: how many chains are.
         solved: how many are `ok` with no errors.
         repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
-        converged: whether the drift converged all along, or HMC mixed, in every `ok` chain.
+        converged: whether every `ok` chain has, and so can be taken to follow the measure.
         overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few. If w
             and −w are equally likely, the samples are first turned to one side.
         overlap_error: its standard error, from the chains.
@@ -218,6 +219,7 @@ def summarize(
         by_sl = stages[0].family == "localization"
         prediction = predictor(result.model, result.instance, by_sl, result.exact, theory)
     residual, fit = residuals(result)
+    settled = result.converged[ok] if ok.any() else result.converged
     return Summary(
         model=repr(result.model),
         n=result.instance.n,
@@ -229,7 +231,7 @@ def summarize(
         ok=int(ok.sum()),
         solved=int(np.sum(ok & (result.errors == 0))),
         repaired=result.figures.get("repaired", 0),
-        converged=bool(result.converged[ok].all() if ok.any() else result.converged.all()),
+        converged=bool(settled.all()) and not is_refuted(result, prediction),
         overlap=overlap,
         overlap_error=error,
         predicted_overlap=prediction.overlap,

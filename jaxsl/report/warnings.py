@@ -21,6 +21,7 @@ _WARNINGS: dict[str, Callable[[Any, Findings], Iterator[str]]] = {
     "whitened": exact_moves.of_whitened,
     "single": exact_moves.of_single_weights,
     "slab": exact_moves.of_single_weights,
+    "gibbs": exact_moves.of_single_weights,
 }
 
 # With a smaller share of the chains ok, it is asked whether there is any volume.

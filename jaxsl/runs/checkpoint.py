@@ -14,6 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxsl._version import __version__
 from jaxsl.io.storage.archive import opened_archive, write_archive
+from jaxsl.io.storage.own_code import parts_of, values_of
 from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike, check_writable
 from jaxsl.models.by_row import at_row
@@ -24,6 +25,7 @@ from jaxsl.runs.devices import Placement
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.planning import Request, make_plan
 from jaxsl.runs.settings import completed, settings_record
+from jaxsl.sampling.options import Options
 from jaxsl.sampling.outcome import Arrays
 from jaxsl.sampling.sampler import Source
 
@@ -32,6 +34,7 @@ _NAMES = {
     "key": "key (seed)",
     "weight": "factor",
 }
+_SETTINGS = {field.name for field in dataclasses.fields(Options)}
 
 
 def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, Any]:
@@ -46,12 +49,14 @@ def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, A
         digest.update(instance.targets.tobytes())
     if instance.covariance is not None:
         digest.update(np.asarray(instance.covariance, np.float64).tobytes())
-    # A function of the user's own is known only by its name, so its values are compared too.
+    # Of a factor's values, the files of jaxsl 0.2 and earlier hold only these seven.
     factor = at_row(model.factor, 0)
     factor = cast(factor, jnp.float32) if factor.per_row else factor
     lower, upper = (float(np.clip(end, -3, 3)) for end in factor.support)
     weight = factor.log_weight(jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1])
+    own = values_of(parts_of(model))
     return {
+        **{f"the values of the {name}": values for name, values in own.items()},
         "data": digest.hexdigest(),
         "model": to_record(without_targets(model)),
         "weight": [f"{value:.4g}" for value in np.asarray(weight)],
@@ -72,6 +77,11 @@ class Checkpoint:
     def chains(self) -> int:
         """How many were done."""
         return len(self.done.get("weights", ()))
+
+    def anew(self, plan: Plan) -> "Checkpoint":
+        """Return the checkpoint of another plan for the same problem, with no batch done."""
+        problem = {name: x for name, x in self.identity.items() if name not in _SETTINGS}
+        return Checkpoint(self.path, problem | settings_record(plan.settings), {}, self.writes)
 
     def save(self, arrays: Arrays) -> None:
         """Replace the file, atomically. The run goes on if that fails, as on a full disk."""

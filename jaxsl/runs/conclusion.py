@@ -20,11 +20,11 @@ from jaxsl.sampling.sampler import Stage
 
 def _fields(plan: Plan, arrays: Arrays) -> dict[str, Any]:
     """Those of a `Result` that follow from the final weights."""
-    fields: dict[str, Any] = {
-        name: arrays[name] for name in ("weights", "ok", "errors", "converged")
-    }
+    fields: dict[str, Any] = {name: arrays[name] for name in ("weights", "ok", "errors")}
+    settled = arrays["converged"]
     if "geometry" in plan.settings:  # exact moves vouch only for a chain that is at a solution
-        fields["converged"] = arrays["converged"] & arrays["ok"]
+        settled = settled & arrays["ok"]
+    fields |= {"converged": None, "_settled": settled}
     draws = arrays["draws"] if plan.settings.get("draws") else None
     return fields | {"stabilities": None, "settings": plan.settings, "draws": draws}
 
@@ -57,5 +57,5 @@ def continued(earlier: Result, plan: Plan, arrays: Arrays, began: float) -> Resu
         seconds=earlier._log.seconds + time.perf_counter() - began,
         figures=earlier._log.figures | _figures(plan.samplers[-1:], arrays),
     )
-    fields = _fields(plan, {"converged": earlier.converged} | arrays)
+    fields = _fields(plan, {"converged": earlier._findings.converged} | arrays)
     return dataclasses.replace(earlier, **fields, _log=log)

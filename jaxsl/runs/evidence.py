@@ -10,7 +10,7 @@ from jaxsl.inference.ep_estimates import estimates
 from jaxsl.inference.marginals import amp
 from jaxsl.inference.separation import separable
 from jaxsl.io.memory import device_memory
-from jaxsl.models.checks import check_factor, checked_problem
+from jaxsl.models.checks import checked_problem
 from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance
 from jaxsl.models.mass import log_prior_mass
@@ -139,7 +139,6 @@ def evidence(
             "jaxsl.evidence adapts its steps to its samples, so it cannot run under jit, vmap or "
             "grad. The free entropy of jaxsl.amp can."
         )
-    check_factor(model.factor)
     options, placement = (
         Options(effort, geometry=geometry),
         place(instance, devices, pattern_shards),

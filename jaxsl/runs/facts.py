@@ -13,9 +13,10 @@ from jaxsl.inference.outliers import extremes, outlier
 from jaxsl.inference.patterns import Patterns
 from jaxsl.models.checks import needs_ep
 from jaxsl.models.covariance import effective_size
+from jaxsl.models.factor import is_hard
 from jaxsl.numerics.compiling import compiled
 from jaxsl.runs.devices import Placement
-from jaxsl.sampling.localization.validity import SMALL_N, TINY_N
+from jaxsl.sampling.localization.validity import SMALL_N, TINY_N, weights_on
 from jaxsl.sampling.mcmc.collision import is_curved
 from jaxsl.sampling.mcmc.samplers import geometries
 from jaxsl.sampling.mcmc.sphere.billiard import GRAM_ENTRIES
@@ -25,8 +26,11 @@ from jaxsl.theory.tilted.edge_peak import never_safe
 # A whitened bounce off a curved wall costs MN, and one on the sphere M. On independent patterns,
 # fewer bounces no longer make up for that once MN² is past this.
 _MOST_CURVED_WORK = 1e9
-# Where SL is known to fail, single weights follow it on up to this many entries of the patterns.
-_MOST_FLIPPED = 1_000_000
+# Moves between atoms follow SL unasked on up to this many entries of the patterns, and Gibbs sweeps
+# on up to this many weights.
+_MOST_FLIPPED, _MOST_REDRAWN = 1_000_000, 4000
+# Gibbs sweeps mix quickly while there are so many rows for each weight that is on in a slab.
+_ROWS_A_WEIGHT = 2
 
 
 class Facts(NamedTuple):
@@ -35,10 +39,13 @@ class Facts(NamedTuple):
     Attributes:
         atoms: moves of single weights can sample the problem.
         slab: so can those that integrate a Gaussian slab out.
+        gibbs: so can Gibbs sweeps, which would be quick.
         density: HMC can.
         irregular: it lies outside the theory of message passing.
         small: N, or what a covariance leaves of it, is too small for message passing.
-        sl_fails: the SL threshold is 0, and single weights are affordable.
+        few_on: so is the number of weights that are on, and the moves are affordable.
+        sl_fails: the SL threshold is 0 or SL is known to be biased, and the moves are affordable.
+        rejected: SL alone was tried and did not converge, and the moves are affordable.
         near_capacity: the drift at t = 0 shows that the patterns leave little room.
         plain_sphere: HMC on the sphere can sample it, with a Gram matrix.
         costly_walls: whitened HMC would bounce far more slowly than that.
@@ -47,10 +54,13 @@ class Facts(NamedTuple):
 
     atoms: bool
     slab: bool
+    gibbs: bool
     density: bool
     irregular: bool
     small: bool
+    few_on: bool
     sl_fails: bool
+    rejected: bool
     near_capacity: bool
     plain_sphere: bool
     costly_walls: bool
@@ -75,20 +85,30 @@ def survey(source: Source, placement: Placement, modes: Modes | None = None) -> 
     )
 
 
-def gather_facts(source: Source, independent: bool, near_capacity: Callable[[], bool]) -> Facts:
+def gather_facts(
+    source: Source, independent: bool, near_capacity: Callable[[], bool], rejected: bool = False
+) -> Facts:
     """`near_capacity` needs SL's drift at t = 0, so it is asked only if that could decide."""
     model, instance, (m, n) = source.model, source.instance, source.instance.patterns.shape
     possible, unlike = geometries(model, instance), model.prior.weight_count or needs_ep(model)
     density = "whitened" in possible
     irregular = not independent or n < TINY_N or instance.offsets is not None or bool(unlike)
+    discrete, on = model.prior.discrete, weights_on(model.prior, n)
+    gibbs = "gibbs" in possible and not irregular and n <= _MOST_REDRAWN
+    gibbs = gibbs and (discrete or _ROWS_A_WEIGHT * on <= m)
+    affordable = density or gibbs or m * n <= _MOST_FLIPPED
     return Facts(
+        gibbs=gibbs,
+        few_on=on < n and affordable and on < (SMALL_N if gibbs else TINY_N),
+        # Where SL fails between walls, no moves of discrete weights would mix.
+        rejected=rejected and affordable and not (discrete and is_hard(model.factor)),
         atoms="single" in possible,
         slab="slab" in possible,
         density=density,
         mirrored=model.factor.mirror_symmetric and not needs_ep(model),
         irregular=irregular,
         small=effective_size(instance.covariance, n) < SMALL_N,
-        sl_fails=model.prior.discrete and m * n <= _MOST_FLIPPED and never_safe(model),
+        sl_fails=discrete and affordable and (gibbs or never_safe(model)),
         near_capacity=density and not irregular and near_capacity(),
         plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES and instance.covariance is None,
         costly_walls="sphere" in possible

@@ -11,11 +11,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.devices import Placement
 from jaxsl.sampling.mcmc.samplers import exact_moves
-from jaxsl.sampling.sampler import Stage
-
-# A batch holds about this many arrays of shape (chains, N + M).
-COPIES = 10
-_MOST_CHAINS = 10_000_000
+from jaxsl.sampling.sampler import COPIES, Stage, check_chains
 
 
 def stage_kind(name: str) -> type[Stage]:
@@ -83,5 +79,4 @@ class Plan:
                 f"A batch of {self.batch} chains needs about {size / 1e9:,.1f} GB on its device, "
                 f"which has {room / 1e9:,.1f} GB. Lower batch (--batch), or use more devices."
             )
-        if self.chains > _MOST_CHAINS:
-            raise ValueError(f"{self.chains:,} chains are past the limit of {_MOST_CHAINS:,}.")
+        check_chains(self.chains)

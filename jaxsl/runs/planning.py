@@ -7,19 +7,21 @@ from typing import Any, NamedTuple
 
 from jaxsl.catalog import FOR_ATOMS, KERNELS, METHODS, check_choice
 from jaxsl.inference.drifts import DRIFTS
+from jaxsl.models.factor import only_walls
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count
 from jaxsl.report.reasons import method_reason
 from jaxsl.runs.bfloat16 import choose_precision
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.facts import Facts, gather_facts, survey
-from jaxsl.runs.plan import COPIES, Plan, stage_kind
+from jaxsl.runs.plan import Plan, stage_kind
 from jaxsl.sampling.localization.sampler import Localization
 from jaxsl.sampling.localization.schedule import UNDAMPED_VAMP, with_defaults
 from jaxsl.sampling.localization.validity import is_near_capacity
 from jaxsl.sampling.mcmc.samplers import geometries
 from jaxsl.sampling.options import Options
-from jaxsl.sampling.sampler import Source
+from jaxsl.sampling.outcome import Arrays
+from jaxsl.sampling.sampler import COPIES, Source
 
 # The size of a batch does not depend on the memory that happens to be free, because the samples
 # would then depend on that too.
@@ -81,15 +83,16 @@ class Decision(NamedTuple):
 def decide(facts: Facts) -> Decision:
     """The table of docs/sampler.md. Its first row that holds decides."""
     if facts.atoms:
-        needed = facts.irregular or facts.small or facts.sl_fails
-        return Decision("slab" if facts.slab else "single", needed, from_sl=not facts.irregular)
+        needed = facts.irregular or facts.small or facts.few_on or facts.sl_fails or facts.rejected
+        geometry = "gibbs" if facts.gibbs else "slab" if facts.slab else "single"
+        return Decision(geometry, needed, from_sl=not facts.irregular)
     if not facts.density:
         return Decision("whitened", needed=False)  # which says why it cannot, if it is asked for
-    if facts.irregular or (facts.near_capacity and not facts.costly_walls):
+    if facts.irregular or ((facts.near_capacity or facts.rejected) and not facts.costly_walls):
         return Decision("whitened", needed=True, from_sl=facts.mirrored)
     if facts.plain_sphere:
-        return Decision("sphere", needed=facts.near_capacity or facts.small)
-    return Decision("whitened", needed=facts.small, from_sl=facts.mirrored)
+        return Decision("sphere", needed=facts.near_capacity or facts.small or facts.rejected)
+    return Decision("whitened", needed=facts.small or facts.rejected, from_sl=facts.mirrored)
 
 
 def _stages(request: Request, drift: str, decision: Decision | None) -> tuple[str, ...]:
@@ -137,6 +140,8 @@ def plan_evidence(source: Source, placement: Placement, size: int, options: Opti
     geometry = options.geometry or (*geometries(source.model, source.instance), "whitened")[0]
     if geometry == "sphere":
         raise ValueError('evidence starts from EP, so it needs the geometry "whitened".')
+    if geometry == "gibbs":
+        raise ValueError('evidence has no Gibbs sweeps. Use the geometry "single" or "slab".')
     settled = dataclasses.replace(options, geometry=geometry, draws=0)
     stage = stage_kind(geometry).planned(source.model, source.instance, settled)
     plan = Plan("smc", (geometry,), (stage,), size, size, "", survey(source, placement).independent)
@@ -144,8 +149,13 @@ def plan_evidence(source: Source, placement: Placement, size: int, options: Opti
     return plan
 
 
-def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
-    """Settle what the caller left open, and refuse what cannot be run."""
+def make_plan(
+    source: Source, placement: Placement, request: Request, rejected: bool = False
+) -> Plan:
+    """Settle what the caller left open, and refuse what cannot be run.
+
+    `rejected` says that SL alone has been tried, and that its samples did not converge.
+    """
     model, instance, options = source.model, source.instance, request.options
     modes = None if "vamp" in (request.method, options.drift) else source.modes
     found = survey(source, placement, modes)
@@ -173,7 +183,7 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
         return is_near_capacity(model, placement.fetch(origin.trajectory), overlap)
 
     is_open = request.moves is None or (request.moves and options.geometry is None)
-    facts = gather_facts(source, found.independent, near_capacity) if is_open else None
+    facts = gather_facts(source, found.independent, near_capacity, rejected) if is_open else None
     stages = _stages(request, drift, None if facts is None else decide(facts))
     _refuse_unheeded(request, stages)
     draws = options.draws if request.method == "hmc" else options.draws or 0
@@ -186,7 +196,26 @@ def make_plan(source: Source, placement: Placement, request: Request) -> Plan:
     )
     method = "hmc" if request.method == "hmc" or stages[0] not in METHODS else stages[0]
     asked = request.method in DRIFTS or options.drift is not None or options.variances == "site"
-    reason = method_reason(found, asked, bool(facts and facts.near_capacity) and stages != (drift,))
+    crowded = bool(facts and facts.near_capacity) and stages != (drift,)
+    reason = method_reason(found, asked, crowded, rejected)
     plan = Plan(method, stages, samplers, request.chains, batch, reason, found.independent)
     plan.check_memory(instance, placement)
     return plan
+
+
+def corrected_plan(
+    source: Source, placement: Placement, request: Request, plan: Plan, arrays: Arrays
+) -> Plan | None:
+    """Return a plan with exact moves, if "auto" has run SL alone and that did not converge.
+
+    Between bare walls SL is left to say why it failed, since moves there are slow and the
+    facts have already sent to them what they can mend.
+    """
+    alone = request.moves is None and plan.stages[-1] in DRIFTS
+    if not alone or arrays["converged"].all() or only_walls(source.model.factor):
+        return None
+    try:
+        corrected = make_plan(source, placement, request, rejected=True)
+    except MemoryError:  # the summary says that the samples of SL are not to be trusted
+        return None
+    return None if corrected.stages == plan.stages else corrected

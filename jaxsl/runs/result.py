@@ -21,6 +21,7 @@ from jaxsl.models.model import Model, with_targets
 from jaxsl.report.deferred import OnFirstUse
 from jaxsl.report.findings import Findings
 from jaxsl.report.summary import Summary, summarize
+from jaxsl.report.verdict import is_refuted
 from jaxsl.runs.coefficients import in_own_units, summarized
 from jaxsl.runs.forecast import Forecast, forecast
 from jaxsl.runs.plan import Plan
@@ -72,8 +73,9 @@ class Result:
             they are the fields z.
         ok: (chains,) finite, on the prior's support, and every hard constraint met.
         errors: (chains,) the number of patterns on the wrong side of the margin.
-        converged: (chains,) the drift converged all along, or HMC mixed, so the sample should
-            also be unbiased.
+        converged: (chains,) the sample can be taken to follow the measure. Either exact moves
+            have mixed, or SL converged all along and nothing shows it to be biased. After SL on a
+            measure that is not convex, the first use asks the theory, which takes some seconds.
         draws: (chains, draws, N) from HMC, the last being `weights`; else None.
         trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
             and whether they `.converged`. Without SL, it holds EP's estimate for t = 0.
@@ -93,6 +95,8 @@ class Result:
     settings: dict[str, Any]
     _log: Log
     _fingerprint: tuple[int, ...] | None = None
+    # What the samplers said of each chain, while `converged` is still to be worked out.
+    _settled: np.ndarray | None = None
 
     @property
     def solved(self) -> np.ndarray:
@@ -120,7 +124,9 @@ class Result:
     @property
     def _findings(self) -> Findings:
         log, stages = self._log, dict(zip(self._log.stages, self._plan.samplers, strict=True))
-        arrays = self.weights, self.ok, self.errors, self.converged, self.trajectory
+        converged = self._settled if vars(self)["converged"] is None else self.converged
+        assert converged is not None
+        arrays = self.weights, self.ok, self.errors, converged, self.trajectory
         notes = log.reason, log.independent, log.seconds, log.figures
         return Findings(
             with_targets(self.model, self.instance),
@@ -255,4 +261,7 @@ class Result:
 
 Result.stabilities = OnFirstUse(  # type: ignore[assignment]
     "stabilities", lambda result: exact_stabilities(result._unchanged_instance, result.weights)
+)
+Result.converged = OnFirstUse(  # type: ignore[assignment]
+    "converged", lambda result: result._settled & (not is_refuted(result._findings))
 )

@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.inference.drifts import Variances
 from jaxsl.io.memory import device_memory
 from jaxsl.io.storage.writing import PathLike, reserved
-from jaxsl.models.checks import check_factor, checked_problem
+from jaxsl.models.checks import checked_problem
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, with_targets
 from jaxsl.models.parameters import count
@@ -23,7 +23,7 @@ from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.facts import gather_facts
 from jaxsl.runs.plan import stage_kind
-from jaxsl.runs.planning import Request, decide, make_plan
+from jaxsl.runs.planning import Request, corrected_plan, decide, make_plan
 from jaxsl.runs.progress import progress_bar
 from jaxsl.runs.result import Result
 from jaxsl.sampling.keys import as_key
@@ -41,7 +41,6 @@ def _checked(key: PRNGKeyArray, model: Model, instance: Instance) -> Model:
             "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
             "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure."
         )
-    check_factor(model.factor)
     return model
 
 
@@ -115,6 +114,10 @@ def sample(
         engine = Engine(plan.samplers, source, placement)
         with progress_bar(f"Sampling {chains} chains", placement.leads and progress) as report:
             arrays = run_batches(engine, plan, key, report, saved)
+        if corrected := corrected_plan(source, placement, request, plan, arrays):
+            plan, engine = corrected, Engine(corrected.samplers, source, placement)
+            with progress_bar("Correcting by exact moves", placement.leads and progress) as report:
+                arrays = run_batches(engine, plan, key, report, saved and saved.anew(plan))
         return conclude(plan, key, engine, arrays, began)
 
 

@@ -5,11 +5,12 @@ import functools
 import math
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.inference.separation import only_zero
-from jaxsl.models.factor import allows
+from jaxsl.models.factor import allows, is_hard
 from jaxsl.models.inferred import usual_square
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import is_convex
@@ -23,7 +24,7 @@ from jaxsl.sampling.mcmc.whitened.setup import COARSE, Setup, at_the_prior
 from jaxsl.sampling.sampler import Driver, Source
 from jaxsl.sampling.smc import from_ep, from_prior
 from jaxsl.sampling.smc.population import ExtinctError, Tally
-from jaxsl.sampling.smc.routes import Count, Doubt, Route, disagree, reconciled
+from jaxsl.sampling.smc.routes import Count, Doubt, Route, exceeds, reconciled
 from jaxsl.sampling.zero import log_mass_of_zero, log_weight_at_zero
 
 # Populations are run until the error is within this share of 0.1 + 0.001·|log Z|, at effort 1.
@@ -32,8 +33,9 @@ _AIM = 0.7
 _WORK, _SIZES = 3e7, (128, 1024)
 # A term that is this far below another, in the log, is not missed however badly it is measured.
 _NEGLIGIBLE = 15.0
-# The second route of a prior with atoms starts under exp(−A‖w‖²/2), with A⟨w²⟩ at this.
-_SQUEEZE = 300.0
+# The cross-checks of a prior with atoms start under exp(−A‖w‖²/2), with A⟨w²⟩ at these. Those of a
+# prior with a density start from Gaussians that are so many times as wide as it.
+_SQUEEZES, _WIDTHS = (300.0, 30.0), (1.0, 0.7)
 # A small problem whose particles stay correlated is counted again, with so many moves a step.
 _MORE_MOVES = 8
 Path = Callable[[Driver, int], Tally]
@@ -70,18 +72,30 @@ class Smc:
         again = functools.partial(lead, first_chain + 2**30, _MORE_MOVES)
         return Route(again, self.size).count(enough, self.effort)
 
-    def _checked_by(self, second: Path, first: Count) -> Count:
-        """A count, once a route from another start has been set against it."""
+    def _checked_by(self, checks: Callable[[int], Path], first: Count, lighter: bool) -> Count:
+        """Return a count, once routes from other starts have been set against it.
+
+        A second check is made if the first disputes it. `lighter` says that the first count has
+        all modes that matter, and that there are lighter ones in which a check may well end.
+        """
 
         def enough(found: Count) -> bool:
             """As a check it may be rougher than the answer, unless it has found more."""
-            leads = first.doubt or (disagree(first, found) and found.log_z > first.log_z)
+            leads = first.doubt or exceeds(found, first)
             return found.error <= self.aim(found.log_z) * (1 if leads else 3)
 
-        try:
-            return reconciled(first, self._count(second, enough, 2**31))
-        except ExtinctError:  # its start is too far away for its path to end
-            return first._replace(unchecked=True)
+        counts, found = [first], first._replace(doubt=first.doubt or Doubt.UNCHECKED)
+        for index in range(2):
+            try:
+                counts.append(self._count(checks(index), enough, 2**31 + index * 2**29))
+            except ExtinctError:  # its start is too far away for its path to end
+                continue
+            found = reconciled(counts)
+            if found.doubt != Doubt.DISPUTED:
+                break
+            if lighter and all(exceeds(first, check) for check in counts[1:]):
+                return first
+        return found
 
     def with_density(self, kernel: str, setup: Setup) -> Count:
         """From EP's Gaussian, and from the prior too if the measure may have several modes.
@@ -92,9 +106,18 @@ class Smc:
         found = self._count(path, lambda found: found.error <= self.aim(found.log_z))
         if not float(setup.target.coarseness) < COARSE:
             return found._replace(doubt=found.doubt or Doubt.THIN)
+        if not is_hard(self.source.model.factor):  # rounding shifts each row's stability a little
+            rounding = float(setup.target.coarseness) * math.sqrt(self.source.instance.m) / 2
+            found = found._replace(error=math.hypot(found.error, rounding))
         if is_convex(self.source.model, self.source.instance):
             return found
-        return self._checked_by(functools.partial(from_ep.run, kernel, at_the_prior(setup)), found)
+
+        def from_the_prior(index: int) -> Path:
+            return functools.partial(from_ep.run, kernel, at_the_prior(setup, _WIDTHS[index]))
+
+        modes = jax.device_get(setup.modes)
+        lighter = modes is not None and modes.complete and (modes.lighter or modes.number > 1)
+        return self._checked_by(from_the_prior, found, bool(lighter))
 
     def with_atoms(self, kernel: str = "single") -> Count:
         """The whole of log Z, from the prior."""
@@ -130,6 +153,6 @@ class Smc:
             return Count(zero, math.exp(extinct.most + constant - zero), None, 1)
         small_fits = allows(model.factor, -offsets_of(instance)).all() and zero == -math.inf
         if small_fits and not model.prior.fixed_square:
-            squeezed = functools.partial(path, _SQUEEZE / usual_square(model.prior))
-            found = self._checked_by(squeezed, found)
+            squeezes = [squeeze / usual_square(model.prior) for squeeze in _SQUEEZES]
+            found = self._checked_by(lambda k: functools.partial(path, squeezes[k]), found, False)
         return whole(found)

@@ -8,14 +8,17 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.inference.patterns import Patterns
 from jaxsl.inference.transfer import patterns_of
+from jaxsl.io.memory import require_memory
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
+from jaxsl.numerics.hardware import default_device
+from jaxsl.numerics.loop_derivatives import derivative_only_if
 from jaxsl.sampling.judging import judge
 from jaxsl.sampling.keys import as_key, chain_keys
 from jaxsl.sampling.outcome import Outcome, Trajectory
-from jaxsl.sampling.sampler import Driver, Source, Stage
+from jaxsl.sampling.sampler import COPIES, Driver, Source, Stage, check_chains
 
 
 class Samples(NamedTuple):
@@ -35,21 +38,28 @@ def source_of(model: Model, instance: Instance, *others: object) -> Source:
     return Source(model, instance, instance, patterns_of(instance), traced)
 
 
+def _check_size(stage: Stage, m: int, n: int, chains: int) -> None:
+    """Refuse a batch that is past the limits, or that cannot fit on the default device."""
+    check_chains(chains)
+    size = 4 * COPIES * chains * (m + n) + stage.memory(m, n, chains)
+    require_memory(size, f"A batch of {chains:,} chains with N = {n}", default_device())
+
+
 def run(
     stage: Stage, source: Source, key: PRNGKeyArray, chains: int, start: Array | None = None
 ) -> Outcome:
     """One batch, with the keys and the programs that `sample` would use."""
-    keys = chain_keys(as_key(key), np.arange(count("chains", chains), dtype=np.uint32))
+    _check_size(stage, *source.patterns.shape, count("chains", chains))
+    keys = chain_keys(as_key(key), np.arange(chains, dtype=np.uint32))
     return stage.run(source.target(stage), Driver(keys, start))
 
 
 @compiled
 def _judged(model: Model, patterns: Patterns, outcome: Any) -> Samples:
-    stabilities = jax.vmap(patterns.stabilities)(outcome.weights)
-    ok, errors = jax.vmap(lambda w, s: judge(model, w, s, patterns.given))(
-        outcome.weights, stabilities
-    )
-    return Samples(outcome.weights, stabilities, ok, errors, outcome.converged, outcome.trajectory)
+    weights = derivative_only_if(outcome.converged, outcome.weights)
+    stabilities = jax.vmap(patterns.stabilities)(weights)
+    ok, errors = jax.vmap(lambda w, s: judge(model, w, s, patterns.given))(weights, stabilities)
+    return Samples(weights, stabilities, ok, errors, outcome.converged, outcome.trajectory)
 
 
 @compiled

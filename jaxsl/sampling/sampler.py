@@ -25,6 +25,16 @@ from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 State = TypeVar("State")
 Value = TypeVar("Value")
 
+# A batch holds about this many arrays of shape (chains, N + M).
+COPIES = 10
+_MOST_CHAINS = 10_000_000
+
+
+def check_chains(chains: int) -> None:
+    """Refuse more chains than one run may have."""
+    if chains > _MOST_CHAINS:
+        raise ValueError(f"{chains:,} chains are past the limit of {_MOST_CHAINS:,}.")
+
 
 class Target(eqx.Module):
     """The measure to sample, in float32. A subclass adds what else all batches share."""

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from jaxsl.normal import log_probability
+from jaxsl.normal import log_probability, sample
 from tests.one_factor import Case, equal, integral, random_case
 
 KEY, INF, slow = jax.random.key(0), np.inf, pytest.mark.slow
@@ -279,3 +279,18 @@ def test_under_a_trace_bad_numbers_spoil_only_their_own_entry():
 @slow
 def test_a_batch_with_no_entries():
     assert log_probability(KEY, np.zeros((0, 3)), INF, cov=HALF).value.shape == (0,)
+
+
+def test_float32_keeps_the_distance_of_a_limit_from_a_large_mean():
+    def value(mean, lower=1e8 - 1, upper=1e8 + 1):
+        limits = np.full(3, lower), np.full(3, upper)
+        return log_probability(KEY, *limits, mean, cov=np.eye(3)).value
+
+    with jax.enable_x64(False):
+        right = pytest.approx(3 * np.log(0.682689492), abs=1e-4)
+        assert value(np.full(3, 1e8)) == right
+        assert jax.jit(value)(np.full(3, 1e8, np.float32)) == right
+        with pytest.raises(ValueError, match="float32 cannot tell them apart"):
+            value(np.zeros(3))
+        drawn = sample(KEY, 1e8 - 1, 1e8 + 1, 1e8, cov=np.eye(3), draws=10)
+        assert not drawn.converged

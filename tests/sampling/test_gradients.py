@@ -7,6 +7,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
+from jaxsl.numerics.loop_derivatives import iterated, settled
 from tests.cases import binary, digits, diluted, sphere
 
 slow = pytest.mark.slow
@@ -121,4 +122,52 @@ def test_the_three_methods_agree_on_random_patterns_and_amp_objects_to_real_ones
         assert other.free_entropy == pytest.approx(float(found[0].free_entropy), abs=0.003)
         np.testing.assert_allclose(other.mean, found[0].mean, atol=0.2)
     with pytest.warns(UserWarning, match="patterns are correlated"):
-        jaxsl.amp(soft(0.02), digits())
+        outside = jaxsl.amp(soft(0.02), digits())
+    inside = jax.jit(jaxsl.amp)(soft(0.02), digits())
+    assert not outside.converged
+    assert not inside.converged
+    assert inside.reason == outside.reason
+
+
+def test_a_derivative_that_did_not_converge_is_nan():
+    def fixed_point(rate, x):
+        return settled(lambda given, y: given[0] * y + given[1], (rate, x), x / (1 - rate))
+
+    for differentiate in (jax.jacfwd, jax.grad):
+        assert differentiate(fixed_point, 1)(0.9, 1.0) == pytest.approx(10, rel=1e-3)
+        assert np.isnan(differentiate(fixed_point, 1)(0.9999, 1.0))
+        assert np.isnan(differentiate(fixed_point, 1)(1.5, 1.0))
+    assert jax.grad(lambda x: 1e-25 * fixed_point(0.9, x))(1.0) * 1e24 == pytest.approx(1, rel=1e-3)
+    stopped = jax.grad(lambda x: jaxsl.amp(sphere(-0.3 * x), INSTANCE, max_iterations=2).mean[0])
+    assert np.isnan(stopped(1.0))
+
+
+@pytest.mark.parametrize("count", [0, 1, 7, 30, 200])
+def test_every_iteration_of_a_long_loop_is_retraced(count):
+    def step(rate, x):
+        return x + rate * jnp.sin(x)
+
+    def plain(rate):
+        return jax.lax.fori_loop(0, count, lambda _, x: step(rate, x), jnp.float32(0.1))
+
+    def retraced(rate):
+        end = plain(jax.lax.stop_gradient(rate))
+        return iterated(step, rate, jnp.float32(0.1), jnp.int32(count), end)
+
+    for differentiate in (jax.jacfwd, jax.grad):
+        assert differentiate(retraced)(0.02) == pytest.approx(
+            float(jax.grad(plain)(0.02)), rel=1e-4
+        )
+
+
+@slow
+def test_the_derivative_through_the_long_stages_of_a_channel():
+    teacher = jaxsl.Teacher(channel=jaxsl.Linear(0.1))
+    instance = jaxsl.random_instance(key(0), 200, 1.0, teacher=teacher)
+
+    def spread(noise):
+        model = jaxsl.Model(jaxsl.Gaussian(), jaxsl.StudentT(0.1 * noise, 4))
+        return jnp.mean(jnp.var(jaxsl.localize(key(1), model, instance, 32).weights, axis=0))
+
+    difference = float(spread(1.05) - spread(0.95)) / 0.1
+    assert jax.grad(spread)(1.0) == pytest.approx(difference, rel=0.1)

@@ -39,29 +39,51 @@ def check_writable(path: PathLike) -> None:
 
 
 @contextlib.contextmanager
-def reserved(path: PathLike | None) -> Iterator[None]:
-    """Be the only writer of `path`, if there is one, or fail at once. A holder may ask again."""
-    if path is None:
-        yield
-        return
+def _locked(marker: Path) -> Iterator[None]:
+    """Hold a lock on this file, which is deleted afterwards. A holder may ask again."""
     import filelock
 
-    check_writable(path)
-    marker = _beside(path, "lock")
     lock = filelock.FileLock(marker, timeout=0, is_singleton=True)
+    lock.acquire()
     try:
-        lock.acquire()
-    except filelock.Timeout:
-        raise OSError(f"Cannot write {path}: another run is writing it.") from None
-    try:
-        for left in glob.glob(f"{glob.escape(str(_beside(path, '')))}{'[0-9a-f]' * 8}.part"):
-            Path(left).unlink(missing_ok=True)  # by a writer that was killed
         yield
     finally:
         if lock.lock_counter == 1:
             with contextlib.suppress(OSError):
                 marker.unlink()
         lock.release()
+
+
+def _has_locks(path: PathLike) -> bool:
+    """Return whether the file system of `path` has locks, by trying one that nobody else holds."""
+    scratch = _scratch(path)
+    try:
+        with _locked(scratch):
+            return True
+    except (OSError, NotImplementedError):
+        return False
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reserved(path: PathLike | None) -> Iterator[None]:
+    """Be the only writer of `path`, if there is one, or fail at once. A holder may ask again.
+
+    Some file systems of clusters have no locks. A second writer then goes unnoticed, but each
+    still replaces the file whole.
+    """
+    with contextlib.ExitStack() as held:
+        if path is not None:
+            check_writable(path)
+        if path is not None and _has_locks(path):
+            try:
+                held.enter_context(_locked(_beside(path, "lock")))
+            except TimeoutError:
+                raise OSError(f"Cannot write {path}: another run is writing it.") from None
+            for left in glob.glob(f"{glob.escape(str(_beside(path, '')))}{'[0-9a-f]' * 8}.part"):
+                Path(left).unlink(missing_ok=True)  # by a writer that was killed
+        yield
 
 
 @contextlib.contextmanager

@@ -7,19 +7,21 @@ gives to a field also has a half-Cauchy prior, since the evidence of a separable
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from jaxsl.inference.score import Rows, Score, left_out, score
+from jaxsl.inference.mode_search import needs_search
+from jaxsl.inference.score import Rows, Score, heaviest_mode, left_out, score
 from jaxsl.inference.table import finite_limits, is_isotropic
 from jaxsl.models.channel import Channel
 from jaxsl.models.factor import Factor
 from jaxsl.models.inferred import usual_square
 from jaxsl.models.instance import offsets_of
+from jaxsl.models.model import Model
 from jaxsl.models.observed import Traits
 from jaxsl.models.prior import Prior
 from jaxsl.models.probed import traits_of
@@ -120,7 +122,9 @@ class _Search:
     likelihood: Likelihood
     free: list[Free]
     per_spread: float
-    score: Callable[[Likelihood, np.ndarray], Score]
+    rows: Rows
+    of_prior: tuple[Prior, list[Any], bool]
+    near: Any = None
 
     def parts(self, theta: np.ndarray) -> list[np.ndarray]:
         return np.split(theta, np.cumsum([1, *(len(x.start) for x in self.free)]))[1:-1]
@@ -133,7 +137,8 @@ class _Search:
         return likelihood, np.array(self.per_spread * math.exp(theta[0]))
 
     def gradient(self, theta: np.ndarray) -> tuple[np.ndarray, Score]:
-        found = jax.device_get(self.score(*self.at(theta)))
+        likelihood, scale = self.at(theta)
+        found = jax.device_get(score(*self.of_prior, likelihood, self.rows, scale, self.near))
         slopes = [found.scale_slope - 2 / (1 + _USUAL_SPREAD**2 * math.exp(-2 * theta[0]))]
         for x, part in zip(self.free, self.parts(theta), strict=True):
             slopes += [np.exp(part) * np.dot(x.moves, getattr(found.slopes, x.name))]
@@ -166,8 +171,16 @@ def choose(
     with float64():
         rows, basis = _rows(design, prior, likelihood)
         known = prior, finite_limits(prior), is_isotropic(prior)
-        search = _Search(likelihood, free, per_spread, lambda x, k: score(*known, x, rows, k))
-        top = ascend(search.gradient, start, lower, upper)
+        several = needs_search(Model(prior, rows.factor(likelihood)))
+        # The heaviest mode depends on what is chosen, so it is looked for again at the top.
+        for _ in range(2 if several else 1):
+            search = _Search(likelihood, free, per_spread, rows, known)
+            if several:
+                at_start, first_scale = search.at(start)
+                near = heaviest_mode(*known, at_start, rows, first_scale)
+                search = dataclasses.replace(search, near=near)
+            top = ascend(search.gradient, start, lower, upper)
+            start = top.point
         (likelihood, chosen), found = search.at(top.point), top.extra
         logs = np.asarray(left_out(likelihood, rows, found.cavity))
 

@@ -11,7 +11,7 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.io.memory import device_memory
 from jaxsl.io.reading.load import load_instance
 from jaxsl.models.channels import Linear
-from jaxsl.models.checks import check_factor, checked_problem
+from jaxsl.models.checks import checked_problem
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factors import Logistic
 from jaxsl.models.inferred import has_density, is_bounded, is_likelihood, limits, usual_square
@@ -106,7 +106,6 @@ def fit_design(
 ) -> Fit:
     """`fit`, once the table is read. The options are those of `sample`."""
     bound = checked_problem(model, design.raw)
-    check_factor(bound.factor)
     if bound.factor.mirror_symmetric:
         raise ValueError(
             f"{model.factor!r} cannot tell w from −w, so no coefficient has a sign. Use sample."

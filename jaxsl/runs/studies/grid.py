@@ -62,6 +62,8 @@ class Point:
 
 
 def _axis(name: str, given: Any, check: Callable[[str, Any], Any]) -> list[Any]:
+    if isinstance(given, range) and given[_MOST_ROWS:]:
+        raise ValueError(f"{name} has more values than the limit of {_MOST_ROWS:,} rows.")
     values = np.asarray(list(given) if isinstance(given, range) else given)
     if values.ndim > 1 or not values.size or values.dtype.kind not in "iuf":
         raise ValueError(f"{name} must be a number or a list of at least one, not {given!r:.60}.")

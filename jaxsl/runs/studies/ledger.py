@@ -13,13 +13,14 @@ import jax
 import numpy as np
 
 from jaxsl.io.storage.archive import opened_archive, write_archive
+from jaxsl.io.storage.own_code import code_of, draws_of, parts_of, values_of
 from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike
 from jaxsl.models.checks import checked_problem
 from jaxsl.models.instance import Instance
 from jaxsl.runs import checkpoint
 from jaxsl.runs.studies.grid import Point
-from jaxsl.runs.studies.rows import Row, Worker
+from jaxsl.runs.studies.rows import Measure, Row, Worker
 
 # The file is written after each group, unless that would take more than this share of the time.
 _MOST_WRITING = 0.05
@@ -30,7 +31,7 @@ def _digest(array: Any) -> str | None:
 
 
 def _model_record(point: Point) -> Any:
-    """A function of the user's own is known only by its name, so some of its values are added."""
+    """Return the model's names and numbers, and the few values that jaxsl 0.2 stored too."""
     if (
         point.model.channel is not None
         or point.model.prior.weight_count
@@ -40,6 +41,16 @@ def _model_record(point: Point) -> Any:
     instance = Instance(np.ones((1, 1)))
     found = checkpoint.identity(jax.random.key(0), checked_problem(point.model, instance), instance)
     return found["model"], found["weight"]
+
+
+def _own_values(point: Point) -> dict[str, str]:
+    """Return digests of those parts of a point's model and teacher that have code of their own."""
+    taught = getattr(point.teacher, "channel", None)
+    own = values_of(parts_of(point.model) | {"teacher's channel": taught})
+    found = {f"the values of the {name}: ": values for name, values in own.items()}
+    if taught is not None and "teacher's channel" in own:
+        found[f"the draws of the teacher's channel: JAX {jax.__version__}"] = draws_of(taught)
+    return found
 
 
 def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> dict[str, Any]:
@@ -62,6 +73,7 @@ def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> 
     for values, point in {json.dumps(x.values): x for x in points}.items():
         found[f"model: {values}"] = _model_record(point)
         found[f"teacher: {values}"] = to_record(point.teacher)
+        found |= {f"{name} {values}": x for name, x in _own_values(point).items()}
     found |= {
         f"covariance: {n}": _digest(x) for n, x in {x.n: x.covariance for x in points}.items()
     }
@@ -69,25 +81,37 @@ def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> 
 
 
 def read(path: PathLike) -> dict[str, Any]:
-    """The `identity`, the `rows` by their names, and the `description` for figures."""
+    """Return the `identity`, the digests of the `measure`, the `rows` and the `description`."""
     with opened_archive(path, "study") as (header, _):
-        return {name: dict(header[name]) for name in ("identity", "rows", "description")}
+        found = {name: dict(header[name]) for name in ("identity", "rows", "description")}
+        return found | {"measure": dict(header.get("measure", {}))}
 
 
 @dataclasses.dataclass
 class Ledger:
-    """The rows so far. Without a path it keeps them in memory alone."""
+    """The rows so far. Without a path it keeps them in memory alone.
+
+    Attributes:
+        digests: of the code of the `measure`, and of the data that it refers to. Data that change
+            while the study runs, such as a list that it appends to, are its state and not its
+            settings. Their digests become None, and are not compared.
+    """
 
     path: PathLike | None
     identity: dict[str, Any]
     description: dict[str, Any]
+    measure: Measure | None
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
+    digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
     _due: float = 0.0
     _unsaved: bool = False
 
     def resume(self) -> None:
         """Take the rows of the file, if there is one. Those that failed are tried again."""
-        if self.path is None or not Path(self.path).expanduser().exists():
+        if self.path is None:
+            return
+        self.digests = dict(code_of(self.measure))
+        if not Path(self.path).expanduser().exists():
             return
         stored = read(self.path)
         names = [
@@ -95,12 +119,15 @@ class Ledger:
             for name, value in self.identity.items()
             if stored["identity"].get(name, value) != value
         ]
+        if any(stored["measure"].get(name) not in (None, x) for name, x in self.digests.items()):
+            names.append("measure")
         if names:
             raise ValueError(
                 f"{self.path} is from another study, and is left as it is. What differs: "
                 f"{', '.join(dict.fromkeys(names))}."
             )
         self.identity = stored["identity"] | self.identity
+        self.digests |= stored["measure"]
         self.description = {
             name: stored["description"][name] | x for name, x in self.description.items()
         }
@@ -116,7 +143,10 @@ class Ledger:
         if self.path is None or not self._unsaved:
             return
         began = time.monotonic()
+        now = code_of(self.measure)
+        self.digests |= {name: None for name, x in now.items() if self.digests.get(name) != x}
         header = {"identity": self.identity, "rows": self.rows, "description": self.description}
+        header["measure"] = self.digests
         try:
             write_archive(self.path, "study", header, {})
             self._unsaved = False

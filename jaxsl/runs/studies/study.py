@@ -12,7 +12,6 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxsl.io.memory import device_memory, require_memory
 from jaxsl.io.storage.writing import PathLike, reserved
-from jaxsl.models.checks import check_factor
 from jaxsl.models.covariance import Covariance
 from jaxsl.numerics.hardware import working_on
 from jaxsl.runs.devices import Devices, chosen_devices
@@ -42,8 +41,7 @@ def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
             raise ValueError(f"{why} To sample with no prediction, give theory=False.")
     first_of_each_model = {json.dumps(x.values): x for x in reversed(points)}.values()
     for point in dict.fromkeys([*first_of_each_model, largest]):
-        run = Run.planned(point, point.seed(worker.key, 0), worker.request)
-        check_factor(run.source.model.factor)
+        Run.planned(point, point.seed(worker.key, 0), worker.request)
 
 
 def _agree(ledger: Ledger, names: list[str]) -> None:
@@ -149,7 +147,8 @@ def study(
     worker = Worker(as_key(key), request, bool(theory), measure, instances)
     given = {"model": model, "teacher": teacher, "covariance": covariance}
     chosen, leads = chosen_devices(devices), jax.process_index() == 0
-    ledger = Ledger(out if leads else None, identity(worker, points, given), description(points))
+    path = out if leads else None
+    ledger = Ledger(path, identity(worker, points, given), description(points), measure)
     names = [point.name(k) for point in points for k in range(instances)]
     home = next((x for x in chosen if x.process_index == jax.process_index()), None)
     with working_on(home), device_memory(), reserved(ledger.path):

@@ -23,14 +23,14 @@ from jaxsl.runs.batches import run_batches
 from jaxsl.runs.conclusion import conclude
 from jaxsl.runs.devices import Placement
 from jaxsl.runs.engine import Engine
-from jaxsl.runs.plan import COPIES, Plan
-from jaxsl.runs.planning import Request, make_plan
+from jaxsl.runs.plan import Plan
+from jaxsl.runs.planning import Request, corrected_plan, make_plan
 from jaxsl.runs.progress import Tick
 from jaxsl.runs.result import Result
 from jaxsl.runs.studies.grid import Point
 from jaxsl.sampling.keys import chain_keys
-from jaxsl.sampling.outcome import Outcome
-from jaxsl.sampling.sampler import Driver, Source, Stage
+from jaxsl.sampling.outcome import Arrays, Outcome
+from jaxsl.sampling.sampler import COPIES, Driver, Source, Stage
 from jaxsl.sampling.units import source_of
 
 # The most instances of a group, and the most entries that it holds, on a CPU and elsewhere.
@@ -75,6 +75,7 @@ class Run:
     key: PRNGKeyArray
     source: Source
     placement: Placement
+    request: Request
     plan: Plan
 
     @classmethod
@@ -83,15 +84,22 @@ class Run:
         placement = Placement((default_device(),), 1)
         put = functools.partial(to_device, rows=point.rows)
         source = source_of(checked_problem(point.model, instance), instance, put)
-        return cls(key, source, placement, make_plan(source, placement, request))
+        return cls(key, source, placement, request, make_plan(source, placement, request))
 
     def finished(self, first: Outcome | None, tick: Tick) -> Result:
         """What `sample` would give, but for rounding."""
         began = time.perf_counter()
-        engine = Engine(self.plan.samplers, self.source, self.placement, first)
-        with alone_on_a_cpu(self.plan.samplers[-1].family != "localization"):
-            arrays = run_batches(engine, self.plan, self.key, tick)
-        return conclude(self.plan, self.key, engine, arrays, began)
+
+        def executed(plan: Plan, first: Outcome | None) -> tuple[Engine, Arrays]:
+            engine = Engine(plan.samplers, self.source, self.placement, first)
+            with alone_on_a_cpu(plan.samplers[-1].family != "localization"):
+                return engine, run_batches(engine, plan, self.key, tick)
+
+        engine, arrays = executed(self.plan, first)
+        corrected = corrected_plan(self.source, self.placement, self.request, self.plan, arrays)
+        if corrected:
+            engine, arrays = executed(corrected, None)
+        return conclude(corrected or self.plan, self.key, engine, arrays, began)
 
 
 def _localized(stage: Stage, given: list[tuple[Any, PRNGKeyArray]], chains: int) -> list[Outcome]:

@@ -25,8 +25,9 @@ from jaxsl.models.model import Model, is_mirrored
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.forward_mode import applied
-from jaxsl.numerics.loop_derivatives import without_derivative
+from jaxsl.numerics.loop_derivatives import constant, without_derivative
 from jaxsl.sampling import pure
+from jaxsl.sampling.balance import Balance, Imbalance, imbalance
 from jaxsl.sampling.localization import loop
 from jaxsl.sampling.localization.last_flips import mend
 from jaxsl.sampling.localization.schedule import (
@@ -42,9 +43,10 @@ from jaxsl.sampling.outcome import Arrays, Figures, Outcome
 from jaxsl.sampling.pure import Samples
 from jaxsl.sampling.sampler import Driver, Sampler, Source, Target
 
-_RECORDS = ("collapsed", "held", "repaired")
+# The chains that a run counts for its report.
+_COUNTED = "collapsed", "held", "repaired", "moving", "unbalanced"
 # With less than this share of the default steps, a run has not converged, whatever its drift did.
-_TOO_COARSE = 0.15
+TOO_COARSE = 0.45
 # Nor if the variance that it leaves to a field is over this share of the noise's.
 _UNRESOLVED = 0.05
 _ROUNDING = 3e-7  # of a mean in float32
@@ -55,6 +57,7 @@ _BFLOAT16_TOLERANCE = 1e-4
 class _Target(Target):
     drift: Drift
     origin: loop.SlRun
+    balance: Balance | None
     axes: Array | None = None  # of the basis that the drift works in
 
 
@@ -116,7 +119,10 @@ class Localization(Sampler[loop.SlRun]):
         modes = source.modes if self._drift_kind().needs_independence else None
         drift, origin = _drift_and_origin(self._drift_kind(), fast, patterns, self.schedule, modes)
         drift = jax.tree.map(lambda x: patterns if x is Patterns else x, drift)
-        return _Target(fast, patterns, drift, origin, None if modes is None else modes.axes)
+        balance = Balance.of(source.model, source.rounded_model)
+        return _Target(
+            fast, patterns, drift, origin, balance, None if modes is None else modes.axes
+        )
 
     def length(self, target: _Target) -> int:
         return target.origin.trajectory.times.shape[0] - 1
@@ -147,23 +153,44 @@ class Localization(Sampler[loop.SlRun]):
         repaired = jnp.zeros_like(chains.held)
         if model.prior.discrete and is_hard(model.factor) and flips:
             weights, repaired = mend(model, target.patterns, weights, flips)
-        records = dict(zip(_RECORDS, (chains.collapsed, chains.held, repaired), strict=True))
-        converged = chains.settled & state.trajectory.converged.all()
-        converged &= fineness(self.schedule, self.drift, model.prior) >= _TOO_COARSE
+        settled = chains.settled
         if (finest := model.factor.finest) is not None and not model.prior.discrete:
             left = jax.vmap(jnp.mean)(chains.belief.variance) * jnp.mean(target.patterns.norms)
-            converged &= left < _UNRESOLVED * finest**2
-        return Outcome(weights, converged, state.trajectory, records)
+            settled &= left < _UNRESOLVED * finest**2
+        flags = chains.collapsed, chains.held, repaired, ~settled, jnp.zeros_like(settled)
+        # The last flips find a solution, but not a fair one.
+        converged = settled & ~repaired & state.trajectory.converged.all()
+        converged &= fineness(self.schedule, self.drift, model.prior) >= TOO_COARSE
+        return Outcome(
+            weights, converged, state.trajectory, dict(zip(_COUNTED, flags, strict=True))
+        )
 
-    def run(self, target: Target, driver: Driver) -> Outcome:
-        """All chains start in one of two mirror states, so each is then given a random sign."""
+    def run(self, target: _Target, driver: Driver) -> Outcome:  # type: ignore[override]
+        """Run SL, and test its samples against the model.
+
+        All chains start in one of two mirror states, so each is then given a random sign.
+        """
         outcome = super().run(target, driver)
+        if target.balance is not None:
+            given = constant((target.balance, target.patterns, driver.keys, outcome.weights))
+            outcome = driver.call(_with_verdict, outcome, driver.call(imbalance, *given))
         if not is_mirrored(target.model, target.patterns.offsets):
             return outcome
         return outcome._replace(weights=driver.call(_either_sign, driver.keys, outcome.weights))
 
     def figures(self, arrays: Arrays) -> Figures:
-        return {name: int(arrays[name].sum()) for name in _RECORDS}
+        """Count the chains of each kind. A checkpoint of an earlier release lacks some kinds."""
+        flags = {name: arrays[name] == 1 for name in _COUNTED if name in arrays}
+        if "moving" in flags:
+            flags["moving"] &= arrays["ok"]
+        return {name: int(x.sum()) for name, x in flags.items()}
+
+
+@compiled
+def _with_verdict(outcome: Outcome, found: Imbalance) -> Outcome:
+    assert outcome.converged is not None
+    records = (outcome.records or {}) | {"unbalanced": jnp.full(len(outcome.weights), found.fails)}
+    return outcome._replace(converged=outcome.converged & ~found.fails, records=records)
 
 
 @compiled

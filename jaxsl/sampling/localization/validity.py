@@ -1,8 +1,10 @@
 """Where SL alone is known to be accurate, given patterns with independent entries."""
 
+from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import is_hard
-from jaxsl.models.inferred import usual_square
+from jaxsl.models.inferred import has_density, share_at_zero, usual_square
 from jaxsl.models.model import Model
+from jaxsl.models.prior import Prior
 from jaxsl.sampling.outcome import Trajectory
 
 # Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
@@ -13,6 +15,14 @@ SMALL_N, TINY_N = 150, 50
 # are the most iterations that it may take, up to each overlap.
 # Fitted: `python -m benchmarks.constants near-capacity`.
 _ROOMY = (0.72, 30), (0.9, 18)
+# A noisy channel takes more iterations than this only if some direction is barely pinned down, as
+# at α = 1 with little noise. SL can leave that direction half of its variance.
+_SLOW = 60
+
+
+def weights_on(prior: Prior, n: int) -> float:
+    """Return how many of N weights a prior leaves off its atom at 0. That is all without one."""
+    return n * (1 - share_at_zero(prior)) if has_atoms(prior) else n
 
 
 def is_near_capacity(model: Model, trajectory: Trajectory, overlap: float | None = None) -> bool:
@@ -23,7 +33,8 @@ def is_near_capacity(model: Model, trajectory: Trajectory, overlap: float | None
     if (prior := model.prior).discrete or not len(trajectory.times):
         return False
     if model.channel is not None and not is_hard(model.factor):  # noise always leaves some
-        return not trajectory.converged[0]
+        slow = trajectory.iterations[0] > _SLOW and has_density(prior) and model.factor.log_concave
+        return bool(slow or not trajectory.converged[0])
     if overlap is None:
         overlap = float(trajectory.overlap[0] / usual_square(prior))
     iterations = trajectory.iterations[0]

@@ -56,7 +56,7 @@ class Info(NamedTuple):
 
     accepted: Bool[Array, " chains"]
     passed: Bool[Array, " chains"]
-    aim: float
+    aim: Float[Array, ""] | float
     log_weight: Float[Array, " chains"] | None = None
     diffusive: bool = True
 

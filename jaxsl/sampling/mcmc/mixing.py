@@ -105,7 +105,8 @@ def _suspects(draws: Array) -> Array:
 def _slowest(draws: Array) -> Array:
     """Each half of the chains, along the direction in which those of the other half differ most.
 
-    A direction that is chosen and judged on the same chains would look slow by chance.
+    A direction that is chosen and judged on the same chains would look slow by chance. The two
+    directions need not be alike, so each half is ranked by itself before they are joined.
     """
 
     def direction(part: Array) -> Array:
@@ -115,7 +116,8 @@ def _slowest(draws: Array) -> Array:
     half = len(draws) // 2
     # Not vmap: on a CPU, jaxlib can hang if several devices each factor a batch of matrices.
     first, second = jax.lax.map(direction, jnp.stack([draws[:half], draws[-half:]]))
-    return jnp.concatenate([product(draws[:half], second), product(draws[half:], first)])
+    series = product(draws[:half], second), product(draws[half:], first)
+    return jnp.concatenate([_scores_and_median(x)[0] for x in series])
 
 
 @compiled

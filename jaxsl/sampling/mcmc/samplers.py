@@ -20,6 +20,7 @@ from jaxsl.models.parameters import count
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.float64 import device_has_float64, float64
 from jaxsl.sampling.mcmc.collision import has_walls
+from jaxsl.sampling.mcmc.gibbs import gibbs_target
 from jaxsl.sampling.mcmc.loop import Loop, Rules, run_chains
 from jaxsl.sampling.mcmc.mixing import LEAST_DRAWS
 from jaxsl.sampling.mcmc.single.kernel import CYCLE
@@ -39,6 +40,8 @@ from jaxsl.sampling.zero import log_mass_of_zero
 REFINE, DRAWS = 20, 40
 # The draws of a chain that R-hat judges, and the chains that it needs, unless they start from SL.
 WINDOW, _LEAST_CHAINS = 32, 32
+# A target that is so many times too coarse stays so when its preconditioner is fitted anew.
+_HOPELESS = 2.0
 # How a figure of the run follows from those of its chains.
 _GATHERED: dict[str, Callable[[np.ndarray], np.generic]] = {
     "moves": np.max,
@@ -65,7 +68,9 @@ def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
     if has_atoms(prior):
         if prior.on_sphere:
             return ()
-        return ("slab", "single") if _has_stand_in(model, instance) else ("single",)
+        found = ("slab", "single") if _has_stand_in(model, instance) else ("single",)
+        known = prior.discrete or prior.slab_precision is not None
+        return (*found, "gibbs") if known and model.factor.gaussian_noise is not None else found
     if not has_density(prior) or (prior.on_sphere and instance.n < 2):
         return ()
     plain = prior.on_sphere and instance.offsets is None and not is_bounded(prior)
@@ -192,13 +197,20 @@ class Whitened(ExactMoves):
 
     def run(self, setup: Setup, driver: Driver) -> Outcome:
         loop = self._loop(self.rules, 0, (self.refine - WINDOW, self.rules.window_tuning))
-        loop = dataclasses.replace(loop, patience=setup.patience)
+        budget = driver.call(_unless_too_thin, loop.budget, setup.target.coarseness)
+        loop = dataclasses.replace(loop, patience=setup.patience, budget=budget)
         refit = functools.partial(refitted, setup.table, driver)
         target, outcome = run_chains(loop, setup.target, driver, refit)
         outcome = driver.call(
             _with_coarseness, outcome, target.coarseness, driver.chains, self.draws
         )
         return outcome._replace(trajectory=setup.trajectory)
+
+
+@compiled
+def _unless_too_thin(budget: jax.Array, coarseness: jax.Array) -> jax.Array:
+    """Return the budget of moves. No number of them would mend what float32 cannot hold."""
+    return jnp.where(coarseness < _HOPELESS * COARSE, budget, 0)
 
 
 @compiled
@@ -311,6 +323,28 @@ class Slab(SingleWeights):
             return super().run(prepared, driver)
 
 
+class Gibbs(SingleWeights):
+    """From SL's samples, by redrawing each weight from its conditional law."""
+
+    family: ClassVar[str] = "gibbs"
+    needs: ClassVar[str] = "It takes discrete or Sparse weights, and Gaussian noise."
+    usual_budget: ClassVar[tuple[float, int, int]] = 2e8, 300, 5000
+    keeps_off_zero: ClassVar[bool] = False
+    least_warm_up: ClassVar[int] = 32
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return super().memory(m, n, chains) + 8 * n * (n + 2 * m)
+
+    def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
+        first = max(self.refine - WINDOW, self.least_warm_up)
+        return gibbs_target(source), self._loop(self.rules, 0, (first, 0))
+
+    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
+        with float64():
+            return super().run(prepared, driver)
+
+
 def exact_moves(geometry: str) -> type[ExactMoves]:
     """The stage of a kernel. One that is added to `KERNELS` takes the whitened target."""
-    return {kind.family: kind for kind in (OnSphere, SingleWeights, Slab)}.get(geometry, Whitened)
+    kinds = OnSphere, SingleWeights, Slab, Gibbs
+    return {kind.family: kind for kind in kinds}.get(geometry, Whitened)

@@ -161,7 +161,7 @@ def _constant(target: WhitenedTarget) -> float:
 def run(kernel: str, target: WhitenedTarget, driver: Driver, moves: int = 1) -> Tally:
     """Lead one population along the path, with so many moves a step. It may raise ExtinctError."""
     duration = np.float32(_DURATION)
-    if is_mirrored(target.model, target.patterns.offsets):
+    if is_mirrored(target.model, target.patterns.offsets) and target.mixture is None:
         target = dataclasses.replace(target, shape=target.shape._replace(one_state=True))
     path = repeat(
         lambda path: driver.read(path.going),

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
+from jaxsl.models.inferred import mean_square
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.control import repeat
 from jaxsl.numerics.float64 import float64
@@ -35,6 +36,8 @@ from jaxsl.sampling.smc.population import (
 # The three numbers that a leg of the path can change.
 _SQUEEZE, _POWER, _HEIGHT = range(3)
 _SWEEPS = 3
+# A squeeze that is this small, times ⟨w²⟩, may be let go at once.
+_LAST_SQUEEZE = 0.02
 # Once this share of the particles are solutions, the walls are made hard at once.
 _MOSTLY_VALID = 0.6
 
@@ -110,12 +113,16 @@ def _step(
     stop: ArrayLike,
     moves: int,
 ) -> _Path:
-    """One step of the number `which` towards `stop`. The height at most doubles."""
+    """One step of the number `which` towards `stop`.
+
+    The height at most doubles. The squeeze is let go as slowly, since particles that are all at 0
+    give no sign of the mass that it holds back.
+    """
     now, raising = path.point[which], which == _HEIGHT
     sign, left = jnp.sign(stop - now), jnp.abs(stop - now)
-    step = longest_step(
-        sign * path.particles.slopes(which), jnp.minimum(left, jnp.where(raising, now, left))
-    )
+    release = now / 2 + _LAST_SQUEEZE / mean_square(target.model.prior, now.dtype)
+    most = jnp.where(raising, now, jnp.where(sign < 0, release, left))
+    step = longest_step(sign * path.particles.slopes(which), jnp.minimum(left, most))
     cut = raising & ((step >= left) | (path.particles.valid.mean(dtype=now.dtype) > _MOSTLY_VALID))
     then = jnp.where(cut | (step >= left), stop, now + sign * step)
     own = folded(keys, path.population.steps)

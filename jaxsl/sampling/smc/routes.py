@@ -6,8 +6,9 @@ itself, and the routes are then set against each other.
 
 import dataclasses
 import enum
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,25 +21,26 @@ _MOST_RUNS, _MOST_STUCK_RUNS = 32, 4
 _SLOW = 8.0
 # Two routes disagree beyond this many errors.
 _DISAGREE = 3.0
+# An estimate of Z has no bias, so by Markov's inequality it is this many nats too high only once in
+# 150 times, however badly its moves have mixed.
+_MARKOV = 5.0
+# A count that has been cross-checked keeps at least this share of the check's error.
+_HIDDEN = 0.3
 
 
 class Doubt(enum.Enum):
-    """A sign that the moves did not mix, or could not."""
+    """A sign that the moves did not mix or could not, or that a mode may have been missed."""
 
-    SCATTERED, CORRELATED, REJECTED, THIN = range(4)
+    SCATTERED, CORRELATED, REJECTED, THIN, UNCHECKED, DISPUTED = range(6)
 
 
 class Count(NamedTuple):
-    """log Z, its error, any sign that the moves did not mix, and the populations behind it.
-
-    It is `unchecked` if a second route was wanted, and did not reach its end.
-    """
+    """log Z, its error, any reason to doubt it, and the number of populations behind it."""
 
     log_z: float
     error: float
     doubt: Doubt | None
     populations: int
-    unchecked: bool = False
 
 
 def _combined(runs: list[Tally], size: int) -> Count:
@@ -78,22 +80,38 @@ class Route:
                     return found
 
 
-def disagree(first: Count, second: Count) -> bool:
-    """Whether they differ beyond their errors."""
-    return abs(first.log_z - second.log_z) > _DISAGREE * math.hypot(first.error, second.error)
+def exceeds(first: Count, second: Count) -> bool:
+    """Return whether the first count has found mass that the second lacks.
+
+    A wide error of the first does not excuse a wide gap, since a count can only fall far short.
+    """
+    gap = first.log_z - second.log_z
+    unbiased_gap = gap - min(first.error**2 / 2, first.error)
+    beyond_errors = gap > _DISAGREE * math.hypot(first.error, second.error)
+    return beyond_errors or unbiased_gap > _MARKOV + _DISAGREE * second.error
 
 
-def reconciled(first: Count, second: Count) -> Count:
-    """From two routes. One that misses a mode falls short, so of two that disagree the higher is
-    the better. The lower may have found only other modes, whose mass would add to it."""
-    both = first.populations + second.populations
-    if disagree(first, second):
-        low, high = sorted((first, second), key=lambda count: count.log_z)
-        other = math.log1p(math.exp(low.log_z - high.log_z))
-        return Count(high.log_z, math.hypot(high.error, other / 2), high.doubt, both)
+def _pooled(first: Count, second: Count) -> Count:
+    """Return the mean of two counts that agree. One that is in doubt is left out."""
     if first.doubt or second.doubt:
         return first if second.doubt else second
     share = first.error**2 / (first.error**2 + second.error**2)
     # A mode that is too light for the second route to show could still hide from the first.
-    error = max(second.error * share**0.5, abs(second.log_z - first.log_z) / 2)
-    return Count(first.log_z + share * (second.log_z - first.log_z), error, None, both)
+    error = max(second.error * max(share**0.5, _HIDDEN), abs(second.log_z - first.log_z) / 2)
+    log_z = first.log_z + share * (second.log_z - first.log_z)
+    return Count(log_z, error, None, first.populations + second.populations)
+
+
+def reconciled(counts: Sequence[Count]) -> Count:
+    """Return one count from those of routes with different starts.
+
+    A route that misses a mode falls short, so the highest count is the best. It is disputed unless
+    another agrees with it. One that falls short may have found other modes, whose mass would add.
+    """
+    leading = [x for x in counts if not any(exceeds(other, x) for other in counts)]
+    found = functools.reduce(_pooled, leading)
+    if len(leading) > 1:
+        return found
+    rest = max(x.log_z for x in counts if x is not found)
+    error = math.hypot(found.error, math.log1p(math.exp(min(rest - found.log_z, 0))) / 2)
+    return found._replace(error=error, doubt=Doubt.DISPUTED)

@@ -5,6 +5,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.inference.ep import propagate
+from jaxsl.inference.mode_search import needs_search, search
 from jaxsl.inference.sites import Sites
 from jaxsl.inference.table import make_table
 from jaxsl.models.inferred import usual_square
@@ -25,30 +26,39 @@ class SlabTarget(SingleTarget):
 
     Attributes:
         sites: τ and ν, in float64. They are exact for Gaussian noise, and else EP's.
-        centre: where the chains start, if the sites are EP's and hold only there.
+        centres: where the chains start, if the sites are EP's and hold only there. If there are
+            several modes, some start in each, so that R-hat shows whether they cross.
     """
 
     sites: Sites
-    centre: Float[Array, " n"] | None
+    centres: Float[Array, "modes n"] | None
 
     def start(self, keys: PRNGKeyArray, weights: Array | None) -> Float[Array, "chains n"]:
-        if self.centre is None or weights is not None:
+        if self.centres is None or weights is not None:
             return super().start(keys, weights)
-        return jnp.tile(self.centre, (len(keys), 1))
+        return self.centres[np.arange(len(keys)) % len(self.centres)]
+
+
+def gaussian_sites(source: Source) -> Sites:
+    """Return the sites that equal the factors of a channel with Gaussian noise."""
+    instance, rows = source.instance, source.patterns.shape[0]
+    precision = ~source.absent / float(source.model.factor.gaussian_noise) ** 2  # type: ignore[arg-type]
+    means = np.where(source.absent, 0, instance.targets + offsets_of(instance))
+    return Sites(*(pad_rows(x, rows) for x in (precision, precision * means)))
 
 
 def slab_target(source: Source) -> SlabTarget:
     """EP runs under the Gaussian prior that has the same variance."""
     model, instance, rows = source.model, source.instance, source.patterns.shape[0]
     base = vars(single_target(source.rounded_model, source.patterns, False))
-    if (noise := model.factor.gaussian_noise) is not None:
-        precision = ~source.absent / float(noise) ** 2
-        means = np.where(source.absent, 0, instance.targets + offsets_of(instance))
-        sites = (pad_rows(x, rows) for x in (precision, precision * means))
-        return SlabTarget(**base, sites=Sites(*sites), centre=None)
+    if model.factor.gaussian_noise is not None:
+        return SlabTarget(**base, sites=gaussian_sites(source), centres=None)
     with float64():
         dense = Model(Gaussian(usual_square(model.prior) ** 0.5), model.factor)
         table = make_table(dense, instance, rows)
-        found = propagate(table, np.array(_EP_TOLERANCE), np.int32(_MOST_EP_ITERATIONS))
-        centre = table.to_weights(found.normal.mean).astype(jnp.float32)
-    return SlabTarget(**base, sites=found.sites, centre=centre)
+        modes = search(table) if needs_search(dense) else None
+        limits = np.array(_EP_TOLERANCE), np.int32(_MOST_EP_ITERATIONS)
+        found = propagate(table, *limits, None if modes is None else modes.heaviest)
+        means = found.normal.mean[None] if modes is None else modes.normals.mean
+        centres = table.to_weights(means).astype(jnp.float32)
+    return SlabTarget(**base, sites=found.sites, centres=centres)

@@ -15,7 +15,7 @@ from jaxsl.sampling.mcmc.whitened.target import WhitenedTarget
 from jaxsl.sampling.mcmc.whitened.trajectory import flow, launch
 
 # Fitted: `python -m benchmarks.constants whitened-moves`.
-_ACCEPTANCE = 0.85
+_ACCEPTANCE, _LEAST_ACCEPTANCE = 0.85, 0.3
 # A rise of the energy at which a chain would never turn to its mirror image.
 _HOPELESS = 30.0
 # The draws from a Gaussian like the prior that a chain may jump to, in one move.
@@ -66,6 +66,27 @@ def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains)
     return _jumped(target, chains, jnp.where(chains.valid[:, None], drawn, chains.position))
 
 
+def _hopped(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Propose to carry each chain into another of the mixture's modes, and test that."""
+    mixture, u = target.mixture, chains.position
+    assert mixture is not None
+    there, energies = jax.vmap(mixture.hopped)(keys, u), jax.vmap(mixture.energy)
+    passed = metropolis(keys, target.rise(u, there) - (energies(there) - energies(u)))
+    taken = mixture.hops & chains.valid & passed & target.allows(there)
+    return _jumped(target, chains, jnp.where(taken[:, None], there, u))
+
+
+def _aim(target: WhitenedTarget) -> Float[Array, ""] | float:
+    """Return the share of moves that are to pass.
+
+    With very little noise, rounding alone turns some down, and no shorter step would mend that.
+    """
+    if target.walls is not None:
+        return _ACCEPTANCE
+    rounding = target.coarseness * target.patterns.shape[0] ** 0.5
+    return jnp.maximum(_ACCEPTANCE * jnp.exp(-rounding / 2), _LEAST_ACCEPTANCE)
+
+
 def step(
     target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains, tuning: Tuning
 ) -> tuple[WhitenedChains, Info]:
@@ -75,6 +96,8 @@ def step(
         target.tempered_walls(),
         target.tempering,
     )
+    if target.mixture is not None:
+        chains = _hopped(target, folded(keys, 3), chains)
     u, slope, n = chains.position, chains.gradient, chains.position.shape[1]
     lifted = preconditioner.on_sphere and tempering is None
     noise = normals(keys, 2 * n if lifted else n)
@@ -120,4 +143,4 @@ def step(
         chains = only_if(tried, functools.partial(_mirrored, target, folded(keys, 1)), chains)
     if target.shape.scattered and tempering is None:
         chains = _redrawn(target, folded(keys, 2), chains)
-    return chains, Info(accepted, passed, _ACCEPTANCE, log_weight, diffusive=False)
+    return chains, Info(accepted, passed, _aim(target), log_weight, diffusive=False)

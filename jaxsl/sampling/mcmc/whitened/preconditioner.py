@@ -10,7 +10,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsl.inference.patterns import product
 from jaxsl.inference.sites import Normal
@@ -92,9 +92,10 @@ def from_ep(table: Table, normal: Normal) -> Covariance:
     return _from_root(mean, jnp.c_[root, mean / (2 * table.n) ** 0.5], free_variance)
 
 
-def from_prior(table: Table) -> Covariance:
-    """A Gaussian about 0 that is as wide as the prior."""
-    width, axes = jnp.sqrt(table.square), jnp.eye(table.rows.shape[1], dtype=table.rows.dtype)
+def from_prior(table: Table, ratio: ArrayLike) -> Covariance:
+    """Return a Gaussian about 0 that is `ratio` times as wide as the prior."""
+    width = jnp.sqrt(table.square) * ratio
+    axes = jnp.eye(table.rows.shape[1], dtype=table.rows.dtype)
     return Covariance(0 * axes[0], axes, jnp.full(len(axes), width), width)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
 from jaxsl.inference.ep import Approximation, propagate
+from jaxsl.inference.mode_search import FoundModes, needs_search, search
 from jaxsl.inference.patterns import product
 from jaxsl.inference.sites import fixed_stiffness
 from jaxsl.inference.table import Table, make_table
 from jaxsl.models.inferred import limits
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.model import Model, is_convex
+from jaxsl.models.model import Model, is_convex, is_mirrored
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.control import when
@@ -21,6 +22,7 @@ from jaxsl.numerics.float64 import float64
 from jaxsl.numerics.hardware import brought_here
 from jaxsl.sampling.mcmc.collision import is_curved
 from jaxsl.sampling.mcmc.whitened import preconditioner as covariances
+from jaxsl.sampling.mcmc.whitened.mixture import mixture_of
 from jaxsl.sampling.mcmc.whitened.preconditioner import Covariance, preconditioner_of
 from jaxsl.sampling.mcmc.whitened.target import Shape, WhitenedTarget
 from jaxsl.sampling.mcmc.whitened.walls import all_walls, nearest
@@ -43,6 +45,7 @@ class Setup(NamedTuple):
     """What all batches start from. The trajectory is EP's estimate, which stays at t = 0."""
 
     table: Table
+    modes: FoundModes | None
     approximation: Approximation
     target: WhitenedTarget
     trajectory: Trajectory
@@ -108,48 +111,74 @@ def _completed(problem: Target, target: WhitenedTarget, near: Array, least: int)
 
 @compiled
 def _from_ep(
-    shape: Shape, table: Table, found: Approximation
+    shape: Shape, table: Table, found: Approximation, modes: FoundModes | None, mirrored: bool
 ) -> tuple[tuple[WhitenedTarget, Array], Trajectory, Array]:
     zero, overlap = jnp.float32(0), jnp.float32(jnp.sum(found.normal.mean**2) / table.n)
     figures = zero, overlap, zero, found.iterations, found.converged
     patience = jnp.where(found.collapsed, jnp.int32(_HOPELESS_SEARCH), _SEARCH)
-    whitened = _whitened(shape, table, covariances.from_ep(table, found.normal))
-    return whitened, Trajectory._make(x[None] for x in figures), patience
+    covariance = covariances.from_ep(table, found.normal)
+    target, near = _whitened(shape, table, covariance)
+    if modes is not None:
+        target = dataclasses.replace(target, mixture=mixture_of(table, modes, covariance, mirrored))
+    return (target, near), Trajectory._make(x[None] for x in figures), patience
 
 
 def set_up(source: Source, tolerance: float) -> Setup:
-    """Run EP, and whiten the problem by it. Under a trace without x64, that is in float32."""
+    """Run EP at the heaviest mode that can be found, and whiten the problem by it.
+
+    Under a trace without x64, that is in float32.
+    """
+    model, instance = source.model, source.instance
     problem = Target(source.rounded_model, source.patterns)
+    mirrored = is_mirrored(model, instance.offsets)
     with float64(not source.traced):
-        table = make_table(source.model, source.instance, source.patterns.shape[0])
-        found = propagate(table, np.array(tolerance), np.int32(_MOST_EP_ITERATIONS))
-        whitened, *others = _from_ep(_shape(source.model, source.instance), table, found)
+        table = make_table(model, instance, source.patterns.shape[0])
+        modes = search(table, mirrored) if needs_search(model) else None
+        limits = np.array(tolerance), np.int32(_MOST_EP_ITERATIONS)
+        found = propagate(table, *limits, None if modes is None else modes.heaviest)
+        whitened, *others = _from_ep(_shape(model, instance), table, found, modes, mirrored)
     (target, near), others = brought_here((whitened, others))
-    return Setup(table, found, _completed(problem, target, near, 0), *others)  # type: ignore[arg-type]
+    if not (source.traced or target.mixture is None or target.mixture.several):
+        target = dataclasses.replace(target, mixture=None)
+    return Setup(table, modes, found, _completed(problem, target, near, 0), *others)  # type: ignore[arg-type]
 
 
-def at_the_prior(setup: Setup) -> WhitenedTarget:
-    """With a Gaussian that is as wide as the prior in the place of EP's, and with every wall."""
+def at_the_prior(setup: Setup, width: float = 1.0) -> WhitenedTarget:
+    """Return the target with every wall, and a Gaussian about 0 in the place of EP's.
+
+    That Gaussian is `width` times as wide as the prior.
+    """
     with float64():
-        covariance = compiled(covariances.from_prior)(setup.table)
+        covariance = compiled(covariances.from_prior)(setup.table, np.array(width))
         whitened = _whitened(setup.target.shape, setup.table, covariance)
     return _completed(setup.target, *brought_here(whitened), 2**62)
+
+
+@compiled
+def _unless(flag: Array, exception: Array) -> Array:
+    return flag & ~exception
 
 
 def refitted(
     table: Table, driver: Driver, target: WhitenedTarget, draws: Array
 ) -> tuple[WhitenedTarget, ArrayLike]:
-    """The target whose preconditioner fits these draws, and whether that is a new one."""
+    """Return the target whose preconditioner fits these draws, and whether that is a new one.
+
+    Chains that hop between modes keep theirs, since a fit to all modes would suit none.
+    """
 
     wide = table.rows.dtype == jnp.float64
 
     def whitened(old: WhitenedTarget) -> WhitenedTarget:
         with float64(wide):
             new = _whitened(old.shape, table, covariance)
-        return _completed(old, *brought_here(new), 0 if old.walls is None else len(old.walls.rows))
+        walls = 0 if old.walls is None else len(old.walls.rows)
+        return dataclasses.replace(_completed(old, *brought_here(new), walls), mixture=old.mixture)
 
     with float64(wide):
         covariance, misfit = driver.call(
             covariances.from_draws, table, target.preconditioner, draws
         )
+    if target.mixture is not None:
+        misfit = driver.call(_unless, brought_here(misfit), target.mixture.hops)
     return when(driver.read(misfit), whitened, target), misfit

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxsl.inference.patterns import product
 from jaxsl.models.factor import allows, is_hard
 from jaxsl.numerics.derivatives import softplus
-from jaxsl.sampling.mcmc.kernel import ChainTarget, normals
+from jaxsl.sampling.mcmc.kernel import ChainTarget, folded, normals
+from jaxsl.sampling.mcmc.whitened.mixture import Mixture
 from jaxsl.sampling.mcmc.whitened.preconditioner import Preconditioner
 from jaxsl.sampling.mcmc.whitened.walls import Walls
 
@@ -52,6 +53,8 @@ class WhitenedTarget(ChainTarget):
         limits: the bounds of a weight.
         guards: how far inside each constraint a move has to end, for the patterns.
         coarseness: the largest guard over the deviation of its stability.
+        mixture: the measure's modes, if it has several. The chains then start from it, and so does
+            SMC's path.
     """
 
     preconditioner: Preconditioner
@@ -65,6 +68,7 @@ class WhitenedTarget(ChainTarget):
     coarseness: Float[Array, ""]
     shape: Shape = eqx.field(static=True)
     tempering: Tempering | None = None
+    mixture: Mixture | None = None
 
     @property
     def weighed(self) -> bool:
@@ -80,7 +84,12 @@ class WhitenedTarget(ChainTarget):
 
     def start(self, keys: PRNGKeyArray, weights: Array | None) -> Float[Array, "chains n"]:
         centre = self.preconditioner.centre
-        drawn = centre[None] + normals(keys, centre.size)
+        noise = normals(keys, centre.size)
+        drawn = centre[None] + noise
+        if (mixture := self.mixture) is not None:
+            drawn = jnp.where(
+                mixture.several, jax.vmap(mixture.placed)(folded(keys, 1), noise), drawn
+            )
         if weights is None:
             return drawn
         given, rows = self.positions(weights), slice(len(weights))
@@ -160,7 +169,9 @@ class WhitenedTarget(ChainTarget):
         return jnp.sum(squares, axis=1) / 2 + slopes + self._jumps(positions)
 
     def excess(self, positions: Array) -> Float[Array, " chains"]:
-        """The model's energy less that of the preconditioner's Gaussian."""
+        """Return the model's energy less that of the density at which SMC's path starts."""
+        if self.mixture is not None:
+            return self.energy(positions) - jax.vmap(self.mixture.energy)(positions)
         squares = (positions - self.preconditioner.centre[None]) ** 2
         return self.energy(positions) - jnp.sum(squares, axis=1) / 2
 
@@ -170,6 +181,8 @@ class WhitenedTarget(ChainTarget):
         slopes = jax.vmap(self._slopes)(last) - jax.vmap(self._slopes)(first)
         squares = self.stiffness * scales**2 * (last - first) * (last + first)
         gaussians = jnp.sum((last - first) * (last + first - 2 * centre), axis=1) / 2
+        if self.mixture is not None:
+            gaussians = jax.vmap(self.mixture.energy)(last) - jax.vmap(self.mixture.energy)(first)
         return self._tempered(jnp.sum(squares, axis=1) / 2 + jnp.sum(slopes, axis=1), gaussians)
 
     def rise(self, first: Array, last: Array) -> Float[Array, " chains"]:
@@ -182,4 +195,6 @@ class WhitenedTarget(ChainTarget):
         scales, centre = self.preconditioner.scales[None], self.preconditioner.centre[None]
         slopes = jax.vmap(jax.grad(lambda u: jnp.sum(self._slopes(u))))(positions)
         models = jnp.where(valid[:, None], slopes, 0) + self.stiffness * scales**2 * positions
+        if self.mixture is not None and self.tempering is not None:
+            return self._tempered(models, jax.vmap(jax.grad(self.mixture.energy))(positions))
         return self._tempered(models, positions - centre)

@@ -1,0 +1,192 @@
+"""A search for all the modes of a smooth measure that need not be log-concave.
+
+Newton's method climbs from many starts. As in robust regression, each start is a fit to a random
+subset of the rows, which has a fair chance of holding no outlier (Rousseeuw and Van Driessen, Data
+Min. Knowl. Discov. 12, 29). The modes are weighed by Laplace's approximation. Those weights only
+guide the exact moves, which correct them.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.inference.ep import blank_start
+from jaxsl.inference.laplace import MOST_STEPS, Mode, at_the_mode, log_density, may_bend_upwards
+from jaxsl.inference.sites import Normal
+from jaxsl.inference.table import Table
+from jaxsl.models.factor import is_hard
+from jaxsl.models.inferred import has_concave_density, is_log_concave
+from jaxsl.models.model import Model
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.fixed_point import iterate
+from jaxsl.numerics.loop_derivatives import constant
+
+# The number of starts is this work over that of one of Newton's steps, within these limits.
+_WORK, _STARTS = 3e8, (6, 384)
+# Starts are drawn with the prior's moments under a Gaussian of this precision, over ⟨w²⟩.
+_WEAK = 0.01
+# The steps of the fit to a subset.
+_SUBSET_STEPS = 3
+# At most so many modes are kept, of those that are within so many nats of the heaviest.
+_MOST_MODES, _LIGHTEST = 16, 15.0
+# Two points are in one mode if they are within this many of its standard deviations.
+_SAME = 3.0
+# The search counts as complete if the modes that it may have missed have less of the mass.
+_MISSED = 0.03
+
+
+class FoundModes(NamedTuple):
+    """The modes that were found, the heaviest first. Copies of it with no share fill the rest.
+
+    Attributes:
+        normals: the Gaussian of each, along a first axis.
+        complete: no further mode seems to matter.
+        lighter: the search also met modes that are too light to keep.
+    """
+
+    normals: Normal
+    log_shares: Float[Array, " modes"]
+    complete: Bool[Array, ""]
+    lighter: Bool[Array, ""]
+
+    @property
+    def heaviest(self) -> Float[Array, " r"]:
+        return self.normals.mean[0]
+
+    @property
+    def number(self) -> Int[Array, ""]:
+        return (self.log_shares > -np.inf).sum()
+
+
+def needs_search(model: Model) -> bool:
+    """Return whether a measure with a density is smooth, and may have several modes.
+
+    On the sphere, a log-concave factor leads Newton's method to one point from every start.
+    """
+    prior, factor = model.prior, model.factor
+    if factor.piecewise_constant or is_hard(factor):
+        return False
+    return not (is_log_concave(factor) and (prior.on_sphere or has_concave_density(prior)))
+
+
+def _remoteness(table: Table) -> Float[Array, " m"]:
+    """Return the log of each row's square distance from the median row, in robust units."""
+    rows = jnp.where(table.counted[:, None], table.rows, jnp.nan)
+    deviations = jnp.abs(rows - jnp.nanmedian(rows, axis=0, keepdims=True))
+    units = jnp.nanmean(deviations, axis=0, keepdims=True)
+    return jnp.log(jnp.nansum((deviations / units) ** 2, axis=1) + 1e-30)
+
+
+def _subset(table: Table, remoteness: Array, key: PRNGKeyArray, index: Array) -> Bool[Array, " m"]:
+    """Choose the rows that one start is fitted to.
+
+    Most starts take as many random rows as there are coordinates. With many coordinates those would
+    nearly always hold an outlier, so every fourth takes about half of the rows, the central ones.
+    """
+    uniform = jax.random.uniform(key, (len(table.rows) + 1,), remoteness.dtype)
+    central = index % 4 == 1
+    ranks = jnp.where(central, remoteness + 0.2 * uniform[1:], uniform[1:])
+    ranks = jnp.where(table.counted, ranks, jnp.inf)
+    rows = jnp.sum(table.counted, dtype=uniform.dtype)
+    size = jnp.where(central, (0.3 + 0.4 * uniform[0]) * rows, table.rows.shape[1])
+    return table.counted & (ranks <= jnp.sort(ranks)[jnp.minimum(size, rows).astype(int) - 1])
+
+
+def _log_mass(table: Table, mode: Mode) -> Float[Array, ""]:
+    """Return Laplace's approximation to the log of a mode's mass, up to a constant."""
+    _, root, free_variance, stiffness = mode.normal
+    mass = log_density(table, mode.sites, may_bend_upwards(table), mode.point)
+    mass += jnp.linalg.slogdet(root)[1] + table.free * jnp.log(free_variance) / 2
+    if table.model.prior.on_sphere:  # the multiplier is no part of the measure
+        mass += stiffness * (table.n - jnp.sum(mode.point**2)) / 2
+    else:
+        mass -= stiffness * jnp.sum(mode.point**2) / 2
+    return jnp.where(jnp.isnan(mass), -jnp.inf, mass)
+
+
+def _climbs(table: Table) -> tuple[Float[Array, "starts r"], Float[Array, " starts"]]:
+    """Return the end of the climb from each start, and its log mass. The first start is 0."""
+    (m, r), blank, remoteness = table.rows.shape, blank_start(table), _remoteness(table)
+    count = int(np.clip(_WORK / ((m + r) * r**2), *_STARTS))
+
+    centre, width = jnp.zeros_like(table.square), jnp.sqrt(table.square)
+    if may_bend_upwards(table):  # its own peaks may all lie to one side of 0
+        weak = jnp.full(1, _WEAK / table.square)
+        centre, variance = (x[0] for x in table.model.prior.moments(weak, 0 * weak))
+        width = jnp.sqrt(variance)
+
+    def climb(index: Array) -> tuple[Array, Array]:
+        first, second = jax.random.split(jax.random.fold_in(jax.random.key(0), index))
+        start = centre + width * jax.random.normal(first, (r,), table.rows.dtype)
+        subset = _subset(table, remoteness, second, index)
+
+        def leg(point: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
+            part = dataclasses.replace(table, counted=given[0])
+            mode = at_the_mode(part, *blank, point, given[1])
+            return mode.point, _log_mass(part, mode)
+
+        steps = jnp.array([_SUBSET_STEPS * jnp.minimum(index, 1), MOST_STEPS], jnp.int32)
+        legs = jnp.stack([subset, table.counted]), steps
+        point, masses = jax.lax.scan(leg, jnp.where(index > 0, start, 0), legs)
+        return point, masses[1]
+
+    return jax.lax.map(climb, jnp.arange(count))
+
+
+class _Gathering(NamedTuple):
+    """The modes so far, and the log masses of the climbs that have ended in none of them."""
+
+    left: Float[Array, " starts"]
+    normals: Normal
+    log_masses: Float[Array, " modes"]
+    hits: Int[Array, " modes"]
+
+
+@compiled
+def search(table: Table, mirrored: bool = False) -> FoundModes:
+    """Return the modes of a table that `needs_search`. `mirrored` says that −w is as good as w."""
+    table = constant(table)
+    blank, (points, masses) = blank_start(table), _climbs(table)
+    if mirrored:
+        points, masses = jnp.vstack([points, -points]), jnp.tile(masses, 2)
+
+    def gather(now: _Gathering) -> _Gathering:
+        best, slot = jnp.argmax(now.left), jnp.sum(now.hits > 0)
+        mode = at_the_mode(table, *blank, points[best])
+        normal = mode.normal._replace(mean=mode.point)
+
+        def near(others: Array) -> Array:
+            steps = jnp.linalg.solve(normal.root, (others - mode.point[None]).T)
+            return jnp.sum(steps**2, axis=0) < _SAME**2
+
+        inside = near(points).at[best].set(True) & (now.left > -jnp.inf)
+        known = near(now.normals.mean) & (now.hits > 0)
+        slot = jnp.where(known.any(), jnp.argmax(known), slot)
+        return _Gathering(
+            jnp.where(inside, -jnp.inf, now.left),
+            jax.tree.map(lambda all_, x: all_.at[slot].set(x), now.normals, normal),
+            now.log_masses.at[slot].set(_log_mass(table, mode)),
+            now.hits.at[slot].add(jnp.maximum(inside.sum(dtype=jnp.int32), 1)),
+        )
+
+    def gathered(now: _Gathering, turns: Array) -> Array:
+        light = ~(now.left.max() > now.log_masses.max() - _LIGHTEST)
+        return (turns > 0) & (light | jnp.all(now.hits > 0))
+
+    normals = jax.tree.map(lambda x: jnp.zeros((_MOST_MODES, *x.shape), x.dtype), blank[1])
+    none = jnp.full(_MOST_MODES, -jnp.inf, masses.dtype), jnp.zeros(_MOST_MODES, jnp.int32)
+    left, normals, log_masses, hits = iterate(
+        gather, gathered, _Gathering(masses, normals, *none), 4 * _MOST_MODES
+    ).state
+    order = jnp.argsort(-log_masses)
+    total, kept = jax.nn.logsumexp(log_masses), log_masses[order] > log_masses.max() - _LIGHTEST
+    log_shares = jnp.where(kept, log_masses[order] - total, -jnp.inf)
+    # By Good and Turing, the modes that no start met weigh about as much as those that one did.
+    once = jnp.sum(jnp.exp(log_shares[1 + mirrored :]), where=hits[order][1 + mirrored :] == 1)
+    complete = once + jnp.sum(jnp.exp(left - total)) < _MISSED
+    normals = jax.tree.map(lambda x: x[jnp.where(kept, order, order[0])], normals)
+    return FoundModes(normals, log_shares, complete, jnp.any(left > -jnp.inf))

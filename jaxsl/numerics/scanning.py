@@ -1,0 +1,84 @@
+"""Scans of a function on the whole line, in NumPy, for its jumps and its peaks."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import scipy
+
+Function = Callable[[np.ndarray], np.ndarray]
+
+# A scan looks at these distances from each of its centres. They lie 1.2% apart.
+_DISTANCES = np.logspace(-12, 12, 4801)
+# So many places are looked at more closely. Each zoom cuts a place into this many parts.
+_SUSPECTS, _PARTS = 64, 16
+# Zooming ends with a place as narrow as this, beside its distance from 0.
+_NARROWEST = 1e-11
+# A jump or a peak counts if it is at least this high. The function is the log of a weight.
+_LEAST_HEIGHT = 1e-3
+
+
+def grid_around(centres: Iterable[float], lower: float, upper: float) -> np.ndarray:
+    """Return increasing points between the bounds, which are dense near each centre."""
+    offsets = np.concatenate([-_DISTANCES, [0.0], _DISTANCES])
+    points = np.concatenate([centre + offsets for centre in centres])
+    return np.unique(np.clip(points, lower, upper))
+
+
+def _zoomed(
+    function: Function, cells: np.ndarray, choose: Callable[[np.ndarray], np.ndarray], span: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Narrow each cell down, and return the points and the values that are left of it.
+
+    `cells` has a row for each cell, with its two ends. `choose` takes the values in the cells, and
+    gives the first of the `span` parts that each is narrowed to.
+    """
+    rows = np.arange(len(cells))[:, None]
+    for _ in range(12):
+        points = np.linspace(cells[:, 0], cells[:, 1], _PARTS + 1, axis=1)
+        values = function(points.ravel()).reshape(points.shape)
+        first = np.clip(choose(values), 0, _PARTS - span)[:, None]
+        narrowed = points[rows, first + np.array([0, span])]
+        wide = np.diff(narrowed) > _NARROWEST * np.abs(narrowed).max(axis=1, keepdims=True)
+        cells = np.where(wide, narrowed, cells)
+    return points, values
+
+
+def _odd_steps(values: np.ndarray) -> np.ndarray:
+    """Return by how much each step along a row differs from the row's usual step."""
+    steps = np.diff(values, axis=1)
+    return np.nan_to_num(np.abs(steps - np.median(steps, axis=1, keepdims=True)), posinf=0)
+
+
+def jumps(function: Function, grid: np.ndarray, floor: float) -> np.ndarray:
+    """Return the places where a function jumps, the highest jump first.
+
+    A jump is a step that keeps its height however closely it is looked at. Those that lie wholly
+    below `floor` are left out, since rounding makes such steps where a weight underflows.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        values, widths = function(grid), np.diff(grid)
+        slopes = np.nan_to_num(np.diff(values) / widths, posinf=0, neginf=0)
+        odd = np.abs(slopes - scipy.ndimage.median_filter(slopes, 5, mode="nearest")) * widths
+        odd = np.where(np.maximum(values[1:], values[:-1]) > floor, odd, 0)
+        suspects = np.argsort(-odd)[:_SUSPECTS]
+        cells = np.column_stack([grid[suspects], grid[suspects + 1]])
+        points, values = _zoomed(function, cells, lambda x: _odd_steps(x).argmax(axis=1), 1)
+        heights = _odd_steps(values).max(axis=1)
+        real = heights > _LEAST_HEIGHT + 1e-6 * np.abs(values).max(axis=1)
+        real &= values.max(axis=1) > floor
+    return points[real, _PARTS // 2][np.argsort(-heights[real])]
+
+
+def peaks(function: Function, grid: np.ndarray) -> np.ndarray:
+    """Return the places of a function's local maxima, the highest first. An end may be one."""
+    lowest = -np.finfo(float).max / 4
+
+    def finite(points: np.ndarray) -> np.ndarray:
+        return np.nan_to_num(function(points), nan=lowest, neginf=lowest, posinf=lowest)
+
+    values = np.pad(finite(grid), 1, constant_values=2 * lowest)
+    found = scipy.signal.find_peaks(values, prominence=_LEAST_HEIGHT)[0] - 1
+    found = found[np.argsort(-values[found + 1])][:_SUSPECTS]
+    cells = grid[np.clip(found[:, None] + [-1, 1], 0, len(grid) - 1)]
+    points, values = _zoomed(finite, cells, lambda x: x.argmax(axis=1) - 1, 2)
+    return points[:, _PARTS // 2][np.argsort(-values[:, _PARTS // 2])]
