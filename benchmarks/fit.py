@@ -1,4 +1,4 @@
-"""`jaxsl fit`: a repeated command beside JAX's start, and ten times the rows."""
+"""`jaxsl fit`: a command beside JAX's start, and a large table beside the peers."""
 
 import argparse
 import tempfile
@@ -10,20 +10,31 @@ import pandas as pd
 from benchmarks.jobs.commands import run
 from benchmarks.timing import machine
 
-# The seconds of a second fit, and the MB that both add to the peak of the process.
-_GROWTH = """
+# The processor seconds of a first fit, of a later one and of the peer's, and what the first adds to
+# the peak memory of the process, over the size of the table.
+_LARGE = """
 import resource, sys, time
 import jax, jaxsl, numpy as np
+from sklearn.linear_model import BayesianRidge
+from statsmodels.api import Logit
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-fit, key, before = jaxsl.fit, jax.random.key(0), peak()
-rng, m = np.random.default_rng(0), int(sys.argv[1])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+def seconds(call):
+    began = time.process_time()
+    call()
+    return time.process_time() - began
+rng, m, logistic = np.random.default_rng(0), int(sys.argv[1]), sys.argv[2] == "logistic"
 x = rng.standard_normal((m, 200))
 y = x @ rng.normal(0, 0.1, 200) + rng.logistic(size=m)
-for _ in range(2):
-    began = time.perf_counter()
-    assert fit(key, x, labels=y > 0 if sys.argv[2] == "logistic" else y).summary().converged
-print(time.perf_counter() - began, peak() - before)
+y = y > 0 if logistic else y
+def ours(rows=m):
+    assert jaxsl.fit(jax.random.key(0), x[:rows], labels=y[:rows]).summary().converged
+ours(4000)
+before, first = peak(), seconds(ours)
+memory, ones = (peak() - before) / x.nbytes, np.c_[x, np.ones(m)]
+def theirs():
+    return Logit(y, ones).fit(disp=False) if logistic else BayesianRidge().fit(x, y)
+print(first, *np.median([[seconds(ours), seconds(theirs)] for _ in range(3)], axis=0), memory)
 """
 
 
@@ -46,12 +57,13 @@ def repeated(table: list[str], cache: str, rounds: int) -> str:
     return f"first {first:.3g} s, repeated {again:.3g}, JAX {floor:.3g}, ratio {again / floor:.3g}"
 
 
-def growth(kind: str, cache: str) -> str:
-    small, large = (
-        np.array(run(["-c", _GROWTH, str(m), kind], cache)[1].split(), float)
+def large(kind: str, cache: str) -> str:
+    (_, tenth, *_), (first, ours, theirs, memory) = (
+        np.array(run(["-c", _LARGE, str(m), kind], cache)[1].split(), float)
         for m in (10_000, 100_000)
     )
-    return f"| {kind} | " + " | ".join(f"{x:.3g}" for x in (*large, *large / small)) + " |"
+    figures = first, ours, theirs, ours / theirs, ours / tenth, memory
+    return f"| {kind} | " + " | ".join(f"{x:.3g}" for x in figures) + " |"
 
 
 def main() -> None:
@@ -59,7 +71,7 @@ def main() -> None:
     parser.add_argument("--file", help="a table to time, in place of a simulated one")
     parser.add_argument("--label-column", default="20")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--parts", nargs="+", default=["repeated", "growth"])
+    parser.add_argument("--parts", nargs="+", default=["repeated", "large"])
     args = parser.parse_args()
     print(machine())
     with tempfile.TemporaryDirectory() as folder:
@@ -67,10 +79,10 @@ def main() -> None:
             credit_like(simulated := Path(folder, "credit.csv"))
             table = [args.file or str(simulated), "--label-column", args.label_column]
             print(repeated(table, folder, args.rounds), flush=True)
-        if "growth" in args.parts:
-            print("| 100,000 × 200 | s | MB | time over 10,000 rows | memory over 10,000 rows |")
+        if "large" in args.parts:
+            print("| 100,000 × 200 | first | later | peer | ratio | over 10,000 rows | memory |")
             for kind in ("logistic", "linear"):
-                print(growth(kind, folder), flush=True)
+                print(large(kind, folder), flush=True)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from .models.instance import Teacher as Teacher
 from .models.intervals import Between as Between
 from .models.intervals import Ordinal as Ordinal
 from .models.model import Model as Model
+from .models.negative_binomial import NegativeBinomial as NegativeBinomial
 from .models.prior import Prior as Prior
 from .models.priors import Binary as Binary
 from .models.priors import Discrete as Discrete

@@ -23,7 +23,9 @@ KERNELS = {
     "slab": "jaxsl.sampling.mcmc.slab.kernel",
     "gibbs": "jaxsl.sampling.mcmc.gibbs",
 }
-# Those that move between atoms. The others are HMC.
+# One further geometry makes no moves, but draws independently on the host.
+GEOMETRIES = (*KERNELS, "independent")
+# The kernels that move between atoms. The others are HMC.
 FOR_ATOMS = ("single", "slab", "gibbs")
 
 THRESHOLDS = {
@@ -106,6 +108,9 @@ CHANNELS = {
     "student-t": Part("StudentT", noise=_NOISE, df="The degrees of freedom of Student's noise."),
     "magnitude": Part("Magnitude", noise=_NOISE),
     "poisson": Part("Poisson"),
+    "negative-binomial": Part(
+        "NegativeBinomial", dispersion="A count with the mean μ has the variance μ + dispersion·μ²."
+    ),
     "ordinal": Part(
         "Ordinal",
         cuts="Between the classes 0, 1, …, as in --cuts=-1,0,1.",

@@ -22,15 +22,13 @@ except ImportError as error:
 from jaxsl.io.limits import check_shape
 from jaxsl.models.channels import Linear
 from jaxsl.models.factors import Logistic
-from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model, check_model
-from jaxsl.models.parameters import positive
 from jaxsl.models.priors import Gaussian
-from jaxsl.runs.fitting.design import Design
-from jaxsl.runs.fitting.fit import CHAINS, DRAWS, fit_design
+from jaxsl.runs.fitting.data import Data, as_counts
+from jaxsl.runs.fitting.fit import CHAINS, DRAWS, fit_data
 from jaxsl.runs.fitting.fitted import Fit
-from jaxsl.runs.forecast import predictive_moments
+from jaxsl.runs.forecast import linear_forecast, predictive_moments
 from jaxsl.runs.vote import vote
 
 __all__ = ["BayesClassifier", "BayesRegressor"]
@@ -56,6 +54,14 @@ def _checked_weights(sample_weight: Any, m: int) -> np.ndarray:
     if not weights.any():
         raise ValueError("sample_weight must hold at least one weight that is not zero.")
     return np.asarray(weights)
+
+
+def _counts(sample_weight: Any, m: int) -> np.ndarray:
+    """Return how many times each row counts, with a warning if the weights had to be rescaled."""
+    counts, note = as_counts(_checked_weights(sample_weight, m))
+    if note:
+        warnings.warn(f"sample_weight: {note}.", UserWarning, 3)
+    return counts
 
 
 def _rows(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, Any]:
@@ -86,27 +92,22 @@ class _Bayes(BaseEstimator):
     def _validated(self, *data: Any, **options: Any) -> Any:
         return validate_data(self, *data, accept_sparse="csr", dtype=np.float64, **options)
 
-    def _fitted(
-        self, raw: Instance, counts: Any, default: Any, names: list[str], seed: int
-    ) -> tuple[Fit, Model]:
-        """The fit, and its model without the rows' weights. Its warnings become Python's."""
+    def _fitted(self, X: np.ndarray, default: Any, names: list[str], seed: int, **rows: Any) -> Fit:
+        """Return the fit to these rows. The warnings of its run become Python's."""
         model = Model(Gaussian(), default) if self.model is None else self.model
         check_model(model)
-        columns = tuple(getattr(self, "feature_names_in_", ())) or None
-        raw = Instance(raw.patterns, raw.labels, targets=raw.targets, layout=Layout(columns))
-        plain = self.model is not None and self.scale is None  # it sees the columns' own units
-        design = Design.of(raw, model.factor, counts, self.fit_intercept, standardize=not plain)
-        scale = None if self.scale is None else float(positive("scale", self.scale))
+        data = Data.of(X, Layout(tuple(getattr(self, "feature_names_in_", ())) or None), **rows)
+        scale: Any = "evidence" if self.scale is None else self.scale
         options = {"chains": self.chains, "draws": DRAWS, "progress": False}
-        key = jax.random.key(seed)
-        found = fit_design(key, design, model, design.n**-0.5 if plain else scale, names, **options)
+        found = fit_data(
+            jax.random.key(seed), data, model, scale, names, self.fit_intercept, **options
+        )
         summary = found.summary()
         if not summary.ok:
             raise ValueError(" ".join(summary.warnings))
-        for message in summary.warnings:
+        for message in (x for x in summary.warnings if x not in found.misfits):
             warnings.warn(message, UserWarning if summary.converged else ConvergenceWarning, 3)
-        factor = found.model.factor
-        return found, Model(model.prior, getattr(factor, "likelihood", factor))
+        return found
 
     def _means(self, found: Fit) -> tuple[np.ndarray, float]:
         """Of the slopes, and of the intercept."""
@@ -118,6 +119,10 @@ def _prepared(found: Fit, X: np.ndarray) -> np.ndarray:
     return np.asarray((found.instance.layout or Layout()).prepare(X))
 
 
+def _origin(found: Fit) -> float:
+    return (found.instance.layout or Layout()).origin
+
+
 class BayesClassifier(ClassifierMixin, _Bayes):
     """Bayesian logistic regression, which predicts by the average over its posterior.
 
@@ -126,8 +131,7 @@ class BayesClassifier(ClassifierMixin, _Bayes):
     mean, whatever the model.
 
     Args:
-        model: another prior and factor. Unless there is a `scale` too, it sees the columns centred
-            but in their own units, and a coefficient is w/√N.
+        model: another prior and factor. A standardized coefficient is `scale` times its weight.
         chains: of exact moves. Each keeps 32 draws.
         random_state: as elsewhere in scikit-learn.
         scale: the prior's deviation of a standardized coefficient, so that 1 is like `C=1` after a
@@ -160,7 +164,7 @@ class BayesClassifier(ClassifierMixin, _Bayes):
         """Sample the weights."""
         X, y = self._validated(X, y)
         check_classification_targets(y)
-        X, weights = _dense(X), _checked_weights(sample_weight, len(y))
+        X, weights = _dense(X), _counts(sample_weight, len(y))
         X, y, weights = X[weights > 0], y[weights > 0], weights[weights > 0]
         classes, labels = np.unique(y, return_inverse=True)
         totals = np.bincount(labels, weights)
@@ -178,10 +182,12 @@ class BayesClassifier(ClassifierMixin, _Bayes):
             labels[rows],
         )
         self._fits = [
-            self._fitted(Instance(X, np.where(labels == k, 1, -1)), counts, Logistic(), [], seed)
+            self._fitted(
+                X, Logistic(), [], seed, labels=np.where(labels == k, 1, -1), counts=counts
+            )
             for k in range(len(classes) == 2, len(classes))
         ]
-        fits = tuple(found for found, _ in self._fits)
+        fits = tuple(self._fits)
         self.classes_, self.result_ = classes, fits if len(fits) > 1 else fits[0]
         self.coef_, self.intercept_ = map(np.array, zip(*map(self._means, fits), strict=True))
         self.scale_ = np.array([found.scale for found in fits])
@@ -191,8 +197,8 @@ class BayesClassifier(ClassifierMixin, _Bayes):
         check_is_fitted(self)
         X = _dense(self._validated(X, reset=False))
         votes = [
-            vote(model.factor, found._voters, found.instance, _prepared(found, X), None)
-            for found, model in self._fits
+            vote(x.model.factor, x._voters, x.instance, _prepared(x, X), None, _origin(x))
+            for x in self._fits
         ]
         return np.clip(np.transpose([x.predictive for x in votes]), 1e-300, 1 - 2**-53)
 
@@ -228,7 +234,7 @@ class BayesRegressor(RegressorMixin, _Bayes):
         model: another prior and channel, as for `BayesClassifier`. Its noise is taken as it is.
         chains: of exact moves. Each keeps 32 draws.
         random_state: as elsewhere in scikit-learn.
-        scale: the prior's deviation of a standardized coefficient, in the units of the targets.
+        scale: the prior's deviation of a standardized coefficient, in units of the targets' spread.
         noise: the deviation of a target about its mean.
 
     Attributes:
@@ -258,25 +264,31 @@ class BayesRegressor(RegressorMixin, _Bayes):
             raise ValueError("The model's channel has its own noise. Give only one of the two.")
         X, y = self._validated(X, y, y_numeric=True, ensure_min_samples=2)
         X = _dense(X)
-        rows, counts = _rows(X, y, _checked_weights(sample_weight, len(y)))
-        self.result_, self._model = self._fitted(
-            Instance(X[rows], targets=y[rows]),
-            counts,
+        rows, counts = _rows(X, y, _counts(sample_weight, len(y)))
+        self.result_ = self._fitted(
+            X[rows],
             Linear(1.0 if self.noise is None else self.noise),
             ["noise"] if self.model is None and self.noise is None else [],
             check_random_state(self.random_state).randint(2**31),
+            targets=y[rows],
+            counts=counts,
         )
         self.coef_, self.intercept_ = self._means(self.result_)
-        noise = getattr(self._model.factor, "noise", None)
+        noise = getattr(self.result_.model.factor, "noise", None)
         self.scale_, self.noise_ = self.result_.scale, None if noise is None else float(noise)
         return self
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean of each target; and its deviation, with the noise in it."""
         check_is_fitted(self)
-        found, channel = self.result_, self._model.channel
-        assert channel is not None and found.instance.layout is not None
-        patterns = _prepared(found, _dense(self._validated(X, reset=False)))
-        draws = found._by_chain.reshape(-1, found.instance.n)
-        mean, sd = predictive_moments(channel, draws, patterns, found.instance.layout.origin)
-        return (mean, sd) if return_std else mean
+        X, found = _dense(self._validated(X, reset=False)), self.result_
+        channel, draws = found.model.channel, found._by_chain.reshape(-1, found.instance.n)
+        assert channel is not None
+        if channel.gaussian_noise is None:
+            mean, sd = predictive_moments(channel, draws, _prepared(found, X), _origin(found))
+            return (mean, sd) if return_std else mean
+        mean = X @ self.coef_ + self.intercept_
+        if not return_std:
+            return mean
+        noise, rows = float(channel.gaussian_noise), _prepared(found, X)
+        return mean, linear_forecast(draws, noise, found._degrees, rows, None, 0, 0.5).sd

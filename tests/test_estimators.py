@@ -111,11 +111,13 @@ def test_the_regressor_with_weighted_rows_has_the_ridge_posterior():
     rng = np.random.default_rng(0)
     x = pd.DataFrame(rng.normal(size=(400, 4)) * [1, 10, 0.1, 3] + 5, columns=[*"abcd"])
     y, weights = x.a - x.b / 10 + rng.normal(size=400) + 100, rng.uniform(0, 0.2, 400)
-    found = BayesRegressor(random_state=0, scale=0.3, noise=1.5).fit(x, y, weights)
+    with pytest.warns(UserWarning, match="rescaled to a mean of 1"):
+        found = BayesRegressor(random_state=0, scale=0.3, noise=1.5).fit(x, y, weights)
+    weights /= weights.mean()
     centre, level = np.average(x, 0, weights), np.average(y, 0, weights)
     units = np.average((x - centre) ** 2, 0, weights) ** 0.5
     u = np.c_[(x - centre) / units, np.ones(400)]
-    prior = np.diag([*[0.3**-2] * 4, 0.01 / np.average((y - level) ** 2, 0, weights)])
+    prior = np.diag([*[0.3**-2] * 4, 0.01]) / np.average((y - level) ** 2, 0, weights)
     covariance = np.linalg.inv(prior + (u.T * weights) @ u / 1.5**2)
     beta, (mean, sd) = covariance @ (weights * (y - level)).dot(u) / 1.5**2, found.predict(x, True)
     errors = np.sqrt(np.diag(covariance))
@@ -135,7 +137,7 @@ def test_three_classes_sparse_input_and_a_model_with_the_same_intercept():
     np.testing.assert_allclose(ours.predict_proba(x), theirs.predict_proba(x), atol=0.03)
     assert ours.decision_function(x).shape == (450, 3) and ours.coef_.shape == (3, 4)
     narrow = jaxsl.Model(jaxsl.Gaussian(1e-3), jaxsl.Logistic())
-    flat = BayesClassifier(narrow, random_state=0).fit(x, y == "c")
+    flat = BayesClassifier(narrow, random_state=0, scale=1.0).fit(x, y == "c")
     assert flat.predict_proba(x)[:, 1] == pytest.approx(np.mean(y == "c"), abs=0.003)
 
 

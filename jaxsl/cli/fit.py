@@ -10,10 +10,9 @@ import typer
 
 import jaxsl
 from jaxsl.catalog import CHANNELS, FACTORS, PRIORS
-from jaxsl.cli.instance import Offsets, key_of, with_offsets
+from jaxsl.cli.instance import key_of
 from jaxsl.cli.options import (
     AsJson,
-    ChannelName,
     PriorName,
     argument_flags,
     built_from,
@@ -25,30 +24,37 @@ from jaxsl.cli.output import finish, refuse_overwriting
 from jaxsl.cli.plot import figure_file
 from jaxsl.cli.reading import TableFlags
 
+if TYPE_CHECKING:
+    from jaxsl.runs.fitting.data import Data
+
 _OF_PRIOR, _OF_FACTOR = (
     {name: flag for name, flag in argument_flags(parts).items() if name != "scale"}
     for parts in (PRIORS, FACTORS | CHANNELS)
 )
-# Ordered classes are numbered from 0 up to this.
-_MOST_CLASSES = 1000
+# The number of a family that the evidence chooses unless it is given. The noise of ordered classes
+# is only their unit.
+_CHOSEN = "cuts", "dispersion", "noise"
+_FAMILY = (
+    "Of the outcome. By default logistic for two classes, and linear for numbers. For counts take "
+    f"poisson or negative-binomial. The families are {', '.join(FACTORS | CHANNELS)}."
+)
+_PRIOR = f"On the coefficients: {', '.join(PRIORS)}."
+_SCALE = (
+    "Of the prior on a standardized coefficient, in units of the outcome's spread, or 'evidence'. "
+    "By default it is wide, if the rows determine the coefficients."
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class _FitChoice:
     """A model, of which the evidence chooses what is left open."""
 
-    factor: Annotated[
-        choices("FactorName", FACTORS) | None,  # type: ignore[valid-type]
-        option("Model", "For two classes; logistic by default."),
+    family: Annotated[
+        list[choices("FamilyName", FACTORS | CHANNELS)] | None,  # type: ignore[valid-type]
+        option("Model", _FAMILY, "--family", "--factor", "--channel", metavar="NAME"),
     ] = None
-    channel: Annotated[ChannelName | None, option("Model", "For numbers; linear by default.")] = (
-        None
-    )
-    prior: Annotated[PriorName, option("Model", "That of a weight.")] = PriorName.gaussian
-    scale: Annotated[
-        float | None,
-        option("Model", "Of a standardized coefficient. By default the evidence chooses it."),
-    ] = None
+    prior: Annotated[PriorName, option("Model", _PRIOR, metavar="NAME")] = PriorName.gaussian
+    scale: Annotated[str | None, option("Model", _SCALE)] = None
 
     def _given(self, names: Any) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
@@ -58,26 +64,32 @@ class _FitChoice:
             PRIORS[self.prior].load(), f"--prior {self.prior}", self._given(_OF_PRIOR)
         )
 
-    @property
-    def wants_targets(self) -> bool | None:
-        if self.factor and self.channel:
-            raise ValueError("--channel takes the place of a factor. Give only one of them.")
-        return True if self.channel else False if self.factor else None
+    def built_scale(self) -> Any:
+        """Return the scale as a number, if it is one."""
+        try:
+            return self.scale and float(self.scale)
+        except ValueError:
+            return self.scale
 
-    def likelihood(self, targets: Any) -> tuple["jaxsl.Factor | jaxsl.Channel", list[str]]:
-        """With the names of its numbers that are left to the evidence."""
-        given = self._given(_OF_FACTOR)
-        if targets is None:
-            name = self.factor or "logistic"
-            return built_from(FACTORS[name].load(), f"--factor {name}", given), []
-        name = self.channel or ("linear" if targets.ndim == 1 else "between")
-        # The noise of ordered classes is only their unit.
-        free = "cuts" if "cuts" in CHANNELS[name].arguments else "noise"
-        chosen = [free] if free in CHANNELS[name].arguments and given[free] is None else []
-        if chosen:
-            cuts = range(int(min(max(targets.max(), 1), _MOST_CLASSES)))
-            given[free] = ",".join(map(str, cuts)) if free == "cuts" else 1.0
-        return built_from(CHANNELS[name].load(), f"--channel {name}", given), chosen
+    def of_outcome(self) -> dict[str, Any]:
+        """Return what the family tells the reader about the outcome."""
+        if len(set(self.family or ())) > 1:
+            raise ValueError("There are two families. Give only one of them.")
+        name = self.family[0] if self.family else None
+        return {"targets": name and name in CHANNELS, "ordinal": name == "ordinal"}
+
+    def likelihood(self, data: "Data") -> tuple["jaxsl.Factor | jaxsl.Channel", list[str]]:
+        """Return the likelihood, and the names of its numbers that are left to the evidence."""
+        from jaxsl.runs.fitting.fit import ordinal_for, usual_likelihood
+
+        parts, given = FACTORS | CHANNELS, self._given(_OF_FACTOR)
+        usual = type(usual_likelihood(data)[0]).__name__
+        name = self.family[0] if self.family else next(x for x in parts if parts[x].name == usual)
+        free = [x for x in _CHOSEN if name in CHANNELS and x in parts[name].arguments][:1]
+        chosen = [x for x in free if given[x] is None]
+        for x in chosen:
+            given[x] = ",".join(map(str, ordinal_for(data).cuts)) if x == "cuts" else 1.0
+        return built_from(parts[name].load(), f"--family {name}", given), chosen
 
 
 if TYPE_CHECKING:
@@ -99,7 +111,7 @@ def _fields(found: "jaxsl.Fit", level: float) -> dict[str, Any]:
     return (
         {"kind": kind_of(found), "model": summary.model, "coefficients": rows, "level": level}
         | {name: getattr(found, name) for name in own}
-        | {name: getattr(found.model.factor, name, None) for name in ("noise", "cuts")}
+        | {name: getattr(found.model.factor, name, None) for name in _CHOSEN}
         | {name: getattr(layout, name) for name in of_table}
         | {name: getattr(summary, name) for name in of_run}
         | {"converged": summary.converged and summary.ok > 1}
@@ -112,10 +124,16 @@ def fit(
     file: Annotated[Path, typer.Argument(help="A table: CSV, xlsx, ARFF, LIBSVM, Parquet, ….")],
     model: FitFlags,
     reading: TableFlags,
-    offsets: Offsets = None,
+    offset: Annotated[
+        str | None, option("File", "A column to add to the linear predictor.")
+    ] = None,
+    exposure: Annotated[str | None, option("File", "A column whose log is added to it.")] = None,
+    weights: Annotated[str | None, option("File", "A column of how often each row counts.")] = None,
+    offsets: Annotated[str | None, typer.Option(hidden=True)] = None,
     intercept: Annotated[bool, option("Model", "Without one, no column is centred.")] = True,
-    chains: Annotated[int, option("Run", "Of exact moves.")] = 64,
+    chains: Annotated[int, option("Run", "Of the sampler.")] = 64,
     draws: Annotated[int, option("Run", "That each keeps.")] = 32,
+    budget: Annotated[int | None, option("Run", "The most moves of a chain.")] = None,
     seed: Annotated[int, option("Run", "Seeds the chains.")] = 0,
     level: Annotated[float, option("Output", "What the intervals hold.")] = 0.95,
     out: Annotated[Path | None, option("Output", "Save the fit, for `jaxsl predict`.")] = None,
@@ -126,20 +144,24 @@ def fit(
     """Fit a regression to a table, and print its coefficients with their intervals."""
     from jaxsl.models.parameters import tail_share
     from jaxsl.report.fit import fit_text
+    from jaxsl.runs.fitting.data import read_data
+    from jaxsl.runs.fitting.fit import fit_data
 
     tail_share(level)
     for written in (out, plot):
-        refuse_overwriting(written, file, offsets)
+        refuse_overwriting(written, file)
     if out is not None and plot is not None and out.resolve() == plot.resolve():
         raise ValueError("--out and --plot are the same file.")
     with contextlib.ExitStack() as stack:
         ax = None if plot is None else stack.enter_context(figure_file(plot, "--plot"))
         key, prior = key_of(seed), model.built_prior()
-        raw = reading.read(file, targets=model.wants_targets, labeled="required")
-        likelihood, chosen = model.likelihood(raw.targets)
-        options: dict[str, Any] = {"chains": chains, "draws": draws, "progress": progress}
-        options |= {"prior": prior, "scale": model.scale, "choose": chosen, "intercept": intercept}
-        found = jaxsl.fit(key, with_offsets(raw, offsets, reading.decimal), likelihood, **options)
+        roles = {"offset": offset, "exposure": exposure, "weights": weights}
+        asked = reading.arguments() | ({} if offsets is None else {"offsets": offsets})
+        data = read_data(file, roles, asked, **model.of_outcome())
+        likelihood, chosen = model.likelihood(data)
+        options = {"chains": chains, "draws": draws, "budget": budget, "progress": progress}
+        whole = jaxsl.Model(prior, likelihood)
+        found = fit_data(key, data, whole, model.built_scale(), chosen, intercept, **options)
         if not as_json:  # first, so that a full disk loses nothing
             print(fit_text(found, level), flush=True)
         if out is not None:

@@ -14,9 +14,9 @@ import jaxsl
 from jaxsl.catalog import CHANNELS, FACTORS, PRIORS, Part
 
 
-def option(panel: str, text: str, *names: str) -> Any:
-    """A flag, shown in this panel of the help."""
-    return typer.Option(*names, help=text, rich_help_panel=panel)
+def option(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    """Return a flag that the help shows in this panel, with `metavar` in place of its type."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, metavar=metavar)
 
 
 AsJson = Annotated[bool, option("Output", "Print one JSON object, and nothing else.", "--json")]

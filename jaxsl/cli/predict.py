@@ -40,7 +40,9 @@ def _of_vote(vote: "Vote") -> dict[str, list[str]]:
 def _of_forecast(forecast: "Forecast") -> dict[str, list[str]]:
     numbers = {name: getattr(forecast, name) for name in ("mean", "sd", "low", "high", "error")}
     if forecast.classes is not None and forecast.probabilities is not None:
-        names = (f"probability_{value:g}" for value in forecast.classes)
+        names = (
+            _field(f"probability_{x if isinstance(x, str) else f'{x:g}'}") for x in forecast.classes
+        )
         numbers |= dict(zip(names, forecast.probabilities.T, strict=True))
     return {name: [f"{x:.9g}" for x in column] for name, column in numbers.items()}
 

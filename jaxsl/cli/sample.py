@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import jaxsl
-from jaxsl.catalog import KERNELS, METHODS
+from jaxsl.catalog import GEOMETRIES, METHODS
 from jaxsl.cli.instance import DataFile, Offsets, RandomFlags, instance_of, keys_of
 from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, choices, option, with_flag_groups
 from jaxsl.cli.output import finish, refuse_overwriting
@@ -16,7 +16,7 @@ from jaxsl.cli.runtime import DeviceFlags
 Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-type]
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
-Geometry: TypeAlias = choices("Geometry", KERNELS)  # type: ignore[valid-type]
+Geometry: TypeAlias = choices("Geometry", GEOMETRIES)  # type: ignore[valid-type]
 VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.inference.ep import propagate
@@ -38,12 +39,12 @@ class Rows(eqx.Module):
         counts: how often each row counts; None for once.
     """
 
-    patterns: Float[Array, "m n"]
-    labels: Float[Array, " m"]
-    offsets: Float[Array, " m"]
+    patterns: Float[Array | np.ndarray, "m n"]
+    labels: Float[Array | np.ndarray, " m"]
+    offsets: Float[Array | np.ndarray, " m"]
     targets: Any
     counts: Any
-    scaled: Bool[Array, " n"]
+    scaled: Bool[Array | np.ndarray, " n"]
     traits: Traits = eqx.field(static=True)
 
     def factor(self, likelihood: Factor | Channel) -> Factor:

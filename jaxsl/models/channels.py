@@ -37,11 +37,16 @@ def _even_nodes(lower: Array, upper: Array, count: int) -> tuple[Array, Array]:
     return lower[..., None] + step[..., None] * places, step
 
 
-def _stirling_remainder(x: Array) -> Array:
+def stirling_remainder(x: Array) -> Array:
     """log Γ(x + 1) − (x log x − x + ½ log 2πx), which needs no large terms."""
     small, large = jnp.minimum(x, 20), jnp.maximum(x, 20)
     direct = jax.lax.lgamma(small + 1) - (small + 0.5) * jnp.log(small) + small - LOG_SQRT_2PI
     return jnp.where(x < 20, direct, (1 / 12 - (1 / 360 - large**-2 / 1260) / large**2) / large)
+
+
+def refuse_other_than_counts(channel: Channel, y: np.ndarray) -> None:
+    """Name the first target that is negative or not whole, if there is one."""
+    refuse_rows(y, (y < 0) | (y != np.round(y)), f"{channel!r} needs counts: 0, 1, 2, …")
 
 
 class _Noisy(Channel):
@@ -166,7 +171,7 @@ class StudentT(_Noisy):
 
     def log_weight(self, z: Array, y: Array) -> Array:
         half, square = jnp.asarray(self.df) / 2, ((y - z) * (1 / self.noise)) ** 2
-        ratio = _stirling_remainder(half + 0.5) - _stirling_remainder(half)
+        ratio = stirling_remainder(half + 0.5) - stirling_remainder(half)
         top = ratio + half * jnp.log1p(0.5 / half) - 0.5 - LOG_SQRT_2PI - jnp.log(self.noise)
         return top - (half + 0.5) * jnp.log1p(square * (1 / self.df))
 
@@ -199,7 +204,7 @@ class StudentT(_Noisy):
         peak = stop_gradient(terms.max(axis=-1))
         unit = peak + jnp.log(half**0.5 * step / self.noise) - 2 * LOG_SQRT_2PI
         masses = jnp.exp(terms - peak[..., None]) * jnp.sqrt(precisions)
-        return precisions, masses, unit - _stirling_remainder(half)
+        return precisions, masses, unit - stirling_remainder(half)
 
     def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
         _, masses, unit = self._mixture(omega, variance, y)
@@ -259,7 +264,7 @@ class Poisson(Channel):
     def log_weight(self, z: Array, y: Array) -> Array:
         """It is taken about its peak at z = log y, so that large counts keep their digits."""
         count = jnp.maximum(y, 1)
-        top = -_stirling_remainder(count) - jnp.log(count) / 2 - LOG_SQRT_2PI
+        top = -stirling_remainder(count) - jnp.log(count) / 2 - LOG_SQRT_2PI
         shift = z - jnp.log(count)
         return y * shift - count * jnp.expm1(shift) + jnp.where(y > 0, top, -1)
 
@@ -328,7 +333,7 @@ class Poisson(Channel):
 
     def check_targets(self, y: np.ndarray) -> None:
         super().check_targets(y)
-        refuse_rows(y, (y < 0) | (y != np.round(y)), f"{self!r} needs counts: 0, 1, 2, …")
+        refuse_other_than_counts(self, y)
 
     def moments(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.exp(z), np.exp(z)

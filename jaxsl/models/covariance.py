@@ -54,6 +54,14 @@ def eigenvalues(covariance: Any) -> Any:
     return (jnp if isinstance(covariance, jax.Array) else np).linalg.eigvalsh(covariance)
 
 
+def has_stiff_modes(covariance: Any) -> bool:
+    """Return whether an eigenvalue is over three times their mean. A traced one may be."""
+    if is_traced(covariance):
+        return True
+    values = eigenvalues(np.asarray(covariance))
+    return bool(values.max() > 3 * values.mean())
+
+
 def for_size(covariance: Any, n: int) -> Any:
     """A checked covariance, with a variance or a row for each of n coordinates.
 

@@ -5,6 +5,18 @@ from typing import Any
 
 import numpy as np
 
+# The values of a constant column may differ by so many of their roundings, as 0.3 and 0.1 + 0.2 do.
+_ROUNDINGS = 4
+# Rows are prepared in blocks of so many entries, which stay in a processor's cache.
+_BLOCK_ENTRIES = 2**16
+
+
+def varies(lowest: np.ndarray, highest: np.ndarray) -> np.ndarray:
+    """Return which columns, with these least and greatest values, differ by more than rounding."""
+    rounding = np.finfo(lowest.dtype).eps if lowest.dtype.kind == "f" else 0
+    low, high = lowest.astype(float), highest.astype(float)
+    return np.asarray(high - low > _ROUNDINGS * rounding * np.maximum(-low, high))
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -31,6 +43,10 @@ class Layout:
         constant: what the bias column holds in place of 1, after `fit`.
         origin: what `fit` adds to every field. The instance has it taken off its targets, if the
             channel is additive, and else in its offsets.
+        order: the names of ordered classes, if they were not written as 0, 1, ….
+        offset_column: the column that `fit` adds to the field. New data need it too.
+        exposure_column: likewise, the one whose log it adds.
+        weights_column: the one that says how many times each row counts.
     """
 
     columns: tuple[str, ...] | None = None
@@ -51,6 +67,10 @@ class Layout:
     cells_filled: int = 0
     constant: float = dataclasses.field(default=1.0, repr=False)
     origin: float = dataclasses.field(default=0.0, repr=False)
+    order: tuple[str, ...] | None = None
+    offset_column: str | int | None = None
+    exposure_column: str | int | None = None
+    weights_column: str | int | None = None
 
     def fitted(
         self, patterns: np.ndarray, center: bool, standardize: bool, normalize: bool, bias: bool
@@ -62,8 +82,8 @@ class Layout:
         if center:
             steps["center"] = tuple(patterns.mean(axis=0, dtype=float).tolist())
         if standardize:  # a constant's deviation is not 0, but rounding
-            varies = (patterns != patterns[0]).any(axis=0)
-            steps["scale"] = tuple(np.where(varies, patterns.std(axis=0, dtype=float), 1).tolist())
+            varying = varies(patterns.min(axis=0), patterns.max(axis=0))
+            steps["scale"] = tuple(np.where(varying, patterns.std(axis=0, dtype=float), 1).tolist())
         return dataclasses.replace(self, **steps)
 
     @property
@@ -81,12 +101,15 @@ class Layout:
         """Raw rows as the instance holds them. With nothing to do, they are not copied."""
         if not self.preparation:
             return patterns
-        patterns = np.ascontiguousarray(patterns, np.float64)
-        if self.center is not None:
-            patterns = patterns - np.array(self.center)
-        if self.scale is not None:
-            patterns = patterns / np.array(self.scale)
-        if self.normalize:
-            scale = np.sqrt(np.mean(patterns**2, axis=1, keepdims=True))
-            patterns = patterns / np.where(scale > 0, scale, 1)
-        return np.c_[patterns, np.full(len(patterns), self.constant)] if self.bias else patterns
+        m, n = np.shape(patterns)
+        prepared = np.empty((m, n + self.bias))
+        prepared[:, n:] = self.constant
+        centre, scale = np.array(self.center or 0.0), np.array(self.scale or 1.0)
+        for first in range(0, m, step := max(1, _BLOCK_ENTRIES // (n + 1))):
+            block = prepared[first : first + step, :n]
+            np.subtract(np.asarray(patterns[first : first + step]), centre, out=block, dtype=float)
+            block /= scale
+            if self.normalize:
+                lengths = np.sqrt(np.mean(block**2, axis=1, keepdims=True))
+                block /= np.where(lengths > 0, lengths, 1)
+        return prepared

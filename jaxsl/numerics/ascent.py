@@ -10,8 +10,6 @@ import numpy as np
 
 # The step of the differences that give the curvature, and the longest of Newton's.
 _DIFFERENCE, _LONGEST, _MOST_STEPS = 0.02, 1.5, 40
-# It stops when the next step is this short, in deviations of the Gaussian with that curvature.
-_TOLERANCE = 0.05
 
 
 class Top(NamedTuple):
@@ -38,8 +36,12 @@ def ascend(
     start: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,
+    tolerance: float = 0.05,
 ) -> Top:
-    """By Newton's steps, which are taken uphill whatever the curvature, and cut if they reverse."""
+    """By Newton's steps, which are taken uphill whatever the curvature, and cut if they reverse.
+
+    It stops when the next step is within `tolerance` standard deviations, by that curvature.
+    """
     point, last, reach = start, 0 * start, _LONGEST
     for _ in range(_MOST_STEPS):
         slope, extra = gradient(point)
@@ -52,7 +54,7 @@ def ascend(
         values, axes = np.linalg.eigh(top.curvature)
         step = 0 * point
         step[moved] = axes @ (slope[moved] @ axes / np.maximum(np.abs(values), 1e-6))
-        if step[moved] @ slope[moved] < _TOLERANCE**2:
+        if step[moved] @ slope[moved] < tolerance**2:
             return top._replace(converged=True)
         reach = np.abs(last).max() / 2 if step @ last < 0 else min(2 * reach, _LONGEST)
         last = step * min(1, reach / np.abs(step).max())

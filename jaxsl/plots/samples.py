@@ -10,7 +10,6 @@ from jaxsl import theory
 from jaxsl.models.instance import offsets_of
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
 from jaxsl.report.ensemble import ensemble_of
-from jaxsl.runs.forecast import forecast
 from jaxsl.runs.result import Result
 from jaxsl.theory.spectrum import why_uncovered
 
@@ -75,7 +74,7 @@ def targets(result: Result, level: float = 0.9, ax: Axes | None = None) -> Axes:
     rows = rows[:: -(-len(rows) // _MOST_TARGETS)]
     patterns, shifts = np.asarray(instance.patterns)[rows], offsets_of(instance)[rows]
     origin = instance.layout.origin if instance.layout and channel.additive else 0.0
-    found = forecast(channel, result._voters, patterns, None, shifts, level, origin)
+    found = result._forecast(patterns, None, origin - shifts, level)
     ax, order, y = (
         axes(ax, "predictive mean", "target"),
         np.argsort(found.mean),

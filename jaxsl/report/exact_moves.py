@@ -15,6 +15,22 @@ _STANDARDIZE = (
     "(--center --standardize --bias)."
 )
 _RECENTRE = "Choose coordinates in which the polytope is wide beside its distance from 0."
+_NARROW = "Narrow the prior, with a smaller scale: --scale 1"
+
+
+def _mend(run: Findings) -> str:
+    """Return the advice for a measure that is too thin for float32."""
+    layout = run.instance.layout
+    if layout and layout.scale is not None and (layout.center is not None or not layout.bias):
+        return _NARROW
+    return _STANDARDIZE if run.instance.offsets is None else _RECENTRE
+
+
+def _too_thin(run: Findings) -> str:
+    return (
+        "The measure is nearly as thin as the rounding of float32 weights, so the samples may be "
+        f"biased. {_mend(run)}"
+    )
 
 
 def _title(stage: ExactMoves) -> str:
@@ -49,11 +65,10 @@ def of_sphere(stage: ExactMoves, run: Findings) -> Iterator[str]:
 
 
 def of_whitened(stage: ExactMoves, run: Findings) -> Iterator[str]:
-    mend = _STANDARDIZE if run.instance.offsets is None else _RECENTRE
     if run.separable:
         yield (
             f"{run.failed}, although there are solutions: they are too thin for weights in "
-            f"float32. {mend} {ALLOW_ERRORS}"
+            f"float32. {_mend(run)} {ALLOW_ERRORS}"
         )
     elif run.separable is None and not run.ok.all():
         yield (
@@ -63,10 +78,7 @@ def of_whitened(stage: ExactMoves, run: Findings) -> Iterator[str]:
     if run.converged[run.ok].all():
         return
     if not run.figure("coarseness") < COARSE:
-        yield (
-            "The measure is nearly as thin as the rounding of float32 weights, so the samples may "
-            f"be biased. {mend}"
-        )
+        yield _too_thin(run)
     elif run.figure("acceptance") < 0.2:
         yield (
             f"{_unmixed(stage, run)} It accepted only {run.figure('acceptance'):.0%} of its moves, "
@@ -76,6 +88,16 @@ def of_whitened(stage: ExactMoves, run: Findings) -> Iterator[str]:
         yield (
             f"{_unmixed(stage, run)} {_longer(stage, run)} If R-hat does not fall, the measure has "
             "separate pieces."
+        )
+
+
+def of_independent(_: Stage, run: Findings) -> Iterator[str]:
+    if not run.figure("coarseness") < COARSE:
+        yield _too_thin(run)
+    elif not run.converged.all():
+        yield (
+            "The measure is too far from a Gaussian for independent proposals, so the samples may "
+            'be biased. Use geometry="whitened" (--geometry whitened).'
         )
 
 

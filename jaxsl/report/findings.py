@@ -62,7 +62,8 @@ class Findings:
     @property
     def exact(self) -> bool:
         """Whether exact moves have mixed, and so have removed any bias of the stage before."""
-        return not math.isnan(self.figure("rhat")) and bool(self.converged.any())
+        judged = not math.isnan(self.figure("rhat")) or "independent" in self.stages
+        return judged and bool(self.converged.any())
 
     @property
     def moves(self) -> int:

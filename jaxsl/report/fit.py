@@ -1,9 +1,10 @@
 """A fit in words, with its table of coefficients."""
 
+import itertools
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxsl.models.layout import Layout
 
@@ -16,21 +17,33 @@ _KINDS = {
     "Linear": "linear",
     "StudentT": "robust linear",
     "Poisson": "Poisson",
+    "NegativeBinomial": "negative binomial",
     "Ordinal": "ordered probit",
     "Between": "censored",
 }
+DIRECT = "the prior is Gaussian, and the likelihood is log-concave"
+_SHRUNK = (
+    "the rows are too few, or separate the classes, and do not determine the coefficients. So the "
+    "evidence chose the prior's scale, and the coefficients are shrunk towards 0"
+)
 _AT_LIMIT = {
     "scale": "the scale stopped at its limit. The columns separate the labels, or nearly, so the "
     "size of the coefficients is set by that limit and not by the data",
-    "noise": "the noise stopped at its least, since the columns give the targets almost exactly",
+    "noise": "the noise stopped at the least that float32 weights resolve, since the columns give "
+    "the targets almost exactly. The true noise is smaller, and the intervals are too wide",
 }
 
 
 def fit_notes(
-    constant: Sequence[str], at_limit: Sequence[str], stand_in: bool, fixed_intercept: bool
+    constant: Sequence[str],
+    at_limit: Sequence[str],
+    stand_in: bool,
+    fixed_intercept: bool,
+    shrunk: bool,
 ) -> tuple[str, ...]:
     """What a reader of the coefficients has to know."""
-    notes = [_AT_LIMIT.get(name, f"the {name} stopped at a limit") for name in at_limit]
+    notes = [_SHRUNK] if shrunk else []
+    notes += [_AT_LIMIT.get(name, f"the {name} stopped at a limit") for name in at_limit]
     if constant:
         notes += [f"constant columns are left out, with a coefficient of 0: {', '.join(constant)}"]
     if stand_in:
@@ -41,6 +54,16 @@ def fit_notes(
     if fixed_intercept:
         notes += ["the intercept is not sampled: its value and error are that Gaussian prior's"]
     return tuple(notes)
+
+
+def prior_notes(held: Sequence[str]) -> tuple[str, ...]:
+    """Name the coefficients that depend on a prior which was meant to be too wide to matter."""
+    if not held:
+        return ()
+    return (
+        "the rows alone do not determine these coefficients, as when columns repeat or a level has "
+        f"only one outcome, so their intervals depend on the prior: {', '.join(held)}",
+    )
 
 
 def fit_warnings(fit: "Fit") -> Iterator[str]:
@@ -63,14 +86,45 @@ def _shown(name: str) -> str:
     return "".join(x if x.isprintable() else repr(x)[1:-1] for x in name)
 
 
+def _digits(row: Any) -> list[str]:
+    """Return a coefficient's figures, with enough digits to show its interval."""
+    mean, sd, low, high, *others = row
+    digits = 4
+    if high > low:
+        digits = min(max(digits, math.ceil(math.log10(max(-low, high) / (high - low))) + 3), 15)
+    return [
+        f"{mean:.{digits}g}",
+        f"{sd:.4g}",
+        f"{low:.{digits}g}",
+        f"{high:.{digits}g}",
+        *(f"{x:.4g}" for x in others),
+    ]
+
+
+def _cuts(fit: "Fit") -> str:
+    """Return the cuts between the classes that occur, each with the names of its two classes."""
+    cuts, order = fit.model.factor.cuts, (fit.instance.layout or Layout()).order  # type: ignore[attr-defined]
+    present = (
+        sorted({int(x) for x in fit.instance.targets})
+        if "cuts" in fit.chosen
+        else range(len(cuts) + 1)
+    )
+    names = order if order and len(order) > len(cuts) else range(len(cuts) + 1)
+    shown = (
+        f"{round(cuts[a], 6) + 0:.4g} ({names[a]}|{names[b]})"
+        for a, b in itertools.pairwise(present)
+    )
+    return ", ".join(shown)
+
+
 def _table(fit: "Fit", level: float) -> list[str]:
     frame, tail = fit.coefficients(level), 50 * (1 - level)
     titles = {"low": f"{tail:g}%", "high": f"{100 - tail:g}%"}
     names = ["", *map(_shown, frame.index)]
-    rows = [[titles.get(x, x) for x in frame], *([f"{x:.4g}" for x in row] for row in frame.values)]
-    width = max(map(len, names))
+    rows = [[titles.get(x, x) for x in frame], *(_digits(row) for row in frame.values)]
+    width, each = max(map(len, names)), max(12, *(len(cell) + 2 for row in rows for cell in row))
     return [
-        name.ljust(width) + "".join(f"{cell:>12}" for cell in row)
+        name.ljust(width) + "".join(f"{cell:>{each}}" for cell in row)
         for name, row in zip(names, rows, strict=True)
     ]
 
@@ -80,16 +134,27 @@ def _rows(fit: "Fit") -> Iterator[tuple[str, str]]:
     of = "" if layout.label_column is None else f" of the column {layout.label_column!r}"
     against = ": {1} against {0}".format(*layout.classes) if layout.classes else ""
     yield "model", f"{kind_of(fit)}{of}{against}"
-    yield "data", f"{fit.instance.m} rows, {fit.instance.n - layout.bias} columns"
+    columns = fit.instance.n - layout.bias
+    yield "data", f"{fit.instance.m} rows, {columns} {'column' if columns == 1 else 'columns'}"
 
     def source(name: str) -> str:
         return ", chosen by the evidence" if name in fit.chosen else ""
 
     prior = repr(fit.model.prior).replace("Gaussian(scale=1)", "a standard normal")
-    yield "prior", f"a standardized coefficient is {fit.scale:.4g} times {prior}{source('scale')}"
-    for name in ("noise", "df", "cuts"):
+    if fit.instance.n > layout.bias:
+        unit = "" if fit._unit == 1 else f", in units of {fit._unit:.4g}"
+        yield (
+            "prior",
+            f"a standardized coefficient is {fit.scale:.4g} times {prior}{unit}{source('scale')}",
+        )
+    for name in ("noise", "df", "dispersion"):
         if (value := getattr(factor, name, None)) is not None:
-            yield name, ", ".join(f"{x:.4g}" for x in value.flat) + source(name)
+            yield name, f"{value:.4g}{source(name)}"
+    if hasattr(factor, "cuts"):
+        yield "cuts", _cuts(fit) + source("cuts")
+    for role in ("offset", "exposure", "weights"):
+        if (column := getattr(layout, f"{role}_column")) is not None:
+            yield role, f"the column {column!r}"
     yield from (("note", note) for note in (*layout.notes, *fit.notes))
 
 
@@ -108,12 +173,21 @@ def _scores(fit: "Fit") -> Iterator[tuple[str, str]]:
 def fit_text(fit: "Fit", level: float = 0.95) -> str:
     """The model, the coefficients, the scores, and any reason not to trust them."""
     summary = fit.summary()
-    figures = f" (R-hat {summary.rhat:.3f}, {summary.ess:.0f} effective samples)"
-    verdict = ("yes" if summary.converged and summary.ok else "no") + figures * (summary.ess > 0)
+    figures = [f"R-hat {summary.rhat:.3f}"] if math.isfinite(summary.rhat) else []
+    if summary.ess > 0:
+        figures.append(f"{summary.ess:.0f} effective samples")
+    verdict = "yes" if summary.converged and summary.ok else "no"
+    verdict += f" ({', '.join(figures)})" if figures else ""
     end = [*_scores(fit), ("converged", verdict), *(("WARNING", x) for x in summary.warnings)]
     first, last = (
         [
-            textwrap.fill(_shown(x), 100, initial_indent=f"{name:<15}", subsequent_indent=" " * 15)
+            textwrap.fill(
+                _shown(x),
+                100,
+                initial_indent=f"{name:<15}",
+                subsequent_indent=" " * 15,
+                break_on_hyphens=False,
+            )
             for name, x in rows
         ]
         for rows in (_rows(fit), end)

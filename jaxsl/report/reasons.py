@@ -12,6 +12,7 @@ _STAGES = {
     "single": "moves of single weights",
     "slab": "moves that integrate the slab out",
     "gibbs": "Gibbs sweeps",
+    "independent": "independent draws",
 }
 
 

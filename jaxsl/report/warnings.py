@@ -21,6 +21,7 @@ _WARNINGS: dict[str, Callable[[Any, Findings], Iterator[str]]] = {
     "whitened": exact_moves.of_whitened,
     "single": exact_moves.of_single_weights,
     "slab": exact_moves.of_single_weights,
+    "independent": exact_moves.of_independent,
     "gibbs": exact_moves.of_single_weights,
 }
 

@@ -13,18 +13,18 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def names_of(layout: Layout | None, features: int) -> list[str]:
-    """With no header, a column goes by its index in the file."""
+def sources_of(layout: Layout | None, features: int) -> list[tuple[str, str]]:
+    """Return the name of each slope, and that of its column. With no header, that is its index."""
     layout = layout or Layout()
     taken = {*layout.dropped, *([layout.label_column] if layout.first_index is None else [])}
     places = (k + (layout.first_index or 0) for k in itertools.count() if k not in taken)
     levels = layout.levels or (None,) * features
     columns = layout.columns or ("",) * len(levels)
-    names = []
+    sources = []
     for column, place, own in zip(columns, places, levels, strict=False):
         name = column or str(place)
-        names += [name] if own is None else [f"{name}={level}" for level in own[1:]]
-    return names
+        sources += [(name, name)] if own is None else [(f"{name}={x}", name) for x in own[1:]]
+    return sources
 
 
 def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np.ndarray]:
@@ -38,10 +38,10 @@ def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np
         raise ValueError("The rows were normalized, so no coefficient has the table's units.")
     features, values = instance.n - layout.bias, weights.astype(float) / instance.n**0.5
     names, slopes = (
-        names_of(layout, features),
+        [name for name, _ in sources_of(layout, features)],
         values[..., :features] / np.array(layout.scale or 1.0),
     )
-    if not (layout.bias or layout.center):
+    if not layout.bias and layout.center is None:
         return names, slopes
     intercept = layout.origin + layout.constant * values[..., features:].sum(axis=-1)
     intercept -= np.sum(slopes * np.array(layout.center or 0.0), axis=-1)

@@ -9,7 +9,8 @@ import jax
 from jaxtyping import PRNGKeyArray
 
 from jaxsl._version import __version__
-from jaxsl.models.model import without_targets
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model, without_targets
 from jaxsl.runs.batches import merged_trajectory
 from jaxsl.runs.engine import Engine
 from jaxsl.runs.plan import Plan
@@ -36,16 +37,32 @@ def _figures(samplers: Sequence[Stage], arrays: Arrays) -> Figures:
 def conclude(plan: Plan, key: PRNGKeyArray, engine: Engine, arrays: Arrays, began: float) -> Result:
     """The result of a whole run, which began at this `time.perf_counter()`."""
     source, device = engine.source, engine.placement.devices[0].platform
+    return result_of(
+        plan, key, source.model, source.given, arrays, began, device, source.fingerprint
+    )
+
+
+def result_of(
+    plan: Plan,
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    arrays: Arrays,
+    began: float,
+    device: str = "cpu",
+    fingerprint: tuple[int, ...] | None = None,
+) -> Result:
+    """Return the result that these arrays make, of a run on this kind of device."""
     versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
     figures, seconds = _figures(plan.samplers, arrays), time.perf_counter() - began
     return Result(
         **_fields(plan, arrays),
         trajectory=merged_trajectory(arrays),
         key=key,
-        model=without_targets(source.model),
-        instance=source.given,
+        model=without_targets(model),
+        instance=instance,
         _log=Log(plan.stages, plan.reason, plan.independent, seconds, versions, figures),
-        _fingerprint=source.fingerprint,
+        _fingerprint=fingerprint,
     )
 
 

@@ -8,6 +8,7 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.catalog import FOR_ATOMS
 from jaxsl.inference.ep_estimates import estimates
 from jaxsl.inference.marginals import amp
+from jaxsl.inference.peak import Regression, has_closed_form
 from jaxsl.inference.separation import separable
 from jaxsl.io.memory import device_memory
 from jaxsl.models.checks import checked_problem
@@ -24,6 +25,7 @@ from jaxsl.runs.devices import Devices, place
 from jaxsl.runs.planning import plan_evidence
 from jaxsl.runs.smc import Smc, population_size
 from jaxsl.runs.volume import volume_of
+from jaxsl.sampling.independent import Posterior
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.mcmc.whitened.setup import set_up
 from jaxsl.sampling.options import Options
@@ -143,6 +145,10 @@ def evidence(
         Options(effort, geometry=geometry),
         place(instance, devices, pattern_shards),
     )
+    if geometry is None and has_closed_form(model, instance):
+        log_z = Posterior.of(model, Regression.of(instance)).peak.log_z
+        error = _ROUNDING * (1 + abs(log_z))
+        return Evidence(log_z, error, True, "converged: it has a closed form", log_z, log_z)
     size = population_size(instance) if batch is None else count("batch", batch, _LEAST_PARTICLES)
     with working_on(placement.home), device_memory():
         source = source_of(model, instance, placement.put, placement.fetch)

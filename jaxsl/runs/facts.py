@@ -11,6 +11,7 @@ from jaxsl.inference.independence import Spectrum, Survey, probe
 from jaxsl.inference.modes import Modes
 from jaxsl.inference.outliers import extremes, outlier
 from jaxsl.inference.patterns import Patterns
+from jaxsl.inference.peak import has_closed_form
 from jaxsl.models.checks import needs_ep
 from jaxsl.models.covariance import effective_size
 from jaxsl.models.factor import is_hard
@@ -29,6 +30,8 @@ _MOST_CURVED_WORK = 1e9
 # Moves between atoms follow SL unasked on up to this many entries of the patterns, and Gibbs sweeps
 # on up to this many weights.
 _MOST_FLIPPED, _MOST_REDRAWN = 1_000_000, 4000
+# On independent patterns, a closed form takes the place of SL up to this MN·min(M, N).
+_MOST_FACTORED = 1e11
 # Gibbs sweeps mix quickly while there are so many rows for each weight that is on in a slab.
 _ROWS_A_WEIGHT = 2
 
@@ -41,6 +44,7 @@ class Facts(NamedTuple):
         slab: so can those that integrate a Gaussian slab out.
         gibbs: so can Gibbs sweeps, which would be quick.
         density: HMC can.
+        closed_form: the measure is a Gaussian, and its covariance is affordable.
         irregular: it lies outside the theory of message passing.
         small: N, or what a covariance leaves of it, is too small for message passing.
         few_on: so is the number of weights that are on, and the moves are affordable.
@@ -56,6 +60,7 @@ class Facts(NamedTuple):
     slab: bool
     gibbs: bool
     density: bool
+    closed_form: bool
     irregular: bool
     small: bool
     few_on: bool
@@ -93,6 +98,9 @@ def gather_facts(
     possible, unlike = geometries(model, instance), model.prior.weight_count or needs_ep(model)
     density = "whitened" in possible
     irregular = not independent or n < TINY_N or instance.offsets is not None or bool(unlike)
+    closed_form = has_closed_form(model, instance) and (
+        irregular or m * n * min(m, n) <= _MOST_FACTORED
+    )
     discrete, on = model.prior.discrete, weights_on(model.prior, n)
     gibbs = "gibbs" in possible and not irregular and n <= _MOST_REDRAWN
     gibbs = gibbs and (discrete or _ROWS_A_WEIGHT * on <= m)
@@ -105,11 +113,12 @@ def gather_facts(
         atoms="single" in possible,
         slab="slab" in possible,
         density=density,
+        closed_form=closed_form,
         mirrored=model.factor.mirror_symmetric and not needs_ep(model),
         irregular=irregular,
         small=effective_size(instance.covariance, n) < SMALL_N,
         sl_fails=discrete and affordable and (gibbs or never_safe(model)),
-        near_capacity=density and not irregular and near_capacity(),
+        near_capacity=density and not (irregular or closed_form) and near_capacity(),
         plain_sphere="sphere" in possible and m**2 <= GRAM_ENTRIES and instance.covariance is None,
         costly_walls="sphere" in possible
         and is_curved(model.factor)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines
-from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.instance import row_blocks
 from jaxsl.models.parameters import tail_share
 from jaxsl.models.probed import outcomes_of, simulated
 
@@ -31,7 +32,8 @@ class Forecast:
         low: the lower end of its central interval.
         high: the upper end.
         error: the standard error of `mean`, from the finite number of chains.
-        classes: the values that a target can take, if they are few; else None.
+        classes: the values that a target can take, if they are few; else None. For ordered classes
+            that are words, the fields above count them from 0.
         probabilities: (patterns, classes), of each of those.
         residual: the root mean square of the targets less `mean`, if they were given; else NaN.
     """
@@ -82,44 +84,78 @@ def _columns(channel: Channel, z: np.ndarray, classes: np.ndarray, tail: float) 
     return [means.mean(axis=1), np.sqrt(spread + variances.mean(axis=1)), *ends, error, *shares]
 
 
+def _residual(mean: np.ndarray, truth: np.ndarray | None) -> float:
+    if truth is None or np.isnan(truth).all():
+        return math.nan
+    met = np.clip(mean, *truth.T) if truth.ndim == 2 else truth
+    return float(np.sqrt(np.nanmean((met - mean) ** 2)))
+
+
+def linear_forecast(
+    weights: np.ndarray,
+    noise: float,
+    degrees: float | None,
+    patterns: np.ndarray,
+    truth: np.ndarray | None,
+    added: Any,
+    level: float,
+) -> Forecast:
+    """Return the forecast of a Gaussian posterior, from the mean and the covariance of its draws.
+
+    With `degrees`, the noise was estimated with so many degrees of freedom.
+    """
+    tail, (count, n) = tail_share(level), weights.shape
+    centre = weights.mean(axis=0, dtype=float)
+    root = (weights - centre) / math.sqrt(n * max(count - 1, 1))
+    root = np.asarray(np.linalg.qr(root, "r")) if n < count < len(patterns) else root
+    spread = np.concatenate([np.sum((patterns[k] @ root.T) ** 2, 1) for k in row_blocks(patterns)])
+    mean, size = patterns @ centre / math.sqrt(n) + added, np.sqrt(spread + noise**2)
+    reach, sd = -scipy.special.ndtri(tail) * size, size
+    if degrees is not None:
+        reach = -scipy.special.stdtrit(degrees, tail) * size
+        sd = size * (math.sqrt(degrees / (degrees - 2)) if degrees > 2 else math.inf)
+    ends, error = (mean - reach, mean + reach), np.sqrt(spread / count)
+    return Forecast(mean, sd, *ends, error, None, None, _residual(mean, truth))
+
+
+def with_class_names(found: Forecast, order: tuple[str, ...]) -> Forecast:
+    """Return a forecast of the classes 0, 1, … under their names, or as their numbers."""
+    if found.classes is None or len(found.classes) != len(order):
+        return found
+    first = int(order[0]) if order[0].lstrip("-").isdecimal() else 0
+    if order != tuple(map(str, range(first, first + len(order)))):
+        return dataclasses.replace(found, classes=np.array(order))
+    moved = {name: getattr(found, name) + first for name in ("mean", "low", "high", "classes")}
+    return dataclasses.replace(found, **moved)
+
+
 def forecast(
     channel: Channel,
     weights: np.ndarray,
     patterns: np.ndarray,
     truth: np.ndarray | None = None,
-    offsets: Any = None,
+    added: Any = 0.0,
     level: float = 0.95,
-    origin: float = 0.0,
 ) -> Forecast:
     """That of these samples, for patterns that are prepared like the training data.
 
-    `origin` is added to every field.
+    `added` is a number for each field, or one for all. A target that is not known is NaN.
     """
     tail = tail_share(level)
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to predict with.")
-    channel, shifts = (
-        jax.device_get(channel),
-        offsets_of(Instance(patterns, offsets=offsets)) - origin,
-    )
-    if not np.isfinite(shifts).all():
-        raise ValueError(
-            f"offsets[{np.isfinite(shifts).argmin()}] is infinite, and leaves no field."
-        )
+    channel, added = jax.device_get(channel), np.broadcast_to(added, len(patterns))
     classes = np.array(() if channel.target_shape else outcomes_of(channel).values)
     scaled = weights.T.astype(float) / math.sqrt(weights.shape[1])
     step = max(1, _ENTRIES // (len(weights) if defines(type(channel), "cdf") else _DRAWS))
     blocks = [
         _columns(
-            channel, patterns[k : k + step] @ scaled - shifts[k : k + step, None], classes, tail
+            channel, patterns[k : k + step] @ scaled + added[k : k + step, None], classes, tail
         )
         for k in range(0, len(patterns), step)
     ]
     mean, sd, low, high, error, *shares = np.concatenate(blocks, axis=1)
-    residual = math.nan
-    if truth is not None:
-        met = np.clip(mean, *truth.T) if truth.ndim == 2 else truth
-        residual = float(np.sqrt(np.mean((met - mean) ** 2)))
+    residual = _residual(mean, truth)
     if not classes.size:
         return Forecast(mean, sd, low, high, error, None, None, residual)
     return Forecast(mean, sd, low, high, error, classes, np.transpose(shares), residual)
@@ -130,7 +166,7 @@ def predictive_moments(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The `mean` and the `sd` of a forecast, without the cost of its intervals."""
     if not defines(type(channel), "moments"):
-        found = forecast(channel, weights, patterns, origin=origin)
+        found = forecast(channel, weights, patterns, added=origin)
         return found.mean, found.sd
     scaled, parts = weights.T.astype(float) / math.sqrt(weights.shape[1]), []
     for rows in np.array_split(patterns, 1 + len(patterns) * len(weights) // _ENTRIES):

@@ -10,12 +10,15 @@ from jaxsl.io.memory import require_memory, room_on
 from jaxsl.models.instance import Instance
 from jaxsl.numerics.padding import padded_rows
 from jaxsl.runs.devices import Placement
+from jaxsl.sampling.independent import Independent
 from jaxsl.sampling.mcmc.samplers import exact_moves
 from jaxsl.sampling.sampler import COPIES, Stage, check_chains
 
 
 def stage_kind(name: str) -> type[Stage]:
     """The class of a stage, which is named after a kernel or a method."""
+    if name == Independent.family:
+        return Independent
     return exact_moves(name) if name in KERNELS else look_up("method", name, METHODS)
 
 
@@ -56,6 +59,12 @@ class Plan:
         samplers = tuple(stage_kind(name).from_settings(settings) for name in stages)
         sizes = settings["chains"], settings["batch"]
         return cls(settings["method"], stages, samplers, *sizes, reason, independent)
+
+    def check_host_memory(self, m: int, n: int) -> None:
+        """Refuse a run that takes place on the host alone, and cannot fit there."""
+        check_chains(self.chains)
+        size = sum(sampler.host_memory(m, n, self.chains) for sampler in self.samplers)
+        require_memory(size, f"A run of {self.chains} chains with N = {n} and M = {m}")
 
     def check_memory(self, instance: Instance, placement: Placement) -> None:
         """Refuse a run that cannot fit: its results on the host, or a batch on its device."""

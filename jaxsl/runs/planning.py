@@ -5,7 +5,7 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from jaxsl.catalog import FOR_ATOMS, KERNELS, METHODS, check_choice
+from jaxsl.catalog import FOR_ATOMS, GEOMETRIES, METHODS, check_choice
 from jaxsl.inference.drifts import DRIFTS
 from jaxsl.models.factor import only_walls
 from jaxsl.models.instance import Instance
@@ -88,6 +88,8 @@ def decide(facts: Facts) -> Decision:
         return Decision(geometry, needed, from_sl=not facts.irregular)
     if not facts.density:
         return Decision("whitened", needed=False)  # which says why it cannot, if it is asked for
+    if facts.closed_form:
+        return Decision("independent", needed=True)
     if facts.irregular or ((facts.near_capacity or facts.rejected) and not facts.costly_walls):
         return Decision("whitened", needed=True, from_sl=facts.mirrored)
     if facts.plain_sphere:
@@ -102,7 +104,7 @@ def _stages(request: Request, drift: str, decision: Decision | None) -> tuple[st
     if not (request.moves or (request.moves is None and decision and decision.needed)):
         return (first,)
     geometry = options.geometry or (decision.geometry if decision else "whitened")
-    if method == "hmc" and geometry in FOR_ATOMS:
+    if method == "hmc" and geometry in (*FOR_ATOMS, "independent") and not options.geometry:
         geometry = "whitened"
     for_sl = set(Localization.setting_names()).intersection(options.asked_for())
     started = stage_kind(geometry).needs_start or (decision and decision.from_sl)
@@ -138,7 +140,7 @@ def _refuse_unheeded(request: Request, stages: tuple[str, ...]) -> None:
 def plan_evidence(source: Source, placement: Placement, size: int, options: Options) -> Plan:
     """One stage, whose kernel moves batches of this many particles."""
     geometry = options.geometry or (*geometries(source.model, source.instance), "whitened")[0]
-    if geometry == "sphere":
+    if geometry in ("sphere", "independent"):
         raise ValueError('evidence starts from EP, so it needs the geometry "whitened".')
     if geometry == "gibbs":
         raise ValueError('evidence has no Gibbs sweeps. Use the geometry "single" or "slab".')
@@ -188,13 +190,14 @@ def make_plan(
     _refuse_unheeded(request, stages)
     draws = options.draws if request.method == "hmc" else options.draws or 0
     settled = dataclasses.replace(
-        options, draws=draws, geometry=stages[-1] if stages[-1] in KERNELS else None
+        options, draws=draws, geometry=stages[-1] if stages[-1] in GEOMETRIES else None
     )
     samplers = tuple(
         localization() if name in DRIFTS else stage_kind(name).planned(model, instance, settled)
         for name in stages
     )
-    method = "hmc" if request.method == "hmc" or stages[0] not in METHODS else stages[0]
+    method = stages[0] if stages[0] in METHODS else "hmc" if stages[0] == "whitened" else "auto"
+    method = "hmc" if request.method == "hmc" else method
     asked = request.method in DRIFTS or options.drift is not None or options.variances == "site"
     crowded = bool(facts and facts.near_capacity) and stages != (drift,)
     reason = method_reason(found, asked, crowded, rejected)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.inference.transfer import fingerprint
+from jaxsl.io.reading.answers import added_to_the_field
 from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage import records
 from jaxsl.io.storage.archive import write_archive
@@ -23,7 +24,7 @@ from jaxsl.report.findings import Findings
 from jaxsl.report.summary import Summary, summarize
 from jaxsl.report.verdict import is_refuted
 from jaxsl.runs.coefficients import in_own_units, summarized
-from jaxsl.runs.forecast import Forecast, forecast
+from jaxsl.runs.forecast import Forecast, forecast, with_class_names
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.settings import settings_record
 from jaxsl.runs.vote import Vote, vote
@@ -151,10 +152,13 @@ class Result:
         patterns: Any,
         *,
         offsets: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
         decimal: str | None = None,
         separator: str | None = None,
         header: bool | None = None,
         encoding: str | None = None,
+        skip: int = 0,
         drop: Sequence[str | int] = (),
         level: float = 0.95,
     ) -> Vote | Forecast:
@@ -169,26 +173,64 @@ class Result:
         A run that had `offsets` needs them here too, or on the `Instance`: one a pattern, or one
         for all. Each is taken off the stability under the pattern's label, or under +1 if it has
         none. Give 0 if they were margins that a prediction need not keep.
+
+        A fit that had an `offset` or an `exposure` finds the same columns in the new rows. Either
+        may also be given here: as another column, a number for each row, or one for all.
         """
         if self.model.channel is None and self.model.factor.per_row:
             raise ValueError("The factor has data for each row, which new patterns do not have.")
-        dialect = {"decimal": decimal, "separator": separator, "header": header}
-        found = read_like(patterns, self.instance, **dialect, encoding=encoding, drop=drop)
+        layout = self.instance.layout or Layout()
+        roles = {"offset": offset, "exposure": exposure}
         if offsets is None and isinstance(patterns, Instance):
             offsets = patterns.offsets
-        origin = (self.instance.layout or Layout()).origin
-        shifted = 0 if getattr(self.model.channel, "additive", False) else origin
+        elif offsets is None:
+            own = {role: getattr(layout, f"{role}_column") for role in roles}
+            roles = own | {role: x for role, x in roles.items() if x is not None}
+        # A number here is a value for every row, and only a name or the layout gives a column.
+        given = {
+            x: np.ravel(y)
+            for x, y in (("offset", offset), ("exposure", exposure))
+            if np.ndim(y) or isinstance(y, int | float)
+        }
+        columns = {role: x for role, x in roles.items() if x is not None and role not in given}
+        dialect = {"decimal": decimal, "separator": separator, "header": header, "skip": skip}
+        rows, truth, _, read = read_like(
+            patterns, self.instance, columns, **dialect, encoding=encoding, drop=drop
+        )
+        added = self._added(read | given, offsets, truth, len(rows))
+        if self.model.channel is None:
+            return vote(self.model.factor, self._voters, self.instance, rows, truth, added)
+        return with_class_names(self._forecast(rows, truth, added, level), layout.order or ())
+
+    def _added(self, roles: dict[str, np.ndarray], offsets: Any, truth: Any, m: int) -> np.ndarray:
+        """Return what is added to the field of each of m new rows."""
+        origin, channel = (self.instance.layout or Layout()).origin, self.model.channel
+        shifted = 0 if getattr(channel, "additive", False) else origin
         own = offsets_of(self.instance) + shifted * np.asarray(self.instance.labels, float)
-        if offsets is None and own.any():
+        if offsets is None and not roles and own.any():
             raise ValueError(
                 "This run had offsets, so the new patterns need theirs: give offsets (--offsets), "
-                "one a pattern, or 0 for none."
+                "one a pattern, or 0 for none. After a fit, give its offset or exposure."
             )
-        if offsets is not None and np.size(offsets) == 1:
-            offsets = np.full(len(found[0]), np.ravel(offsets)[0])
-        if (channel := self.model.channel) is not None:
-            return forecast(channel, self._voters, *found, offsets, level, origin)
-        return vote(self.model.factor, self._voters, self.instance, *found, offsets)
+        for role, values in roles.items():
+            if len(values) not in (1, m):
+                raise ValueError(f"There are {m} new rows, but {len(values)} values of the {role}.")
+        added = np.full(m, origin) + added_to_the_field(roles)
+        if offsets is None:
+            return np.asarray(added)
+        offsets = np.full(m, np.ravel(offsets)[0]) if np.size(offsets) == 1 else offsets
+        taken = offsets_of(Instance(np.ones((m, 1)), offsets=offsets))
+        if channel is not None and np.isinf(taken).any():
+            raise ValueError(
+                f"offsets[{np.isinf(taken).argmax()}] is infinite, and leaves no field."
+            )
+        # s = y x·w/√N − b, so each is −y b in the field.
+        signs = np.nan_to_num(truth, nan=1) if channel is None and truth is not None else 1
+        return np.asarray(added - signs * taken)
+
+    def _forecast(self, patterns: np.ndarray, truth: Any, added: Any, level: float) -> Forecast:
+        assert self.model.channel is not None
+        return forecast(self.model.channel, self._voters, patterns, truth, added, level)
 
     @property
     def _voters(self) -> np.ndarray:

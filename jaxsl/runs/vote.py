@@ -10,7 +10,7 @@ import scipy
 from jaxtyping import Array
 
 from jaxsl.models.factor import Factor, allows, is_hard
-from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.float64 import float64_on_host
@@ -69,16 +69,15 @@ def vote(
     trained_on: Instance,
     patterns: np.ndarray,
     truth: np.ndarray | None,
-    offsets: Any = None,
+    added: Any = 0.0,
 ) -> Vote:
-    """The vote of these samples on patterns that are prepared like the training data."""
+    """The vote of these samples on patterns that are prepared like the training data.
+
+    `added` is a number for each field, or one for all. A label that is not known is NaN.
+    """
     if len(weights) == 0:
         raise ValueError("No chain of this run is ok, so there is no sample to vote.")
-    shifts = np.zeros(len(patterns))
-    if offsets is not None:
-        # s = y x·w/√N − b, so each is −y b in the field, whose sign is the vote.
-        shifts = -offsets_of(Instance(patterns, offsets=offsets)) * (1 if truth is None else truth)
-    shifts += trained_on.layout.origin if trained_on.layout else 0
+    shifts = np.broadcast_to(added, len(patterns))
     scaled, signs, predictive = weights.T.astype(float) / np.sqrt(trained_on.n), [], []
     step = 1 << max(0, 20 - max(weights.shape).bit_length())
     for first in range(0, len(patterns), step):
@@ -89,12 +88,13 @@ def vote(
     # One more vote for each side keeps a unanimous vote from claiming to be exact.
     smoothed = (len(weights) * probability + 1) / (len(weights) + 2)
     labels = np.where(probability >= 0.5, 1, -1)
+    known = False if truth is None else ~np.isnan(truth)
     names = trained_on.layout and trained_on.layout.classes
     return Vote(
         labels=labels,
         classes=np.array(names)[(labels + 1) // 2] if names else labels,
         probability=probability,
         error=np.sqrt(smoothed * (1 - smoothed) / len(weights)),
-        accuracy=np.nan if truth is None else float(np.mean(labels == truth)),
+        accuracy=float(np.mean((labels == truth)[known])) if np.any(known) else np.nan,
         predictive=np.concatenate(predictive),
     )

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from jaxsl.catalog import KERNELS, check_choice
+from jaxsl.catalog import GEOMETRIES, check_choice
 from jaxsl.inference.drifts import DRIFTS, Variances
 from jaxsl.models.parameters import count, positive
 
@@ -37,7 +37,7 @@ class Options:
         if self.drift is not None:
             check_choice("drift", self.drift, DRIFTS)
         if self.geometry is not None:
-            check_choice("geometry", self.geometry, KERNELS)
+            check_choice("geometry", self.geometry, GEOMETRIES)
         check_choice("variances", self.variances, ("scalar", "site"))
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
 

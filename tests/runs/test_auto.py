@@ -72,7 +72,7 @@ def test_the_table_of_the_manual_is_the_function():
         page.split("## What runs")[1].split("\n## ")[0],
         re.M,
     )
-    assert len(rows) == 6
+    assert len(rows) == 8
 
     def holds(words, facts):
         words = {"never": "False", "always": "True", "anything else": "True"}.get(words, words)

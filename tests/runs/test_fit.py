@@ -38,14 +38,12 @@ CLASSICAL = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["logit", "ols", *(pytest.param(x, marks=slow) for x in ("probit", "poisson"))]
-)
-def test_a_wide_prior_gives_the_classical_fit(name):
+@pytest.mark.parametrize("name", CLASSICAL)
+def test_the_default_gives_the_classical_fit(name):
     (likelihood, kind, draw), (x, z, rng) = CLASSICAL[name], table()
     y = draw(z, rng)
     theirs = kind(y, with_ones(x)).fit(**({} if name == "ols" else {"disp": 0}))
-    ours = jaxsl.fit(KEY, x, likelihood, labels=y, scale=1e4)
+    ours = jaxsl.fit(KEY, x, likelihood, labels=y)
     agree(ours.coefficients(), theirs.params, theirs.bse)
     assert ours.summary().converged and not ours.summary().warnings
     found = ours.predict(x[:50])
@@ -73,13 +71,16 @@ def test_units_and_origins_change_only_their_own_coefficient_and_the_intercept()
     x, z, rng = table()
     factors, shifts = np.array([1e6, 1, 1e-7, -1]), np.array([3e7, 0, 1, 40])
     for y, unit in ((z + rng.logistic(size=len(z)) > 0, 1), (z + rng.normal(size=len(z)), 1e9)):
-        first = jaxsl.fit(KEY, x, labels=y)
-        second = jaxsl.fit(KEY, x * factors + shifts, labels=y if unit == 1 else unit * (y + 5))
+        first, moved = (
+            jaxsl.fit(KEY, x, labels=y, scale="evidence"),
+            y if unit == 1 else unit * (y + 5),
+        )
+        second = jaxsl.fit(KEY, x * factors + shifts, labels=moved, scale="evidence")
         one, other = first.coefficients(), second.coefficients()
         slopes = other["mean"][:4] * factors / unit
         np.testing.assert_array_less(np.abs(slopes - one["mean"][:4]), 0.1 * one["sd"][:4])
         np.testing.assert_allclose(other["sd"][:4] * abs(factors) / unit, one["sd"][:4], rtol=0.08)
-        assert second.scale == pytest.approx(unit * first.scale, rel=1e-3)
+        assert second.scale == pytest.approx(first.scale, rel=1e-3)
         assert second.leave_one_out == pytest.approx(first.leave_one_out + np.log(unit), abs=1e-4)
 
 
@@ -89,13 +90,13 @@ def linear_evidence(x, y, scale, noise):
     return stats.multivariate_normal(np.full(len(y), y.mean()), covariance).logpdf(y), covariance
 
 
-@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("wide", [False, True])
 def test_linear_regression_has_its_closed_forms(wide):
     x, z, rng = table(m=40 if wide else 400)
     x = np.c_[x, z[:, None] + rng.normal(size=(40, 96))] if wide else x
     y = 3 * z + rng.normal(size=len(z))
-    found = jaxsl.fit(KEY, x, labels=y)
-    scale, noise = found.scale, float(found.model.factor.noise)
+    found = jaxsl.fit(KEY, x, labels=y, scale="evidence")
+    scale, noise = found.scale * y.std(), float(found.model.factor.noise)
     evidence, covariance = linear_evidence(x, y, scale, noise)
     assert found.log_evidence == pytest.approx(evidence, abs=1e-4)
     precision = np.linalg.inv(covariance)
@@ -135,7 +136,10 @@ def test_separable_and_empty_tables_keep_a_scale_in_range():
     assert "set by that limit" in " ".join(str(parted).split())
     assert parted.predict(x).predictive[z > 0.2].min() > 0.95
     y = rng.random(len(z)) < 0.3
-    empty, theirs = jaxsl.fit(KEY, x, labels=y), sm.Logit(y, with_ones(x)).fit(disp=0)
+    empty, theirs = (
+        jaxsl.fit(KEY, x, labels=y, scale="evidence"),
+        sm.Logit(y, with_ones(x)).fit(disp=0),
+    )
     assert (empty.coefficients()["sd"] > 0.4 * theirs.bse).all()  # the intervals have not closed
 
 
@@ -180,7 +184,8 @@ def test_intervals_cover_data_from_the_prior(kind, given):
         x, beta = (x - x.mean(axis=0)) / x.std(axis=0), rng.normal(size=4) * 0.5
         z = x @ beta + 0.5
         y = z + rng.logistic(size=120) > 0 if kind == "logistic" else z + 2 * rng.normal(size=120)
-        found = jaxsl.fit(jax.random.key(k), x, labels=y, scale=0.5 if given else None)
+        scale = 0.5 if kind == "logistic" else 0.5 / y.std()
+        found = jaxsl.fit(jax.random.key(k), x, labels=y, scale=scale if given else "evidence")
         frame = found.coefficients(0.9)[:4]
         hits += [*((frame["low"] < beta) & (beta < frame["high"]))]
     print(kind, given, np.mean(hits))

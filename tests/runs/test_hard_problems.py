@@ -168,7 +168,11 @@ def test_an_unlisted_jump_is_refused_by_every_function():
     ("energy", "options", "place"),
     [
         (lambda s: 5 * s**2 + jnp.where(s > 1.7, 0.01, 0), {}, "1.7"),
-        (lambda s: jnp.where(s < 0, 2.0, 0) + jnp.where(s < 3e-5, 1.0, 0), {"breaks": [0.0]}, "3e-05"),
+        (
+            lambda s: jnp.where(s < 0, 2.0, 0) + jnp.where(s < 3e-5, 1.0, 0),
+            {"breaks": [0.0]},
+            "3e-05",
+        ),
         (lambda s: -jnp.log(s) + jnp.where(s > 4000, 1.0, 0), {"kappa": 0.0}, "4000"),
         (lambda s: jnp.where(s < 0, 2.0, 0), {"breaks": [0.0]}, None),
         (lambda s: -jnp.log(s), {"kappa": 0.0}, None),

@@ -12,6 +12,7 @@ import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.inference.separation import only_zero
 from jaxsl.models.mass import log_prior_mass
+from jaxsl.runs.smc import Smc
 from jaxsl.sampling.smc.population import ExtinctError
 from tests.cases import warned
 from tests.small_problems import FACTORS, PRIORS, known_problem
@@ -76,12 +77,18 @@ def test_a_point_mass_at_zero_has_its_exact_share():
 
 
 def test_a_second_route_that_does_not_end_is_named(monkeypatch):
-    def die(*_):
-        raise ExtinctError
+    count = Smc._count
 
-    monkeypatch.setattr("jaxsl.runs.smc.reconciled", die)
-    found = jaxsl.evidence(key(0), Model(jaxsl.Spherical(), jaxsl.ErrorCount(2)), normal(3, 30, 5))
-    assert "nothing has checked" in found.reason
+    def only_the_first(self, path, enough, first_chain=0):
+        if first_chain:
+            raise ExtinctError
+        return count(self, path, enough)
+
+    monkeypatch.setattr(Smc, "_count", only_the_first)
+    mild = Model(jaxsl.Spherical(), jaxsl.ErrorCount(0.5))  # so the first route raises no doubt
+    found = jaxsl.evidence(key(0), mild, normal(3, 30, 5))
+    assert not found.converged
+    assert "a missed mode cannot be ruled out" in found.reason
 
 
 def test_zero_alone_is_counted_where_nothing_else_is_a_solution():

@@ -12,7 +12,7 @@ from tests.cases import small_run, sphere
 def test_a_saved_run_opens_whole_and_repeats(tmp_path):
     small_run().save(tmp_path / "run.npz")
     with np.load(tmp_path / "run.npz", allow_pickle=False) as plain:
-        assert plain["format_version"] == 3
+        assert plain["format_version"] == 4
         np.testing.assert_array_equal(plain["weights"], small_run().weights)
         assert plain["ok"].all()
     loaded = jaxsl.load_result(tmp_path / "run.npz")

@@ -1,14 +1,16 @@
 """What one column holds: amounts, or the levels of a category."""
 
+import collections
 import re
 import unicodedata
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsl.io.reading.amounts import with_thousands, with_units
 from jaxsl.io.reading.labels import VAGUE, class_key, folded
 from jaxsl.io.reading.problems import Problem
-from jaxsl.io.reading.table import MISSING, NUMBER, Sheet
+from jaxsl.io.reading.table import MISSING, NUMBER, Reading, Sheet
 
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
@@ -19,6 +21,8 @@ _DATE = re.compile(
 _FEW_NUMBERS = 0.1
 # A column is free text if its values, beyond the first two, are over this share of its cells.
 _MOST_DISTINCT = 0.5
+# A spelling looks like a slip if it has under this share of the rows that differ only in case.
+_RARE_SPELLING = 0.1
 
 
 class Column(NamedTuple):
@@ -26,6 +30,7 @@ class Column(NamedTuple):
 
     values: np.ndarray
     levels: tuple[str, ...] | None = None
+    unit: str | None = None  # of amounts that were written with one
 
 
 def _spellings(cells: np.ndarray) -> tuple[np.ndarray, list[str]]:
@@ -35,21 +40,6 @@ def _spellings(cells: np.ndarray) -> tuple[np.ndarray, list[str]]:
     codes, found = pd.factorize(cells, use_na_sentinel=False)
     plain = cells.dtype.kind == "f"
     return codes, [str(cell).removesuffix(".0" * plain) for cell in found.tolist()]
-
-
-def _grouped(words: list[str], decimal: str) -> list[float] | None:
-    """Their values, if all are numbers with this decimal mark, and perhaps thousands separators."""
-    marks, point = "[,' ’]" if decimal == "." else "[.' ’]", re.escape(decimal)
-    form = re.compile(rf"[+-]?([1-9]\d?\d?({marks})\d{{3}}(\2\d{{3}})*|\d+)({point}\d+)?", re.A)
-    if not all(map(form.fullmatch, words)):
-        return None
-    return [float(re.sub(marks, "", word).replace(decimal, ".")) for word in words]
-
-
-def _with_thousands(words: list[str], decimal: str | None) -> list[float] | None:
-    """None unless there is just one way to read them."""
-    readings = [found for mark in decimal or ".," if (found := _grouped(words, mark))]
-    return readings[0] if readings and readings[0] == readings[-1] else None
 
 
 def _bad_cell(table: Sheet, row: int, column: int, count: int) -> Problem:
@@ -66,31 +56,110 @@ def _bad_cell(table: Sheet, row: int, column: int, count: int) -> Problem:
     return Problem(words, "drop", selector)
 
 
+def _which_mark(table: Sheet, row: int, column: int) -> Problem:
+    """Ask whether the comma in a cell such as 1,250 is the decimal mark."""
+    place, cell = table.cell(row, column)
+    has_points = (np.nan_to_num(table.numbers, posinf=0, neginf=0) % 1).any()
+    why = f"{place} holds {cell!r}. Its comma may be the decimal mark (--decimal ,) or a "
+    why += "thousands separator (--decimal .)."
+    return Problem(why, "decimal", "," if table.separator == ";" and not has_points else ".")
+
+
 def _is_absent(word: str, among_numbers: bool) -> bool:
     """Words such as "none" can be levels beside other words."""
     return among_numbers if folded(word) in VAGUE else folded(word) in MISSING
 
 
-def as_category(table: Sheet, column: int, known: tuple[str, ...] | None) -> Column | Problem:
-    """With the `known` levels; or with those that it has, in their declared or sorted order."""
-    codes, words = _spellings(table.column(column))
-    keys = [None if _is_absent(word, False) else class_key(word) for word in words]
+def _composed(word: str) -> str:
+    return unicodedata.normalize("NFC", word)
+
+
+def _coded(codes: np.ndarray, keys: list[Any], words: list[str], order: list[Any]) -> Column:
+    """Return a category with a level for each key in `order`, spelled as it first was."""
     found = {key: word for key, word in reversed([*zip(keys, words, strict=True)]) if key}
-    order: Any = [class_key(x) for x in table.categories.get(column, ())] or sorted(found)
-    levels = known or tuple(found[key] for key in dict.fromkeys(order) if key in found)
-    places = {class_key(level): k for k, level in enumerate(levels)}
-    if unseen := [k for k, key in enumerate(keys) if key and key not in places]:
-        place, cell = table.cell(int(np.argmax(codes == unseen[0])), column)
-        shown = ", ".join(levels[:10]) + ", ..." * (len(levels) > 10)
-        why = f"{place} holds {cell!r}, a level that the training data lack. They have {shown}."
-        return Problem(why, "drop", table.selector(column))
-    return Column(np.array([places[key] if key else np.nan for key in keys])[codes], levels)
+    places = {key: k for k, key in enumerate(x for x in dict.fromkeys(order) if x in found)}
+    values = np.array([places.get(key, np.nan) for key in keys])[codes]
+    return Column(values, tuple(found[key] for key in places))
+
+
+def declared_category(table: Sheet, column: int, ignore_case: bool) -> Column:
+    """Return a column that the user or the frame calls a category. Each spelling is a level.
+
+    Only an empty cell is missing, or a word such as NA among codes that are all numbers.
+    """
+    codes, words = _spellings(table.column(column))
+    declared, key = table.categories.get(column), folded if ignore_case else _composed
+    gaps = {word for word in words if _is_absent(word, False)}
+    if declared or not all(NUMBER.fullmatch(word) for word in words if word not in gaps):
+        gaps = {""}
+    keys = [None if word in gaps else key(word) for word in words]
+    order = declared or sorted(words, key=lambda word: (class_key(word), word))
+    return _coded(codes, keys, words, [*map(key, order)])
+
+
+def known_category(table: Sheet, column: int, levels: tuple[str, ...]) -> Column | Problem:
+    """Return a column of new data, coded by the levels of the training data.
+
+    A cell may be spelled in another case, or 1.0 for 1, if only one level is like it.
+    """
+    codes, words = _spellings(table.column(column))
+    alike = collections.Counter(map(class_key, levels))
+    places: dict[Any, int] = {_composed(level): k for k, level in enumerate(levels)}
+    places |= {class_key(x): k for k, x in enumerate(levels) if alike[class_key(x)] == 1}
+    found = [places.get(_composed(word), places.get(class_key(word), np.nan)) for word in words]
+    for code, word in enumerate(words):
+        if np.isnan(found[code]) and not _is_absent(word, False):
+            place, cell = table.cell(int(np.argmax(codes == code)), column)
+            shown = ", ".join(levels[:10]) + (", ..." if len(levels) > 10 else "")
+            why = f"{place} holds {cell!r}, a level that the training data lack. They have {shown}."
+            return Problem(why, "drop", table.selector(column))
+    return Column(np.array(found, float)[codes], levels)
+
+
+def _question_of_case(table: Sheet, column: int, words: list[str], counts: Any) -> Problem | None:
+    """Ask whether spellings that differ only in case are different levels, if there are any."""
+    spellings: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for word, count in zip(words, counts, strict=True):
+        if not _is_absent(word, False):
+            spellings[folded(word)][_composed(word)] += count
+    if not (groups := [group for group in spellings.values() if len(group) > 1]):
+        return None
+    why = (
+        f"{table.title(column)} holds {', '.join(map(repr, groups[0]))}, which differ only in "
+        "case. If they are different levels, give --category, and if they are one, --ignore-case."
+    )
+    if all(max(group.values()) > (1 - _RARE_SPELLING) * group.total() for group in groups):
+        return Problem(why, "ignore-case")
+    return Problem(why, "category", table.selector(column))
+
+
+def _of_words(table: Sheet, column: int, request: Reading) -> Column | Problem:
+    """Return a column of words as a category, unless it leaves doubt about its levels."""
+    codes, words = _spellings(table.texts[column])
+    counts, present = np.bincount(codes), np.array([not _is_absent(x, False) for x in words])
+    if "NA" in words and not request.missing:  # as in North America
+        why = (
+            f"{table.title(column)} holds 'NA' in {counts[words.index('NA')]} rows. If that is a "
+            "level, give --category. If those cells are missing, give --missing drop or mean."
+        )
+        return Problem(why, "category", table.selector(column))
+    kept = [word for word, there in zip(words, present, strict=True) if there]
+    if why_not := _no_category(kept, int(counts[present].sum())):
+        place, cell = table.cell(int(present[codes].argmax()), column)
+        return Problem(f"{place} holds {cell!r}: {why_not}.", "drop", table.selector(column))
+    if not request.ignore_case and (question := _question_of_case(table, column, words, counts)):
+        return question
+    keys = [class_key(word) if there else None for word, there in zip(words, present, strict=True)]
+    found = _coded(codes, keys, words, sorted(filter(None, keys)))
+    return _checked_for_slips(table, column, found)
 
 
 def _no_category(words: list[str], cells: int) -> str | None:
     """Why these distinct words, of so many cells, are not levels."""
     if 2 * sum(bool(_DATE.fullmatch(folded(word))) for word in words) > len(words):
         return "the column has dates. To use them, make them numbers"
+    if all(re.fullmatch(r"\d+:\d\d", word) for word in words) and len(words) > 12:
+        return "the column has hours and minutes, or minutes and seconds. Write them as h:mm:ss"
     if all(
         word.startswith(("[", "{", "array(")) and word.endswith(("]", "}", "])")) for word in words
     ):
@@ -102,45 +171,41 @@ def _no_category(words: list[str], cells: int) -> str | None:
     return None
 
 
-def _checked_for_slips(table: Sheet, column: int, found: Column | Problem) -> Column | Problem:
+def _checked_for_slips(table: Sheet, column: int, found: Column) -> Column | Problem:
     """A level of one row may be another one, with a stop after it or in full-width letters."""
-    if isinstance(found, Problem) or not found.levels:
+    if not found.levels:
         return found
     names = {folded(level): level for level in found.levels}
     for k, level in enumerate(found.levels):
         meant = names.get(folded(unicodedata.normalize("NFKC", level)).rstrip(".,;"), level)
         if meant != level and len(rows := np.flatnonzero(found.values == k)) == 1:
             why = f"{table.cell(int(rows[0]), column)[0]} holds {level!r}, which may be {meant!r}."
-            return Problem(
-                f"{why} If they differ, give --category.", "drop", table.selector(column)
-            )
+            why += " If so, correct the cell. If they differ, give --category."
+            return Problem(why, "category", table.selector(column))
     return found
 
 
-def read_column(table: Sheet, column: int, decimal: str | None, amounts: bool) -> Column | Problem:
-    """As a category if it is one of words, unless it has to hold `amounts`."""
+def read_column(table: Sheet, column: int, request: Reading, amounts: bool) -> Column | Problem:
+    """Return a column as a category if it is one of words, unless it has to hold `amounts`."""
     numbers = table.numbers[:, column]
     bad = np.isinf(numbers)
     if column in table.texts and np.isnan(numbers).any():
         codes, words = _spellings(table.texts[column])
         present = ~np.array([_is_absent(word, True) for word in words])
-        kept, rows = (
-            [word for word, there in zip(words, present, strict=True) if there],
-            present[codes],
-        )
-        bad |= rows & np.isnan(numbers)
-        if bad.any() and (values := _with_thousands(kept, decimal)):
-            by_code = np.full(len(words), np.nan)
-            by_code[present] = values
-            return Column(by_code[codes])
+        kept = [word for word, there in zip(words, present, strict=True) if there]
+        bad |= present[codes] & np.isnan(numbers)
+        if bad.any():
+            readings = with_thousands(kept, request.decimal)
+            values, unit = (readings[0], None) if readings else with_units(kept, request.decimal)
+            if readings[1:]:
+                return _which_mark(table, int(bad.argmax()), column)
+            if values:
+                by_code = np.full(len(words), np.nan)
+                by_code[present] = values
+                return Column(by_code[codes], unit=unit)
         numeric = np.array([bool(NUMBER.fullmatch(word)) for word in words]) & present
-        if bad.any() and not amounts and numeric[codes].sum() < _FEW_NUMBERS * rows.sum():
-            if why := _no_category(kept, int(rows.sum())):
-                place, cell = table.cell(int(bad.argmax()), column)
-                return Problem(f"{place} holds {cell!r}: {why}.", "drop", table.selector(column))
-            return _checked_for_slips(table, column, as_category(table, column, None))
-    return (
-        _bad_cell(table, int(bad.argmax()), column, int(bad.sum()))
-        if bad.any()
-        else Column(numbers)
-    )
+        if bad.any() and not amounts and numeric[codes].sum() < _FEW_NUMBERS * present[codes].sum():
+            return _of_words(table, column, request)
+    if bad.any():
+        return _bad_cell(table, int(bad.argmax()), column, int(bad.sum()))
+    return Column(numbers)

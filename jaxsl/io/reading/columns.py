@@ -1,13 +1,13 @@
-"""A table, split into its features and its labels or targets."""
+"""A table, split into its features, its labels or targets, and its other roles."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.io.reading.cells import read_column
+from jaxsl.io.reading.answers import amounts_in, ordered_apart, read_answers, unanswered
 from jaxsl.io.reading.features import encode, ends_in_totals, missing_cells, read_features
-from jaxsl.io.reading.labels import are_amounts, folded, missing_labels
+from jaxsl.io.reading.labels import folded, missing_labels
 from jaxsl.io.reading.problems import Problem, refuse
 from jaxsl.io.reading.roles import (
     classes_or_amounts,
@@ -16,38 +16,19 @@ from jaxsl.io.reading.roles import (
     guess_answers,
     names_rows,
 )
-from jaxsl.io.reading.table import Reading, Sheet
+from jaxsl.io.reading.table import Contents, Reading, Sheet
 from jaxsl.models.layout import Layout
 
 
-def _answers(table: Sheet, columns: list[int], request: Reading) -> tuple[np.ndarray, np.ndarray]:
-    """The targets, or the labels as written, and which rows have none. Two columns are the lows and
-    the highs, which alone may be infinite."""
-    cells = table.column(columns[0])
-    gaps = missing_labels(cells, request.like and request.like.classes)
-    unsaid = request.targets is None and are_amounts(table.numbers[~gaps, columns[0]])
-    if not (request.targets or unsaid or columns[1:]):
-        return cells, gaps
-    found = []
-    for k in columns:
-        read = read_column(table, k, request.decimal, amounts=True)
-        if isinstance(read, Problem) and not (columns[1:] and "not a finite" in read.words):
-            raise ValueError(f"the targets must be numbers, but {read.words.partition(' If')[0]}")
-        found.append(table.numbers[:, k] if isinstance(read, Problem) else read.values)
-    numbers = np.transpose(found).astype(float)
-    return numbers if columns[1:] else numbers[:, 0], np.isnan(numbers).any(axis=1)
+class _Roles(NamedTuple):
+    """What each column is for. `answers` has the outcome's, or those of its lows and highs."""
 
-
-def _unanswered(table: Sheet, columns: list[int], row: int, request: Reading) -> Problem:
-    column = next((k for k in columns if np.isnan(table.numbers[row, k])), columns[0])
-    place, cell = table.cell(row, column)
-    if request.targets or columns[1:]:
-        why = f"has no target: it {f'holds {cell!r}' if cell else 'is empty'}."
-        why += " For an open end, write inf or -inf." * len(columns[1:])
-    else:
-        word = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
-        why = f"has no label{word}."
-    return Problem(f"{place} {why}", "missing", "drop")
+    features: list[int]
+    answers: list[int]
+    others: dict[str, int]
+    dropped: set[int]
+    notes: list[str]
+    doubts: list[Problem]
 
 
 def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
@@ -60,6 +41,8 @@ def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -
     label = [k for k in label if table.names and table.names[k] not in (like.columns or ())]
     rest, names = [k for k in columns if k not in label], table.names or ()
     counted = [names[k] for k in rest if names] == [str(k) for k in range(len(rest))]
+    if not width:
+        return next(iter(label), None), []
     if like.columns and names and not (counted and set(like.columns) - set(names)):
         places: dict[str, list[int]] = {}
         exact = set(like.columns) <= set(names)
@@ -80,81 +63,128 @@ def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -
     return next(iter(label), None), rest
 
 
-def split_columns(
-    table: Sheet, request: Reading, given: Any = None
-) -> tuple[np.ndarray, Any, Layout]:
-    """A table's features; its targets, or its labels as written, or None; and what was decided.
+def _present(table: Sheet) -> list[int]:
+    """Return the columns, but for those with no name and no cell, as after a trailing separator."""
+    numbers, names = table.numbers, table.names
+    blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
+    blank = [k for k in blank if k not in table.texts and not (names and names[k])]
+    empty = {k for k in blank if np.isnan(numbers[:, k]).all()}
+    return [k for k in range(numbers.shape[1]) if k not in empty] or [0]
 
-    `given` are labels from elsewhere.
+
+def _roles(table: Sheet, present: list[int], request: Reading) -> _Roles:
+    """Give each column the role that was asked for, and guess only where that is safe."""
+
+    def found(wanted: Any) -> list[int]:
+        return [find_column(table, present, x) for x in wanted if x is not None]
+
+    dropped, highs = set(found(request.drop)), found([request.high_column])
+    notes = [f"{table.title(k)} was left out" for k in sorted(dropped)]
+    doubts: list[Problem] = []
+    label = next(iter(found([request.label_column])), None) if table.labels is None else None
+    named = {role: x for role, x in (request.roles or {}).items() if np.ndim(x) == 0}
+    others = dict(zip(named, found(named.values()), strict=True))
+    dropped |= {*highs, *others.values()}
+    columns, kept = [k for k in present if k not in dropped and k != label], None
+    if request.like is not None:
+        label, columns = _like_training(table, columns, request.like, request.width)
+        return _Roles(columns, [] if label is None else [label], others, dropped, notes, doubts)
+    if request.keep is not None:
+        kept = set(found(request.keep))
+    for k in [k for k in columns if kept is None and request.row_names and names_rows(table, k)]:
+        notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
+        dropped.add(columns.pop(columns.index(k)))
+    candidates = [k for k in columns if k not in (kept or ())]
+    if label is None and request.labeled and table.labels is None and candidates:
+        label, doubts = guess_answers(table, candidates, request)
+    if clashes := {*(kept or ()), *others.values()} & {label, *highs}:
+        raise ValueError(
+            f"{table.title(clashes.pop())} is the outcome, and can have no other role."
+        )
+    features = [k for k in columns if k != label] if kept is None else sorted(kept)
+    dropped = (dropped | set(columns)) - {*features, label}
+    answers = [] if label is None else [label, *highs]
+    return _Roles(features, answers, others, dropped, notes, doubts)
+
+
+def _layout(table: Sheet, roles: _Roles, notes: list[str]) -> Layout:
+    """Return what has to be known of the columns to read new data alike."""
+    names = table.names
+
+    def called(column: int) -> str | int:
+        return (names[column] if names else "") or column
+
+    own: dict[str, Any] = {f"{role}_column": called(k) for role, k in roles.others.items()}
+    own |= zip(("label_column", "high_column"), map(called, roles.answers), strict=False)
+    if roles.answers:
+        own["label_position"] = sum(k < roles.answers[0] for k in roles.features)
+    return dataclasses.replace(
+        table.layout,
+        columns=tuple(names[k] for k in roles.features) if names else None,
+        notes=(*table.layout.notes, *notes),
+        dropped=tuple(sorted(roles.dropped)),
+        **own,
+    )
+
+
+def _of_rows(values: Any, rows: np.ndarray, name: str) -> Any:
+    """Return those of the rows that are kept, from values that were given apart from the table."""
+    if len(values) != len(rows):
+        raise ValueError(f"it has {len(rows)} rows, but there are {len(values)} {name}.")
+    return values if rows.all() else values[rows]
+
+
+def split_columns(table: Sheet, request: Reading, given: Any = None) -> Contents:
+    """Return a table's contents, with any labels as they were written.
+
+    `given` are labels from elsewhere. In new data, a row may lack its label or its target.
     """
-    problems = []
-    if request.footer is None and request.like is None and ends_in_totals(table):
+    problems, like = [], request.like
+    if request.footer is None and like is None and ends_in_totals(table):
         why = "its last row holds the totals of its columns. If it is a pattern, give --footer 0."
         problems.append(Problem(why, "footer", "1"))
     table = table.without_last(request.footer or len(problems))
-    numbers, names, label, notes = table.numbers, table.names, None, [*table.layout.notes]
-    blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
-    blank = [k for k in blank if k not in table.texts and not (names and names[k])]
-    empty = {k for k in blank if np.isnan(numbers[:, k]).all()}  # as after a trailing separator
-    present = [k for k in range(numbers.shape[1]) if k not in empty] or [0]
-    dropped = {find_column(table, present, wanted) for wanted in request.drop}
-    notes += [f"rows at its end were left out: {request.footer}"] * bool(request.footer)
-    notes += [f"{table.title(k)} was left out" for k in sorted(dropped)]
-    if request.label_column is not None and table.labels is None:
-        label = find_column(table, present, request.label_column)
-    highs = (
-        [] if request.high_column is None else [find_column(table, present, request.high_column)]
-    )
-    dropped |= set(highs)
-    columns = [k for k in present if k not in dropped and k != label]
-    if request.like is not None:
-        label, columns = _like_training(table, columns, request.like, request.width)
-    else:
-        for k in [k for k in columns if request.row_names and names_rows(table, k)]:
-            notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
-            dropped.add(columns.pop(columns.index(k)))
-        if label is None and request.labeled and table.labels is None and columns:
-            label, doubts = guess_answers(table, columns, request)
-            problems += doubts
-    if request.labeled == "required" and request.targets is None and not (label is None or highs):
-        problems += classes_or_amounts(table, label)
-    if not (features := [k for k in columns if k != label]):
+    roles = _roles(table, present := _present(table), request)
+    for_a_fit = request.roles is not None and (roles.answers or request.keep is not None)
+    if not (roles.features or like or for_a_fit):
         raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
-    layout = dataclasses.replace(
-        table.layout, columns=tuple(names[k] for k in features) if names else None,
-        notes=tuple(notes), dropped=tuple(sorted(dropped)),
-    )  # fmt: skip
+    notes = [f"rows at its end were left out: {request.footer}"] if request.footer else []
+    layout = _layout(table, roles, [*notes, *roles.notes])
+    problems += roles.doubts
+
     answers = table.labels if request.labeled and np.size(table.labels) else None
-    unlabelled, unanswered = np.zeros(len(numbers), bool), []
-    if label is not None:
-        own = [(names[k] if names else "") or k for k in (label, *highs)]
-        position, high = sum(k < label for k in features), own[1] if highs else None
-        layout = dataclasses.replace(
-            layout, label_column=own[0], label_position=position, high_column=high
-        )
-    if label is not None and not (request.like and request.like.high_column is not None):
-        answers, unlabelled = _answers(table, [label, *highs], request)
-        unanswered = [
-            _unanswered(table, [label, *highs], k, request) for k in np.flatnonzero(unlabelled)[:1]
-        ]
+    lacking, absences = np.zeros(len(table.numbers), bool), []
+    if roles.answers and not (like and like.high_column is not None):
+        answers, gaps, order, own = read_answers(table, roles.answers, request)
+        layout = dataclasses.replace(layout, order=order, notes=(*layout.notes, *own))
+        is_label = not (request.targets or roles.answers[1:])
+        if request.labeled == "required" and request.targets is None and is_label and not order:
+            problems += classes_or_amounts(table, roles.answers[0])
+        if like is None and gaps.any():
+            lacking |= gaps
+            row = int(gaps.argmax())
+            absences.append(unanswered(table, roles.answers[0], row, is_label, "target"))
     else:
+        if given is not None and (apart := ordered_apart(given, request)):
+            given, layout = apart.values, dataclasses.replace(layout, order=apart.order)
         answers = answers if given is None else np.asarray(given)
-        if (
-            request.missing
-            and request.like is None
-            and getattr(answers, "shape", ()) == unlabelled.shape
-        ):
-            unlabelled = missing_labels(np.asarray(answers))
+        if request.missing and like is None and getattr(answers, "shape", ()) == lacking.shape:
+            lacking = missing_labels(np.asarray(answers))
+    others = {role: np.asarray(x, float) for role, x in (request.roles or {}).items() if np.ndim(x)}
+    for role, k in roles.others.items():
+        others[role] = amounts_in(table, k, request, role)
+        if (gaps := np.isnan(others[role])).any():
+            lacking |= gaps
+            absences.append(unanswered(table, k, gaps.argmax(), False, role))
 
     forced = {find_column(table, present, wanted) for wanted in request.categories}
-    found, faults = read_features(table, features, forced, request)
-    gaps = [] if request.missing else missing_cells(table, found, unlabelled)
-    if not request.missing or request.like:  # every new row gets a prediction, or none does
-        gaps += [x._replace(value=gaps[0].value) if gaps else x for x in unanswered]
-    refuse([*problems, *faults, *gaps], with_flags=request.like is None)
-    patterns, rows, layout = encode(table, features, found, unlabelled, request, layout)
+    found, faults = read_features(table, roles.features, forced, request)
+    holes = [] if request.missing else missing_cells(table, found, lacking)
+    if not request.missing or like:  # every new row gets a prediction, or none does
+        holes += [x._replace(value=holes[0].value) if holes else x for x in absences]
+    refuse([*problems, *faults, *holes], with_flags=like is None)
+    patterns, rows, layout = encode(table, roles.features, found, lacking, request, layout)
     if answers is not None and not rows.all():
-        if len(answers) != len(rows):
-            raise ValueError(f"it has {len(rows)} rows, but there are {len(answers)} labels.")
-        answers = answers[rows]
-    return patterns, answers, layout
+        answers = _of_rows(answers, rows, "labels")
+    others = {role: _of_rows(x, rows, f"values of the {role}") for role, x in others.items()}
+    return Contents(patterns, answers, layout, others)

@@ -19,6 +19,8 @@ from jaxsl.models.layout import Layout
 _COMMENT = re.compile(r'(?m)^[ \t]*#(?![A-Z/0]+[!?]|N/A|#*[,;\t|])[^"\n]*(?:"[^"\n]*"[^"\n]*)*$')
 # A whole cell with a decimal comma, unless it could as well be thousands, as 1,234 could.
 _COMMA = r"{0}[+-]?(?![1-9]\d?\d?,\d\d\d{1})\d*,\d+([eE][+-]?\d+)?{1}"
+# A fault among so many first lines may be text above the table.
+_MOST_TITLES, _SKIP = 100, " If text lies above the table, give its lines as skip (--skip)."
 
 
 def _is_data(line: str) -> bool:
@@ -61,6 +63,11 @@ def read_delimited(written: str, request: Reading, file: Path | None = None) -> 
     """The table in a text whose lines end in a line feed. `file` holds just that text, if given."""
     import pandas as pd
 
+    if request.skip:  # blank lines keep the numbers of the others
+        written, file = (
+            "\n" * request.skip + "".join(written.split("\n", request.skip)[request.skip :]),
+            None,
+        )
     end = written.find("\n", written.rfind("#")) + 1 if "#" in written else 0
     comments = sum(not _is_data(found[0]) for found in _COMMENT.finditer(written, 0, end))
     uncommented = _COMMENT.sub(lambda found: found[0] if _is_data(found[0]) else "", written[:end])
@@ -83,18 +90,24 @@ def read_delimited(written: str, request: Reading, file: Path | None = None) -> 
     def checked() -> Iterator[Row]:
         for line, cells in _rows(text.split("\n"), separator, start):
             if len(cells) != width:
-                raise ValueError(f"row {line} has {len(cells)} cells, but others have {width}.")
+                advice = _SKIP if line <= _MOST_TITLES else ""
+                raise ValueError(
+                    f"row {line} has {len(cells)} cells, but others have {width}.{advice}"
+                )
             yield line, cells
 
     edges = ('"', '"') if separator == "," else (r'(?<![^\s;|"])', r'(?![^\s;|"])')
     possible = "," in text and (separator != "," or '"' in text)
     comma = possible and re.compile(_COMMA.format(*edges)).search(text, begin)
-    decimal, wanted = request.decimal or ("," if comma else "."), str(request.label_column).lower()
-    spelled = [  # columns that may hold labels keep their spelling
+    decimal = request.decimal or ("," if comma else ".")
+    wanted = {str(x).strip().lower() for x in (request.label_column, *request.categories)}
+    coded = request.like is not None and request.like.levels is not None
+    spelled = [  # columns that may hold labels or levels keep their spelling
         k
         for k, (name, cell) in enumerate(zip(names or [""] * width, rows[-1][1], strict=False))
-        if (cell and {name.lower(), str(k), str(k - width)} & {*LABEL_NAMES, "y", wanted})
+        if (cell and {name.lower(), str(k), str(k - width)} & {*LABEL_NAMES, "y", *wanted})
         or (cell and not NUMBER.fullmatch(cell))
+        or coded
     ]
     try:
         with warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning):
@@ -124,6 +137,6 @@ def read_delimited(written: str, request: Reading, file: Path | None = None) -> 
         notes.append(f"row {header[0]} was taken for the header; if it is not, give --no-header")
     notes += [f"lines that begin with # were skipped: {comments}"] if comments else []
     return from_frame(
-        frame, decimal, names=names, layout=Layout(notes=tuple(notes)),
+        frame, decimal, names=names, layout=Layout(notes=tuple(notes)), separator=separator,
         locate=lambda row: next(islice(checked(), row, None), (start + row + 1, [])),
     )  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.io.limits import check_shape
-from jaxsl.io.reading.cells import Column, as_category, read_column
+from jaxsl.io.reading.cells import Column, declared_category, known_category, read_column
 from jaxsl.io.reading.problems import Problem
 from jaxsl.io.reading.table import Reading, Sheet
 from jaxsl.models.layout import Layout
@@ -23,6 +23,8 @@ def ends_in_totals(table: Sheet) -> bool:
     filled = np.flatnonzero(np.isfinite(last))
     named = any("total" in str(cells[-1]).casefold() for cells in table.texts.values())
     if len(above) < (2 if named else 5) or not filled.size:
+        return False
+    if not (named or 2 * np.sum(last > np.fmax.reduce(above[:100], axis=0)) >= filled.size):
         return False
     sums, tops = np.nansum(above, axis=0, where=np.isfinite(above)), np.fmax.reduce(above, axis=0)
     matches = (
@@ -42,16 +44,15 @@ def read_features(
         # Levels of 0 and 1, or of ±1, mean as numbers what they mean as a category.
         declared = k in table.categories and like is None
         values = set(table.numbers[:, k].tolist()) if declared and finite[k] else {np.nan}
-        if (
-            known.get(k)
-            or k in forced
-            or (declared and not (values <= {0, 1} or values <= {-1, 1}))
-        ):
-            column = as_category(table, k, known.get(k))
+        column: Column | Problem
+        if levels := known.get(k):
+            column = known_category(table, k, levels)
+        elif k in forced or (declared and not (values <= {0, 1} or values <= {-1, 1})):
+            column = declared_category(table, k, request.ignore_case)
         elif finite[k]:
             continue
         else:
-            column = read_column(table, k, request.decimal, amounts=like is not None)
+            column = read_column(table, k, request, amounts=like is not None)
         if not isinstance(column, Problem) and like is None and np.isnan(column.values).all():
             column = Problem(f"{table.title(k)} has no values.", "drop", table.selector(k))
         if isinstance(column, Problem):
@@ -111,7 +112,7 @@ def encode(
         raise ValueError("every row has a missing cell. Give missing='mean' (--missing mean).")
     kept: Any = slice(None) if rows.all() else rows
     if not columns:  # then they are not copied, where that can be helped
-        block = slice(features[0], features[-1] + 1)
+        block = slice(min(features, default=0), max(features, default=-1) + 1)
         chosen = block if features == [*range(block.start, block.stop)] else features
         whole = chosen == slice(0, table.numbers.shape[1]) and rows.all()
         patterns = table.numbers if whole else table.numbers[:, chosen][kept]
@@ -120,10 +121,13 @@ def encode(
         every = every if like else [_among(column, rows) for column in every]
         check_shape(len(rows), sum(len(column.levels or "1") for column in every), copies=2)
         patterns = np.hstack([_expanded(column)[kept] for column in every], dtype=float)
-        if levels := sum(column.levels is not None for column in every):
+        if any(column.levels for column in every):
             layout = dataclasses.replace(layout, levels=tuple(column.levels for column in every))
-            notes.append(f"columns that are categories: {levels}, each against its first level")
-        for k, (values, own) in zip(features, every, strict=True):
+        for k, (values, own, unit) in zip(features, every, strict=True):
+            if own:
+                notes.append(f"{table.title(k)} is a category, whose reference level is {own[0]!r}")
+            if unit:
+                notes.append(f"{table.title(k)} was read as {unit}")
             if lone := [x for j, x in enumerate(own or ()) if np.sum(values[kept] == j) == 1]:
                 notes.append(f"{table.title(k)} has levels on one row only: {', '.join(lone[:5])}")
     filled, dropped = int(gaps[:, kept].sum()), int((~rows).sum())

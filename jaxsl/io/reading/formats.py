@@ -1,4 +1,4 @@
-"""xlsx, Parquet, ARFF and SciPy's sparse NPZ, each through its library."""
+"""xlsx, Parquet, Stata, ARFF and SciPy's sparse NPZ, each through its library."""
 
 import contextlib
 import csv
@@ -21,6 +21,8 @@ _ARFF = re.compile(r"(\s*+%.*+)*+\s*+@relation\s", re.IGNORECASE)
 _ARFF_COMMENT = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|[ \t]*%.*""")
 _ARFF_DATE = re.compile(r"""(?im)^(@attribute (?:'[^']*'|"[^"]*"|\S+)\s+)date\b.*""")
 _ARFF_WEIGHT = re.compile(r"(?m),[ \t]*\{[^{}\n]*\}[ \t]*$")
+# Stata's files from version 13 on begin with a tag, and earlier ones with their version.
+_STATA = re.compile(rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01")
 # openpyxl reads some 10⁵ cells a second, and a sheet of a few bytes can claim 10¹⁰.
 _MOST_CELLS = 50_000_000
 # What each extra installs.
@@ -102,6 +104,15 @@ def _parquet(content: bytes, request: Reading) -> Sheet:
     return read_object(frame, request)
 
 
+def _stata(content: bytes, request: Reading) -> Sheet:
+    """Return the table of a .dta file. Its labelled values are categories with no known order."""
+    import pandas as pd
+
+    with _through_library("a Stata file"):
+        frame = pd.read_stata(io.BytesIO(content))
+    return dataclasses.replace(read_object(frame, request), ordered=frozenset())
+
+
 def _sparse(content: bytes, request: Reading) -> Sheet:
     from scipy import sparse
 
@@ -113,7 +124,9 @@ def _sparse(content: bytes, request: Reading) -> Sheet:
 
 
 def read_binary(content: bytes, request: Reading) -> Sheet | None:
-    """The table in an xlsx, Parquet or sparse NPZ file. None for any other."""
+    """The table in an xlsx, Parquet, Stata or sparse NPZ file. None for any other."""
+    if _STATA.match(content):
+        return _stata(content, request)
     if content.startswith(b"PAR1") and b"\0" in content:
         return _parquet(content, request)
     if content.startswith(b"\xd0\xcf\x11\xe0"):

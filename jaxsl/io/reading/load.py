@@ -15,13 +15,15 @@ from jaxsl.io.reading.arrays import read_arrays, read_object
 from jaxsl.io.reading.columns import split_columns
 from jaxsl.io.reading.delimited import read_delimited
 from jaxsl.io.reading.formats import read_arff, read_binary
-from jaxsl.io.reading.labels import are_amounts, to_numbers, to_signs
+from jaxsl.io.reading.labels import are_amounts, missing_labels, to_numbers, to_signs
 from jaxsl.io.reading.libsvm import is_libsvm, read_libsvm
-from jaxsl.io.reading.table import Reading, Sheet
+from jaxsl.io.reading.table import Contents, Reading, Sheet
 from jaxsl.io.reading.text import as_text, is_verbatim
 from jaxsl.io.unpacking import content_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
+
+_MOST_SKIPPED = 1_000_000
 
 
 def _table(source: Any, request: Reading) -> Sheet:
@@ -42,11 +44,8 @@ def _table(source: Any, request: Reading) -> Sheet:
     return read_delimited(text, request, file)
 
 
-def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray, Any, Layout]:
-    """Raw patterns, their labels as ±1 or targets or None, and what was decided.
-
-    The layout has `classes` if they are labels.
-    """
+def _checked(request: Reading) -> Reading:
+    """Return the request with its shorthands spelled out, or refuse it."""
     if request.decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {request.decimal!r}.')
     names: Any = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -55,20 +54,32 @@ def _read(source: Any, request: Reading, given: Any = None) -> tuple[np.ndarray,
         raise ValueError(f"the separator must be one character, or tab, not {separator!r}.")
     if request.missing not in (None, "drop", "mean"):
         raise ValueError(f'missing must be "drop" or "mean", not {request.missing!r}.')
-    drop, forced = (
-        [x] if isinstance(x, str | int) else x for x in (request.drop, request.categories)
-    )
-    request = request._replace(separator=separator, drop=drop, categories=forced)
-    patterns, labels, layout = split_columns(_table(source, request), request, given)
-    if labels is None:
-        return patterns, None, layout
+    if not 0 <= request.skip <= _MOST_SKIPPED:
+        raise ValueError(f"skip must be from 0 to {_MOST_SKIPPED:,} lines, not {request.skip}.")
+    lists: dict[str, Any] = {x: getattr(request, x) for x in ("drop", "categories", "keep")}
+    lists = {name: [x] if isinstance(x, str | int) else x for name, x in lists.items()}
+    return request._replace(separator=separator, **lists)
+
+
+def _read(source: Any, request: Reading, given: Any = None) -> Contents:
+    """Return the contents of a source, with labels as ±1. In new data, a missing one is NaN."""
+    request = _checked(request)
+    found = split_columns(_table(source, request), request, given)
+    labels, layout, like = found.answers, found.layout, request.like
+    if labels is None or layout.order:
+        return found
     if request.targets is not False or request.high_column is not None:
         numbers = to_numbers(labels, request.decimal or ".")
         if request.targets or request.high_column is not None or are_amounts(numbers):
-            return patterns, numbers, layout
+            return found._replace(answers=numbers)
     where = "labels" if given is not None else f"the column {layout.label_column!r}"
-    signs, classes = to_signs(labels, where, request.like and (request.like.classes or ("-1", "1")))
-    return patterns, signs, dataclasses.replace(layout, classes=classes)
+    if like is None:
+        signs, classes = to_signs(labels, where)
+        return found._replace(answers=signs, layout=dataclasses.replace(layout, classes=classes))
+    labels, classes = np.ravel(labels), like.classes or ("-1", "1")
+    signs, known = np.full(len(labels), np.nan), ~missing_labels(labels, classes)
+    signs[known] = to_signs(labels[known], where, classes)[0]
+    return found._replace(answers=signs)
 
 
 @contextlib.contextmanager
@@ -80,6 +91,22 @@ def _naming(source: Any) -> Iterator[None]:
         raise ValueError(f"{name}: {error}") from error
 
 
+def read_table(
+    source: Any, labels: Any = None, labeled: bool | Literal["required"] = True, **options: Any
+) -> Contents:
+    """Return a table as it is. The options are the fields of `Reading`."""
+    request = Reading(labeled=labels is None and labeled, **options)
+    if (request.label_column is not None) + (labels is not None) + (not labeled) > 1:
+        raise ValueError("Give only one of a label column, labels, and that there are no labels.")
+    if request.high_column is not None and request.label_column is None:
+        raise ValueError("high_column (--high-column) needs the label_column that has the lows.")
+    with _naming(source):
+        found = _read(source, request, labels)
+        if (request.targets or labeled == "required") and found.answers is None:
+            raise ValueError("it has no targets. Give label_column (--label-column).")
+        return found
+
+
 def load_instance(
     source: Any, label_column: str | int | None = None, *, labels: Any = None,
     labeled: bool | Literal["required"] = True, decimal: str | None = None,
@@ -89,6 +116,8 @@ def load_instance(
     normalize: bool = False, bias: bool = False, targets: bool | None = None,
     high_column: str | int | None = None, missing: str | None = None,
     categories: Sequence[str | int] = (), footer: int | None = None,
+    keep: Sequence[str | int] | None = None, skip: int = 0, ignore_case: bool = False,
+    order: Sequence[str] | None = None,
 ) -> Instance:  # fmt: skip
     """Read patterns, one a row, with targets, or with labels of two classes, of which the lesser
     number or word becomes −1.
@@ -96,8 +125,8 @@ def load_instance(
     `.layout` on the result says what was decided, and `Result.predict` treats new data alike.
 
     Args:
-        source: a file of delimited text, LIBSVM, NPY, NPZ, xlsx, Parquet or ARFF, compressed or
-            not, told by its content; or an array, a pandas frame or a SciPy sparse matrix.
+        source: a file of delimited text, LIBSVM, NPY, NPZ, xlsx, Parquet, Stata or ARFF,
+            compressed or not, told by its content; or an array, a frame or a sparse matrix.
         label_column: the name, or the index from 0, of the labels' column; in an NPZ file, the
             name of their array. By default it is found where the data leave no doubt.
         labels: the labels, if they are not in `source`.
@@ -118,48 +147,42 @@ def load_instance(
         high_column: for `Between`, the column of the highs. `label_column` then has the lows.
         missing: for cells that are empty, NA, ? and the like, which are otherwise refused: "drop"
             their rows, or fill them with the "mean". A row with no label is dropped under both.
-        categories: columns to encode although they hold numbers. Those of words are anyway.
+        categories: columns in which every spelling is a level, be it a number or a word such as NA.
         footer: rows to leave out at the end. By default a row of totals is refused.
+        keep: the only columns to take as features. By default, all that have no other role.
+        skip: lines of a text file or a sheet to leave out at the start.
+        ignore_case: levels that differ only in case are one. By default that is refused.
+        order: the names of ordered classes, from the lowest. They become the targets 0, 1, ….
     """
-    if (label_column is not None) + (labels is not None) + (not labeled) > 1:
-        raise ValueError("Give only one of a label column, labels, and that there are no labels.")
-    if high_column is not None and label_column is None:
-        raise ValueError("high_column (--high-column) needs the label_column that has the lows.")
-    dialect = decimal, separator, header, encoding, drop, row_names
+    patterns, answers, layout, _ = read_table(
+        source, labels, labeled, label_column=label_column, decimal=decimal, separator=separator,
+        header=header, encoding=encoding, drop=drop, row_names=row_names, targets=targets,
+        high_column=high_column, missing=missing, categories=categories, footer=footer, keep=keep,
+        skip=skip, ignore_case=ignore_case, order=order,
+    )  # fmt: skip
     with _naming(source):
-        request = Reading(
-            label_column,
-            labels is None and labeled,
-            *dialect,
-            targets,
-            high_column,
-            missing,
-            categories,
-            footer,
-        )
-        patterns, found, layout = _read(source, request, labels)
         layout = layout.fitted(patterns, center, standardize, normalize, bias)
-        if (targets or labeled == "required") and found is None:
-            raise ValueError("it has no targets. Give label_column (--label-column).")
-        given = {"targets" if layout.classes is None else "labels": found}
+        given = {"targets" if layout.classes is None else "labels": answers}
         return Instance(layout.prepare(patterns), **given, layout=layout)
 
 
-def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.ndarray, Any]:
-    """New patterns, read and prepared as an instance was, and any labels as ±1, or targets."""
+def read_like(source: Any, trained_on: Instance, roles: Any = None, **dialect: Any) -> Contents:
+    """Return new patterns, read and prepared as an instance was, with any labels or targets.
+
+    `roles` are the further columns that the new data must have.
+    """
     like = trained_on.layout or Layout()
     amounts = trained_on.targets is not None
     width, missing = len(like.levels or ()) or trained_on.n - like.bias, like.fill and "mean"
     request = Reading(**dialect, targets=amounts, missing=missing or None, like=like, width=width)
     with _naming(source):
         if not isinstance(source, Instance):
-            patterns, signs, _ = _read(source, request)
-            checked = Instance(patterns, **{"targets" if amounts else "labels": signs})
-            return like.prepare(checked.patterns), checked.targets if amounts else signs
-        own, signs = (
-            source.layout or Layout(),
-            source.targets if amounts else np.asarray(source.labels),
-        )
+            found = _read(source, request._replace(roles=roles))
+            if found.answers is not None and len(found.answers) != len(found.patterns):
+                raise ValueError(f"it has {len(found.patterns)} rows, but other labels.")
+            return found._replace(patterns=Instance(like.prepare(found.patterns)).patterns)
+        own = source.layout or Layout()
+        signs = source.targets if amounts else np.asarray(source.labels)
         if own.preparation or own.levels:
             raise ValueError(
                 "it is already prepared. Give raw data, to be prepared as in training."
@@ -167,4 +190,4 @@ def read_like(source: Any, trained_on: Instance, **dialect: Any) -> tuple[np.nda
         if own.classes and like.classes and signs is not None:
             signs = to_signs(np.array(own.classes)[(signs > 0) * 1], "it", like.classes)[0]
         table = Sheet(np.asarray(source.patterns), own.columns, labels=())
-        return like.prepare(split_columns(table, request)[0]), signs
+        return Contents(like.prepare(split_columns(table, request).patterns), signs, own, {})

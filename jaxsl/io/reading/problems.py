@@ -5,17 +5,25 @@ from typing import NamedTuple
 
 # Problems that are spelled out. The flags settle all of them.
 _SHOWN = 12
+# What a flag does to the analysis, if it does more than say how the file is written.
+_EFFECTS = {
+    "--drop": "--drop leaves a column out of the analysis.",
+    "--missing drop": "--missing drop leaves out every row that has a missing cell.",
+    "--missing mean": "--missing mean fills each missing cell in with its column's mean.",
+}
 
 
 class Problem(NamedTuple):
-    """A sentence, and the flag that settles it with its value."""
+    """A sentence, and the flag that settles it. A switch has no value."""
 
     words: str
     flag: str
-    value: str
+    value: str | None = None
 
     @property
     def typed(self) -> str:
+        if self.value is None:
+            return f"--{self.flag}"
         return f"--{self.flag}{'=' if self.value.startswith('-') else ' '}{shlex.quote(self.value)}"
 
 
@@ -29,5 +37,6 @@ def refuse(problems: list[Problem], with_flags: bool = True) -> None:
     if with_flags:
         flags = " ".join(dict.fromkeys(problem.typed for problem in problems))
         text += "\n" if lines[1:] else " "
-        text += f"To read it as it is, add these flags, or the arguments of those names: {flags}"
+        text += "".join(f"{effect} " for flag, effect in _EFFECTS.items() if flag in flags)
+        text += f"To read it, add these flags, or the arguments of those names: {flags}"
     raise ValueError(text)

@@ -44,12 +44,15 @@ def names_rows(table: Sheet, column: int) -> bool:
     if not (named or first) or (np.nan_to_num(values, posinf=0, neginf=0) % 1).any():
         return False
     share = len(set(table.column(column).tolist())) / len(values)
-    if (named and share > 0.9) or (values[0] in (0, 1) and (np.diff(values) == 1).all()):
+    counts = values[0] in (0, 1) and (np.diff(values) == 1).all()
+    if (named and share > 0.9) or (counts and not name):
         return True
-    if (named and share * len(values) > 2) or (name is None and share > 0.9 and min(values) > 5e3):
+    # A column that counts and has a name of its own may be a trend, such as the week.
+    large = name is None and share > 0.9 and min(values) > 5e3
+    if counts or (named and share * len(values) > 2) or large:
         raise ValueError(
-            f"{table.title(column)} may name the rows. {_DROP} To keep it, give row_names=False "
-            "(--no-row-names)."
+            f"{table.title(column)} may name the rows. {_DROP} To keep it in the analysis, as for "
+            "a trend, give row_names=False (--no-row-names)."
         )
     return False
 
@@ -137,7 +140,7 @@ def classes_or_amounts(table: Sheet, column: int) -> list[Problem]:
         return []
     why = (
         f"{table.title(column)} holds {len(np.unique(values))} whole numbers. They may be amounts "
-        "(--channel linear), counts (--channel poisson) or ordered classes (--channel ordinal). "
+        "(--family linear), counts (--family poisson) or ordered classes (--family ordinal). "
         "Classes with no order need jaxsl.estimators.BayesClassifier."
     )
-    return [Problem(why, "channel", "linear")]
+    return [Problem(why, "family", "linear")]

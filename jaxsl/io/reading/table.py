@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,7 +16,14 @@ TRUTHS = {"false": 0.0, "true": 1.0}
 
 
 class Reading(NamedTuple):
-    """The arguments of `load_instance`; for new data, `like` and `width` of the training set."""
+    """The arguments of `load_instance`, and those that only `fit` or a prediction has.
+
+    Attributes:
+        roles: the column, or else the numbers, of each of "offset", "exposure" and "weights".
+        ordinal: the outcome is one of several ordered classes.
+        like: for new data, how the training data were read.
+        width: and how many feature columns they had.
+    """
 
     label_column: str | int | None = None
     labeled: bool | Literal["required"] = True
@@ -31,8 +38,28 @@ class Reading(NamedTuple):
     missing: str | None = None
     categories: Sequence[str | int] = ()
     footer: int | None = None
+    keep: Sequence[str | int] | None = None
+    skip: int = 0
+    ignore_case: bool = False
+    order: Sequence[str] | None = None
+    roles: Mapping[str, Any] | None = None
+    ordinal: bool = False
     like: Layout | None = None
     width: int = 0
+
+
+class Contents(NamedTuple):
+    """A table as it was read, and not yet prepared.
+
+    Attributes:
+        answers: labels of ±1 if the layout has `classes`, and else targets. None if it has neither.
+        roles: the numbers of each role that was asked for, one a row.
+    """
+
+    patterns: np.ndarray
+    answers: Any
+    layout: Layout
+    roles: dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +74,8 @@ class Sheet:
     locate: Callable[[int], tuple[int, list[str]]] | None = None  # a row's line and cells, in text
     # Columns that are declared to be categories, with their levels in order.
     categories: dict[int, Sequence[str]] = dataclasses.field(default_factory=dict)
+    ordered: frozenset[int] = frozenset()  # those of them whose order is declared to matter
+    separator: str | None = None
 
     def _selects(self, column: int) -> str | int:
         names = list(self.names or ())
@@ -113,5 +142,6 @@ def from_frame(frame: Any, decimal: str = ".", **known: Any) -> Sheet:
         numbers[:, column] = np.array([*values, np.nan])[codes]
         texts[column] = np.array([*words, ""], object)[codes]
     kinds = {k: frame.dtypes.iloc[k] for k in texts if frame.dtypes.iloc[k].name == "category"}
-    named: Any = {k: [str(level) for level in kind.categories] for k, kind in kinds.items()}
-    return Sheet(numbers, texts=texts, categories=named, **known)
+    named: Any = {k: [str(x).strip() for x in kind.categories] for k, kind in kinds.items()}
+    ordered = frozenset(k for k, kind in kinds.items() if kind.ordered)
+    return Sheet(numbers, texts=texts, categories=named, ordered=ordered, **known)

@@ -13,7 +13,7 @@ from jaxsl.io.numpy_files import load_numpy
 from jaxsl.io.storage.writing import PathLike, replacing
 
 # Raise it when the meaning of a stored field changes, and keep reading the older versions.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def write_archive(

@@ -3,6 +3,8 @@
 Each is searched in its log under a prior that is flat in the number itself. That keeps it off 0,
 where the intervals would close (Chung et al., Psychometrika 78, 685). The spread that the scale
 gives to a field also has a half-Cauchy prior, since the evidence of a separable table never falls.
+Only a noise that the rows determine has a prior that is flat in its log, which gives Student's
+intervals.
 """
 
 import dataclasses
@@ -11,26 +13,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import numpy as np
 
-from jaxsl.inference.mode_search import needs_search
-from jaxsl.inference.score import Rows, Score, heaviest_mode, left_out, score
-from jaxsl.inference.table import finite_limits, is_isotropic
-from jaxsl.models.channel import Channel
-from jaxsl.models.factor import Factor
+from jaxsl.inference.score import Score
 from jaxsl.models.inferred import usual_square
-from jaxsl.models.instance import offsets_of
-from jaxsl.models.model import Model
-from jaxsl.models.observed import Traits
-from jaxsl.models.prior import Prior
-from jaxsl.models.probed import traits_of
 from jaxsl.numerics.ascent import Top, ascend
-from jaxsl.numerics.float64 import float64
-from jaxsl.numerics.padding import pad_rows, padded_rows
 from jaxsl.runs.fitting.design import Design
+from jaxsl.runs.fitting.scoring import Likelihood, Scorer
 
-Likelihood = Factor | Channel
 # Of the spread of a field under the prior, in its unit: the start, the half-Cauchy's width, and the
 # limit. Labels that are any sharper are walls to HMC. Collinear columns need more room.
 _FIRST_SPREAD, _USUAL_SPREAD, MOST_SPREAD, _MOST_ADDITIVE_SPREAD = 1.0, 10.0, 50.0, 1e4
@@ -66,8 +56,10 @@ def _free_cuts(cuts: np.ndarray, targets: np.ndarray) -> Free:
 def _free(name: str, likelihood: Likelihood, design: Design) -> Free:
     value: Any = getattr(likelihood, name, None)
     if name == "cuts" and value is not None and design.constant is not None:
-        return _free_cuts(value, design.raw.targets)
-    if design.raw.targets is None or not (eqx.is_array(value) and value.ndim == 0 and value > 0):
+        return _free_cuts(value, design.data.outcomes.targets)
+    if design.data.outcomes.targets is None or not (
+        eqx.is_array(value) and value.ndim == 0 and value > 0
+    ):
         raise ValueError(
             f"{name!r} of {likelihood!r} cannot be chosen. choose takes a positive number of a "
             'channel, such as "noise", or with an intercept the "cuts".'
@@ -76,27 +68,13 @@ def _free(name: str, likelihood: Likelihood, design: Design) -> Free:
     return Free(name, np.zeros(()), np.ones(1), np.log([start]))
 
 
-def _rows(design: Design, prior: Prior, likelihood: Likelihood) -> tuple[Rows, np.ndarray | None]:
-    """At the scale 1. A Gaussian prior sees only the span of the rows, whose basis comes second."""
-    instance, basis, (m, k) = design.instance(1.0), None, design.raw.patterns.shape
-    patterns, targets = instance.patterns, instance.targets
-    if prior.gaussian_scale is not None and m < k:
-        basis, triangle = np.linalg.qr(patterns[:, :k].T)
-        patterns, k = np.c_[triangle.T, patterns[:, k:]], m
-        patterns *= math.sqrt(patterns.shape[1] / instance.n)
-    size, labels = padded_rows(*patterns.shape), np.asarray(instance.labels, float)
-    own: list[Any] = [pad_rows(x, size) for x in (patterns, labels, offsets_of(instance))]
-    own += [None if x is None else pad_rows(x, size, "edge") for x in (targets, design.counts)]
-    traits = traits_of(likelihood, targets) if isinstance(likelihood, Channel) else Traits()
-    arrays = jax.device_put([*own, np.arange(patterns.shape[1]) < k])
-    return Rows(*arrays, traits=traits), basis  # type: ignore[misc]
-
-
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """What was chosen, and what EP says there.
+    """What was chosen, and what the scorer says there.
 
     Attributes:
+        scale: in the units of the field.
+        degrees: the degrees of freedom of a noise that was chosen at a given scale; else None.
         at_limit: the names of those that stopped at an end of their range.
         intercept: the mean and the deviation of the field at the centre of the table.
         shifts: (k, N), how the mean weights follow each of k independent errors of the choice.
@@ -113,6 +91,7 @@ class Choice:
     shifts: np.ndarray
     left_out: np.ndarray
     cavity: np.ndarray
+    degrees: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,27 +101,28 @@ class _Search:
     likelihood: Likelihood
     free: list[Free]
     per_spread: float
-    rows: Rows
-    of_prior: tuple[Prior, list[Any], bool]
-    near: Any = None
+    scorer: Scorer
+    scale: float | None
+    flat_in_log: np.ndarray
 
     def parts(self, theta: np.ndarray) -> list[np.ndarray]:
         return np.split(theta, np.cumsum([1, *(len(x.start) for x in self.free)]))[1:-1]
 
-    def at(self, theta: np.ndarray) -> tuple[Likelihood, np.ndarray]:
+    def at(self, theta: np.ndarray) -> tuple[Likelihood, float]:
         values = [x.at(part) for x, part in zip(self.free, self.parts(theta), strict=True)]
-        likelihood = eqx.tree_at(
-            lambda tree: [getattr(tree, x.name) for x in self.free], self.likelihood, values
-        )
-        return likelihood, np.array(self.per_spread * math.exp(theta[0]))
+        likelihood = self.likelihood
+        if values:
+            likelihood = eqx.tree_at(
+                lambda tree: [getattr(tree, x.name) for x in self.free], likelihood, values
+            )
+        return likelihood, self.scale or self.per_spread * math.exp(theta[0])
 
     def gradient(self, theta: np.ndarray) -> tuple[np.ndarray, Score]:
-        likelihood, scale = self.at(theta)
-        found = jax.device_get(score(*self.of_prior, likelihood, self.rows, scale, self.near))
+        found = self.scorer.score(*self.at(theta))
         slopes = [found.scale_slope - 2 / (1 + _USUAL_SPREAD**2 * math.exp(-2 * theta[0]))]
         for x, part in zip(self.free, self.parts(theta), strict=True):
             slopes += [np.exp(part) * np.dot(x.moves, getattr(found.slopes, x.name))]
-        return 1 + np.hstack(slopes), found
+        return ~self.flat_in_log + np.hstack(slopes), found
 
 
 def _shifts(top: Top, scaled: np.ndarray) -> np.ndarray:
@@ -156,11 +136,15 @@ def _shifts(top: Top, scaled: np.ndarray) -> np.ndarray:
 
 
 def choose(
-    design: Design, prior: Prior, likelihood: Likelihood, scale: float | None, names: Sequence[str]
+    design: Design,
+    scorer: Scorer,
+    likelihood: Likelihood,
+    scale: float | None,
+    names: Sequence[str],
 ) -> Choice:
     """Choose the scale unless it is given, and the fields of the likelihood with these names."""
     free = [_free(name, likelihood, design) for name in names]
-    per_spread = design.unit / math.sqrt(design.raw.n * usual_square(prior))
+    per_spread = design.unit / math.sqrt(max(design.columns, 1) * usual_square(scorer.prior))
     spread = _FIRST_SPREAD if scale is None else scale / per_spread
     start = np.hstack([math.log(spread), *(x.start for x in free)])
     lower, upper = start - math.log(RANGE), start + math.log(RANGE)
@@ -168,35 +152,33 @@ def choose(
     if scale is not None:
         lower[0] = upper[0] = start[0]
     owners = np.array(["scale", *(x.name for x in free for _ in x.start)])
-    with float64():
-        rows, basis = _rows(design, prior, likelihood)
-        known = prior, finite_limits(prior), is_isotropic(prior)
-        several = needs_search(Model(prior, rows.factor(likelihood)))
-        # The heaviest mode depends on what is chosen, so it is looked for again at the top.
-        for _ in range(2 if several else 1):
-            search = _Search(likelihood, free, per_spread, rows, known)
-            if several:
-                at_start, first_scale = search.at(start)
-                near = heaviest_mode(*known, at_start, rows, first_scale)
-                search = dataclasses.replace(search, near=near)
-            top = ascend(search.gradient, start, lower, upper)
-            start = top.point
-        (likelihood, chosen), found = search.at(top.point), top.extra
-        logs = np.asarray(left_out(likelihood, rows, found.cavity))
+    determined = scale is not None and design.additive and design.data.size > design.used
+    classical = (owners == "noise") & determined
+    search = _Search(likelihood, free, per_spread, scorer, scale, classical)
+    # The heaviest mode depends on what is chosen, so it is looked for again at the top.
+    for _ in range(2):
+        several = scorer.look_for_modes(*search.at(start))
+        top = ascend(search.gradient, start, lower, upper, scorer.tolerance)
+        start = top.point
+        if not several:
+            break
+    (likelihood, chosen), found = search.at(top.point), top.extra
 
-    shifts = _shifts(top, np.asarray(rows.scaled))
-    if basis is not None:
-        shifts = np.c_[shifts[:, : design.raw.m] @ basis.T, shifts[:, design.raw.m :]]
-    constant, m = design.constant or 0.0, design.raw.m
+    shifts = _shifts(top, scorer.scaled)
+    if (basis := scorer.basis) is not None:
+        shifts = np.c_[shifts[:, : basis.shape[1]] @ basis.T, shifts[:, basis.shape[1] :]]
+    # The log of a noise with ν degrees of freedom has the curvature 2ν.
+    curvatures = np.diag(top.curvature)[classical[top.moved]]
+    constant = design.constant or 0.0
     stopped = (lower < upper) & ((top.point <= lower) | (top.point >= upper))
     return Choice(
-        scale or float(chosen),
+        chosen,
         likelihood,
         top.converged and bool(found.converged),
         tuple(dict.fromkeys(owners[stopped].tolist())),
         float(found.log_z),
         (design.origin + constant * found.mean[-1], constant * found.variance[-1] ** 0.5),
         shifts,
-        logs[:m],
-        found.cavity[0][:m],
+        *scorer.left_out(likelihood, chosen, found),
+        max(float(curvatures[0]) / 2, 1.0) if curvatures.size else None,
     )

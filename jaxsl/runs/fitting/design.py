@@ -8,34 +8,49 @@ import numpy as np
 
 from jaxsl.models.channel import Channel
 from jaxsl.models.factor import Factor
-from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.layout import Layout
+from jaxsl.models.instance import Instance, offsets_of, row_blocks
+from jaxsl.models.layout import Layout, varies
+from jaxsl.runs.fitting.data import Data
 
 # The deviation of the intercept's prior, in units of the field.
 WIDE = 10.0
+# Under heavy tails, a target counts for the spread only up to so many median distances.
+_OUTLYING = 10.0
 
 
 def _moments(values: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Of each column. A constant's mean is not rounded, and so its deviation is 0."""
-    values = np.ascontiguousarray(values, float)  # so that sums are rounded alike for any source
-    varies = (values != values[:1]).any(axis=0)
-    mean = np.where(varies, np.average(values, 0, counts), values[0])
-    return mean, np.sqrt(np.average((values - mean) ** 2, 0, counts))
+    """Return the mean and the deviation of each column. That of a constant is exactly 0."""
+    if not values.shape[1]:
+        return np.zeros(0), np.zeros(0)
+    shares = np.ones(len(values)) if counts is None else counts
+    first, sums = values[0].astype(float), np.zeros((2, values.shape[1]))
+    for rows in row_blocks(values):
+        block = np.subtract(values[rows], first, dtype=float, order="C")
+        sums[0] += shares[rows] @ block
+        sums[1] += shares[rows] @ np.square(block, out=block)
+    shift, square = sums / shares.sum()
+    varying = varies(values[:100].min(axis=0), values[:100].max(axis=0))
+    doubtful = values[:, ~varying]
+    varying[~varying] = varies(doubtful.min(axis=0), doubtful.max(axis=0))
+    return first + varying * shift, varying * np.sqrt(np.maximum(square - shift**2, 0))
 
 
-def _field_unit(
-    likelihood: Factor | Channel, raw: Instance, counts: np.ndarray | None
-) -> tuple[float, float]:
-    """Where the fields lie, and how far they spread, roughly."""
+def _field_unit(likelihood: Factor | Channel, data: Data) -> tuple[float, float]:
+    """Return where the fields lie, and how far they spread, roughly."""
     if not getattr(likelihood, "additive", False):
         own = (np.abs(getattr(likelihood, name, 0)).max() for name in ("noise", "cuts"))
         return 0.0, float(max(1.0, *own))
-    values = raw.targets.reshape(raw.m, -1) + offsets_of(raw)[:, None]
+    outcomes = data.outcomes
+    values = outcomes.targets.reshape(outcomes.m, -1) + offsets_of(outcomes)[:, None]
     rows, _ = seen = np.nonzero(np.isfinite(values))
     if not len(rows):
         raise ValueError("Every target is the whole line, so there is nothing to fit.")
-    mean, deviation = _moments(values[seen], None if counts is None else counts[rows])
-    return float(mean), float(deviation) or abs(float(mean)) or 1.0
+    values, middle = values[seen], np.median(values[seen])
+    if not likelihood.log_concave and (distances := np.abs(values - middle)).any():
+        reach = _OUTLYING * np.median(distances[distances > 0])
+        values = np.clip(values, middle - reach, middle + reach)
+    mean, deviation = _moments(values[:, None], None if data.counts is None else data.counts[rows])
+    return mean.item(), deviation.item() or abs(mean.item()) or 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +64,7 @@ class Design:
         additive: the origin is taken off the targets, which keeps their digits in float32.
     """
 
-    raw: Instance
-    counts: np.ndarray | None
+    data: Data
     centre: np.ndarray | None
     deviation: np.ndarray
     unit: float
@@ -59,33 +73,38 @@ class Design:
     additive: bool
 
     @classmethod
-    def of(
-        cls,
-        raw: Instance,
-        likelihood: Factor | Channel,
-        counts: np.ndarray | None,
-        intercept: bool,
-        standardize: bool,
-    ) -> "Design":
+    def of(cls, data: Data, likelihood: Factor | Channel, intercept: bool) -> "Design":
         """With no intercept nothing is centred, and a column's root mean square is its unit."""
-        centre, deviation = _moments(raw.patterns, counts)
-        origin, unit = _field_unit(likelihood, raw, counts)
+        if not (intercept or data.patterns.shape[1]):
+            raise ValueError("With no columns and no intercept, there is nothing to fit.")
+        centre, deviation = _moments(data.patterns, data.counts)
+        origin, unit = _field_unit(likelihood, data)
         additive = getattr(likelihood, "additive", False)
         deviation = deviation if intercept else np.hypot(deviation, centre)
-        deviation = np.where(deviation > 0, deviation if standardize else 1, np.inf)
+        deviation = np.where(deviation > 0, deviation, np.inf)
         if intercept:
-            return cls(raw, counts, centre, deviation, unit, origin, WIDE * unit, additive)
-        return cls(raw, counts, None, deviation, math.hypot(origin, unit), 0.0, None, additive)
+            return cls(data, centre, deviation, unit, origin, WIDE * unit, additive)
+        return cls(data, None, deviation, math.hypot(origin, unit), 0.0, None, additive)
+
+    @property
+    def columns(self) -> int:
+        """The number of columns, where a category has one for each level but its first."""
+        return len(self.deviation)
 
     @property
     def n(self) -> int:
         """The number of weights."""
-        return self.raw.n + (self.constant is not None)
+        return self.columns + (self.constant is not None)
+
+    @property
+    def used(self) -> int:
+        """The number of coefficients that the rows have to determine."""
+        return int(np.isfinite(self.deviation).sum()) + (self.centre is not None)
 
     def layout(self, scale: float) -> Layout:
         """What prepares a raw row. It makes up for the √N that a field is divided by."""
         return dataclasses.replace(
-            self.raw.layout or Layout(),
+            self.data.layout,
             center=None if self.centre is None else tuple(self.centre.tolist()),
             scale=tuple((self.deviation / (scale * self.n**0.5)).tolist()),
             bias=self.constant is not None,
@@ -94,10 +113,11 @@ class Design:
         )
 
     def instance(self, scale: float) -> Instance:
-        raw, layout = self.raw, self.layout(scale)
-        given: dict[str, Any] = {"targets": raw.targets, "offsets": raw.offsets}
+        """Return the prepared table, for a prior of this scale in the units of the field."""
+        own, layout = self.data.outcomes, self.layout(scale)
+        given: dict[str, Any] = {"targets": own.targets, "offsets": own.offsets}
         if self.additive:
-            given["targets"] = raw.targets - self.origin
+            given["targets"] = own.targets - self.origin
         elif self.origin:
-            given["offsets"] = offsets_of(raw) - np.asarray(raw.labels, float) * self.origin
-        return Instance(layout.prepare(raw.patterns), raw.labels, **given, layout=layout)
+            given["offsets"] = offsets_of(own) - np.asarray(own.labels, float) * self.origin
+        return Instance(layout.prepare(self.data.patterns), own.labels, **given, layout=layout)

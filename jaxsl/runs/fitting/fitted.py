@@ -5,9 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import scipy
 
 from jaxsl.report.fit import fit_text, fit_warnings
 from jaxsl.report.summary import Summary
+from jaxsl.runs.forecast import Forecast, linear_forecast
 from jaxsl.runs.result import Result
 
 # Predictions average over about this many draws, spaced out so that they are nearly independent.
@@ -19,14 +21,18 @@ class Fit(Result):
     """A `Result` that also knows what was chosen and how well it predicts. Print it.
 
     Attributes:
-        scale: what the prior's weight is multiplied by, to give a standardized coefficient.
+        scale: what the prior's weight is multiplied by, to give a standardized coefficient. For
+            numbers it is in units of their spread.
         chosen: the names of what the evidence chose. The likelihood's are in `.model.factor`.
-        log_evidence: by EP, at what was chosen. It is exact for linear regression.
-        leave_one_out: the mean of −log p(a row's label or target | all the other rows), by EP.
+        log_evidence: at what was chosen. It is exact for linear regression, and else is that of the
+            independent proposals or of EP.
+        leave_one_out: the mean of −log p(a row's label or target | all the other rows).
         leave_one_out_error: the share of labels that this gets wrong, or the root mean square
             that it misses the targets by. These three are NaN where EP gives none.
         settled: whether the search for what was chosen has converged.
         notes: what the user should know of the prior and the columns.
+        misfits: what the checks of the model against the table have found. They are warnings too.
+        row_weights: how many times each row of `instance` counts; None for once.
     """
 
     scale: float
@@ -38,6 +44,15 @@ class Fit(Result):
     notes: tuple[str, ...]
     # How the coefficients follow each independent error of what was not sampled.
     _shifts: tuple[tuple[float, ...], ...]
+    misfits: tuple[str, ...] = ()
+    row_weights: tuple[float, ...] | None = None
+    # The unit of `scale`. In the files of format 3 it is that of the targets.
+    _unit: float = 1.0
+    # The degrees of freedom of a noise that was chosen, if they widen the intervals.
+    _degrees: float | None = None
+    # The mode, if the coefficients are to be moved there. Under a flat prior their mean lies beyond
+    # it, by as much again as the mode's own bias. To first order, Jeffreys' prior makes that move.
+    _centre: tuple[float, ...] | None = None
 
     @property
     def _voters(self) -> np.ndarray:
@@ -50,8 +65,28 @@ class Fit(Result):
         names, values = super()._coefficients
         shifts = np.reshape(self._shifts, (-1, len(names)))
         random = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
+        if self._centre is not None:
+            values = values + (np.array(self._centre) - values.mean(axis=(0, 1)))
+        if self._degrees is not None and values.size:
+            # The samples take the noise as known, and their spread is in proportion to it.
+            count = values.shape[0] * values.shape[1]
+            squares = scipy.special.chdtri(self._degrees, (random.permutation(count) + 0.5) / count)
+            ratios = np.sqrt(self._degrees / squares).reshape(*values.shape[:2], 1)
+            added = (ratios - 1) * (values - values.mean(axis=(0, 1)))
+            values = values + (added - added.mean(axis=(0, 1)))
         errors = random.standard_normal((*values.shape[:2], len(shifts)))
         return names, values + (errors - errors.mean(axis=(0, 1))) @ shifts
+
+    def _forecast(self, patterns: np.ndarray, truth: Any, added: Any, level: float) -> Forecast:
+        channel = self.model.channel
+        if (
+            channel is None
+            or channel.gaussian_noise is None
+            or self.model.prior.gaussian_scale is None
+        ):
+            return super()._forecast(patterns, truth, added, level)
+        draws, noise = self._by_chain.reshape(-1, self.instance.n), float(channel.gaussian_noise)
+        return linear_forecast(draws, noise, self._degrees, patterns, truth, added, level)
 
     @property
     def _own_record(self) -> dict[str, Any]:
@@ -64,7 +99,8 @@ class Fit(Result):
             found,
             converged=found.converged and self.settled,
             notes=(*found.notes, *self.notes),
-            warnings=(*found.warnings, *fit_warnings(self)),
+            warnings=(*found.warnings, *fit_warnings(self), *self.misfits),
+            ess=min(found.ess, self._by_chain.size / self.instance.n),
             sl_threshold=np.nan,
         )
 

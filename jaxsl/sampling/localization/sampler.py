@@ -17,6 +17,7 @@ from jaxsl.inference.factor_table import with_channel_table, with_fast_response
 from jaxsl.inference.modes import Modes
 from jaxsl.inference.patterns import Patterns, product
 from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
+from jaxsl.models.covariance import has_stiff_modes
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import is_hard
 from jaxsl.models.inferred import atoms_of, is_rotation_invariant
@@ -96,7 +97,9 @@ class Localization(Sampler[loop.SlRun]):
                 'With a channel, AMP does not settle in bfloat16. Use precision="float32".'
             )
         schedule = for_targets(options.schedule, options.drift, model)
-        if instance.covariance is not None and not is_rotation_invariant(model.prior):
+        if instance.covariance is not None and (
+            has_stiff_modes(instance.covariance) or not is_rotation_invariant(model.prior)
+        ):
             schedule = with_defaults(schedule, STIFF_MODES, model.prior)
         schedule = make_schedule(schedule, options.drift, model.prior, options.effort)
         return cls(options.drift, schedule, options.variances, options.precision)

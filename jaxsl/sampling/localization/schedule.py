@@ -147,8 +147,8 @@ _TUNED = {
 }
 # VAMP's where the patterns are known to be independent.
 UNDAMPED_VAMP = {"steps": 36, "tolerance": 0.3, "min_iterations": 2, "damping": 0.0}
-# With a covariance, where no mode has a variance of its own to set its lag credit. One iteration a
-# step would leave the stiff modes too little variance.
+# With a covariance, one iteration a step would leave the stiff modes too little variance. Each
+# mode's own lag credit mends that only for a Gaussian prior, and only if no mode is very stiff.
 STIFF_MODES = {"min_iterations": 3}
 _CONTINUOUS = {
     "final_time": 1e5,

@@ -122,7 +122,7 @@ class ExactMoves(Stage):
                 "`atoms`, off the sphere. So there are no exact moves, "
                 'which refine and draws ask for. Weights of ±1 also have the method "anneal".'
             )
-        if cls.family not in found:
+        if cls.family not in (*found, "independent"):  # which says itself what it needs
             ask = "refine=20" if "single" in found else f'method="hmc" with geometry="{found[0]}"'
             raise ValueError(
                 f"The geometry {options.geometry!r} cannot sample {prior!r}"

@@ -10,7 +10,7 @@ import jaxsl
 from jaxsl.io.reading.load import read_like
 from jaxsl.io.storage.records import pack_instance, unpack_instance
 
-PLAIN = "size,colour,label\n1,red,a\n2,blue,b\n3,Red,a\n4,green,b\n5,blue,a\n6,red,b\n"
+PLAIN = "size,colour,label\n1,red,a\n2,blue,b\n3,red,a\n4,green,b\n5,blue,a\n6,red,b\n"
 ENCODED = [[1, 0, 1], [2, 0, 0], [3, 0, 1], [4, 1, 0], [5, 0, 0], [6, 0, 1]]
 
 
@@ -42,7 +42,7 @@ def test_a_category_is_encoded_against_its_first_level(write):
         assert instance.patterns.tolist() == ENCODED
         assert instance.layout.levels == (None, ("blue", "green", "red"))
         assert "column 'colour' has levels on one row only: green" in instance.layout.notes
-    frame = pd.read_csv(write(PLAIN.replace("Red", "red")))
+    frame = pd.read_csv(write(PLAIN))
     frame["colour"] = pd.Categorical(frame.colour, ["red", "pink", "green", "blue"])
     assert jaxsl.load_instance(frame).layout.levels[1] == ("red", "green", "blue")
     assert jaxsl.load_instance(write(PLAIN), categories="size").n == 5 + 2

@@ -105,7 +105,7 @@ def test_an_accent_is_one_class_however_it_is_composed(write):
 def test_new_columns_are_matched_by_name(write, names, label):
     train = jaxsl.load_instance(write(",".join(names) + ",label / .1,.2,.3,.4,a / .5,.6,.7,.9,b"))
     text = f"{','.join(names[::-1])}{label} / 4,3,2,1{label and ',B'}"
-    patterns, signs = read_like(write(text, "new.csv"), train)
+    patterns, signs, *_ = read_like(write(text, "new.csv"), train)
     assert patterns.tolist() == [[1, 2, 3, 4]]
     assert signs == [1] if label else signs is None
 

@@ -11,6 +11,7 @@ from tests.exact import distances, exact_samples
 slow, N = pytest.mark.slow, 400
 AXES = np.linalg.qr(np.random.default_rng(0).normal(size=(N, N)))[0]
 TWO, POWER = np.array([0.1, 1.9]), 20 * np.arange(1, N + 1.0) ** -0.6
+STEEP = np.arange(1, 801.0) ** -0.7 / np.mean(np.arange(1, 801.0) ** -0.7)
 
 
 def test_patterns_have_the_covariance_and_the_teacher_sees_them():
@@ -47,6 +48,21 @@ def test_samples_are_those_of_an_exact_sampler(covariance, options, tmp_path):
     result.save(tmp_path / "run.npz")
     stored = jaxsl.load_result(tmp_path / "run.npz").instance.covariance
     np.testing.assert_array_equal(stored, instance.covariance)
+
+
+@slow
+def test_the_stiffest_modes_of_a_power_law_have_their_variance():
+    """Both runs have the same noise, and in the second each step is iterated to its fixed point."""
+    instance = jaxsl.random_instance(key(0), 800, 2.0, jaxsl.Teacher(), covariance=STEEP)
+
+    def variances(**settings):
+        schedule = jaxsl.TunedSchedule(**settings)
+        found = jaxsl.sample(key(1), sphere(), instance, 512, method="amp", schedule=schedule)
+        return found.weights[:, :4].var(axis=0).mean()
+
+    settled = variances(min_iterations=8)
+    assert variances() == pytest.approx(settled, rel=0.01)
+    assert variances(min_iterations=1) < 0.96 * settled
 
 
 @slow

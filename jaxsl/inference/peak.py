@@ -1,0 +1,242 @@
+"""The Gaussian at the peak of a regression with a Gaussian prior and a log-concave likelihood.
+
+Under Gaussian noise it is the posterior itself, and with many rows a column it is nearly so. The
+linear algebra is LAPACK's, in float64 on the host. Only the likelihood of a vector of stabilities
+is compiled, so a first call is quick, and tables with any number of columns share its programs.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy
+from jaxtyping import Array
+
+from jaxsl.models.by_row import over_rows
+from jaxsl.models.factor import Factor, is_hard
+from jaxsl.models.inferred import is_log_concave
+from jaxsl.models.instance import Instance, offsets_of, row_blocks
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.derivatives import slope, slope_and_curvature
+from jaxsl.numerics.float64 import float64_on_host
+from jaxsl.numerics.padding import pad_rows, padded_rows
+from jaxsl.numerics.tails import LOG_SQRT_2PI
+
+# Cholesky's factor keeps enough digits while each pivot is this share of its diagonal entry.
+_LEAST_PIVOT = 1e-8
+# Newton's method stops once a step would gain less than this, in the log.
+_GAIN, _MOST_STEPS, _MOST_HALVINGS = 1e-3, 100, 60
+# Of the rule for a row's predictive probability.
+_NODES = 7
+
+
+def has_one_peak(model: Model, instance: Instance) -> bool:
+    """Return whether the prior is one Gaussian, and the likelihood is soft and log-concave."""
+    prior, factor = model.prior, model.factor
+    if prior.gaussian_scale is None or prior.weight_count or is_hard(factor):
+        return False
+    return bool(np.isfinite(offsets_of(instance)).all()) and is_log_concave(factor)
+
+
+def has_closed_form(model: Model, instance: Instance) -> bool:
+    """Return whether the measure is itself a Gaussian."""
+    return model.factor.gaussian_noise is not None and has_one_peak(model, instance)
+
+
+def _triangle(blocks: Any) -> np.ndarray:
+    """Return the upper triangle R with RᵀR = AᵀA. `blocks()` yields the rows of A in pieces."""
+    gram = sum(block.T @ block for block in blocks())
+    quick, failed = scipy.linalg.lapack.dpotrf(gram)
+    if not failed and (np.diag(quick) ** 2 > _LEAST_PIVOT * np.diag(gram)).all():
+        return np.asarray(quick)
+    triangle = np.zeros_like(gram)
+    for block in blocks():
+        triangle = np.asarray(np.linalg.qr(np.vstack([triangle, block]), "r"))
+    return triangle
+
+
+@compiled
+def _derivatives(factor: Factor, s: np.ndarray) -> tuple[Array, ...]:
+    log_weight = over_rows(cast(factor, jnp.float64), len(s)).log_weight
+    second, third = slope_and_curvature(functools.partial(slope, log_weight), jnp.asarray(s))
+    return log_weight(jnp.asarray(s)), slope(log_weight, jnp.asarray(s)), second, third
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Regression:
+    """Rows with the stabilities s = signs·(patterns @ w) − offsets.
+
+    Attributes:
+        signs: the labels over √N.
+        targets: needed only under Gaussian noise.
+        counts: likewise, how many times each row counts.
+    """
+
+    patterns: np.ndarray
+    signs: np.ndarray
+    offsets: np.ndarray
+    targets: Any = None
+    counts: Any = 1.0
+
+    @classmethod
+    def of(cls, instance: Instance, counts: Any = None) -> "Regression":
+        """Return the rows of an instance, which are not copied if they are in float64."""
+        signs = np.asarray(instance.labels, float) / instance.n**0.5
+        rows = np.asarray(instance.patterns, float), signs, offsets_of(instance), instance.targets
+        return cls(*rows, 1.0 if counts is None else counts)
+
+    def stabilities(self, w: np.ndarray) -> np.ndarray:
+        return np.asarray(self.signs * (self.patterns @ w) - self.offsets)
+
+    def derivatives(self, factor: Factor, s: np.ndarray) -> list[np.ndarray]:
+        """Return log ψ of each row, and its first three derivatives."""
+        if (noise := factor.gaussian_noise) is not None:
+            misses, ones = (self.targets - s) / noise, np.ones_like(s)
+            once = -(misses**2) / 2 - np.log(noise) - LOG_SQRT_2PI, misses / noise, -ones / noise**2
+            return [self.counts * x for x in (*once, 0 * ones)]
+        with float64_on_host():
+            found = _derivatives(factor, pad_rows(s, padded_rows(len(s)), "edge"))
+        return [np.asarray(x)[: len(s)] for x in found]
+
+    def weighed(self, precisions: Any) -> Iterator[np.ndarray]:
+        """Yield blocks of the rows of ∂s/∂w, each row times the root of its precision."""
+        factors = self.signs * np.sqrt(precisions)
+        return (self.patterns[rows] * factors[rows, None] for rows in row_blocks(self.patterns))
+
+    @functools.cached_property
+    def compressed(self) -> np.ndarray:
+        """N + 1 rows, with the targets as a last column, that have the same sums of squares."""
+        means = np.sqrt(self.counts) * (self.targets + self.offsets)
+
+        def blocks() -> Iterator[np.ndarray]:
+            for rows, block in zip(
+                row_blocks(self.patterns), self.weighed(self.counts), strict=True
+            ):
+                yield np.c_[block, means[rows]]
+
+        return _triangle(blocks)
+
+    def variances(self, root: np.ndarray) -> np.ndarray:
+        """Return the variance of each stability, given an upper triangular root of a covariance."""
+        images = (
+            scipy.linalg.blas.dtrmm(1.0, root, self.patterns[rows].T, trans_a=1)
+            for rows in row_blocks(self.patterns)
+        )
+        return np.concatenate([np.einsum("ij,ij->j", x, x) for x in images]) * self.signs**2
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Peak:
+    """The Gaussian with the mode and the curvature of a regression's posterior.
+
+    Attributes:
+        deviations: of each weight under the prior.
+        triangle: the upper triangle R, such that RᵀR is the precision.
+        log_height: the log of the likelihood times exp(−‖w/deviations‖²/2), at the mode.
+    """
+
+    regression: Regression
+    factor: Factor
+    deviations: np.ndarray
+    mode: np.ndarray
+    triangle: np.ndarray
+    log_height: float
+    converged: bool
+
+    @property
+    def log_z(self) -> float:
+        """Laplace's approximation to the log evidence, which is exact under Gaussian noise."""
+        return self.log_height - float(
+            np.log(np.abs(self.deviations * np.diag(self.triangle))).sum()
+        )
+
+    @functools.cached_property
+    def root(self) -> np.ndarray:
+        """The inverse of `triangle`, which times its transpose is the covariance."""
+        return np.asarray(scipy.linalg.lapack.dtrtri(self.triangle)[0])
+
+    @functools.cached_property
+    def at_the_rows(self) -> list[np.ndarray]:
+        """Each stability at the mode, its variance, and log ψ there with three derivatives."""
+        s = self.regression.stabilities(self.mode)
+        return [
+            s,
+            self.regression.variances(self.root),
+            *self.regression.derivatives(self.factor, s),
+        ]
+
+    @functools.cached_property
+    def mean(self) -> np.ndarray:
+        """The posterior mean, to first order in the skewness of the likelihood."""
+        if self.factor.gaussian_noise is not None:
+            return self.mode
+        _, variances, *_, third = self.at_the_rows
+        pull = (self.regression.signs * third * variances / 2) @ self.regression.patterns
+        return np.asarray(self.mode + self.root @ (pull @ self.root))
+
+    def cavities(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mean and the variance of each stability, given all the other rows."""
+        s, variances, _, force, curvature, _ = self.at_the_rows
+        centre = s if self.mean is self.mode else self.regression.stabilities(self.mean)
+        spread = variances / np.maximum(1 + curvature * variances, 1e-15)
+        return centre - spread * force, np.maximum(spread, 1e-300)
+
+    def log_predictive(self) -> np.ndarray:
+        """Return the log of each row's mean ψ under its cavity.
+
+        The nodes of a Gauss–Hermite rule are laid over the product of the two, which is the
+        stability's posterior.
+        """
+        (mean, spread), (_, variances, _, force, *_) = self.cavities(), self.at_the_rows
+        nodes, weights = np.polynomial.hermite_e.hermegauss(_NODES)
+        shares = np.maximum(variances / spread, 1e-300)
+        gaps = force * spread**0.5 + np.outer(nodes, shares**0.5)  # in the cavity's deviations
+        logs = [self.regression.derivatives(self.factor, mean + x * spread**0.5)[0] for x in gaps]
+        terms = logs + (nodes[:, None] ** 2 - gaps**2 + np.log(shares)) / 2
+        return np.asarray(scipy.special.logsumexp(terms, 0, weights[:, None] / weights.sum()))
+
+
+def _of_gaussian_noise(regression: Regression, factor: Factor, deviations: np.ndarray) -> Peak:
+    noise, n = float(factor.gaussian_noise), len(deviations)  # type: ignore[arg-type]
+    both = _triangle(
+        lambda: (regression.compressed / noise, np.eye(n, n + 1) / deviations[:, None])
+    )
+    mode = scipy.linalg.solve_triangular(both[:-1, :-1], both[:-1, -1])
+    rows = np.sum(np.broadcast_to(regression.counts, regression.signs.shape))
+    log_height = -(both[-1, -1] ** 2) / 2 - rows * (np.log(noise) + LOG_SQRT_2PI)
+    return Peak(regression, factor, deviations, mode, both[:-1, :-1], float(log_height), True)
+
+
+def find_peak(
+    regression: Regression, factor: Factor, deviations: np.ndarray, start: Any = None
+) -> Peak:
+    """Climb to the peak by Newton's method with a line search, from `start` or else from 0."""
+    if factor.gaussian_noise is not None:
+        return _of_gaussian_noise(regression, factor, deviations)
+
+    def at(w: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        logs, force, curvature, _ = regression.derivatives(factor, regression.stabilities(w))
+        return float(logs.sum() - np.sum((w / deviations) ** 2) / 2), force, curvature
+
+    def blocks() -> Iterator[np.ndarray]:
+        yield from regression.weighed(np.maximum(-curvature, 0))
+        yield np.diag(1 / deviations)
+
+    w = np.zeros(len(deviations)) if start is None else start
+    (height, force, curvature), triangle = at(w), np.diag(1 / deviations)
+    for _ in range(_MOST_STEPS if np.isfinite(height + force.sum() + curvature.sum()) else 0):
+        triangle = _triangle(blocks)
+        gradient = (regression.signs * force) @ regression.patterns - w / deviations**2
+        step = scipy.linalg.cho_solve((triangle, False), gradient, check_finite=False)
+        if (gain := gradient @ step / 2) < _GAIN:
+            return Peak(regression, factor, deviations, w + step, triangle, height + gain, True)
+        trials = ((x, at(x)) for x in (w + step / 2**k for k in range(_MOST_HALVINGS)))
+        if not (better := next((x for x in trials if x[1][0] > height), None)):
+            break
+        w, (height, force, curvature) = better
+    return Peak(regression, factor, deviations, w, triangle, height, False)
