@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.inference.ep import blank_start
 from jaxsl.inference.laplace import MOST_STEPS, Mode, at_the_mode, log_density, may_bend_upwards
+from jaxsl.inference.patterns import product
 from jaxsl.inference.sites import Normal
 from jaxsl.inference.table import Table
 from jaxsl.models.factor import is_hard
@@ -114,14 +115,22 @@ def _climbs(table: Table) -> tuple[Float[Array, "starts r"], Float[Array, " star
     count = int(np.clip(_WORK / ((m + r) * r**2), *_STARTS))
 
     centre, width = jnp.zeros_like(table.square), jnp.sqrt(table.square)
+    relaxed = None
     if may_bend_upwards(table):  # its own peaks may all lie to one side of 0
+        relaxed = at_the_mode(table, *blank).normal
         weak = jnp.full(1, _WEAK / table.square)
         centre, variance = (x[0] for x in table.model.prior.moments(weak, 0 * weak))
         width = jnp.sqrt(variance)
 
     def climb(index: Array) -> tuple[Array, Array]:
         first, second = jax.random.split(jax.random.fold_in(jax.random.key(0), index))
-        start = centre + width * jax.random.normal(first, (r,), table.rows.dtype)
+        noise = jax.random.normal(first, (r,), table.rows.dtype)
+        start, fits = centre + width * noise, index > 0
+        if relaxed is not None:
+            # A climb stays in the prior's peak that it starts in. So every other one starts from a
+            # draw of the posterior that a Gaussian prior would give.
+            start = jnp.where(index % 2, start, relaxed.mean + product(relaxed.root, noise))
+            fits = index % 2 == 1
         subset = _subset(table, remoteness, second, index)
 
         def leg(point: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -129,7 +138,7 @@ def _climbs(table: Table) -> tuple[Float[Array, "starts r"], Float[Array, " star
             mode = at_the_mode(part, *blank, point, given[1])
             return mode.point, _log_mass(part, mode)
 
-        steps = jnp.array([_SUBSET_STEPS * jnp.minimum(index, 1), MOST_STEPS], jnp.int32)
+        steps = jnp.array([jnp.where(fits, _SUBSET_STEPS, 0), MOST_STEPS], jnp.int32)
         legs = jnp.stack([subset, table.counted]), steps
         point, masses = jax.lax.scan(leg, jnp.where(index > 0, start, 0), legs)
         return point, masses[1]

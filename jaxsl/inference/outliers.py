@@ -85,11 +85,24 @@ def extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
     return places, jnp.stack([cosines[pair], columns[column]])
 
 
+def _twin_correlation(count: int, length: int) -> float:
+    """Return the correlation from which two of so many vectors of this length count as twins."""
+    return min(max(_CORRELATION, math.sqrt((4 * math.log(count) + 14) / length)), 0.999)
+
+
+def has_twin_columns(instance: Instance) -> bool:
+    """Return whether two columns are more alike than chance allows. It costs MN², on the host."""
+    columns = np.asarray(instance.patterns)
+    columns = (columns / np.linalg.norm(columns, axis=0).clip(1e-30)).astype(np.float32)
+    cosines = np.triu(columns.T @ columns, 1)
+    return bool(np.abs(cosines).max() > _twin_correlation(instance.n, instance.m))
+
+
 def outlier(instance: Instance, places: Array, sizes: Array) -> Twins | OddColumn | None:
     """A twin row or an odd column among the `extremes`, if there is one."""
     m, n = instance.m, instance.n
     (first, second, column), (cosine, square) = places.tolist(), sizes.tolist()
-    if abs(cosine) > min(max(_CORRELATION, math.sqrt((4 * math.log(m) + 14) / n)), 0.999):
+    if abs(cosine) > _twin_correlation(m, n):
         return Twins(first, second, cosine)
     if abs(np.cbrt(square) - 1) > _COLUMN_SLACK + 2 * math.sqrt(2 / m):
         return OddColumn(column, square)

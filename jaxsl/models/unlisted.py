@@ -11,7 +11,7 @@ from jaxsl.models.by_row import row_data
 from jaxsl.models.declared import bounds, has_atoms, listed_atoms, prior_panels
 from jaxsl.models.factor import Factor, edges
 from jaxsl.models.integrals import integrate
-from jaxsl.models.parameters import cast, log_weights
+from jaxsl.models.parameters import cast, computed_once, log_weights
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.scanning import grid_around, jumps, peaks
@@ -61,6 +61,24 @@ def _log_partitions_on_a_grid(prior: Prior, ends: np.ndarray, tilts: np.ndarray)
     return np.array([scipy.special.logsumexp(x) for x in exponents])
 
 
+def _listed_points(prior: Prior) -> list[float]:
+    return [0.0, *(float(x) for x in prior_panels(prior) if x is not None)]
+
+
+def _peaks_of(prior: Prior) -> np.ndarray:
+    """Return the places of the highest peaks of a prior's density, in increasing order."""
+    function, (lower, upper) = functools.partial(log_weights, prior), map(float, bounds(prior))
+    tops = peaks(function, grid_around(_listed_points(prior), lower, upper))[:_MOST_PEAKS]
+    heights = function(tops)
+    return np.sort(tops[heights > heights[0] - _PEAK_DEPTH])
+
+
+@computed_once
+def has_peaks(prior: Prior) -> bool:
+    """Return whether a prior's density has more than one peak."""
+    return not prior.log_concave and len(_peaks_of(prior)) > 1
+
+
 def refuse_unlisted_peaks(prior: Prior) -> None:
     """Raise ValueError if a density has several peaks, and the quadrature misses mass at any.
 
@@ -68,10 +86,7 @@ def refuse_unlisted_peaks(prior: Prior) -> None:
     that it meets. So it is tried under Gaussian tilts that span each gap between two peaks.
     """
     function, (lower, upper) = functools.partial(log_weights, prior), map(float, bounds(prior))
-    listed = [0.0, *(float(x) for x in prior_panels(prior) if x is not None)]
-    tops = peaks(function, grid_around(listed, lower, upper))[:_MOST_PEAKS]
-    heights = function(tops)
-    tops = np.sort(tops[heights > heights[0] - _PEAK_DEPTH])
+    listed, tops = _listed_points(prior), _peaks_of(prior)
     if len(tops) < 2:
         return
     ends = grid_around([*listed, *tops], lower, upper)

@@ -63,8 +63,10 @@ def jumps(function: Function, grid: np.ndarray, floor: float) -> np.ndarray:
         suspects = np.argsort(-odd)[:_SUSPECTS]
         cells = np.column_stack([grid[suspects], grid[suspects + 1]])
         points, values = _zoomed(function, cells, lambda x: _odd_steps(x).argmax(axis=1), 1)
-        heights = _odd_steps(values).max(axis=1)
+        steps = np.sort(_odd_steps(values), axis=1)
+        heights = steps[:, -1]
         real = heights > _LEAST_HEIGHT + 1e-6 * np.abs(values).max(axis=1)
+        real &= heights > 100 * steps[:, _PARTS // 2]  # or it is a wave, too fine to follow there
         real &= values.max(axis=1) > floor
     return points[real, _PARTS // 2][np.argsort(-heights[real])]
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxsl.inference.independence import Spectrum, Survey, probe
 from jaxsl.inference.modes import Modes
-from jaxsl.inference.outliers import extremes, outlier
+from jaxsl.inference.outliers import extremes, has_twin_columns, outlier
 from jaxsl.inference.patterns import Patterns
 from jaxsl.inference.peak import has_closed_form
 from jaxsl.models.checks import needs_ep
@@ -104,6 +104,9 @@ def gather_facts(
     discrete, on = model.prior.discrete, weights_on(model.prior, n)
     gibbs = "gibbs" in possible and not irregular and n <= _MOST_REDRAWN
     gibbs = gibbs and (discrete or _ROWS_A_WEIGHT * on <= m)
+    if "single" in possible and not is_hard(model.factor) and n <= _MOST_REDRAWN:
+        # Twin columns can trade their weights, and so split the measure into modes.
+        irregular = irregular or has_twin_columns(instance)
     affordable = density or gibbs or m * n <= _MOST_FLIPPED
     return Facts(
         gibbs=gibbs,

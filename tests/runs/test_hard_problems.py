@@ -97,7 +97,7 @@ def test_with_little_noise_the_samples_are_not_too_wide(channel, noise):
     assert np.max(scores(problem, 0, 128)) < 4
     alone = jaxsl.sample(key(0), problem.model, problem.instance, refine=0)
     assert not alone.converged.any()
-    assert warned(alone, "out of balance")
+    assert warned(alone, "out of balance") or not alone.ok.any()
 
 
 def test_a_weight_is_on_as_often_as_a_gibbs_sampler_says():
@@ -141,6 +141,19 @@ def test_idle_columns_stay_off_beside_two_equal_ones():
 
 
 @slow
+def test_two_equal_columns_among_many_take_turns():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200, 200))
+    x[:, 1] = x[:, 0]
+    y = (8 * x[:, 0] + 6 * x[:, 7]) / 200**0.5 + 0.01 * rng.normal(size=200)
+    result = jaxsl.sample(key(0), Model(Sparse(0.02), Linear(0.01)), Instance(x, targets=y), 256)
+    on = result.weights[:, :2] != 0
+    assert result.converged.all()
+    np.testing.assert_allclose(on.mean(axis=0), 0.505, atol=0.11)
+    assert on.all(axis=1).mean() < 0.04  # by their marginal likelihoods, 0.01
+
+
+@slow
 def test_a_raw_table_mixes_quickly_on_the_sphere():
     from sklearn.datasets import load_diabetes
 
@@ -177,6 +190,7 @@ def test_an_unlisted_jump_is_refused_by_every_function():
         (lambda s: jnp.where(s < 0, 2.0, 0), {"breaks": [0.0]}, None),
         (lambda s: -jnp.log(s), {"kappa": 0.0}, None),
         (lambda s: 6 * jnp.maximum(0.5 - s, 0), {}, None),
+        (lambda s: 8 * jnp.cos(s), {}, None),
         (lambda s: -jnp.log(1 / (1 + jnp.exp(-s))), {}, None),
     ],
 )

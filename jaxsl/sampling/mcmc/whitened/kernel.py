@@ -20,6 +20,8 @@ _ACCEPTANCE, _LEAST_ACCEPTANCE = 0.85, 0.3
 _HOPELESS = 30.0
 # The draws from a Gaussian like the prior that a chain may jump to, in one move.
 _CANDIDATES = 64
+# The leaps of single weights between the peaks of a prior, in one move.
+_LEAPS = 32
 
 
 class WhitenedChains(NamedTuple):
@@ -64,6 +66,30 @@ def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains)
 
     drawn = jax.lax.map(lambda chain: one(*chain), (keys, chains.position), batch_size=32)
     return _jumped(target, chains, jnp.where(chains.valid[:, None], drawn, chains.position))
+
+
+def _leapt(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Offer single weights a leap into another peak of the prior, with a Metropolis test.
+
+    A leap is the difference of two numbers among the prior's breaks and the chain's other weights.
+    Neither depends on the weight that leaps, so the proposal is symmetric.
+    """
+    n, listed = chains.position.shape[1], getattr(target.model.prior, "breaks", ())
+    breaks = jnp.array([*listed] * max(n // max(len(listed), 1), 1), jnp.float32)
+
+    def proposed(key: PRNGKeyArray, u: Float[Array, " n"]) -> Float[Array, " n"]:
+        first, second = jax.random.split(key)
+        site = jax.random.randint(first, (), 0, n, jnp.int32)
+        pool = jnp.append(target.preconditioner.weights(u).at[site].set(0), breaks)
+        start, end = pool[jax.random.randint(second, (2,), 0, len(pool), jnp.int32)]
+        return u + target.preconditioner.position(jnp.zeros_like(u).at[site].set(end - start))
+
+    def leap(index: Array, u: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
+        there = jax.vmap(proposed)(folded(keys, index), u)
+        passed = metropolis(folded(keys, index), target.rise(u, there))
+        return jnp.where((chains.valid & passed & target.allows(there))[:, None], there, u)
+
+    return _jumped(target, chains, jax.lax.fori_loop(0, _LEAPS, leap, chains.position))
 
 
 def _hopped(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
@@ -143,4 +169,6 @@ def step(
         chains = only_if(tried, functools.partial(_mirrored, target, folded(keys, 1)), chains)
     if target.shape.scattered and tempering is None:
         chains = _redrawn(target, folded(keys, 2), chains)
+    if target.shape.peaked:
+        chains = _leapt(target, folded(keys, 4), chains)
     return chains, Info(accepted, passed, _aim(target), log_weight, diffusive=False)

@@ -16,6 +16,7 @@ from jaxsl.models.inferred import limits
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model, is_convex, is_mirrored
 from jaxsl.models.parameters import cast
+from jaxsl.models.unlisted import has_peaks
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.control import when
 from jaxsl.numerics.float64 import float64
@@ -56,14 +57,16 @@ def _shape(model: Model, instance: Instance) -> Shape:
     """What a trace hides is taken to be the general case."""
     multimodal = not is_convex(model, instance)
     scattered = multimodal and instance.n <= FEW_WEIGHTS
+    peaked = not (model.prior.on_sphere or is_traced(model.prior)) and has_peaks(model.prior)
     ends, support = limits(model.prior), model.factor.support
     # With data for each row, each may have walls of its own.
     if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
-        return Shape(not model.prior.on_sphere, multimodal, scattered)
+        return Shape(not model.prior.on_sphere, multimodal, scattered, peaked)
     zero = -offsets_of(instance)[np.isfinite(offsets_of(instance))]  # the stabilities of w = 0
     curved = is_curved(model.factor) or zero.any() or any(0 < abs(end) < np.inf for end in ends)
     two_sided = ends[0] < 0 and np.all((float(support[0]) < zero) & (zero < float(support[1])))
-    return Shape(not (model.prior.on_sphere and curved), multimodal and bool(two_sided), scattered)
+    flat = not (model.prior.on_sphere and curved)
+    return Shape(flat, multimodal and bool(two_sided), scattered, peaked)
 
 
 @compiled

@@ -33,6 +33,7 @@ class Shape(NamedTuple):
         flat: every wall is a plane.
         two_sided: a stability may have either sign, so −w may be a mode too.
         scattered: there may be further modes, and so few weights that blind draws can hit them.
+        peaked: the prior has several peaks, between which single weights leap.
         one_state: of two mirror states, only the one at the preconditioner's centre is kept, with
             twice its weight. That leaves Z as it is, and SMC then has no second mode to miss.
     """
@@ -40,6 +41,7 @@ class Shape(NamedTuple):
     flat: bool
     two_sided: bool
     scattered: bool
+    peaked: bool = False
     one_state: bool = False
 
 
