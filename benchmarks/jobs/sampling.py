@@ -206,7 +206,7 @@ JOBS: dict[str, Job] = {
     "sample, SL with VAMP": _by_sl(SPHERE, method="vamp"),
     "sample, SL, Binary": _by_sl(BINARY, 0.5),
     "sample, SL, Logistic": _by_sl(Model(Gaussian(), jaxsl.Logistic())),
-    "sample, SL, Linear": _by_sl(Model(Gaussian(), jaxsl.Linear(0.2))),
+    "sample, SL, Linear": _by_sl(Model(Gaussian(), jaxsl.Linear(0.2)), method="amp"),
     "sample, SL, Poisson": _by_sl(Model(Gaussian(), jaxsl.Poisson())),
     "sample, SL, StudentT": _by_sl(Model(Gaussian(), jaxsl.StudentT(0.2, 4))),
     "sample, HMC on a table": _on_a_table(jaxsl.sample),

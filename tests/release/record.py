@@ -15,7 +15,7 @@ import numpy as np
 from jax.random import key
 
 import jaxsl
-from tests.release import programs, surface
+from tests.release import programs, surface, tables
 
 
 def stop_after_one_batch(name, path):
@@ -48,8 +48,17 @@ def manual():
     return {name: blocks for name, blocks in found.items() if blocks}
 
 
+def record_tables(folder):
+    figures = {"study": tables.study(folder / "study.npz", 2)["first"].tolist()}
+    for name in tables.FITS:
+        (found := tables.fit(name)).save(folder / f"fit-{name}.npz")
+        figures[name] = tables.figures(found)
+    (folder / "tables.json").write_text(json.dumps(figures))
+
+
 def main(folder):
     folder.mkdir(exist_ok=True)
+    record_tables(folder)
     summaries, votes = {}, {}
     for name in (*programs.RUNS, "file"):
         result = run_on_a_file() if name == "file" else programs.run(name)

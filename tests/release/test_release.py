@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxsl
-from tests.release import programs, surface
+from tests.release import programs, surface, tables
 from tests.test_docs import run_blocks
 from tests.test_extending import check_examples
 
@@ -171,6 +171,22 @@ def test_a_checkpoint_keeps_its_chains_and_resumes(release, name, tmp_path):
     assert len(np.unique(result.weights, axis=0)) == 40
     assert result.ok.all()
     assert result.converged.all()
+
+
+@pytest.mark.parametrize(("release", "name"), files("fit"))
+def test_a_stored_fit_opens_whole(release, name, tmp_path):
+    first = jaxsl.load_result(HERE / release / f"fit-{name}.npz")
+    first.save(tmp_path / "again.npz")
+    for found in (first, jaxsl.load_result(tmp_path / "again.npz")):
+        assert "colour=red" in str(found)
+        for field, values in tables.figures(found).items():
+            np.testing.assert_allclose(values, stored(release, "tables")[name][field], rtol=1e-6)
+
+
+def test_a_stored_study_keeps_its_rows_and_grows(tmp_path):
+    frame = tables.study(shutil.copy(HERE / "f90a270" / "study.npz", tmp_path), 3)
+    assert frame["first"][:2].tolist() == stored("f90a270", "tables")["study"]
+    assert frame["first"].notna().sum() == 3
 
 
 @pytest.mark.parametrize("name", quick(programs.THEORY, "saddle", "sl", "capacity"))
