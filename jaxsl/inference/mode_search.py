@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.inference.ep import blank_start
 from jaxsl.inference.laplace import MOST_STEPS, Mode, at_the_mode, log_density, may_bend_upwards
@@ -59,7 +59,7 @@ class FoundModes(NamedTuple):
         return self.normals.mean[0]
 
     @property
-    def number(self) -> Int[Array, ""]:
+    def number(self) -> Int[ArrayLike, ""]:
         return (self.log_shares > -np.inf).sum()
 
 
@@ -82,18 +82,21 @@ def _remoteness(table: Table) -> Float[Array, " m"]:
     return jnp.log(jnp.nansum((deviations / units) ** 2, axis=1) + 1e-30)
 
 
-def _subset(table: Table, remoteness: Array, key: PRNGKeyArray, index: Array) -> Bool[Array, " m"]:
+def _subset(
+    table: Table, remoteness: Array, best: Array, key: PRNGKeyArray, index: Array
+) -> Bool[Array, " m"]:
     """Choose the rows that one start is fitted to.
 
-    Most starts take as many random rows as there are coordinates. With many coordinates those would
-    nearly always hold an outlier, so every fourth takes about half of the rows, the central ones.
+    Half of the starts take as many random rows as there are coordinates. With many coordinates
+    those would nearly always hold an outlier, so the others take about half of the rows: either the
+    central ones, or those that the `best` point so far explains worst.
     """
     uniform = jax.random.uniform(key, (len(table.rows) + 1,), remoteness.dtype)
-    central = index % 4 == 1
-    ranks = jnp.where(central, remoteness + 0.2 * uniform[1:], uniform[1:])
-    ranks = jnp.where(table.counted, ranks, jnp.inf)
+    explained = table.model.factor.log_weight(product(table.rows, best) - table.offsets)
+    ranks = jnp.stack([uniform[1:], remoteness + 0.2 * uniform[1:], uniform[1:], explained])
+    ranks = jnp.where(table.counted, ranks[index % 4], jnp.inf)
     rows = jnp.sum(table.counted, dtype=uniform.dtype)
-    size = jnp.where(central, (0.3 + 0.4 * uniform[0]) * rows, table.rows.shape[1])
+    size = jnp.where(index % 2, (0.3 + 0.4 * uniform[0]) * rows, table.rows.shape[1])
     return table.counted & (ranks <= jnp.sort(ranks)[jnp.minimum(size, rows).astype(int) - 1])
 
 
@@ -122,7 +125,7 @@ def _climbs(table: Table) -> tuple[Float[Array, "starts r"], Float[Array, " star
         centre, variance = (x[0] for x in table.model.prior.moments(weak, 0 * weak))
         width = jnp.sqrt(variance)
 
-    def climb(index: Array) -> tuple[Array, Array]:
+    def climb(best: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], ...]:
         first, second = jax.random.split(jax.random.fold_in(jax.random.key(0), index))
         noise = jax.random.normal(first, (r,), table.rows.dtype)
         start, fits = centre + width * noise, index > 0
@@ -131,7 +134,7 @@ def _climbs(table: Table) -> tuple[Float[Array, "starts r"], Float[Array, " star
             # draw of the posterior that a Gaussian prior would give.
             start = jnp.where(index % 2, start, relaxed.mean + product(relaxed.root, noise))
             fits = index % 2 == 1
-        subset = _subset(table, remoteness, second, index)
+        subset = _subset(table, remoteness, best[0], second, index)
 
         def leg(point: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
             part = dataclasses.replace(table, counted=given[0])
@@ -141,9 +144,11 @@ def _climbs(table: Table) -> tuple[Float[Array, "starts r"], Float[Array, " star
         steps = jnp.array([jnp.where(fits, _SUBSET_STEPS, 0), MOST_STEPS], jnp.int32)
         legs = jnp.stack([subset, table.counted]), steps
         point, masses = jax.lax.scan(leg, jnp.where(index > 0, start, 0), legs)
-        return point, masses[1]
+        found = point, masses[1]
+        return jax.tree.map(lambda a, b: jnp.where(found[1] > best[1], a, b), found, best), found
 
-    return jax.lax.map(climb, jnp.arange(count))
+    none = jnp.zeros(r, table.rows.dtype), jnp.full((), -jnp.inf, table.rows.dtype)
+    return jax.lax.scan(climb, none, jnp.arange(count))[1]  # type: ignore[arg-type]
 
 
 class _Gathering(NamedTuple):

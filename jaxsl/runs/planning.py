@@ -17,6 +17,7 @@ from jaxsl.runs.facts import Facts, gather_facts, survey
 from jaxsl.runs.plan import Plan, stage_kind
 from jaxsl.sampling.localization.sampler import Localization
 from jaxsl.sampling.localization.schedule import UNDAMPED_VAMP, with_defaults
+from jaxsl.sampling.localization.unexplained import leaves_many_rows_unexplained
 from jaxsl.sampling.localization.validity import is_near_capacity
 from jaxsl.sampling.mcmc.samplers import geometries
 from jaxsl.sampling.options import Options
@@ -209,13 +210,17 @@ def make_plan(
 def corrected_plan(
     source: Source, placement: Placement, request: Request, plan: Plan, arrays: Arrays
 ) -> Plan | None:
-    """Return a plan with exact moves, if "auto" has run SL alone and that did not converge.
+    """Return a plan with exact moves, if "auto" has run SL alone and that failed a check.
 
     Between bare walls SL is left to say why it failed, since moves there are slow and the
     facts have already sent to them what they can mend.
     """
     alone = request.moves is None and plan.stages[-1] in DRIFTS
-    if not alone or arrays["converged"].all() or only_walls(source.model.factor):
+    if not alone or only_walls(source.model.factor):
+        return None
+    if arrays["converged"].all() and not leaves_many_rows_unexplained(
+        source.model, source.instance, arrays["weights"][0]
+    ):
         return None
     try:
         corrected = make_plan(source, placement, request, rejected=True)

@@ -63,6 +63,22 @@ def test_the_heavier_mode_is_found_among_ten_columns():
     assert found.log_evidence > -611.78 - 4 * found.error  # a bound from importance sampling
 
 
+@slow
+def test_the_heavier_of_two_modes_is_found_where_sl_would_run_alone():
+    """SL settles on the first of two regressions, although the second fits more rows."""
+    rng = np.random.default_rng(3)
+    x, (a, b) = rng.normal(size=(1600, 160)), rng.normal(size=(2, 160))
+    y = np.r_[x[:790] @ a, x[790:] @ b] / 160**0.5 + 0.1 * rng.normal(size=1600)
+    model, instance = Model(Gaussian(3.0), StudentT(0.1, 3)), Instance(x, targets=y)
+    heights = [hard.student(0.1, 3)(x @ w / 160**0.5, y).sum() - w @ w / 18 for w in (a, b)]
+    assert heights[1] > heights[0] + 50
+    alone = jaxsl.sample(key(0), model, instance, 32, refine=0)
+    assert np.abs(alone.weights - a).mean() < 0.2
+    result = jaxsl.sample(key(0), model, instance, 32)
+    assert result.converged.all()
+    assert np.abs(result.weights - b).mean() < 0.2
+
+
 def test_two_modes_get_their_shares():
     rng = np.random.default_rng(0)
     x, noise = rng.normal(size=(20, 2)), 0.1 * rng.normal(size=20)
