@@ -1,6 +1,7 @@
 """One run of a fit: the evidence chooses what is left open, and the posterior is sampled there."""
 
 import dataclasses
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from threadpoolctl import ThreadpoolController
 
 from jaxsl.inference.peak import Regression, has_closed_form, has_one_peak
 from jaxsl.io.memory import device_memory
@@ -47,6 +49,14 @@ class Run(NamedTuple):
     result: Result
     own: bool = True
     mode: np.ndarray | None = None
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    """Return the controller of NumPy's and SciPy's BLAS. Finding them takes milliseconds."""
+    import scipy.linalg  # noqa: F401  (only a library that is loaded can be found)
+
+    return ThreadpoolController()
 
 
 def _drawn_directly(
@@ -136,8 +146,12 @@ def choose_and_sample(
     direct = has_closed_form(whole, outcomes) or (
         has_one_peak(whole, outcomes) and are_determined(design)
     )
-    if direct and (found := _drawn_directly(key, design, model, scale, names, **options)):
-        return found
+    if direct:
+        # NumPy, SciPy and XLA take turns here, and the idle threads of one would spin while another
+        # works. One thread takes less time on the clock too.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            if found := _drawn_directly(key, design, model, scale, names, **options):
+                return found
     with device_memory():
         design, choice, own = _settle(design, model.prior, model.factor, scale, names)
     instance = design.instance(choice.scale)
