@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.inference.ep import blank_start
 from jaxsl.inference.laplace import MOST_STEPS, Mode, at_the_mode, log_density, may_bend_upwards
@@ -59,7 +59,7 @@ class FoundModes(NamedTuple):
         return self.normals.mean[0]
 
     @property
-    def number(self) -> Int[ArrayLike, ""]:
+    def number(self) -> Int[Array, ""]:
         return (self.log_shares > -np.inf).sum()
 
 

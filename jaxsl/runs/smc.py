@@ -116,7 +116,11 @@ class Smc:
             return functools.partial(from_ep.run, kernel, at_the_prior(setup, _WIDTHS[index]))
 
         modes = jax.device_get(setup.modes)
-        lighter = modes is not None and modes.complete and (modes.lighter or modes.number > 1)
+        lighter = (
+            modes is not None
+            and modes.complete
+            and (modes.lighter or modes.log_shares[1] > -np.inf)
+        )
         return self._checked_by(from_the_prior, found, bool(lighter))
 
     def with_atoms(self, kernel: str = "single") -> Count:

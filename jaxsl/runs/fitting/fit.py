@@ -93,8 +93,9 @@ def _as_fit(run: Run, prior: Prior, chosen: tuple[str, ...], shrunk: bool, held:
             channel, instance.targets, fields, counts, design.used, chosen
         )
     own_model: dict[str, Any] = {"model": Model(prior, choice.likelihood), "instance": instance}
+    own_model["_fingerprint"] = None
     return Fit(
-        **vars(result) | own_model | {"_fingerprint": None},
+        **vars(result) | own_model,
         scale=choice.scale / design.unit,
         chosen=chosen,
         log_evidence=scores[0],

@@ -28,7 +28,9 @@ _MANY = 0.15
 
 @compiled
 def _log_weights(channel: Channel, z: np.ndarray, targets: np.ndarray) -> Array:
-    return jax.vmap(cast(channel, jnp.float64).log_weight, (None, 1), 1)(z, targets)
+    return jax.vmap(cast(channel, jnp.float64).log_weight, (None, 1), 1)(
+        *map(jnp.asarray, (z, targets))
+    )
 
 
 def leaves_many_rows_unexplained(model: Model, instance: Instance, weights: np.ndarray) -> bool:

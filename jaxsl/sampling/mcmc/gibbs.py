@@ -7,6 +7,8 @@ where the weights that are on are few beside the rows. Two nearly parallel colum
 their weights together, so a move also redraws a few such pairs from their joint law.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -43,7 +45,7 @@ class GibbsTarget(SingleTarget):
 
 
 @compiled
-def _quadratic_form(columns: Float[Array, "n m"], sites: Sites) -> dict[str, Array]:
+def _quadratic_form(columns: Float[Array, "n m"], sites: Sites) -> dict[str, Any]:
     """Return the fields that a `GibbsTarget` adds."""
     n = len(columns)
     columns = jnp.pad(columns.astype(jnp.float64) / n**0.5, ((0, -n % _PANEL), (0, 0)))
