@@ -12,6 +12,7 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 from jax.experimental import topologies
@@ -135,7 +136,10 @@ def _card() -> jax.sharding.Sharding:
 def compiled_for_h100(function: Callable[..., Any], *arguments: Any) -> Block:
     """Compile a function for arguments of these shapes and types, and return what it launches."""
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_card()) for x in arguments]
-    text = jax.jit(function).lower(*shapes).compile(_OPTIONS).as_text()
+    # AMP lays out its bfloat16 factors for the default device, which here is a CPU.
+    as_on_a_gpu = {"platform": lambda: "gpu", "on_one_cpu": lambda: False}
+    with mock.patch.multiple("jaxsl.inference.amp_bfloat16", **as_on_a_gpu):
+        text = jax.jit(function).lower(*shapes).compile(_OPTIONS).as_text()
     computations = dict(re.findall(r"(?ms)^(?:ENTRY )?(%\S+) [^\n]*\{$(.*?)^\}", text))
     return _read(computations, "program", *re.findall(r"(?m)^ENTRY (%\S+)", text))
 
