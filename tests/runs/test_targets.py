@@ -170,7 +170,7 @@ def test_sl_agrees_with_exact_moves(name, method):
     ours, theirs = by_sl._findings.aligned, exact._findings.aligned
     ours *= np.sign(ours.mean(axis=0) @ theirs.mean(axis=0))
     assert worst_gap(instance, ours, theirs, np.full(256, 1 / 256)) < LIMIT
-    assert ours.var(axis=0).mean() == pytest.approx(theirs.var(axis=0).mean(), rel=0.04)
+    assert ours.var(0, ddof=1).mean() == pytest.approx(theirs.var(0, ddof=1).mean(), rel=0.04)
 
 
 @slow
