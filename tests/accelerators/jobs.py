@@ -137,12 +137,10 @@ def gradient_of_sl():
 
 
 def refit():
-    """A short budget and two modes make the chains ask for a new preconditioner."""
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(12, 10))
-    instance = Instance(x, targets=np.abs(x @ rng.normal(size=10)) / 10**0.5)
+    """On a rugged measure the chains mix slowly, and so ask for a new preconditioner."""
+    instance = Instance(np.random.default_rng(0).normal(size=(60, 10)))
     with recording() as programs:
-        sampled(Model(Gaussian(), jaxsl.Magnitude(0.1)), instance, budget=300)
+        sampled(Model(Gaussian(), jaxsl.ErrorCount(4.0)), instance, budget=300)
     assert any("from_draws" in x.name for x in programs)
 
 
