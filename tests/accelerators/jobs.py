@@ -178,7 +178,7 @@ JOBS = {
     "evidence_with_atoms": lambda: counted(BINARY, random(20, 0.4)),
     "evidence_with_a_slab": lambda: counted(SPARSE, table()),
 }
-WITH_WALLS = "sphere", "walls"
+WITH_WALLS = "sphere", "walls", "refit"
 
 
 def faults_on_a_tpu(job, program):
