@@ -319,3 +319,5 @@ def test_counts_on_a_year_and_its_square():
     found = jaxsl.fit(key(0), x, jaxsl.Poisson(), labels=y)
     assert_classical(found, sm.GLM(y, with_ones(x), sm.families.Poisson()).fit())
     assert not found.notes
+    few = jaxsl.fit(key(0), x, jaxsl.Poisson(), labels=y, chains=16, draws=4)
+    assert few.scale == found.scale > 100

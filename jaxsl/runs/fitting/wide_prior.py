@@ -23,8 +23,8 @@ _WIDEN_AT, _WIDEST = 0.2, 1e4
 # A combination of standardized columns is nearly collinear if its variance lies between these.
 _EXACT_REPEAT, _COLLINEAR = 1e-10, 0.01
 # The report names a slope that the wide prior moves by so many, or that keeps this fraction of the
-# prior's variance. Fewer draws than the last number cannot show either.
-_NOTED_SHIFT, _NOTED_VARIANCE, _LEAST_DRAWS = 0.4, 0.15, 100
+# prior's variance.
+_NOTED_SHIFT, _NOTED_VARIANCE = 0.4, 0.15
 
 
 def _rarest(data: Data) -> float:
@@ -42,6 +42,7 @@ def are_determined(design: Design) -> bool:
 
 
 def wide_scale(design: Design) -> float:
+    """Return the default scale of a standardized coefficient, where the rows determine it."""
     if design.additive:
         return _WIDE_FOR_NUMBERS
     return float(np.clip(_WIDE_OTHERWISE * _rarest(design.data) ** 0.5, *_WIDE_LIMITS))
@@ -55,7 +56,7 @@ def _prior_effects(design: Design, result: Result) -> tuple[np.ndarray, np.ndarr
     """
     used = np.isfinite(design.deviation)
     w = result._by_chain.reshape(-1, result.instance.n)[:, : len(used)].astype(float)
-    if len(w) < _LEAST_DRAWS:
+    if not len(w):
         return 0.0 * used, 0.0 * used
     w *= used / np.asarray(result.model.prior.gaussian_scale)
     centred, variances = w - w.mean(axis=0), w.var(axis=0)
