@@ -38,9 +38,10 @@ def ascend(
     upper: np.ndarray,
     tolerance: float = 0.05,
 ) -> Top:
-    """By Newton's steps, which are taken uphill whatever the curvature, and cut if they reverse.
+    """Climb to a function's maximum between bounds by Newton's method, given its gradient.
 
-    It stops when the next step is within `tolerance` standard deviations, by that curvature.
+    Each step goes uphill whatever the curvature, and is cut short if it reverses the last. The
+    climb stops when the next step is within `tolerance` standard deviations, by that curvature.
     """
     point, last, reach = start, 0 * start, _LONGEST
     for _ in range(_MOST_STEPS):

@@ -43,7 +43,7 @@ _STREAM = 2**31 + 3
 
 
 class Imbalance(NamedTuple):
-    """By how many standard errors each sum is further from 0 than SL is allowed to leave it."""
+    """The result of the test: how far each sum exceeds what SL is allowed, in standard errors."""
 
     steps: Float[Array, ""]
     stretch: Float[Array, ""]

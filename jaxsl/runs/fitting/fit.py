@@ -70,9 +70,8 @@ def _shifts(design: Design, instance: Instance, prior: Prior, choice: Choice) ->
 
 
 def _mean_stabilities(run: Run) -> np.ndarray:
-    """Return those of the posterior mean, or NaN if no chain is ok."""
-    weights = run.result._by_chain.reshape(-1, run.instance.n)
-    mean = weights.mean(axis=0, dtype=float) if len(weights) else np.full(run.instance.n, np.nan)
+    """Return the stabilities of the posterior mean, in a run with a chain that is ok."""
+    mean = run.result._by_chain.reshape(-1, run.instance.n).mean(axis=0, dtype=float)
     return np.asarray(exact_stabilities(run.instance, mean[None])[0])
 
 

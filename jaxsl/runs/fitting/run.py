@@ -24,9 +24,7 @@ from jaxsl.runs.conclusion import result_of
 from jaxsl.runs.fitting.choice import Choice, choose
 from jaxsl.runs.fitting.design import WIDE, Design
 from jaxsl.runs.fitting.scoring import AtThePeak, ByEp, Likelihood, bound
-from jaxsl.runs.fitting.wide_prior import (
-    are_determined,
-)
+from jaxsl.runs.fitting.wide_prior import are_determined
 from jaxsl.runs.plan import Plan
 from jaxsl.runs.result import Result
 from jaxsl.runs.sample import sample
@@ -121,7 +119,7 @@ def _settle(
 
 
 def _sampled(key: PRNGKeyArray, model: Model, instance: Instance, **options: Any) -> Result:
-    """By exact moves, wherever there are any."""
+    """Sample the posterior by exact moves, or by SL alone if the model has no such moves."""
     found = geometries(with_targets(model, instance), instance)
     if "whitened" in found:
         return sample(key, model, instance, method="hmc", geometry="whitened", **options)

@@ -300,48 +300,48 @@ class SingleWeights(ExactMoves):
         return driver.call(_trimmed, outcome, driver.chains, self.draws, True)
 
 
-class Slab(SingleWeights):
+class _InFloat64(SingleWeights):
+    """Moves of single weights under a smooth factor, which need float64 and no search."""
+
+    keeps_off_zero: ClassVar[bool] = False
+    least_warm_up: ClassVar[int] = 32
+
+    def _after_a_warm_up(self) -> Loop:
+        return self._loop(self.rules, 0, (max(self.refine - WINDOW, self.least_warm_up), 0))
+
+    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
+        with float64():
+            return super().run(prepared, driver)
+
+
+class Slab(_InFloat64):
     """For a spike and a Gaussian slab under a smooth factor. It needs no start."""
 
     family: ClassVar[str] = "slab"
     needs: ClassVar[str] = "It takes Sparse weights, and a smooth factor with one peak."
     usual_budget: ClassVar[tuple[float, int, int]] = 1e8, 200, 3000
     needs_start: ClassVar[bool] = False
-    keeps_off_zero: ClassVar[bool] = False
-    least_warm_up: ClassVar[int] = 32
 
     def memory(self, m: int, n: int, chains: int) -> int:
         blocks = 64 * min(max(chains, _LEAST_CHAINS), 1024) * block_size(n) ** 2
         return super().memory(m, n, chains) + blocks + _ep_memory(m, n, min(2 * m, n))
 
     def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
-        first = max(self.refine - WINDOW, self.least_warm_up)
-        return slab_target(source), self._loop(self.rules, 0, (first, 0))
-
-    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
-        with float64():
-            return super().run(prepared, driver)
+        return slab_target(source), self._after_a_warm_up()
 
 
-class Gibbs(SingleWeights):
-    """From SL's samples, by redrawing each weight from its conditional law."""
+class Gibbs(_InFloat64):
+    """Gibbs sweeps start from SL's samples, and redraw each weight from its conditional law."""
 
     family: ClassVar[str] = "gibbs"
     needs: ClassVar[str] = "It takes discrete or Sparse weights, and Gaussian noise."
     usual_budget: ClassVar[tuple[float, int, int]] = 2e8, 300, 5000
-    keeps_off_zero: ClassVar[bool] = False
-    least_warm_up: ClassVar[int] = 32
 
     def memory(self, m: int, n: int, chains: int) -> int:
         return super().memory(m, n, chains) + 8 * n * (n + 2 * m)
 
     def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
-        first = max(self.refine - WINDOW, self.least_warm_up)
-        return gibbs_target(source), self._loop(self.rules, 0, (first, 0))
-
-    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
-        with float64():
-            return super().run(prepared, driver)
+        return gibbs_target(source), self._after_a_warm_up()
 
 
 def exact_moves(geometry: str) -> type[ExactMoves]:
