@@ -20,6 +20,7 @@ from .models.factors import ErrorCount as ErrorCount
 from .models.factors import LogBarrier as LogBarrier
 from .models.factors import Logistic as Logistic
 from .models.factors import Margin as Margin
+from .models.factors import Outside as Outside
 from .models.factors import Potential as Potential
 from .models.factors import Probit as Probit
 from .models.factors import Window as Window

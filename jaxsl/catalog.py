@@ -31,11 +31,11 @@ FOR_ATOMS = ("single", "slab", "gibbs")
 THRESHOLDS = {
     "sl": "jaxsl.theory.thresholds.along_curve:Sl",
     "capacity": "jaxsl.theory.thresholds.capacity:Capacity",
-    "dat": "jaxsl.theory.thresholds.dat:Dat",
+    "dat": "jaxsl.theory.thresholds.along_branch:Dat",
     "dynamical": "jaxsl.theory.thresholds.along_curve:Dynamical",
     "kauzmann": "jaxsl.theory.thresholds.along_curve:Kauzmann",
-    "recovery": "jaxsl.theory.thresholds.taught:Recovery",
-    "spinodal": "jaxsl.theory.thresholds.taught:Spinodal",
+    "recovery": "jaxsl.theory.thresholds.along_branch:Recovery",
+    "spinodal": "jaxsl.theory.thresholds.along_branch:Spinodal",
 }
 # Those with broken symmetry.
 BROKEN_THRESHOLDS = {
@@ -91,6 +91,7 @@ _NOISE = "That of a channel, or of the probit factor."
 FACTORS = {
     "margin": Part("Margin", kappa=_KAPPA),
     "window": Part("Window", kappa=_KAPPA),
+    "outside": Part("Outside", kappa=_KAPPA),
     "error-count": Part("ErrorCount", beta=_BETA, kappa=_KAPPA),
     "cross-entropy": Part(
         "CrossEntropy",

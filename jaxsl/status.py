@@ -61,19 +61,21 @@ class Status(IntEnum):
         "converged: the weights have frozen onto single configurations, so the last overlap is Q "
         "and the entropy is 0"
     )
-    JUMPS = 14, (
-        "converged: here the norm jumps, as another branch takes over from the one that message "
-        "passing follows"
+    TEACHER_ALONE = 13, "converged: the teacher alone holds the measure, so every sample equals it"
+    JUMPS = 14, "converged: here the overlap or the norm jumps, as another branch takes over"
+    REPELLING = 15, (
+        "converged, but this branch is unstable: message passing moves away from it, and it only "
+        "separates other branches"
     )
+    ZERO_ALONE = 16, "converged: this is the single point w = 0, which `solve` leaves out"
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"
     NO_ROOM = 21, (
         "no saddle point: the overlap reaches 1 first, so α is at or beyond the replica-symmetric "
         "capacity"
     )
-    TURNED_BACK = 22, (
-        "no saddle point: the branch turns back at a spinodal point before it gets here; with a "
-        "teacher that the prior can match, only perfect recovery remains"
+    UNRESOLVED = 22, (
+        "no result: the overlap is within 1e-8 of Q at this α, which float64 cannot resolve"
     )
     CONDENSED = 23, (
         "no saddle point: the branch ends where the sphere's multiplier reaches 0, and beyond it "
@@ -96,9 +98,9 @@ class Status(IntEnum):
         "this threshold does not exist: the factor is soft, or the teacher or w = 0 is a solution, "
         "so there are samples at every α"
     )
-    NO_RECOVERY = 29, (
-        "this threshold does not exist: perfect recovery needs discrete weights, and a noiseless "
-        "teacher that is itself a solution"
+    NO_TRANSITION = 29, (
+        "this threshold does not exist: there is no first-order transition, since the overlap with "
+        "the teacher never jumps"
     )
     AT_THE_EDGE = 30, (
         "did not converge: the threshold is set closer to q = 1 than float64 can resolve"
@@ -116,9 +118,10 @@ class Status(IntEnum):
         "stable for as long as it exists"
     )
     OUTWEIGHED = 35, (
-        "this threshold does not exist on the first branch: the norm jumps to another before it is "
-        "met, at the SL threshold"
+        "this threshold does not exist on the first branch: the overlap or the norm jumps to "
+        "another before it is met"
     )
+    TOO_MANY_BRANCHES = 36, "did not converge: the model has more branches than there is room for"
 
     STILL_MOVING = 40, (
         "AMP was still moving at max_iterations. Raise it or the damping; if that fails, the model "
@@ -140,7 +143,6 @@ class Status(IntEnum):
     WALKING = 50, "the walk ran out of steps, or of room for its points"
     LEFT = 51, "the curve left the allowed region"
     STUCK = 52, "no step could be taken, however short"
-    UNDEFINED = 53, "no step could be taken, because the function that is watched is not finite"
     # fmt: on
 
 
@@ -164,7 +166,12 @@ def succeeded(status: Any) -> Any:
 
 def gave_up(status: Any) -> bool:
     """Whether the solver failed, as against finding that there is no solution."""
-    return int(status) in (Status.FAILED, Status.QUADRATURE, Status.AT_THE_EDGE)
+    return int(status) in (
+        Status.FAILED,
+        Status.QUADRATURE,
+        Status.AT_THE_EDGE,
+        Status.TOO_MANY_BRANCHES,
+    )
 
 
 def or_nan(status: Array, values: Tree) -> Tree:

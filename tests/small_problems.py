@@ -69,6 +69,7 @@ FACTORS = {
         lambda s: _walled(s, k),
     ),
     "window": lambda u: (jaxsl.Window(1 + u), lambda s: _walled(-np.abs(s), -1 - u)),
+    "outside": lambda u: (jaxsl.Outside(k := 0.1 + u / 4), lambda s: _walled(np.abs(s), k)),
     "errors": lambda u: (jaxsl.ErrorCount(1 + 2 * u), lambda s: -(1 + 2 * u) * (s < 0)),
     "logistic": lambda u: (jaxsl.Logistic(1 + 3 * u), lambda s: special.log_expit((1 + 3 * u) * s)),
     "probit": lambda u: (jaxsl.Probit(0.3 + u), lambda s: special.log_ndtr(s / (0.3 + u))),
@@ -102,7 +103,7 @@ def known_problem(prior_name, factor_name, seed):
     w, log_masses = points(rng, n)
     while True:
         factor, log_psi = FACTORS[factor_name](rng.random())
-        hard = factor_name in ("margin", "window", "barrier")
+        hard = factor_name in ("margin", "window", "outside", "barrier")
         x = rng.standard_normal((rng.integers(3, 9) if hard else rng.integers(17, 33), n))
         s = w @ x.T / n**0.5
         logs = log_masses + log_psi(s).sum(axis=1)

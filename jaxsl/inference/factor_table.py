@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from jaxsl.inference.prior_table import tabulate_prior
 from jaxsl.models.channel import Channel, Response
 from jaxsl.models.declared import defines
-from jaxsl.models.factor import Factor, edges
+from jaxsl.models.factor import Factor, Support, edges
 from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
 from jaxsl.models.observed import Observed
@@ -51,7 +51,7 @@ class Tabulated(Factor):
         return self.factor.log_weight(s)
 
     @property
-    def support(self) -> tuple[Parameter, Parameter]:
+    def support(self) -> Support:
         return self.factor.support
 
     @property

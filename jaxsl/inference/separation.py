@@ -10,7 +10,7 @@ A polytope Aw ≥ b is the cone of the rows (A, −b) and (0, 1), cut where the 
 import numpy as np
 import scipy
 
-from jaxsl.models.factor import is_hard, panels
+from jaxsl.models.factor import holes, is_hard, panels
 from jaxsl.models.inferred import has_density, limits
 from jaxsl.models.instance import FARTHEST, Instance, offsets_of
 from jaxsl.models.model import Model
@@ -99,6 +99,8 @@ def separable(model: Model, instance: Instance) -> bool | None:
     lower, *_, upper = panels(model.factor)
     m, n = instance.m, instance.n
     if not is_hard(model.factor) or (m + n) * n * min(m, n) > _MOST_WORK:
+        return None
+    if holes(model.factor):  # the solutions then fill many polytopes
         return None
     rows = np.asarray(instance.patterns, float) * np.asarray(instance.labels)[:, None]
     if is_polytope(model, instance):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, only_walls
+from jaxsl.models.factor import Factor, Support, only_walls
 from jaxsl.models.parameters import Parameter
 from jaxsl.numerics.padding import pad_rows
 
@@ -49,7 +49,7 @@ class RowByRow(Factor):
         return self._each(type(self.factor).response, omega, variance)
 
     @property
-    def support(self) -> tuple[Parameter, Parameter]:
+    def support(self) -> Support:
         return self.factor.support
 
     def is_error(self, s: Any) -> Any:

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxsl.models.by_row import at_row, row_data
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines, has_atoms, prior_panels, vouches_for
-from jaxsl.models.factor import Factor, allows, edges, panels
+from jaxsl.models.factor import Factor, allows, edges, intervals
 from jaxsl.models.inferred import TILTS, atoms_of, has_density, has_variance, tail_power
 from jaxsl.models.instance import Instance
 from jaxsl.models.integrals import integrate, prior_unit
@@ -57,13 +57,13 @@ def _check_rows_of(factor: Factor) -> None:
 
 
 def _check_one_row(factor: Factor) -> None:
-    lower, *_, upper = panels(factor)
+    walls = [pair for ends in intervals(factor) for pair in zip(ends, (1, -1), strict=True)]
+    ends = [(float(end), side) for end, side in walls if np.isfinite(end)]
     points = [float(point) for point in edges(factor)]
     if any(a >= b for a, b in pairwise(points)):
         raise ValueError(
             f"The support and the breaks of {factor!r} must increase, but are {points}."
         )
-    ends = [(float(end), side) for end, side in ((lower, 1), (upper, -1)) if end is not None]
     s = np.concatenate([_FAR, *(end + side * _CLOSE for end, side in ends), _NEAR])
     inside = allows(factor, s)
     values = np.asarray(_log_weight(factor, s.astype(np.float32)))

@@ -51,15 +51,8 @@ class Diluted(Prior):
             )
 
     @property
-    def sphere_deformation(self) -> Parameter:
-        return self.h
-
-    @property
     def threshold_jump(self) -> float | None:
         return None if self._limit is None else 1.0 - self._limit
-
-    def with_sphere_deformation(self, size: Array) -> "Diluted":
-        return eqx.tree_at(lambda prior: prior.h, self, size)
 
     def with_resolution(self, resolution: float) -> "Diluted":
         refined = eqx.tree_at(lambda prior: prior.h, self, self.h)

@@ -1,6 +1,8 @@
 """What a factor on one stability has to provide, and what it gets for free."""
 
 import abc
+import functools
+import itertools
 import math
 from typing import Any, ClassVar
 
@@ -10,10 +12,15 @@ from jaxtyping import Array
 
 from jaxsl.models.declared import defines, drop_stale_shortcuts
 from jaxsl.models.parameters import Parameter, cast, describe, finite_or_none
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.float64 import float64_on_host
+
+Interval = tuple[Parameter, Parameter]
+Support = Interval | tuple[Interval, ...]
+# log ψ is taken to be this in a hole. It is finite so that derivatives are too.
+_LOG_ZERO = -1e30
 
 
 class Factor(eqx.Module):
@@ -47,8 +54,11 @@ class Factor(eqx.Module):
         """log ψ(s), elementwise. It is only called on the support."""
 
     @property
-    def support(self) -> tuple[Parameter, Parameter]:
-        """The closed interval outside which ψ = 0. An open end is `-math.inf` or `math.inf`."""
+    def support(self) -> Support:
+        """The closed interval outside which ψ = 0. An open end is `-math.inf` or `math.inf`.
+
+        A support with holes is a tuple of such intervals, in increasing order.
+        """
         return -math.inf, math.inf
 
     @property
@@ -83,7 +93,13 @@ class Factor(eqx.Module):
 
         The theory puts its quadrature nodes there. By default they are the edges and the breaks.
         """
-        return [(jnp.asarray(x, variance.dtype), jnp.sqrt(variance)) for x in edges(self)]
+        layers = [(jnp.asarray(x, variance.dtype), jnp.sqrt(variance)) for x in edges(self)]
+        for lower, upper in holes(
+            self
+        ):  # in the middle of a hole, one wall takes over from the other
+            width = variance / (upper - lower + jnp.sqrt(variance))
+            layers.append((jnp.asarray((lower + upper) / 2, variance.dtype), width))
+        return layers
 
     @property
     def closed_form(self) -> bool:
@@ -119,10 +135,44 @@ class Factor(eqx.Module):
         return describe(self)
 
 
+def intervals(factor: Factor) -> tuple[Interval, ...]:
+    """Return the intervals that make up the support, in increasing order."""
+    support: Any = factor.support
+    return tuple(support) if isinstance(support[0], tuple | list) else (support,)
+
+
+def hull(factor: Factor) -> Interval:
+    """Return the least interval that holds the support."""
+    return intervals(factor)[0][0], intervals(factor)[-1][1]
+
+
+def holes(factor: Factor) -> list[Interval]:
+    """Return the open gaps between the intervals of the support."""
+    return [(before[1], after[0]) for before, after in itertools.pairwise(intervals(factor))]
+
+
 def panels(factor: Factor) -> tuple[Parameter, ...]:
-    """The ends of the support (None for infinity), with the breaks between them."""
-    lower, upper = factor.support
-    return finite_or_none(lower), *factor.breaks, finite_or_none(upper)
+    """Return the ends of the support (None for infinity), and between them, in increasing order,
+    the breaks and the edges of any holes."""
+    (lower, upper), inner = hull(factor), [*factor.breaks, *itertools.chain(*holes(factor))]
+    if factor.breaks and holes(factor):
+        inner = list(jnp.sort(jnp.array(inner))) if is_traced(inner) else sorted(inner)
+    return finite_or_none(lower), *inner, finite_or_none(upper)
+
+
+def nearest_allowed(factor: Factor, s: Any, numbers: Any = jnp) -> Any:
+    """Return the point of the support nearest to each stability. On the host, `numbers` is NumPy."""
+    s = numbers.clip(s, *hull(factor))
+    for lower, upper in holes(factor):
+        wall = numbers.where(2 * s < lower + upper, lower, upper)
+        s = numbers.where((s > lower) & (s < upper), wall, s)
+    return s
+
+
+def kinks_of_distance(factor: Factor) -> list[Parameter]:
+    """Return where the distance to the support bends: at each wall, and in the middle of a hole."""
+    walls = [end for end in itertools.chain(*intervals(factor)) if finite_or_none(end) is not None]
+    return walls + [(lower + upper) / 2 for lower, upper in holes(factor)]
 
 
 def edges(factor: Factor) -> tuple[Parameter, ...]:
@@ -132,12 +182,17 @@ def edges(factor: Factor) -> tuple[Parameter, ...]:
 
 def is_hard(factor: Factor) -> bool:
     """Whether the factor forbids some stabilities."""
-    return any(finite_or_none(end) is not None for end in factor.support)
+    return any(finite_or_none(end) is not None for end in hull(factor)) or bool(holes(factor))
+
+
+def is_stepwise(factor: Factor) -> bool:
+    """Return whether ψ is constant between its breaks, on a support with no holes."""
+    return factor.piecewise_constant and not holes(factor)
 
 
 def only_walls(factor: Factor) -> bool:
-    """Whether the factor is constant on its support."""
-    return factor.piecewise_constant and not factor.breaks
+    """Whether the factor is constant on its support, which is one interval."""
+    return is_stepwise(factor) and not factor.breaks
 
 
 def only_signs(factor: Factor) -> bool:
@@ -147,8 +202,8 @@ def only_signs(factor: Factor) -> bool:
 
 def inner_point(factor: Factor) -> Array:
     """A stability on the last piece of the support, clear of its ends."""
-    lower, upper = factor.support
-    last = (lower, *factor.breaks)[-1]
+    lower, upper = intervals(factor)[-1]
+    last = functools.reduce(jnp.maximum, factor.breaks[-1:], lower)
     inset = jnp.minimum(1, (upper - last) / 2)
     return jnp.clip(0, last + inset, upper - inset)
 
@@ -166,22 +221,34 @@ def log_height(factor: Factor, rows: Array) -> float:
 
 
 def edge_powers(factor: Factor, distance: Array) -> list[Array]:
-    """For each end of the support, the β in ψ ~ d^β, read over the decade from this distance."""
-    lower, *_, upper = panels(factor)
+    """For each wall of the support, the β in ψ ~ d^β, read over the decade from this distance."""
     return [
         (factor.log_weight(end + 10 * side * distance) - factor.log_weight(end + side * distance))
         / math.log(10)
-        for end, side in ((lower, 1), (upper, -1))
-        if end is not None
+        for interval in intervals(factor)
+        for end, side in zip(interval, (1, -1), strict=True)
+        if finite_or_none(end) is not None
     ]
 
 
 def allows(factor: Factor, s: Any) -> Any:
     """Whether s is on the support, in the precision of s. False for NaN."""
     lower, *_, upper = panels(factor)
-    return (s >= (-math.inf if lower is None else lower)) & (
+    inside = (s >= (-math.inf if lower is None else lower)) & (
         s <= (math.inf if upper is None else upper)
     )
+    for start, stop in holes(factor):
+        inside &= (s <= start) | (s >= stop)
+    return inside
+
+
+def log_weight_in_hull(factor: Factor, s: Array) -> Array:
+    """Return log ψ anywhere between the ends of the support. In a hole it is hugely negative."""
+    if not holes(factor):
+        return factor.log_weight(s)
+    outside = functools.reduce(jnp.logical_or, [(s > a) & (s < b) for a, b in holes(factor)])
+    logs = factor.log_weight(jnp.where(outside, inner_point(factor).astype(s.dtype), s))
+    return jnp.where(outside, _LOG_ZERO, logs)
 
 
 def total_log_weight(factor: Factor, s: Array, rows: Array) -> Array:
@@ -192,8 +259,19 @@ def total_log_weight(factor: Factor, s: Array, rows: Array) -> Array:
     return jnp.sum(jnp.where(inside, terms, -jnp.inf), where=rows)
 
 
-def integrate(factor: Factor, omega: Array, variance: Array, nodes: int = NODES) -> Array:
-    """log Z(ω, V) by quadrature, whether or not the factor has a closed form."""
+def integrate(
+    factor: Factor,
+    omega: Array,
+    variance: Array,
+    nodes: int = NODES,
+    rolled: bool = False,
+    power: Any = 1,
+) -> Array:
+    """Return log ∫ N(s; ω, V) ψ(s)^power ds by quadrature, even if there is a closed form."""
     omega = jnp.asarray(omega, jnp.result_type(omega, float))
     variance = jnp.asarray(variance, omega.dtype)
-    return log_convolution(factor.log_weight, panels(factor), omega, variance, nodes)
+
+    def log_weight(s: Array) -> Array:
+        return power * log_weight_in_hull(factor, s)
+
+    return log_convolution(log_weight, panels(factor), omega, variance, nodes, rolled)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.models.factor import Factor
+from jaxsl.models.factor import Factor, Support
 from jaxsl.models.parameters import Parameter, describe, non_negative, parameter, positive
 from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.tails import log_cdf, log_interval, truncated
@@ -71,6 +71,30 @@ class Window(Factor):
     def log_partition(self, omega: Array, variance: Array) -> Array:
         deviation = jnp.sqrt(variance)
         return log_interval((-self.kappa - omega) / deviation, (self.kappa - omega) / deviation)
+
+    __repr__ = describe
+
+
+class Outside(Factor):
+    """ψ(s) = Θ(|s| − κ): the u-function perceptron of Aubin et al., arXiv 1901.00314."""
+
+    kappa: Parameter
+    piecewise_constant: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
+
+    def __init__(self, kappa: ArrayLike) -> None:
+        self.kappa = positive("the kappa of Outside", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return jnp.zeros_like(s)
+
+    @property
+    def support(self) -> Support:
+        return (-math.inf, -self.kappa), (self.kappa, math.inf)
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        scale = jax.lax.rsqrt(variance)
+        return jnp.logaddexp(*(log_cdf((side * omega - self.kappa) * scale) for side in (-1, 1)))
 
     __repr__ = describe
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.models.declared import Atoms, bounds, defines, has_atoms, is_described, listed_atoms
-from jaxsl.models.factor import Factor, allows, only_walls
+from jaxsl.models.factor import Factor, allows, holes, hull, nearest_allowed, only_walls
 from jaxsl.models.integrals import integrate, prior_unit
 from jaxsl.models.parameters import Parameter, cast, computed_once, finite_or_none, log_weights
 from jaxsl.numerics.averages import Layer
@@ -237,11 +237,13 @@ def _is_concave(part: "Prior | Factor", lower: float, upper: float, size: float)
 @computed_once
 def is_log_concave(factor: Factor) -> bool:
     """Whether log ψ is known to be concave."""
+    if holes(factor):
+        return False
     if factor.log_concave or only_walls(factor):
         return True
     if factor.piecewise_constant or factor.per_row or is_traced(factor):
         return False
-    lower, upper = map(float, factor.support)
+    lower, upper = map(float, hull(factor))
     return _is_concave(factor, lower, upper, 4.0)
 
 
@@ -259,5 +261,5 @@ def is_likelihood(factor: Factor) -> bool:
     if factor.per_row:
         return False
     s = 4 * np.r_[_PROBES[_PROBES > 0], -_PROBES[_PROBES > 0]]
-    weights = np.exp(log_weights(factor, np.clip(s, *factor.support)))
+    weights = np.exp(log_weights(factor, nearest_allowed(factor, s, np)))
     return np.allclose(np.where(allows(factor, s), weights, 0).reshape(2, -1).sum(axis=0), 1)

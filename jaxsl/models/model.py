@@ -5,7 +5,7 @@ import numpy as np
 
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines, has_member
-from jaxsl.models.factor import Factor, only_walls
+from jaxsl.models.factor import Factor, hull, only_walls
 from jaxsl.models.inferred import has_concave_density, has_density, is_log_concave, limits
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.observed import Observed
@@ -83,7 +83,7 @@ def is_convex(model: Model, instance: Instance) -> bool:
         return is_log_concave(factor) and has_concave_density(prior)
     if factor.per_row or is_traced(model, instance.offsets):
         return False
-    (lower, upper), offsets = map(float, factor.support), offsets_of(instance)
+    (lower, upper), offsets = map(float, hull(factor)), offsets_of(instance)
     cap = upper == np.inf and (lower + offsets[np.isfinite(offsets)] >= 0).all()
     cone = all(end == 0 or np.isinf(end) for end in limits(prior))
     return bool(prior.uniform_on_support and cone and only_walls(factor) and cap)

@@ -210,18 +210,6 @@ class Prior(eqx.Module):
         return jnp.where(spins, rows[0, ::2] - _STRONG_FIELD, jnp.nan)
 
     @property
-    def sphere_deformation(self) -> Parameter:
-        """How far the prior is from the plain sphere, if the theory has to get there gradually.
-
-        None if it need not. Otherwise `with_sphere_deformation` gives the priors on the way.
-        """
-        return None
-
-    def with_sphere_deformation(self, size: Array) -> "Prior":
-        """The same prior with this `sphere_deformation`. At 0 it is `Spherical`."""
-        return self
-
-    @property
     def gaussian_scale(self) -> Parameter | None:
         """σ, if every weight is N(0, σ²). EP and `evidence` then take shorter ways."""
         return None

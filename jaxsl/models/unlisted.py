@@ -9,7 +9,7 @@ import scipy
 
 from jaxsl.models.by_row import row_data
 from jaxsl.models.declared import bounds, has_atoms, listed_atoms, prior_panels
-from jaxsl.models.factor import Factor, edges
+from jaxsl.models.factor import Factor, edges, hull, kinks_of_distance, nearest_allowed
 from jaxsl.models.integrals import integrate
 from jaxsl.models.parameters import cast, computed_once, log_weights
 from jaxsl.models.prior import Prior
@@ -33,11 +33,14 @@ def refuse_unlisted_jumps(factor: Factor) -> None:
 
     Message passing reads the slope of log ψ between the breaks, so it would ignore such a jump.
     """
-    function = functools.partial(log_weights, factor)
-    listed = np.array([float(edge) for edge in edges(factor)])
+
+    def function(s: np.ndarray) -> np.ndarray:
+        return log_weights(factor, nearest_allowed(factor, s, np))
+
+    listed = np.array([float(edge) for edge in (*edges(factor), *kinks_of_distance(factor))])
     data = np.concatenate([[0.0], *(np.ravel(x)[:2] for x in row_data(factor))])
     centres = data[np.isfinite(data)]
-    lower, upper = map(float, factor.support)
+    lower, upper = map(float, hull(factor))
     usual = np.add.outer(centres, np.linspace(-_USUAL_STABILITY, _USUAL_STABILITY, 241))
     top = np.nanmax(function(np.clip(usual.ravel(), lower, upper)))
     found = jumps(function, grid_around(centres, lower, upper), top - _DEPTH)

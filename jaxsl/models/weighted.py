@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.channel import Channel
-from jaxsl.models.factor import Factor, integrate
+from jaxsl.models.factor import Factor, Support, integrate
 from jaxsl.models.inferred import is_log_concave
 from jaxsl.models.observed import Observed, Traits
 from jaxsl.models.parameters import Parameter
@@ -31,7 +31,7 @@ class Weighted(Factor):
         return self.counts * self._once.log_weight(s)
 
     @property
-    def support(self) -> tuple[Parameter, Parameter]:
+    def support(self) -> Support:
         return self._once.support
 
     @property

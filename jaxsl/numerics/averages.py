@@ -27,6 +27,8 @@ from jaxsl.numerics.tails import log_pdf
 Layer = tuple[Array, Array]
 
 REACH = 9.0  # standard deviations: the mass beyond is 2e-19
+# Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
+PANEL_NODES = 48
 _NARROW_NODES = 16
 # A Gaussian is narrow when its deviation is under this share of the function's own scale.
 _NARROW_SHARE = 0.04
@@ -44,6 +46,11 @@ class Rule(NamedTuple):
 
     def average(self, values: Float[Array, "*k"]) -> Float[Array, ""]:
         return jnp.sum(self.weights * values)
+
+
+def node_count(usual: int, resolution: float) -> int:
+    """Return a number of nodes scaled by `resolution`, and enough for a narrow Gaussian's rule."""
+    return max(_NARROW_NODES, round(usual * resolution))
 
 
 def graded_rule(lower: Array, upper: Array, layers: Sequence[Layer], nodes: int) -> Rule:

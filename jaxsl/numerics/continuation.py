@@ -8,15 +8,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.newton import Vector, newton
+from jaxsl.numerics.newton import EXACT, Vector, newton
 from jaxsl.status import Status, first_of
 
-# Newton's last step at a point that is reported, and at one that is only passed through.
-EXACT, ROUGH = 1e-7, 1e-2
-_NEWTON_STEPS = 10
-_SHORTEST_STEP = 1e-6
-# A step is refused if the corrector moves this share of its length, or the tangent turns this far.
-_MOST_DRIFT, _LEAST_COSINE = 0.4, 0.8
+# Newton's method gets this many steps from the caller's guess, and this many from a point nearby.
+_FIRST_STEPS, _NEWTON_STEPS = 30, 8
+_SHORTEST_STEP, _MOST_STEPS = 1e-5, 400
+# A step is refused if the corrector moves this fraction of its length, or the tangent turns so far.
+_MOST_DRIFT, _LEAST_COSINE = 0.3, 0.85
+# The length of a step is adapted so that the corrector moves about this fraction of it.
+_AIMED_DRIFT = 0.12
+
+
+class Place(NamedTuple):
+    """What a walk needs to know at a point: the equations, whether it may go on, and an event."""
+
+    residual: Array
+    allowed: Array
+    event: Any = 1.0
 
 
 class Walk(NamedTuple):
@@ -24,10 +33,9 @@ class Walk(NamedTuple):
 
     point: Vector
     tangent: Vector  # of unit length
-    values: Array  # of the event function
+    value: Float[Array, ""]  # of the event
     step: Float[Array, ""]
     bracket: Float[Array, "2 2"]  # the step lengths on either side of an event, with their values
-    turns: Int[Array, ""]  # turning points passed
     ending: Int[Array, ""]  # a `Status`
     taken: Int[Array, ""]  # good points so far
     points: Float[Array, "room n"]  # the first of them, with their tangents
@@ -38,40 +46,47 @@ def _choose(condition: Array, a: Any, b: Any) -> Any:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
-def _narrowed(bracket: Array, length: Array, value: Array) -> Array:
-    """One step of the Illinois method. The newest point is the second."""
+def narrowed(bracket: Array, length: Array, value: Array) -> Array:
+    """Return the bracket after one step of the Illinois method. The newest point is the second."""
     older, newer = bracket
     kept = jnp.where(value * newer[1] < 0, newer, older * jnp.array([1.0, 0.5]))
     return jnp.stack([kept, jnp.stack([length, value])])
 
 
+def hermite(points: Array, tangents: Array, fractions: Any) -> Float[Array, "segments k n"]:
+    """Return the cubic between each point of a walk and the next, at these fractions of the way."""
+    s, chords = fractions[None, :, None], jnp.diff(points, axis=0)[:, None]
+    length = jnp.linalg.norm(chords, axis=-1, keepdims=True)
+    bend = (1 - s) * (length * tangents[:-1, None] - chords) - s * (
+        length * tangents[1:, None] - chords
+    )
+    return points[:-1, None] + s * chords + s * (1 - s) * bend
+
+
 def follow(
-    residual: Callable[[Vector], Array],
+    equations: Callable[[Vector], Place],
     start: Vector,
-    target: ArrayLike,
+    heading: Vector,
+    target: ArrayLike = jnp.inf,
     *,
-    allowed: Callable[[Vector], Array],
-    event: Callable[[Vector], Array] | None = None,
-    extras: int = 0,
-    event_tolerance: float = 1e-10,
-    heading: Vector | None = None,
+    room: int = 1,
     longest_step: ArrayLike = 2.0,
     longest_stride: ArrayLike = jnp.inf,
     tolerance: float = EXACT,
-    room: int = 0,
-    max_steps: int = 300,
+    event_tolerance: float | None = None,
+    order: int = 2,
 ) -> Walk:
-    """Follow the curve from near `start` until its parameter is `target`, through turning points.
+    """Follow a curve through its turning points, until its parameter is `target`.
 
     Args:
-        allowed: where the curve may go.
-        event: a function of a point. The walk stops at its first change of sign.
-        extras: how many more numbers the event function returns after its value.
-        heading: the way to set out; by default, towards the target.
+        start: a guess. The first point is found in the plane through it that is normal to `heading`.
+        heading: the way to set out.
+        room: record this many points and then stop. With 1, only the latest is kept.
         longest_step, longest_stride: the most that one step covers along the curve, and in the
             parameter.
-        tolerance: Newton's, at every point that is recorded, tested or returned.
-        room: record this many points and then stop; 0 to record none.
+        tolerance: Newton's, at every point.
+        event_tolerance: if it is given, the walk stops at the first change of sign of the event.
+        order: that of the differences in the Jacobian.
     """
     last = jnp.zeros_like(start).at[-1].set(1)
     side = jnp.where(target >= start[-1], 1.0, -1.0)
@@ -84,76 +99,51 @@ def follow(
         reach = remaining / walk.tangent[-1]
         past = side * remaining <= 0
         landing = ~searching & (past | (~first & (reach >= 0) & (reach <= step)))
-        length = jnp.select(
-            [first, searching, landing], [0.0, b - fb * (b - a) / (fb - fa), reach], step
-        )
+        length = jnp.where(searching, b - fb * (b - a) / (fb - fa), jnp.where(landing, reach, step))
+        length = jnp.where(first, 0, length)
         guess = walk.point + length * walk.tangent
-        normal = jnp.where(landing | (first & (heading is None)), last, walk.tangent)
-        root = newton(
-            lambda x: jnp.append(residual(x), normal @ (x - guess)),
-            guess,
-            jnp.where(landing | first | bool(room or event), tolerance, ROUGH),
-            _NEWTON_STEPS,
-        )
-        point = root.value
+        normal = jnp.where(landing, last, walk.tangent)
+
+        def in_plane(x: Vector) -> tuple[Vector, Place]:
+            place = equations(x)
+            return jnp.append(place.residual, jnp.sum(normal * (x - guess))), place
+
+        steps = jnp.where(first, _FIRST_STEPS, _NEWTON_STEPS)
+        root = newton(in_plane, guess, tolerance, steps, order)
+        point, (_, allowed, value) = root.value, root.last.extra
         tangent = jnp.linalg.solve(root.last.jacobian, last)
         tangent *= jnp.where(tangent @ walk.tangent < 0, -1, 1) / jnp.linalg.norm(tangent)
-        values = jnp.ones(1) if event is None else jnp.atleast_1d(event(point))
-        value, previous = values[0], walk.values[0]
         drift = jnp.linalg.norm(point - guess) / (jnp.abs(length) + 1e-2)
         smooth = (drift < _MOST_DRIFT) & (tangent @ walk.tangent > _LEAST_COSINE)
         good = root.converged & jnp.isfinite(value) & (first | searching | smooth)
-        crossed = good & ~first & ~searching & (value * previous < 0)
 
         index = walk.taken - (past & ~first).astype(jnp.int32)  # a landing replaces an overshoot
-        moved = walk._replace(
-            point=point,
-            tangent=tangent,
-            values=values,
-            step=jnp.where(
-                first, step, jnp.minimum(step * jnp.clip(0.15 / drift, 0.7, 2), longest_step)
-            ),
-            turns=walk.turns + (~first & (tangent[-1] * walk.tangent[-1] < 0)).astype(jnp.int32),
-            ending=first_of(
-                (searching, Status.EVENT),
-                (landing, Status.ARRIVED),
-                (~allowed(point), Status.LEFT),
-                otherwise=Status.WALKING,
-            ),
-            taken=index + 1,
+        longer = jnp.minimum(step * jnp.clip(_AIMED_DRIFT / drift, 0.7, 2), longest_step)
+        ending = first_of(
+            (searching, Status.EVENT),
+            (landing, Status.ARRIVED),
+            (~allowed, Status.LEFT),
+            otherwise=Status.WALKING,
         )
-        if room:
-            moved = moved._replace(
-                points=walk.points.at[index].set(point),
-                tangents=walk.tangents.at[index].set(tangent),
-            )
+        recorded = walk.points.at[index].set(point), walk.tangents.at[index].set(tangent)
+        step_after = jnp.where(first, step, longer)
+        moved = Walk(point, tangent, value, step_after, walk.bracket, ending, index + 1, *recorded)
         shorter = jnp.minimum(step, jnp.abs(length)) / 2
         stuck = first | searching | past | (shorter < _SHORTEST_STEP)
-        undefined = root.converged & ~jnp.isfinite(value)
-        why = first_of(
-            (~stuck, Status.WALKING), (undefined, Status.UNDEFINED), otherwise=Status.STUCK
-        )
-        refused = walk._replace(step=shorter, ending=why)
-        opened = jnp.array([[0.0, previous], [length, value]])
-        closing = jnp.where(searching, _narrowed(walk.bracket, length, value), opened)
+        why = first_of((stuck, Status.STUCK), otherwise=Status.WALKING)
+        after = _choose(good, moved, walk._replace(step=shorter, ending=why))
+        if event_tolerance is None:
+            return after
+        opened = jnp.array([[0.0, walk.value], [length, value]])
+        closing = jnp.where(searching, narrowed(walk.bracket, length, value), opened)
         found = (jnp.abs(value) < event_tolerance) | (jnp.abs(length - b) < event_tolerance)
-        hunting = crossed | (good & searching & ~found)
-        return _choose(hunting, walk._replace(bracket=closing), _choose(good, moved, refused))
+        hunting = good & jnp.where(searching, ~found, ~first & (value * walk.value < 0))
+        return _choose(hunting, walk._replace(bracket=closing), after)
 
     def finished(walk: Walk, _: Array) -> Array:
-        return (walk.ending != int(Status.WALKING)) | (walk.taken >= (room or max_steps))
+        return (walk.ending != int(Status.WALKING)) | ((room > 1) & (walk.taken >= room))
 
-    zero, blank = jnp.int32(0), jnp.full((room, start.size), jnp.nan)
-    walk = Walk(
-        point=start,
-        tangent=side * last if heading is None else heading,
-        values=jnp.ones(1 + extras),
-        step=jnp.minimum(longest_step, 1.0),
-        bracket=jnp.full((2, 2), jnp.nan),
-        turns=zero,
-        ending=first_of(otherwise=Status.WALKING),
-        taken=zero,
-        points=blank,
-        tangents=blank,
-    )
-    return iterate(advance, finished, walk, max_steps).state
+    blank, bracket = jnp.full((room, start.size), jnp.nan), jnp.full((2, 2), jnp.nan)
+    step, walking = jnp.minimum(longest_step, 1.0), first_of(otherwise=Status.WALKING)
+    walk = Walk(start, heading, jnp.ones(()), step, bracket, walking, jnp.int32(0), blank, blank)
+    return iterate(advance, finished, walk, _MOST_STEPS).state

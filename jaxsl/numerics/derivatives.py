@@ -17,6 +17,13 @@ def slope_and_curvature(f: Callable[[Array], Array], x: Array) -> tuple[Array, A
     return jax.jvp(lambda x: slope(f, x), (x,), (jnp.ones_like(x),))
 
 
+def value_and_slopes(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array, Array]:
+    """Return f(x), f′(x) and f″(x), for an f that acts on each element of x alone."""
+    ones = jnp.ones_like(x)
+    (value, first), (_, second) = jax.jvp(lambda x: jax.jvp(f, (x,), (ones,)), (x,), (ones,))
+    return value, first, second
+
+
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """log(1 + eˣ). Unlike that of `jax.nn.softplus`, its slope does not need its value."""

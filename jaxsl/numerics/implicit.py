@@ -1,33 +1,71 @@
-"""Derivatives of a root, by the implicit function theorem."""
+"""Derivatives of a root, by the implicit function theorem.
+
+The rule belongs to a primitive of its own. JAX drops a `custom_jvp` when it hoists constants out of
+a `scan`, and a second derivative through that loop is then silently wrong.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.flatten_util import ravel_pytree
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
+from jaxsl.numerics.compiling import flattened, is_traced
 from jaxsl.numerics.newton import Vector
 
+# From a root, the parameters, and their tangents (None for 0), to the tangent of the root.
+Slope = Callable[[Array, list[Array], list[Any]], Array]
+# For up to this many parameters, one forward pass gives the whole Jacobian.
+_MOST_FORWARD = 16
 
-@eqx.filter_custom_jvp
-def _root(inputs: tuple[Any, Vector], *, residual: Callable[[Any, Vector], Vector]) -> Vector:
-    return inputs[1]
+_root = Primitive("implicit_root")
+_root.def_impl(lambda root, *_, slope: root)
+_root.def_abstract_eval(lambda root, *_, slope: root)
+mlir.register_lowering(_root, lambda _, root, *leaves, slope: [root])
 
 
-@_root.def_jvp
-def _root_jvp(primals: Any, tangents: Any, *, residual: Callable[[Any, Vector], Vector]) -> Any:
-    (parameters, _), (moves, _) = primals[0], tangents[0]
-    root = _root(primals[0], residual=residual)
-    if not jax.tree.leaves(moves):
-        return root, jnp.zeros_like(root)
-    _, shift = eqx.filter_jvp(lambda p: residual(p, root), (parameters,), (moves,))
-    return root, -jnp.linalg.solve(jax.jacfwd(lambda x: residual(parameters, x))(root), shift)
+def _jvp(primals: Any, tangents: Any, *, slope: Slope) -> tuple[Array, Array]:
+    root = _root.bind(*primals, slope=slope)
+    moves = [None if isinstance(one, ad.Zero) else one for one in tangents[1:]]
+    return root, slope(root, list(primals[1:]), moves)
+
+
+def _batch(arguments: Any, axes: Any, *, slope: Slope) -> tuple[Array, int]:
+    size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
+    mapped = [batching.bdim_at_front(*pair, size) for pair in zip(arguments, axes, strict=True)]
+    return _root.bind(*mapped, slope=jax.vmap(slope)), 0
+
+
+ad.primitive_jvps[_root] = _jvp
+batching.primitive_batchers[_root] = _batch
 
 
 def implicit(residual: Callable[[Any, Vector], Vector], parameters: Any, root: Vector) -> Vector:
-    """A known root of `residual(parameters, ·)`, with its derivatives of any order in `parameters`.
+    """Return a known root of `residual(parameters, ·)`, with its derivatives of any order.
 
     `residual` must not close over traced values. It is only traced if a derivative is asked for.
     """
-    return _root((parameters, jax.lax.stop_gradient(root)), residual=residual)
+    template, arrays = flattened(parameters)
+
+    def slope(root: Array, leaves: list[Array], moves: list[Any]) -> Array:
+        moving = [None if move is None else x for x, move in zip(leaves, moves, strict=True)]
+        flat, unravel = ravel_pytree(moving)
+
+        def at(x: Array) -> Array:
+            pairs = zip(leaves, unravel(x[root.size :]), strict=True)
+            filled = template.filled([old if new is None else new for old, new in pairs])
+            return residual(filled, x[: root.size].astype(root.dtype))
+
+        jacobian = jax.jacfwd if flat.size <= _MOST_FORWARD else jax.jacrev
+        rows = jacobian(at)(jnp.concatenate([root, flat.astype(root.dtype)]))
+        sensitivity = jnp.linalg.solve(rows[:, : root.size], rows[:, root.size :])
+        change = ravel_pytree(moves)[0].astype(root.dtype)
+        return -jnp.sum(sensitivity * change[None], axis=1)
+
+    if not is_traced(arrays):
+        return jax.lax.stop_gradient(root)
+    return _root.bind(jax.lax.stop_gradient(root), *arrays, slope=slope)

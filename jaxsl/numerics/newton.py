@@ -1,12 +1,14 @@
 """The one Newton driver, and the safeguards that keep its steps sound."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jaxsl.numerics.fixed_point import iterate
@@ -14,6 +16,10 @@ from jaxsl.numerics.fixed_point import iterate
 Vector = Float[Array, " n"]
 # By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
 _LONGEST_STEP = 2.0
+# For each order of difference: the step at which rounding is as large as its error, and its weights.
+_DIFFERENCES = {1: (1e-6, (1.0,)), 2: (1e-5, (2.0, -0.5))}
+# Newton's last step at a root that is reported. The error left is about its square.
+EXACT = 1e-7
 
 
 class Linearized(NamedTuple):
@@ -127,15 +133,36 @@ def drive(
     return Root(value, last, safeguard.size < tolerance)
 
 
+def by_differences(
+    equations: Callable[[Vector], tuple[Array, Any]], x: Vector, order: int = 2
+) -> Linearized:
+    """Return the residual, its Jacobian, and whatever else `equations` gives beside the residual.
+
+    The Jacobian comes from forward differences, which never step below the start of a range. They
+    are good to about 1e-6 at the first `order`, and to 1e-10 at the second. A program then holds
+    the equations once. Autodiff would add their derivatives, which take far longer to compile.
+    """
+    step, weights = _DIFFERENCES[order]
+    moves = np.vstack([np.zeros(x.size), *(k * step * np.eye(x.size) for k in range(1, order + 1))])
+    values, extra = jax.vmap(equations)(x[None] + moves)
+    changes = jnp.split(values[1:] - values[:1], order)
+    jacobian: Any = sum(weight / step * one for weight, one in zip(weights, changes, strict=True))
+    return Linearized(values[0], jacobian.T, jax.tree.map(lambda y: y[0], extra))
+
+
 def newton(
-    residual: Callable[[Vector], Vector], guess: Vector, tolerance: ArrayLike, max_steps: int
+    equations: Callable[[Vector], tuple[Array, Any]],
+    guess: Vector,
+    tolerance: ArrayLike,
+    max_steps: ArrayLike,
+    order: int = 2,
 ) -> Root:
-    """A root of a square system, with Jacobians from autodiff. `implicit` gives its derivatives."""
+    """Return a root of a square system in float64. `implicit` gives its derivatives.
 
-    def linearize(x: Vector) -> Linearized:
-        jacobian, value = jax.jacfwd(lambda x: (residual(x),) * 2, has_aux=True)(x)
-        return Linearized(value, jacobian)
-
+    `equations` returns the residual, and anything else, which is kept in `last.extra`. `order` is
+    that of `by_differences`.
+    """
+    linearize = functools.partial(by_differences, equations, order=order)
     return drive(linearize, guess, Halving.at(guess), tolerance, max_steps)
 
 

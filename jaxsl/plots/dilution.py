@@ -14,7 +14,7 @@ from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.priors import Sparse
 from jaxsl.plots.style import axes, line, logarithmic
-from jaxsl.theory.thresholds.dilution import DilutionBoundary
+from jaxsl.theory.dilution.critical import DilutionBoundary
 
 _LABELS = {
     "overlap": "overlap $q$",

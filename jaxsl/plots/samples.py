@@ -11,7 +11,7 @@ from jaxsl.models.instance import offsets_of
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
 from jaxsl.report.ensemble import ensemble_of
 from jaxsl.runs.result import Result
-from jaxsl.theory.spectrum import why_uncovered
+from jaxsl.theory.sides.spectrum import why_uncovered
 
 # Of more rows than this, an even share is drawn.
 _MOST_TARGETS = 5000

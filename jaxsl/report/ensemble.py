@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.declared import defines, has_atoms
-from jaxsl.models.factor import Factor, only_signs
+from jaxsl.models.factor import Factor, intervals, only_signs
 from jaxsl.models.inferred import share_at_zero, usual_square
 from jaxsl.models.instance import Instance, Teacher, row_blocks
 from jaxsl.models.model import Model, without_targets
@@ -28,11 +28,11 @@ class _Rescaled(Factor):
         return self.factor.log_weight(self.scale * s)
 
     @property
-    def support(self) -> tuple[Parameter, Parameter]:
-        lower, upper = (
-            x if finite_or_none(x) is None else x / self.scale for x in self.factor.support
+    def support(self) -> Any:
+        return tuple(
+            tuple(x if finite_or_none(x) is None else x / self.scale for x in interval)
+            for interval in intervals(self.factor)
         )
-        return lower, upper
 
     @property
     def breaks(self) -> tuple[Parameter, ...]:

@@ -16,7 +16,7 @@ from jaxsl.models.model import Model, is_convex
 from jaxsl.models.parameters import computed_once
 from jaxsl.report.ensemble import Ensemble, ensemble_of
 from jaxsl.theory.outlook import Outlook, outlook
-from jaxsl.theory.spectrum import why_uncovered
+from jaxsl.theory.sides.spectrum import why_uncovered
 from jaxsl.theory.tilted.edge_peak import never_safe
 
 _UNKNOWN_WINDOW = (
@@ -35,6 +35,7 @@ class Prediction(NamedTuple):
 
     Where SL is safe, the threshold is left to whoever wants it, and `safe` has its arguments.
     `sl_fails` says that SL has the last word, and that its samples do not follow the measure.
+    `recovered` says that the teacher alone is the measure, and that message passing reaches it.
     """
 
     overlap: float = math.nan
@@ -45,6 +46,7 @@ class Prediction(NamedTuple):
     mean_squared_error: float = math.nan
     generalization_error: float = math.nan
     sl_fails: bool = False
+    recovered: bool = False
 
 
 @computed_once
@@ -124,6 +126,8 @@ def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) ->
         found = found._replace(mean_squared_error=float(point.mean_squared_error))
     if point.generalization_error is not None:
         found = found._replace(generalization_error=float(point.generalization_error))
+    if point.recovered:
+        return found._replace(recovered=True)
     if point.safe:
         return found._replace(threshold=None, safe=(model, teacher, covariance))
     threshold = sl_threshold(model, teacher, covariance) if for_sl else math.nan
@@ -144,10 +148,11 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     warnings = (_never_safe(instance.n),) if at_stake and never_safe(model) else ()
     hopeless = bool(warnings)
     at_stake = at_stake and not (hopeless or is_convex(model, instance))
+    may_recover = hopeless and instance.teacher is not None and instance.teacher.binary
     unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
     unlike = unlike or bool(why_uncovered(model.prior, instance.covariance))
     own_rows = model.factor.per_row and model.channel is None
-    if unlike or own_rows or not (wanted or at_stake):
+    if unlike or own_rows or not (wanted or at_stake or may_recover):
         return Prediction(warnings=warnings, sl_fails=hopeless)
     ensemble = ensemble_of(model, instance)
     if model.channel is not None and ensemble.teacher is None:
@@ -155,6 +160,8 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     if ensemble.guessed and not at_stake:
         return Prediction(warnings=warnings, sl_fails=hopeless)
     found = _from_theory(ensemble, instance.alpha, by_sl or exact, exact)
+    if found.recovered and not ensemble.guessed:
+        return found if wanted else Prediction()
     if at_stake and model.channel is not None and not (found.safe or found.warnings):
         warnings = (_UNSCANNED,)
     shown = found if wanted and not ensemble.guessed else Prediction()

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxsl.inference.separation import is_polytope, separable
 from jaxsl.models.declared import has_atoms
+from jaxsl.models.factor import hull
 from jaxsl.report import exact_moves
 from jaxsl.report.advice import ALLOW_ERRORS
 from jaxsl.report.data_faults import faulty_rows
@@ -35,7 +36,7 @@ def _why_none(findings: Findings) -> str:
             "the polytope of the constraints is empty, or has no volume, as a weighted sum of them "
             "proves. So no weight vector separates these patterns within the prior's support"
         )
-    margin = float(findings.model.factor.support[0])
+    margin = float(hull(findings.model.factor)[0])
     return (
         "no weight vector separates these patterns"
         + (f" with a margin of {margin:g}" if margin else "")

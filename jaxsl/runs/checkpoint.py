@@ -18,6 +18,7 @@ from jaxsl.io.storage.own_code import parts_of, values_of
 from jaxsl.io.storage.records import to_record
 from jaxsl.io.storage.writing import PathLike, check_writable
 from jaxsl.models.by_row import at_row
+from jaxsl.models.factor import hull
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model, without_targets
 from jaxsl.models.parameters import cast
@@ -52,7 +53,7 @@ def identity(key: PRNGKeyArray, model: Model, instance: Instance) -> dict[str, A
     # Of a factor's values, the files of jaxsl 0.2 and earlier hold only these seven.
     factor = at_row(model.factor, 0)
     factor = cast(factor, jnp.float32) if factor.per_row else factor
-    lower, upper = (float(np.clip(end, -3, 3)) for end in factor.support)
+    lower, upper = (float(np.clip(end, -3, 3)) for end in hull(factor))
     weight = factor.log_weight(jnp.linspace(lower, upper, 9, dtype=jnp.float32)[1:-1])
     own = values_of(parts_of(model))
     return {

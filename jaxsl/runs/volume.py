@@ -9,7 +9,7 @@ import scipy
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.inference.table import Table
-from jaxsl.models.factor import log_height, only_walls
+from jaxsl.models.factor import hull, log_height, only_walls
 from jaxsl.models.instance import FARTHEST, Instance
 from jaxsl.normal.probability import LEAST_POINTS, log_probability
 from jaxsl.normal.problem import MOST_DIMENSIONS
@@ -54,7 +54,7 @@ def volume_of(key: PRNGKeyArray, table: Table, instance: Instance, effort: float
         return None
     counted, height = np.asarray(table.counted), log_height(factor, table.present)
     limits = np.array(
-        [(np.asarray(x, float) + np.asarray(table.offsets))[counted] for x in factor.support]
+        [(np.asarray(x, float) + np.asarray(table.offsets))[counted] for x in hull(factor)]
     )
     limits = np.where(np.abs(limits) < FARTHEST / 2, limits, np.copysign(np.inf, limits))
     if not (walled := np.isfinite(limits).any(axis=0)).any():

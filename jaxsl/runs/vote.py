@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, allows, is_hard
+from jaxsl.models.factor import Factor, allows, is_hard, nearest_allowed
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.compiling import compiled
@@ -43,7 +43,7 @@ class Vote:
 def _log_weights(factor: Factor, s: Any) -> Array:
     """log Σ ψ(±s) over the samples."""
     both = jnp.stack([s, -s])
-    logs = factor.log_weight(jnp.clip(both, *factor.support))
+    logs = factor.log_weight(nearest_allowed(factor, both))
     return jax.nn.logsumexp(jnp.where(allows(factor, both), logs, -jnp.inf), axis=-1)
 
 

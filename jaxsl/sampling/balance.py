@@ -22,7 +22,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import Patterns
 from jaxsl.models.declared import bounds, has_atoms
-from jaxsl.models.factor import allows, is_hard, only_walls
+from jaxsl.models.factor import allows, is_hard, nearest_allowed, only_walls
 from jaxsl.models.inferred import has_density, is_bounded, mean_square
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
@@ -80,7 +80,7 @@ class Balance(eqx.Module):
 
 
 def _log_factors(model: Model, patterns: Patterns, s: Float[Array, " m"]) -> Float[Array, " m"]:
-    logs = model.factor.log_weight(jnp.clip(s, *model.factor.support))
+    logs = model.factor.log_weight(nearest_allowed(model.factor, s))
     return jnp.where(patterns.present, jnp.where(allows(model.factor, s), logs, -jnp.inf), 0)
 
 

@@ -1,12 +1,13 @@
 from .design.training import design_potential as design_potential
+from .dilution.critical import critical_dilution as critical_dilution
+from .dilution.critical import dilution_boundary as dilution_boundary
+from .sides.order import Order as Order
+from .solution import branches as branches
 from .solution import solve as solve
 from .solution import stability_density as stability_density
+from .symmetric.free_entropy import free_entropy as free_entropy
 from .symmetric.hessian import gardner_hessian as gardner_hessian
-from .symmetric.order import Order as Order
-from .symmetric.saddle import free_entropy as free_entropy
 from .thresholds.boundary import phase_boundary as phase_boundary
-from .thresholds.dilution import critical_dilution as critical_dilution
-from .thresholds.dilution import dilution_boundary as dilution_boundary
 from .thresholds.threshold import threshold as threshold
 from .tilted.landscape import sl_free_entropy as sl_free_entropy
 from .tilted.landscape import sl_landscape as sl_landscape

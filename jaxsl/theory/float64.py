@@ -13,6 +13,9 @@ from jaxsl.numerics.compiling import Arguments, Value, being_compiled, concrete,
 from jaxsl.numerics.float64 import float64_on_host, require_float64
 from jaxsl.numerics.hardware import brought_here
 
+# Each value takes a solve of its own, so more would run for hours.
+_MOST_VALUES = 10**6
+
 
 def _to_numpy(leaf: Any) -> Any:
     return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
@@ -39,6 +42,8 @@ def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
 def as_float64(name: str, value: ArrayLike, least: float = -np.inf) -> Array:
     """An argument as a float64 array. Where its numbers are known, they are checked."""
     if not is_traced(value):
+        if (size := np.size(value)) > _MOST_VALUES:
+            raise ValueError(f"{name} has {size:,} values, and the limit is {_MOST_VALUES:,}.")
         value = np.asarray(value, np.float64)
         bad = ~((value >= least) & (value < np.inf))
         if bad.any():

@@ -1,4 +1,4 @@
-"""`solve` and `stability_density`: the typical solutions at one load, under either ansatz."""
+"""`solve`, `branches` and `stability_density`: the typical solutions at one load."""
 
 from typing import Any
 
@@ -9,14 +9,18 @@ from jaxtyping import Array, ArrayLike
 from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.theory.broken import density, frozen
 from jaxsl.theory.broken.saddle import broken_saddle, check_covered, stacked
 from jaxsl.theory.broken.search import Breaking, checked
-from jaxsl.theory.float64 import as_float64, in_float64
+from jaxsl.theory.dilution.limit import solve_limit
+from jaxsl.theory.float64 import as_float64, in_float64, numbers_of
 from jaxsl.theory.problem import Problem, make_problem, refuse_channel
+from jaxsl.theory.sides.order import Order
 from jaxsl.theory.symmetric.density import densities
-from jaxsl.theory.symmetric.order import Order
-from jaxsl.theory.symmetric.saddle import SaddlePoint, as_order, solve_problem
+from jaxsl.theory.symmetric.free_entropy import as_order, starting_point
+from jaxsl.theory.symmetric.listing import list_branches
+from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
 
 
 @in_float64
@@ -51,10 +55,13 @@ def solve(
         as_float64("alpha", alpha, 0),
     )
     guess: Any = start.order if isinstance(start, SaddlePoint) else start
+    if problem.prior.threshold_jump is not None and not checked(rsb):
+        return solve_limit(problem, load)
     if guess is not None:
         guess = (
             as_order(problem, guess) if isinstance(guess, Order) else as_float64("start", guess, 0)
         )
+        guess = starting_point(*constant((problem, load, guess)))
     if not (rsb := checked(rsb)):
         return solve_problem(problem, load, guess)
     check_covered(problem)
@@ -62,12 +69,40 @@ def solve(
     return stacked(points, load.shape, 0 if rsb == "full" else int(rsb))
 
 
+@in_float64
+def branches(
+    model: Model,
+    alpha: ArrayLike,
+    teacher: Teacher | None = None,
+    *,
+    covariance: Covariance = None,
+    resolution: float = 1.0,
+) -> list[SaddlePoint]:
+    """Return every replica-symmetric saddle point at one load α, each like a result of `solve`.
+
+    The dominant one comes first, then the metastable ones, and then the unstable ones, as each
+    one's `stability` says. The teacher alone is among them if the prior gives it mass, and the
+    single point w = 0 comes last if it does. The list is empty beyond the capacity.
+
+    The results have derivatives. Their number depends on the model, so `jit` and `vmap` are refused.
+    """
+    problem, load = (
+        make_problem(model, teacher, resolution, covariance),
+        as_float64("alpha", alpha, 0),
+    )
+    if load.ndim:
+        raise ValueError(
+            "branches takes one load, since their number depends on it. Loop over them."
+        )
+    return list_branches(problem, load, *numbers_of((problem, load), "theory.branches"))
+
+
 def _broken_density(problem: Problem, alpha: Array, s: Array, rsb: Breaking) -> Array:
     point = broken_saddle(problem, alpha, rsb, None)
     if point._levels is not None:
-        return density.densities(problem, alpha, point._levels, s)
+        return density.densities(problem, point._levels, s)
     problem = frozen.powered(problem, point.sizes[0]) if point.sizes.size else problem
-    return densities(problem, alpha, point._order, s)
+    return densities(problem, point._order.overlaps, s)
 
 
 @in_float64
@@ -92,7 +127,7 @@ def stability_density(
     refuse_channel(problem, "stability_density")
     places = jnp.asarray(s, jnp.float64)
     if not (rsb := checked(rsb)):
-        return densities(problem, load, solve_problem(problem, load, None)._order, places)
+        return densities(problem, solve_problem(problem, load)._order.overlaps, places)
     check_covered(problem)
     rows = jnp.stack([_broken_density(problem, one, places.ravel(), rsb) for one in load.ravel()])
     return rows[

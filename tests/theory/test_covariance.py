@@ -42,6 +42,7 @@ def test_linear_regression_has_its_closed_form():
         (lambda s: sphere(0.1 * s), 1.0, lambda s: Teacher(noise=0.3 * s)),
         (lambda s: binary(0.1 * s), 0.4, lambda s: Teacher(binary=True)),
         (lambda s: Model(jaxsl.Sparse(0.4), Margin(0.3 * s)), 0.5, lambda s: None),
+        (lambda s: Model(jaxsl.Diluted(1.0), Margin(0.1 * s)), 0.8, lambda s: None),
     ],
 )
 def test_a_flat_spectrum_is_a_change_of_units(model_of, alpha, teacher_of):
@@ -154,7 +155,7 @@ def test_many_modes_are_as_good_as_all_of_them():
         (sphere(), {"covariance": np.ones((2, 3))}, "square matrix or a vector"),
         (sphere(), {"covariance": TWO, "rsb": 1}, r"rsb\) takes no covariance"),
         (binary(), {"covariance": [[2, 1], [1, 2]]}, "only for a diagonal covariance"),
-        (Model(jaxsl.Diluted(1, 1), Margin(0)), {"covariance": TWO}, "takes no covariance"),
+        (Model(jaxsl.Diluted(np.inf), Margin(0)), {"covariance": TWO}, "takes no covariance"),
     ],
 )
 def test_refusals(model, given, words):

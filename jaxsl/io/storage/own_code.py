@@ -22,7 +22,7 @@ from jaxsl.io.storage.records import to_record
 from jaxsl.models.by_row import at_row
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import bounds, defines, has_atoms, listed_atoms
-from jaxsl.models.factor import Factor
+from jaxsl.models.factor import Factor, intervals, nearest_allowed
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior
@@ -48,8 +48,8 @@ def _of_prior(prior: Prior) -> Iterator[Any]:
 
 def _of_factor(factor: Factor) -> Iterator[Any]:
     factor = at_row(factor, 0)
-    yield *factor.support, *factor.breaks
-    yield factor.log_weight(jnp.clip(_POINTS, *factor.support))
+    yield *(end for ends in intervals(factor) for end in ends), *factor.breaks
+    yield factor.log_weight(nearest_allowed(factor, _POINTS))
     if factor.closed_form:
         yield factor.log_partition(jnp.asarray(_POINTS), jnp.float64(1))
 

@@ -25,7 +25,7 @@ from jaxsl.runs.studies.spread import from_every_host, of_every_host, on_devices
 from jaxsl.runs.studies.together import Run, is_small, width
 from jaxsl.sampling.keys import as_key
 from jaxsl.sampling.options import Options
-from jaxsl.theory.spectrum import why_uncovered
+from jaxsl.theory.sides.spectrum import why_uncovered
 
 Numbers = ArrayLike | Sequence[float]
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, panels
+from jaxsl.models.factor import Factor, is_stepwise, panels
 from jaxsl.models.parameters import Parameter
 
 # Some of the walls.
@@ -19,9 +19,12 @@ Where = slice | Array | np.ndarray
 
 
 def wall_edges(factor: Factor) -> tuple[Parameter, ...]:
-    """The edges that motion stops at. A factor with a slope leaves its breaks to Metropolis."""
+    """The edges that motion stops at. A factor with a slope leaves its breaks to Metropolis.
+
+    So does one with holes, which a chain could never cross if it bounced off them.
+    """
     lower, *breaks, upper = panels(factor)
-    return (lower, *breaks, upper) if factor.piecewise_constant else (lower, upper)
+    return (lower, *breaks, upper) if is_stepwise(factor) else (lower, upper)
 
 
 def is_curved(factor: Factor) -> bool:

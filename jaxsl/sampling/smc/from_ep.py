@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxsl.models.factor import log_height
+from jaxsl.models.factor import is_stepwise, log_height
 from jaxsl.models.model import is_mirrored
 from jaxsl.models.parameters import log_weights
 from jaxsl.numerics.compiling import compiled
@@ -153,7 +153,7 @@ def _constant(target: WhitenedTarget) -> float:
     total = np.log(scales).sum() + (0 if prior.on_sphere else len(scales) * LOG_SQRT_2PI)
     if not target.weighed:
         total += len(scales) * log_weights(prior, np.clip([0.0], *np.asarray(target.limits)))[0]
-    if factor.piecewise_constant:  # the jumps are counted down from its last piece
+    if is_stepwise(factor):  # the jumps are counted down from its last piece
         total += log_height(factor, target.present)
     return float(total)
 

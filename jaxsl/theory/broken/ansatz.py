@@ -56,7 +56,7 @@ class Steps(eqx.Module):
     def logs(self) -> np.ndarray:
         """Which of the stationary coordinates are logarithms."""
         problem = self.problem
-        others = [True] * problem.model.prior.on_sphere + [False, True] * problem.free_norm
+        others = [True] * problem.prior.on_sphere + [False, True] * problem.weights.free_norm
         return np.array(
             [True] * (self.k + 1) + others + [False] * 2 * (problem.teacher is not None)
         )
@@ -71,7 +71,7 @@ class Steps(eqx.Module):
     def levels(self, x: Vector) -> Levels:
         """The order parameters at these coordinates."""
         problem, others = self.problem, x[self.k + 1 : len(self.logs)]
-        square = jnp.exp(others[1]) if problem.free_norm else jnp.ones(())
+        square = jnp.exp(others[1]) if problem.weights.free_norm else jnp.ones(())
         steps, sizes, variance = self._shape(x[len(self.logs) :], square)
         responses = variance + jnp.append(jnp.cumsum((sizes * steps[1:])[::-1])[::-1], 0)
         first, own, taught = responses[0], jnp.ones(()), (None, None)
@@ -82,15 +82,15 @@ class Steps(eqx.Module):
         conjugates /= responses * jnp.append(first, responses[:-1])
         # Below this sum, the averages diverge for a prior with Gaussian tails.
         precision: Any = sizes @ conjugates[1:]
-        if problem.model.prior.fixed_square:
+        if problem.prior.fixed_square:
             precision = None
         else:
-            precision += (jnp.sinh if problem.free_norm else jnp.exp)(others[0]) / first
+            precision += (jnp.sinh if problem.weights.free_norm else jnp.exp)(others[0]) / first
         return Levels(steps, conjugates, sizes, variance, square, precision, *taught)
 
     def value(self, x: Vector) -> Float[Array, ""]:
         """φ."""
-        entropy, energy = entropy_and_energy(self.problem, self.alpha, self.levels(x))
+        entropy, energy = entropy_and_energy(self.problem, self.levels(x))
         return entropy + self.alpha * energy
 
     def finer_value(self, x: Vector) -> Float[Array, ""]:

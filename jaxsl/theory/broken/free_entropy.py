@@ -15,14 +15,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.prior import LOG_SPHERE_AREA
-from jaxsl.numerics.averages import Layer
+from jaxsl.numerics.averages import Layer, node_count
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid
 from jaxsl.numerics.smoothing import grid_around, log_average
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import cavity_rule
-from jaxsl.theory.symmetric.order import FullOrder
-from jaxsl.theory.symmetric.weights import field_rule
+from jaxsl.theory.sides.order import Conjugates, Overlaps
 
 # Points of the grid for each layer and once more, and nodes in a panel.
 _POINTS, _NODES = 96, 32
@@ -51,11 +49,17 @@ class Levels(NamedTuple):
     teacher_conjugate: Any
 
     @property
-    def outermost(self) -> FullOrder:
-        """The order parameters of the last average."""
-        taught = self.teacher_overlap, self.teacher_conjugate
-        return FullOrder(
-            self.steps[0], self.conjugate_steps[0], self.precision, *taught, self.square
+    def overlaps(self) -> Overlaps:
+        """Return the overlaps of the outermost average."""
+        m = 0.0 if self.teacher_overlap is None else self.teacher_overlap
+        return Overlaps(self.steps[0], self.square - self.steps[0], m)
+
+    @property
+    def conjugates(self) -> Conjugates:
+        """Return the conjugates of the outermost average."""
+        own = self.precision, self.teacher_conjugate
+        return Conjugates(
+            self.conjugate_steps[0], *(jnp.zeros(()) if x is None else x for x in own)
         )
 
 
@@ -87,8 +91,9 @@ def _side(
 ) -> Side:
     reach = _REACH * spread + 2 * jnp.max(jnp.abs(jnp.stack([position for position, _ in bends])))
     layers = [(position, fine * width) for position, width in bends]
-    grid = grid_around(layers, 2 * spread, reach, problem.nodes(_POINTS * (1 + len(bends))))
-    return Side(grid, bends, steps[1:], sizes, problem.nodes(_NODES))
+    points = node_count(_POINTS * (1 + len(bends)), problem.resolution)
+    grid = grid_around(layers, 2 * spread, reach, points)
+    return Side(grid, bends, steps[1:], sizes, node_count(_NODES, problem.resolution))
 
 
 def _bends(layers: Sequence[Layer], steps: Array, jammed: bool) -> tuple[list[Layer], float]:
@@ -101,16 +106,16 @@ def _bends(layers: Sequence[Layer], steps: Array, jammed: bool) -> tuple[list[La
 def stability_side(problem: Problem, levels: Levels, jammed: bool = False) -> Side:
     """The recursion for G_E."""
     norm = jnp.sqrt(levels.square)
-    layers = problem.factor_layers(levels.variance) or [(0 * norm, jnp.sqrt(levels.variance))]
+    layers = problem.patterns.layers(levels.variance) or [(0 * norm, jnp.sqrt(levels.variance))]
     bends, fine = _bends(layers, levels.steps, jammed)
     return _side(problem, bends, norm, levels.steps, levels.sizes, fine)
 
 
 def energy(
-    problem: Problem, alpha: Array, levels: Levels, last: Function, jammed: bool = False
+    problem: Problem, levels: Levels, last: Function, jammed: bool = False
 ) -> Float[Array, ""]:
     """G_E, for this f_k."""
-    means = cavity_rule(problem, alpha, levels.outermost)
+    means = problem.patterns.cavity(levels.overlaps)[0]
     return means.average(stability_side(problem, levels, jammed).smoothed(last, means.nodes))
 
 
@@ -128,8 +133,8 @@ def weight_entropy(
     problem: Problem, levels: Levels, last: Function, jammed: bool = False
 ) -> Float[Array, ""]:
     """G_S, for this f_k."""
-    order, steps = levels.outermost, levels.conjugate_steps
-    fields, layers = field_rule(problem, order), problem.model.prior.layers(order.total_precision)
+    order, steps = levels.conjugates, levels.conjugate_steps
+    fields, layers = problem.weights.fields(order)[0], problem.prior.layers(order.precision)
     if not layers:
         return fields.average(_gaussian_smoothed(last, levels, fields.nodes))
     signal = (
@@ -144,25 +149,27 @@ def weight_entropy(
 
 def last_functions(problem: Problem, levels: Levels) -> tuple[Function, Function]:
     """f_k of a stability and of a weight."""
-    precision = levels.outermost.total_precision
-    return lambda x: problem.log_z(x, levels.variance), lambda x: problem.log_zeta(precision, x)
+    precision = levels.conjugates.precision
+    return lambda x: problem.patterns.log_z(x, levels.variance), lambda x: problem.weights.log_zeta(
+        precision, x
+    )
 
 
 def entropy_and_energy(
-    problem: Problem, alpha: Array, levels: Levels, jammed: bool = False
+    problem: Problem, levels: Levels, jammed: bool = False
 ) -> tuple[Array, Array]:
     """The two terms of φ = entropy + α·energy."""
     of_stability, of_weight = last_functions(problem, levels)
     q, conjugates = jnp.cumsum(levels.steps), jnp.cumsum(levels.conjugate_steps)
     products = levels.steps[1:] * conjugates[1:] + q[:-1] * levels.conjugate_steps[1:]
-    coupling = levels.outermost.total_precision * levels.square
+    coupling = levels.conjugates.precision * levels.square
     coupling -= conjugates[-1] * levels.variance + levels.sizes @ products
     total = coupling / 2 + weight_entropy(problem, levels, of_weight, jammed)
     if problem.teacher is not None:
         total -= levels.teacher_overlap * levels.teacher_conjugate
-    if problem.model.prior.on_sphere and not jammed:
+    if problem.prior.on_sphere and not jammed:
         total -= LOG_SPHERE_AREA
-    return total, energy(problem, alpha, levels, of_stability, jammed)
+    return total, energy(problem, levels, of_stability, jammed)
 
 
 def gammas(problem: Problem, alpha: Array, levels: Levels) -> tuple[Array, Array]:
@@ -178,7 +185,7 @@ def gammas(problem: Problem, alpha: Array, levels: Levels) -> tuple[Array, Array
         return jax.jvp(changed, (jnp.zeros(()),), (jnp.ones(()),))[1]
 
     of_stability, of_weight = last_functions(problem, levels)
-    first = alpha * tilted(lambda f: energy(problem, alpha, levels, f), of_stability)
-    if not problem.model.prior.layers(levels.outermost.total_precision):
+    first = alpha * tilted(lambda f: energy(problem, levels, f), of_stability)
+    if not problem.prior.layers(levels.conjugates.precision):
         return first, slope_and_curvature(of_weight, jnp.zeros(1))[1][0] ** 2
     return first, tilted(lambda f: weight_entropy(problem, levels, f), of_weight)

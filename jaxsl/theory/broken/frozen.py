@@ -47,12 +47,10 @@ class _PoweredPrior(Prior):
 
 def powered(problem: Problem, power: Any) -> Problem:
     """The problem whose measure is this power of the given one."""
-    power, prior = jnp.asarray(power, jnp.float64), problem.model.prior
+    power, prior = jnp.asarray(power, jnp.float64), problem.prior
     values, masses = atoms_of(prior, jnp.float64)
-    model = Model(
-        _PoweredPrior(values, power * masses), _PoweredFactor(problem.model.factor, power)
-    )
-    return Problem(model, problem.teacher, problem.resolution)
+    model = Model(_PoweredPrior(values, power * masses), _PoweredFactor(problem.factor, power))
+    return problem.with_model(model)
 
 
 def _entropy(parameters: tuple[Problem, Array], power: Vector) -> Vector:

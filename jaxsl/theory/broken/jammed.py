@@ -60,16 +60,16 @@ class _Likeliest(Prior):
 
 def open_ends(problem: Problem) -> tuple[bool, ...]:
     """Which ends of the prior's support are at infinity. The problem must have its numbers."""
-    return tuple(bool(jnp.isinf(end)) for end in hull_of(problem.model.prior)[:2])
+    return tuple(bool(jnp.isinf(end)) for end in hull_of(problem.prior)[:2])
 
 
 def at_capacity(problem: Problem, unbounded: tuple[bool, ...]) -> Problem:
     """The problem of which `Jammed` is an ansatz."""
-    lower, *_, upper = (x if x is None else jnp.asarray(x) for x in panels(problem.model.factor))
-    hull = hull_of(problem.model.prior)[:2]
+    lower, *_, upper = (x if x is None else jnp.asarray(x) for x in panels(problem.factor))
+    hull = hull_of(problem.prior)[:2]
     ends: Any = tuple(None if skip else end for end, skip in zip(hull, unbounded, strict=True))
     model = Model(_Likeliest(ends), _Nearest((lower, upper)))
-    return Problem(model, problem.teacher, problem.resolution)
+    return problem.with_model(model)
 
 
 class Jammed(Steps):
@@ -86,7 +86,7 @@ class Jammed(Steps):
 
     def value(self, x: Vector) -> Float[Array, ""]:
         """log α."""
-        entropy, cost = entropy_and_energy(self.problem, self.alpha, self.levels(x), jammed=True)
+        entropy, cost = entropy_and_energy(self.problem, self.levels(x), jammed=True)
         return jnp.log(entropy / -cost)
 
     def contacts(self, x: Vector) -> Float[Array, ""]:
@@ -97,12 +97,12 @@ class Jammed(Steps):
 
         def changed(size: Array) -> Array:
             def last(omega: Array) -> Array:
-                ends = zip((1, -1), self.problem.model.factor.ends, strict=True)  # type: ignore[attr-defined]
+                ends = zip((1, -1), self.problem.factor.ends, strict=True)  # type: ignore[attr-defined]
                 past = [s * (end - omega) / width for s, end in ends if end is not None]
                 touching = sum(norm.cdf(u) + u * norm.pdf(u) / 2 for u in past)
-                return self.problem.log_z(omega, levels.variance) + size * touching
+                return self.problem.patterns.log_z(omega, levels.variance) + size * touching
 
-            return energy(self.problem, self.alpha, levels, last, jammed=True)
+            return energy(self.problem, levels, last, jammed=True)
 
         return jax.jvp(changed, (jnp.zeros(()),), (jnp.ones(()),))[1]
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.models.factor import holes
 from jaxsl.numerics.compiling import compiled
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.broken import frozen
@@ -16,7 +17,7 @@ from jaxsl.theory.broken.free_entropy import gammas
 from jaxsl.theory.broken.search import GAIN, Breaking, Solution, add_steps, is_maximum_in_q
 from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem, refuse_channel
-from jaxsl.theory.symmetric.saddle import SaddlePoint, generalization_error, solve_problem
+from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
 
 # A result is refused if a finer grid moves its value by this share.
 QUADRATURE_TOLERANCE = 3e-6
@@ -27,9 +28,13 @@ _LEAST_OVERLAP = 1e-4
 def check_covered(problem: Problem) -> None:
     """Refuse a model that the ansatz does not cover."""
     refuse_channel(problem, "Broken symmetry (rsb)")
-    if problem.modes is not None:
+    if problem.weights.spectrum is not None:
         raise ValueError("Broken symmetry (rsb) takes no covariance. Leave one of them out.")
-    prior = problem.model.prior
+    if holes(problem.factor):
+        raise ValueError(
+            f"Broken symmetry (rsb) does not cover {problem.factor!r}, which has holes."
+        )
+    prior = problem.prior
     if prior.threshold_jump is not None or (prior.discrete and prior.on_sphere):
         raise ValueError(
             f"Broken symmetry does not cover {prior!r}: it needs a finite h, and discrete weights "
@@ -39,13 +44,13 @@ def check_covered(problem: Problem) -> None:
 
 def _symmetric_solution(problem: Problem, point: SaddlePoint) -> Solution:
     """The symmetric solution, in the coordinates of `Steps` with k = 0."""
-    order: Any = jax.tree.map(float, point._order)
+    order: Any = jax.tree.map(float, point.order)
     square, m = float(point.self_overlap), order.teacher_overlap or 0.0
     q, variance = max(order.overlap, _LEAST_OVERLAP * square), square - order.overlap
     own, others = max(q - m**2, 1e-6 * q), []
-    if problem.model.prior.on_sphere:
+    if problem.prior.on_sphere:
         others += [np.log(order.precision * variance)]
-    if problem.free_norm:
+    if problem.weights.free_norm:
         others += [np.arcsinh(order.precision * variance), np.log(square)]
     if problem.teacher is not None:
         others += [np.arcsinh(m / own**0.5)]
@@ -60,8 +65,10 @@ def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> 
     point = solve_problem(problem, alpha, start)
     status = Status(int(point._status))
     family, nothing = Steps(problem, alpha, 1), Solution(None, np.empty(0), None, np.nan, status)  # type: ignore[arg-type]
+    if status == Status.TEACHER_ALONE:
+        return nothing
     if not succeeded(status) or status == Status.NEGATIVE_ENTROPY:
-        size = frozen.find_size(problem, alpha) if problem.model.prior.discrete else None
+        size = frozen.find_size(problem, alpha) if problem.prior.discrete else None
         if size is None:
             no_room = status == Status.NEGATIVE_ENTROPY
             return nothing._replace(status=Status.NO_BROKEN_ROOM if no_room else status)
@@ -85,7 +92,6 @@ def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
     levels = ansatz.levels(x)
     first, second = gammas(problem, ansatz.alpha, levels)
     overlaps, m = jnp.cumsum(levels.steps), levels.teacher_overlap
-    cosine = None if m is None else m / jnp.sqrt(levels.square)
     values = {
         "overlap": overlaps[-1] - levels.sizes @ levels.steps[1:],
         "overlaps": overlaps,
@@ -96,7 +102,7 @@ def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
         "gamma_1": first,
         "gamma_2": second,
         "teacher_overlap": m,
-        "generalization_error": generalization_error(problem, cosine),
+        "generalization_error": problem.patterns.generalization_error(levels.overlaps),
         "_levels": levels,
     }
     return values, ansatz.finer_value(root)

@@ -171,7 +171,7 @@ def _higher(family: Steps, old: Solution, k: int, stable: bool) -> Solution:
         ends = [end for end in ends if end.converged] or ends
     ends.sort(key=lambda end: end.value)
     if _collapsed(ansatz, ends[0].point) and ends[0].value < old.value - 1e-3 * scale:
-        if not family.problem.model.prior.discrete:
+        if not family.problem.prior.discrete:
             return old._replace(status=Status.NO_BROKEN_ROOM)
         return old._replace(status=Status.UNSURE, error=old.value - ends[0].value)
     if not np.isfinite(ends[0].value):

@@ -15,9 +15,8 @@ from jaxtyping import Array, Float
 
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.newton import Halving, Linearized, Root, Vector, drive
-from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.branch import inside, stationarity
-from jaxsl.theory.symmetric.order import to_order
+from jaxsl.theory.problem import Problem, State
+from jaxsl.theory.sides.weights import unstretch
 from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, greatest_depth
 from jaxsl.theory.tilted.curve import Curve
 
@@ -45,7 +44,7 @@ class Objective(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """Parameters, with the root (branch coordinates, log(1 + α)) of their soft threshold."""
+    """Parameters, with the root (the unknowns, `stretch(α)`) of their soft threshold."""
 
     parameters: Parameters
     root: Vector
@@ -55,16 +54,16 @@ class Iterate(NamedTuple):
 
 def parameters_of(problem: Problem) -> Parameters:
     """The trainable numbers of the problem's `Potential`."""
-    potential: Any = problem.model.factor
+    potential: Any = problem.factor
     return ravel_pytree(eqx.filter(potential.fn, eqx.is_inexact_array))[0]
 
 
 def with_parameters(problem: Problem, parameters: Parameters) -> Problem:
     """The problem with these in place of `parameters_of(problem)`."""
-    potential: Any = problem.model.factor
+    potential: Any = problem.factor
     trainable, rest = eqx.partition(potential.fn, eqx.is_inexact_array)
     fn = eqx.combine(ravel_pytree(trainable)[1](parameters), rest)
-    return eqx.tree_at(lambda p: p.model.factor.fn, problem, fn)
+    return eqx.tree_at(lambda p: p.patterns.factor.fn, problem, fn)
 
 
 def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Linearized:
@@ -73,12 +72,16 @@ def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Li
     One reverse pass through each costly ratio serves all three.
     """
 
-    def split(x: Vector) -> tuple[Problem, Array, Any]:
-        here = with_parameters(objective.problem, x[root.size :])
-        return here, jnp.expm1(x[root.size - 1]), to_order(here, x)
+    def split(x: Vector) -> tuple[Problem, Array, State]:
+        here, alpha = (
+            with_parameters(objective.problem, x[root.size :]),
+            unstretch(x[root.size - 1]),
+        )
+        return here, alpha, here.state(alpha, x)
 
     def log_ratio(x: Vector, depth: Array) -> Array:
-        curve = Curve(*split(x))
+        here, alpha, state = split(x)
+        curve = Curve(here, alpha, state.order)
         ratio, point = curve.rise(depth)
         caution = (
             _CAUTION
@@ -88,20 +91,22 @@ def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Li
         return jnp.log(jnp.maximum(ratio * (1 + caution), 1e-3))
 
     x = jnp.concatenate([root, parameters])
-    here, _, order = split(x)
-    deepest = jnp.where(jnp.isinf(objective.n), 1, _FINITE_DEPTH) * greatest_depth(here, order)
+    here, _, state = split(x)
+    deepest = jnp.where(jnp.isinf(objective.n), 1, _FINITE_DEPTH) * greatest_depth(
+        here, state.order.overlaps
+    )
     logs, slopes = jax.lax.map(
         lambda depth: jax.value_and_grad(log_ratio)(x, depth),
         _DEPTHS * deepest,
     )
     logs = logs.at[-1].add(_CLEARANCE)
     soft = objective.softness * jax.nn.logsumexp(logs / objective.softness)
-    rows, values = jax.jacfwd(lambda x: (stationarity(*split(x)),) * 2, has_aux=True)(x)
+    rows, values = jax.jacfwd(lambda x: (split(x)[2].residual,) * 2, has_aux=True)(x)
     jacobian = jnp.vstack([rows, jax.nn.softmax(logs / objective.softness) @ slopes])
     sensitivity = -jnp.linalg.solve(jacobian[:, : root.size], jacobian[:, root.size :])
     effects = slopes[:, : root.size] @ sensitivity + slopes[:, root.size :]
     # Near capacity the ratios are rounding error, which has roots of its own.
-    sound = inside(objective.problem, root, SEARCHED_VARIANCE) & jnp.isfinite(effects).all()
+    sound = (state.free_fraction > SEARCHED_VARIANCE) & jnp.isfinite(effects).all()
     residual = jnp.where(sound, jnp.append(values, soft), jnp.nan)
     return Linearized(residual, jacobian[:, : root.size], (sensitivity, effects))
 

@@ -31,6 +31,7 @@ from jaxsl.theory.design.soft_threshold import (
 )
 from jaxsl.theory.float64 import in_float64
 from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.sides.weights import unstretch
 from jaxsl.theory.thresholds.along_curve import Sl
 
 # The soft threshold is sharpened in these stages.
@@ -186,7 +187,7 @@ def design_potential(
         )
         return Design(start, np.nan, np.nan, np.empty(0), False, f"no SL threshold to raise: {why}")
 
-    root, initial = jnp.delete(found.root, found.root.size - 2), float(jnp.expm1(found.root[-1]))
+    root, initial = jnp.delete(found.root, found.root.size - 2), found.value
     trail, why = _train(problem.scaled(_TRAINING_RESOLUTION), size, root, steps, report)
     trained, final, step = _confirmed(problem, trail)
     factor: Any = jax.tree.map(
@@ -196,5 +197,5 @@ def design_potential(
     if step < len(trail):
         reason += f" at step {step}, which is kept, and not at step {len(trail)}"
     converged = bool(final.converged) and why != _LOST and (step > 0 or not trail)
-    history = np.expm1([float(now.root[-1]) for now in trail[:step]])
+    history = unstretch(np.array([now.root[-1] for now in trail[:step]]), np)
     return Design(factor, float(final.alpha), initial, history, converged, reason)

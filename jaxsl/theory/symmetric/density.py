@@ -4,14 +4,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.factor import allows, panels
+from jaxsl.models.factor import allows, inner_point
 from jaxsl.numerics.averages import tilted_average
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.float64 import elementwise
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import label_gain
-from jaxsl.theory.symmetric.order import FullOrder
+from jaxsl.theory.sides.order import Overlaps
 
 # Stabilities are handled this many at a time, which bounds the memory of a nested quadrature.
 _BATCH = 32
@@ -19,33 +18,28 @@ _BATCH = 32
 _FARTHEST = 100.0
 
 
-def _density(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Array:
+def _density(problem: Problem, order: Overlaps, s: Array) -> Array:
     """ψ(s) N(s; 0, Q) E[2Φ(u)/Z(ω, V)], over the ω ~ N(qs/Q, qV/Q) that go with s."""
-    factor, q, variance = problem.model.factor, order.overlap / order.square, order.variance
-    norm = jnp.sqrt(order.square)
-    layers, gain = problem.factor_layers(variance), label_gain(problem, alpha, order)
+    factor, q, variance = problem.factor, order.overlap / order.square, order.variance
+    norm, patterns = jnp.sqrt(order.square), problem.patterns
+    layers, gain = patterns.layers(variance), patterns.label_gain(order)
     if gain is not None:
         layers.append((jnp.zeros(()), 1 / jnp.sqrt(norm**-2 + gain**2)))
 
     def log_f(omega: Array) -> Array:
         label = 0 if gain is None else jnp.log(2) + log_cdf(gain * omega)
-        return label - problem.log_z(omega, variance)
+        return label - patterns.log_z(omega, variance)
 
     far = _FARTHEST * jax.lax.stop_gradient(jnp.maximum(norm, 1))
     present = allows(factor, s) & (jnp.abs(s) < far)
-    lower, *_, upper = panels(factor)
-    lower, upper = (-far if lower is None else lower), (far if upper is None else upper)
-    safe = jnp.where(
-        present, s, jnp.clip(0, lower + (upper - lower) / 100, upper - (upper - lower) / 100)
-    )
-    zero = jnp.zeros(())
-    resolution = layers, jnp.sqrt(variance), problem.factor_nodes(layers)
+    safe, zero = jnp.where(present, s, inner_point(factor)), jnp.zeros(())
+    resolution = layers, jnp.sqrt(variance), patterns.nodes(layers)
     mass = tilted_average(log_f, q * safe, q * variance, (zero, zero), *resolution).log_mass
     value = jnp.exp(factor.log_weight(safe[None])[0] + log_pdf(safe / norm) + mass) / norm
     return jnp.where(present, value, jnp.where(jnp.isnan(s), s, 0) + 0 * q)
 
 
 @compiled
-def densities(problem: Problem, alpha: Array, order: FullOrder, s: Array) -> Array:
-    """At these stabilities, which broadcast with the load and its order parameters."""
-    return elementwise(lambda *row: _density(problem, *row), alpha, order, s, batch=_BATCH)
+def densities(problem: Problem, order: Overlaps, s: Array) -> Array:
+    """At these stabilities, which broadcast with the overlaps."""
+    return elementwise(lambda *row: _density(problem, *row), order, s, batch=_BATCH)

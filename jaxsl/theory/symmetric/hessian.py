@@ -17,10 +17,9 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem, refuse_channel
+from jaxsl.theory.sides.order import FullOrder
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.order import FullOrder
 from jaxsl.theory.symmetric.saddle import solve_problem
-from jaxsl.theory.symmetric.stability import sites
 
 _PAIRS = np.array(list(combinations(range(4), 2)))  # 12, 13, 14, 23, 24, 34
 _CHOICES = np.array(list(product(range(3), repeat=4)))  # one of three nodes for each replica
@@ -81,7 +80,8 @@ def _eigenvalues(hessian: Array) -> Float[Array, " 6"]:
 @compiled
 def _blocks(problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, ...]:
     def at(alpha: Array, order: FullOrder) -> tuple[Array, ...]:
-        return tuple(_four_replicas(*site) for site in sites(problem, alpha, order))
+        sites = problem.patterns.site(order.overlaps), problem.weights.site(order.conjugates)
+        return alpha * _four_replicas(*sites[0]), _four_replicas(*sites[1])
 
     blocks = elementwise(at, alpha, order)
     first, second = map(_eigenvalues, blocks)
@@ -103,5 +103,5 @@ def gardner_hessian(
         as_float64("alpha", alpha, 0),
     )
     refuse_channel(problem, "gardner_hessian")
-    point = solve_problem(problem, load, None)
+    point = solve_problem(problem, load)
     return GardnerHessian(point._status, *_blocks(problem, load, point._order), point.longitudinal)  # type: ignore[call-arg]

@@ -1,134 +1,129 @@
-"""Whether a saddle point is the measure: its entropy, and the states that may outweigh it."""
+"""Whether a saddle point is the measure: its entropy, and the single points that may outweigh it."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import allows, only_walls, panels
+from jaxsl.models.factor import allows, holes, inner_point, integrate, is_hard, only_walls, panels
 from jaxsl.models.inferred import atoms_of, hull_of
 from jaxsl.models.prior import LOG_SPHERE_AREA
-from jaxsl.numerics.averages import REACH, graded_rule
-from jaxsl.numerics.convolution import NODES, log_convolution
+from jaxsl.numerics.averages import node_count
+from jaxsl.numerics.convolution import NODES
 from jaxsl.numerics.derivatives import slope
-from jaxsl.numerics.tails import log_pdf
-from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import cavity_rule, replica_free_entropy
-from jaxsl.theory.symmetric.order import FullOrder
-from jaxsl.theory.symmetric.weights import field_rule, mean_over_modes
+from jaxsl.theory.problem import Problem, State
+from jaxsl.theory.sides.order import Conjugates, Overlaps
+from jaxsl.theory.sides.patterns import Patterns
+
+# A copy of the teacher is given this variance, in units of Q. It moves φ by about 1e-8.
+_COPY_VARIANCE = 1e-16
+# A wall that cuts through its fields then costs far more than this for each pattern.
+_FORBIDDEN = -1e8
 
 
-def _mean_log_factor(problem: Problem, alpha: Array, order: FullOrder) -> Array:
-    def row(one: Problem, omega: Array) -> Array:
-        factor, nodes = one.model.factor, one.nodes(NODES)
-        if only_walls(factor):
-            return factor.log_weight(jnp.clip(0 * omega, *factor.support))
+def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
+    """Return the entropy of discrete weights: φ, less the mean logs of ψ and of the prior.
 
-        def log_z(power: Array) -> Array:
-            return log_convolution(
-                lambda s: power * factor.log_weight(s), panels(factor), omega, order.variance, nodes
-            )
+    It is NaN if the prior's atoms are unknown.
+    """
+    (overlaps, given), weights = state.order, problem.weights
+    atoms = atoms_of(problem.prior, jnp.float64)
 
-        return slope(log_z, jnp.ones(()))
+    def mean_log_prior(mode: Conjugates) -> Array:
+        fields = weights.fields(mode)[0]
+        masses = jax.nn.softmax(atoms.exponents(mode.precision, fields.nodes), axis=0)
+        return fields.average(jnp.where(jnp.isinf(atoms.log_masses), 0, atoms.log_masses) @ masses)
 
-    means = cavity_rule(problem, alpha, order)
-    return means.average(problem.over_targets(row, means.nodes))
+    def mean_log_factor(one: Patterns, omega: Array) -> Array:
+        if only_walls(one.factor):
+            return one.factor.log_weight(0 * omega + inner_point(one.factor))
+        given = one.factor, omega, overlaps.variance, node_count(NODES, one.resolution), True
+        return slope(lambda power: integrate(*given, power), jnp.ones(()))
 
-
-def entropy(problem: Problem, alpha: Array, order: FullOrder) -> Float[Array, ""]:
-    """For discrete weights: φ less the mean logs of ψ and of the prior. NaN for unknown atoms."""
-    prior = problem.model.prior
-    atoms = atoms_of(prior, jnp.float64)
-
-    def mean_log_prior(one: FullOrder) -> Array:
-        fields = field_rule(problem, one)
-        shares = jax.nn.softmax(atoms.exponents(one.total_precision, fields.nodes), axis=0)
-        return fields.average(jnp.where(jnp.isinf(atoms.log_masses), 0, atoms.log_masses) @ shares)
-
-    own = mean_over_modes(problem, order, mean_log_prior)
-    phi = replica_free_entropy(problem, alpha, order) + prior.on_sphere * LOG_SPHERE_AREA
-    return phi - own - alpha * _mean_log_factor(problem, alpha, order)
+    means = problem.patterns.cavity(overlaps)[0]
+    energy = means.average(problem.patterns.over_targets(mean_log_factor, means.nodes))
+    own = weights.modes.average(weights.each_mode(mean_log_prior, given))
+    return state.free_entropy + problem.prior.on_sphere * LOG_SPHERE_AREA - own - alpha * energy
 
 
-def _log_prior_of_teacher(problem: Problem) -> tuple[Array, Array]:
-    """Each atom as the size of a copy of a binary teacher, and that copy's log prior per weight."""
+def _copies(problem: Problem) -> tuple[Array, Array]:
+    """Return the norm of the copy of a binary teacher that each atom makes, and its log prior."""
     assert problem.teacher is not None
-    (values, log_masses), density = (
-        atoms_of(problem.model.prior, jnp.float64),
-        problem.teacher.density,
-    )
+    (values, log_masses), density = atoms_of(problem.prior, jnp.float64), problem.teacher.density
 
     def log_mass(w: Array) -> Array:
         return jnp.max(jnp.where(jnp.abs(values - w) < 1e-9, log_masses, -jnp.inf))
 
     spike = (1 - density) * jnp.where(density < 1, log_mass(jnp.zeros(())), 0)
-    signs = (log_masses + jax.vmap(log_mass)(-values)) / 2
+    signs, norms = (log_masses + jax.vmap(log_mass)(-values)) / 2, values * jnp.sqrt(density)
     held = (values > 0) & jnp.isfinite(signs + spike)
-    return values * jnp.sqrt(density), jnp.where(
-        held, density * jnp.where(held, signs, 0) + spike, -jnp.inf
-    )
+    held &= jnp.abs(norms - 1) < 1e-9 if problem.prior.on_sphere else True
+    logs = density * jnp.where(held, signs, 0) + spike - problem.prior.on_sphere * LOG_SPHERE_AREA
+    return jnp.where(held, norms, 1), jnp.where(held, logs, -jnp.inf)
+
+
+def _allows_the_teacher(problem: Problem) -> Array:
+    """Return whether the factor allows every stability that a multiple of the teacher has."""
+    assert problem.teacher is not None
+    lower, *_, upper = panels(problem.factor)
+    least = jnp.where(problem.teacher.noise == 0, 0, -jnp.inf)
+    below = [*([] if lower is None else [lower]), *(stop for _, stop in holes(problem.factor))]
+    return jnp.all(jnp.array(below, float) <= least) & (upper is None)
 
 
 def teacher_is_a_solution(problem: Problem) -> Array:
-    """Whether the prior and the factor both allow some multiple of the teacher's weights."""
-    teacher, prior = problem.teacher, problem.model.prior
-    lower, *_, upper = panels(problem.model.factor)
-    if teacher is None or upper is not None or (prior.discrete and not teacher.binary):
+    """Return whether the prior and the factor both allow some multiple of the teacher's weights."""
+    teacher, prior = problem.teacher, problem.prior
+    if teacher is None or (prior.discrete and not teacher.binary):
         return jnp.array(False)
     if prior.discrete:
-        in_prior = jnp.any(_log_prior_of_teacher(problem)[1] > -jnp.inf)
-    else:
-        hull = hull_of(prior)
-        size = teacher.density**-0.5 if teacher.binary else jnp.inf
-        room = jnp.minimum(-hull.lower, hull.upper)
-        in_prior = hull.filled & ((room >= size) if prior.on_sphere else (room > 0))
-    return in_prior & (True if lower is None else (teacher.noise == 0) & (lower <= 0))
+        return jnp.any(_copies(problem)[1] > -jnp.inf) & _allows_the_teacher(problem)
+    hull = hull_of(prior)
+    size = teacher.density**-0.5 if teacher.binary else jnp.inf
+    room = jnp.minimum(-hull.lower, hull.upper)
+    in_prior = hull.filled & ((room >= size) if prior.on_sphere else (room > 0))
+    return in_prior & _allows_the_teacher(problem)
 
 
-def _energy_of_copy(problem: Problem, norm: Array) -> Array:
-    """The mean log ψ of a channel, at this multiple of the teacher."""
-    share, square = 1 - 1e-10, problem.power * norm**2
-    order = FullOrder(share * square, None, None, share * square / norm, None, square)
-    means = cavity_rule(problem, jnp.ones(()), order)
-    return means.average(problem.log_z(means.nodes, order.variance))
+def has_copies(problem: Problem) -> bool:
+    """Return whether the prior is of a kind that can give a multiple of the teacher some mass."""
+    return problem.teacher is not None and problem.teacher.binary and problem.prior.discrete
 
 
-def best_copy(problem: Problem, alpha: Array) -> tuple[Array, Array]:
-    """The free entropy and the Q of the likeliest multiple of the teacher."""
-    teacher, factor = problem.teacher, problem.model.factor
-    if teacher is None or not (teacher.binary and problem.model.prior.discrete):
-        return jnp.array(-jnp.inf), jnp.ones(())
-    norms, log_priors = _log_prior_of_teacher(problem)
-    if problem.targets is not None:
-        sizes = jnp.where(norms > 0, norms, 1)
-        values = log_priors + alpha * jax.vmap(lambda norm: _energy_of_copy(problem, norm))(sizes)
-        return jnp.max(values), norms[jnp.argmax(values)] ** 2
-    layers = [(jnp.zeros(()), jnp.array(1e-3)), *problem.factor_layers(jnp.ones(()))]
-    x, weights = graded_rule(jnp.zeros(()), jnp.array(REACH), layers, problem.nodes())
+def copy_of_teacher(problem: Problem, norm: Array) -> Overlaps:
+    """Return the overlaps, through the covariance, of samples that all equal norm·w₀."""
+    square = problem.weights.power * norm**2
+    return Overlaps(square, _COPY_VARIANCE * square, square / norm)
+
+
+def teacher_alone(problem: Problem, alpha: Array) -> tuple[Array, Overlaps]:
+    """Return φ of the likeliest multiple of the teacher, −∞ if there is none, and its overlaps."""
+    one = jnp.ones(())
+    if not has_copies(problem):
+        return -jnp.inf * one, Overlaps(one, 0 * one, one)
+
+    # Its layer is so much thinner than any other that the usual rule is 2% off between the two.
+    patterns = problem.patterns.scaled(4 if problem.model.channel is None else 1)
 
     def energy(norm: Array) -> Array:
-        """Its stabilities are norm·|x|, with x standard normal."""
-        used = allows(factor, norm * x) & (weights > 0)
-        logs = jnp.where(used, factor.log_weight(jnp.where(used, norm * x, REACH)), 0)
-        return jnp.sum(2 * weights * jnp.exp(log_pdf(x)) * logs)
+        rule, log_z = patterns.site(copy_of_teacher(problem, norm))
+        return rule.average(log_z(rule.nodes))
 
-    values = log_priors + alpha * jax.vmap(energy)(
-        problem.power**0.5 * jnp.where(norms > 0, norms, 1)
-    )
-    best, possible = jnp.argmax(values), teacher_is_a_solution(problem) & (teacher.noise == 0)
-    return jnp.where(possible, values[best], -jnp.inf), norms[best] ** 2
-
-
-def teacher_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
-    """The free entropy of discrete weights that equal the teacher's; −∞ if none can."""
-    return best_copy(problem, alpha)[0]
+    norms, log_priors = _copies(problem)
+    energies = jax.lax.map(energy, norms)
+    allowed = energies > _FORBIDDEN
+    if problem.model.channel is None and is_hard(problem.factor):
+        allowed &= _allows_the_teacher(problem)
+    values = jnp.where(allowed, log_priors + alpha * energies, -jnp.inf)
+    norm = norms[jnp.argmax(values)]
+    return jnp.max(values), Overlaps(norm**2, 0 * norm, norm)
 
 
 def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
-    """The free entropy of the single point w = 0; −∞ if it has no mass."""
-    prior, factor, zero = problem.model.prior, problem.model.factor, jnp.zeros(1)
+    """Return the free entropy of the single point w = 0, which is −∞ if it has no mass."""
+    prior, factor, zero = problem.prior, problem.factor, jnp.zeros(1)
     free = not (prior.on_sphere or prior.fixed_square)
-    if problem.targets or not (free and (prior.discrete or has_atoms(prior))):
+    if problem.model.channel is not None or not (free and (prior.discrete or has_atoms(prior))):
         return jnp.array(-jnp.inf)
     values, log_masses = atoms_of(prior, jnp.float64)
     own = jnp.max(jnp.where(jnp.abs(values) < 1e-9, log_masses, -jnp.inf))

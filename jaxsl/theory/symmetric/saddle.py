@@ -1,4 +1,4 @@
-"""The replica-symmetric saddle point at one load, and `free_entropy`."""
+"""The replica-symmetric saddle point at one load, checked, and with its derivatives."""
 
 from typing import Any, NamedTuple
 
@@ -6,42 +6,40 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
-from jaxsl.models.covariance import Covariance
 from jaxsl.models.declared import defines
-from jaxsl.models.factor import only_walls
-from jaxsl.models.inferred import mean_square
-from jaxsl.models.instance import Teacher
-from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import rising_root
+from jaxsl.numerics.newton import Linearized, Vector, by_differences
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.float64 import as_float64, elementwise, in_float64
-from jaxsl.theory.problem import Problem, make_problem, refuse_channel
+from jaxsl.theory.float64 import elementwise
+from jaxsl.theory.problem import Problem, State
+from jaxsl.theory.sides.order import FullOrder, Overlaps
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.branch import at_load, solvable_alpha, walk_to
-from jaxsl.theory.symmetric.free_entropy import replica_free_entropy
-from jaxsl.theory.symmetric.measure import best_copy, entropy, zero_alone
-from jaxsl.theory.symmetric.order import (
-    FullOrder,
-    Order,
-    to_coordinates,
-    to_order,
-    with_least_precision,
+from jaxsl.theory.symmetric.curves import Curves, trace_curves
+from jaxsl.theory.symmetric.measure import (
+    copy_of_teacher,
+    entropy,
+    has_copies,
+    teacher_alone,
+    zero_alone,
 )
-from jaxsl.theory.symmetric.rivals import TIE, contest, has_rivals, rival_wins
-from jaxsl.theory.symmetric.sparse_limit import solve_limit
-from jaxsl.theory.symmetric.stability import gammas, longitudinal
-from jaxsl.theory.symmetric.weights import plain_overlaps, prior_site
+from jaxsl.theory.symmetric.selection import (
+    MOST_BRANCHES,
+    TIE,
+    Saddles,
+    cut_at_folds,
+    saddles,
+    why_none,
+    without_last,
+)
 
-# A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these shares of their size.
+# A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these fractions of their size.
 _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
-# The log of the least precision on the sphere is looked for within ± this.
-_MULTIPLIER_REACH = 30.0
+# With a free norm, A is 0 at α = 0, and a user's log ζ may divide by it. Smaller loads count as this.
+_LEAST_ALPHA = 1e-9
 
 
 class Rival(NamedTuple):
@@ -70,8 +68,9 @@ class SaddlePoint(Solved):
         free_entropy: φ, per weight.
         entropy: for discrete weights, the log of the number that share the measure, per weight.
         replicon: 1 − γ₁γ₂, positive where replica symmetry is stable.
-        longitudinal: the eigenvalues of the map (q, m) → (q, m). The branch is lost where one
-            reaches +1; below −1, plain iteration oscillates.
+        longitudinal: the eigenvalues of the map (q, m) → (q, m), with A or the sphere's multiplier
+            following at once. The branch is lost where one reaches +1; below −1, plain iteration
+            oscillates.
         teacher_overlap: m, of a sample with the teacher.
         generalization_error: of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π. With a
             channel, it is the mean square error of its field on a fresh pattern, Q − 2m + 1.
@@ -83,8 +82,8 @@ class SaddlePoint(Solved):
             there is no `entropy`, `order` or `longitudinal`.
         sizes: m₁ to m_k. Two samples have the overlap q_l with probability m_{l+1} − m_l.
         error: for rsb="full", an estimate of how far more steps would lower φ.
-        rival: the best other branch, with its `overlap`, `self_overlap` and `free_entropy`. It has
-            no derivatives.
+        rival: the dominant branch if this is not it, and else the best other stable one, with
+            its `overlap`, `self_overlap` and `free_entropy`. It has no derivatives.
     """
 
     overlap: Any
@@ -109,6 +108,14 @@ class SaddlePoint(Solved):
     mean_squared_error: Any = None
 
     @property
+    def stability(self) -> Any:
+        """Return "dominant", "metastable" or "unstable", or "none" where there is no solution."""
+        names = {Status.METASTABLE: "metastable", Status.ZERO_ALONE: "metastable"}
+        names[Status.REPELLING] = "unstable"
+        name = np.vectorize(lambda code: names.get(code, "dominant"), otypes=[object])
+        return np.where(self.converged, name(self._status), "none").tolist()
+
+    @property
     def reason(self) -> Any:
         if self.rival is None:
             return super().reason
@@ -117,240 +124,190 @@ class SaddlePoint(Solved):
             return np.vectorize(_reason, otypes=[object])(*given).tolist()
 
 
-def quadrature_fails(problem: Problem, alpha: Array, order: FullOrder) -> Array:
-    """Whether φ, γ₁ or γ₂ changes on a finer rule, as at a kink that the model did not list.
+def quadrature_fails(problem: Problem, alpha: Array, x: Vector, state: State) -> Array:
+    """Return whether φ, γ₁ or γ₂ changes on a finer rule, as at a kink that the model did not list.
 
     Each γ squares a second derivative, so it feels a thin layer long before φ does.
     """
     coarse, fine = (
-        jnp.stack([replica_free_entropy(rule, alpha, order), *gammas(rule, alpha, order)])
-        for rule in (problem, problem.scaled(1.5))
+        jnp.append(one.free_entropy, one.gammas)
+        for one in (state, constant(problem).scaled(1.5).state(*constant((alpha, x))))
     )
-    floors = jnp.stack([1, order.square**-2, order.variance**2])
+    overlaps = state.order.overlaps
+    floors = jnp.stack([1, overlaps.square**-2, overlaps.variance**2])
     allowed = jnp.array(_QUADRATURE_TOLERANCES) * (floors + jnp.abs(coarse))
     return ~jnp.all(jnp.abs(fine - coarse) <= allowed)
 
 
-def suspect(problem: Problem, status: Array) -> Array:
-    """Whether a walk that ended with this status should have its quadrature checked."""
-    # An unlisted kink or layer can also derail the walk, which would then give the wrong reason.
-    derailed = (status == int(Status.FAILED)) | (status == int(Status.TURNED_BACK))
-    known = problem.targets is None and problem.model.factor.closed_form
-    known = known and defines(type(problem.model.prior), "layers")
-    return succeeded(status) | (derailed & (not known))
+def is_suspect(problem: Problem, status: Array) -> Array:
+    """Return whether a search that ended with this status should have its quadrature checked."""
+    # An unlisted kink or layer can also derail a walk, which would then give the wrong reason.
+    known = problem.model.channel is None and problem.factor.closed_form
+    known = known and defines(type(problem.prior), "layers")
+    return succeeded(status) | ((status == int(Status.FAILED)) & (not known))
 
 
-class Found(NamedTuple):
-    """The saddle point that `solve` gives, with what was found beside it."""
+def linearized(problem: Problem, alpha: Array, x: Vector) -> Linearized:
+    """Return the saddle-point equations with their Jacobian, and the `State` as the extra."""
+    return by_differences(lambda x: ((state := problem.state(alpha, x)).residual, state), x)
 
-    order: FullOrder
+
+def longitudinal(problem: Problem, jacobian: Array) -> Array:
+    """Return the eigenvalues of the map (q̂, m̂) → (q̂, m̂) that the two sides make, applied in turn.
+
+    The unknowns that set the norm follow at once. The eigenvalues are in increasing order, and a
+    complex pair is given by its real part.
+    """
+    for _ in problem.weights.norm_unknowns:
+        jacobian = without_last(jacobian)
+    if len(jacobian) == 1:
+        return 1 + jacobian[0]
+    (a, b), (c, d) = jacobian
+    square = (a - d) ** 2 / 4 + b * c
+    half_gap = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+    return 1 + (a + d) / 2 + jnp.array([-1.0, 1.0]) * half_gap
+
+
+class Chosen(NamedTuple):
+    """One of the saddle points at a load, before its derivatives are known.
+
+    Attributes:
+        coordinates: its unknowns. After a failure, they are those of the place that shows why.
+        alone: whether it is the teacher alone.
+    """
+
+    coordinates: Vector
     status: Array
+    alone: Array
     rival: Rival
-    outweighed: Array  # the branch that was walked to is not the measure
 
 
-def _contested(
-    problem: Problem, alpha: Array, x: Array, status: Array, keep: bool
-) -> tuple[Array, Array, Rival, Array]:
-    """Of the branch at x and its rivals, the dominant one, unless it is to be kept."""
-    best, rival = contest(problem, alpha, x, succeeded(status))
-    outweighed = rival_wins(best, rival)
-    other = to_order(problem, rival.coordinates)
-    other = plain_overlaps(problem, other)
-    found = Rival(other.overlap, other.square, rival.free_entropy)
-    own = to_order(problem, x)
-    phi = jnp.where(succeeded(status), replica_free_entropy(problem, alpha, own), -jnp.inf)
-    if problem.teacher is not None:
-        alone, square = best_copy(problem, alpha)
-        found = jax.tree.map(
-            lambda a, b: jnp.where(alone > rival.free_entropy, a, b),
-            Rival(square, square, alone),
-            found,
-        )
-        outweighed |= alone > phi + TIE
-    # With room to spare around w = 0, some branch has at least its free entropy.
-    missed = jnp.array(False)
-    if problem.targets is None and only_walls(factor := problem.model.factor):
-        missed = jnp.logical_and(factor.support[0] < 0, factor.support[1] > 0)
-        missed &= best.free_entropy < zero_alone(problem, alpha) - TIE
-    if keep:
-        outweighed |= missed
-        status = first_of((succeeded(status) & outweighed, Status.METASTABLE), otherwise=status)
-    else:
-        x, status = jnp.where(outweighed, best.coordinates, x), jnp.where(outweighed, 0, status)
-        status = first_of((missed, Status.FAILED), otherwise=status)
-        own = plain_overlaps(problem, own)
-        left = Rival(own.overlap, own.square, phi)
-        found = jax.tree.map(lambda a, b: jnp.where(outweighed, a, b), left, found)
-    exists = found.free_entropy > -jnp.inf
-    return x, status, jax.tree.map(lambda y: jnp.where(exists, y, jnp.nan), found), outweighed
-
-
-def checked_saddle(
-    problem: Problem, alpha: Array, guess: Array | None = None, contested: bool = True
-) -> Found:
-    """The dominant branch. With a teacher, or from a guess, it is the one that a walk reaches.
-
-    It fails where the quadrature does.
-    """
-    fixed = constant((problem, alpha))
-    x, status = walk_to(*fixed, constant(guess))
-    rival, outweighed = Rival(*jnp.full(3, jnp.nan)), jnp.array(False)
-    if contested and has_rivals(problem):
-        keep = guess is not None or problem.teacher is not None
-        x, status, rival, outweighed = _contested(*fixed, x, status, keep)
-    order = to_order(problem, implicit(at_load, (problem, alpha), x))
-    coarse = suspect(problem, status) & quadrature_fails(problem, alpha, order)
-    return Found(order, first_of((coarse, Status.QUADRATURE), otherwise=status), rival, outweighed)
-
-
-def generalization_error(problem: Problem, overlap: Any) -> Array | None:
-    """The error of a sample with this m/√Q, on a fresh noisy label."""
-    if problem.teacher is None:
-        return None
-    return jnp.arccos(overlap / jnp.sqrt(problem.teacher_variance)) / jnp.pi
-
-
-def teacher_errors(problem: Problem, order: FullOrder) -> dict[str, Array | None]:
-    """The fields of a `SaddlePoint` that measure the student against its teacher."""
-    if (m := order.teacher_overlap) is None or problem.targets is None:
-        cosine = None if m is None else m / jnp.sqrt(order.square)
-        return {"generalization_error": generalization_error(problem, cosine)}
-    plain = plain_overlaps(problem, order)
-    return {
-        "generalization_error": order.square - 2 * m + problem.power,
-        "mean_squared_error": plain.overlap - 2 * plain.teacher_overlap + 1,
-    }
-
-
-def _off_the_sphere(given: tuple[Problem, FullOrder], log_least: Array) -> Array:
-    order = with_least_precision(*given, jnp.exp(log_least[0]))
-    return -jnp.log(plain_overlaps(given[0], order).square)[None]
-
-
-def _with_norm(problem: Problem, order: Order) -> FullOrder:
-    """With the Q that the prior gives in these fields, which is the Q of any saddle point."""
-    full = FullOrder(*order)
-    if not problem.free_norm:
-        return full._replace(self_overlap=problem.power) if problem.modes else full
-    if problem.has_multiplier:
-        fixed, reach = constant((problem, full)), jnp.array(_MULTIPLIER_REACH)
-        root = rising_root(lambda x: _off_the_sphere(fixed, x[None])[0], -reach, reach, 0 * reach)
-        least = implicit(_off_the_sphere, (problem, full), root[0][None])[0]
-        full = with_least_precision(problem, full, jnp.exp(least))
-    fields = prior_site(problem, full)[0]
-    change = slope(
-        lambda a: prior_site(problem, full._replace(precision=a))[1](fields.nodes),
-        full.total_precision,
-    )
-    return full._replace(self_overlap=-2 * fields.average(change))
-
-
-def _guess(problem: Problem, alpha: Array, start: Order | Array) -> Array:
-    if isinstance(start, Order):
-        return to_coordinates(problem, _with_norm(problem, start))
-    # Every overlap is the one given, and the conjugates are those that the patterns ask for.
-    one, square = jnp.ones(()), problem.power * mean_square(problem.model.prior, jnp.float64)
-    most = (square * problem.power) ** 0.5
-    taught = (None, None) if problem.teacher is None else (start * most, one)
-    order = FullOrder(start * square, one, one, *taught)._replace(self_overlap=square)
-    slopes = jax.grad(replica_free_entropy, argnums=2)(problem, alpha, order)
-    asked = 1 - 2 * (slopes.overlap + slopes.self_overlap)
-    order = order._replace(
-        conjugate=1 - 2 * slopes.overlap, precision=asked if problem.free_norm else 1 / (1 - start)
-    )
-    if problem.teacher is not None:
-        order = order._replace(teacher_conjugate=1 + slopes.teacher_overlap)
-    if problem.has_multiplier:
-        order = _with_norm(problem, Order(*order[:5]))._replace(self_overlap=square)
-    return to_coordinates(problem, order)
-
-
-def _unbroken(overlap: Array, square: Array) -> dict[str, Array]:
-    steps = {"overlaps": overlap[None], "sizes": jnp.zeros(0)}
-    return {"overlap": overlap, "self_overlap": square, **steps}
-
-
-def _solve_one(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
-    if problem.model.prior.threshold_jump is not None:
-        refuse_channel(problem, "h = inf")
-        values, status = solve_limit(problem, alpha)
-        values["generalization_error"] = generalization_error(problem, values["teacher_overlap"])
-        return SaddlePoint(
-            status, **or_nan(status, values | _unbroken(values["overlap"], jnp.ones(())))
-        )
-    alpha = solvable_alpha(problem, alpha)
-    order, status, rival, _ = checked_saddle(
-        problem, alpha, None if start is None else _guess(problem, alpha, start)
-    )
-    phi = replica_free_entropy(problem, alpha, order)
-    first, second = gammas(problem, alpha, order)
-    count = entropy(problem, alpha, order) if problem.model.prior.discrete else None
+def choose(found: Saddles, place: Array, failure: tuple[Array, Vector]) -> Chosen:
+    """Return the saddle point in this place, with how it stands among the others."""
+    phi, places = found.free_entropy, np.arange(MOST_BRANCHES + 1)
+    exists = (place >= 0) & jnp.isfinite(phi[place])
+    others = found.stable & (places != place)
+    outweighed = (found.dominant >= 0) & (found.dominant != place)
+    other = jnp.where(outweighed, found.dominant, jnp.argmax(jnp.where(others, phi, -jnp.inf)))
+    rival = Rival(found.overlaps.overlap[other], found.overlaps.square[other], phi[other])
     status = first_of(
-        (status != int(Status.CONVERGED), status),
-        (count is not None and count < 0, Status.NEGATIVE_ENTROPY),
-        (first * second > 1, Status.UNSTABLE),
+        (jnp.logical_not(found.complete), Status.TOO_MANY_BRANCHES),
+        (~exists, failure[0]),
+        (~found.stable[place], Status.REPELLING),
+        (found.dominant != place, Status.METASTABLE),
+        (place == MOST_BRANCHES, Status.TEACHER_ALONE),
     )
-    plain = plain_overlaps(problem, order)
-    values = {
-        **_unbroken(plain.overlap, plain.square),
-        "free_entropy": phi,
-        "entropy": count,
-        "replicon": 1 - first * second,
-        "gamma_1": first,
-        "gamma_2": second,
-        "longitudinal": longitudinal(problem, alpha, order),
-        "teacher_overlap": plain.teacher_overlap,
-        **teacher_errors(problem, order),
-        "order": Order(*order[:5]),
-        "_order": order,
+    return Chosen(
+        jnp.where(exists, found.coordinates[place], failure[1][:-1]),
+        status,
+        exists & (place == MOST_BRANCHES),
+        Rival(*(jnp.where(others.any(), x, jnp.nan) for x in rival)),
+    )
+
+
+def solvable(problem: Problem, alpha: Array) -> Array:
+    """Return the load at which the equations are solved, with the derivatives of `alpha`."""
+    least = _LEAST_ALPHA if problem.weights.free_norm else 0.0
+    return alpha + jax.lax.stop_gradient(jnp.maximum(least - alpha, 0)) if least else alpha
+
+
+@compiled
+def choose_all(
+    problem: Problem, curves: Curves, alpha: Array, start: Vector | None
+) -> tuple[Chosen, Saddles]:
+    """Return at each load the saddle point that `solve` gives, and all the others."""
+    pieces = cut_at_folds(curves)
+
+    def at(alpha: Array) -> tuple[Chosen, Saddles]:
+        found = saddles(problem, pieces, alpha, start)
+        found = found._replace(complete=found.complete & curves.complete)
+        place = found.dominant if problem.teacher is None else found.reached
+        place = place if start is None else jnp.where(jnp.isfinite(found.free_entropy[0]), 0, place)
+        return choose(found, place, why_none(problem, curves, alpha)), found
+
+    return elementwise(at, solvable(problem, alpha))
+
+
+def saddle_equations(parameters: tuple[Problem, Array], x: Vector) -> Vector:
+    """Return the saddle-point equations of a problem at one load."""
+    return parameters[0].state(parameters[1], x).residual
+
+
+def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> dict[str, Any]:
+    """Return the fields of a `SaddlePoint` that follow from its overlaps."""
+    error = plain.overlap - 2 * plain.teacher_overlap + 1
+    held = problem.prior.on_sphere or problem.prior.fixed_square
+    # Under a symmetry, rounding may leave q just below 0.
+    q = plain.overlap + jax.lax.stop_gradient(jnp.maximum(-plain.overlap, 0))
+    return {
+        "overlap": q,
+        "self_overlap": jnp.ones(()) if held else plain.square,
+        "overlaps": q[None],
+        "sizes": jnp.zeros(0),
+        "teacher_overlap": None if problem.teacher is None else plain.teacher_overlap,
+        "generalization_error": problem.patterns.generalization_error(overlaps),
+        "mean_squared_error": None if problem.model.channel is None else error,
     }
-    zero = zero_alone(*constant((problem, alpha)))
-    return SaddlePoint(status, **or_nan(status, values), rival=rival, _zero=zero)
 
 
-@compiled
-def solve_problem(problem: Problem, alpha: Array, start: Order | Array | None) -> SaddlePoint:
-    """`solve`, for a problem that is already checked."""
-    return elementwise(lambda alpha: _solve_one(problem, alpha, start), alpha)
+def _or_teacher(problem: Problem, alpha: Array, alone: Array, values: dict[str, Any]) -> Any:
+    """Return these fields, or those of the teacher alone, where no weight is free to vary."""
+    phi, plain = teacher_alone(problem, alpha)
+    overlaps, zero = copy_of_teacher(problem, plain.teacher_overlap), jnp.zeros(())
+    order = FullOrder(overlaps, jax.tree.map(lambda _: zero + jnp.inf, values["_order"].conjugates))
+    own = values | overlap_fields(problem, overlaps._replace(variance=zero), plain)
+    own |= {"free_entropy": jnp.where(alone, phi, 0), "entropy": zero, "replicon": zero + 1}
+    own |= {"gamma_1": zero + jnp.nan, "gamma_2": zero, "longitudinal": jnp.zeros(2)}
+    own |= {"_order": order, "order": problem.weights.public(order)}
+    return jax.tree.map(lambda a, b: jnp.where(alone, a, b), own, values)
 
 
-def as_order(problem: Problem, order: Order) -> Order:
-    if not isinstance(order, Order):
-        raise TypeError(f"order must be a theory.Order, such as solve(...).order, not {order!r}.")
-    has_a, taught = not problem.model.prior.fixed_square, problem.teacher is not None
-    if problem.model.prior.discrete and order.precision is None:  # as for weights of ±1
-        order = order._replace(precision=0.0)
-    fields = []
-    for name, value, needed in zip(
-        Order._fields, order, (1, 1, has_a, taught, taught), strict=True
-    ):
-        if needed and value is None:
-            raise ValueError(f"The order parameters lack `{name}`, which this problem needs.")
-        fields.append(jnp.asarray(value, jnp.float64) if needed else None)
-    return Order(*fields)
-
-
-@compiled
-def _free_entropy(problem: Problem, alpha: Array, order: Order) -> Array:
-    return elementwise(
-        lambda a, o: replica_free_entropy(problem, a, _with_norm(problem, o)), alpha, order
+def _measured(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
+    x = implicit(saddle_equations, (problem, alpha), chosen.coordinates)
+    _, jacobian, state = linearized(problem, alpha, x)
+    count = entropy(problem, alpha, state) if problem.prior.discrete else None
+    values = overlap_fields(problem, state.order.overlaps, state.weights.plain) | {
+        "free_entropy": state.free_entropy,
+        "entropy": count,
+        "replicon": state.replicon,
+        "gamma_1": state.gammas[0],
+        "gamma_2": state.gammas[1],
+        "longitudinal": longitudinal(problem, jacobian),
+        "order": problem.weights.public(state.order),
+        "_order": state.order,
+    }
+    if has_copies(problem):
+        values = _or_teacher(problem, alpha, chosen.alone, values)
+    suspect = is_suspect(problem, chosen.status) & ~chosen.alone
+    status = first_of(
+        (suspect & quadrature_fails(problem, alpha, x, state), Status.QUADRATURE),
+        (chosen.status != int(Status.CONVERGED), chosen.status),
+        # A count that is exactly 0, as beside the teacher, comes out as rounding of either sign.
+        (count is not None and count < -TIE, Status.NEGATIVE_ENTROPY),
+        (state.replicon < 0, Status.UNSTABLE),
     )
+    zero = zero_alone(*constant((problem, alpha)))
+    return SaddlePoint(status, **or_nan(status, values), rival=chosen.rival, _zero=zero)
 
 
-@in_float64
-def free_entropy(
-    model: Model,
-    alpha: ArrayLike,
-    order: Order,
-    teacher: Teacher | None = None,
-    *,
-    covariance: Covariance = None,
-    resolution: float = 1.0,
-) -> Array:
-    """φ as a function of the order parameters. `solve(...).order` is its saddle point.
+@compiled
+def measure(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
+    """Return the results at saddle points that were chosen, with their derivatives."""
+    flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[alpha.ndim :]), chosen)
+    loads = solvable(problem, alpha).ravel()
 
-    A free norm Q is set to the ⟨w²⟩ that the prior gives with these conjugates.
-    """
-    problem = make_problem(model, teacher, resolution, covariance)
-    return _free_entropy(problem, as_float64("alpha", alpha, 0), as_order(problem, order))
+    def at(k: Array) -> SaddlePoint:
+        return _measured(problem, loads[k], jax.tree.map(lambda x: x[k], flat))
+
+    return elementwise(at, np.arange(alpha.size).reshape(alpha.shape))
+
+
+def find_saddles(problem: Problem, alpha: Array, start: Vector | None) -> tuple[Chosen, Saddles]:
+    """Return `choose_all` for a problem whose curves are still to be traced."""
+    problem, alpha, start = constant((problem, alpha, start))
+    return choose_all(problem, trace_curves(problem, alpha), alpha, start)
+
+
+def solve_problem(problem: Problem, alpha: Array, start: Vector | None = None) -> SaddlePoint:
+    """Return what `solve` does, for a problem that is already checked."""
+    return measure(problem, alpha, find_saddles(problem, alpha, start)[0])

@@ -12,33 +12,25 @@ import abc
 import functools
 from typing import Any, ClassVar
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.numerics.peaks import highest_peak
 from jaxsl.status import Status, first_of, succeeded
 from jaxsl.theory.float64 import known
-from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.branch import (
-    GREATEST_ALPHA,
-    Point,
-    first_point,
-    inside,
-    stationarity,
-    walk_in_alpha,
-)
-from jaxsl.theory.symmetric.order import FullOrder, to_order
-from jaxsl.theory.symmetric.stability import replicon
-from jaxsl.theory.thresholds.along_branch import can_jump, search_status
+from jaxsl.theory.problem import Problem, State
+from jaxsl.theory.sides.order import FullOrder, Overlaps
+from jaxsl.theory.sides.weights import unstretch
+from jaxsl.theory.thresholds.along_branch import BranchKind, on_branch
 from jaxsl.theory.thresholds.capacity import Frozen
-from jaxsl.theory.thresholds.jump import Jump, is_outweighed
-from jaxsl.theory.thresholds.kind import Located, Threshold, ThresholdKind
+from jaxsl.theory.thresholds.kind import Located, Threshold, either
+from jaxsl.theory.thresholds.search import Probe
 from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted.edge_peak import always_peaked
 
@@ -57,131 +49,94 @@ _HALF_WIDTH = 3e-4
 _END_DEPTH = 2e-2
 
 
-def greatest_depth(problem: Problem, order: FullOrder) -> Array:
+def greatest_depth(problem: Problem, order: Overlaps) -> Array:
     """How deep the ratios are scanned."""
-    if problem.model.prior.discrete:
+    if problem.prior.discrete:
         return jnp.array(_DISCRETE_DEPTH)
     return jnp.clip(
         jnp.log(order.variance / order.square / _LEAST_TILTED_VARIANCE), 1, _CONTINUOUS_DEPTH
     )
 
 
-def _live_if(flag: Array, problem: Problem) -> Problem:
-    """The problem, with derivatives only if `flag`. An unused branch then leaks no NaN."""
-    return jax.tree.map(
-        lambda x: jnp.where(flag, x, jax.lax.stop_gradient(x)) if eqx.is_inexact_array(x) else x,
-        problem,
-    )
+class CurveKind(BranchKind):
+    """The first α at which `ratio` reaches 1. A root is (the unknowns, the depth, `stretch(α)`).
 
-
-def _either(flag: Array, first: Threshold, second: Threshold) -> Threshold:
-    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), first, second)
-
-
-class CurveKind(ThresholdKind):
-    """The first α at which `ratio` reaches 1. A root is (branch coordinates, depth, log(1 + α)).
-
-    With the status CONTINUOUS the depth is pinned to 0, and the root is the dAT point.
+    With the status CONTINUOUS the depth is held at 0, and the root is the dAT point.
     """
 
-    continuous: ClassVar[bool] = False  # whether the dAT point counts as this threshold
+    stops_at_jump: ClassVar[bool] = True
+    least_variance: ClassVar[float] = SEARCHED_VARIANCE
+    continuous: ClassVar[bool] = False  # whether the dAT point or a jump counts as this threshold
 
     @abc.abstractmethod
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
-        """Below 1 at every depth while α is under the threshold. Also returns the point there."""
+        """Return a number that is below 1 at every depth under the threshold, and the point there."""
 
     @compiled
     def vanishes(self, problem: Problem) -> Any:
+        """Return whether the threshold is known to be exactly 0, with no search."""
         return always_peaked(problem.model)
 
-    def differentiated(self, problem: Problem) -> Problem:
-        # Discrete weights may set the threshold near 1 − q = 1e-6. The usual rule gives the right
-        # ratio there, but its derivatives are 1% off.
-        return problem.scaled(1.5) if problem.model.prior.discrete else problem
-
-    def find(self, problem: Problem) -> Threshold:
-        if not problem.model.prior.discrete:
-            return super().find(problem)
-        peaked = self.vanishes(constant(problem))
-        zero = Threshold(first_of(otherwise=Status.ALWAYS_PEAKED), jnp.zeros(()), jnp.zeros(()))
-        if known(peaked):
-            return zero
-        return _either(peaked, zero, super().find(_live_if(~peaked, problem)))
+    def highest(self, problem: Problem, alpha: Array, order: FullOrder, first: Array) -> Any:
+        """Return the greatest ratio and its depth, given the `first`. NaN if the quadrature fails."""
+        depths = np.append(0, _SCAN) * greatest_depth(problem, order.overlaps)
+        ratio = functools.partial(self._checked_ratio, Curve(problem, alpha, order))
+        return highest_peak(ratio, depths, first, _CONTENDER)
 
     def _checked_ratio(self, curve: Curve, depth: Array) -> Array:
         ratio, point = self.ratio(curve, depth)
         return jnp.where(point.error < QUADRATURE_TOLERANCE, ratio, jnp.nan)
 
-    def scanned(self, problem: Problem, alpha: Array, order: FullOrder) -> Array:
-        """The ratio at each depth of the scan. NaN where the quadrature fails."""
-        ratio = functools.partial(self._checked_ratio, Curve(problem, alpha, order))
-        return jax.lax.map(ratio, _SCAN * greatest_depth(problem, order))
+    def watched(self, problem: Problem, alpha: Array, state: State) -> tuple[Array, Array]:
+        ratio, depth = self.highest(problem, alpha, state.order, 1 - state.replicon)
+        return -jnp.log(jnp.maximum(ratio, 1e-30)), depth
 
-    def highest(self, problem: Problem, alpha: Array, order: FullOrder) -> tuple[Array, Array]:
-        """The greatest value of the ratio, and its depth. NaN if the quadrature fails."""
-        return highest_peak(
-            functools.partial(self._checked_ratio, Curve(problem, alpha, order)),
-            np.append(0, _SCAN) * greatest_depth(problem, order),
-            1 - replicon(problem, alpha, order),
-            _CONTENDER,
-        )
+    def excess(self, problem: Problem, alpha: Array, state: State) -> Array:
+        return self.watched(problem, alpha, state)[0]
 
-    def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
-        order, depth, alpha = to_order(problem, root), root[-2], jnp.expm1(root[-1])
-        curve, pinned = Curve(problem, alpha, order), status == int(Status.CONTINUOUS)
-        depths = depth + jnp.where(pinned, 0, _HALF_WIDTH) * jnp.array([-1.0, 1.0])
-        before, after = jax.lax.map(lambda depth: self.ratio(curve, depth)[0], depths)
-        flat = jnp.where(pinned, depth, (after - before) / (2 * _HALF_WIDTH))
-        return jnp.append(
-            stationarity(problem, alpha, order), jnp.stack([flat, (before + after) / 2 - 1])
-        )
-
-    @compiled
-    def _search(self, problem: Problem, start: Point, stop: Array) -> tuple[Located, Array]:
-        """Walk the branch until the ratio reaches 1. Also returns the log of its last value."""
-
-        def event(alpha: Array, order: FullOrder) -> Array:
-            ratio, depth = self.highest(problem, alpha, order)
-            return jnp.stack([-jnp.log(jnp.maximum(ratio, 1e-30)), depth])
-
-        walk = walk_in_alpha(
-            problem, start, stop, event, SEARCHED_VARIANCE, extras=1, event_tolerance=1e-9
-        )
-        status, depth = search_status(problem, walk), walk.values[1]
-        undefined = walk.ending == int(Status.UNDEFINED)
+    def checked(self, problem: Problem, found: Located, low: Probe, high: Probe) -> Located:
+        depth, jumps = low.extra, found.status == int(Status.JUMPS)
         status = first_of(
-            (can_jump(problem) & (walk.turns > 0), Status.OUTWEIGHED),
-            ((status == int(Status.FAILED)) & undefined, Status.QUADRATURE),
-            (~succeeded(status), status),
-            (depth >= greatest_depth(problem, to_order(problem, walk.point)), Status.AT_THE_EDGE),
+            (jumps, Status.JUMPS if self.continuous else Status.OUTWEIGHED),
+            (~succeeded(found.status), found.status),
+            (depth >= greatest_depth(problem, low.state.order.overlaps), Status.AT_THE_EDGE),
             (depth == 0, Status.CONTINUOUS if self.continuous else Status.DAT_COMES_FIRST),
+            (low.outweighed, Status.METASTABLE),
         )
-        return Located(jnp.insert(walk.point, walk.point.size - 1, depth), status), -walk.values[0]
+        return found._replace(root=jnp.hstack([low.coordinates, depth, low.load]), status=status)
 
-    def locate(self, problem: Problem) -> Located:
-        root, status, _ = self._search(problem, first_point(problem), jnp.float64(GREATEST_ALPHA))[
-            0
-        ]
-        left = is_outweighed(problem, root)
-        return Located(root, first_of((left, Status.OUTWEIGHED), otherwise=status))
-
-    def resolved(self, problem: Problem, root: Vector) -> Array:
-        deepest = greatest_depth(problem, to_order(problem, root))
-        return inside(problem, root, SEARCHED_VARIANCE) & (root[-2] < deepest)
-
-    def margin(self, problem: Problem, root: Vector, status: Array) -> Array:
-        stable = replicon(problem, jnp.expm1(root[-1]), to_order(problem, root))
-        return jnp.where(
-            status == int(Status.CONTINUOUS), 1, jnp.minimum(root[-2] - _END_DEPTH, stable)
+    def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
+        # Discrete weights may set the threshold near 1 − q = 1e-6. The usual rule gives the right
+        # ratio there, but its derivatives are 1% off.
+        problem = problem.scaled(1.5) if problem.prior.discrete else problem
+        depth, alpha, held = root[-2], unstretch(root[-1]), found.status == int(Status.CONTINUOUS)
+        place, state = on_branch(problem, alpha, root, found.symmetric)
+        curve = Curve(problem, alpha, state.order)
+        depths = jnp.where(held, 0, depth + _HALF_WIDTH * jnp.array([-1.0, 1.0]))
+        before, after = jax.lax.map(lambda depth: self.ratio(curve, depth)[0], depths)
+        flat = jnp.where(held, depth, (after - before) / (2 * _HALF_WIDTH))
+        allowed = place.allowed & (state.free_fraction > SEARCHED_VARIANCE)
+        return Place(
+            jnp.hstack([place.residual, flat, (before + after) / 2 - 1]),
+            allowed & (depth < greatest_depth(problem, state.order.overlaps)),
+            jnp.where(held, 1, jnp.minimum(depth - _END_DEPTH, state.replicon)),
         )
 
-    def confirms(self, problem: Problem, root: Vector) -> bool:
-        here = Point(root[:-2], jnp.expm1(root[-1]))
-        first = self._search(problem, here, here.alpha)[1] < 1e-6
-        return bool(first & ~is_outweighed(problem, root))
+    def locate(self, problem: Problem, near: float = np.nan) -> Located:
+        if problem.prior.discrete and known(self.vanishes(problem)):
+            return Located(np.zeros(1), np.int32(Status.ALWAYS_PEAKED))
+        return super().locate(problem, near)
 
-    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
-        return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else jnp.zeros(())
+    def find(self, problem: Problem) -> Threshold:
+        def zero(_: Problem) -> Threshold:
+            status = first_of(otherwise=Status.ALWAYS_PEAKED)
+            return Threshold(status, jnp.zeros(()), jnp.zeros(()), jnp.full((), jnp.nan))
+
+        peaked = problem.prior.discrete and self.vanishes(constant(problem))
+        return either(peaked, problem, zero, super().find)
+
+    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
+        return -root[-2] / tangent[-2] if root[-2] < 1.01 * _END_DEPTH else 0.0
 
 
 class Sl(CurveKind):
@@ -192,21 +147,7 @@ class Sl(CurveKind):
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
         return curve.rise(depth)
 
-    def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
-        if can_jump(problem):
-            problem = _live_if(found.status != int(Status.OUTWEIGHED), problem)
-        return super().with_derivatives(problem, found)
-
-    def find(self, problem: Problem) -> Threshold:
-        found = super().find(problem)
-        jumps = found._status == int(Status.OUTWEIGHED)
-        if not can_jump(problem) or known(~jumps):
-            return found
-        jump = Jump().find(_live_if(jumps, problem))
-        status = first_of((succeeded(jump._status), Status.JUMPS), otherwise=jump._status)
-        return _either(jumps, Threshold(status, jump.alpha, jump.overlap), found)
-
-    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
+    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
         return None  # this line does not end on the dAT line, but goes on along it
 
 
@@ -228,13 +169,7 @@ class Kauzmann(CurveKind):
     def vanishes(self, problem: Problem) -> Any:
         return False
 
-    def find(self, problem: Problem) -> Threshold:
-        if not problem.model.prior.discrete:
-            return super().find(problem)
-        # A second maximum at q = 1 is a single configuration. It wins where the entropy vanishes.
-        found = self.locate(constant(problem))
-        frozen = found.status == int(Status.AT_THE_EDGE)
-        usual = self.with_derivatives(_live_if(~frozen, problem), found)
-        if known(~frozen):
-            return usual
-        return _either(frozen, Frozen().find(_live_if(frozen, problem)), usual)
+    def from_search(self, problem: Problem, found: Located) -> Threshold:
+        """For discrete weights, a second maximum at q = 1 wins where the entropy vanishes."""
+        frozen = problem.prior.discrete and found.status == int(Status.AT_THE_EDGE)
+        return either(frozen, problem, Frozen().find, lambda one: self.with_derivatives(one, found))

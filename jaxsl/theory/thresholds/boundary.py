@@ -6,15 +6,15 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.models.covariance import checked_covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.newton import Vector
-from jaxsl.status import Status, first_of
+from jaxsl.status import Status
 from jaxsl.theory.broken.search import Breaking
 from jaxsl.theory.float64 import in_float64
 from jaxsl.theory.problem import Problem, make_problem
@@ -58,10 +58,9 @@ class _ThresholdLine(Line):
         return self.kind.restated(make_problem(model, teacher, self.resolution, covariance))
 
     def locate(self, parameter: float) -> Located:
-        problem = self._problem(parameter)
-        if self.kind.vanishes(problem):
-            return Located(jnp.zeros(1), first_of(otherwise=Status.ALWAYS_PEAKED))
-        return self.kind.locate(problem)
+        found = self.kind.locate(self._problem(parameter))
+        jumps = int(found.status) == Status.JUMPS and found.other is not None
+        return found._replace(status=np.int32(Status.OUTWEIGHED)) if jumps else found
 
     @property
     def smooth(self) -> bool:
@@ -75,19 +74,13 @@ class _ThresholdLine(Line):
             jax.jvp(lambda x: self.kind.load(self._problem(x), found), (parameter,), (1.0,))[1]
         )
 
-    def residual(self, parameter: Array, root: Vector, status: Array) -> Vector:
-        return self.kind.residual(self._problem(parameter), root, status)
+    def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
+        return self.kind.equations(self._problem(parameter), root, found)
 
-    def resolved(self, parameter: Array, root: Vector) -> Array:
-        return self.kind.resolved(self._problem(parameter), root)
-
-    def margin(self, parameter: Array, root: Vector, status: Array) -> Array:
-        return self.kind.margin(self._problem(parameter), root, status)
-
-    def confirms(self, parameter: float, root: Vector) -> bool:
+    def confirms(self, parameter: float, root: np.ndarray) -> bool:
         return self.kind.confirms(self._problem(parameter), root)
 
-    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
+    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
         return self.kind.meeting(root, tangent)
 
 

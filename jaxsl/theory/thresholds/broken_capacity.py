@@ -15,9 +15,6 @@ from jaxsl.theory.broken.jammed import Jammed, at_capacity, open_ends
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE
 from jaxsl.theory.broken.search import GAIN, Solution, add_steps, resumed
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import hard_limit
-from jaxsl.theory.symmetric.order import to_order
-from jaxsl.theory.symmetric.stability import replicon
 from jaxsl.theory.thresholds.capacity import Capacity
 from jaxsl.theory.thresholds.kind import BrokenKind, Located, Threshold, searched
 
@@ -45,13 +42,8 @@ def _measured(ansatz: Jammed, root: Array) -> dict[str, Array]:
     }
 
 
-@compiled
-def _is_stable(problem: Problem, root: Array) -> Array:
-    return replicon(problem, jnp.expm1(root[-1]), to_order(problem, root)) >= 0
-
-
 def _ansatz(problem: Problem, like: Any) -> Jammed:
-    unbounded = tuple(end is None for end in like.problem.model.prior.ends)
+    unbounded = tuple(end is None for end in like.problem.prior.ends)
     return Jammed(at_capacity(problem, unbounded), like.alpha, like.k)
 
 
@@ -60,8 +52,8 @@ class BrokenCapacity(BrokenKind):
 
     def relocate(self, problem: Problem, near: Located | None) -> Located:
         kind = Capacity().suited_to(problem)
-        root, code, _ = kind.locate(kind.restated(problem))
-        status, bound = Status(int(code)), float(np.expm1(root[-1]))
+        plain = kind.locate(kind.restated(problem))
+        root, status, bound = plain.root, Status(int(plain.status)), plain.value
         if status != Status.UPPER_BOUND:
             return searched(status, bound)
         family = Jammed(at_capacity(problem, open_ends(problem)), jnp.ones(()), 1)
@@ -91,13 +83,13 @@ class BrokenCapacity(BrokenKind):
             kind = Capacity().suited_to(problem)
             plain = kind.find(kind.restated(problem))
             exact = int(found.status) == Status.CONVERGED
-            if problem.model.prior.discrete and exact:
-                fixed = constant(kind.restated(problem))
-                exact = bool(_is_stable(fixed, kind.locate(fixed).root))
-                code = jnp.asarray(Status.FROZEN if exact else Status.UNSTABLE, jnp.int32)
-            elif problem.model.prior.on_sphere and not problem.model.prior.discrete:
+            if problem.prior.discrete and exact:
+                code = jnp.asarray(Status.FROZEN, jnp.int32)
+            elif problem.prior.on_sphere and not problem.prior.discrete:
                 m = jnp.asarray(kind.locate(constant(problem)).root[0])
-                plain = dataclasses.replace(plain, contacts=plain.alpha * hard_limit(problem, m)[1])
+                plain = dataclasses.replace(
+                    plain, contacts=plain.alpha * problem.patterns.hard_limit(m)[1]
+                )
             error = (0.0 if exact else np.nan) * plain.alpha if full else None
             return dataclasses.replace(or_nan(code, plain), _status=code, error=error)
         values = _measured(

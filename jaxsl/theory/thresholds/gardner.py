@@ -15,7 +15,7 @@ from jaxsl.theory.broken.free_entropy import gammas
 from jaxsl.theory.broken.saddle import QUADRATURE_TOLERANCE, search
 from jaxsl.theory.broken.search import Solution, resumed
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.thresholds.dat import Dat
+from jaxsl.theory.thresholds.along_branch import Dat
 from jaxsl.theory.thresholds.kind import BrokenKind, Located, Threshold, searched
 
 # A stable range is missed if it is narrower than this share of α.
@@ -87,10 +87,10 @@ class Gardner(BrokenKind):
 
     def relocate(self, problem: Problem, near: Located | None) -> Located:
         if near is None:
-            root, code, _ = Dat().locate(problem)
-            if not succeeded(code):
-                return searched(Status(int(code)))
-        alpha = near.value if near else 1.1 * float(np.expm1(root[-1]))
+            first = Dat().locate(problem)
+            if not succeeded(first.status):
+                return searched(Status(int(first.status)))
+        alpha = near.value if near else 1.1 * first.value
         loads = _Loads(problem, near.solution if near else None)
         low, high = (0.0, np.inf), (np.inf, -np.inf)  # each a load, and its replicon
         for _ in range(40):

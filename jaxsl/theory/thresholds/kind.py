@@ -1,14 +1,18 @@
-"""A kind of threshold: a square system of equations, and a way to find its right root."""
+"""A kind of threshold: a square system of equations, a search for its root, and a check of it."""
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
@@ -16,22 +20,37 @@ from jaxsl.status import Status, or_nan
 from jaxsl.theory.broken.search import Breaking, Solution
 from jaxsl.theory.float64 import numbers_of
 from jaxsl.theory.problem import Problem
+from jaxsl.theory.sides.weights import stretch, unstretch
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.branch import inside
-from jaxsl.theory.symmetric.order import to_order
-from jaxsl.theory.symmetric.weights import plain_overlaps
 
 
 class Located(NamedTuple):
-    """A threshold, found without derivatives."""
+    """A threshold, found without derivatives.
 
-    root: Vector  # ends with log(1 + α)
-    status: Array  # also tells the system which form to take, where it has two
-    solution: Solution | None = None  # with broken symmetry
+    Attributes:
+        root: it starts with the unknowns of the saddle point, and ends with `stretch(α)`.
+        status: it also tells the equations which form to take, where they have two.
+        symmetric: whether q = 0 there. The equations hold it so, since they are singular otherwise.
+        other: if the status says that the solution jumps, the unknowns of the one that takes over.
+        solution: the minimum that was found, with broken symmetry.
+    """
+
+    root: Any
+    status: Any
+    replicon: Any = math.nan
+    symmetric: Any = False
+    other: Any = None
+    solution: Solution | None = None
 
     @property
     def value(self) -> float:
-        return math.expm1(self.root[-1])
+        return float(unstretch(np.asarray(self.root)[-1], np))
+
+
+def _reason(status: int, replicon: float) -> str:
+    words = Status(status).reason
+    # Rounding leaves about 1e-10 where it is 0 by definition.
+    return words if np.isnan(replicon) else f"{words}. The replicon is {round(replicon, 6) + 0:.3g}"
 
 
 class Threshold(Solved):
@@ -40,6 +59,7 @@ class Threshold(Solved):
     Attributes:
         alpha: the load.
         overlap: of two samples, at that load.
+        replicon: of the symmetric solution there. It has no derivatives.
         overlaps: with broken symmetry, q₀ to q_k there.
         sizes: and m₁ to m_k. At capacity they vanish, and these are the m_l/(1 − q_k).
         contacts: at a broken capacity, the patterns that touch their wall, per weight.
@@ -48,80 +68,92 @@ class Threshold(Solved):
 
     alpha: Any
     overlap: Any
+    replicon: Any = None
     overlaps: Any = None
     sizes: Any = None
     contacts: Any = None
     error: Any = None
 
+    @property
+    def reason(self) -> Any:
+        if self.replicon is None:
+            return super().reason
+        return np.vectorize(_reason, otypes=[object])(self._status, self.replicon).tolist()
+
 
 class ThresholdKind(eqx.Module):
-    """One kind of threshold. A root starts with the branch's coordinates, unless said otherwise."""
+    """One kind of threshold."""
 
     needs_teacher: ClassVar[bool] = False
-    smooth: ClassVar[bool] = True  # a line of it can be continued by `residual`
+    smooth: ClassVar[bool] = True  # a line of it can be continued by `equations`
 
     @abc.abstractmethod
     def locate(self, problem: Problem) -> Located:
-        """The first root in α, with no guess to start from."""
+        """Return the first root in α, with no guess to start from."""
 
-    def relocate(self, problem: Problem, near: Located) -> Located:
-        """The same, helped by the threshold of a problem nearby."""
-        return self.locate(problem)
-
-    def residual(self, problem: Problem, root: Vector, status: Array) -> Vector:
-        """The equations, which a `smooth` kind has to give."""
+    def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
+        """Return the equations, in the form that `found` has. A `smooth` kind has to give them."""
         raise NotImplementedError
 
+    def confirms(self, problem: Problem, root: np.ndarray) -> bool:
+        """Return whether a search would give this root too, which was followed from elsewhere."""
+        return True
+
+    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
+        """Return how far along the tangent a line ends once its event is 0, or None if it goes on."""
+        return None
+
+    def relocate(self, problem: Problem, near: Located) -> Located:
+        """Return the first root in α, helped by the threshold of a problem nearby."""
+        return self.locate(problem)
+
     def suited_to(self, problem: Problem) -> "ThresholdKind":
-        """The object that finds this threshold for this problem, where it takes several forms."""
+        """Return the object that finds this threshold, where that depends on the problem."""
         return self
 
     def restated(self, problem: Problem) -> Problem:
-        """The problem that is solved in place of the one that was asked."""
+        """Return the problem that is solved in place of the one that was asked."""
         return problem
-
-    def vanishes(self, problem: Problem) -> Any:
-        """Whether the threshold is known to be exactly 0, with no search."""
-        return False
 
     def find(self, problem: Problem) -> Threshold:
-        """The threshold, with its derivatives in the problem."""
+        """Return the threshold, with its derivatives in the problem."""
         return self.with_derivatives(problem, self.locate(constant(problem)))
-
-    def differentiated(self, problem: Problem) -> Problem:
-        """The problem whose equations the derivatives are taken from."""
-        return problem
 
     @compiled
     def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
-        """The threshold at a root that `locate` found."""
-        root = implicit(_equations, (self, problem, found.status), found.root)
-        values = jnp.expm1(root[-1]), self.overlap(problem, root)
+        """Return the threshold at a root that `locate` found."""
+        root = implicit(_residual, (self, problem, found), found.root)
+        values = unstretch(root[-1]), self.overlap(problem, root), found.replicon
         return Threshold(found.status, *or_nan(found.status, values))
 
     def load(self, problem: Problem, found: Located) -> Array:
-        """Its α alone, with a first derivative at least."""
+        """Return its α alone, with a first derivative at least."""
         return self.with_derivatives(problem, found).alpha
 
     def overlap(self, problem: Problem, root: Vector) -> Array:
-        """The untilted overlap at a root."""
-        return plain_overlaps(problem, to_order(problem, root)).overlap
+        """Return the untilted overlap at a root."""
+        return problem.weights.respond(problem.weights.conjugates(root)).plain.overlap
 
-    def resolved(self, problem: Problem, root: Vector) -> Array:
-        """Whether float64 can still follow the line here."""
-        return inside(problem, root)
 
-    def margin(self, problem: Problem, root: Vector, status: Array) -> Array:
-        """Positive for as long as a root that is followed is the threshold."""
-        return jnp.ones(())
+def _residual(parameters: tuple[ThresholdKind, Problem, Located], root: Vector) -> Vector:
+    kind, problem, found = parameters
+    return kind.equations(problem, root, found).residual
 
-    def confirms(self, problem: Problem, root: Vector) -> bool:
-        """Whether a search would give this root too: none overtook it, and the quadrature holds."""
-        return True
 
-    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
-        """How far along the tangent the line ends, once `margin` has reached 0."""
-        return None
+def either(flag: Array, problem: Problem, *ways: Callable[[Problem], Threshold]) -> Threshold:
+    """Return the first way's threshold if `flag`, and else the second's.
+
+    Under a trace both are taken, and the one that is not used leaks no NaN into a derivative.
+    """
+    if not is_traced(flag):
+        return ways[0 if flag else 1](problem)
+
+    def live_if(used: Array) -> Problem:
+        arrays, rest = eqx.partition(problem, eqx.is_inexact_array)
+        return eqx.combine(jax.tree.map(lambda x: jnp.where(used, x, constant(x)), arrays), rest)
+
+    first, second = ways[0](live_if(flag)), ways[1](live_if(~flag))
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), first, second)
 
 
 class BrokenKind(ThresholdKind):
@@ -133,7 +165,7 @@ class BrokenKind(ThresholdKind):
 
     @abc.abstractmethod
     def relocate(self, problem: Problem, near: Located | None) -> Located:
-        """For a problem with its actual numbers."""
+        """Return the threshold of a problem that has its actual numbers."""
 
     def locate(self, problem: Problem) -> Located:
         return self.relocate(problem, None)
@@ -144,10 +176,5 @@ class BrokenKind(ThresholdKind):
 
 
 def searched(status: Status, alpha: float = math.nan, solution: Solution | None = None) -> Located:
-    """What a `BrokenKind` has found."""
-    return Located(jnp.log1p(jnp.array([alpha])), jnp.int32(status), solution)
-
-
-def _equations(parameters: tuple[ThresholdKind, Problem, Array], root: Vector) -> Vector:
-    kind, problem, status = parameters
-    return kind.residual(kind.differentiated(problem), root, status)
+    """Return what a `BrokenKind` has found."""
+    return Located(stretch(np.array([alpha]), np), np.int32(status), solution=solution)

@@ -47,10 +47,9 @@ def threshold(
 
     Args:
         kind: "capacity" (no solution is left), "dat" (the replicon vanishes), "sl" (sampling by
-            SL fails), "dynamical" or "kauzmann". With a teacher, also "recovery" (the teacher
-            alone outweighs the other solutions) or "spinodal" (the other solutions vanish).
-            With a channel, "recovery" is where the branch near the teacher outweighs the first,
-            and SL fails from "sl" to "spinodal" only.
+            SL fails), "dynamical" or "kauzmann". With a teacher, a first-order transition has
+            "recovery" (the teacher, or a branch near it, outweighs the first branch) and "spinodal"
+            (the first branch vanishes). With a channel, SL fails from "sl" to "spinodal" only.
             "gardner" is where one step of breaking becomes unstable.
         covariance: as for `solve`.
         resolution: multiplies the number of quadrature nodes.

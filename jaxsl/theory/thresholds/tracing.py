@@ -12,9 +12,10 @@ from jaxtyping import Array
 
 from jaxsl.models.parameters import count, parameter
 from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
-from jaxsl.numerics.continuation import Walk, follow
+from jaxsl.numerics.continuation import Place, Walk, follow
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, gave_up, succeeded, words
+from jaxsl.theory.sides.weights import LINEAR_RANGE, unstretch
 from jaxsl.theory.thresholds.kind import Located
 
 # The range of the parameter has this length along the curve, like the range of a logarithm.
@@ -31,23 +32,19 @@ _MOST_POINTS = 20  # times the number asked for; a closed line would otherwise n
 
 
 class Line(eqx.Module):
-    """Thresholds along a parameter. A root ends with log(1 + the threshold)."""
+    """Thresholds along a parameter. A root ends with the `stretch` of the threshold."""
 
     @abc.abstractmethod
     def locate(self, parameter: float) -> Located:
         """The threshold at one value, with no guess."""
 
     @abc.abstractmethod
-    def residual(self, parameter: Array, root: Vector, status: Array) -> Vector:
-        """The equations."""
-
-    @abc.abstractmethod
-    def resolved(self, parameter: Array, root: Vector) -> Array:
-        """Whether float64 can still follow the line here."""
+    def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
+        """Return the equations, in the form that `found` has. The event is 0 where the line ends."""
 
     @property
     def smooth(self) -> bool:
-        """Whether `residual` can continue it. If not, it has to give `relocate` and `slope`."""
+        """Whether `equations` can continue it. If not, it has to give `relocate` and `slope`."""
         return True
 
     def relocate(self, parameter: float, near: Located) -> Located:
@@ -58,16 +55,12 @@ class Line(eqx.Module):
         """That of the line, at a threshold that was located."""
         raise NotImplementedError
 
-    def margin(self, parameter: Array, root: Vector, status: Array) -> Array:
-        """Positive for as long as the root is the threshold."""
-        return jnp.ones(())
-
-    def confirms(self, parameter: float, root: Vector) -> bool:
+    def confirms(self, parameter: float, root: np.ndarray) -> bool:
         """Whether `locate` would give this root too."""
         return True
 
-    def meeting(self, root: Vector, tangent: Vector) -> Array | None:
-        """Once `margin` is 0, how far along the tangent the line ends; None if it goes on."""
+    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
+        """Once the event is 0, how far along the tangent the line ends; None if it goes on."""
         return None
 
 
@@ -103,11 +96,13 @@ class _Tracer:
         return self.stop if abs(position - _LENGTH) < 1e-12 else self.start + self.unit * position
 
     def node(self, point: np.ndarray, tangent: np.ndarray) -> Node:
-        slope = np.exp(point[-2]) * tangent[-2] / (tangent[-1] * self.unit)
-        return Node(self.parameter(point[-1]), np.expm1(point[-2]), slope)
+        value, rate = unstretch(point[-2], np), np.hypot(unstretch(point[-2], np), LINEAR_RANGE)
+        return Node(
+            self.parameter(point[-1]), value, rate * tangent[-2] / (tangent[-1] * self.unit)
+        )
 
     def confirms(self, point: np.ndarray) -> bool:
-        return self.line.confirms(self.parameter(point[-1]), jnp.asarray(point[:-1]))
+        return self.line.confirms(self.parameter(point[-1]), point[:-1])
 
     def run(self, position: float, found: Located, target: float) -> Iterator[Node]:
         """The nodes from a known threshold towards one end of the range."""
@@ -176,10 +171,10 @@ class _Tracer:
     ) -> Generator[Node, None, float | None]:
         """The nodes of one smooth piece. Returns where to look for the next piece, if anywhere."""
         point: Any = np.append(found.root, position)
-        heading: Any = np.append(0 * found.root, 1.0 if target > 0 else -1.0)
-        frame = jnp.array([self.start, self.unit, target, self.stride])
+        heading: Any = np.append(np.zeros(found.root.shape), 1.0 if target > 0 else -1.0)
+        frame = np.array([self.start, self.unit, target, self.stride])
         for chunk in range(_MOST_POINTS * self.points // _CHUNK):
-            walk = _walk(self.line, frame, point, heading, found.status)
+            walk = _walk(self.line, frame, point, heading, found)
             size, ending = int(walk.taken), int(walk.ending)
             points, tangents = np.asarray(walk.points)[:size], np.asarray(walk.tangents)[:size]
             if ending == Status.WALKING and not -1e-12 <= points[-1, -1] <= _LENGTH + 1e-12:
@@ -208,7 +203,7 @@ class _Tracer:
             return None
         distance = None
         if ending == Status.EVENT:
-            distance = self.line.meeting(jnp.asarray(point[:-1]), jnp.asarray(tangent[:-1]))
+            distance = self.line.meeting(point[:-1], tangent[:-1])
         if distance is None or distance < 0:  # look further on, for another root or the reason
             return self._towards(point[-1], target, self.stride / 2)
         last = point + float(distance) * tangent
@@ -223,26 +218,17 @@ class _Tracer:
 
 
 @compiled
-def _walk(line: Line, frame: Array, point: Vector, heading: Vector, status: Array) -> Walk:
+def _walk(line: Line, frame: Array, point: Vector, heading: Vector, found: Located) -> Walk:
     start, unit, target, stride = frame
 
-    def event(x: Vector) -> Array:
+    def equations(x: Vector) -> Place:
+        place = line.equations(start + unit * x[-1], x[:-1], found)
         room_behind = _LENGTH + 1e-9 - jnp.abs(x[-1] - target)
-        return jnp.minimum(line.margin(start + unit * x[-1], x[:-1], status), room_behind)
+        return place._replace(event=jnp.minimum(place.event, room_behind))
 
-    return follow(
-        lambda x: line.residual(start + unit * x[-1], x[:-1], status),
-        point,
-        target,
-        allowed=lambda x: line.resolved(start + unit * x[-1], x[:-1]),
-        event=event,
-        event_tolerance=1e-7,
-        heading=heading,
-        longest_step=1.0,
-        longest_stride=stride,
-        tolerance=_TOLERANCE,
-        room=_CHUNK,
-    )
+    steps = {"longest_step": 1.0, "longest_stride": stride}
+    tolerances = {"tolerance": _TOLERANCE, "event_tolerance": 1e-7}
+    return follow(equations, point, heading, target, room=_CHUNK, **steps, **tolerances)  # type: ignore[arg-type]
 
 
 class Traced(NamedTuple):

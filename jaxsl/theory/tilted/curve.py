@@ -20,15 +20,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.inferred import atoms_of
-from jaxsl.numerics.averages import REACH, Layer, Rule, tilted_average
-from jaxsl.numerics.derivatives import slope, slope_and_curvature
+from jaxsl.numerics.averages import REACH, Layer, Rule, node_count, tilted_average
+from jaxsl.numerics.derivatives import slope, slope_and_curvature, value_and_slopes
 from jaxsl.numerics.grid import GradedGrid
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import rising_root
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.order import FullOrder
-from jaxsl.theory.symmetric.stability import sites
-from jaxsl.theory.symmetric.weights import field_rule, mode_orders, plain_overlaps, prior_resolution
+from jaxsl.theory.sides.order import Conjugates, FullOrder, Overlaps
+from jaxsl.theory.sides.patterns import Patterns
 
 # A factor without a closed form is integrated at this many means, and interpolated between them.
 _TABLE_POINTS = 512
@@ -83,7 +82,8 @@ class _Side(NamedTuple):
 
 
 def _side(rule: Rule, log_partition: Callable[[Array], Array]) -> _Side:
-    return _Side(rule, log_partition(rule.nodes), slope_and_curvature(log_partition, rule.nodes))
+    values, *response = value_and_slopes(log_partition, rule.nodes)
+    return _Side(rule, values, (response[0], response[1]))
 
 
 class Stationary(NamedTuple):
@@ -105,23 +105,28 @@ class Curve(eqx.Module):
     """
 
     problem: Problem
-    order: FullOrder
+    order: Overlaps
+    plain: Overlaps  # the same as w·w′/N
+    precisions: Array  # of each mode
     grain: Array | None
     factor: _Side
-    prior: _Side  # with a covariance, it has a row for each mode
+    prior: _Side  # it has a row for each mode
 
     def __init__(self, problem: Problem, alpha: Array, order: FullOrder) -> None:
-        self.problem, self.order, prior = problem, order, problem.model.prior
+        self.problem, self.order, weights = problem, order.overlaps, problem.weights
+        prior, correlated = problem.prior, weights.spectrum is not None
+        self.plain = weights.respond(order.conjugates).plain if correlated else order.overlaps
+        self.precisions = weights.of_modes(order.conjugates).precision
         self.grain = constant(atoms_of(prior, jnp.float64).grain) if prior.discrete else None
-        self.factor = _side(*sites(problem, alpha, order)[0])
+        (nodes, masses), log_z = problem.patterns.site(order.overlaps)
+        self.factor = _side(Rule(nodes, alpha * masses), log_z)
 
-        def of_mode(one: FullOrder) -> _Side:
-            log_zeta = functools.partial(problem.log_zeta, one.total_precision)
-            return _side(field_rule(problem, one), log_zeta)
+        def of_mode(mode: Conjugates) -> _Side:
+            return _side(
+                weights.fields(mode)[0], functools.partial(weights.log_zeta, mode.precision)
+            )
 
-        self.prior = (
-            jax.vmap(of_mode)(mode_orders(problem, order)) if problem.modes else of_mode(order)
-        )
+        self.prior = weights.each_mode(of_mode, order.conjugates)
 
     @property
     def unit(self) -> Array:
@@ -129,7 +134,7 @@ class Curve(eqx.Module):
         return (
             1 / self.order.variance
             if self.grain is None
-            else _DISCRETE_UNIT / self.grain / self.problem.power
+            else _DISCRETE_UNIT / self.grain / self.problem.weights.power
         )
 
     def conjugate(self, depth: Array) -> Array:
@@ -137,50 +142,48 @@ class Curve(eqx.Module):
         return self.unit * jnp.expm1(depth)
 
     def _spread(self, side: _Side, precision: Array, tilt: Array) -> tuple[Array, Array]:
-        log_zeta = functools.partial(self.problem.log_zeta, precision + tilt)
-        resolution = prior_resolution(self.problem, precision + tilt)
+        log_zeta = functools.partial(self.problem.weights.log_zeta, precision + tilt)
+        resolution = self.problem.weights.layers(precision + tilt)
         if not resolution[0]:
             return side.spread_gaussian(log_zeta, tilt)
         return side.spread(log_zeta, tilt, resolution)
 
     def _by_mode(self, tilts: Array) -> tuple[Array, Array]:
         """`entropic` for each mode, at its own tilt."""
-        precisions = mode_orders(self.problem, self.order).precision
-        return jax.vmap(self._spread)(self.prior, precisions, tilts)
+        return jax.vmap(self._spread)(self.prior, self.precisions, tilts)
 
     def entropic(self, conjugate: Array) -> tuple[Array, Array]:
         """G_S(λ) − G_S(0) − λr/2, and the error."""
-        if (modes := self.problem.modes) is None:
-            return self._spread(self.prior, self.order.total_precision, conjugate)
+        modes = self.problem.weights.modes
         values, errors = self._by_mode(modes.nodes * conjugate)
         return modes.average(values), modes.average(errors)
 
     def _log_z(
-        self, problem: Problem, variance: Array, layers: list[Layer]
+        self, patterns: Patterns, variance: Array, layers: list[Layer]
     ) -> Callable[[Array], Array]:
-        if not problem.model.factor.needs_quadrature:
-            return lambda omega: problem.log_z(omega, variance)
+        if not patterns.factor.needs_quadrature:
+            return lambda omega: patterns.log_z(omega, variance)
         edges = tuple(position for position, _ in layers)
         norm = jnp.sqrt(self.order.square)
         reach = (REACH + 3) * norm + sum(jnp.abs(edge) for edge in edges)
-        size = self.problem.nodes(_TABLE_POINTS)
+        size = node_count(_TABLE_POINTS, patterns.resolution)
         layers = [(edge, 2 * jnp.sqrt(variance)) for edge in edges]
         grid = GradedGrid(layers, norm, jnp.asarray(reach), size)
-        return functools.partial(grid.at, problem.log_z(grid.points, variance), stencil=12)
+        return functools.partial(grid.at, patterns.log_z(grid.points, variance), stencil=12)
 
     def energetic(self, overlap: Array) -> tuple[Array, Array]:
         """α(G_E(q) − G_E(r)) − r̂(q − r)/2, and the error."""
         variance, gap = self.order.square - overlap, overlap - self.order.overlap
 
-        def row(problem: Problem, side: _Side) -> tuple[Array, Array, Array]:
-            factor, layers = problem.model.factor, problem.factor_layers(variance)
-            log_z, mass = self._log_z(problem, variance, layers), jnp.abs(side.rule.weights).sum()
+        def row(patterns: Patterns, side: _Side) -> tuple[Array, Array, Array]:
+            factor, layers = patterns.factor, patterns.layers(variance)
+            log_z, mass = self._log_z(patterns, variance, layers), jnp.abs(side.rule.weights).sum()
             if factor.gaussian_noise is not None:
                 return *side.spread_gaussian(log_z, gap), mass
-            resolution = layers, jnp.sqrt(variance), problem.factor_nodes(layers)
+            resolution = layers, jnp.sqrt(variance), patterns.nodes(layers)
             return *side.spread(log_z, gap, resolution, factor.mirror_symmetric), mass
 
-        gains, errors, masses = self.problem.over_targets(row, self.factor)
+        gains, errors, masses = self.problem.patterns.over_targets(row, self.factor)
         return jnp.sum(gains), jnp.sum(masses * errors) / (jnp.sum(masses) + 1e-300)
 
     def overlap(self, depth: Array) -> tuple[Array, Array, Array]:
@@ -194,10 +197,8 @@ class Curve(eqx.Module):
     def _share(self) -> Array:
         """It is 1 at a saddle point. On the way to one, it keeps q below Q."""
         variances = jnp.sum(self.prior.rule.weights * self.prior.response[1], axis=-1)
-        modes = self.problem.modes
-        return self.order.variance / (
-            modes.average(modes.nodes * variances) if modes else variances
-        )
+        modes = self.problem.weights.modes
+        return self.order.variance / modes.average(modes.nodes * variances)
 
     def through_patterns(self, depth: Float[Array, ""]) -> Stationary:
         """`at`, with the overlap through the covariance. Its time and cost hold where t = 0."""
@@ -208,30 +209,25 @@ class Curve(eqx.Module):
 
     def _tilts(self, point: Stationary) -> tuple[Array, Array]:
         """The time that goes with this overlap and pull, and the tilt of each mode there."""
-        assert self.problem.modes is not None
         values, quadratic = (
-            self.problem.modes.nodes,
-            not self.problem.model.prior.layers(point.time),
+            self.problem.weights.modes.nodes,
+            not self.problem.prior.layers(point.time),
         )
 
         def tilts(curve: Curve, point: Stationary, time: Array) -> Array:
-            assert curve.problem.modes is not None
-            found = time + curve.problem.modes.nodes * point.pull
+            found = time + curve.problem.weights.modes.nodes * point.pull
             # Where t < 0, only a Gaussian can be tilted by less than nothing.
             return found if quadratic else jnp.maximum(found, _LEAST_TILT)
 
         def gap(curve: Curve, point: Stationary, time: Array) -> Array:
-            modes, square = curve.problem.modes, curve.order.square
-            assert modes is not None
+            modes, square = curve.problem.weights.modes, curve.order.square
             slopes = slope(lambda x: curve._by_mode(x)[0], tilts(curve, point, time))
             overlap = curve.order.overlap + 2 * curve._share * modes.average(modes.nodes * slopes)
             return jnp.log((square - point.overlap) / (square - overlap))
 
         curve, fixed = constant((self, point))
         ends = constant(jnp.stack([values.min(), values.max()])) * fixed.time
-        singular = -jnp.min(
-            mode_orders(curve.problem, curve.order).precision + tilts(curve, fixed, 0 * ends[0])
-        )
+        singular = -jnp.min(curve.precisions + tilts(curve, fixed, 0 * ends[0]))
         lower = jnp.maximum(ends.min(), (1 - 1e-9) * singular) if quadratic else ends.min()
         size = jnp.maximum(jnp.abs(ends).min(), 1e-30)
         root = (
@@ -249,15 +245,15 @@ class Curve(eqx.Module):
 
     def at(self, depth: Float[Array, ""]) -> Stationary:
         """The stationary point at this depth."""
-        point, modes = self.through_patterns(depth), self.problem.modes
-        if modes is None:
+        point, modes = self.through_patterns(depth), self.problem.weights.modes
+        if self.problem.weights.spectrum is None:
             return point
         time, tilts = self._tilts(point)
         values, slopes, errors = jax.jvp(
             self._by_mode, (tilts,), (jnp.ones_like(tilts),), has_aux=True
         )
         return point._replace(
-            overlap=plain_overlaps(self.problem, self.order).overlap + 2 * modes.average(slopes),
+            overlap=self.plain.overlap + 2 * modes.average(slopes),
             time=time,
             cost=modes.average(tilts * slopes - values),
             error=jnp.maximum(point.error, modes.average(errors)),
@@ -266,7 +262,8 @@ class Curve(eqx.Module):
     def rise(self, depth: Float[Array, ""]) -> tuple[Array, Stationary]:
         """d pull/dλ at a fixed time, which reaches 1 where t stops increasing; and the point."""
         point, change = jax.jvp(self.through_patterns, (depth,), (jnp.ones(()),))
-        if (modes := self.problem.modes) is None:
+        modes = self.problem.weights.modes
+        if self.problem.weights.spectrum is None:
             return change.pull / (self.unit * jnp.exp(depth)), point
         curvatures = slope_and_curvature(lambda x: self._by_mode(x)[0], self._tilts(point)[1])[1]
         response = 2 * self._share * modes.average(modes.nodes**2 * curvatures)

@@ -19,11 +19,9 @@ from jaxsl.numerics.newton import rising_root
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
 from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.sides.order import FullOrder
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.branch import solvable_alpha
-from jaxsl.theory.symmetric.order import FullOrder
-from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
-from jaxsl.theory.symmetric.weights import plain_overlaps
+from jaxsl.theory.symmetric.saddle import SaddlePoint, solvable, solve_problem
 from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
 from jaxsl.theory.tilted.edge_peak import always_peaked
 
@@ -69,21 +67,19 @@ class _Base(NamedTuple):
     def curve(self) -> Curve:
         return Curve(self.problem, self.alpha, self.order)
 
-    def plain(self) -> FullOrder:
-        return plain_overlaps(self.problem, self.order)
-
     def overlap(self, curve: Curve, depth: Array) -> Array:
         """That of `curve.at`, for less work where it can be."""
-        return curve.at(depth).overlap if self.problem.modes else curve.overlap(depth)[0]
+        return curve.at(depth).overlap if self.problem.weights.spectrum else curve.overlap(depth)[0]
 
     def greatest_depth(self) -> Array:
-        if self.problem.model.prior.discrete:
+        if self.problem.prior.discrete:
             return jnp.array(_DISCRETE_DEPTH)
-        return jnp.log1p(_GREATEST_CONJUGATE * constant(self.order.variance / self.order.square))
+        overlaps = constant(self.order.overlaps)
+        return jnp.log1p(_GREATEST_CONJUGATE * overlaps.variance / overlaps.square)
 
 
-def _height(base: _Base, point: Stationary, time: Array) -> Array:
-    return time * (point.overlap - base.plain().overlap) / 2 + point.gain - point.cost
+def _height(curve: Curve, point: Stationary, time: Array) -> Array:
+    return time * (point.overlap - curve.plain.overlap) / 2 + point.gain - point.cost
 
 
 def _time_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
@@ -132,12 +128,12 @@ def _maxima(
         depth = jnp.where(inner, implicit(_time_gap, (base, time), depth[None])[0], depths[-1])
         point = curve.at(depth)
         # Past the end of the scan, Q − q is 0 for discrete weights, and falls as 1/t otherwise.
-        square, left = base.plain().square, base.plain().square - point.overlap
+        square, left = curve.plain.square, curve.plain.square - point.overlap
         later = jnp.where(inner, 1, point.time / jnp.where(inner, 1, time))
-        rest = 0 if base.problem.model.prior.discrete else later
+        rest = 0 if base.problem.prior.discrete else later
         overlap = jnp.where(inner, point.overlap, square - left * rest)
-        height = _height(base, point, time) + time * (overlap - point.overlap) / 2
-        if not base.problem.model.prior.discrete:
+        height = _height(curve, point, time) + time * (overlap - point.overlap) / 2
+        if not base.problem.prior.discrete:
             height += point.volume * jnp.log(rest) / 2
         return overlap, height, found & (~inner | (point.error < QUADRATURE_TOLERANCE))
 
@@ -155,8 +151,14 @@ def _landscape(
 
         def at_time(time: Array) -> Landscape:
             overlaps, heights, exist, good = _maxima(base, fine, time, most)
+            alone = status == int(Status.TEACHER_ALONE)  # then no tilt has anything left to move
             code = first_of(
-                (~succeeded(status), status), (~good, Status.QUADRATURE), otherwise=status
+                (succeeded(status) & ~(good | alone), Status.QUADRATURE), otherwise=status
+            )
+            overlaps = jnp.where(alone, order.overlaps.square / problem.weights.power, overlaps)
+            heights, exist = (
+                jnp.where(alone, 0, heights),
+                jnp.where(alone, np.arange(most) == 0, exist),
             )
             exist &= succeeded(code)
             best = jnp.where(exist.any(), jnp.argmax(jnp.where(exist, heights, -jnp.inf)), -1)
@@ -181,8 +183,8 @@ def _over_loads(
 
 def _overlap_gap(parameters: tuple[_Base, Array], depth: Array) -> Array:
     base, overlap = parameters
-    square = base.plain().square
-    return jnp.log((square - overlap) / (square - base.overlap(base.curve(), depth[0])))[None]
+    square = (curve := base.curve()).plain.square
+    return jnp.log((square - overlap) / (square - base.overlap(curve, depth[0])))[None]
 
 
 @compiled
@@ -191,14 +193,15 @@ def _free_entropy(
 ) -> Array:
     def at_load(alpha: Array, _: Array, order: FullOrder, time: Array, overlap: Array) -> Array:
         base = _Base(problem, alpha, order)
-        curve, deepest, order = base.curve(), base.greatest_depth(), base.plain()
+        curve, deepest = base.curve(), base.greatest_depth()
+        plain = curve.plain
         last = constant(base.overlap(curve, deepest))
 
         def at(time: Array, overlap: Array) -> Array:
-            in_range = (overlap >= order.overlap - _ROUNDING) & (overlap <= order.square + 1e-12)
+            in_range = (overlap >= plain.overlap - _ROUNDING) & (overlap <= plain.square + 1e-12)
             q = jnp.where(in_range & (overlap < last), overlap, last)
             fixed = constant((base, q))
-            guess = jnp.clip(constant(jnp.log(order.variance / (order.square - q))), 0, deepest)
+            guess = jnp.clip(constant(jnp.log(plain.variance / (plain.square - q))), 0, deepest)
             depth, _, found = rising_root(
                 lambda d: _overlap_gap(fixed, d[None])[0],
                 jnp.array(-1e-3),
@@ -208,10 +211,10 @@ def _free_entropy(
             )
             depth = implicit(_overlap_gap, (base, q), jnp.where(q < last, depth, deepest)[None])[0]
             stationary = curve.at(depth)
-            height = _height(base, stationary, time) + time * (overlap - q) / 2
-            if not problem.model.prior.discrete:  # past the last q, only the volume still changes
-                left = order.square - q
-                shrunk = jnp.maximum(order.square - overlap, 0) / left
+            height = _height(curve, stationary, time) + time * (overlap - q) / 2
+            if not problem.prior.discrete:  # past the last q, only the volume still changes
+                left = plain.square - q
+                shrunk = jnp.maximum(plain.square - overlap, 0) / left
                 height += stationary.volume * jnp.log(shrunk) / 2
             good = in_range & found & (stationary.error < QUADRATURE_TOLERANCE)
             return height * jnp.where(good, 1, jnp.nan)
@@ -228,7 +231,7 @@ def _untilted(
         make_problem(model, teacher, resolution, covariance),
         as_float64("alpha", alpha, 0),
     )
-    return problem, solvable_alpha(problem, load), solve_problem(problem, load, None)
+    return problem, solvable(problem, load), solve_problem(problem, load)
 
 
 @in_float64

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import Patterns, product
-from jaxsl.models.factor import is_hard
+from jaxsl.models.factor import intervals, is_hard, nearest_allowed
 from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
 from jaxsl.numerics.compiling import compiled
@@ -85,17 +85,17 @@ def single_target(model: Model, patterns: Patterns, off_zero: bool) -> SingleTar
 def _depths(target: SingleTarget, sums: Array) -> tuple[Array, Array]:
     """The stabilities, and how far each is beyond a wall, over its usual size."""
     s = target.patterns.shifted(sums / len(target.columns) ** 0.5)
-    return s, jnp.abs(s - jnp.clip(s, *target.model.factor.support)) * (1 / target.sizes)
+    return s, jnp.abs(s - nearest_allowed(target.model.factor, s)) * (1 / target.sizes)
 
 
 def energy(target: SingleTarget, height: Array, sums: Array) -> Float[Array, ""]:
     """−Σ log ψ, with walls that have this height."""
     factor, (s, depths) = target.model.factor, _depths(target, sums)
     s += _SLACK * target.sizes if factor.piecewise_constant else 0  # a break belongs above
-    terms = -factor.log_weight(jnp.clip(s, *factor.support))
+    terms = -factor.log_weight(nearest_allowed(factor, s))
     terms = jnp.minimum(terms, HARD if is_hard(factor) else _STEEPEST)
     if is_hard(factor):
-        root, (lower, upper) = len(target.columns) ** 0.5, factor.support
+        root, (lower, upper) = len(target.columns) ** 0.5, intervals(factor)[-1]
         # ψ may vanish at its wall, so the energy beyond starts from that of one step inside.
         step = jnp.minimum(target.sizes / root, (upper - lower) / 2)
         base = -factor.log_weight(jnp.where(jnp.isfinite(lower), lower + step, upper - step))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jaxsl.models.factor import allows
+from jaxsl.models.factor import allows, is_stepwise, log_weight_in_hull
 from jaxsl.sampling.mcmc.kernel import ChainTarget, Info, Tuning, metropolis, moved, normals
 from jaxsl.sampling.mcmc.leapfrog import leapfrog, steps_of
 from jaxsl.sampling.mcmc.sphere.billiard import Gram, billiard
@@ -48,10 +48,12 @@ class SphereTarget(ChainTarget):
     def energy(self, w: Float[Array, " n"]) -> Float[Array, ""]:
         """Of the sloping parts only: the billiard pays for the jumps of a flat factor by itself."""
         energy = -jnp.sum(self.model.prior.log_weight(w))
-        if not self.model.factor.piecewise_constant:
+        if not is_stepwise(self.model.factor):
             # log ψ may have no slope at a row of zeros, and the inner choice keeps that NaN out.
             present = self.patterns.present
-            terms = self.model.factor.log_weight(jnp.where(present, self.patterns.forward(w), 0))
+            terms = log_weight_in_hull(
+                self.model.factor, jnp.where(present, self.patterns.forward(w), 0)
+            )
             energy -= jnp.sum(terms, where=present)
         return energy
 
@@ -109,7 +111,7 @@ def step(
     def gradient(w: Array) -> Array:
         return _tangent(w, jax.vmap(jax.grad(target.energy))(w))
 
-    flat = model.factor.piecewise_constant and model.prior.uniform_on_support
+    flat = is_stepwise(model.factor) and model.prior.uniform_on_support
     steps, step_size = (1, tuning.duration) if flat else steps_of(tuning)
     start = _Motion(w, _tangent(w, normals(keys, n)))
     size, bounces = chains.unit[0] * step_size, target.gram is not None

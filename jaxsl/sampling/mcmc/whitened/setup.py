@@ -12,6 +12,7 @@ from jaxsl.inference.mode_search import FoundModes, needs_search, search
 from jaxsl.inference.patterns import product
 from jaxsl.inference.sites import fixed_stiffness
 from jaxsl.inference.table import Table, make_table
+from jaxsl.models.factor import hull, is_stepwise
 from jaxsl.models.inferred import limits
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.model import Model, is_convex, is_mirrored
@@ -58,7 +59,7 @@ def _shape(model: Model, instance: Instance) -> Shape:
     multimodal = not is_convex(model, instance)
     scattered = multimodal and instance.n <= FEW_WEIGHTS
     peaked = not (model.prior.on_sphere or is_traced(model.prior)) and has_peaks(model.prior)
-    ends, support = limits(model.prior), model.factor.support
+    ends, support = limits(model.prior), hull(model.factor)
     # With data for each row, each may have walls of its own.
     if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
         return Shape(not model.prior.on_sphere, multimodal, scattered, peaked)
@@ -93,7 +94,7 @@ def _whitened(shape: Shape, table: Table, covariance: Covariance) -> tuple[White
         None,  # type: ignore[arg-type]
         None,  # type: ignore[arg-type]
         preconditioner_of(table, covariance),
-        None if table.model.factor.piecewise_constant else rows,
+        None if is_stepwise(table.model.factor) else rows,
         table.offsets,
         table.present,
         walls,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from jaxsl.inference.patterns import product
-from jaxsl.models.factor import allows, is_hard
+from jaxsl.models.factor import allows, is_hard, log_weight_in_hull
 from jaxsl.numerics.derivatives import softplus
 from jaxsl.sampling.mcmc.kernel import ChainTarget, folded, normals
 from jaxsl.sampling.mcmc.whitened.mixture import Mixture
@@ -147,7 +147,7 @@ class WhitenedTarget(ChainTarget):
             direction = u[: self.rows.shape[1]] / self.preconditioner.radius(u)
             # log ψ may have no slope at a row of zeros, and the inner choice keeps that NaN out.
             s = jnp.where(self.present, product(direction, self.rows.T) - self.offsets, 0)
-            terms += [jnp.where(self.present, self.model.factor.log_weight(s), 0)]
+            terms += [jnp.where(self.present, log_weight_in_hull(self.model.factor, s), 0)]
         if self.shape.one_state:  # its share of the Gaussian and the mirror image of that
             terms += [math.log(2) - softplus(-2 * product(u, self.preconditioner.centre))[None]]
         return -jnp.concatenate(terms)

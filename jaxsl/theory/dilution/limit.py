@@ -11,23 +11,22 @@ With Ψ = E ∫₀ᵇ f, and e(m) = −E[2Φ(u) d²]/2 for the distance d from �
 These saddle points are unstable, so they are estimates.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.factor import is_hard
 from jaxsl.numerics.bisection import bisect
-from jaxsl.numerics.continuation import EXACT
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import Vector, newton
+from jaxsl.numerics.newton import EXACT, Vector, newton
 from jaxsl.numerics.tails import log_cdf, truncated
-from jaxsl.status import Status, first_of
-from jaxsl.theory.problem import Problem
-from jaxsl.theory.symmetric.free_entropy import hard_limit
-from jaxsl.theory.symmetric.weights import field_mixture
+from jaxsl.status import Status, first_of, or_nan
+from jaxsl.theory.float64 import elementwise
+from jaxsl.theory.problem import Problem, refuse_channel
+from jaxsl.theory.sides.order import Overlaps
+from jaxsl.theory.symmetric.saddle import SaddlePoint, overlap_fields
 
 # τ/√q̃ is looked for up to this.
 _GREATEST_THRESHOLD = 1e9
@@ -35,12 +34,12 @@ _LEAST_ALPHA = 1e-12
 
 
 def _jump(problem: Problem) -> float:
-    return problem.model.prior.threshold_jump or 0.0
+    return problem.prior.threshold_jump or 0.0
 
 
 def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tuple[Array, Array]:
     """Ψ, and the share ρ of non-zero weights."""
-    parts = field_mixture(problem, variance, signal, fold=False)
+    parts = problem.weights.field_mixture(variance, signal)
     potential = share = jnp.zeros(())
     for weight, mean, spread in parts:  # b is symmetric, so b > τ counts twice
         x = (mean - tau) / jnp.sqrt(spread)
@@ -53,7 +52,7 @@ def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tu
 
 def _conjugates(problem: Problem, alpha: Array, x: Array) -> tuple[Array, Array]:
     """q̃ and m̃ at m = tanh x."""
-    value, slope = jax.jvp(lambda x: hard_limit(problem, x)[0], (x,), (jnp.ones_like(x),))
+    value, slope = jax.jvp(lambda x: problem.patterns.hard_limit(x)[0], (x,), (jnp.ones_like(x),))
     return alpha * value, -alpha * slope * jnp.cosh(x) ** 2 / 2
 
 
@@ -89,32 +88,36 @@ def _guess(problem: Problem, alpha: Array) -> Vector:
     return jnp.stack([grid[first], thresholds[first]])
 
 
-def solve_limit(problem: Problem, alpha: Array) -> tuple[dict[str, Any], Array]:
-    """The fields of a `SaddlePoint`, and the status. γ₁ and γ₂ are scaled by (1 − q)^±2."""
-    if not is_hard(problem.model.factor):
-        raise ValueError(
-            f"h = inf needs hard constraints, such as Margin, not {problem.model.factor!r}."
-        )
+def _solve_one(problem: Problem, alpha: Array) -> SaddlePoint:
     alpha = alpha + jax.lax.stop_gradient(jnp.maximum(_LEAST_ALPHA - alpha, 0))
     fixed = constant((problem, alpha))
     guess = _guess(*fixed)
-    found = newton(lambda root: _equations(fixed, root), guess, EXACT, 30)
+    found = newton(lambda root: (_equations(fixed, root), None), guess, EXACT, 30)
     x, threshold = implicit(_equations, (problem, alpha), found.value)
     share = _gaps(problem, _conjugates(problem, alpha, x), threshold)[2]
-    first = alpha * hard_limit(problem, x)[1]
+    first = alpha * problem.patterns.hard_limit(x)[1]
     # γ₂ = E f′²/R², and for p = 0 it squares the jump of f.
     infinite = _jump(problem) > 0
-    values = {
-        "overlap": jnp.ones(()),
+    overlaps = Overlaps(jnp.ones(()), jnp.zeros(()), jnp.tanh(x))
+    values = overlap_fields(problem, overlaps, overlaps) | {
         "free_entropy": jnp.array(-jnp.inf),
         "replicon": jnp.array(-jnp.inf) if infinite else 1 - first / share,
         "gamma_1": first,
         "gamma_2": jnp.array(jnp.inf) if infinite else 1 / share,
-        "teacher_overlap": None if problem.teacher is None else jnp.tanh(x),
         "nonzero_fraction": share,
     }
-    return values, first_of(
+    status = first_of(
         (~found.converged & (guess[1] < -11), Status.NO_ROOM),
         (~found.converged, Status.FAILED),
         otherwise=Status.UNSTABLE,
     )
+    return SaddlePoint(status, **or_nan(status, values))
+
+
+@compiled
+def solve_limit(problem: Problem, alpha: Array) -> SaddlePoint:
+    """Return the saddle point at each load. Its γ₁ and γ₂ are scaled by (1 − q)^±2."""
+    refuse_channel(problem, "h = inf")
+    if not is_hard(problem.factor):
+        raise ValueError(f"h = inf needs hard constraints, such as Margin, not {problem.factor!r}.")
+    return elementwise(lambda alpha: _solve_one(problem, alpha), alpha)

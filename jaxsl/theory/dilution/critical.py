@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
@@ -13,24 +14,20 @@ from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import positive
+from jaxsl.models.priors import Spherical
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.continuation import Place, follow
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
-from jaxsl.status import Status, first_of, or_nan
+from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import as_float64, elementwise, in_float64
-from jaxsl.theory.problem import Problem, make_problem
+from jaxsl.theory.problem import Problem, State, make_problem
+from jaxsl.theory.sides.weights import stretch, unstretch
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.branch import (
-    inside,
-    solvable_alpha,
-    stationarity,
-    walk_from_rest,
-    why_ended,
-)
-from jaxsl.theory.symmetric.order import to_order
-from jaxsl.theory.symmetric.saddle import generalization_error, quadrature_fails, suspect
-from jaxsl.theory.symmetric.stability import replicon
+from jaxsl.theory.symmetric.saddle import find_saddles, is_suspect, quadrature_fails
+from jaxsl.theory.symmetric.selection import why_ended
+from jaxsl.theory.thresholds.along_branch import on_branch
 from jaxsl.theory.thresholds.kind import Located
 from jaxsl.theory.thresholds.tracing import Line, trace
 
@@ -58,40 +55,61 @@ class DilutionBoundary:
     reason: str
 
 
+def _at(problem: Problem, alpha: Array, root: Vector) -> tuple[Problem, Place, State]:
+    """Return the problem at the h of a root, which ends with `stretch(h)`, and its equations."""
+    problem = eqx.tree_at(lambda one: one.prior.h, problem, unstretch(root[-1]))
+    place, state = on_branch(problem, alpha, root, jnp.array(False))
+    return problem, place._replace(event=state.replicon), state
+
+
 def _equations(parameters: tuple[Problem, Array], root: Vector) -> Vector:
-    """A root is the branch's coordinates, and then log(1 + h)."""
-    problem, alpha = parameters[0].deformed(jnp.expm1(root[-1])), parameters[1]
-    order = to_order(problem, root)
-    return jnp.append(stationarity(problem, alpha, order), replicon(problem, alpha, order))
+    place = _at(*parameters, root)[1]
+    return jnp.append(place.residual, place.event)
 
 
 @compiled
 def _too_coarse(problem: Problem, alpha: Array, root: Vector) -> Array:
-    problem = problem.deformed(jnp.expm1(root[-1]))
-    return quadrature_fails(problem, alpha, to_order(problem, root))
+    problem, _, state = _at(problem, alpha, root)
+    return quadrature_fails(problem, alpha, root, state)
 
 
 @compiled
 def _locate(problem: Problem, alpha: Array) -> Located:
-    alpha = solvable_alpha(problem, alpha)
-    walk, unstable = walk_from_rest(
-        problem.deformed(jnp.array(_GREATEST_DILUTION)), alpha, replicon
+    """Follow the plain sphere's saddle point as h grows, until its replicon vanishes."""
+    sphere = problem.with_model(Model(Spherical(), problem.factor))
+    chosen, found = find_saddles(sphere, alpha, None)
+    start = jnp.append(chosen.coordinates, 0)
+    walk = follow(
+        lambda root: _at(problem, alpha, root)[1],
+        start,
+        jnp.zeros_like(start).at[-1].set(1),
+        stretch(_GREATEST_DILUTION),
+        event_tolerance=1e-10,
     )
     status = first_of(
-        (unstable, Status.UNSTABLE_UNDILUTED),
+        (~succeeded(chosen.status), chosen.status),
+        (found.states.replicon[found.reached] < 0, Status.UNSTABLE_UNDILUTED),
         (walk.ending == int(Status.ARRIVED), Status.NEVER),
-        (walk.ending != int(Status.EVENT), why_ended(problem, walk)),
+        (
+            walk.ending != int(Status.EVENT),
+            why_ended(_at(problem, alpha, walk.point)[0], walk.point),
+        ),
     )
-    coarse = suspect(problem, status) & _too_coarse(problem, alpha, walk.point)
+    coarse = is_suspect(problem, status) & _too_coarse(problem, alpha, walk.point)
     return Located(walk.point, jnp.where(coarse, int(Status.QUADRATURE), status))
 
 
 @compiled
 def _with_derivatives(problem: Problem, alpha: Array, found: Located) -> CriticalDilution:
-    root = implicit(_equations, (problem, solvable_alpha(problem, alpha)), found.root)
-    order = to_order(problem, root)
-    error = generalization_error(problem, order.teacher_overlap)
-    values = jnp.expm1(root[-1]), order.overlap, order.teacher_overlap, error
+    root = implicit(_equations, (problem, alpha), found.root)
+    overlaps = _at(problem, alpha, root)[2].order.overlaps
+    m = None if problem.teacher is None else overlaps.teacher_overlap
+    values = (
+        unstretch(root[-1]),
+        overlaps.overlap,
+        m,
+        problem.patterns.generalization_error(overlaps),
+    )
     return CriticalDilution(found.status, *or_nan(found.status, values))
 
 
@@ -129,13 +147,11 @@ class _DilutionLine(Line):
     def locate(self, parameter: float) -> Located:
         return _locate(self.problem, jnp.float64(parameter))
 
-    def residual(self, parameter: Array, root: Vector, status: Array) -> Vector:
-        return _equations((self.problem, parameter), root)
+    def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
+        residual, allowed, replicon = _at(self.problem, parameter, root)[1]
+        return Place(jnp.append(residual, replicon), allowed & (root[-1] > 0))
 
-    def resolved(self, parameter: Array, root: Vector) -> Array:
-        return inside(self.problem, root) & (root[-1] > 0)
-
-    def confirms(self, parameter: float, root: Vector) -> bool:
+    def confirms(self, parameter: float, root: np.ndarray) -> bool:
         return not _too_coarse(self.problem, jnp.float64(parameter), root)
 
 

@@ -25,7 +25,7 @@ def why_uncovered(prior: Prior, covariance: Any) -> str | None:
             f"The theory of {prior!r} holds only for a diagonal covariance, since a rotation "
             "changes this prior. Give a vector of variances, or use Spherical or Gaussian."
         )
-    if prior.threshold_jump is not None or prior.sphere_deformation is not None:
+    if prior.threshold_jump is not None:
         return f"The theory of {prior!r} takes no covariance."
     return None
 
@@ -59,9 +59,9 @@ def _gauss_rule(spectrum: Rule, size: int) -> Rule:
     return Rule(jnp.exp(nodes), vectors[0] ** 2)
 
 
-def modes_of(spectrum: Rule | None, prior: Prior, resolution: float) -> Rule | None:
+def modes_of(spectrum: Rule, prior: Prior, resolution: float) -> Rule:
     """The spectrum itself, unless that would cost too much."""
     size = round(_NODES * resolution)
-    if spectrum is None or is_rotation_invariant(prior) or len(spectrum.nodes) <= 2 * size:
+    if is_rotation_invariant(prior) or len(spectrum.nodes) <= 2 * size:
         return spectrum
     return _gauss_rule(spectrum, size)

@@ -9,13 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxsl.models.channel import Channel, Outcomes
+from jaxsl.models.checks import check_factor
 from jaxsl.models.declared import vouches_for
-from jaxsl.models.factor import Factor, panels
+from jaxsl.models.factor import Factor, integrate
+from jaxsl.models.instance import Teacher
 from jaxsl.models.observed import Observed, Traits
+from jaxsl.models.probed import outcomes_of, traits_of
 from jaxsl.numerics import quadrature
-from jaxsl.numerics.averages import Rule, graded_rule
+from jaxsl.numerics.averages import Rule, graded_rule, node_count
 from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.numerics.convolution import NODES, log_convolution
+from jaxsl.numerics.convolution import NODES
 from jaxsl.numerics.loop_derivatives import constant
 
 # Nodes for real targets; and for counts, the terms that are summed and the nodes for the rest.
@@ -27,6 +30,7 @@ _DEPTH = 22.0
 _FARTHEST = 1e8
 # So many draws check a channel of the user's own, to this gap in the moments of a tanh of y.
 _DRAWS, _MOST_MISFIT = 2**16, 0.01
+_EXAMPLES = {"real": (-1.5, 0.25, 2.5), "positive": (0.25, 2.5), "counts": (0.0, 1.0, 30.0)}
 _FIELDS = np.linspace(-2, 2, 1024)
 
 
@@ -55,24 +59,40 @@ class Targets(eqx.Module):
         return self.student.even, self.teacher.even
 
 
-def teachers_factor(teacher: Source, traits: Traits, y: Array) -> Observed:
-    """Its channel at one target."""
-    return Observed(teacher.channel, y, traits)
+def targets_of(channel: Channel, teacher: Teacher | None) -> Targets:
+    """Return the targets with no nodes yet, or refuse a teacher that the student cannot follow."""
+    if teacher is None or teacher.channel is None:
+        raise ValueError(
+            f"The theory of {channel!r} needs a teacher that gives targets, such as "
+            f"Teacher(channel={channel!r})."
+        )
+    if channel.target_shape:
+        raise ValueError(f"The theory takes one number for a target, and {channel!r} takes pairs.")
+    outcomes = outcomes_of(teacher.channel)
+    examples = np.array(outcomes.values or _EXAMPLES[outcomes.kind])
+    try:
+        channel.check_targets(examples)
+    except ValueError as error:
+        why = str(error).partition(", but ")[2]
+        raise ValueError(f"{channel!r} cannot learn from {teacher.channel!r}: {why}") from None
+    both = [Observed(one, examples, traits_of(one, examples)) for one in (channel, teacher.channel)]
+    for factor in both:
+        if not is_traced(factor):
+            check_factor(factor)
+    return Targets(jnp.zeros(0), jnp.zeros(0), outcomes, both[0].traits, both[1].traits)
 
 
 def log_z(factor: Factor, omega: Array, variance: Array, resolution: float) -> Array:
     """log Z(ω, V), with a quadrature of this resolution if it has no closed form."""
     if factor.closed_form:
         return factor.log_partition(omega, variance)
-    # With targets a free entropy holds many of these, and would take minutes to compile.
-    nodes, rolled = max(16, round(NODES * resolution)), bool(factor.per_row)
-    return log_convolution(factor.log_weight, panels(factor), omega, variance, nodes, rolled)
+    return integrate(factor, omega, variance, node_count(NODES, resolution), rolled=True)
 
 
 def log_marginals(teacher: Source, traits: Traits, y: Array, resolution: float) -> Array:
     """The log probability of each target, whatever the student."""
     given = jnp.zeros(()), teacher.variance, resolution
-    return jax.vmap(lambda one: log_z(teachers_factor(teacher, traits, one), *given))(y)
+    return jax.vmap(lambda one: log_z(Observed(teacher.channel, one, traits), *given))(y)
 
 
 def _span(places: Array, log_values: Array) -> tuple[Array, Array]:

@@ -1,0 +1,275 @@
+"""The patterns' side of the free entropy, for random labels, a teacher's labels, or its targets.
+
+    G_E = E[2Φ(u) log Z(ω, V)],      ω = √q x,      u = mω/(q√D),      D = ⟨λ⟩ + σ² − m²/q
+
+Random labels have m = 0. With a channel, the weight 2Φ(u) becomes the teacher's Z₀(y, mω/q, D), and
+log Z that of the target y, over which the average then sums too. This is eq. 6 of Lage-Castellanos
+et al., arXiv 1209.5941, with the factor left general.
+
+The free entropy is stationary where q̂ = α E g², A = −α E ∂g/∂ω and m̂ = α E g g₀. Here
+g = ∂ log Z/∂ω, and g₀ is the same derivative of the teacher's weight, in its mean field mω/q.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxsl.models.channel import Channel
+from jaxsl.models.factor import Factor, edges, kinks_of_distance, nearest_allowed
+from jaxsl.models.observed import Observed
+from jaxsl.numerics.averages import (
+    PANEL_NODES,
+    REACH,
+    Layer,
+    Rule,
+    gaussian_rule,
+    graded_rule,
+    node_count,
+    windowed_rule,
+)
+from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.derivatives import value_and_slopes
+from jaxsl.numerics.tails import log_cdf, log_pdf
+from jaxsl.theory.sides.order import Conjugates, Overlaps, Site
+from jaxsl.theory.sides.targets import Source, Targets, log_marginals, log_z, target_rule
+
+Value = TypeVar("Value")
+# The nodes in each panel, for each target of a channel.
+_TARGET_PANEL_NODES = 36
+# No field gets further than this, in units of the weights, whatever its target.
+_FARTHEST_FIELD = 12.0
+# Under a symmetry m/√q is 0/0, so this fraction of Q is added to q. It is near the rounding error.
+_LEAST_OVERLAP = 1e-14
+# The same is done for the variance D of the teacher's field, given the student's.
+_LEAST_DOUBT = 1e-16
+# A target with little noise leaves a narrow window to ω, which takes this many zooms to find.
+_TAUGHT_ZOOMS = 4
+_target_rule = compiled(target_rule)
+
+
+class PatternsResponse(NamedTuple):
+    """What the patterns do at given overlaps, per unit of the load α.
+
+    Attributes:
+        conjugates: those that they ask for.
+        energy: G_E.
+        gamma: γ₁/α = E (∂g/∂ω)², the patterns' factor of the replicon.
+    """
+
+    conjugates: Conjugates
+    energy: Array
+    gamma: Array
+
+
+class Patterns(eqx.Module):
+    """The patterns' side for random labels. Each subclass is another source of labels.
+
+    Attributes:
+        power: ⟨λ⟩, the mean square of an entry.
+        unit: the usual size of Q.
+    """
+
+    factor: Factor
+    power: Array
+    unit: Array
+    resolution: float = eqx.field(static=True)
+
+    def scaled(self, factor: float) -> Self:
+        """Return the same side with `factor` times the quadrature nodes."""
+        return dataclasses.replace(self, resolution=factor * self.resolution)
+
+    @property
+    def mirrored(self) -> bool:
+        """Return whether the sign of m is known not to matter."""
+        return False
+
+    def over_targets(self, function: Callable[..., Value], *rows: Any) -> Value:
+        """Return `function(side, *rows)`. With a channel, it is mapped over the targets."""
+        return function(self, *rows)
+
+    def log_z(self, omega: Array, variance: Array) -> Array:
+        """Return the factor's log Z(ω, V)."""
+        return log_z(self.factor, omega, variance, self.resolution)
+
+    def layers(self, variance: Array) -> list[Layer]:
+        """Return where log Z(·, V) bends."""
+        layers = self.factor.convolution_layers(variance)
+        if not self.factor.per_row:
+            return layers
+        far = _FARTHEST_FIELD * jnp.sqrt(self.unit + self.power)
+        return [(jnp.clip(position, -far, far), width) for position, width in layers]
+
+    def nodes(self, layers: list[Layer]) -> int:
+        """Return a panel's nodes. Without layers there is one, and features may lie anywhere."""
+        if self.factor.per_row:
+            return node_count(_TARGET_PANEL_NODES if layers else PANEL_NODES, self.resolution)
+        return node_count(PANEL_NODES if layers else 2 * PANEL_NODES, self.resolution)
+
+    def label_gain(self, overlaps: Overlaps) -> Array | None:
+        """Return u/ω, or None if the labels do not depend on ω."""
+        return None
+
+    def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
+        """Return the law of the cavity mean ω of one stability, and its weights times g₀."""
+        q, variance, _ = overlaps
+        layers = self.layers(variance)
+        rule = gaussian_rule(0.0, q, layers, jnp.sqrt(variance), self.nodes(layers))
+        return rule, jnp.zeros_like(rule.weights)
+
+    def site(self, overlaps: Overlaps) -> Site:
+        """Return the law of ω, and log Z as a function of it."""
+        return self.cavity(overlaps)[0], lambda omega: self.log_z(omega, overlaps.variance)
+
+    def respond(self, overlaps: Overlaps) -> PatternsResponse:
+        """Return the conjugates that the patterns ask for at these overlaps."""
+        rule, taught = self.cavity(overlaps)
+        logs, g, slope = value_and_slopes(lambda x: self.log_z(x, overlaps.variance), rule.nodes)
+        asked = Conjugates(rule.average(g**2), -rule.average(slope), jnp.sum(taught * g))
+        return PatternsResponse(asked, rule.average(logs), rule.average(slope**2))
+
+    def generalization_error(self, overlaps: Overlaps) -> Array | None:
+        """Return the error of one sample on a fresh pattern, or None without a teacher."""
+        return None
+
+    def hard_gain(self, angle: Array) -> Array:
+        """Return u/ω at q = Q = 1, where the cosine with the teacher is tanh(angle)."""
+        return jnp.zeros(())
+
+    def hard_limit(self, angle: Array, norm: Any = 1.0) -> tuple[Array, Array]:
+        """Return E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = Q = norm², with `angle` as above.
+
+        d is the distance from ω to the factor's support, over the norm: as V → 0, log Z tends to
+        −Qd²/2V.
+        """
+        # Further out than this, an edge has all of the mass on one side.
+        kinks = [jnp.clip(x / norm, -2 * REACH, 2 * REACH) for x in kinks_of_distance(self.factor)]
+        layers, gain = [(x, jnp.ones(())) for x in kinks or [jnp.zeros(())]], self.hard_gain(angle)
+        layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
+        reach = jnp.asarray(REACH + sum(jnp.abs(position) for position, _ in layers))
+        omega, weights = graded_rule(
+            -reach, reach, layers, node_count(PANEL_NODES, self.resolution)
+        )
+        omega += layers[0][0] - jax.lax.stop_gradient(layers[0][0])  # the panels move with the edge
+        distance = (norm * omega - nearest_allowed(self.factor, norm * omega)) / norm
+        weights *= 2 * jnp.exp(log_pdf(omega) + log_cdf(gain * omega))
+        return jnp.sum(weights * distance**2), jnp.sum(jnp.where(distance != 0, weights, 0))
+
+
+class TeacherLabels(Patterns):
+    """The patterns' side where a label is the sign of a teacher's field, with Gaussian noise."""
+
+    noise: Array
+
+    @property
+    def teacher_variance(self) -> Array:
+        """Return the variance of the teacher's field, with its noise."""
+        return self.power + self.noise**2
+
+    def _regression(self, overlaps: Overlaps) -> tuple[Array, Array, Array]:
+        """Return q, and the slope m/q and the residual variance D of the teacher's field on ω."""
+        q, m = overlaps.overlap + _LEAST_OVERLAP * overlaps.variance, overlaps.teacher_overlap
+        left = self.teacher_variance - m**2 / q
+        return q, m / q, jnp.maximum(left, _LEAST_DOUBT * self.power)
+
+    def label_gain(self, overlaps: Overlaps) -> Array:
+        _, slope, left = self._regression(overlaps)
+        return slope * jax.lax.rsqrt(left)
+
+    def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
+        (q, _, left), gain = self._regression(overlaps), self.label_gain(overlaps)
+        width = jax.lax.rsqrt(1 / overlaps.square + gain**2)
+        layers, bends = (
+            [*self.layers(overlaps.variance), (jnp.zeros(()), width)],
+            edges(self.factor),
+        )
+        if len(layers) == 2 and list(map(type, bends)) == [float] and bends[0] == 0:
+            layers = [(layers[1][0], jnp.minimum(layers[0][1], width))]  # which halves the nodes
+        scale = jnp.minimum(jnp.sqrt(overlaps.variance), width)
+        omega, weights = gaussian_rule(0.0, q, layers, scale, self.nodes(layers))
+        taught = 2 * weights * jnp.exp(log_pdf(gain * omega)) * jax.lax.rsqrt(left)
+        return Rule(omega, 2 * weights * jnp.exp(log_cdf(gain * omega))), taught
+
+    def generalization_error(self, overlaps: Overlaps) -> Array:
+        cosine = overlaps.teacher_overlap / jnp.sqrt(overlaps.square * self.teacher_variance)
+        return jnp.arccos(jnp.minimum(cosine, 1)) / jnp.pi
+
+    def hard_gain(self, angle: Array) -> Array:
+        return jnp.tanh(angle) / jnp.sqrt(1 / jnp.cosh(angle) ** 2 + self.noise**2 / self.power)
+
+
+class TeacherTargets(TeacherLabels):
+    """The patterns' side where a teacher's channel draws targets, and `factor` is a channel too.
+
+    An array of fields has a row for each target.
+    """
+
+    channel: Channel
+    targets: Targets
+
+    @property
+    def source(self) -> Source:
+        """Return the teacher's channel, with the variance of its field."""
+        return Source(self.channel, self.teacher_variance)
+
+    @property
+    def mirrored(self) -> bool:
+        return any(self.targets.even)
+
+    def scaled(self, factor: float) -> Self:
+        old, size = self.targets, factor * self.resolution
+        rule = _target_rule(self.source, self.factor, old.outcomes, old.teacher, size)
+        targets = Targets(*rule, old.outcomes, old.student, old.teacher)
+        return dataclasses.replace(self, targets=targets, resolution=size)
+
+    def over_targets(self, function: Callable[..., Value], *rows: Any) -> Value:
+        def given(y: Array, *own: Any) -> Value:
+            factor = Observed(self.factor, y, self.targets.student)  # type: ignore[arg-type]
+            return function(Patterns(factor, self.power, self.unit, self.resolution), *own)
+
+        return jax.vmap(given)(self.targets.nodes, *rows)
+
+    def log_z(self, omega: Array, variance: Array) -> Array:
+        return self.over_targets(lambda one, row: one.log_z(row, variance), omega)
+
+    def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
+        """The weights of each row add up to the probability of its target."""
+        (q, slope, left), targets = self._regression(overlaps), self.targets
+        deviation, sides = jnp.sqrt(q), (1,) if all(targets.even) else (-1, 1)
+        cosine = slope * deviation
+        gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
+
+        def row(one: Patterns, y: Array) -> tuple[Array, Array, Array]:
+            source = Observed(self.channel, y, targets.teacher)
+
+            def log_source(mean: Array) -> Array:
+                return log_z(source, mean, left, self.resolution)
+
+            layers = [(x / deviation, w / deviation) for x, w in one.layers(overlaps.variance)]
+            layers += [(x / gain, w / jnp.abs(gain)) for x, w in source.convolution_layers(left)]
+            layers = [(jnp.clip(x, -2 * REACH, 2 * REACH), w) for x, w in layers]
+            x, weights = windowed_rule(
+                lambda x: log_pdf(x) + log_source(cosine * x),
+                layers,
+                one.nodes(layers),
+                jnp.zeros(()) if any(targets.even) else None,
+                sides,
+                _TAUGHT_ZOOMS,
+            )
+            logs, score = jax.jvp(log_source, (cosine * x,), (jnp.ones_like(x),))
+            logs += log_pdf(x)
+            weights *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
+            return deviation * x, weights / weights.sum(), score
+
+        omega, weights, score = self.over_targets(row, targets.nodes)
+        logs = log_marginals(self.source, targets.teacher, targets.nodes, self.resolution)
+        masses = targets.weights * jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
+        weights *= (masses / masses.sum())[:, None]
+        return Rule(omega, weights), weights * score
+
+    def generalization_error(self, overlaps: Overlaps) -> Array:
+        return overlaps.square - 2 * overlaps.teacher_overlap + self.power
