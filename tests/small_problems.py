@@ -69,7 +69,6 @@ FACTORS = {
         lambda s: _walled(s, k),
     ),
     "window": lambda u: (jaxsl.Window(1 + u), lambda s: _walled(-np.abs(s), -1 - u)),
-    "outside": lambda u: (jaxsl.Outside(k := 0.1 + u / 4), lambda s: _walled(np.abs(s), k)),
     "errors": lambda u: (jaxsl.ErrorCount(1 + 2 * u), lambda s: -(1 + 2 * u) * (s < 0)),
     "logistic": lambda u: (jaxsl.Logistic(1 + 3 * u), lambda s: special.log_expit((1 + 3 * u) * s)),
     "probit": lambda u: (jaxsl.Probit(0.3 + u), lambda s: special.log_ndtr(s / (0.3 + u))),
@@ -81,6 +80,9 @@ FACTORS = {
         jaxsl.LogBarrier(1 + u, -1.0),
         lambda s: _walled(s, -1, (1 + u) * np.log(np.maximum(s + 1, 1e-300))),
     ),
+}
+WITH_HOLES = {
+    "outside": lambda u: (jaxsl.Outside(k := 0.1 + u / 4), lambda s: _walled(np.abs(s), k)),
 }
 
 
@@ -102,7 +104,7 @@ def known_problem(prior_name, factor_name, seed):
     rng, (prior, n, points) = np.random.default_rng(seed), PRIORS[prior_name]
     w, log_masses = points(rng, n)
     while True:
-        factor, log_psi = FACTORS[factor_name](rng.random())
+        factor, log_psi = (FACTORS | WITH_HOLES)[factor_name](rng.random())
         hard = factor_name in ("margin", "window", "outside", "barrier")
         x = rng.standard_normal((rng.integers(3, 9) if hard else rng.integers(17, 33), n))
         s = w @ x.T / n**0.5

@@ -101,15 +101,27 @@ def mean_square(prior: "Prior", dtype: DTypeLike) -> Float[Array, ""]:
     return square
 
 
+def _takeovers(values: Array, log_masses: Array, precision: Array) -> tuple[Layer, ...]:
+    """Return for each gap between two atoms the field at which the likeliest atom crosses it.
+
+    An atom may never be the likeliest, as 0 is not between ±1 when A < 0. Its neighbours then take
+    over from each other.
+    """
+    layers = []
+    for k in range(1, len(values)):
+        gaps, sums = values[None, k:] - values[:k, None], values[None, k:] + values[:k, None]
+        ties = precision * sums / 2 - (log_masses[None, k:] - log_masses[:k, None]) / gaps
+        below = jnp.argmax(ties.min(axis=1))
+        layers.append((ties[below].min(), 2 / gaps[below, jnp.argmin(ties[below])]))
+    return tuple(layers)
+
+
 def find_layers(prior: "Prior", precision: Array) -> tuple[Layer, ...]:
     """The fields near which log ζ bends, in increasing order, with the widths of the bends."""
     if prior.discrete and has_atoms(prior):
         values, log_masses = atoms_of(prior, precision.dtype)
-        if 1 < len(values) <= _MOST_LISTED:  # each takes over from the one before
-            gaps = jnp.diff(values)
-            places = precision * (values[1:] + values[:-1]) / 2 - jnp.diff(log_masses) / gaps
-            order = jnp.argsort(places)
-            return tuple(zip(places[order], 2 / gaps[order], strict=True))
+        if 1 < len(values) <= _MOST_LISTED:
+            return _takeovers(values, log_masses, precision)
     size = jnp.sqrt(mean_square(prior, precision.dtype))
     unit = jnp.sqrt(jnp.abs(precision) + size**-2)
     reach, mirrored = _REACH * (unit + jnp.abs(precision) * size), prior.mirror_symmetric

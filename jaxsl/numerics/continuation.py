@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.newton import EXACT, Vector, newton
+from jaxsl.numerics.newton import EXACT, Linearizer, Vector, by_differences, newton
 from jaxsl.status import Status, first_of
 
 # Newton's method gets this many steps from the caller's guess, and this many from a point nearby.
 _FIRST_STEPS, _NEWTON_STEPS = 30, 8
-_SHORTEST_STEP, _MOST_STEPS = 1e-5, 400
+_MOST_STEPS = 400
 # A step is refused if the corrector moves this fraction of its length, or the tangent turns so far.
 _MOST_DRIFT, _LEAST_COSINE = 0.3, 0.85
 # The length of a step is adapted so that the corrector moves about this fraction of it.
@@ -21,11 +21,15 @@ _AIMED_DRIFT = 0.12
 
 
 class Place(NamedTuple):
-    """What a walk needs to know at a point: the equations, whether it may go on, and an event."""
+    """What a walk needs to know at a point: the equations, whether it may go on, and an event.
+
+    It is stuck if it needs a step from there that is shorter than `shortest`.
+    """
 
     residual: Array
     allowed: Array
     event: Any = 1.0
+    shortest: Any = 1e-5
 
 
 class Walk(NamedTuple):
@@ -74,7 +78,7 @@ def follow(
     longest_stride: ArrayLike = jnp.inf,
     tolerance: float = EXACT,
     event_tolerance: float | None = None,
-    order: int = 2,
+    linearize: Linearizer = by_differences,
 ) -> Walk:
     """Follow a curve through its turning points, until its parameter is `target`.
 
@@ -86,7 +90,7 @@ def follow(
             parameter.
         tolerance: Newton's, at every point.
         event_tolerance: if it is given, the walk stops at the first change of sign of the event.
-        order: that of the differences in the Jacobian.
+        linearize: the way to take Jacobians, which also give the tangents.
     """
     last = jnp.zeros_like(start).at[-1].set(1)
     side = jnp.where(target >= start[-1], 1.0, -1.0)
@@ -109,8 +113,8 @@ def follow(
             return jnp.append(place.residual, jnp.sum(normal * (x - guess))), place
 
         steps = jnp.where(first, _FIRST_STEPS, _NEWTON_STEPS)
-        root = newton(in_plane, guess, tolerance, steps, order)
-        point, (_, allowed, value) = root.value, root.last.extra
+        root = newton(in_plane, guess, tolerance, steps, linearize)
+        point, (_, allowed, value, shortest) = root.value, root.last.extra
         tangent = jnp.linalg.solve(root.last.jacobian, last)
         tangent *= jnp.where(tangent @ walk.tangent < 0, -1, 1) / jnp.linalg.norm(tangent)
         drift = jnp.linalg.norm(point - guess) / (jnp.abs(length) + 1e-2)
@@ -129,7 +133,7 @@ def follow(
         step_after = jnp.where(first, step, longer)
         moved = Walk(point, tangent, value, step_after, walk.bracket, ending, index + 1, *recorded)
         shorter = jnp.minimum(step, jnp.abs(length)) / 2
-        stuck = first | searching | past | (shorter < _SHORTEST_STEP)
+        stuck = first | searching | past | (shorter < shortest)
         why = first_of((stuck, Status.STUCK), otherwise=Status.WALKING)
         after = _choose(good, moved, walk._replace(step=shorter, ending=why))
         if event_tolerance is None:

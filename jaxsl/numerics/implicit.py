@@ -7,6 +7,7 @@ a `scan`, and a second derivative through that loop is then silently wrong.
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
@@ -14,9 +15,10 @@ from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from jaxsl.numerics.compiling import flattened, is_traced
+from jaxsl.numerics.compiling import compiled, flattened, is_traced
 from jaxsl.numerics.newton import Vector
 
+Residual = Callable[[Any, Vector], Vector]
 # From a root, the parameters, and their tangents (None for 0), to the tangent of the root.
 Slope = Callable[[Array, list[Array], list[Any]], Array]
 # For up to this many parameters, one forward pass gives the whole Jacobian.
@@ -31,6 +33,8 @@ mlir.register_lowering(_root, lambda _, root, *leaves, slope: [root])
 def _jvp(primals: Any, tangents: Any, *, slope: Slope) -> tuple[Array, Array]:
     root = _root.bind(*primals, slope=slope)
     moves = [None if isinstance(one, ad.Zero) else one for one in tangents[1:]]
+    if all(move is None for move in moves):
+        return root, jnp.zeros_like(root)
     return root, slope(root, list(primals[1:]), moves)
 
 
@@ -44,7 +48,22 @@ ad.primitive_jvps[_root] = _jvp
 batching.primitive_batchers[_root] = _batch
 
 
-def implicit(residual: Callable[[Any, Vector], Vector], parameters: Any, root: Vector) -> Vector:
+@compiled
+def _sensitivity(residual: Residual, moving: Any, fixed: Any, root: Vector) -> Array:
+    """Return the derivatives of a root in the numbers of `moving`, which `fixed` completes."""
+    flat, unravel = ravel_pytree(moving)
+
+    def at(x: Array) -> Array:
+        return residual(
+            eqx.combine(unravel(x[root.size :].astype(flat.dtype)), fixed), x[: root.size]
+        )
+
+    jacobian = jax.jacfwd if flat.size <= _MOST_FORWARD else jax.jacrev
+    rows = jacobian(at)(jnp.concatenate([root, flat.astype(root.dtype)]))
+    return -jnp.linalg.solve(rows[:, : root.size], rows[:, root.size :])
+
+
+def implicit(residual: Residual, parameters: Any, root: Vector) -> Vector:
     """Return a known root of `residual(parameters, ·)`, with its derivatives of any order.
 
     `residual` must not close over traced values. It is only traced if a derivative is asked for.
@@ -52,19 +71,15 @@ def implicit(residual: Callable[[Any, Vector], Vector], parameters: Any, root: V
     template, arrays = flattened(parameters)
 
     def slope(root: Array, leaves: list[Array], moves: list[Any]) -> Array:
-        moving = [None if move is None else x for x, move in zip(leaves, moves, strict=True)]
-        flat, unravel = ravel_pytree(moving)
-
-        def at(x: Array) -> Array:
-            pairs = zip(leaves, unravel(x[root.size :]), strict=True)
-            filled = template.filled([old if new is None else new for old, new in pairs])
-            return residual(filled, x[: root.size].astype(root.dtype))
-
-        jacobian = jax.jacfwd if flat.size <= _MOST_FORWARD else jax.jacrev
-        rows = jacobian(at)(jnp.concatenate([root, flat.astype(root.dtype)]))
-        sensitivity = jnp.linalg.solve(rows[:, : root.size], rows[:, root.size :])
-        change = ravel_pytree(moves)[0].astype(root.dtype)
-        return -jnp.sum(sensitivity * change[None], axis=1)
+        flags = template.filled([move is not None for move in moves])
+        whole = template.filled(leaves)
+        flags = jax.tree.map(lambda x, flag: eqx.is_array(x) and flag, whole, flags)
+        change = jnp.concatenate(
+            [move.ravel().astype(root.dtype) for move in moves if move is not None]
+        )
+        return jnp.matmul(
+            _sensitivity(residual, *eqx.partition(whole, flags), root), change, precision="highest"
+        )
 
     if not is_traced(arrays):
         return jax.lax.stop_gradient(root)

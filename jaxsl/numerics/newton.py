@@ -30,6 +30,11 @@ class Linearized(NamedTuple):
     extra: Any = None
 
 
+# From a point to the residual, and anything else, which a search keeps in `Linearized.extra`.
+Equations = Callable[[Vector], tuple[Array, Any]]
+Linearizer = Callable[[Equations, Vector], Linearized]
+
+
 def _size(x: Array) -> Array:
     return jnp.max(jnp.abs(x))
 
@@ -133,14 +138,17 @@ def drive(
     return Root(value, last, safeguard.size < tolerance)
 
 
-def by_differences(
-    equations: Callable[[Vector], tuple[Array, Any]], x: Vector, order: int = 2
-) -> Linearized:
-    """Return the residual, its Jacobian, and whatever else `equations` gives beside the residual.
+def by_autodiff(equations: Equations, x: Vector) -> Linearized:
+    """Return the residual, its exact Jacobian, and whatever else `equations` gives."""
+    jacobian, (residual, extra) = jax.jacfwd(lambda x: ((y := equations(x))[0], y), has_aux=True)(x)
+    return Linearized(residual, jacobian, extra)
+
+
+def by_differences(equations: Equations, x: Vector, order: int = 2) -> Linearized:
+    """Return what `by_autodiff` does, in a program that is far quicker to compile.
 
     The Jacobian comes from forward differences, which never step below the start of a range. They
-    are good to about 1e-6 at the first `order`, and to 1e-10 at the second. A program then holds
-    the equations once. Autodiff would add their derivatives, which take far longer to compile.
+    are good to about 1e-6 at the first `order`, and to 1e-10 at the second.
     """
     step, weights = _DIFFERENCES[order]
     moves = np.vstack([np.zeros(x.size), *(k * step * np.eye(x.size) for k in range(1, order + 1))])
@@ -151,19 +159,15 @@ def by_differences(
 
 
 def newton(
-    equations: Callable[[Vector], tuple[Array, Any]],
+    equations: Equations,
     guess: Vector,
     tolerance: ArrayLike,
     max_steps: ArrayLike,
-    order: int = 2,
+    linearize: Linearizer = by_differences,
 ) -> Root:
-    """Return a root of a square system in float64. `implicit` gives its derivatives.
-
-    `equations` returns the residual, and anything else, which is kept in `last.extra`. `order` is
-    that of `by_differences`.
-    """
-    linearize = functools.partial(by_differences, equations, order=order)
-    return drive(linearize, guess, Halving.at(guess), tolerance, max_steps)
+    """Return a root of a square system in float64. `implicit` gives its derivatives."""
+    at = functools.partial(linearize, equations)
+    return drive(at, guess, Halving.at(guess), tolerance, max_steps)
 
 
 def rising_root(

@@ -28,7 +28,6 @@ from jaxsl.theory.sides.weights import Weights, WeightsResponse, weights_side
 LEAST_VARIANCE = 1e-8
 # The work grows as the square or the cube of the resolution, and at 4 the error is float64's.
 _GREATEST_RESOLUTION = 8
-_ROUNDING = 1e-9
 
 
 class State(NamedTuple):
@@ -95,9 +94,9 @@ class Problem(eqx.Module):
         """Return the problem of another prior and factor, with the same labels and covariance."""
         return _assembled(model, self.teacher, self.weights.spectrum, self.resolution)
 
-    def is_physical(self, x: Vector) -> Array:
-        """Return whether q̂ ≥ 0 up to rounding, and m̂ too where its sign is only a mirror image."""
-        return x[: 2 if self.patterns.mirrored else 1].min() > -_ROUNDING
+    def is_physical(self, x: Vector, slack: float) -> Array:
+        """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""
+        return x[: 2 if self.patterns.mirrored else 1].min() > -slack
 
     def state(self, alpha: Array, x: Vector) -> State:
         """Apply the weights' side to the unknowns that x starts with, and then the patterns' side."""

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxsl.numerics.averages import gaussian_rule
-from jaxsl.numerics.continuation import follow
+from jaxsl.numerics.continuation import Place, follow
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.newton import newton
 from jaxsl.numerics.peaks import highest_peak
@@ -15,14 +15,14 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 
 def test_newton_shortens_a_step_that_lands_on_nan():
-    root = newton(lambda x: jnp.log(x) + 5, jnp.array([1.0]), 1e-10, 50)
+    root = newton(lambda x: (jnp.log(x) + 5, None), jnp.array([1.0]), 1e-10, 50)
     assert root.converged
     assert float(root.value[0]) == pytest.approx(np.exp(-5))
 
 
 @pytest.mark.parametrize("residual", [lambda x: x**2 + 1, lambda x: jnp.log(-x)])
 def test_newton_flags_a_failure(residual):
-    assert not newton(residual, jnp.array([0.7]), 1e-10, 50).converged
+    assert not newton(lambda x: (residual(x), None), jnp.array([0.7]), 1e-10, 50).converged
 
 
 def test_implicit_derivatives_of_the_second_order():
@@ -34,12 +34,14 @@ def test_implicit_derivatives_of_the_second_order():
 
 def test_continuation_passes_two_turning_points():
     walk = follow(
-        lambda x: x[:1] ** 3 - 3 * x[:1] - x[1],
+        lambda x: Place(x[:1] ** 3 - 3 * x[:1] - x[1], jnp.array(True)),
         jnp.array([-3.0, -18.0]),
+        jnp.array([0.0, 1.0]),
         18.0,
-        allowed=lambda _: jnp.array(True),
+        room=100,
     )
-    assert (walk.ending, walk.turns) == (Status.ARRIVED, 2)
+    assert walk.ending == Status.ARRIVED
+    assert np.count_nonzero(np.diff(np.sign(walk.tangents[: walk.taken, 1]))) == 2
     np.testing.assert_allclose(walk.point, [3, 18])
 
 

@@ -62,3 +62,42 @@ def test_new_numbers_compile_nothing(compilations):
     compilations.clear()
     theory.solve(sphere(-1), 2), theory.threshold(sphere(-2), "dat")
     assert not compilations
+
+
+def total_overlap(loads):
+    return theory.solve(sphere(), loads).overlap.sum()
+
+
+def in_a_loop(loads):
+    return jax.lax.map(lambda alpha: theory.solve(sphere(), alpha).overlap, loads).sum()
+
+
+SECOND_DERIVATIVES = {
+    "grad of grad": lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()),
+    "jacfwd of grad": lambda f: lambda x: jnp.diag(jax.jacfwd(jax.grad(f))(x)),
+    "grad of jacfwd": lambda f: jax.grad(lambda x: jax.jacfwd(f)(x).sum()),
+    "jacfwd of jacfwd": lambda f: lambda x: jnp.diag(jax.jacfwd(jax.jacfwd(f))(x)),
+    "vmap of grad of grad": lambda f: jax.vmap(jax.grad(jax.grad(f))),
+    "grad of vmap of grad": lambda f: jax.grad(lambda x: jax.vmap(jax.grad(f))(x).sum()),
+    "in a user's loop": lambda _: jax.jit(jax.grad(lambda x: jax.grad(in_a_loop)(x).sum())),
+}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x == "grad of grad" else slow) for x in SECOND_DERIVATIVES]
+)
+def test_second_derivatives_at_an_array_of_loads(x64, name):
+    loads = np.array([0.5, 1.0])
+    low, middle, high = (theory.solve(sphere(), loads + h).overlap for h in (-1e-3, 0, 1e-3))
+    found = SECOND_DERIVATIVES[name](total_overlap)(jnp.asarray(loads))
+    np.testing.assert_allclose(found, (low - 2 * middle + high) / 1e-6, rtol=1e-5)
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", ["sl_overlap", "sl_free_entropy", "stability_density", "threshold"]
+)
+def test_second_derivatives_of_the_other_functions(x64, name):
+    slope = jax.grad(FUNCTIONS[name])
+    difference = (slope(1.0001) - slope(0.9999)) / 2e-4
+    np.testing.assert_allclose(jax.grad(slope)(1.0), difference, rtol=1e-5)

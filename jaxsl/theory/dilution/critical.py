@@ -148,7 +148,7 @@ class _DilutionLine(Line):
         return _locate(self.problem, jnp.float64(parameter))
 
     def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
-        residual, allowed, replicon = _at(self.problem, parameter, root)[1]
+        residual, allowed, replicon, _ = _at(self.problem, parameter, root)[1]
         return Place(jnp.append(residual, replicon), allowed & (root[-1] > 0))
 
     def confirms(self, parameter: float, root: np.ndarray) -> bool:

@@ -27,7 +27,6 @@ from jaxsl.models.prior import LOG_SPHERE_AREA, Prior
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import PANEL_NODES, REACH, Layer, Rule, gaussian_rule, node_count
 from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.theory.sides.order import Conjugates, FullOrder, Order, Overlaps, Site
 from jaxsl.theory.sides.spectrum import modes_of
@@ -40,6 +39,13 @@ _MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
 # A coordinate is linear in its parameter up to this size, and logarithmic beyond it. The choice
 # affects only how many steps a walk takes.
 LINEAR_RANGE = 0.1
+# The scan of A runs from a prior that is pushed outwards to one with 1e-7 of its variance, and that
+# of the sphere's log multiplier from a norm about to condense to the end of float64's digits. Both
+# are an e-fold apart where the norm is of its usual size.
+_PRECISIONS = np.r_[-6, -4, -2.5, np.arange(-1.5, 9), 10, 12, 14, 17]
+_MULTIPLIERS = np.r_[-12.0, -8, -5, np.arange(-3, 9), 10, 12, 15, 19, 24]
+# The scan of A has further rows for each of the first e-folds by which Q falls, and so many in all.
+_ROWS_AN_E_FOLD, _NORM_RANGE, _NORM_ROWS = 2.0, 7.0, 32
 # Below this multiplier of the sphere, float64 can no longer tell the equations apart.
 LEAST_PRECISION = 1e-13
 
@@ -60,12 +66,14 @@ class WeightsResponse(NamedTuple):
     Attributes:
         overlaps: as the patterns see them, through their covariance.
         plain: the same as w·w′/N.
+        square: ‖w‖²/N in these fields, before the overlaps are scaled to a norm that is fixed.
         log_partition: E log ζ.
         gamma: γ₂ = E (∂η/∂B)², the weights' factor of the replicon.
     """
 
     overlaps: Overlaps
     plain: Overlaps
+    square: Array
     log_partition: Array
     gamma: Array
 
@@ -78,9 +86,8 @@ class Weights(eqx.Module):
     Attributes:
         spectrum: the eigenvalues of the patterns' covariance, or None for independent entries.
         modes: the rule for a mean over them.
-        unit: the usual size of Q. It is a constant that only scales the coordinates.
+        unit: the usual size of Q. It only scales the coordinates.
         norm_unknowns: the unknowns that set the norm. The last of them is scanned for branches.
-        scan: the coordinates of that scan.
     """
 
     prior: Prior
@@ -90,7 +97,6 @@ class Weights(eqx.Module):
     unit: Array
     resolution: float = eqx.field(static=True)
     norm_unknowns: ClassVar[tuple[str, ...]] = ()
-    scan: ClassVar[Any] = None
     free_norm: ClassVar[bool] = False
 
     @property
@@ -142,8 +148,12 @@ class Weights(eqx.Module):
         """Return for each unknown how far it has to rise to what the patterns or the norm ask."""
         before, after = self._stretched(given), self._stretched(asked)
         gaps = {name: after[name] - before[name] for name in before}
-        gaps["multiplier"] = jnp.log(response.plain.square)
+        gaps["multiplier"] = jnp.log(response.square)
         return jnp.stack([gaps[name] for name in self.unknowns])
+
+    def scan(self) -> Any:
+        """Return the coordinates at which the last unknown of the norm is scanned."""
+        return np.zeros(1)
 
     def implied_load(self, given: Conjugates, asked: Conjugates) -> Array:
         """Return the α at which patterns that ask for these conjugates per unit load give q̂."""
@@ -151,7 +161,7 @@ class Weights(eqx.Module):
 
     def norm_gap(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Array:
         """Return a number that is 0 where the scanned unknown is right, whatever the load."""
-        return jnp.log(response.plain.square)
+        return jnp.log(response.square)
 
     def condensing(self, x: Vector, limit: float = LEAST_PRECISION) -> Array:
         """Return whether the multiplier of a sphere is below `limit` at these coordinates."""
@@ -247,7 +257,7 @@ class Weights(eqx.Module):
         return Rule((nodes / roots).ravel(), weights.ravel()), log_partition
 
     def respond(self, given: Conjugates) -> WeightsResponse:
-        """Return the overlaps that the weights have in these fields. They keep a sphere's norm."""
+        """Return the overlaps that the weights have in these fields."""
 
         def averages(mode: Conjugates) -> Array:
             rule, a, b = self.fields(mode)
@@ -258,12 +268,23 @@ class Weights(eqx.Module):
             )
 
         rows, (values, fractions) = self.each_mode(averages, given), self.modes
-        plain = Overlaps(*fractions @ rows[:, :3])
-        q, variance, m = (fractions * values) @ rows[:, :3]
-        square = plain.square if self.prior.on_sphere else 1.0
-        overlaps = Overlaps(q / square, variance / square, m / square**0.5)
-        gamma = (fractions * values**2) @ rows[:, 4]
-        return WeightsResponse(overlaps, plain, fractions @ rows[:, 3], gamma)
+        plain, overlaps = (Overlaps(*x @ rows[:, :3]) for x in (fractions, fractions * values))
+        square, gamma = plain.square, (fractions * values**2) @ rows[:, 4]
+        if self.prior.on_sphere or self.prior.fixed_square:
+            plain, overlaps = (
+                Overlaps(q / square, variance / square, m / square**0.5)
+                for q, variance, m in (plain, overlaps)
+            )
+            # The smaller of q and V keeps its digits, and the other makes Q exactly 1.
+            q, variance, m = plain
+            plain = Overlaps(
+                *jnp.where(
+                    q < variance, jnp.stack([q, 1 - q]), jnp.stack([1 - variance, variance])
+                ),
+                m,
+            )
+        overlaps = plain if self.spectrum is None else overlaps
+        return WeightsResponse(overlaps, plain, square, fractions @ rows[:, 3], gamma)
 
     def entropy(self, order: FullOrder, log_partition: Array) -> Array:
         """Return G_S, given E log ζ."""
@@ -278,9 +299,17 @@ class FreeWeights(Weights):
     """The weights' side where the patterns set the norm, through the precision A."""
 
     norm_unknowns: ClassVar[tuple[str, ...]] = ("precision",)
-    # From a prior that is pushed outwards, with A < 0, to one with a millionth of its variance.
-    scan: ClassVar[Any] = np.r_[-6, -4, -2.5, np.arange(-1.5, 9), 10, 12, 14, 17]
     free_norm: ClassVar[bool] = True
+
+    def scan(self) -> Array:
+        """Space them evenly in a sum of log A and log Q, since discrete weights lose Q abruptly."""
+        cells = np.linspace(0, len(_PRECISIONS) - 1, 8 * len(_PRECISIONS))
+        x = np.interp(cells, np.arange(len(_PRECISIONS)), _PRECISIONS)
+        precisions = self._norm_conjugates({"precision": x})["precision"] * self.power
+        mean, variance = self.moments(precisions, jnp.zeros_like(precisions))
+        logs = jnp.nan_to_num(jnp.log((mean**2 + variance) * self.power / self.unit))
+        lengths = jax.lax.cummax(cells - _ROWS_AN_E_FOLD * jnp.clip(logs, -_NORM_RANGE, 1))
+        return jnp.interp(jnp.linspace(lengths[0], lengths[-1], _NORM_ROWS), lengths, x)
 
     def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
         if _tail_precision(self.prior) is None:
@@ -305,8 +334,9 @@ class SphereWeights(Weights):
     """The weights' side on the sphere, where the multiplier μ absorbs A."""
 
     norm_unknowns: ClassVar[tuple[str, ...]] = ("multiplier",)
-    # The log of the multiplier, from a norm about to condense to the end of float64's digits.
-    scan: ClassVar[Any] = np.r_[-12.0, -8, -5, np.arange(-3, 9), 10, 12, 15, 19, 24]
+
+    def scan(self) -> Any:
+        return _MULTIPLIERS
 
     def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
         """The coordinate is the log of the least precision of any mode."""
@@ -337,7 +367,10 @@ def _tail_precision(prior: Prior) -> Any:
 def _unit(prior: Prior, modes: Rule) -> Array:
     if (precision := _tail_precision(prior)) is not None:
         return modes.nodes.max() / precision
-    return modes.average(modes.nodes) * mean_square(prior, jnp.float64)
+    # `mean_square` has no derivatives, and a line along a parameter needs those of its coordinates.
+    mean, variance = prior.moments(1e-3 / mean_square(prior, jnp.float64), jnp.zeros(1))
+    square = 1 if prior.on_sphere or prior.fixed_square else (mean**2 + variance)[0]
+    return modes.average(modes.nodes) * square
 
 
 def weights_side(
@@ -348,5 +381,5 @@ def weights_side(
     if prior.on_sphere:
         kind = SphereWeights if spectrum is None else CorrelatedSphereWeights
     modes: Any = spectrum or Rule(np.ones(1), np.ones(1))  # type: ignore[arg-type]
-    unit: Any = _unit(*constant((prior, modes))) if spectrum or kind.free_norm else np.float64(1)
+    unit: Any = _unit(prior, modes) if spectrum or kind.free_norm else np.float64(1)
     return kind(prior, teacher, spectrum, modes, unit, 1.0).scaled(resolution)

@@ -7,6 +7,7 @@ saddle point, and a gap that is 0 if it is one. Wherever that gap changes sign a
 that are known, another is traced. So the grid only has to meet a curve somewhere along its length.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Place, follow
 from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.newton import Vector
+from jaxsl.numerics.newton import Vector, by_differences
 from jaxsl.status import Status
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem
 from jaxsl.theory.sides.order import Conjugates
@@ -33,14 +34,21 @@ _SCAN_RESOLUTION = 0.4
 # The unknowns that are not scanned are iterated until they move by less than this, a small part of
 # a cell, and at most so many times.
 _SETTLED, _SWEEPS = 0.1, 6
-# A sign change within this fraction of a cell from a known curve is that curve's own.
-_SAME_CURVE = 0.7
+# A point this close to a chord of a known curve lies on it. The curve strays half as far from a chord.
+_SAME_CURVE = 0.2
 # There is room for this many points on all curves, and on each side of a seed. Most curves need 30.
 _ROOM, _HALF_ROOM = 512, 128
+# A curve crosses about 30 edges of the scan, so this many are enough for eight.
+_MOST_SEEDS = 256
 # Newton's last step at a point of a curve. Points that are reported are solved again.
 _TOLERANCE = 1e-3
+_ROUGHLY = functools.partial(by_differences, order=1)
 # The first curve starts where the coordinates of α and q̂ add up to this, and all is still linear.
+# The others end at a tenth of it.
 _START = 2e-3
+# Below this 1 − q/Q, or beyond this coordinate, the curves are nearly straight. A walk that needs
+# short steps there has met rounding error, and ends.
+_NOISY_VARIANCE, _NOISY_SIZE = 1e-5, 18.0
 # No coordinate goes beyond this. It is the log of the greatest ratio that a prior's units may have.
 _FARTHEST = 70.0
 
@@ -65,8 +73,8 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
     """Return a guess at a saddle point on each edge of the scan, or NaN, and the edge's normal."""
     problem = Problem(problem.weights, problem.patterns.scaled(_SCAN_RESOLUTION))
     weights, size = problem.weights, len(problem.weights.unknowns)
-    rows, axes = np.zeros(1) if weights.scan is None else weights.scan, np.eye(size + 1)
-    scanned = axes[0, :-1] + (0 if weights.scan is None else axes[-2, :-1]) > 0
+    rows, axes = weights.scan(), np.eye(size + 1)
+    scanned = axes[0, :-1] + (axes[-2, :-1] if weights.norm_unknowns else 0) > 0
 
     def sweep(point: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
         state = problem.state(jnp.ones(()), point[0])
@@ -83,37 +91,36 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
         )
 
     def settled(x: Vector) -> tuple[Vector, Array]:
+        if problem.teacher is not None:
+            # A student like its teacher has m̂ = q̂. Any other has m̂ ≲ √q̂ + A, since m is of order 1.
+            q, precision, _, multiplier = (weights.unit * y for y in weights.conjugates(x))
+            x = x.at[1].multiply(stretch(jnp.minimum(q, q**0.5 + jnp.abs(precision + multiplier))))
         start = x, jnp.zeros(()), jnp.full((), jnp.inf)
         return iterate(sweep, lambda point, _: ~(point[2] > _SETTLED), start, _SWEEPS).state[:2]
 
-    # The iteration starts from m̂ = q̂, which is exact for a student that is like its teacher.
-    taught = [name in ("conjugate", "teacher_conjugate") for name in weights.unknowns]
-    grid = _COLUMNS[None, :, None] * np.r_[taught, 0] + rows[:, None, None] * axes[-2]
+    # With a teacher the grid has two sheets, on which m̂ starts from 0 and from its greatest value.
+    sheets = np.outer([0] if problem.teacher is None else [0, 1], axes[1])
+    grid = sheets[:, None, None] + rows[None, :, None, None] * axes[None, None, -2:-1]
+    grid += np.outer(_COLUMNS, axes[0])[None, None]
     points, gaps = jax.lax.map(settled, grid.reshape(-1, size + 1))
-    points, gaps = points.reshape(grid.shape), gaps.reshape(grid.shape[:2])
-    if weights.scan is None:
-        return points[0, 1:], jnp.tile(axes[0], (len(_COLUMNS) - 1, 1))
-    seeds, normals = [], []
-    for before, after, normal in ((np.s_[:-1], np.s_[1:], 0), (np.s_[:, :-1], np.s_[:, 1:], -2)):
-        a, b = gaps[before], gaps[after]
-        fraction = jnp.where(a * b < 0, a / (a - b), jnp.nan)[..., None]
-        between = points[before] + fraction * (points[after] - points[before])
-        seeds.append(between.reshape(-1, size + 1))
-        normals.append(np.tile(axes[normal], (a.size, 1)))
-    return jnp.concatenate(seeds), jnp.asarray(np.concatenate(normals))
+    points, gaps = points.reshape(grid.shape), gaps.reshape(grid.shape[:3])
+    if not weights.norm_unknowns:
+        seeds = points[:, 0, 1:].reshape(-1, size + 1)
+        return seeds, jnp.tile(axes[0], (len(seeds), 1))
+    edges, normals = [], []
+    for axis, normal in ((1, axes[0]), (2, axes[-2])):
+        before = jax.tree.map(lambda y, k=axis: jnp.delete(y, -1, k), (points, gaps))
+        after = jax.tree.map(lambda y, k=axis: jnp.delete(y, 0, k), (points, gaps))
+        fraction = jnp.where(before[1] * after[1] < 0, before[1] / (before[1] - after[1]), jnp.nan)
+        between = before[0] + fraction[..., None] * (after[0] - before[0])
+        edges.append(between.reshape(-1, size + 1))
+        normals.append(np.tile(normal, (fraction.size, 1)))
+    return jnp.concatenate(edges), jnp.asarray(np.concatenate(normals))
 
 
-def _is_known(problem: Problem, curves: Curves, point: Vector) -> Array:
-    """Return whether a point lies close to a curve, in the plane of the scan."""
-
-    def in_cells(x: Array) -> Array:
-        grids = [(0, _COLUMNS), (-2, problem.weights.scan)]
-        cells = [
-            jnp.interp(x[..., k], g, np.arange(0.0, len(g))) for k, g in grids if g is not None
-        ]
-        return jnp.stack(cells, axis=-1)
-
-    places = in_cells(curves.points) - in_cells(point)[None]
+def _is_known(curves: Curves, point: Vector) -> Array:
+    """Return whether a point lies on one of the curves."""
+    places = curves.points - point[None]
     start, along = places[:-1], jnp.diff(places, axis=0)
     fraction = jnp.clip(-jnp.sum(start * along, 1) / (jnp.sum(along**2, 1) + 1e-30), 0, 1)
     squares = jnp.sum((start + fraction[:, None] * along) ** 2, axis=1)
@@ -140,7 +147,9 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
     seeds, normals = (x[None] for x in _origin(problem))
     if not problem.one_branch:
         others = _seeds(problem)
-        order = jnp.argsort(others[0][:, 0])  # the cells are finest at small q̂
+        order = jnp.argsort(others[0][:, 0] + 0 * others[0].sum(axis=1))[
+            :_MOST_SEEDS
+        ]  # the cells are finest at small q̂
         seeds, normals = (jnp.vstack([a, b[order]]) for a, b in zip((seeds, normals), others))  # noqa: B905
 
     def walk(state: tuple[Curves, Array, Array]) -> tuple[Curves, Array, Array]:
@@ -152,13 +161,22 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
             here = problem.state(unstretch(x[-1]), x)
             allowed = (here.free_fraction > LEAST_VARIANCE) & ~problem.weights.condensing(x)
             allowed &= (x[-1] < limit + 2 * _START) & (jnp.abs(x).max() < _FARTHEST)
-            return Place(here.residual, allowed & problem.is_physical(x) & (x[-1] >= 0))
+            allowed &= problem.is_physical(x, _TOLERANCE / 10) & (
+                (seed == 0) | (x[-1] > _START / 10)
+            )
+            noisy = (here.free_fraction < _NOISY_VARIANCE) | (jnp.abs(x).max() > _NOISY_SIZE)
+            return Place(here.residual, allowed, shortest=jnp.where(noisy, 0.1, 1e-5))
 
         heading = jnp.where(backwards, -1.0, 1.0) * normals[seed]
         half = follow(
-            equations, seeds[seed], heading, room=_HALF_ROOM, tolerance=_TOLERANCE, order=1
+            equations,
+            seeds[seed],
+            heading,
+            room=_HALF_ROOM,
+            tolerance=_TOLERANCE,
+            linearize=_ROUGHLY,
         )
-        fresh = (seed == 0) | ~backwards | ~_is_known(problem, curves, half.points[0])
+        fresh = (seed == 0) | ~backwards | ~_is_known(curves, half.points[0])
         count, place = jnp.where(fresh, half.taken.astype(int), 0), jnp.arange(room) - filled
         source = jnp.where(backwards, count - 1 - place, place + jnp.minimum(seed, 1))
         new = (place >= 0) & (source >= 0) & (source < count)
@@ -173,7 +191,7 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
         if problem.one_branch:
             return curves, waiting & False, backwards
         halfway = backwards & (count > 0)
-        known = jax.vmap(lambda point: _is_known(problem, curves, point))(seeds)
+        known = jax.vmap(lambda point: _is_known(curves, point))(seeds)
         return curves, jnp.where(halfway, waiting, waiting.at[seed].set(False) & ~known), ~halfway
 
     blank, no = jnp.full((room, seeds.shape[1]), jnp.nan), jnp.array(False)

@@ -43,7 +43,7 @@ def _with_least_precision(weights: Weights, given: Conjugates, log_least: Array)
 
 def _off_the_sphere(parameters: tuple[Weights, Conjugates], log_least: Array) -> Array:
     response = parameters[0].respond(_with_least_precision(*parameters, log_least))
-    return -jnp.log(response.plain.square)[None]
+    return -jnp.log(response.square)[None]
 
 
 def _conjugates(weights: Weights, order: Order) -> Conjugates:

@@ -12,7 +12,7 @@ from jaxsl.models.declared import defines
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import Linearized, Vector, by_differences
+from jaxsl.numerics.newton import Linearized, Vector, by_autodiff
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import elementwise
 from jaxsl.theory.problem import Problem, State
@@ -149,7 +149,7 @@ def is_suspect(problem: Problem, status: Array) -> Array:
 
 def linearized(problem: Problem, alpha: Array, x: Vector) -> Linearized:
     """Return the saddle-point equations with their Jacobian, and the `State` as the extra."""
-    return by_differences(lambda x: ((state := problem.state(alpha, x)).residual, state), x)
+    return by_autodiff(lambda x: ((state := problem.state(alpha, x)).residual, state), x)
 
 
 def longitudinal(problem: Problem, jacobian: Array) -> Array:
@@ -236,12 +236,11 @@ def saddle_equations(parameters: tuple[Problem, Array], x: Vector) -> Vector:
 def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> dict[str, Any]:
     """Return the fields of a `SaddlePoint` that follow from its overlaps."""
     error = plain.overlap - 2 * plain.teacher_overlap + 1
-    held = problem.prior.on_sphere or problem.prior.fixed_square
     # Under a symmetry, rounding may leave q just below 0.
     q = plain.overlap + jax.lax.stop_gradient(jnp.maximum(-plain.overlap, 0))
     return {
         "overlap": q,
-        "self_overlap": jnp.ones(()) if held else plain.square,
+        "self_overlap": plain.square,
         "overlaps": q[None],
         "sizes": jnp.zeros(0),
         "teacher_overlap": None if problem.teacher is None else plain.teacher_overlap,

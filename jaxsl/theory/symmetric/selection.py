@@ -76,10 +76,19 @@ def _guess(pieces: Pieces, piece: Array, load: Array) -> Vector:
     """Return the point of a piece at this coordinate of α, or the nearest that is clear of its ends."""
     lowest, highest = pieces.lowest[piece], pieces.highest[piece]
     inset = jnp.minimum(MARGIN, (highest - lowest) / 4)
-    gaps = pieces.points[:, -1] - jnp.clip(load, lowest + inset, highest - inset)
-    k = jnp.argmax((pieces.piece[1:] == piece) & (gaps[:-1] * gaps[1:] <= 0))
-    before, after = pieces.points[k], pieces.points[k + 1]
-    return (before + (after - before) * gaps[k] / (gaps[k] - gaps[k + 1] + 1e-300))[:-1]
+
+    def crossing(gaps: Array) -> Vector:
+        """Return the piece's point at which these numbers pass 0, or NaN."""
+        crosses = (pieces.piece[1:] == piece) & (gaps[:-1] * gaps[1:] <= 0)
+        k = jnp.argmax(crosses)
+        fraction = jnp.where(crosses[k], gaps[k] / (gaps[k] - gaps[k + 1] + 1e-300), jnp.nan)
+        return pieces.points[k] + fraction * (pieces.points[k + 1] - pieces.points[k])
+
+    guess = crossing(pieces.points[:, -1] - jnp.clip(load, lowest + inset, highest - inset))
+    # Beside a bifurcation from the line q = 0, the guess keeps as clear of that line.
+    clear = crossing(pieces.points[:, 0] - MARGIN)
+    beside = (guess[0] < MARGIN) & (jnp.abs(clear[-1] - load) < 10 * MARGIN)
+    return jnp.where(beside, clear, guess)[:-1]
 
 
 def without_last(jacobian: Array) -> Array:
@@ -172,14 +181,13 @@ def saddles(problem: Problem, pieces: Pieces, alpha: Array, start: Vector | None
         guess = _guess(pieces, numbers[k], load)
         guess = guess if start is None else jnp.where(k == 0, start, guess)
         x, last, converged = newton(equations, guess, EXACT, _NEWTON_STEPS)
-        state, known = last.extra, jnp.isfinite(found.free_entropy)
+        state, stable = last.extra, _is_stable(problem, last.jacobian)
+        # Just past a bifurcation, the stable point is this close to the unstable one that it left.
+        known = jnp.isfinite(found.free_entropy) & (found.stable | ~stable)
         known &= jnp.abs(found.coordinates - x[None]).max(axis=1) < _SAME_POINT
-        good = converged & ~known.any() & problem.is_physical(x) & ~problem.weights.condensing(x)
-        good &= state.free_fraction > LEAST_VARIANCE / 10
-        phi, stable = (
-            jnp.where(good, state.free_entropy, jnp.nan),
-            good & _is_stable(problem, last.jacobian),
-        )
+        good = converged & ~known.any() & problem.is_physical(x, EXACT / 10)
+        good &= (state.free_fraction > LEAST_VARIANCE / 10) & ~problem.weights.condensing(x)
+        phi, stable = jnp.where(good, state.free_entropy, jnp.nan), good & stable
         new = x, phi, state.weights.plain, stable, numbers[k], state
         return jax.tree.map(lambda all, one: all.at[k].set(one), places, new)
 
@@ -211,7 +219,9 @@ def why_none(problem: Problem, curves: Curves, alpha: Array) -> tuple[Array, Vec
     """Return why there is no saddle point at this load, and the end of a curve that shows it."""
     links = joined(curves)
     is_end = (curves.curve >= 0) & ~(jnp.append(links, False) & jnp.append(False, links))
-    is_end &= (np.arange(len(is_end)) > 0) | ~curves.from_origin | ~links[0]
+    is_end &= (
+        (np.arange(len(is_end)) > 0) | ~curves.from_origin | (stretch(alpha) < curves.points[0, -1])
+    )
     distances = jnp.abs(curves.points[:, -1] - stretch(alpha))
     end = jnp.argmin(jnp.where(is_end, distances, jnp.inf))
     return why_ended(problem, curves.points[end], curves.tangents[end, -1]), curves.points[end]
@@ -223,7 +233,7 @@ def why_ended(problem: Problem, x: Vector, rise: Any = 0.0) -> Array:
     # A walk may get stuck a little before the limits at which it would have stopped.
     frozen = overlaps.variance < 1e4 * LEAST_VARIANCE * overlaps.square
     return first_of(
-        (problem.weights.condensing(x, 1e-6), Status.CONDENSED),
+        (problem.weights.condensing(x, 1e-3), Status.CONDENSED),
         (frozen & (jnp.abs(rise) > MARGIN), Status.UNRESOLVED),
         (frozen, Status.NO_ROOM),
         otherwise=Status.FAILED,

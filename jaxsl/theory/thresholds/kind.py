@@ -119,10 +119,12 @@ class ThresholdKind(eqx.Module):
         """Return the threshold, with its derivatives in the problem."""
         return self.with_derivatives(problem, self.locate(constant(problem)))
 
-    @compiled
     def with_derivatives(self, problem: Problem, found: Located) -> Threshold:
         """Return the threshold at a root that `locate` found."""
-        root = implicit(_residual, (self, problem, found), found.root)
+        return self._result(problem, implicit(_residual, (self, problem, found), found.root), found)
+
+    @compiled
+    def _result(self, problem: Problem, root: Vector, found: Located) -> Threshold:
         values = unstretch(root[-1]), self.overlap(problem, root), found.replicon
         return Threshold(found.status, *or_nan(found.status, values))
 

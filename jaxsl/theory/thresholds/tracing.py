@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxsl.models.parameters import count, parameter
 from jaxsl.numerics.compiling import being_compiled, compiled, is_traced
 from jaxsl.numerics.continuation import Place, Walk, follow
-from jaxsl.numerics.newton import Vector
+from jaxsl.numerics.newton import Vector, by_autodiff
 from jaxsl.status import Status, gave_up, succeeded, words
 from jaxsl.theory.sides.weights import LINEAR_RANGE, unstretch
 from jaxsl.theory.thresholds.kind import Located
@@ -227,7 +227,7 @@ def _walk(line: Line, frame: Array, point: Vector, heading: Vector, found: Locat
         return place._replace(event=jnp.minimum(place.event, room_behind))
 
     steps = {"longest_step": 1.0, "longest_stride": stride}
-    tolerances = {"tolerance": _TOLERANCE, "event_tolerance": 1e-7}
+    tolerances = {"tolerance": _TOLERANCE, "event_tolerance": 1e-7, "linearize": by_autodiff}
     return follow(equations, point, heading, target, room=_CHUNK, **steps, **tolerances)  # type: ignore[arg-type]
 
 

@@ -59,7 +59,7 @@ def test_two_branches_with_a_binary_teacher():
     )
     assert low.overlap < 0.8 < high.overlap
     assert low.longitudinal[-1] < 1 < high.longitudinal[-1]
-    assert "spinodal" in theory.solve(binary(), 1.5, teacher).reason
+    assert "teacher alone" in theory.solve(binary(), 1.5, teacher).reason
 
 
 @pytest.mark.slow
@@ -97,6 +97,8 @@ def test_an_unlisted_kink_is_noticed():
     ("call", "message"),
     [
         (lambda: theory.solve(sphere(), -1), "alpha must be"),
+        (lambda: theory.solve(sphere(), 1, resolution=1e6), "resolution must be"),
+        (lambda: theory.solve(sphere(), np.broadcast_to(1.0, 10**8)), "the limit is"),
         (lambda: theory.solve(jaxsl.Margin(0), 1), "jaxsl.Model"),
         (lambda: theory.threshold(sphere(), "glass"), "kind must be one of"),
         (lambda: theory.threshold(binary(), "recovery"), "needs a teacher"),

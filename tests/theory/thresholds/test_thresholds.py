@@ -115,7 +115,7 @@ def test_a_zero_threshold_has_a_zero_gradient_under_jit(x64):
         pytest.param(sphere(0.0), "capacity", jaxsl.Teacher(), "is a solution", marks=slow),
         (jaxsl.Model(jaxsl.Spherical(), jaxsl.ErrorCount(1)), "capacity", None, "soft"),
         pytest.param(
-            binary(), "recovery", jaxsl.Teacher(noise=0.1, binary=True), "noiseless", marks=slow
+            binary(), "recovery", jaxsl.Teacher(noise=0.1, binary=True), "first-order", marks=slow
         ),
     ],
     ids=str,
