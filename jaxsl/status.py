@@ -75,7 +75,7 @@ class Status(IntEnum):
         "capacity"
     )
     UNRESOLVED = 22, (
-        "no result: the overlap is within 1e-8 of Q at this α, which float64 cannot resolve"
+        "no result: the samples differ by so little at this α that float64 cannot resolve it"
     )
     CONDENSED = 23, (
         "no saddle point: the branch ends where the sphere's multiplier reaches 0, and beyond it "

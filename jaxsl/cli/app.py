@@ -22,7 +22,7 @@ from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.predict import predict
 from jaxsl.cli.sample import sample
 from jaxsl.cli.study import study
-from jaxsl.cli.theory import boundary, critical_dilution, solve, threshold
+from jaxsl.cli.theory import boundary, branches, critical_dilution, solve, threshold
 from jaxsl.io.storage.writing import reserved
 
 
@@ -50,6 +50,7 @@ for command in (
     predict,
     evidence,
     solve,
+    branches,
     threshold,
     boundary,
     critical_dilution,

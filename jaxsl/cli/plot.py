@@ -129,6 +129,22 @@ def overlap_function(
         jaxsl.plots.overlap_function(points, ax)
 
 
+@with_flag_groups
+def branches(
+    *,
+    model: ModelFlags,
+    start: Annotated[float, option("Range", "The least α.")] = 0.05,
+    stop: Annotated[float, option("Range", "The greatest α.")] = 2.0,
+    points: Annotated[int, typer.Option(min=2, help="Values of α.", rich_help_panel="Range")] = 400,
+    labels: TeacherFlags,
+    out: Out,
+) -> None:
+    """The free entropy and the overlap of every branch, against α."""
+    with figure_file(out) as ax:
+        built = model.build()
+        jaxsl.plots.branches(built, LoadFlags(start, stop, points).loads(), labels.build(built), ax)
+
+
 def coefficients(
     run: Run,
     out: Out,
@@ -193,6 +209,7 @@ def generalization(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, out
 
 
 PLOTS = (
+    branches,
     coefficients,
     free_entropy,
     time_diagram,

@@ -1,4 +1,4 @@
-"""`jaxsl solve`, `jaxsl threshold` and `jaxsl boundary`."""
+"""`jaxsl solve`, `jaxsl branches`, `jaxsl threshold` and `jaxsl boundary`."""
 
 import dataclasses
 import math
@@ -43,7 +43,7 @@ class RangeFlags:
     points: Annotated[int, option("Range", "At least about this many points.")] = 50
 
 
-def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
+def _fields(result: Any) -> dict[str, Any]:
     values = {
         k: v for k, v in vars(result).items() if k[0] != "_" and k != "order" and v is not None
     }
@@ -51,9 +51,16 @@ def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
         values |= {f"rival_{name}": value for name, value in rival._asdict().items()}
     if not getattr(values.get("sizes"), "size", 0):
         values = {k: v for k, v in values.items() if k not in ("overlaps", "sizes")}
-    fields = given | values | {"converged": result.converged, "reason": result.reason}
-    text = "\n".join(f"{name:<22}{value}" for name, value in fields.items())
-    finish(text, fields, as_json, bool(result.converged))
+    return values | {"converged": result.converged, "reason": result.reason}
+
+
+def _as_text(fields: dict[str, Any]) -> str:
+    return "\n".join(f"{name:<22}{value}" for name, value in fields.items())
+
+
+def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
+    fields = given | _fields(result)
+    finish(_as_text(fields), fields, as_json, bool(result.converged))
 
 
 @with_flag_groups
@@ -80,6 +87,27 @@ def solve(
         rsb=steps(rsb),
     )
     _report(point, {"model": repr(built), "alpha": alpha}, as_json)
+
+
+@with_flag_groups
+def branches(
+    *,
+    model: ModelFlags,
+    alpha: Alpha,
+    labels: TeacherFlags,
+    variance: Covariance = None,
+    resolution: Resolution = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """List every symmetric saddle point at one load, with the dominant one first."""
+    built = model.build()
+    found = jaxsl.theory.branches(
+        built, alpha, labels.build(built), covariance=variance, resolution=resolution
+    )
+    given = {"model": repr(built), "alpha": alpha}
+    listed = [{"stability": point.stability} | _fields(point) for point in found]
+    text = "\n\n".join(map(_as_text, [given | {"branches": len(found)}, *listed]))
+    finish(text, given | {"branches": listed}, as_json, any(point.converged for point in found))
 
 
 @with_flag_groups

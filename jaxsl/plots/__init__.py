@@ -6,9 +6,11 @@ from jaxsl.plots.dilution import against_load, convergence, critical_dilution, g
 from jaxsl.plots.localization import free_entropy, phase_diagram, time_diagram
 from jaxsl.plots.samples import stabilities, success, targets, trajectory
 from jaxsl.plots.studies import study
+from jaxsl.plots.symmetric import branches
 
 __all__ = [
     "against_load",
+    "branches",
     "coefficients",
     "convergence",
     "critical_dilution",

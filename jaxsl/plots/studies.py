@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from jaxsl import theory
 from jaxsl.io.storage.records import NeedsCodeError, from_record
 from jaxsl.plots.style import COLOURS, axes, line
+from jaxsl.status import Status
 
 _LABELS = {
     "alpha": r"load $\alpha$",
@@ -44,13 +45,36 @@ def _problem(frame: Any, row: Any, swept: list[str]) -> dict[str, Any] | None:
 def _draw_theory(ax: Axes, rows: Any, x: str, y: str, problem: Any, style: dict[str, Any]) -> None:
     known = rows.groupby(x)[f"predicted_{y}"].mean().dropna()
     places, values = known.index.to_numpy(), known.to_numpy()
+    estimate = np.zeros(len(places), bool)
     if x == "alpha" and problem and len(places) > 1:
         places = np.linspace(places[0], places[-1], _CURVE_POINTS)
-        values = getattr(theory.solve(alpha=places, **problem), y)
+        points = theory.solve(alpha=places, **problem)
+        values, estimate = getattr(points, y), points.converged & ~points.is_exact
+    elif len(places):
+        estimate = rows.groupby(x)["estimate"].any()[known.index].to_numpy()
     if x == "1/n" and len(places):
-        places, values = np.r_[0, places], np.r_[values[0], values]
-    if len(places):
-        ax.plot(places, values, lw=1, marker="_" if len(places) == 1 else None, **style)
+        places, values, estimate = np.r_[0, places], *(np.r_[z[0], z] for z in (values, estimate))
+    marker = "_" if len(places) == 1 else None
+    if not estimate.all():
+        ax.plot(places, np.where(estimate, np.nan, values), lw=1, marker=marker, **style)
+    if estimate.any():
+        joined = estimate | np.r_[estimate[1:], False] | np.r_[False, estimate[:-1]]
+        style = style | {"label": _once(ax, "theory where it is only an estimate"), "ls": ":"}
+        ax.plot(places, np.where(joined, values, np.nan), lw=1, marker=marker, alpha=0.7, **style)
+
+
+def _once(ax: Axes, label: str) -> str | None:
+    """Return the label, or None if the legend has it already."""
+    return None if label in ax.get_legend_handles_labels()[1] else label
+
+
+def _estimates(frame: Any, rows: Any, swept: list[str]) -> Any:
+    """Return for each row whether its prediction is not that of the measure, as past the dAT point."""
+    flags = rows.alpha < 0
+    for _, own in rows[rows.predicted_overlap.notna()].groupby(["n", "alpha", *swept]):
+        if problem := _problem(frame, own.iloc[0], swept):
+            flags[own.index] = not theory.solve(alpha=own.alpha.iloc[0], **problem).is_exact
+    return flags
 
 
 def _mark(ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str) -> None:
@@ -58,10 +82,12 @@ def _mark(ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str) 
     for k, kind in enumerate(kinds):
         if kind == "capacity" and problem["model"].channel is not None:
             continue
-        alpha = float(theory.threshold(kind=kind, **problem).alpha)
-        if 0 < alpha < high + (high - low) / 2:
-            name = _THRESHOLDS.get(kind, kind)
-            label = None if name in ax.get_legend_handles_labels()[1] else name
+        found = theory.threshold(kind=kind, **problem)
+        if 0 < (alpha := float(found.alpha)) < high + (high - low) / 2:
+            bound = kind == "capacity" and found._status in (Status.UPPER_BOUND, Status.UNSTABLE)
+            label = _once(
+                ax, "upper bound on the capacity" if bound else _THRESHOLDS.get(kind, kind)
+            )
             ax.axvline(alpha, color=colour, lw=1, linestyle=line(k + 1)["linestyle"], label=label)
 
 
@@ -92,6 +118,9 @@ def _draw_runs(ax: Axes, rows: Any, x: str, y: str, label: str) -> str:
     colour = COLOURS[len(ax.containers) % len(COLOURS)]
     marks = "o" if f"predicted_{y}" in rows else "o-"
     ax.errorbar(mean.index, mean, error, fmt=marks, ms=3, capsize=2, color=colour, label=label)
+    if not (settled := rows.groupby(x)["converged"].all()).all():
+        style: Any = {"mfc": "white", "color": colour, "ms": 6, "zorder": 3}
+        ax.plot(mean[~settled], "o", label=_once(ax, "not every run converged"), **style)
     return colour
 
 
@@ -105,6 +134,9 @@ def study(
     label: str | None = None,
 ) -> Axes:
     """A column of a study, as its mean over the instances with a standard error, and the theory.
+
+    A marker is open where some run did not converge. The theory is dotted where it is only an
+    estimate: past its dAT point, at a negative entropy, or on a metastable branch.
 
     Args:
         x: "alpha", a swept parameter, "n" or "1/n". By default the first of these that varies.
@@ -127,6 +159,8 @@ def study(
         colour, named = colour if len(curves) > 1 or label else "black", not (k or label)
         if f"predicted_{y}" in rows:
             style = {"color": colour, "label": "theory" if named else None}
+            if x != "alpha" or own.alpha.nunique() == 1 or not problem:
+                own = own.assign(estimate=_estimates(frame, own, swept))
             _draw_theory(ax, own, x, y, problem, style)
         if x == "alpha" and problem and own.predicted_overlap.notna().any():
             _mark(ax, problem, thresholds, colour)

@@ -1,6 +1,7 @@
 """A model with its source of labels, as the theory's pure functions take it."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -17,7 +18,7 @@ from jaxsl.models.parameters import cast, parameter
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.numerics.newton import Vector
+from jaxsl.numerics.newton import Linearizer, Vector, by_autodiff, by_differences
 from jaxsl.theory.sides.order import Conjugates, FullOrder
 from jaxsl.theory.sides.patterns import Patterns, PatternsResponse, TeacherLabels, TeacherTargets
 from jaxsl.theory.sides.spectrum import spectrum_of
@@ -93,6 +94,14 @@ class Problem(eqx.Module):
     def with_model(self, model: Model) -> "Problem":
         """Return the problem of another prior and factor, with the same labels and covariance."""
         return _assembled(model, self.teacher, self.weights.spectrum, self.resolution)
+
+    def linearizer(self, order: int = 2) -> Linearizer:
+        """Return the way to take Jacobians of its equations: by differences, if they can serve.
+
+        Targets with little noise pin m̂/A to within the noise, which a difference would step over.
+        """
+        taught = isinstance(self.patterns, TeacherTargets)
+        return by_autodiff if taught else functools.partial(by_differences, order=order)
 
     def is_physical(self, x: Vector, slack: float) -> Array:
         """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""

@@ -105,3 +105,14 @@ def test_the_critical_dilution_passes_through_its_reference_value(drawn):
 def test_the_generalization_errors_are_the_manuals(drawn):
     errors = [line.get_ydata()[1] for line in drawn("generalization --points 3").lines]
     assert errors == pytest.approx([0.338, 0.0952, 0.0961, 0.0585], rel=2e-3)
+
+
+def test_the_branches_change_their_marks_at_the_recovery_and_the_spinodal(drawn):
+    panel = drawn("branches --prior binary --teacher-binary").figure.axes[1]
+    ends = {}
+    for line in panel.lines:
+        alpha, overlap = line.get_data()
+        if (shown := overlap < 1).any():
+            ends[line.get_linestyle()] = alpha[shown].max()
+    assert (ends["-"], ends["--"]) == pytest.approx((1.245, 1.493), abs=6e-3)
+    assert ":" in ends

@@ -44,3 +44,9 @@ def test_a_boundary_as_csv(tmp_path):
         == 0
     )
     assert np.loadtxt(tmp_path / "line.csv", delimiter=",", skiprows=3)[-1, :2].tolist() == [0, 2]
+
+
+def test_branches_lists_the_teacher_first():
+    found = json.loads(run("branches --prior binary --alpha 1.4 --teacher-binary --json").stdout)
+    assert [x["stability"] for x in found["branches"][:3]] == ["dominant", "metastable", "unstable"]
+    assert found["branches"][0]["overlap"] == 1

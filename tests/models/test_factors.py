@@ -15,6 +15,7 @@ from jaxsl.models.parameters import cast
 FACTORS = [
     (jaxsl.Margin(-0.5), lambda s: s >= -0.5),
     (jaxsl.Window(0.7), lambda s: abs(s) <= 0.7),
+    (jaxsl.Outside(0.7), lambda s: abs(s) >= 0.7),
     (jaxsl.ErrorCount(3, 0.3), lambda s: math.exp(-3 * (s < 0.3))),
     (jaxsl.CrossEntropy(10, 2), lambda s: (1 + math.exp(-4 * s)) ** -5),
     (jaxsl.CrossEntropy(10, 2, hard=True), lambda s: (s >= 0) * (1 + math.exp(-4 * s)) ** -5),

@@ -120,3 +120,11 @@ def test_no_prediction_for_data_outside_the_ensemble():
         assert math.isnan(jaxsl.sample(key(0), sphere(), instance, 4).summary().predicted_overlap)
     known = jaxsl.sample(key(0), sphere(), taught, 4).summary()
     assert known.predicted_overlap == pytest.approx(known.overlap, abs=0.02)
+
+
+def test_samples_that_equal_the_teacher_are_the_measure():
+    instance = jaxsl.random_instance(key(0), 501, 1.7, jaxsl.Teacher(binary=True))
+    result = jaxsl.sample(key(1), binary(), instance, 16)
+    assert (result.weights == instance.teacher_weights[None]).all()
+    summary = result.summary()
+    assert (summary.predicted_overlap, summary.converged, summary.warnings) == (1, True, ())

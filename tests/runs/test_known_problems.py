@@ -149,3 +149,20 @@ def test_the_evidences_of_the_two_labels_add_up_to_one(prior):
     model, x = Model(prior, jaxsl.Logistic(2)), np.ones((1, 10))
     found = [jaxsl.evidence(key(0), model, Instance(x, np.array([y]))) for y in (-1, 1)]
     assert sum(math.exp(one.log_evidence) for one in found) == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize(
+    "prior", [pytest.param(name, marks=() if name == "binary" else slow) for name in PRIORS]
+)
+def test_a_factor_with_a_hole(prior):
+    found = np.array([scores(known_problem(prior, "outside", k), k) for k in range(3)])
+    assert np.isfinite(found).mean(axis=0).min() > 0.5, found
+    assert np.nanmax(np.abs(found)) < 4.5, found
+
+
+def test_valid_samples_outside_a_hole_count_as_solved():
+    model, instance = Model(jaxsl.Spherical(), jaxsl.Outside(0.3)), normal(0, 150, 300)
+    result = jaxsl.sample(key(0), model, instance, 32)
+    assert result.solved.all()
+    assert np.abs(result.stabilities).min() >= 0.3
+    assert 0.45 < np.mean(result.stabilities > 0) < 0.55

@@ -210,3 +210,14 @@ def test_two_processes_with_two_devices_each_give_the_rows_of_one(tmp_path, monk
     assert [process.wait(600) for process in both] == [0, 0]
     one, two = (jaxsl.load_study(tmp_path / name) for name in ("one", "two"))
     pd.testing.assert_frame_equal(one, two, atol=1e-3)
+
+
+def test_the_figure_marks_what_cannot_be_trusted():
+    frame = jaxsl.study(KEY, sphere(-1.0), 200, [1.0, 10.0], instances=1, refine=0)
+    assert frame.converged.tolist() == [True, False]
+    lines = {x.get_label(): x for x in jaxsl.plots.study(frame, ax=Figure().subplots()).lines}
+    assert list(lines["not every run converged"].get_xdata()) == [10.0]
+    assert "upper bound on the capacity" in lines and "capacity" not in lines
+    alpha, overlap = lines["theory"].get_data()
+    assert alpha[np.isfinite(overlap)].max() == pytest.approx(7.87, abs=0.16)  # the dAT point
+    assert np.isfinite(lines["theory where it is only an estimate"].get_ydata()[-1])

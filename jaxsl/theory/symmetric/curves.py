@@ -7,8 +7,7 @@ saddle point, and a gap that is 0 if it is one. Wherever that gap changes sign a
 that are known, another is traced. So the grid only has to meet a curve somewhere along its length.
 """
 
-import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Place, follow
 from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.newton import Vector, by_differences
+from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem
 from jaxsl.theory.sides.order import Conjugates
@@ -42,7 +41,6 @@ _ROOM, _HALF_ROOM = 512, 128
 _MOST_SEEDS = 256
 # Newton's last step at a point of a curve. Points that are reported are solved again.
 _TOLERANCE = 1e-3
-_ROUGHLY = functools.partial(by_differences, order=1)
 # The first curve starts where the coordinates of α and q̂ add up to this, and all is still linear.
 # The others end at a tenth of it.
 _START = 2e-3
@@ -51,6 +49,8 @@ _START = 2e-3
 _NOISY_VARIANCE, _NOISY_SIZE = 1e-5, 18.0
 # No coordinate goes beyond this. It is the log of the greatest ratio that a prior's units may have.
 _FARTHEST = 70.0
+# The stages of a seed: it is tried for a new curve, which is then followed behind and ahead of it.
+_TRIAL, _BEHIND, _AHEAD = range(3)
 
 
 class Curves(NamedTuple):
@@ -101,7 +101,7 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
     # With a teacher the grid has two sheets, on which m̂ starts from 0 and from its greatest value.
     sheets = np.outer([0] if problem.teacher is None else [0, 1], axes[1])
     grid = sheets[:, None, None] + rows[None, :, None, None] * axes[None, None, -2:-1]
-    grid += np.outer(_COLUMNS, axes[0])[None, None]
+    grid = grid + np.outer(_COLUMNS, axes[0])[None, None]
     points, gaps = jax.lax.map(settled, grid.reshape(-1, size + 1))
     points, gaps = points.reshape(grid.shape), gaps.reshape(grid.shape[:3])
     if not weights.norm_unknowns:
@@ -153,9 +153,9 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
         seeds, normals = (jnp.vstack([a, b[order]]) for a, b in zip((seeds, normals), others))  # noqa: B905
 
     def walk(state: tuple[Curves, Array, Array]) -> tuple[Curves, Array, Array]:
-        """Trace one half of a curve. The half behind its seed comes first, and is reversed."""
-        curves, waiting, backwards = state
-        seed, filled = jnp.argmax(waiting), jnp.sum(curves.curve >= 0)
+        """Take the next stage from the first waiting seed. The half behind it is stored reversed."""
+        curves, waiting, stage = state
+        seed, filled, backwards = jnp.argmax(waiting), jnp.sum(curves.curve >= 0), stage == _BEHIND
 
         def equations(x: Vector) -> Place:
             here = problem.state(unstretch(x[-1]), x)
@@ -165,38 +165,47 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
                 (seed == 0) | (x[-1] > _START / 10)
             )
             noisy = (here.free_fraction < _NOISY_VARIANCE) | (jnp.abs(x).max() > _NOISY_SIZE)
-            return Place(here.residual, allowed, shortest=jnp.where(noisy, 0.1, 1e-5))
+            shortest = jnp.where(noisy, 0.1, 1e-5)
+            return Place(here.residual, allowed & (stage != _TRIAL), shortest=shortest)
 
-        heading = jnp.where(backwards, -1.0, 1.0) * normals[seed]
-        half = follow(
-            equations,
-            seeds[seed],
-            heading,
-            room=_HALF_ROOM,
-            tolerance=_TOLERANCE,
-            linearize=_ROUGHLY,
+        way = jnp.where(backwards, -1.0, 1.0)
+        options: Any = {
+            "room": _HALF_ROOM,
+            "tolerance": _TOLERANCE,
+            "linearize": problem.linearizer(1),
+        }
+        half = follow(equations, seeds[seed], way * normals[seed], **options)
+        # A curve may end on a bifurcation, where it has no tangent. That of a parabola stands in.
+        chord = half.point - half.points[half.taken - 2]
+        last = 2 * chord / jnp.linalg.norm(chord) - half.tangents[half.taken - 2]
+        tangents = half.tangents.at[half.taken - 1].set(
+            jnp.where(half.taken > 1, last, half.tangent)
         )
-        fresh = (seed == 0) | ~backwards | ~_is_known(curves, half.points[0])
-        count, place = jnp.where(fresh, half.taken.astype(int), 0), jnp.arange(room) - filled
+        count, place = (
+            jnp.where(stage == _TRIAL, 0, half.taken.astype(int)),
+            jnp.arange(room) - filled,
+        )
         source = jnp.where(backwards, count - 1 - place, place + jnp.minimum(seed, 1))
         new = (place >= 0) & (source >= 0) & (source < count)
-        tangents = jnp.where(backwards, -1.0, 1.0) * half.tangents[source]
         curves = Curves(
             jnp.where(new[:, None], half.points[source], curves.points),
-            jnp.where(new[:, None], tangents, curves.tangents),
+            jnp.where(new[:, None], way * tangents[source], curves.tangents),
             jnp.where(new, seed.astype(jnp.int32), curves.curve),
             curves.from_origin | ((seed == 0) & (count > 0)),
             curves.complete & (filled + count <= room) & (half.ending != int(Status.WALKING)),
         )
         if problem.one_branch:
-            return curves, waiting & False, backwards
-        halfway = backwards & (count > 0)
-        known = jax.vmap(lambda point: _is_known(curves, point))(seeds)
-        return curves, jnp.where(halfway, waiting, waiting.at[seed].set(False) & ~known), ~halfway
+            return curves, waiting, stage
+        fresh = (half.taken > 0) & (half.point[-1] > 0) & ~_is_known(curves, half.point)
+        goes_on = backwards | ((stage == _TRIAL) & fresh)
+        spent = jax.vmap(lambda point: _is_known(curves, point))(seeds).at[seed].set(True)
+        # Seeds out in the rounding error are a last resort.
+        spent |= joined(curves).any() & (jnp.abs(seeds).max(axis=1) > _NOISY_SIZE)
+        return curves, waiting & (goes_on | ~spent), jnp.where(goes_on, stage + 1, _TRIAL)
 
     blank, no = jnp.full((room, seeds.shape[1]), jnp.nan), jnp.array(False)
     empty = Curves(blank, blank, jnp.full(room, -1, jnp.int32), no, ~no)
-    state = empty, jnp.isfinite(seeds).all(axis=1) & (seeds[:, -1] < stretch(GREATEST_ALPHA)), no
+    state = empty, seeds[:, -1] + 0 * seeds.sum(axis=1) < stretch(GREATEST_ALPHA), jnp.int32(_AHEAD)
     if problem.one_branch:
         return walk(state)[0]
-    return iterate(walk, lambda state, _: ~state[1].any(), state, 2 * len(seeds)).state[0]
+    return iterate(walk, lambda state, _: ~state[1].any(), state, 3 * len(seeds)).state[0]

@@ -1,13 +1,47 @@
 """Every branch as a result of its own: at one load, or along all loads for a plot."""
 
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
 from jaxsl.status import Status, gave_up
-from jaxsl.theory.problem import Problem
+from jaxsl.theory.float64 import as_float64, in_float64
+from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.symmetric.measure import zero_alone
 from jaxsl.theory.symmetric.saddle import SaddlePoint, choose, find_saddles, measure
+
+STABILITIES = "dominant", "metastable", "unstable"
+
+
+class Sampled(NamedTuple):
+    """Every saddle point at each of some loads, with a row for each piece of the curves.
+
+    `stability` indexes `STABILITIES`. Where a piece has no point, it is −1 and the rest is NaN.
+    """
+
+    overlap: np.ndarray
+    free_entropy: np.ndarray
+    stability: np.ndarray
+
+
+@in_float64
+def along_loads(
+    model: Model, loads: np.ndarray, teacher: Teacher | None, covariance: Any
+) -> Sampled:
+    """Return every branch at these loads, for a figure. The quadrature is not checked."""
+    problem = make_problem(model, teacher, 1.0, covariance)
+    found = jax.device_get(find_saddles(problem, as_float64("alpha", loads, 0), None)[1])
+    at, place = np.nonzero(np.isfinite(found.free_entropy))
+    pieces, row = np.unique(found.piece[at, place], return_inverse=True)
+    kinds = np.where(place == found.dominant[at], 0, np.where(found.stable[at, place], 1, 2))
+    table = np.full((3, len(pieces), len(loads)), np.nan)
+    table[:, row, at] = found.overlaps.overlap[at, place], found.free_entropy[at, place], kinds
+    return Sampled(table[0], table[1], np.nan_to_num(table[2], nan=-1).astype(int))
 
 
 def _zero(problem: Problem, alpha: Array) -> SaddlePoint:

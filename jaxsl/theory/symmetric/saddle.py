@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.models.declared import defines
+from jaxsl.models.declared import defines, is_described
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
@@ -106,6 +106,12 @@ class SaddlePoint(Solved):
     rival: Any = None
     _zero: Any = eqx.field(default=None, repr=False)  # φ of w = 0 alone
     mean_squared_error: Any = None
+
+    @property
+    def is_exact(self) -> Any:
+        """Return whether nothing speaks against it as the measure: no instability, and no other branch."""
+        exact = Status.CONVERGED, Status.TEACHER_ALONE, Status.SYMMETRIC, Status.FROZEN
+        return np.isin(self._status, exact)
 
     @property
     def stability(self) -> Any:
@@ -207,8 +213,9 @@ def choose(found: Saddles, place: Array, failure: tuple[Array, Vector]) -> Chose
 
 def solvable(problem: Problem, alpha: Array) -> Array:
     """Return the load at which the equations are solved, with the derivatives of `alpha`."""
-    least = _LEAST_ALPHA if problem.weights.free_norm else 0.0
-    return alpha + jax.lax.stop_gradient(jnp.maximum(least - alpha, 0)) if least else alpha
+    if not problem.weights.free_norm or is_described(problem.prior):
+        return alpha
+    return alpha + jax.lax.stop_gradient(jnp.maximum(_LEAST_ALPHA - alpha, 0))
 
 
 @compiled

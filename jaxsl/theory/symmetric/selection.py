@@ -180,7 +180,7 @@ def saddles(problem: Problem, pieces: Pieces, alpha: Array, start: Vector | None
         found = Saddles(*places)
         guess = _guess(pieces, numbers[k], load)
         guess = guess if start is None else jnp.where(k == 0, start, guess)
-        x, last, converged = newton(equations, guess, EXACT, _NEWTON_STEPS)
+        x, last, converged = newton(equations, guess, EXACT, _NEWTON_STEPS, problem.linearizer())
         state, stable = last.extra, _is_stable(problem, last.jacobian)
         # Just past a bifurcation, the stable point is this close to the unstable one that it left.
         known = jnp.isfinite(found.free_entropy) & (found.stable | ~stable)
@@ -232,6 +232,7 @@ def why_ended(problem: Problem, x: Vector, rise: Any = 0.0) -> Array:
     overlaps = problem.weights.respond(problem.weights.conjugates(x)).overlaps
     # A walk may get stuck a little before the limits at which it would have stopped.
     frozen = overlaps.variance < 1e4 * LEAST_VARIANCE * overlaps.square
+    frozen |= overlaps.square < 1e-100  # the weights have all but collapsed onto an atom at 0
     return first_of(
         (problem.weights.condensing(x, 1e-3), Status.CONDENSED),
         (frozen & (jnp.abs(rise) > MARGIN), Status.UNRESOLVED),

@@ -145,6 +145,7 @@ class Spinodal(BranchKind):
             found.root,
             10 * EXACT,
             jnp.where(jumps, 20, 0),
+            problem.linearizer(),
         )
         absent = (Status.NEVER, Status.NOT_BEFORE_CAPACITY, Status.CONDENSED)
         status = first_of(

@@ -12,10 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.models.inferred import atoms_of
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
-from jaxsl.theory.problem import Problem, State
+from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
 from jaxsl.theory.sides.weights import stretch, unstretch
 from jaxsl.theory.symmetric.curves import GREATEST_ALPHA, Curves
 from jaxsl.theory.symmetric.saddle import is_suspect, quadrature_fails
@@ -81,13 +82,18 @@ def search(
     pieces, confirming = cut_at_folds(curves), jnp.isfinite(near)
     vertices = jnp.where(pieces.is_vertex & (pieces.piece >= 0), pieces.points[:, -1], jnp.inf)
 
+    # As discrete weights collapse onto 0, their entropy only tends to 0, and must not pass for it.
+    prior = problem.prior
+    least_square = LEAST_VARIANCE * atoms_of(prior, jnp.float64).grain if prior.discrete else 0.0
+
     @jax.jit  # which is then traced once
     def probe(load: Array) -> Probe:
         found = saddles(problem, pieces, unstretch(load))
         place = found.dominant if rules.dominant else found.reached
         x, state, plain = jax.tree.map(lambda y: y[place], (found[0], found.states, found.overlaps))
         alone, outweighed = place == MOST_BRANCHES, found.dominant != place
-        exists = alone | ((place >= 0) & (state.free_fraction > rules.least_variance))
+        resolved = (state.free_fraction > rules.least_variance) & (plain.square > least_square)
+        exists = alone | ((place >= 0) & resolved)
         value, extra = jax.lax.cond(
             exists & ~alone,
             excess,
