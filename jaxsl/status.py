@@ -143,6 +143,7 @@ class Status(IntEnum):
     WALKING = 50, "the walk ran out of steps, or of room for its points"
     LEFT = 51, "the curve left the allowed region"
     STUCK = 52, "no step could be taken, however short"
+    CLOSED = 53, "the curve is a closed loop"
     # fmt: on
 
 

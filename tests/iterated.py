@@ -1,4 +1,5 @@
-"""The replica-symmetric equations in NumPy, iterated from many starts. It shares no code with jaxsl.
+"""The replica-symmetric equations in NumPy, iterated from many starts. It shares no code with
+jaxsl.
 
 A prior is "sphere", ("sparse", density) or ("atoms", values). A factor is a step function, given by
 its edges and its heights, and blurred by a noise. A teacher is None or (density, noise, binary).

@@ -161,7 +161,8 @@ def panels(factor: Factor) -> tuple[Parameter, ...]:
 
 
 def nearest_allowed(factor: Factor, s: Any, numbers: Any = jnp) -> Any:
-    """Return the point of the support nearest to each stability. On the host, `numbers` is NumPy."""
+    """Return the point of the support nearest to each stability. On the host, `numbers` is
+    NumPy."""
     s = numbers.clip(s, *hull(factor))
     for lower, upper in holes(factor):
         wall = numbers.where(2 * s < lower + upper, lower, upper)

@@ -57,6 +57,15 @@ def narrowed(bracket: Array, length: Array, value: Array) -> Array:
     return jnp.stack([kept, jnp.stack([length, value])])
 
 
+def _passes(walk: Walk, point: Vector) -> Array:
+    """Return whether the step to this point runs over the first point again, in the same
+    direction."""
+    chord, back = point - walk.point, walk.points[0] - walk.point
+    fraction = (chord @ back) / (chord @ chord)
+    near = jnp.linalg.norm(back - fraction * chord) < _MOST_DRIFT / 2 * jnp.linalg.norm(chord)
+    return near & (fraction > 0) & (fraction <= 1) & (chord @ walk.tangents[0] > 0)
+
+
 def hermite(points: Array, tangents: Array, fractions: Any) -> Float[Array, "segments k n"]:
     """Return the cubic between each point of a walk and the next, at these fractions of the way."""
     s, chords = fractions[None, :, None], jnp.diff(points, axis=0)[:, None]
@@ -127,6 +136,7 @@ def follow(
             (searching, Status.EVENT),
             (landing, Status.ARRIVED),
             (~allowed, Status.LEFT),
+            ((walk.taken > 3) & _passes(walk, point), Status.CLOSED),
             otherwise=Status.WALKING,
         )
         recorded = walk.points.at[index].set(point), walk.tangents.at[index].set(tangent)

@@ -16,7 +16,8 @@ from jaxsl.numerics.fixed_point import iterate
 Vector = Float[Array, " n"]
 # By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
 _LONGEST_STEP = 2.0
-# For each order of difference: the step at which rounding is as large as its error, and its weights.
+# For each order of difference: the step at which rounding is as large as its error, and its
+# weights.
 _DIFFERENCES = {1: (1e-6, (1.0,)), 2: (1e-5, (2.0, -0.5))}
 # Newton's last step at a root that is reported. The error left is about its square.
 EXACT = 1e-7

@@ -69,7 +69,8 @@ def _once(ax: Axes, label: str) -> str | None:
 
 
 def _estimates(frame: Any, rows: Any, swept: list[str]) -> Any:
-    """Return for each row whether its prediction is not that of the measure, as past the dAT point."""
+    """Return for each row whether its prediction is not that of the measure, as past the dAT
+    point."""
     flags = rows.alpha < 0
     for _, own in rows[rows.predicted_overlap.notna()].groupby(["n", "alpha", *swept]):
         if problem := _problem(frame, own.iloc[0], swept):

@@ -1,10 +1,10 @@
 """A figure of every branch of the replica-symmetric solution."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import matplotlib.pyplot as plt
 import numpy as np
-from jaxtyping import ArrayLike
 from matplotlib.axes import Axes
 
 from jaxsl.models.covariance import Covariance
@@ -18,7 +18,7 @@ _DASHES: tuple[Literal["-", "--", ":"], ...] = "-", "--", ":"
 
 def branches(
     model: Model,
-    alphas: ArrayLike,
+    alphas: Sequence[float] | np.ndarray,
     teacher: Teacher | None = None,
     ax: Axes | None = None,
     *,

@@ -108,7 +108,8 @@ class Problem(eqx.Module):
         return x[: 2 if self.patterns.mirrored else 1].min() > -slack
 
     def state(self, alpha: Array, x: Vector) -> State:
-        """Apply the weights' side to the unknowns that x starts with, and then the patterns' side."""
+        """Apply the weights' side to the unknowns that x starts with, and then the patterns'
+        side."""
         return self._state(alpha, x[: len(self.weights.unknowns)])
 
     @compiled  # so that it is traced once, for all the programs that hold it

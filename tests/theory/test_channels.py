@@ -48,7 +48,13 @@ def ridge(alpha, scale, noise, teacher_noise):
 
 @pytest.mark.parametrize(
     "given",
-    [(0.5, 2.0, 0.3, 0.7), (3.0, 0.5, 1.5, 0.1), (0.9, 10.0, 0.05, 0.5), (2.0, 1.0, 0.01, 0.02)],
+    [
+        (0.5, 2.0, 0.3, 0.7),
+        (3.0, 0.5, 1.5, 0.1),
+        (0.9, 10.0, 0.05, 0.5),
+        (2.0, 1.0, 0.01, 0.02),
+        (2.0, 2.0, 1e-3, 3e-3),
+    ],
 )
 def test_mismatched_ridge_regression(given):
     alpha, scale, noise, teacher_noise = given
@@ -256,3 +262,12 @@ def test_least_squares_on_noise_with_no_variance_has_no_answer():
     assert not theory.solve(MODEL, 1.5, Teacher(channel=jaxsl.StudentT(0.5, 1.5))).converged
     point = theory.solve(MODEL, 1.5, Teacher(channel=jaxsl.StudentT(0.5, 4)))
     assert point.overlap == pytest.approx(ridge(1.5, 1, 0.5, 0.5 * 2**0.5)[1], rel=1e-5)
+
+
+@slow
+def test_binary_weights_are_recovered_from_noisy_targets_beside_a_closed_curve():
+    model, teacher = Model(jaxsl.Binary(), Linear(0.1)), Teacher(binary=True, channel=Linear(0.1))
+    points = theory.solve(model, np.array([0.1, 0.45, 1.0]), teacher)
+    assert points.stability == ["dominant", "metastable", "dominant"]
+    assert points.overlap[2] == 1
+    assert points.free_entropy[2] == pytest.approx(-np.log(2 * np.pi * np.e * 0.01) / 2, abs=1e-6)

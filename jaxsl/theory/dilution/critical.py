@@ -152,7 +152,7 @@ class _DilutionLine(Line):
         return Place(jnp.append(residual, replicon), allowed & (root[-1] > 0))
 
     def confirms(self, parameter: float, root: np.ndarray) -> bool:
-        return not _too_coarse(self.problem, jnp.float64(parameter), root)
+        return not _too_coarse(self.problem, jnp.float64(parameter), jnp.asarray(root))
 
 
 @in_float64

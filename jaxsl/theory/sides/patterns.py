@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.channel import Channel
-from jaxsl.models.factor import Factor, edges, kinks_of_distance, nearest_allowed
+from jaxsl.models.factor import Factor, edges, is_hard, kinks_of_distance, nearest_allowed
 from jaxsl.models.observed import Observed
 from jaxsl.numerics.averages import (
     PANEL_NODES,
@@ -82,6 +82,17 @@ class Patterns(eqx.Module):
     def scaled(self, factor: float) -> Self:
         """Return the same side with `factor` times the quadrature nodes."""
         return dataclasses.replace(self, resolution=factor * self.resolution)
+
+    @property
+    def quadratures(self) -> int:
+        """Return how many costly sums lie beside the average over ω: for log Z, and over
+        targets."""
+        return int(self.factor.needs_quadrature)
+
+    @property
+    def has_walls(self) -> bool:
+        """Return whether the factor rules some fields out, so that there may be a capacity."""
+        return is_hard(self.factor)
 
     @property
     def mirrored(self) -> bool:
@@ -217,12 +228,24 @@ class TeacherTargets(TeacherLabels):
         return Source(self.channel, self.teacher_variance)
 
     @property
+    def _example(self) -> Observed:
+        return Observed(self.factor, self.targets.nodes[0], self.targets.student)  # type: ignore[arg-type]
+
+    @property
+    def quadratures(self) -> int:
+        return 2 if self._example.needs_quadrature else 0
+
+    @property
+    def has_walls(self) -> bool:
+        return is_hard(self._example)
+
+    @property
     def mirrored(self) -> bool:
         return any(self.targets.even)
 
     def scaled(self, factor: float) -> Self:
         old, size = self.targets, factor * self.resolution
-        rule = _target_rule(self.source, self.factor, old.outcomes, old.teacher, size)
+        rule = _target_rule(self.source, self.factor, old.outcomes, old.teacher, size)  # type: ignore[arg-type]
         targets = Targets(*rule, old.outcomes, old.student, old.teacher)
         return dataclasses.replace(self, targets=targets, resolution=size)
 

@@ -190,7 +190,8 @@ class Weights(eqx.Module):
         return over_nodes(tilting.Terms.moments, self.prior, precision, field, nodes)
 
     def layers(self, precision: Array) -> tuple[list[Layer], Array, int]:
-        """Return the layers of log ζ(A, ·), the length on which it is smooth, and a panel's nodes."""
+        """Return the layers of log ζ(A, ·), the length on which it is smooth, and a panel's
+        nodes."""
         layers = list(self.prior.layers(precision))
         if not layers:
             scale = jnp.sqrt(jnp.maximum(precision, 1))
@@ -277,11 +278,9 @@ class Weights(eqx.Module):
             )
             # The smaller of q and V keeps its digits, and the other makes Q exactly 1.
             q, variance, m = plain
+            small = q < variance
             plain = Overlaps(
-                *jnp.where(
-                    q < variance, jnp.stack([q, 1 - q]), jnp.stack([1 - variance, variance])
-                ),
-                m,
+                jnp.where(small, q, 1 - variance), jnp.where(small, 1 - q, variance), m
             )
         overlaps = plain if self.spectrum is None else overlaps
         return WeightsResponse(overlaps, plain, square, fractions @ rows[:, 3], gamma)
@@ -303,8 +302,8 @@ class FreeWeights(Weights):
 
     def scan(self) -> Array:
         """Space them evenly in a sum of log A and log Q, since discrete weights lose Q abruptly."""
-        cells = np.linspace(0, len(_PRECISIONS) - 1, 8 * len(_PRECISIONS))
-        x = np.interp(cells, np.arange(len(_PRECISIONS)), _PRECISIONS)
+        cells: Any = np.linspace(0, len(_PRECISIONS) - 1, 8 * len(_PRECISIONS))
+        x: Any = np.interp(cells, np.arange(len(_PRECISIONS)), _PRECISIONS)
         precisions = self._norm_conjugates({"precision": x})["precision"] * self.power
         mean, variance = self.moments(precisions, jnp.zeros_like(precisions))
         logs = jnp.nan_to_num(jnp.log((mean**2 + variance) * self.power / self.unit))

@@ -7,12 +7,13 @@ saddle point, and a gap that is 0 if it is one. Wherever that gap changes sign a
 that are known, another is traced. So the grid only has to meet a curve somewhere along its length.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Place, follow
@@ -28,12 +29,14 @@ GREATEST_ALPHA = 1e15
 # The coordinates of q̂ in the scan. They are half an e-fold apart while q/Q is moderate, and reach
 # the q̂ at which 1 − q/Q is `LEAST_VARIANCE` on the sphere.
 _COLUMNS = 2 * np.sinh(np.linspace(0, np.arcsinh(20), 16))
-# The scan only has to get signs right, so its quadrature has this fraction of the nodes.
-_SCAN_RESOLUTION = 0.4
+# The scan only has to get signs right, and the walks only give guesses. So they take these
+# fractions of the patterns' quadrature nodes, the walks only if log Z is itself a quadrature.
+_SCAN_RESOLUTION, _WALK_RESOLUTION = 0.35, 0.6
 # The unknowns that are not scanned are iterated until they move by less than this, a small part of
 # a cell, and at most so many times.
 _SETTLED, _SWEEPS = 0.1, 6
-# A point this close to a chord of a known curve lies on it. The curve strays half as far from a chord.
+# A point this close to a chord of a known curve lies on it. The curve strays half as far from a
+# chord.
 _SAME_CURVE = 0.2
 # There is room for this many points on all curves, and on each side of a seed. Most curves need 30.
 _ROOM, _HALF_ROOM = 512, 128
@@ -73,7 +76,9 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
     """Return a guess at a saddle point on each edge of the scan, or NaN, and the edge's normal."""
     problem = Problem(problem.weights, problem.patterns.scaled(_SCAN_RESOLUTION))
     weights, size = problem.weights, len(problem.weights.unknowns)
-    rows, axes = weights.scan(), np.eye(size + 1)
+    rows, columns, axes = weights.scan(), _COLUMNS, np.eye(size + 1)
+    if problem.patterns.quadratures > 1:  # the whole grid would take a minute
+        rows, columns = rows[::3], columns[::2]
     scanned = axes[0, :-1] + (axes[-2, :-1] if weights.norm_unknowns else 0) > 0
 
     def sweep(point: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
@@ -101,7 +106,7 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
     # With a teacher the grid has two sheets, on which m̂ starts from 0 and from its greatest value.
     sheets = np.outer([0] if problem.teacher is None else [0, 1], axes[1])
     grid = sheets[:, None, None] + rows[None, :, None, None] * axes[None, None, -2:-1]
-    grid = grid + np.outer(_COLUMNS, axes[0])[None, None]
+    grid = grid + np.outer(columns, axes[0])[None, None]
     points, gaps = jax.lax.map(settled, grid.reshape(-1, size + 1))
     points, gaps = points.reshape(grid.shape), gaps.reshape(grid.shape[:3])
     if not weights.norm_unknowns:
@@ -133,14 +138,15 @@ def joined(curves: Curves) -> Bool[Array, " segments"]:
 
 
 def _origin(problem: Problem) -> tuple[Vector, Vector]:
-    """Return a guess near α = 0, and a normal that keeps α and q̂ both small, whatever their ratio."""
+    """Return a guess near α = 0, and a normal that keeps α and q̂ both small, whatever their
+    ratio."""
     names = problem.weights.unknowns
     guess = np.array([0.0 if name == "multiplier" else _START for name in names] + [0.0])
     return jnp.asarray(guess), jnp.asarray(np.r_[1, np.zeros(len(names) - 1), 1] / 2**0.5)
 
 
 @compiled
-def trace_curves(problem: Problem, alpha: Array) -> Curves:
+def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
     """Return every curve, without derivatives. A unique one is cut off after the loads `alpha`."""
     limit = stretch(jnp.max(alpha, initial=0.0) if problem.one_branch else GREATEST_ALPHA)
     room = _HALF_ROOM if problem.one_branch else _ROOM
@@ -152,8 +158,12 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
         ]  # the cells are finest at small q̂
         seeds, normals = (jnp.vstack([a, b[order]]) for a, b in zip((seeds, normals), others))  # noqa: B905
 
+    if problem.patterns.quadratures:
+        problem = dataclasses.replace(problem, patterns=problem.patterns.scaled(_WALK_RESOLUTION))
+
     def walk(state: tuple[Curves, Array, Array]) -> tuple[Curves, Array, Array]:
-        """Take the next stage from the first waiting seed. The half behind it is stored reversed."""
+        """Take the next stage from the first waiting seed. The half behind it is stored
+        reversed."""
         curves, waiting, stage = state
         seed, filled, backwards = jnp.argmax(waiting), jnp.sum(curves.curve >= 0), stage == _BEHIND
 
@@ -197,7 +207,7 @@ def trace_curves(problem: Problem, alpha: Array) -> Curves:
         if problem.one_branch:
             return curves, waiting, stage
         fresh = (half.taken > 0) & (half.point[-1] > 0) & ~_is_known(curves, half.point)
-        goes_on = backwards | ((stage == _TRIAL) & fresh)
+        goes_on = (backwards & (half.ending != int(Status.CLOSED))) | ((stage == _TRIAL) & fresh)
         spent = jax.vmap(lambda point: _is_known(curves, point))(seeds).at[seed].set(True)
         # Seeds out in the rounding error are a last resort.
         spent |= joined(curves).any() & (jnp.abs(seeds).max(axis=1) > _NOISY_SIZE)

@@ -62,7 +62,8 @@ def _zero(problem: Problem, alpha: Array) -> SaddlePoint:
 
 
 def list_branches(problem: Problem, alpha: Array, fixed: Problem, load: Array) -> list[SaddlePoint]:
-    """Return the results of `branches`. `fixed` and `load` are the first two, without derivatives."""
+    """Return the results of `branches`. `fixed` and `load` are the first two, without
+    derivatives."""
     chosen, found = find_saddles(fixed, load, None)
     failure = chosen.status, jnp.append(chosen.coordinates, 0)
     phi, stable = np.asarray(found.free_entropy), np.asarray(found.stable)

@@ -1,4 +1,5 @@
-"""Whether a saddle point is the measure: its entropy, and the single points that may outweigh it."""
+"""Whether a saddle point is the measure: its entropy, and the single points that may outweigh
+it."""
 
 import jax
 import jax.numpy as jnp

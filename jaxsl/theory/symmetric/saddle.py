@@ -38,7 +38,8 @@ from jaxsl.theory.symmetric.selection import (
 
 # A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these fractions of their size.
 _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
-# With a free norm, A is 0 at α = 0, and a user's log ζ may divide by it. Smaller loads count as this.
+# With a free norm, A is 0 at α = 0, and a user's log ζ may divide by it. Smaller loads count as
+# this.
 _LEAST_ALPHA = 1e-9
 
 
@@ -109,7 +110,8 @@ class SaddlePoint(Solved):
 
     @property
     def is_exact(self) -> Any:
-        """Return whether nothing speaks against it as the measure: no instability, and no other branch."""
+        """Return whether nothing speaks against it as the measure: no instability, and no other
+        branch."""
         exact = Status.CONVERGED, Status.TEACHER_ALONE, Status.SYMMETRIC, Status.FROZEN
         return np.isin(self._status, exact)
 

@@ -73,7 +73,8 @@ def cut_at_folds(curves: Curves) -> Pieces:
 
 
 def _guess(pieces: Pieces, piece: Array, load: Array) -> Vector:
-    """Return the point of a piece at this coordinate of α, or the nearest that is clear of its ends."""
+    """Return the point of a piece at this coordinate of α, or the nearest that is clear of its
+    ends."""
     lowest, highest = pieces.lowest[piece], pieces.highest[piece]
     inset = jnp.minimum(MARGIN, (highest - lowest) / 4)
 
@@ -113,7 +114,8 @@ def _is_stable(problem: Problem, jacobian: Array) -> Array:
 
 
 class Saddles(NamedTuple):
-    """The saddle points at one load. The last place holds the teacher alone. φ is NaN if one is empty.
+    """The saddle points at one load. The last place holds the teacher alone. φ is NaN if one is
+    empty.
 
     Attributes:
         overlaps: as w·w′/N.
@@ -139,9 +141,10 @@ class Saddles(NamedTuple):
 def _dominant(problem: Problem, found: Saddles) -> Array:
     """Return the place with the greatest φ over Q and m, and the least over q.
 
-    An unstable point lies between two stable ones. If its φ is above both of theirs, then φ is a
-    minimum along the way between them, and the higher of the two is no candidate. If it has nothing
-    but q = Q beyond it, φ falls to −∞ there: the load is beyond the capacity.
+    Two stable points may differ mainly in q, by more than twice as much as in m, with an unstable
+    one between them. If its φ is above both of theirs, then φ is to be a minimum along that way,
+    and the higher of the two is no candidate. If an unstable point has nothing but q = Q beyond it,
+    φ falls to −∞ there: the load is beyond the capacity.
     """
     phi, (q, variance, m) = found.free_entropy, found.overlaps
     traced = jnp.isfinite(phi).at[-1].set(False)
@@ -152,6 +155,9 @@ def _dominant(problem: Problem, found: Saddles) -> Array:
     higher = jnp.where(phi[pairs[:, 0]] > phi[pairs[:, 1]], pairs[:, 0], pairs[:, 1])
     barrier = unstable & jnp.isfinite(nearness[:, 1]) & (phi > phi[higher] - TIE)
     barrier &= phi > phi[pairs].min(axis=1) + TIE
+    first, second = (places[pairs[:, k]] - places for k in (0, 1))
+    apart = jnp.abs(first - second)
+    barrier &= (first[:, 0] * second[:, 0] < 0) & (2 * apart[:, 1] < apart[:, 0])
     candidates = found.stable & ~jnp.any(
         barrier[None] & (higher.astype(int)[None] == np.c_[: len(phi)]), 1
     )
@@ -235,7 +241,7 @@ def why_ended(problem: Problem, x: Vector, rise: Any = 0.0) -> Array:
     frozen |= overlaps.square < 1e-100  # the weights have all but collapsed onto an atom at 0
     return first_of(
         (problem.weights.condensing(x, 1e-3), Status.CONDENSED),
-        (frozen & (jnp.abs(rise) > MARGIN), Status.UNRESOLVED),
+        (frozen & ((jnp.abs(rise) > MARGIN) | (not problem.patterns.has_walls)), Status.UNRESOLVED),
         (frozen, Status.NO_ROOM),
         otherwise=Status.FAILED,
     )

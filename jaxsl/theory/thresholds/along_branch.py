@@ -1,7 +1,8 @@
-"""Thresholds at which a function of the untilted saddle point changes sign, or the solution jumps."""
+"""Thresholds at which a function of the untilted saddle point changes sign, or the solution
+jumps."""
 
 import abc
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -52,7 +53,8 @@ class BranchKind(ThresholdKind):
         """Return a number that is positive below the threshold."""
 
     def follows_the_measure(self, problem: Problem) -> bool:
-        """Return whether the dominant branch counts, and not the one that message passing reaches."""
+        """Return whether the dominant branch counts, and not the one that message passing
+        reaches."""
         return problem.teacher is None
 
     def watched(self, problem: Problem, alpha: Array, state: State) -> tuple[Array, Array]:
@@ -60,7 +62,8 @@ class BranchKind(ThresholdKind):
         return self.excess(problem, alpha, state), jnp.zeros(())
 
     def checked(self, problem: Problem, found: Located, low: Probe, high: Probe) -> Located:
-        """Return what the search found between these two probes, with the status that it deserves."""
+        """Return what the search found between these two probes, with the status that it
+        deserves."""
         fine = found.status == int(Status.CONVERGED)
         status = first_of(
             (fine & low.outweighed, Status.METASTABLE),
@@ -70,7 +73,7 @@ class BranchKind(ThresholdKind):
         return found._replace(status=status)
 
     @compiled
-    def _search(self, problem: Problem, curves: Curves, near: Array) -> Located:
+    def _search(self, problem: Problem, curves: Curves, near: Any) -> Located:
         rules = Rules(self.follows_the_measure(problem), self.stops_at_jump, self.least_variance)
         low, high, status = search(
             problem, curves, lambda *at: self.watched(problem, *at), rules, near
@@ -98,7 +101,8 @@ class BranchKind(ThresholdKind):
         return self.from_search(problem, self.locate(constant(problem)))
 
     def from_search(self, problem: Problem, found: Located) -> Threshold:
-        """Return the threshold with its derivatives, which are those of a jump if it lies on one."""
+        """Return the threshold with its derivatives, which are those of a jump if it lies on
+        one."""
         if found.other is None:
             return self.with_derivatives(problem, found)
         jump = Recovery() if self.follows_the_measure(problem) else Spinodal()
@@ -150,7 +154,7 @@ class Spinodal(BranchKind):
         absent = (Status.NEVER, Status.NOT_BEFORE_CAPACITY, Status.CONDENSED)
         status = first_of(
             (jumps & ~(converged & (jnp.abs(root[-1] - found.root[-1]) < 1e-3)), Status.FAILED),
-            (jnp.isin(found.status, np.int32(absent)), Status.NO_TRANSITION),
+            (jnp.isin(found.status, np.array(absent, np.int32)), Status.NO_TRANSITION),
             otherwise=found.status,
         )
         return found._replace(root=root, status=status, other=None)

@@ -70,7 +70,8 @@ class CurveKind(BranchKind):
 
     @abc.abstractmethod
     def ratio(self, curve: Curve, depth: Array) -> tuple[Array, Stationary]:
-        """Return a number that is below 1 at every depth under the threshold, and the point there."""
+        """Return a number that is below 1 at every depth under the threshold, and the point
+        there."""
 
     @compiled
     def vanishes(self, problem: Problem) -> Any:
@@ -78,7 +79,8 @@ class CurveKind(BranchKind):
         return always_peaked(problem.model)
 
     def highest(self, problem: Problem, alpha: Array, order: FullOrder, first: Array) -> Any:
-        """Return the greatest ratio and its depth, given the `first`. NaN if the quadrature fails."""
+        """Return the greatest ratio and its depth, given the `first`. NaN if the quadrature
+        fails."""
         depths = np.append(0, _SCAN) * greatest_depth(problem, order.overlaps)
         ratio = functools.partial(self._checked_ratio, Curve(problem, alpha, order))
         return highest_peak(ratio, depths, first, _CONTENDER)

@@ -91,7 +91,8 @@ class Capacity(Frozen):
 def _gain_of_mode(
     problem: Problem, hull: Hull, precision: Array, signal: Array, noise: Array
 ) -> Array:
-    """Return E max (bw − aw²/2) over the interval, for b = signal·w₀ + √noise·z and the precision a."""
+    """Return E max (bw − aw²/2) over the interval, for b = signal·w₀ + √noise·z and the
+    precision a."""
     total = (noise + signal**2) / 2
     for fraction, mean, variance in problem.weights.field_mixture(noise, signal):
         for side, end in ((-1, hull.lower), (1, hull.upper)):
@@ -146,7 +147,8 @@ class IntervalCapacity(ThresholdKind):
     """
 
     def _weights(self, problem: Problem, hull: Hull, root: Vector) -> _Hard:
-        """Return those at μ = sinh x and a = √(1 + μ²)·exp u, where the root starts with x and u."""
+        """Return those at μ = sinh x and a = √(1 + μ²)·exp u, where the root starts with x and
+        u."""
         x, u = root[0], root[1]
         pull, unit = (
             jnp.sinh(x) if problem.teacher is not None else 0 * x,

@@ -100,7 +100,8 @@ class ThresholdKind(eqx.Module):
         return True
 
     def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
-        """Return how far along the tangent a line ends once its event is 0, or None if it goes on."""
+        """Return how far along the tangent a line ends once its event is 0, or None if it goes
+        on."""
         return None
 
     def relocate(self, problem: Problem, near: Located) -> Located:
@@ -142,7 +143,7 @@ def _residual(parameters: tuple[ThresholdKind, Problem, Located], root: Vector) 
     return kind.equations(problem, root, found).residual
 
 
-def either(flag: Array, problem: Problem, *ways: Callable[[Problem], Threshold]) -> Threshold:
+def either(flag: Any, problem: Problem, *ways: Callable[[Problem], Threshold]) -> Threshold:
     """Return the first way's threshold if `flag`, and else the second's.
 
     Under a trace both are taken, and the one that is not used leaks no NaN into a derivative.

@@ -24,7 +24,8 @@ from jaxsl.theory.symmetric.selection import MARGIN, MOST_BRANCHES, cut_at_folds
 
 # From the load and the state to the function whose zero is sought, and a number to keep with it.
 Excess = Callable[[Array, State], tuple[Array, Array]]
-# A change of branch is bracketed to this in the coordinate of α, and the end of all branches to this.
+# A change of branch is bracketed to this in the coordinate of α, and the end of all branches to
+# this.
 _SWITCH_WIDTH, _END_WIDTH = 1e-5, 1e-3
 # A bracket is never made narrower than this.
 _LEAST_WIDTH = 1e-10

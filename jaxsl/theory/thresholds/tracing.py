@@ -40,7 +40,8 @@ class Line(eqx.Module):
 
     @abc.abstractmethod
     def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
-        """Return the equations, in the form that `found` has. The event is 0 where the line ends."""
+        """Return the equations, in the form that `found` has. The event is 0 where the line
+        ends."""
 
     @property
     def smooth(self) -> bool:
@@ -172,7 +173,7 @@ class _Tracer:
         """The nodes of one smooth piece. Returns where to look for the next piece, if anywhere."""
         point: Any = np.append(found.root, position)
         heading: Any = np.append(np.zeros(found.root.shape), 1.0 if target > 0 else -1.0)
-        frame = np.array([self.start, self.unit, target, self.stride])
+        frame: Any = np.array([self.start, self.unit, target, self.stride])
         for chunk in range(_MOST_POINTS * self.points // _CHUNK):
             walk = _walk(self.line, frame, point, heading, found)
             size, ending = int(walk.taken), int(walk.ending)
