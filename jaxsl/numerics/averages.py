@@ -20,6 +20,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsl.numerics import quadrature
+from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.convolution import ZOOMS, window
 from jaxsl.numerics.tails import log_pdf
 
@@ -46,6 +47,25 @@ class Rule(NamedTuple):
 
     def average(self, values: Float[Array, "*k"]) -> Float[Array, ""]:
         return jnp.sum(self.weights * values)
+
+
+@compiled
+def gauss_rule_in_log(measure: Rule, size: int) -> Rule:
+    """Return Gauss's rule in log x for a measure on positive nodes.
+
+    It comes from Lanczos's iteration (Golub and Welsch, Math. Comp. 23, 221).
+    """
+    logs, first = jnp.log(measure.nodes), jnp.sqrt(measure.weights)
+
+    def extend(k: Array, basis: Array) -> Array:
+        new = logs * basis[k - 1]
+        for _ in range(2):
+            new -= (basis @ new) @ basis
+        return basis.at[k].set(new / jnp.linalg.norm(new))
+
+    basis = jax.lax.fori_loop(1, size, extend, jnp.zeros((size, len(logs))).at[0].set(first))
+    nodes, vectors = jnp.linalg.eigh((basis * logs[None]) @ basis.T)
+    return Rule(jnp.exp(nodes), vectors[0] ** 2)
 
 
 def node_count(usual: int, resolution: float) -> int:

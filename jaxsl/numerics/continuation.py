@@ -92,7 +92,7 @@ def follow(
     """Follow a curve through its turning points, until its parameter is `target`.
 
     Args:
-        start: a guess. The first point is found in the plane through it that is normal to `heading`.
+        start: a guess. The first point lies in the plane through it that is normal to `heading`.
         heading: the way to set out.
         room: record this many points and then stop. With 1, only the latest is kept.
         longest_step, longest_stride: the most that one step covers along the curve, and in the

@@ -65,9 +65,7 @@ def outlook(
         steepest = 0.0
     elif for_sl and not never_safe(model):
         steepest = float(_steepest(problem, load, point))
-    safe = (
-        for_sl and bool(point.converged) and not outweighed and steepest < (1 if taught else _NEAR)
-    )
+    safe = for_sl and steepest < (1 if taught else _NEAR) and not outweighed
     flags = safe, outweighed, bool(point._zero > point.free_entropy), recovered
     errors = point.mean_squared_error, point.generalization_error
     in_window = steepest >= 1 if taught else None

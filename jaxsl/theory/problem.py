@@ -178,9 +178,8 @@ def make_problem(
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
     allowed = f"positive and at most {_GREATEST_RESOLUTION}"
-    resolution = float(
-        parameter("resolution", resolution, allowed, lambda x: 0 < x <= _GREATEST_RESOLUTION)
-    )
+    given = parameter("resolution", resolution, allowed, lambda x: 0 < x <= _GREATEST_RESOLUTION)
+    resolution = float(given)
     check_prior(model.prior)
     refuse_what_needs_ep(model, "The theory")
     if model.prior.weight_count:

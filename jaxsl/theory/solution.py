@@ -50,17 +50,14 @@ def solve(
             Steps that gain nothing repeat the last overlap, and have size 1. With breaking it can
             be differentiated, but not traced by `jit` or `vmap`.
     """
-    problem, load = (
-        make_problem(model, teacher, resolution, covariance, True),
-        as_float64("alpha", alpha, 0),
-    )
+    problem = make_problem(model, teacher, resolution, covariance, True)
+    load = as_float64("alpha", alpha, 0)
     guess: Any = start.order if isinstance(start, SaddlePoint) else start
     if problem.prior.threshold_jump is not None and not checked(rsb):
         return solve_limit(problem, load)
     if guess is not None:
-        guess = (
-            as_order(problem, guess) if isinstance(guess, Order) else as_float64("start", guess, 0)
-        )
+        given = isinstance(guess, Order)
+        guess = as_order(problem, guess) if given else as_float64("start", guess, 0)
         guess = starting_point(*constant((problem, load, guess)))
     if not (rsb := checked(rsb)):
         return solve_problem(problem, load, guess)
@@ -84,12 +81,10 @@ def branches(
     one's `stability` says. The teacher alone is among them if the prior gives it mass, and the
     single point w = 0 comes last if it does. The list is empty beyond the capacity.
 
-    The results have derivatives. Their number depends on the model, so `jit` and `vmap` are refused.
+    The results have derivatives. Their number varies, so `jit` and `vmap` are refused.
     """
-    problem, load = (
-        make_problem(model, teacher, resolution, covariance),
-        as_float64("alpha", alpha, 0),
-    )
+    problem = make_problem(model, teacher, resolution, covariance)
+    load = as_float64("alpha", alpha, 0)
     if load.ndim:
         raise ValueError(
             "branches takes one load, since their number depends on it. Loop over them."
@@ -120,16 +115,12 @@ def stability_density(
 
     It is 0 off the factor's support, and NaN if there is no saddle point. `rsb` is as for `solve`.
     """
-    problem, load = (
-        make_problem(model, teacher, resolution, covariance),
-        as_float64("alpha", alpha, 0),
-    )
+    problem = make_problem(model, teacher, resolution, covariance)
+    load = as_float64("alpha", alpha, 0)
     refuse_channel(problem, "stability_density")
     places = jnp.asarray(s, jnp.float64)
     if not (rsb := checked(rsb)):
         return densities(problem, solve_problem(problem, load)._order.overlaps, places)
     check_covered(problem)
     rows = jnp.stack([_broken_density(problem, one, places.ravel(), rsb) for one in load.ravel()])
-    return rows[
-        np.arange(load.size).reshape(load.shape), np.arange(places.size).reshape(places.shape)
-    ]
+    return rows[tuple(np.arange(x.size).reshape(x.shape) for x in (load, places))]

@@ -57,9 +57,8 @@ class Steps(eqx.Module):
         """Which of the stationary coordinates are logarithms."""
         problem = self.problem
         others = [True] * problem.prior.on_sphere + [False, True] * problem.weights.free_norm
-        return np.array(
-            [True] * (self.k + 1) + others + [False] * 2 * (problem.teacher is not None)
-        )
+        others += [False] * 2 * (problem.teacher is not None)
+        return np.array([True] * (self.k + 1) + others)
 
     def _shape(self, odds: Vector, square: Any) -> tuple[Array, Array, Array]:
         """The steps of q, the sizes, and V."""
@@ -102,9 +101,8 @@ class Steps(eqx.Module):
         """The coordinates, taken apart."""
         conjugates, others, odds = np.split(x, [self.k + 1, len(self.logs)])
         gaps = np.cumprod(scipy.special.expit(-odds[: self.k + 1]))
-        return Profile(
-            gaps, np.cumprod(scipy.special.expit(odds[: self.k : -1]))[::-1], conjugates, others
-        )
+        sizes = np.cumprod(scipy.special.expit(odds[: self.k : -1]))[::-1]
+        return Profile(gaps, sizes, conjugates, others)
 
     def coordinates(self, profile: Profile) -> np.ndarray:
         """The inverse of `profile`."""

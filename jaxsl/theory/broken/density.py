@@ -24,12 +24,8 @@ def densities(problem: Problem, levels: Levels, s: Array) -> Array:
     first, reach = levels.steps[0] + 1e-9 * levels.square, side.grid.points[-1]
     # The outermost field bends at 0, by its label or by its own narrowness.
     bends = [*side.bends, (0 * first, jax.lax.rsqrt(1 / first + (0 if gain is None else gain**2)))]
-    grid = grid_around(
-        bends,
-        2 * jnp.sqrt(levels.square),
-        reach,
-        side.grid.points.size + node_count(120, problem.resolution),
-    )
+    points = side.grid.points.size + node_count(120, problem.resolution)
+    grid = grid_around(bends, 2 * jnp.sqrt(levels.square), reach, points)
     side, x = side._replace(grid=grid), grid.points
     outer, rows = side.inward(problem.patterns.log_z(x, levels.variance))
     law = -(x**2) / (2 * first) - jnp.log(2 * jnp.pi * first) / 2

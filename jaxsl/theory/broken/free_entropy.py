@@ -59,7 +59,7 @@ class Levels(NamedTuple):
         """Return the conjugates of the outermost average."""
         own = self.precision, self.teacher_conjugate
         return Conjugates(
-            self.conjugate_steps[0], *(jnp.zeros(()) if x is None else x for x in own)
+            self.conjugate_steps[0], *(0 * self.square if x is None else x for x in own)
         )
 
 
@@ -137,9 +137,7 @@ def weight_entropy(
     fields, layers = problem.weights.fields(order)[0], problem.prior.layers(order.precision)
     if not layers:
         return fields.average(_gaussian_smoothed(last, levels, fields.nodes))
-    signal = (
-        0.0 if problem.teacher is None else order.teacher_conjugate**2 / problem.teacher.density
-    )
+    signal = order.teacher_conjugate**2 / (problem.teacher.density if problem.teacher else 1)
     # The tilts pull a field outwards, by this much for each unit of its weight.
     spread = jnp.sqrt(steps.sum() + signal) + jnp.sqrt(levels.square) * (levels.sizes @ steps[1:])
     bends, fine = _bends(layers, steps, jammed)
@@ -150,9 +148,8 @@ def weight_entropy(
 def last_functions(problem: Problem, levels: Levels) -> tuple[Function, Function]:
     """f_k of a stability and of a weight."""
     precision = levels.conjugates.precision
-    return lambda x: problem.patterns.log_z(x, levels.variance), lambda x: problem.weights.log_zeta(
-        precision, x
-    )
+    log_z, log_zeta = problem.patterns.log_z, problem.weights.log_zeta
+    return lambda x: log_z(x, levels.variance), lambda x: log_zeta(precision, x)
 
 
 def entropy_and_energy(

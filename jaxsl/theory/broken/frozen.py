@@ -65,11 +65,8 @@ def find_size(problem: Problem, alpha: Array) -> float | None:
         value = float(_entropy((problem, alpha), jnp.array([power]))[0])
         return value if np.isfinite(value) else -1.0
 
-    return (
-        scipy.optimize.brentq(entropy, 1e-4, 1.0, xtol=1e-11)
-        if entropy(1e-4) > 0 > entropy(1.0)
-        else None
-    )
+    bracketed = entropy(1e-4) > 0 > entropy(1.0)
+    return scipy.optimize.brentq(entropy, 1e-4, 1.0, xtol=1e-11) if bracketed else None
 
 
 def with_derivatives(problem: Problem, alpha: Array, size: float) -> Array:

@@ -114,8 +114,6 @@ class Jammed(Steps):
 
     def coordinates(self, profile: Profile) -> np.ndarray:
         gaps, sizes = profile.gaps[:-1], profile.sizes
-        odds = (
-            -scipy.special.logit(gaps / np.append(1, gaps[:-1])),
-            scipy.special.logit(sizes[:-1] / sizes[1:]),
-        )
+        logit = scipy.special.logit
+        odds = -logit(gaps / np.append(1, gaps[:-1])), logit(sizes[:-1] / sizes[1:])
         return np.concatenate([profile.conjugates, profile.others, *odds, np.log(sizes[-1:])])

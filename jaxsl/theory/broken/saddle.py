@@ -73,9 +73,7 @@ def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> 
             no_room = status == Status.NEGATIVE_ENTROPY
             return nothing._replace(status=Status.NO_BROKEN_ROOM if no_room else status)
         # The frozen solution is one candidate. A step that is not frozen may lie lower.
-        glass = _symmetric_solution(
-            problem, solve_problem(frozen.powered(problem, size), alpha, None)
-        )
+        glass = _symmetric_solution(problem, solve_problem(frozen.powered(problem, size), alpha))
         return add_steps(family, glass._replace(value=glass.value / size, frozen=size), rsb)
     solution = _symmetric_solution(problem, point)
     if point.overlap > _LEAST_OVERLAP * point.self_overlap:
@@ -157,9 +155,8 @@ def broken_saddle(problem: Problem, alpha: Array, rsb: Breaking, start: Any) -> 
         ((values["replicon"] < 0) & (rsb != "full"), Status.MORE_STEPS),
     )
     beside = solve_problem(fixed, load, guess)
-    return SaddlePoint(
-        code, **or_nan(code, values), error=error, rival=beside.rival, _zero=beside._zero
-    )
+    values = or_nan(code, values)
+    return SaddlePoint(code, **values, error=error, rival=beside.rival, _zero=beside._zero)
 
 
 def stacked(points: list[SaddlePoint], shape: tuple[int, ...], least: int) -> SaddlePoint:

@@ -186,13 +186,11 @@ def _higher(family: Steps, old: Solution, k: int, stable: bool) -> Solution:
     if best is None or best.value > old.value + (10 * nascent - 1) * GAIN * scale:
         new = old._replace(error=0.0)
     else:
-        error = abs(old.value - best.value) / max(
-            (k / max(len(old.profile.sizes), 1)) ** _ORDER - 1, 1
-        )
+        gain = (k / max(len(old.profile.sizes), 1)) ** _ORDER - 1
+        error = abs(old.value - best.value) / max(gain, 1)
         profile = ansatz.profile(best.point)
-        new = Solution(
-            ansatz, best.point, profile, best.value, error=error, maximum_in_q=old.maximum_in_q
-        )
+        new = Solution(ansatz, best.point, profile, best.value, error=error)
+        new = new._replace(maximum_in_q=old.maximum_in_q)
     missed = new.value - ends[0].value if ends else 0.0
     if missed < 100 * GAIN * scale:
         return new

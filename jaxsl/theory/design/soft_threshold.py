@@ -4,6 +4,7 @@ A good potential makes the SL ratio almost 1 at several depths, so the threshold
 two of them tie. The stand-in is the α at which a soft maximum over the depths reaches 1.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -73,32 +74,23 @@ def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Li
     """
 
     def split(x: Vector) -> tuple[Problem, Array, State]:
-        here, alpha = (
-            with_parameters(objective.problem, x[root.size :]),
-            unstretch(x[root.size - 1]),
-        )
+        here = with_parameters(objective.problem, x[root.size :])
+        alpha = unstretch(x[root.size - 1])
         return here, alpha, here.state(alpha, x)
 
     def log_ratio(x: Vector, depth: Array) -> Array:
         here, alpha, state = split(x)
         curve = Curve(here, alpha, state.order)
         ratio, point = curve.rise(depth)
-        caution = (
-            _CAUTION
-            / objective.n
-            / (1 - point.overlap / curve.order.square + _FEWEST / objective.n)
-        )
+        undecided = 1 - point.overlap / curve.order.square + _FEWEST / objective.n
+        caution = _CAUTION / objective.n / undecided
         return jnp.log(jnp.maximum(ratio * (1 + caution), 1e-3))
 
     x = jnp.concatenate([root, parameters])
     here, _, state = split(x)
-    deepest = jnp.where(jnp.isinf(objective.n), 1, _FINITE_DEPTH) * greatest_depth(
-        here, state.order.overlaps
-    )
-    logs, slopes = jax.lax.map(
-        lambda depth: jax.value_and_grad(log_ratio)(x, depth),
-        _DEPTHS * deepest,
-    )
+    deepest = greatest_depth(here, state.order.overlaps)
+    deepest *= jnp.where(jnp.isinf(objective.n), 1, _FINITE_DEPTH)
+    logs, slopes = jax.lax.map(lambda d: jax.value_and_grad(log_ratio)(x, d), _DEPTHS * deepest)
     logs = logs.at[-1].add(_CLEARANCE)
     soft = objective.softness * jax.nn.logsumexp(logs / objective.softness)
     rows, values = jax.jacfwd(lambda x: (split(x)[2].residual,) * 2, has_aux=True)(x)
@@ -113,13 +105,8 @@ def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Li
 
 @compiled
 def _search(objective: Objective, parameters: Parameters, guess: Vector, steps: Array) -> Root:
-    return drive(
-        lambda root: _linearize(objective, parameters, root),
-        guess,
-        Halving.at(guess, _LONGEST_STEP),
-        _TOLERANCE,
-        steps,
-    )
+    linearize = functools.partial(_linearize, objective, parameters)
+    return drive(linearize, guess, Halving.at(guess, _LONGEST_STEP), _TOLERANCE, steps)
 
 
 def settle(

@@ -182,17 +182,14 @@ def design_potential(
     steps, problem = count("steps", steps), make_problem(Model(prior, start), None, 1.0)
     found = None if Sl().vanishes(problem) else Sl().locate(problem)
     if found is None or not succeeded(found.status):
-        why = words(Status.ALWAYS_PEAKED if found is None else found.status).removeprefix(
-            "converged: "
-        )
+        status = Status.ALWAYS_PEAKED if found is None else found.status
+        why = words(status).removeprefix("converged: ")
         return Design(start, np.nan, np.nan, np.empty(0), False, f"no SL threshold to raise: {why}")
 
     root, initial = jnp.delete(found.root, found.root.size - 2), found.value
     trail, why = _train(problem.scaled(_TRAINING_RESOLUTION), size, root, steps, report)
     trained, final, step = _confirmed(problem, trail)
-    factor: Any = jax.tree.map(
-        lambda x: np.asarray(x) if eqx.is_array(x) else x, trained.model.factor
-    )
+    factor: Any = jax.tree.map(lambda x: np.asarray(x) if eqx.is_array(x) else x, trained.factor)
     reason = f"training stopped because {why}; the threshold {words(np.asarray(final._status))}"
     if step < len(trail):
         reason += f" at step {step}, which is kept, and not at step {len(trail)}"

@@ -79,13 +79,8 @@ def _locate(problem: Problem, alpha: Array) -> Located:
     sphere = problem.with_model(Model(Spherical(), problem.factor))
     chosen, found = find_saddles(sphere, alpha, None)
     start = jnp.append(chosen.coordinates, 0)
-    walk = follow(
-        lambda root: _at(problem, alpha, root)[1],
-        start,
-        jnp.zeros_like(start).at[-1].set(1),
-        stretch(_GREATEST_DILUTION),
-        event_tolerance=1e-10,
-    )
+    heading, last = jnp.zeros_like(start).at[-1].set(1), stretch(_GREATEST_DILUTION)
+    walk = follow(lambda x: _at(problem, alpha, x)[1], start, heading, last, event_tolerance=1e-10)
     status = first_of(
         (~succeeded(chosen.status), chosen.status),
         (found.states.replicon[found.reached] < 0, Status.UNSTABLE_UNDILUTED),
@@ -104,21 +99,15 @@ def _with_derivatives(problem: Problem, alpha: Array, found: Located) -> Critica
     root = implicit(_equations, (problem, alpha), found.root)
     overlaps = _at(problem, alpha, root)[2].order.overlaps
     m = None if problem.teacher is None else overlaps.teacher_overlap
-    values = (
-        unstretch(root[-1]),
-        overlaps.overlap,
-        m,
-        problem.patterns.generalization_error(overlaps),
-    )
+    error = problem.patterns.generalization_error(overlaps)
+    values = unstretch(root[-1]), overlaps.overlap, m, error
     return CriticalDilution(found.status, *or_nan(found.status, values))
 
 
 def _problem(
     p: ArrayLike, teacher: Teacher | None, factor: Factor | None, resolution: float
 ) -> Problem:
-    return make_problem(
-        Model(Diluted(0.0, p), Margin(0.0) if factor is None else factor), teacher, resolution
-    )
+    return make_problem(Model(Diluted(0.0, p), factor or Margin(0.0)), teacher, resolution)
 
 
 @in_float64
@@ -168,6 +157,5 @@ def dilution_boundary(
 ) -> DilutionBoundary:
     """Trace h_c as α goes from `start` to `stop`, as `phase_boundary` traces a threshold."""
     ends = float(positive("start", start)), float(positive("stop", stop))
-    return DilutionBoundary(
-        *trace(_DilutionLine(_problem(p, teacher, factor, resolution)), *ends, points)
-    )
+    line = _DilutionLine(_problem(p, teacher, factor, resolution))
+    return DilutionBoundary(*trace(line, *ends, points))

@@ -61,9 +61,8 @@ def _gaps(
 ) -> tuple[Array, Array, Array]:
     """log(E f²/R²), which rises with τ; the m that the weights have; and ρ."""
     tau = jnp.exp(log_threshold) * jnp.sqrt(conjugates[0])
-    (potential, share), (response, overlap) = jax.value_and_grad(_moments, (2, 3), has_aux=True)(
-        problem, tau, *conjugates
-    )
+    moments = jax.value_and_grad(_moments, (2, 3), has_aux=True)
+    (potential, share), (response, overlap) = moments(problem, tau, *conjugates)
     squares = 2 * potential + (_jump(problem) * tau) ** 2 * share
     return jnp.log(squares) - 2 * jnp.log(2 * response), overlap / jnp.sqrt(squares), share
 

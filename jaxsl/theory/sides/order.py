@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.numerics.averages import Rule
@@ -45,6 +46,15 @@ class Overlaps(NamedTuple):
     def square(self) -> Array:
         """Return Q, the mean square of a weight."""
         return self.overlap + self.variance
+
+    def over(self, square: Array) -> "Overlaps":
+        """Return the overlaps of the weights divided by √square."""
+        return Overlaps(self[0] / square, self[1] / square, self[2] / square**0.5)
+
+    def summary(self) -> Array:
+        """Return q/Q, m/√Q and log Q along a last axis. Distances between branches are taken in
+        these."""
+        return jnp.stack([*self.over(self.square)[::2], jnp.log(self.square)], axis=-1)
 
 
 class Conjugates(NamedTuple):

@@ -162,9 +162,8 @@ class Patterns(eqx.Module):
         layers, gain = [(x, jnp.ones(())) for x in kinks or [jnp.zeros(())]], self.hard_gain(angle)
         layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
         reach = jnp.asarray(REACH + sum(jnp.abs(position) for position, _ in layers))
-        omega, weights = graded_rule(
-            -reach, reach, layers, node_count(PANEL_NODES, self.resolution)
-        )
+        nodes = node_count(PANEL_NODES, self.resolution)
+        omega, weights = graded_rule(-reach, reach, layers, nodes)
         omega += layers[0][0] - jax.lax.stop_gradient(layers[0][0])  # the panels move with the edge
         distance = (norm * omega - nearest_allowed(self.factor, norm * omega)) / norm
         weights *= 2 * jnp.exp(log_pdf(omega) + log_cdf(gain * omega))
@@ -194,10 +193,8 @@ class TeacherLabels(Patterns):
     def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
         (q, _, left), gain = self._regression(overlaps), self.label_gain(overlaps)
         width = jax.lax.rsqrt(1 / overlaps.square + gain**2)
-        layers, bends = (
-            [*self.layers(overlaps.variance), (jnp.zeros(()), width)],
-            edges(self.factor),
-        )
+        layers = [*self.layers(overlaps.variance), (jnp.zeros(()), width)]
+        bends = edges(self.factor)
         if len(layers) == 2 and list(map(type, bends)) == [float] and bends[0] == 0:
             layers = [(layers[1][0], jnp.minimum(layers[0][1], width))]  # which halves the nodes
         scale = jnp.minimum(jnp.sqrt(overlaps.variance), width)
@@ -275,14 +272,9 @@ class TeacherTargets(TeacherLabels):
             layers = [(x / deviation, w / deviation) for x, w in one.layers(overlaps.variance)]
             layers += [(x / gain, w / jnp.abs(gain)) for x, w in source.convolution_layers(left)]
             layers = [(jnp.clip(x, -2 * REACH, 2 * REACH), w) for x, w in layers]
-            x, weights = windowed_rule(
-                lambda x: log_pdf(x) + log_source(cosine * x),
-                layers,
-                one.nodes(layers),
-                jnp.zeros(()) if any(targets.even) else None,
-                sides,
-                _TAUGHT_ZOOMS,
-            )
+            cut = jnp.zeros(()) if any(targets.even) else None
+            rule = layers, one.nodes(layers), cut, sides, _TAUGHT_ZOOMS
+            x, weights = windowed_rule(lambda x: log_pdf(x) + log_source(cosine * x), *rule)
             logs, score = jax.jvp(log_source, (cosine * x,), (jnp.ones_like(x),))
             logs += log_pdf(x)
             weights *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))

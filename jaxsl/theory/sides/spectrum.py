@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.models.covariance import checked_covariance, eigenvalues
 from jaxsl.models.inferred import is_rotation_invariant
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.averages import Rule
-from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.averages import Rule, gauss_rule_in_log
+from jaxsl.numerics.compiling import is_traced
 
 # A prior with layers needs a quadrature in each mode. More modes than this are replaced by so many.
 _NODES = 12
@@ -43,25 +42,9 @@ def spectrum_of(covariance: Any, prior: Prior) -> Rule | None:
     return Rule(jnp.asarray(values, jnp.float64), jnp.asarray(counts / counts.sum()))
 
 
-@compiled
-def _gauss_rule(spectrum: Rule, size: int) -> Rule:
-    """In log λ, by Lanczos's iteration (Golub and Welsch, Math. Comp. 23, 221)."""
-    logs, first = jnp.log(spectrum.nodes), jnp.sqrt(spectrum.weights)
-
-    def extend(k: Any, basis: jax.Array) -> jax.Array:
-        new = logs * basis[k - 1]
-        for _ in range(2):
-            new -= (basis @ new) @ basis
-        return basis.at[k].set(new / jnp.linalg.norm(new))
-
-    basis = jax.lax.fori_loop(1, size, extend, jnp.zeros((size, len(logs))).at[0].set(first))
-    nodes, vectors = jnp.linalg.eigh((basis * logs[None]) @ basis.T)
-    return Rule(jnp.exp(nodes), vectors[0] ** 2)
-
-
 def modes_of(spectrum: Rule, prior: Prior, resolution: float) -> Rule:
     """The spectrum itself, unless that would cost too much."""
     size = round(_NODES * resolution)
     if is_rotation_invariant(prior) or len(spectrum.nodes) <= 2 * size:
         return spectrum
-    return _gauss_rule(spectrum, size)
+    return gauss_rule_in_log(spectrum, size)

@@ -99,10 +99,7 @@ def _span(places: Array, log_values: Array) -> tuple[Array, Array]:
     """The places just outside those where a function matters."""
     log_values = jnp.where(jnp.isfinite(log_values), log_values, -jnp.inf)
     high, step = log_values > log_values.max() - _DEPTH, places[1] - places[0]
-    ends = (
-        jnp.min(places, where=high, initial=jnp.inf),
-        jnp.max(places, where=high, initial=-jnp.inf),
-    )
+    ends = jnp.where(high, places, jnp.inf).min(), jnp.where(high, places, -jnp.inf).max()
     return ends[0] - step, ends[1] + step
 
 
@@ -115,9 +112,8 @@ def _counts(teacher: Source, traits: Traits, resolution: float) -> Rule:
     x, w = quadrature.gauss_legendre(round(_TAIL_NODES * resolution))
     tail = jnp.exp(lower + (upper - lower) * x)
     weights = np.r_[np.ones(first - 1), 1 - 1 / 24, 1 / 24]
-    return Rule(
-        jnp.append(jnp.arange(first + 1.0), tail), jnp.append(weights, (upper - lower) * w * tail)
-    )
+    nodes = jnp.append(jnp.arange(first + 1.0), tail)
+    return Rule(nodes, jnp.append(weights, (upper - lower) * w * tail))
 
 
 def _reals(
@@ -126,9 +122,7 @@ def _reals(
     """The nodes are even in u, with y, or its log, at centre + width·sinh(sinh u)."""
     channel = teacher.channel
     drawn = channel.draw(jax.random.key(0), jnp.sqrt(teacher.variance) * _FIELDS)
-    low, centre, high = jnp.quantile(
-        jnp.log(drawn) if positive else drawn, jnp.array([0.25, 0.5, 0.75])
-    )
+    low, centre, high = jnp.quantile(jnp.log(drawn) if positive else drawn, np.r_[0.25, 0.5, 0.75])
     width = 2 * (high - low)
 
     def target(u: Array) -> Array:
@@ -140,9 +134,8 @@ def _reals(
 
     places = np.arcsinh(resolution * np.log(2 * _FARTHEST)) * jnp.linspace(-1, 1, 161)
     y, slopes = mapped(places)
-    masses = log_marginals(teacher, traits, y, resolution) + jnp.log(
-        slopes * jnp.cosh(jnp.sinh(places)) ** 2
-    )
+    masses = log_marginals(teacher, traits, y, resolution)
+    masses += jnp.log(slopes * jnp.cosh(jnp.sinh(places)) ** 2)
     (lower, upper), count = _span(places, masses), round(_NODES * resolution)
     bends = [] if positive else [*channel.target_layers(), *student.target_layers()]
     if bends:
@@ -172,13 +165,11 @@ def _misfit(teacher: Source, targets: Targets) -> Array:
     """The greatest gap between two bounded moments of the drawn targets and those of the rule."""
     fields = jax.scipy.special.ndtri((np.arange(_DRAWS) + 0.5) / _DRAWS)
     drawn = teacher.channel.draw(jax.random.key(0), fields * jnp.sqrt(teacher.variance))
-    shares = jax.nn.softmax(
-        log_marginals(teacher, targets.teacher, targets.nodes, 1.0) + jnp.log(targets.weights)
-    )
+    logs = log_marginals(teacher, targets.teacher, targets.nodes, 1.0)
+    shares = jax.nn.softmax(logs + jnp.log(targets.weights))
     centre = jnp.median(drawn)
-    width = 2 * jnp.mean(
-        jnp.minimum(jnp.abs(drawn - centre), 3 * jnp.quantile(jnp.abs(drawn - centre), 0.9))
-    )
+    distances = jnp.abs(drawn - centre)
+    width = 2 * jnp.mean(jnp.minimum(distances, 3 * jnp.quantile(distances, 0.9)))
     found, ruled = (jnp.tanh((y - centre) / (width + 1e-300)) for y in (drawn, targets.nodes))
     return jnp.max(jnp.abs(jnp.stack([jnp.mean(found**k) - shares @ ruled**k for k in (1, 2)])))
 

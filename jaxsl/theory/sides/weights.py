@@ -120,11 +120,8 @@ class Weights(eqx.Module):
     # The coordinates of the unknowns, and their equations.
 
     def _stretched(self, given: Conjugates) -> dict[str, Array]:
-        return {
-            "conjugate": stretch(given.conjugate * self.unit),
-            "precision": stretch(given.precision * self.unit),
-            "teacher_conjugate": stretch(given.teacher_conjugate * (self.unit * self.power) ** 0.5),
-        }
+        units = self.unit, self.unit, (self.unit * self.power) ** 0.5
+        return {name: stretch(given[k] * units[k]) for k, name in enumerate(given._fields[:3])}
 
     def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
         return {}
@@ -264,24 +261,19 @@ class Weights(eqx.Module):
             rule, a, b = self.fields(mode)
             mean, variance = self.moments(mode.precision, rule.nodes)
             logs = self.log_zeta(mode.precision, rule.nodes)
-            return (
-                jnp.stack([mean**2, variance, a * mean + b * variance, logs, variance**2]) @ rule[1]
-            )
+            terms = mean**2, variance, a * mean + b * variance, logs, variance**2
+            return jnp.stack(terms) @ rule.weights
 
         rows, (values, fractions) = self.each_mode(averages, given), self.modes
         plain, overlaps = (Overlaps(*x @ rows[:, :3]) for x in (fractions, fractions * values))
         square, gamma = plain.square, (fractions * values**2) @ rows[:, 4]
         if self.prior.on_sphere or self.prior.fixed_square:
-            plain, overlaps = (
-                Overlaps(q / square, variance / square, m / square**0.5)
-                for q, variance, m in (plain, overlaps)
-            )
+            plain, overlaps = plain.over(square), overlaps.over(square)
             # The smaller of q and V keeps its digits, and the other makes Q exactly 1.
             q, variance, m = plain
             small = q < variance
-            plain = Overlaps(
-                jnp.where(small, q, 1 - variance), jnp.where(small, 1 - q, variance), m
-            )
+            q, variance = jnp.where(small, q, 1 - variance), jnp.where(small, 1 - q, variance)
+            plain = Overlaps(q, variance, m)
         overlaps = plain if self.spectrum is None else overlaps
         return WeightsResponse(overlaps, plain, square, fractions @ rows[:, 3], gamma)
 

@@ -8,15 +8,16 @@ that are known, another is traced. So the grid only has to meet a curve somewher
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike
 
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Place, follow
+from jaxsl.numerics.curves import Curves, is_known, joined
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status
@@ -35,9 +36,6 @@ _SCAN_RESOLUTION, _WALK_RESOLUTION = 0.35, 0.6
 # The unknowns that are not scanned are iterated until they move by less than this, a small part of
 # a cell, and at most so many times.
 _SETTLED, _SWEEPS = 0.1, 6
-# A point this close to a chord of a known curve lies on it. The curve strays half as far from a
-# chord.
-_SAME_CURVE = 0.2
 # There is room for this many points on all curves, and on each side of a seed. Most curves need 30.
 _ROOM, _HALF_ROOM = 512, 128
 # A curve crosses about 30 edges of the scan, so this many are enough for eight.
@@ -54,22 +52,6 @@ _NOISY_VARIANCE, _NOISY_SIZE = 1e-5, 18.0
 _FARTHEST = 70.0
 # The stages of a seed: it is tried for a new curve, which is then followed behind and ahead of it.
 _TRIAL, _BEHIND, _AHEAD = range(3)
-
-
-class Curves(NamedTuple):
-    """Points along every curve, in order. A point is a vector of unknowns, and then `stretch(α)`.
-
-    Attributes:
-        curve: the number of each point's curve, or −1 after the last point.
-        from_origin: whether curve 0 starts at α = 0.
-        complete: whether there was room for every curve.
-    """
-
-    points: Float[Array, "room n"]
-    tangents: Float[Array, "room n"]
-    curve: Int[Array, " room"]
-    from_origin: Bool[Array, ""]
-    complete: Bool[Array, ""]
 
 
 def _seeds(problem: Problem) -> tuple[Array, Array]:
@@ -89,11 +71,8 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
         new = jnp.where(scanned, point[0][:-1], new)
         alpha = jnp.where(state.free_fraction > LEAST_VARIANCE, alpha, jnp.nan)
         change = jnp.abs(new - point[0][:-1]).max() + 0 * alpha
-        return (
-            jnp.append(new, stretch(alpha)),
-            weights.norm_gap(given, asked, state.weights),
-            change,
-        )
+        gap = weights.norm_gap(given, asked, state.weights)
+        return jnp.append(new, stretch(alpha)), gap, change
 
     def settled(x: Vector) -> tuple[Vector, Array]:
         if problem.teacher is not None:
@@ -123,20 +102,6 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
     return jnp.concatenate(edges), jnp.asarray(np.concatenate(normals))
 
 
-def _is_known(curves: Curves, point: Vector) -> Array:
-    """Return whether a point lies on one of the curves."""
-    places = curves.points - point[None]
-    start, along = places[:-1], jnp.diff(places, axis=0)
-    fraction = jnp.clip(-jnp.sum(start * along, 1) / (jnp.sum(along**2, 1) + 1e-30), 0, 1)
-    squares = jnp.sum((start + fraction[:, None] * along) ** 2, axis=1)
-    return jnp.any(joined(curves) & (squares < _SAME_CURVE**2))
-
-
-def joined(curves: Curves) -> Bool[Array, " segments"]:
-    """Return whether each point is followed by another of the same curve."""
-    return (curves.curve[:-1] == curves.curve[1:]) & (curves.curve[1:] >= 0)
-
-
 def _origin(problem: Problem) -> tuple[Vector, Vector]:
     """Return a guess near α = 0, and a normal that keeps α and q̂ both small, whatever their
     ratio."""
@@ -153,9 +118,8 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
     seeds, normals = (x[None] for x in _origin(problem))
     if not problem.one_branch:
         others = _seeds(problem)
-        order = jnp.argsort(others[0][:, 0] + 0 * others[0].sum(axis=1))[
-            :_MOST_SEEDS
-        ]  # the cells are finest at small q̂
+        # The cells are finest at small q̂, so those seeds come first.
+        order = jnp.argsort(others[0][:, 0] + 0 * others[0].sum(axis=1))[:_MOST_SEEDS]
         seeds, normals = (jnp.vstack([a, b[order]]) for a, b in zip((seeds, normals), others))  # noqa: B905
 
     if problem.patterns.quadratures:
@@ -171,30 +135,22 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
             here = problem.state(unstretch(x[-1]), x)
             allowed = (here.free_fraction > LEAST_VARIANCE) & ~problem.weights.condensing(x)
             allowed &= (x[-1] < limit + 2 * _START) & (jnp.abs(x).max() < _FARTHEST)
-            allowed &= problem.is_physical(x, _TOLERANCE / 10) & (
-                (seed == 0) | (x[-1] > _START / 10)
-            )
+            allowed &= problem.is_physical(x, _TOLERANCE / 10)
+            allowed &= (seed == 0) | (x[-1] > _START / 10)
             noisy = (here.free_fraction < _NOISY_VARIANCE) | (jnp.abs(x).max() > _NOISY_SIZE)
             shortest = jnp.where(noisy, 0.1, 1e-5)
             return Place(here.residual, allowed & (stage != _TRIAL), shortest=shortest)
 
         way = jnp.where(backwards, -1.0, 1.0)
-        options: Any = {
-            "room": _HALF_ROOM,
-            "tolerance": _TOLERANCE,
-            "linearize": problem.linearizer(1),
-        }
-        half = follow(equations, seeds[seed], way * normals[seed], **options)
+        options: Any = {"tolerance": _TOLERANCE, "linearize": problem.linearizer(1)}
+        half = follow(equations, seeds[seed], way * normals[seed], room=_HALF_ROOM, **options)
         # A curve may end on a bifurcation, where it has no tangent. That of a parabola stands in.
         chord = half.point - half.points[half.taken - 2]
         last = 2 * chord / jnp.linalg.norm(chord) - half.tangents[half.taken - 2]
-        tangents = half.tangents.at[half.taken - 1].set(
-            jnp.where(half.taken > 1, last, half.tangent)
-        )
-        count, place = (
-            jnp.where(stage == _TRIAL, 0, half.taken.astype(int)),
-            jnp.arange(room) - filled,
-        )
+        last = jnp.where(half.taken > 1, last, half.tangent)
+        tangents = half.tangents.at[half.taken - 1].set(last)
+        count = jnp.where(stage == _TRIAL, 0, half.taken.astype(int))
+        place = jnp.arange(room) - filled
         source = jnp.where(backwards, count - 1 - place, place + jnp.minimum(seed, 1))
         new = (place >= 0) & (source >= 0) & (source < count)
         curves = Curves(
@@ -206,9 +162,9 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
         )
         if problem.one_branch:
             return curves, waiting, stage
-        fresh = (half.taken > 0) & (half.point[-1] > 0) & ~_is_known(curves, half.point)
+        fresh = (half.taken > 0) & (half.point[-1] > 0) & ~is_known(curves, half.point)
         goes_on = (backwards & (half.ending != int(Status.CLOSED))) | ((stage == _TRIAL) & fresh)
-        spent = jax.vmap(lambda point: _is_known(curves, point))(seeds).at[seed].set(True)
+        spent = jax.vmap(lambda point: is_known(curves, point))(seeds).at[seed].set(True)
         # Seeds out in the rounding error are a last resort.
         spent |= joined(curves).any() & (jnp.abs(seeds).max(axis=1) > _NOISY_SIZE)
         return curves, waiting & (goes_on | ~spent), jnp.where(goes_on, stage + 1, _TRIAL)

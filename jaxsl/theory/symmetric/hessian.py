@@ -71,9 +71,8 @@ def _four_replicas(rule: Rule, log_partition: Callable[[Array], Array]) -> Float
 
 
 def _eigenvalues(hessian: Array) -> Float[Array, " 6"]:
-    by_class = jnp.einsum(
-        "ci,...ij,cj->...c", _MODES / np.sum(_MODES**2, 1, keepdims=True), hessian, _MODES
-    )
+    duals = _MODES / np.sum(_MODES**2, 1, keepdims=True)
+    by_class = jnp.einsum("ci,...ij,cj->...c", duals, hessian, _MODES)
     return by_class[..., np.array([0, 1, 1, 1, 2, 2])]
 
 
@@ -98,10 +97,8 @@ def gardner_hessian(
     resolution: float = 1.0,
 ) -> GardnerHessian:
     """The replica Hessian's two blocks at the saddle point, with their eigenvalues."""
-    problem, load = (
-        make_problem(model, teacher, resolution, covariance),
-        as_float64("alpha", alpha, 0),
-    )
+    problem = make_problem(model, teacher, resolution, covariance)
+    load = as_float64("alpha", alpha, 0)
     refuse_channel(problem, "gardner_hessian")
     point = solve_problem(problem, load)
     return GardnerHessian(point._status, *_blocks(problem, load, point._order), point.longitudinal)  # type: ignore[call-arg]

@@ -47,18 +47,12 @@ def along_loads(
 def _zero(problem: Problem, alpha: Array) -> SaddlePoint:
     """Return the single point w = 0 as a result. Its sign is a coin toss on a fresh pattern."""
     zero, taught = jnp.zeros(()), problem.teacher is not None
-    return SaddlePoint(
-        jnp.int32(Status.ZERO_ALONE),
-        overlap=zero,
-        free_entropy=zero_alone(problem, alpha),
-        replicon=zero + 1,
-        gamma_1=zero + jnp.nan,
-        gamma_2=zero,
-        teacher_overlap=zero if taught else None,
-        generalization_error=zero + 0.5 if taught else None,
-        self_overlap=zero,
-        entropy=zero if problem.prior.discrete else None,
-    )
+    order = {"overlap": zero, "self_overlap": zero, "teacher_overlap": zero if taught else None}
+    stability = {"replicon": zero + 1, "gamma_1": zero + jnp.nan, "gamma_2": zero}
+    values = {"free_entropy": zero_alone(problem, alpha), **order, **stability}
+    error, entropy = zero + 0.5 if taught else None, zero if problem.prior.discrete else None
+    status = jnp.int32(Status.ZERO_ALONE)
+    return SaddlePoint(status, **values, generalization_error=error, entropy=entropy)
 
 
 def list_branches(problem: Problem, alpha: Array, fixed: Problem, load: Array) -> list[SaddlePoint]:
@@ -67,9 +61,8 @@ def list_branches(problem: Problem, alpha: Array, fixed: Problem, load: Array) -
     chosen, found = find_saddles(fixed, load, None)
     failure = chosen.status, jnp.append(chosen.coordinates, 0)
     phi, stable = np.asarray(found.free_entropy), np.asarray(found.stable)
-    places = sorted(
-        np.flatnonzero(np.isfinite(phi)), key=lambda k: (k != found.dominant, ~stable[k], -phi[k])
-    )
+    places = np.lexsort((-phi, ~stable, np.arange(len(phi)) != int(found.dominant)))
+    places = places[np.isfinite(phi[places])]
     points = [measure(problem, alpha, choose(found, jnp.asarray(k), failure)) for k in places]
     if gave_up(chosen.status) and not points:  # an empty list would pass for "beyond capacity"
         points = [measure(problem, alpha, chosen)]

@@ -10,15 +10,17 @@ from jaxtyping import Array
 
 from jaxsl.models.declared import defines, is_described
 from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.curves import Curves, cut_at_folds
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Linearized, Vector, by_autodiff
+from jaxsl.numerics.stability import without_last
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import elementwise
 from jaxsl.theory.problem import Problem, State
 from jaxsl.theory.sides.order import FullOrder, Overlaps
 from jaxsl.theory.solved import Solved
-from jaxsl.theory.symmetric.curves import Curves, trace_curves
+from jaxsl.theory.symmetric.curves import trace_curves
 from jaxsl.theory.symmetric.measure import (
     copy_of_teacher,
     entropy,
@@ -30,10 +32,8 @@ from jaxsl.theory.symmetric.selection import (
     MOST_BRANCHES,
     TIE,
     Saddles,
-    cut_at_folds,
     saddles,
     why_none,
-    without_last,
 )
 
 # A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these fractions of their size.
@@ -137,10 +137,8 @@ def quadrature_fails(problem: Problem, alpha: Array, x: Vector, state: State) ->
 
     Each γ squares a second derivative, so it feels a thin layer long before φ does.
     """
-    coarse, fine = (
-        jnp.append(one.free_entropy, one.gammas)
-        for one in (state, constant(problem).scaled(1.5).state(*constant((alpha, x))))
-    )
+    finer = constant(problem).scaled(1.5).state(*constant((alpha, x)))
+    coarse, fine = (jnp.append(one.free_entropy, one.gammas) for one in (state, finer))
     overlaps = state.order.overlaps
     floors = jnp.stack([1, overlaps.square**-2, overlaps.variance**2])
     allowed = jnp.array(_QUADRATURE_TOLERANCES) * (floors + jnp.abs(coarse))
@@ -205,12 +203,9 @@ def choose(found: Saddles, place: Array, failure: tuple[Array, Vector]) -> Chose
         (found.dominant != place, Status.METASTABLE),
         (place == MOST_BRANCHES, Status.TEACHER_ALONE),
     )
-    return Chosen(
-        jnp.where(exists, found.coordinates[place], failure[1][:-1]),
-        status,
-        exists & (place == MOST_BRANCHES),
-        Rival(*(jnp.where(others.any(), x, jnp.nan) for x in rival)),
-    )
+    x = jnp.where(exists, found.coordinates[place], failure[1][:-1])
+    rival = Rival(*(jnp.where(others.any(), y, jnp.nan) for y in rival))
+    return Chosen(x, status, exists & (place == MOST_BRANCHES), rival)
 
 
 def solvable(problem: Problem, alpha: Array) -> Array:

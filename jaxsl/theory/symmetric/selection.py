@@ -7,69 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxsl.numerics.continuation import hermite
+from jaxsl.numerics.curves import MARGIN, Curves, Pieces, crossing, joined
 from jaxsl.numerics.newton import EXACT, Vector, newton
+from jaxsl.numerics.stability import is_stable, without_last
 from jaxsl.status import Status, first_of
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
 from jaxsl.theory.sides.order import Overlaps
 from jaxsl.theory.sides.weights import stretch
-from jaxsl.theory.symmetric.curves import Curves, joined
 from jaxsl.theory.symmetric.measure import teacher_alone
 
 # There is room for this many saddle points at one load. One more place is the teacher's own.
 MOST_BRANCHES = 12
 # Free entropies this close are equal.
 TIE = 1e-9
-# Each segment of a curve is interpolated at this many points.
-_SUBDIVISIONS = 4
-# The interpolation is better than this in the coordinate of α. A piece is tried at loads so far
-# beyond its ends, and from a guess so far inside them, which lies on its own side of a fold.
-MARGIN = 1e-2
-# A smaller change of that coordinate between two points is rounding, and not a fold.
-_FLAT = 1e-5
 # Newton's method may need this many steps beside a fold, where it converges slowly.
 _NEWTON_STEPS = 40
 # Two solutions are one if their coordinates are this close.
 _SAME_POINT = 1e-5
-# A rate of growth below this is rounding, and not an instability.
-_NEUTRAL = 1e-6
-
-
-class Pieces(NamedTuple):
-    """The curves, interpolated, and cut at their folds into pieces on which α is monotone.
-
-    Attributes:
-        piece: the number of each point's piece, or −1.
-        is_vertex: whether each point was solved for, and not interpolated.
-        lowest: the least coordinate of α on each piece, and likewise `highest`.
-        from_origin: whether each piece belongs to the curve that starts at α = 0.
-    """
-
-    points: Float[Array, "points n"]
-    piece: Int[Array, " points"]
-    is_vertex: Bool[Array, " points"]
-    lowest: Float[Array, " points"]
-    highest: Float[Array, " points"]
-    from_origin: Bool[Array, " points"]
-
-
-def cut_at_folds(curves: Curves) -> Pieces:
-    """Return the pieces of the curves."""
-    dense = hermite(curves.points, curves.tangents, np.linspace(0, 1, _SUBDIVISIONS + 1))
-    points = dense.reshape(-1, dense.shape[-1])
-    curve = jnp.repeat(jnp.where(joined(curves), curves.curve[1:], -1), _SUBDIVISIONS + 1)
-    rise, place = jnp.diff(points[:, -1], prepend=points[:1, -1]), jnp.arange(len(points))
-    first = jnp.append(True, curve[1:] != curve[:-1])
-    rise = jnp.where(first, jnp.roll(rise, -1), rise)
-    rising = (rise > 0)[jax.lax.cummax(jnp.where(first | (jnp.abs(rise) > _FLAT), place, 0))]
-    piece = jnp.cumsum(first | jnp.append(True, rising[1:] != rising[:-1]), dtype=jnp.int32) - 1
-    piece, size = jnp.where(curve >= 0, piece, -1), len(points)
-    # A piece also reaches back to the last point of the one before, which is the fold.
-    loads = jnp.stack([points[:, -1], jnp.where(first, points[:, -1], points[:, -1] - rise)])
-    lowest = jax.ops.segment_min(loads.min(axis=0), piece, size)
-    highest = jax.ops.segment_max(loads.max(axis=0), piece, size)
-    own = jax.ops.segment_max(((curve == 0) & curves.from_origin).astype(jnp.int32), piece, size)
-    return Pieces(points, piece, place % (_SUBDIVISIONS + 1) == 0, lowest, highest, own > 0)
 
 
 def _guess(pieces: Pieces, piece: Array, load: Array) -> Vector:
@@ -78,39 +32,13 @@ def _guess(pieces: Pieces, piece: Array, load: Array) -> Vector:
     lowest, highest = pieces.lowest[piece], pieces.highest[piece]
     inset = jnp.minimum(MARGIN, (highest - lowest) / 4)
 
-    def crossing(gaps: Array) -> Vector:
-        """Return the piece's point at which these numbers pass 0, or NaN."""
-        crosses = (pieces.piece[1:] == piece) & (gaps[:-1] * gaps[1:] <= 0)
-        k = jnp.argmax(crosses)
-        fraction = jnp.where(crosses[k], gaps[k] / (gaps[k] - gaps[k + 1] + 1e-300), jnp.nan)
-        return pieces.points[k] + fraction * (pieces.points[k + 1] - pieces.points[k])
-
-    guess = crossing(pieces.points[:, -1] - jnp.clip(load, lowest + inset, highest - inset))
+    guess = crossing(
+        pieces, piece, pieces.points[:, -1] - jnp.clip(load, lowest + inset, highest - inset)
+    )
     # Beside a bifurcation from the line q = 0, the guess keeps as clear of that line.
-    clear = crossing(pieces.points[:, 0] - MARGIN)
+    clear = crossing(pieces, piece, pieces.points[:, 0] - MARGIN)
     beside = (guess[0] < MARGIN) & (jnp.abs(clear[-1] - load) < 10 * MARGIN)
     return jnp.where(beside, clear, guess)[:-1]
-
-
-def without_last(jacobian: Array) -> Array:
-    """Return the Jacobian of the other unknowns, when the last one follows them at once."""
-    return jacobian[:-1, :-1] - jacobian[:-1, -1:] * jacobian[-1:, :-1] / jacobian[-1, -1]
-
-
-def _is_stable(problem: Problem, jacobian: Array) -> Array:
-    """Return whether no small deviation grows when the two sides are applied in turn, with damping.
-
-    If every coefficient of the characteristic polynomial is positive, no eigenvalue is. They come
-    from the recursion of Faddeev and LeVerrier.
-    """
-    jacobian = without_last(jacobian) if problem.prior.on_sphere else jacobian
-    identity = jnp.eye(len(jacobian))
-    matrix, product, stable = jacobian - _NEUTRAL * identity, identity, jnp.array(True)
-    for k in range(1, len(jacobian) + 1):
-        product = jnp.sum(matrix[:, :, None] * product[None], axis=1)
-        coefficient = -jnp.trace(product) / k
-        product, stable = product + coefficient * identity, stable & (coefficient > 0)
-    return stable
 
 
 class Saddles(NamedTuple):
@@ -146,10 +74,9 @@ def _dominant(problem: Problem, found: Saddles) -> Array:
     and the higher of the two is no candidate. If an unstable point has nothing but q = Q beyond it,
     φ falls to −∞ there: the load is beyond the capacity.
     """
-    phi, (q, variance, m) = found.free_entropy, found.overlaps
+    phi, places = found.free_entropy, found.overlaps.summary()
     traced = jnp.isfinite(phi).at[-1].set(False)
     stable, unstable = traced & found.stable, traced & ~found.stable
-    places = jnp.stack([q / (q + variance), m / jnp.sqrt(q + variance), jnp.log(q + variance)], 1)
     distances = jnp.sum((places[:, None] - places[None]) ** 2, axis=-1)
     nearness, pairs = jax.lax.top_k(jnp.where(stable[None], -distances, -jnp.inf), 2)
     higher = jnp.where(phi[pairs[:, 0]] > phi[pairs[:, 1]], pairs[:, 0], pairs[:, 1])
@@ -158,11 +85,10 @@ def _dominant(problem: Problem, found: Saddles) -> Array:
     first, second = (places[pairs[:, k]] - places for k in (0, 1))
     apart = jnp.abs(first - second)
     barrier &= (first[:, 0] * second[:, 0] < 0) & (2 * apart[:, 1] < apart[:, 0])
-    candidates = found.stable & ~jnp.any(
-        barrier[None] & (higher.astype(int)[None] == np.c_[: len(phi)]), 1
-    )
+    beaten = jnp.any(barrier[None] & (higher.astype(int)[None] == np.c_[: len(phi)]), axis=1)
+    candidates = found.stable & ~beaten
     if problem.teacher is None and not problem.weights.free_norm:
-        candidates &= ~unstable[jnp.argmax(jnp.where(traced, q, -1))]
+        candidates &= ~unstable[jnp.argmax(jnp.where(traced, places[:, 0], -1))]
     best = jnp.max(phi, where=candidates, initial=-jnp.inf)
     return jnp.where(candidates.any(), jnp.argmax(candidates & (phi >= best - TIE)), -1)
 
@@ -187,7 +113,9 @@ def saddles(problem: Problem, pieces: Pieces, alpha: Array, start: Vector | None
         guess = _guess(pieces, numbers[k], load)
         guess = guess if start is None else jnp.where(k == 0, start, guess)
         x, last, converged = newton(equations, guess, EXACT, _NEWTON_STEPS, problem.linearizer())
-        state, stable = last.extra, _is_stable(problem, last.jacobian)
+        # The sphere's multiplier is a constraint, and follows at once.
+        jacobian = without_last(last.jacobian) if problem.prior.on_sphere else last.jacobian
+        state, stable = last.extra, is_stable(jacobian)
         # Just past a bifurcation, the stable point is this close to the unstable one that it left.
         known = jnp.isfinite(found.free_entropy) & (found.stable | ~stable)
         known &= jnp.abs(found.coordinates - x[None]).max(axis=1) < _SAME_POINT
@@ -203,31 +131,24 @@ def saddles(problem: Problem, pieces: Pieces, alpha: Array, start: Vector | None
     places = *blank, jax.tree.map(jnp.zeros_like, shapes)
     found = Saddles(*jax.lax.fori_loop(0, jnp.minimum(count, MOST_BRANCHES), solve, places))
     alone, overlaps = teacher_alone(problem, alpha)
-    found = found._replace(
-        free_entropy=found.free_entropy.at[-1].set(jnp.where(alone > -jnp.inf, alone, jnp.nan)),
-        overlaps=jax.tree.map(lambda all, one: all.at[-1].set(one), found.overlaps, overlaps),
-        stable=found.stable.at[-1].set(alone > -jnp.inf),
-        piece=found.piece.at[-1].set(len(pieces.piece)),
-    )
+    held = alone > -jnp.inf
+    last = jnp.where(held, alone, jnp.nan), overlaps, held, len(pieces.piece)
+    phi, overlaps, stable, piece = jax.tree.map(lambda x, y: x.at[-1].set(y), found[1:5], last)
+    found = Saddles(found.coordinates, phi, overlaps, stable, piece, found.states)
     # Message passing stays on the curve from α = 0 while it can, and else takes the least overlap.
     own = found.stable & pieces.from_origin[found.piece].at[-1].set(False)
     ranks = jnp.where(own, -1, found.overlaps.overlap / found.overlaps.square)
     reached = jnp.where(found.stable.any(), jnp.argmin(jnp.where(found.stable, ranks, 2)), -1)
     first = jnp.where(found.stable[0], 0, -1)
-    return found._replace(
-        dominant=first if problem.one_branch else _dominant(problem, found),
-        reached=reached,
-        complete=count <= MOST_BRANCHES,
-    )
+    dominant = first if problem.one_branch else _dominant(problem, found)
+    return found._replace(dominant=dominant, reached=reached, complete=count <= MOST_BRANCHES)
 
 
 def why_none(problem: Problem, curves: Curves, alpha: Array) -> tuple[Array, Vector]:
     """Return why there is no saddle point at this load, and the end of a curve that shows it."""
     links = joined(curves)
     is_end = (curves.curve >= 0) & ~(jnp.append(links, False) & jnp.append(False, links))
-    is_end &= (
-        (np.arange(len(is_end)) > 0) | ~curves.from_origin | (stretch(alpha) < curves.points[0, -1])
-    )
+    is_end = is_end.at[0].min(~curves.from_origin | (stretch(alpha) < curves.points[0, -1]))
     distances = jnp.abs(curves.points[:, -1] - stretch(alpha))
     end = jnp.argmin(jnp.where(is_end, distances, jnp.inf))
     return why_ended(problem, curves.points[end], curves.tangents[end, -1]), curves.points[end]

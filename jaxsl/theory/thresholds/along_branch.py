@@ -2,6 +2,7 @@
 jumps."""
 
 import abc
+from functools import partial
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -10,12 +11,13 @@ from jaxtyping import Array
 
 from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Place
+from jaxsl.numerics.curves import Curves
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import EXACT, Vector, newton
 from jaxsl.status import Status, first_of, succeeded
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
 from jaxsl.theory.sides.weights import unstretch
-from jaxsl.theory.symmetric.curves import GREATEST_ALPHA, Curves, trace_curves
+from jaxsl.theory.symmetric.curves import GREATEST_ALPHA, trace_curves
 from jaxsl.theory.symmetric.measure import teacher_alone
 from jaxsl.theory.symmetric.saddle import linearized, longitudinal
 from jaxsl.theory.thresholds.kind import Located, Threshold, ThresholdKind, either
@@ -75,9 +77,7 @@ class BranchKind(ThresholdKind):
     @compiled
     def _search(self, problem: Problem, curves: Curves, near: Any) -> Located:
         rules = Rules(self.follows_the_measure(problem), self.stops_at_jump, self.least_variance)
-        low, high, status = search(
-            problem, curves, lambda *at: self.watched(problem, *at), rules, near
-        )
+        low, high, status = search(problem, curves, partial(self.watched, problem), rules, near)
         symmetric = jnp.abs(low.coordinates[0]) < _SYMMETRIC
         other = None if problem.one_branch else jnp.where(high.alone, jnp.nan, high.coordinates)
         root = jnp.append(low.coordinates, low.load)
@@ -90,9 +90,7 @@ class BranchKind(ThresholdKind):
 
     def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
         place, state = on_branch(problem, alpha := unstretch(root[-1]), root, found.symmetric)
-        return place._replace(
-            residual=jnp.append(place.residual, self.excess(problem, alpha, state))
-        )
+        return Place(jnp.append(place.residual, self.excess(problem, alpha, state)), place.allowed)
 
     def confirms(self, problem: Problem, root: np.ndarray) -> bool:
         return bool(succeeded(np.asarray(self.locate(problem, root[-1]).status)))
@@ -144,12 +142,9 @@ class Spinodal(BranchKind):
         """Return the exact place of a jump that was bracketed."""
         plain = jnp.append(found.root[: len(problem.weights.unknowns)], found.root[-1])
         jumps, found = found.status == int(Status.JUMPS), self.guess(found._replace(root=plain))
+        steps = 10 * EXACT, jnp.where(jumps, 20, 0), problem.linearizer()
         root, _, converged = newton(
-            lambda x: (self.equations(problem, x, found).residual, None),
-            found.root,
-            10 * EXACT,
-            jnp.where(jumps, 20, 0),
-            problem.linearizer(),
+            lambda x: self.equations(problem, x, found)[:2], found.root, *steps
         )
         absent = (Status.NEVER, Status.NOT_BEFORE_CAPACITY, Status.CONDENSED)
         status = first_of(
@@ -190,7 +185,6 @@ class Recovery(Spinodal):
         other, beside = on_branch(problem, alpha, jnp.where(alone, first, second), jnp.array(False))
         phi = jnp.where(alone, teacher_alone(problem, alpha)[0], beside.free_entropy)
         rows = own.residual, jnp.where(alone, second, other.residual), state.free_entropy - phi
-        apart = jnp.where(
-            alone, 1, jnp.abs(second - first).max() - _MERGED
-        )  # 0 at a critical point
+        # The two branches merge at a critical point.
+        apart = jnp.where(alone, 1, jnp.abs(second - first).max() - _MERGED)
         return Place(jnp.hstack(rows), own.allowed & other.allowed, apart)

@@ -53,9 +53,8 @@ def greatest_depth(problem: Problem, order: Overlaps) -> Array:
     """How deep the ratios are scanned."""
     if problem.prior.discrete:
         return jnp.array(_DISCRETE_DEPTH)
-    return jnp.clip(
-        jnp.log(order.variance / order.square / _LEAST_TILTED_VARIANCE), 1, _CONTINUOUS_DEPTH
-    )
+    room = order.variance / order.square / _LEAST_TILTED_VARIANCE
+    return jnp.clip(jnp.log(room), 1, _CONTINUOUS_DEPTH)
 
 
 class CurveKind(BranchKind):
@@ -118,11 +117,9 @@ class CurveKind(BranchKind):
         before, after = jax.lax.map(lambda depth: self.ratio(curve, depth)[0], depths)
         flat = jnp.where(held, depth, (after - before) / (2 * _HALF_WIDTH))
         allowed = place.allowed & (state.free_fraction > SEARCHED_VARIANCE)
-        return Place(
-            jnp.hstack([place.residual, flat, (before + after) / 2 - 1]),
-            allowed & (depth < greatest_depth(problem, state.order.overlaps)),
-            jnp.where(held, 1, jnp.minimum(depth - _END_DEPTH, state.replicon)),
-        )
+        allowed &= depth < greatest_depth(problem, state.order.overlaps)
+        ends = jnp.where(held, 1, jnp.minimum(depth - _END_DEPTH, state.replicon))
+        return Place(jnp.hstack([place.residual, flat, (before + after) / 2 - 1]), allowed, ends)
 
     def locate(self, problem: Problem, near: float = np.nan) -> Located:
         if problem.prior.discrete and known(self.vanishes(problem)):

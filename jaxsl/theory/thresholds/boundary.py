@@ -70,9 +70,7 @@ class _ThresholdLine(Line):
         return self.kind.relocate(self._problem(parameter), near)
 
     def slope(self, parameter: float, found: Located) -> float:
-        return float(
-            jax.jvp(lambda x: self.kind.load(self._problem(x), found), (parameter,), (1.0,))[1]
-        )
+        return float(jax.jacfwd(lambda x: self.kind.load(self._problem(x), found))(parameter))
 
     def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
         return self.kind.equations(self._problem(parameter), root, found)
@@ -114,13 +112,10 @@ def phase_boundary(
         raise TypeError(
             "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
         )
-    first, _ = (
-        make_problem(model_of(end), _at(teacher, end), resolution, _at(covariance, end))
-        for end in (start, stop)
-    )
+    first = make_problem(model_of(start), _at(teacher, start), resolution, _at(covariance, start))
+    make_problem(model_of(stop), _at(teacher, stop), resolution, _at(covariance, stop))  # a check
     teacher = teacher if callable(teacher) else first.teacher
     covariance = covariance if callable(covariance) else checked_covariance(covariance)
-    line = _ThresholdLine(
-        model_of, teacher, covariance, kind_named(kind, first, rsb), first.resolution
-    )
+    named = kind_named(kind, first, rsb)
+    line = _ThresholdLine(model_of, teacher, covariance, named, first.resolution)
     return Boundary(*trace(line, start, stop, points))

@@ -34,12 +34,8 @@ def _measured(ansatz: Jammed, root: Array) -> dict[str, Array]:
     x = ansatz.stationary(root)
     alpha, levels = jnp.exp(ansatz.value(x)), ansatz.levels(x)
     steps = {"overlaps": jnp.cumsum(levels.steps), "sizes": levels.sizes}
-    return {
-        "alpha": alpha,
-        "overlap": jnp.ones(()),
-        "contacts": alpha * ansatz.contacts(x),
-        **steps,
-    }
+    contacts = alpha * ansatz.contacts(x)
+    return {"alpha": alpha, "overlap": jnp.ones(()), "contacts": contacts, **steps}
 
 
 def _ansatz(problem: Problem, like: Any) -> Jammed:
@@ -68,9 +64,8 @@ class BrokenCapacity(BrokenKind):
             return searched(status if succeeded(solution.status) else solution.status, bound)
         error = abs(_finer(solution.ansatz, jnp.asarray(solution.point)) - solution.value)  # type: ignore[arg-type]
         sound = error < QUADRATURE_TOLERANCE * (1 + abs(solution.value))
-        return searched(
-            solution.status if sound else Status.QUADRATURE, np.exp(solution.value), solution
-        )
+        status = solution.status if sound else Status.QUADRATURE
+        return searched(status, np.exp(solution.value), solution)
 
     def load(self, problem: Problem, found: Located) -> Any:
         if found.solution is None:
@@ -87,14 +82,12 @@ class BrokenCapacity(BrokenKind):
                 code = jnp.asarray(Status.FROZEN, jnp.int32)
             elif problem.prior.on_sphere and not problem.prior.discrete:
                 m = jnp.asarray(kind.locate(constant(problem)).root[0])
-                plain = dataclasses.replace(
-                    plain, contacts=plain.alpha * problem.patterns.hard_limit(m)[1]
-                )
+                contacts = plain.alpha * problem.patterns.hard_limit(m)[1]
+                plain = dataclasses.replace(plain, contacts=contacts)
             error = (0.0 if exact else np.nan) * plain.alpha if full else None
             return dataclasses.replace(or_nan(code, plain), _status=code, error=error)
-        values = _measured(
-            _ansatz(problem, found.solution.ansatz), jnp.asarray(found.solution.point)
-        )
+        ansatz = _ansatz(problem, found.solution.ansatz)
+        values = _measured(ansatz, jnp.asarray(found.solution.point))
         if full:
             values["error"] = jnp.asarray(found.value * max(found.solution.error, GAIN))
         elif int(found.status) == Status.CONVERGED:  # a finite k is never marginal at capacity

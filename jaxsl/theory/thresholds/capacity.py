@@ -75,11 +75,8 @@ class Capacity(Frozen):
     def suited_to(self, problem: Problem) -> ThresholdKind:
         if problem.prior.discrete:
             return self
-        return (
-            SphereCapacity()
-            if isinstance(problem.weights, CorrelatedSphereWeights)
-            else IntervalCapacity()
-        )
+        correlated = isinstance(problem.weights, CorrelatedSphereWeights)
+        return SphereCapacity() if correlated else IntervalCapacity()
 
     def restated(self, problem: Problem) -> Problem:
         prior = problem.prior
@@ -150,10 +147,7 @@ class IntervalCapacity(ThresholdKind):
         """Return those at μ = sinh x and a = √(1 + μ²)·exp u, where the root starts with x and
         u."""
         x, u = root[0], root[1]
-        pull, unit = (
-            jnp.sinh(x) if problem.teacher is not None else 0 * x,
-            problem.weights.power**-0.5,
-        )
+        pull, unit = jnp.sinh(x) if problem.teacher else 0 * x, problem.weights.power**-0.5
         stiffness = jnp.sqrt(1 + pull**2) * jnp.exp(u)
         return _hard_weights(problem, hull, unit * stiffness, unit * pull, 0 * u)
 
@@ -164,10 +158,8 @@ class IntervalCapacity(ThresholdKind):
 
     def residual(self, problem: Problem, root: Vector) -> Vector:
         hull, (x, u, log_square, log_load) = hull_of(problem.prior), root
-        (load, square), along_x = jax.jvp(
-            lambda x: self._logs(problem, hull, x, u), (x,), (jnp.ones(()),)
-        )
-        _, along_u = jax.jvp(lambda u: self._logs(problem, hull, x, u), (u,), (jnp.ones(()),))
+        load, square = self._logs(problem, hull, x, u)
+        along_x, along_u = zip(*jax.jacfwd(self._logs, (2, 3))(problem, hull, x, u), strict=True)
         if problem.prior.on_sphere:
             first, second = along_x[0] - along_u[0] * along_x[1] / along_u[1], square
         else:

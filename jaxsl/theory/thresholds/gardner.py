@@ -45,12 +45,8 @@ def _measured(problem: Problem, root: Vector) -> dict[str, Array]:
     levels = Steps(problem, jnp.exp(root[-1]), 1).levels(root[:-1])
     overlaps = jnp.cumsum(levels.steps)
     mean = overlaps[-1] - levels.sizes @ levels.steps[1:]
-    return {
-        "alpha": jnp.exp(root[-1]),
-        "overlap": mean,
-        "overlaps": overlaps,
-        "sizes": levels.sizes,
-    }
+    steps = {"overlaps": overlaps, "sizes": levels.sizes}
+    return {"alpha": jnp.exp(root[-1]), "overlap": mean, **steps}
 
 
 class _Loads:
@@ -70,10 +66,8 @@ class _Loads:
             return np.inf if succeeded(solution.status) and solution.profile else -np.inf
         if solution.profile.gaps[1] > (1 - _YOUNG) * solution.profile.gaps[0]:
             return np.inf
-        self.latest, (replicon, finer) = (
-            solution,
-            _checks(solution.ansatz, jnp.asarray(solution.point)),
-        )
+        self.latest = solution
+        replicon, finer = _checks(solution.ansatz, jnp.asarray(solution.point))
         self.sound = abs(finer - solution.value) < QUADRATURE_TOLERANCE * (1 + abs(solution.value))
         return float(replicon)
 
@@ -102,9 +96,8 @@ class Gardner(BrokenKind):
             alpha = np.sqrt(low[0] * high[0]) if bracketed else alpha * 1.2 ** np.sign(value)
         if not np.isfinite(low[1] + high[1]):
             return searched(loads.trouble)
-        alpha = scipy.optimize.brentq(
-            lambda x: np.clip(loads.replicon(x), -9, 9), low[0], high[0], rtol=1e-9
-        )
+        ends = low[0], high[0]
+        alpha = scipy.optimize.brentq(lambda x: np.clip(loads.replicon(x), -9, 9), *ends, rtol=1e-9)
         if not abs(loads.replicon(alpha)) < 1e-5:
             return searched(Status.FAILED)
         return searched(Status.CONVERGED if loads.sound else Status.QUADRATURE, alpha, loads.latest)

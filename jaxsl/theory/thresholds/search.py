@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxsl.models.inferred import atoms_of
+from jaxsl.numerics.curves import MARGIN, Curves, cut_at_folds
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
 from jaxsl.theory.sides.weights import stretch, unstretch
-from jaxsl.theory.symmetric.curves import GREATEST_ALPHA, Curves
+from jaxsl.theory.symmetric.curves import GREATEST_ALPHA
 from jaxsl.theory.symmetric.saddle import is_suspect, quadrature_fails
-from jaxsl.theory.symmetric.selection import MARGIN, MOST_BRANCHES, cut_at_folds, saddles, why_none
+from jaxsl.theory.symmetric.selection import MOST_BRANCHES, saddles, why_none
 
 # From the load and the state to the function whose zero is sought, and a number to keep with it.
 Excess = Callable[[Array, State], tuple[Array, Array]]
@@ -95,20 +96,10 @@ def search(
         alone, outweighed = place == MOST_BRANCHES, found.dominant != place
         resolved = (state.free_fraction > rules.least_variance) & (plain.square > least_square)
         exists = alone | ((place >= 0) & resolved)
-        value, extra = jax.lax.cond(
-            exists & ~alone,
-            excess,
-            lambda *_: (jnp.ones(()), jnp.zeros(())),
-            unstretch(load),
-            state,
-        )
-        summary = [
-            plain.overlap / plain.square,
-            plain[2] / plain.square**0.5,
-            jnp.log(plain.square),
-        ]
+        ways = excess, lambda *_: (jnp.ones(()), jnp.zeros(()))
+        value, extra = jax.lax.cond(exists & ~alone, *ways, unstretch(load), state)
         piece = jnp.where(exists, found.piece[place], -1)
-        return Probe(load, piece, x, state, jnp.stack(summary), value, extra, alone, outweighed)
+        return Probe(load, piece, x, state, plain.summary(), value, extra, alone, outweighed)
 
     def next_load(bracket: _Bracket) -> Array:
         (low, high, (below, above)), on_piece = bracket[:3], pieces.piece == bracket.low.piece
@@ -158,14 +149,12 @@ def search(
     low, high, *_, status = iterate(step, lambda now, _: now.status != walking, start, 500).state
 
     ended, x = why_none(problem, curves, unstretch(jnp.fmin(low.load, high.load)))
+    endless = (ended == int(Status.UNRESOLVED)) | (x[-1] > stretch(GREATEST_ALPHA))
     left = status == int(Status.LEFT)
     status = first_of(
         (~curves.complete, Status.TOO_MANY_BRANCHES),
         (left & (ended == int(Status.NO_ROOM)), Status.NOT_BEFORE_CAPACITY),
-        (
-            left & ((ended == int(Status.UNRESOLVED)) | (x[-1] > stretch(GREATEST_ALPHA))),
-            Status.NEVER,
-        ),
+        (left & endless, Status.NEVER),
         (left, ended),
         (status == walking, Status.FAILED),
         otherwise=status,

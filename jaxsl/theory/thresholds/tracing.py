@@ -98,9 +98,8 @@ class _Tracer:
 
     def node(self, point: np.ndarray, tangent: np.ndarray) -> Node:
         value, rate = unstretch(point[-2], np), np.hypot(unstretch(point[-2], np), LINEAR_RANGE)
-        return Node(
-            self.parameter(point[-1]), value, rate * tangent[-2] / (tangent[-1] * self.unit)
-        )
+        slope = rate * tangent[-2] / (tangent[-1] * self.unit)
+        return Node(self.parameter(point[-1]), value, slope)
 
     def confirms(self, point: np.ndarray) -> bool:
         return self.line.confirms(self.parameter(point[-1]), point[:-1])
@@ -116,9 +115,8 @@ class _Tracer:
             resume: float | None
             if found.status == int(Status.ALWAYS_PEAKED):
                 yield Node(self.parameter(position), 0.0, 0.0)
-                resume = (
-                    None if position == target else self._towards(position, target, self.stride)
-                )
+                ahead = self._towards(position, target, self.stride)
+                resume = None if position == target else ahead
             elif self.line.smooth:
                 resume = yield from self._follow(position, found, target)
             else:
@@ -130,22 +128,16 @@ class _Tracer:
         self.failed, self.ending = True, "it kept changing from one root to another"
 
     def _towards(self, position: float, target: float, step: float) -> float:
-        return (
-            target
-            if abs(target - position) < 1.001 * step
-            else position + np.sign(target - position) * step
-        )
+        left = target - position
+        return target if abs(left) < 1.001 * step else position + np.sign(left) * step
 
     def _step(self, position: float, found: Located, target: float) -> Iterator[Node]:
         """The nodes of a line that is searched for anew at each of its evenly spaced points."""
         known, beyond, halvings = {position: found}, None, 0
         while position != target and halvings < _BISECTIONS:
             halvings += beyond is not None
-            ahead = (
-                self._towards(position, target, self.stride)
-                if beyond is None
-                else (position + beyond) / 2
-            )
+            ahead = self._towards(position, target, self.stride)
+            ahead = ahead if beyond is None else (position + beyond) / 2
             tried = self.line.relocate(self.parameter(ahead), known[position])
             if succeeded(tried.status):
                 known[position := ahead] = tried
@@ -212,9 +204,8 @@ class _Tracer:
             return target
         if distance != 0:
             yield self.node(last, tangent)
-        self.ending = (
-            f"it meets the dAT line at {self.parameter(last[-1]):.5g}, and does not exist beyond"
-        )
+        place = self.parameter(last[-1])
+        self.ending = f"it meets the dAT line at {place:.5g}, and does not exist beyond"
         return None
 
 
@@ -232,18 +223,11 @@ def _walk(line: Line, frame: Array, point: Vector, heading: Vector, found: Locat
     return follow(equations, point, heading, target, room=_CHUNK, **steps, **tolerances)  # type: ignore[arg-type]
 
 
-class Traced(NamedTuple):
-    """A line, in order from the start of the range to its stop."""
+def trace(line: Line, start: float, stop: float, points: int) -> tuple[Any, ...]:
+    """Trace a line between two values of its parameter, with at least about `points` points.
 
-    parameter: np.ndarray
-    value: np.ndarray
-    slope: np.ndarray
-    converged: bool
-    reason: str
-
-
-def trace(line: Line, start: float, stop: float, points: int) -> Traced:
-    """Trace a line between two values of its parameter, with at least about `points` points."""
+    Returns the parameter, the value and the slope at each, whether it converged, and why it ends.
+    """
     if is_traced(line, start, stop) or being_compiled():
         raise TypeError(
             "A boundary has as many points as it needs, so it cannot be traced under jit, vmap or "
@@ -262,7 +246,7 @@ def trace(line: Line, start: float, stop: float, points: int) -> Traced:
             break
     else:
         reason = f"no line between {start:g} and {stop:g}: {words(found.status)}"
-        return Traced(np.empty(0), np.empty(0), np.empty(0), False, reason)
+        return *np.empty((3, 0)), False, reason
 
     nodes: list[Node] = []
     endings = []
@@ -277,4 +261,4 @@ def trace(line: Line, start: float, stop: float, points: int) -> Traced:
         endings.append(f"from {min(unsure):.4g} to {max(unsure):.4g} it {Status.UNSURE.reason}")
     reason = "; ".join(endings) or f"converged: traced from {start:g} to {stop:g}"
     columns = np.array(nodes, np.float64).reshape(-1, 3).T
-    return Traced(columns[0], columns[1], columns[2], bool(nodes) and not tracer.failed, reason)
+    return *columns, bool(nodes) and not tracer.failed, reason

@@ -61,7 +61,7 @@ class _Side(NamedTuple):
         )(self.rule.nodes, self.response)
         weights = jnp.abs(self.rule.weights)
         defect = jnp.sum(weights * jnp.abs(tilted.log_mass - self.values)) / (
-            jnp.sum(weights) + 1e-300
+            weights.sum() + 1e-300
         )
         return self._curved(tilted.mean_log, variance), defect
 
@@ -122,20 +122,17 @@ class Curve(eqx.Module):
         self.factor = _side(Rule(nodes, alpha * masses), log_z)
 
         def of_mode(mode: Conjugates) -> _Side:
-            return _side(
-                weights.fields(mode)[0], functools.partial(weights.log_zeta, mode.precision)
-            )
+            log_zeta = functools.partial(weights.log_zeta, mode.precision)
+            return _side(weights.fields(mode)[0], log_zeta)
 
         self.prior = weights.each_mode(of_mode, order.conjugates)
 
     @property
     def unit(self) -> Array:
         """The scale of λ."""
-        return (
-            1 / self.order.variance
-            if self.grain is None
-            else _DISCRETE_UNIT / self.grain / self.problem.weights.power
-        )
+        if self.grain is None:
+            return 1 / self.order.variance
+        return _DISCRETE_UNIT / self.grain / self.problem.weights.power
 
     def conjugate(self, depth: Array) -> Array:
         """λ at this depth."""
@@ -209,10 +206,8 @@ class Curve(eqx.Module):
 
     def _tilts(self, point: Stationary) -> tuple[Array, Array]:
         """The time that goes with this overlap and pull, and the tilt of each mode there."""
-        values, quadratic = (
-            self.problem.weights.modes.nodes,
-            not self.problem.prior.layers(point.time),
-        )
+        values = self.problem.weights.modes.nodes
+        quadratic = not self.problem.prior.layers(point.time)
 
         def tilts(curve: Curve, point: Stationary, time: Array) -> Array:
             found = time + curve.problem.weights.modes.nodes * point.pull
@@ -230,15 +225,8 @@ class Curve(eqx.Module):
         singular = -jnp.min(curve.precisions + tilts(curve, fixed, 0 * ends[0]))
         lower = jnp.maximum(ends.min(), (1 - 1e-9) * singular) if quadratic else ends.min()
         size = jnp.maximum(jnp.abs(ends).min(), 1e-30)
-        root = (
-            size
-            * rising_root(
-                lambda x: gap(curve, fixed, size * x),
-                lower / size,
-                ends.max() / size,
-                jnp.maximum(lower, ends.min()) / size,
-            )[0]
-        )
+        bracket = lower / size, ends.max() / size, jnp.maximum(lower, ends.min()) / size
+        root = size * rising_root(lambda x: gap(curve, fixed, size * x), *bracket).value
         # One Newton step gives the root its derivative.
         time = root - gap(self, point, root) / slope(lambda x: gap(curve, fixed, x), root)
         return time, tilts(self, point, time)
@@ -249,15 +237,12 @@ class Curve(eqx.Module):
         if self.problem.weights.spectrum is None:
             return point
         time, tilts = self._tilts(point)
-        values, slopes, errors = jax.jvp(
-            self._by_mode, (tilts,), (jnp.ones_like(tilts),), has_aux=True
-        )
-        return point._replace(
-            overlap=self.plain.overlap + 2 * modes.average(slopes),
-            time=time,
-            cost=modes.average(tilts * slopes - values),
-            error=jnp.maximum(point.error, modes.average(errors)),
-        )
+        ones = jnp.ones_like(tilts)
+        values, slopes, errors = jax.jvp(self._by_mode, (tilts,), (ones,), has_aux=True)
+        overlap = self.plain.overlap + 2 * modes.average(slopes)
+        cost, error = modes.average(tilts * slopes - values), modes.average(errors)
+        error = jnp.maximum(point.error, error)
+        return point._replace(overlap=overlap, time=time, cost=cost, error=error)
 
     def rise(self, depth: Float[Array, ""]) -> tuple[Array, Stationary]:
         """d pull/dλ at a fixed time, which reaches 1 where t stops increasing; and the point."""

@@ -97,11 +97,8 @@ def _fine_curve(base: _Base) -> tuple[Array, Array, Array]:
         right = x**2 * ((3 - 2 * x) * values[1:, None] - (1 - x) * h * slopes[1:, None])
         return jnp.append(left + right, values[-1])
 
-    return (
-        cubic(depths, jnp.ones_like(depths)),
-        cubic(points.time.at[0].set(0), slopes.time),
-        cubic(points.overlap, slopes.overlap),
-    )
+    times = cubic(points.time.at[0].set(0), slopes.time)
+    return cubic(depths, jnp.ones_like(depths)), times, cubic(points.overlap, slopes.overlap)
 
 
 def _maxima(
@@ -118,12 +115,11 @@ def _maxima(
 
     def refine(cell: Array) -> tuple[Array, Array, Array]:
         inner = (cell >= 0) & (cell < crossings.size)
-        lower, upper = (
-            depths[jnp.maximum(cell - 1, 0)],
-            depths[jnp.minimum(cell + 2, crossings.size)],
-        )
+        lower = depths[jnp.maximum(cell - 1, 0)]
+        upper = depths[jnp.minimum(cell + 2, crossings.size)]
+        bracket = lower - 1e-7, upper, depths[cell]
         depth, _, found = rising_root(
-            lambda d: fixed_curve.at(d).time - now, lower - 1e-7, upper, depths[cell], wanted=inner
+            lambda d: fixed_curve.at(d).time - now, *bracket, wanted=inner
         )
         depth = jnp.where(inner, implicit(_time_gap, (base, time), depth[None])[0], depths[-1])
         point = curve.at(depth)
@@ -156,10 +152,8 @@ def _landscape(
                 (succeeded(status) & ~(good | alone), Status.QUADRATURE), otherwise=status
             )
             overlaps = jnp.where(alone, order.overlaps.square / problem.weights.power, overlaps)
-            heights, exist = (
-                jnp.where(alone, 0, heights),
-                jnp.where(alone, np.arange(most) == 0, exist),
-            )
+            heights = jnp.where(alone, 0, heights)
+            exist = jnp.where(alone, np.arange(most) == 0, exist)
             exist &= succeeded(code)
             best = jnp.where(exist.any(), jnp.argmax(jnp.where(exist, heights, -jnp.inf)), -1)
             overlaps, heights = or_nan(
@@ -202,13 +196,9 @@ def _free_entropy(
             q = jnp.where(in_range & (overlap < last), overlap, last)
             fixed = constant((base, q))
             guess = jnp.clip(constant(jnp.log(plain.variance / (plain.square - q))), 0, deepest)
-            depth, _, found = rising_root(
-                lambda d: _overlap_gap(fixed, d[None])[0],
-                jnp.array(-1e-3),
-                deepest,
-                guess,
-                wanted=q < last,
-            )
+            bracket = jnp.array(-1e-3), deepest, guess
+            root = rising_root(lambda d: _overlap_gap(fixed, d[None])[0], *bracket, wanted=q < last)
+            depth, found = root.value, root.converged
             depth = implicit(_overlap_gap, (base, q), jnp.where(q < last, depth, deepest)[None])[0]
             stationary = curve.at(depth)
             height = _height(curve, stationary, time) + time * (overlap - q) / 2
@@ -227,10 +217,8 @@ def _free_entropy(
 def _untilted(
     model: Model, alpha: ArrayLike, teacher: Teacher | None, resolution: float, covariance: Any
 ) -> tuple[Problem, Array, SaddlePoint]:
-    problem, load = (
-        make_problem(model, teacher, resolution, covariance),
-        as_float64("alpha", alpha, 0),
-    )
+    problem = make_problem(model, teacher, resolution, covariance)
+    load = as_float64("alpha", alpha, 0)
     return problem, solvable(problem, load), solve_problem(problem, load)
 
 
@@ -249,11 +237,8 @@ def sl_free_entropy(
 
     It is NaN for q outside [r, Q], and where the untilted saddle point does not exist.
     """
-    return _free_entropy(
-        *_untilted(model, alpha, teacher, resolution, covariance),
-        as_float64("t", t, 0),
-        jnp.asarray(q, jnp.float64),
-    )
+    untilted = _untilted(model, alpha, teacher, resolution, covariance)
+    return _free_entropy(*untilted, as_float64("t", t, 0), jnp.asarray(q, jnp.float64))
 
 
 @in_float64
@@ -267,11 +252,8 @@ def sl_landscape(
     resolution: float = 1.0,
 ) -> Landscape:
     """Every maximum of φ_t, and which is the highest. α and t broadcast."""
-    return _landscape(
-        *_untilted(model, alpha, teacher, resolution, covariance),
-        as_float64("t", t, 0),
-        MOST_MAXIMA,
-    )
+    untilted = _untilted(model, alpha, teacher, resolution, covariance)
+    return _landscape(*untilted, as_float64("t", t, 0), MOST_MAXIMA)
 
 
 @in_float64
@@ -285,9 +267,8 @@ def sl_overlap(
     resolution: float = 1.0,
 ) -> TiltedOverlap:
     """The overlap that AMP reaches at time t: the first maximum of φ_t. α and t broadcast."""
-    found = _landscape(
-        *_untilted(model, alpha, teacher, resolution, covariance), as_float64("t", t, 0), 1
-    )
+    untilted = _untilted(model, alpha, teacher, resolution, covariance)
+    found = _landscape(*untilted, as_float64("t", t, 0), 1)
     return TiltedOverlap(found._status, found.overlaps[..., 0])
 
 
@@ -308,9 +289,8 @@ def phases(
 
     This reads the interpolated curve alone, so it is fast enough to fill a diagram.
     """
-    curve, overlaps, peaked = map(
-        np.asarray, _stationary_curve(*_untilted(model, alpha, teacher, 1.0, covariance))
-    )
+    untilted = _untilted(model, alpha, teacher, 1.0, covariance)
+    curve, overlaps, peaked = map(np.asarray, _stationary_curve(*untilted))
     if not np.isfinite(curve).all():
         return np.full(len(times), np.nan)
     rise = np.asarray(times)[:, None] - curve  # twice the slope of φ_t
