@@ -72,7 +72,7 @@ def implicit(residual: Residual, parameters: Any, root: Vector) -> Vector:
 
     def slope(root: Array, leaves: list[Array], moves: list[Any]) -> Array:
         flags = template.filled([move is not None for move in moves])
-        whole = template.filled(leaves)
+        whole = template.filled(list(map(jnp.asarray, leaves)))
         flags = jax.tree.map(lambda x, flag: eqx.is_array(x) and flag, whole, flags)
         change = jnp.concatenate(
             [move.ravel().astype(root.dtype) for move in moves if move is not None]

@@ -25,3 +25,12 @@ def is_stable(jacobian: Array) -> Array:
         coefficient = -jnp.trace(product) / k
         product, stable = product + coefficient * identity, stable & (coefficient > 0)
     return stable
+
+
+def eigenvalues_of_two(matrix: Array) -> Array:
+    """Return a 2 × 2 matrix's eigenvalues in increasing order. A complex pair gives its real
+    part."""
+    (a, b), (c, d) = matrix
+    square = (a - d) ** 2 / 4 + b * c
+    half_gap = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
+    return (a + d) / 2 + jnp.array([-1.0, 1.0]) * half_gap

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
@@ -19,7 +20,7 @@ from jaxsl.models.prior import Prior
 from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.compiling import compiled, is_traced
 from jaxsl.numerics.newton import Linearizer, Vector, by_autodiff, by_differences
-from jaxsl.theory.sides.order import Conjugates, FullOrder
+from jaxsl.theory.sides.order import Conjugates, FullOrder, Overlaps
 from jaxsl.theory.sides.patterns import Patterns, PatternsResponse, TeacherLabels, TeacherTargets
 from jaxsl.theory.sides.spectrum import spectrum_of
 from jaxsl.theory.sides.targets import check_draws, targets_of
@@ -29,6 +30,7 @@ from jaxsl.theory.sides.weights import Weights, WeightsResponse, weights_side
 LEAST_VARIANCE = 1e-8
 # The work grows as the square or the cube of the resolution, and at 4 the error is float64's.
 _GREATEST_RESOLUTION = 8
+_NO_SHIFT = np.zeros(2)
 
 
 class State(NamedTuple):
@@ -107,16 +109,20 @@ class Problem(eqx.Module):
         """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""
         return x[: 2 if self.patterns.mirrored else 1].min() > -slack
 
-    def state(self, alpha: Array, x: Vector) -> State:
-        """Apply the weights' side to the unknowns that x starts with, and then the patterns'
-        side."""
-        return self._state(alpha, x[: len(self.weights.unknowns)])
+    def state(self, alpha: Array, x: Vector, shift: Any = _NO_SHIFT) -> State:
+        """Apply the weights' side to the unknowns that x starts with, and then the patterns' side.
+
+        In between, q/Q and m/√Q are moved by `shift`, to probe the stability of a saddle point.
+        """
+        return self._state(alpha, x[: len(self.weights.unknowns)], shift)
 
     @compiled  # so that it is traced once, for all the programs that hold it
-    def _state(self, alpha: Array, x: Vector) -> State:
+    def _state(self, alpha: Array, x: Vector, shift: Vector) -> State:
         given = self.weights.conjugates(x)
         weights = self.weights.respond(given)
-        patterns = self.patterns.respond(weights.overlaps)
+        (q, variance, m), square = weights.overlaps, weights.overlaps.square
+        rise, m = square * shift[0], m + square**0.5 * shift[1]
+        patterns = self.patterns.respond(Overlaps(q + rise, variance - rise, m))
         asked = Conjugates(*(alpha * one for one in patterns.conjugates))
         order = FullOrder(weights.overlaps, given)
         phi = self.weights.entropy(order, weights.log_partition) + alpha * patterns.energy

@@ -13,8 +13,8 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.curves import Curves, cut_at_folds
 from jaxsl.numerics.implicit import implicit
 from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import Linearized, Vector, by_autodiff
-from jaxsl.numerics.stability import without_last
+from jaxsl.numerics.newton import Vector, by_autodiff
+from jaxsl.numerics.stability import eigenvalues_of_two
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.float64 import elementwise
 from jaxsl.theory.problem import Problem, State
@@ -69,9 +69,8 @@ class SaddlePoint(Solved):
         free_entropy: φ, per weight.
         entropy: for discrete weights, the log of the number that share the measure, per weight.
         replicon: 1 − γ₁γ₂, positive where replica symmetry is stable.
-        longitudinal: the eigenvalues of the map (q, m) → (q, m), with A or the sphere's multiplier
-            following at once. The branch is lost where one reaches +1; below −1, plain iteration
-            oscillates.
+        longitudinal: the eigenvalues of the map (q, m) → (q, m), in increasing order. The branch is
+            lost where one reaches +1; below −1, plain iteration oscillates.
         teacher_overlap: m, of a sample with the teacher.
         generalization_error: of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π. With a
             channel, it is the mean square error of its field on a fresh pattern, Q − 2m + 1.
@@ -153,25 +152,21 @@ def is_suspect(problem: Problem, status: Array) -> Array:
     return succeeded(status) | ((status == int(Status.FAILED)) & (not known))
 
 
-def linearized(problem: Problem, alpha: Array, x: Vector) -> Linearized:
-    """Return the saddle-point equations with their Jacobian, and the `State` as the extra."""
-    return by_autodiff(lambda x: ((state := problem.state(alpha, x)).residual, state), x)
+def longitudinal(problem: Problem, alpha: Array, x: Vector) -> tuple[Array, State]:
+    """Return the eigenvalues of the map (q, m) → (q, m) that the two sides make, and the state.
 
-
-def longitudinal(problem: Problem, jacobian: Array) -> Array:
-    """Return the eigenvalues of the map (q̂, m̂) → (q̂, m̂) that the two sides make, applied in turn.
-
-    The unknowns that set the norm follow at once. The eigenvalues are in increasing order, and a
-    complex pair is given by its real part.
+    A free norm follows at once, and the overlaps are taken in its units.
     """
-    for _ in problem.weights.norm_unknowns:
-        jacobian = without_last(jacobian)
-    if len(jacobian) == 1:
-        return 1 + jacobian[0]
-    (a, b), (c, d) = jacobian
-    square = (a - d) ** 2 / 4 + b * c
-    half_gap = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)
-    return 1 + (a + d) / 2 + jnp.array([-1.0, 1.0]) * half_gap
+
+    def equations(z: Vector) -> tuple[Array, State]:
+        state = problem.state(alpha, z, z[-2:])
+        return jnp.append(state.residual, state.order.overlaps.summary()[:2] + z[-2:]), state
+
+    # The unknowns follow a change of the overlaps that the patterns see. The shift makes up the
+    # rest.
+    _, jacobian, state = by_autodiff(equations, jnp.append(x, jnp.zeros(2)))
+    matrix = jnp.eye(2) - jnp.linalg.inv(jacobian)[-2:, -2:]
+    return matrix[0, :1] if problem.teacher is None else eigenvalues_of_two(matrix), state
 
 
 class Chosen(NamedTuple):
@@ -267,7 +262,7 @@ def _or_teacher(problem: Problem, alpha: Array, alone: Array, values: dict[str, 
 
 def _measured(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
     x = implicit(saddle_equations, (problem, alpha), chosen.coordinates)
-    _, jacobian, state = linearized(problem, alpha, x)
+    eigenvalues, state = longitudinal(problem, alpha, x)
     count = entropy(problem, alpha, state) if problem.prior.discrete else None
     values = overlap_fields(problem, state.order.overlaps, state.weights.plain) | {
         "free_entropy": state.free_entropy,
@@ -275,7 +270,7 @@ def _measured(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
         "replicon": state.replicon,
         "gamma_1": state.gammas[0],
         "gamma_2": state.gammas[1],
-        "longitudinal": longitudinal(problem, jacobian),
+        "longitudinal": eigenvalues,
         "order": problem.weights.public(state.order),
         "_order": state.order,
     }

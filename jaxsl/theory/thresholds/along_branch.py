@@ -19,7 +19,7 @@ from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
 from jaxsl.theory.sides.weights import unstretch
 from jaxsl.theory.symmetric.curves import GREATEST_ALPHA, trace_curves
 from jaxsl.theory.symmetric.measure import teacher_alone
-from jaxsl.theory.symmetric.saddle import linearized, longitudinal
+from jaxsl.theory.symmetric.saddle import longitudinal
 from jaxsl.theory.thresholds.kind import Located, Threshold, ThresholdKind, either
 from jaxsl.theory.thresholds.search import Probe, Rules, search
 
@@ -130,7 +130,7 @@ class Spinodal(BranchKind):
 
     def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
         place, _ = on_branch(problem, alpha := unstretch(root[-1]), root, found.symmetric)
-        growth = longitudinal(problem, linearized(problem, alpha, root[:-1]).jacobian)[-1]
+        growth = longitudinal(problem, alpha, root[:-1])[0][-1]
         return place._replace(residual=jnp.append(place.residual, 1 - growth))
 
     def guess(self, found: Located) -> Located:

@@ -67,7 +67,7 @@ class _ThresholdLine(Line):
         return self.kind.smooth
 
     def relocate(self, parameter: float, near: Located) -> Located:
-        return self.kind.relocate(self._problem(parameter), near)
+        return self.kind.relocate(self._problem(parameter), near)  # type: ignore[attr-defined]
 
     def slope(self, parameter: float, found: Located) -> float:
         return float(jax.jacfwd(lambda x: self.kind.load(self._problem(x), found))(parameter))

@@ -104,10 +104,6 @@ class ThresholdKind(eqx.Module):
         on."""
         return None
 
-    def relocate(self, problem: Problem, near: Located) -> Located:
-        """Return the first root in α, helped by the threshold of a problem nearby."""
-        return self.locate(problem)
-
     def suited_to(self, problem: Problem) -> "ThresholdKind":
         """Return the object that finds this threshold, where that depends on the problem."""
         return self

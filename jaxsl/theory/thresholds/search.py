@@ -34,6 +34,8 @@ _LEAST_WIDTH = 1e-10
 _ZERO_AT_A_FOLD = 1e-4
 # A change of branch is a jump if q/Q, m/√Q or log Q moves by this much across its bracket.
 _LEAST_JUMP = 1e-2
+# Below this q/Q, a point may be too close to a bifurcation for the function to have a clear sign.
+_NEAR_SYMMETRY = 1e-3
 # Below this 1 − q/Q, rounding alone tells two rules of quadrature apart.
 _DEEPEST_CHECK = 1e-5
 
@@ -103,7 +105,8 @@ def search(
 
     def next_load(bracket: _Bracket) -> Array:
         (low, high, (below, above)), on_piece = bracket[:3], pieces.piece == bracket.low.piece
-        ahead = (vertices > jnp.maximum(low.load, 0) + _SWITCH_WIDTH) & (on_piece | (low.piece < 0))
+        least = low.load + jnp.where(low.summary[0] < _NEAR_SYMMETRY, MARGIN, _SWITCH_WIDTH)
+        ahead = (vertices > least) & (on_piece | (low.piece < 0))
         past_the_end = jnp.maximum(pieces.highest[low.piece], low.load) + 2 * MARGIN
         vertex = jnp.min(vertices, where=ahead, initial=jnp.inf)
         vertex = jnp.where(jnp.isfinite(vertex) | (low.piece < 0), vertex, past_the_end)
@@ -113,6 +116,10 @@ def search(
 
     def step(old: _Bracket) -> _Bracket:
         new = probe(next_load(old))
+        # Where q leaves 0 continuously, the function may only touch 0, and rise on the new branch.
+        rises = (old.high.piece != old.low.piece) & (old.high.piece >= 0) & (old.high.value > 1e-8)
+        touches = rises & (new.summary[0] < _NEAR_SYMMETRY) & (new.value > -_ZERO_AT_A_FOLD)
+        new = new._replace(value=jnp.where(touches & jnp.isfinite(old.high.load), 1, new.value))
         own = (new.piece == old.low.piece) | (old.low.piece < 0)
         met = own & (jnp.abs(new.value) < jnp.where(confirming, 1e-6, _LEAST_WIDTH))
         raised = met | (old.low.piece < 0) | (own & (new.value * old.low.value > 0))
@@ -143,7 +150,7 @@ def search(
         return _Bracket(low, high, jnp.where(onwards, low.value, values), raised, status)
 
     none = jax.tree.map(jnp.zeros_like, jax.eval_shape(probe, near))
-    none = none._replace(piece=none.piece - 1, value=jnp.ones(()))
+    none = none._replace(load=none.load - 1, piece=none.piece - 1, value=jnp.ones(()))
     walking, no = first_of(otherwise=Status.WALKING), jnp.array(False)
     start = _Bracket(none, none._replace(load=none.load + jnp.inf), jnp.ones(2), no, walking)
     low, high, *_, status = iterate(step, lambda now, _: now.status != walking, start, 500).state
