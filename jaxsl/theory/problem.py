@@ -117,7 +117,7 @@ class Problem(eqx.Module):
         return self._state(alpha, x[: len(self.weights.unknowns)], shift)
 
     @compiled  # so that it is traced once, for all the programs that hold it
-    def _state(self, alpha: Array, x: Vector, shift: Vector) -> State:
+    def _state(self, alpha: Array, x: Vector, shift: Array) -> State:
         given = self.weights.conjugates(x)
         weights = self.weights.respond(given)
         (q, variance, m), square = weights.overlaps, weights.overlaps.square
