@@ -52,11 +52,6 @@ def as_float64(name: str, value: ArrayLike, least: float = -np.inf) -> Array:
     return jnp.asarray(value, jnp.float64)
 
 
-def known(flag: Any) -> bool:
-    """Whether a flag is certainly true. Work that it makes needless can then be skipped."""
-    return not is_traced(flag) and bool(flag)
-
-
 def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None = None) -> Value:
     """Apply a function of scalars to trees of arrays that broadcast, `batch` elements at a time."""
     shape = jnp.broadcast_shapes(*(jnp.shape(x) for x in jax.tree.leaves(trees)))

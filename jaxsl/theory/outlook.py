@@ -1,5 +1,6 @@
 """What a summary asks of the theory, which is the overlap at a load, and if SL is safe."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -43,11 +44,9 @@ class Outlook(Solved):
     generalization_error: Any = None
 
 
-def _highest(problem: Problem, alpha: Array, point: SaddlePoint) -> Array:
+@functools.partial(compiled, once=True)
+def _steepest(problem: Problem, alpha: Array, point: SaddlePoint) -> Array:
     return Sl().highest(problem, alpha, point._order, 1 - point.replicon)[0]
-
-
-_steepest = compiled(_highest, once=True)
 
 
 @remembered

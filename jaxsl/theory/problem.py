@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import Factor, panels
-from jaxsl.models.inferred import is_log_concave
+from jaxsl.models.inferred import atoms_of, is_log_concave
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, parameter
@@ -104,6 +104,11 @@ class Problem(eqx.Module):
         """
         taught = isinstance(self.patterns, TeacherTargets)
         return by_autodiff if taught else functools.partial(by_differences, order=order)
+
+    def has_collapsed(self, overlaps: Overlaps) -> Array:
+        """Return whether discrete weights are so nearly all 0 that Q is lost in rounding error."""
+        grain = atoms_of(self.prior, jnp.float64).grain if self.prior.discrete else 0.0
+        return overlaps.square < LEAST_VARIANCE * grain * self.weights.power
 
     def is_physical(self, x: Vector, slack: float) -> Array:
         """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""

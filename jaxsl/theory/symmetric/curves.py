@@ -136,6 +136,8 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
             allowed = (here.free_fraction > LEAST_VARIANCE) & ~problem.weights.condensing(x)
             allowed &= (x[-1] < limit + 2 * _START) & (jnp.abs(x).max() < _FARTHEST)
             allowed &= problem.is_physical(x, _TOLERANCE / 10)
+            if problem.patterns.quadratures:  # whose curvature is rounding error at so small a V
+                allowed &= ~problem.has_collapsed(here.order.overlaps)
             allowed &= (seed == 0) | (x[-1] > _START / 10)
             noisy = (here.free_fraction < _NOISY_VARIANCE) | (jnp.abs(x).max() > _NOISY_SIZE)
             shortest = jnp.where(noisy, 0.1, 1e-5)

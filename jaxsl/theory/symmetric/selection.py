@@ -159,7 +159,7 @@ def why_ended(problem: Problem, x: Vector, rise: Any = 0.0) -> Array:
     overlaps = problem.weights.respond(problem.weights.conjugates(x)).overlaps
     # A walk may get stuck a little before the limits at which it would have stopped.
     frozen = overlaps.variance < 1e4 * LEAST_VARIANCE * overlaps.square
-    frozen |= overlaps.square < 1e-100  # the weights have all but collapsed onto an atom at 0
+    frozen |= problem.has_collapsed(overlaps)
     return first_of(
         (problem.weights.condensing(x, 1e-3), Status.CONDENSED),
         (frozen & ((jnp.abs(rise) > MARGIN) | (not problem.patterns.has_walls)), Status.UNRESOLVED),

@@ -17,13 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.numerics.compiling import compiled
+from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.loop_derivatives import constant
 from jaxsl.numerics.newton import Vector
 from jaxsl.numerics.peaks import highest_peak
 from jaxsl.status import Status, first_of, succeeded
-from jaxsl.theory.float64 import known
 from jaxsl.theory.problem import Problem, State
 from jaxsl.theory.sides.order import FullOrder, Overlaps
 from jaxsl.theory.sides.weights import unstretch
@@ -72,7 +71,6 @@ class CurveKind(BranchKind):
         """Return a number that is below 1 at every depth under the threshold, and the point
         there."""
 
-    @compiled
     def vanishes(self, problem: Problem) -> Any:
         """Return whether the threshold is known to be exactly 0, with no search."""
         return always_peaked(problem.model)
@@ -122,7 +120,7 @@ class CurveKind(BranchKind):
         return Place(jnp.hstack([place.residual, flat, (before + after) / 2 - 1]), allowed, ends)
 
     def locate(self, problem: Problem, near: float = np.nan) -> Located:
-        if problem.prior.discrete and known(self.vanishes(problem)):
+        if problem.prior.discrete and not is_traced(peaked := self.vanishes(problem)) and peaked:
             return Located(np.zeros(1), np.int32(Status.ALWAYS_PEAKED))
         return super().locate(problem, near)
 

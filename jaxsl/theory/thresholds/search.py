@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxsl.models.inferred import atoms_of
 from jaxsl.numerics.curves import MARGIN, Curves, cut_at_folds
 from jaxsl.numerics.fixed_point import iterate
 from jaxsl.numerics.newton import Vector
 from jaxsl.status import Status, first_of
-from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
+from jaxsl.theory.problem import Problem, State
 from jaxsl.theory.sides.weights import stretch, unstretch
 from jaxsl.theory.symmetric.curves import GREATEST_ALPHA
 from jaxsl.theory.symmetric.saddle import is_suspect, quadrature_fails
@@ -35,7 +34,8 @@ _ZERO_AT_A_FOLD = 1e-4
 # A change of branch is a jump if q/Q, m/√Q or log Q moves by this much across its bracket.
 _LEAST_JUMP = 1e-2
 # Below this q/Q, a point may be too close to a bifurcation for the function to have a clear sign.
-_NEAR_SYMMETRY = 1e-3
+# It counts as rising from there if its slope is above the second number.
+_NEAR_SYMMETRY, _LEAST_RISE = 1e-3, 1e-2
 # Below this 1 − q/Q, rounding alone tells two rules of quadrature apart.
 _DEEPEST_CHECK = 1e-5
 
@@ -86,17 +86,14 @@ def search(
     pieces, confirming = cut_at_folds(curves), jnp.isfinite(near)
     vertices = jnp.where(pieces.is_vertex & (pieces.piece >= 0), pieces.points[:, -1], jnp.inf)
 
-    # As discrete weights collapse onto 0, their entropy only tends to 0, and must not pass for it.
-    prior = problem.prior
-    least_square = LEAST_VARIANCE * atoms_of(prior, jnp.float64).grain if prior.discrete else 0.0
-
     @jax.jit  # which is then traced once
     def probe(load: Array) -> Probe:
         found = saddles(problem, pieces, unstretch(load))
         place = found.dominant if rules.dominant else found.reached
         x, state, plain = jax.tree.map(lambda y: y[place], (found[0], found.states, found.overlaps))
         alone, outweighed = place == MOST_BRANCHES, found.dominant != place
-        resolved = (state.free_fraction > rules.least_variance) & (plain.square > least_square)
+        # As weights collapse onto 0, their entropy only tends to 0, and must not pass for it.
+        resolved = (state.free_fraction > rules.least_variance) & ~problem.has_collapsed(plain)
         exists = alone | ((place >= 0) & resolved)
         ways = excess, lambda *_: (jnp.ones(()), jnp.zeros(()))
         value, extra = jax.lax.cond(exists & ~alone, *ways, unstretch(load), state)
@@ -117,9 +114,10 @@ def search(
     def step(old: _Bracket) -> _Bracket:
         new = probe(next_load(old))
         # Where q leaves 0 continuously, the function may only touch 0, and rise on the new branch.
-        rises = (old.high.piece != old.low.piece) & (old.high.piece >= 0) & (old.high.value > 1e-8)
+        rises = old.high.value > _LEAST_RISE * (old.high.load - new.load)
+        rises &= (old.high.piece != old.low.piece) & (old.high.piece >= 0)
         touches = rises & (new.summary[0] < _NEAR_SYMMETRY) & (new.value > -_ZERO_AT_A_FOLD)
-        new = new._replace(value=jnp.where(touches & jnp.isfinite(old.high.load), 1, new.value))
+        new = new._replace(value=jnp.where(touches, 1, new.value))
         own = (new.piece == old.low.piece) | (old.low.piece < 0)
         met = own & (jnp.abs(new.value) < jnp.where(confirming, 1e-6, _LEAST_WIDTH))
         raised = met | (old.low.piece < 0) | (own & (new.value * old.low.value > 0))

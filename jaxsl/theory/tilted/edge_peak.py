@@ -11,6 +11,7 @@ from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.float64 import float64_on_host
 
 
+@compiled
 def always_peaked(model: Model) -> Bool[Array, ""]:
     """Whether φ_t has a peak at q = 1 at every α > 0.
 
@@ -30,11 +31,8 @@ def always_peaked(model: Model) -> Bool[Array, ""]:
     return found
 
 
-_always_peaked = compiled(always_peaked)
-
-
 def never_safe(model: Model) -> bool:
     """Whether SL fails on a model at every load, whatever the labels and the patterns' units."""
     with float64_on_host():
         one = Model(model.prior, at_row(model.factor, 0))
-        return model.prior.discrete and bool(_always_peaked(cast(one, jnp.float64)))
+        return model.prior.discrete and bool(always_peaked(cast(one, jnp.float64)))
