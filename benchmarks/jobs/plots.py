@@ -79,6 +79,7 @@ JOBS: dict[str, Job] = dict(
             lambda k: ["overlap", SPHERE, _loads(k), {"random": None}],
         ),
         _plot("free_entropy", "times", (1, 8), lambda k: [MODEL, ALPHA, np.linspace(0, 0.05, k)]),
+        _plot("branches", "loads", (40, 400), lambda k: [MODEL, np.linspace(100, ALPHA, k)]),
         _plot(
             "time_diagram",
             "loads",

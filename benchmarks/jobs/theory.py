@@ -25,6 +25,13 @@ def solve(large: bool) -> Case:
     return Case(f"{loads.size} × α", lambda: theory.solve(MODEL, loads), "SciPy, by hand", scipy)
 
 
+def branches(large: bool) -> Case:
+    prior = jaxsl.Discrete([-1, 0, 1]) if large else jaxsl.Binary()
+    given = jaxsl.Model(prior, jaxsl.Margin(0)), 1.4, jaxsl.Teacher(binary=True)
+    size, floor = "ternary" if large else "binary", seconds_of(lambda: theory.solve(*given))
+    return Case(size, lambda: theory.branches(*given), "`solve`", floor)
+
+
 def threshold(large: bool) -> Case:
     if large:
         model = jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(2))
@@ -91,6 +98,7 @@ def design_potential(large: bool) -> Case:
 
 JOBS: dict[str, Job] = {
     "theory.solve": solve,
+    "theory.branches": branches,
     "theory.threshold": threshold,
     "theory.phase_boundary": phase_boundary,
     "theory.free_entropy": free_entropy,

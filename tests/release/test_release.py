@@ -15,7 +15,7 @@ from tests.test_docs import run_blocks
 HERE = Path(__file__).parent
 RELEASES = "1b63ec8", "882f5e6"
 # Members that are gone, each with its upgrade step in CHANGELOG.md.
-GONE = {"sparse_limit"}
+GONE = {"sparse_limit", "sphere_deformation", "with_sphere_deformation"}
 each_release = pytest.mark.parametrize("release", RELEASES)
 
 
