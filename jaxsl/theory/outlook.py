@@ -15,7 +15,7 @@ from jaxsl.theory.problem import Problem, make_problem
 from jaxsl.theory.solved import Solved
 from jaxsl.theory.symmetric.saddle import SaddlePoint, find_saddles, measure
 from jaxsl.theory.thresholds.along_curve import Sl
-from jaxsl.theory.tilted.edge_peak import never_safe
+from jaxsl.theory.tilted.edge_peak import always_peaked
 
 # SL is safe while d pull/dλ stays under 1. From this value on, a scan could miss a peak that
 # reaches 1, and the threshold is near enough for a user to want it.
@@ -62,7 +62,7 @@ def outlook(
     recovered, steepest = int(point._status) == Status.TEACHER_ALONE, np.nan
     if recovered or (taught and problem.one_branch):
         steepest = 0.0
-    elif for_sl and not never_safe(model):
+    elif for_sl and not always_peaked(problem.model):
         steepest = float(_steepest(problem, load, point))
     safe = for_sl and steepest < (1 if taught else _NEAR) and not outweighed
     flags = safe, outweighed, bool(point._zero > point.free_entropy), recovered
