@@ -45,8 +45,9 @@ _TARGET_PANEL_NODES = 36
 _FARTHEST_FIELD = 12.0
 # Under a symmetry m/√q is 0/0, so this fraction of Q is added to q. It is near the rounding error.
 _LEAST_OVERLAP = 1e-14
-# The same is done for the variance D of the teacher's field, given the student's.
-_LEAST_DOUBT = 1e-16
+# Where the variance D of the teacher's field, given the student's, is within rounding of 0, it is
+# taken to be the second of these. That is the variance which a copy of the teacher is given.
+_ROUNDING, _LEAST_DOUBT = 1e-15, 1e-20
 # A target with little noise leaves a narrow window to ω, which takes this many zooms to find.
 _TAUGHT_ZOOMS = 4
 _target_rule = compiled(target_rule)
@@ -184,7 +185,7 @@ class TeacherLabels(Patterns):
         """Return q, and the slope m/q and the residual variance D of the teacher's field on ω."""
         q, m = overlaps.overlap + _LEAST_OVERLAP * overlaps.variance, overlaps.teacher_overlap
         left = self.teacher_variance - m**2 / q
-        return q, m / q, jnp.maximum(left, _LEAST_DOUBT * self.power)
+        return q, m / q, jnp.where(left > _ROUNDING * self.power, left, _LEAST_DOUBT * self.power)
 
     def label_gain(self, overlaps: Overlaps) -> Array:
         _, slope, left = self._regression(overlaps)

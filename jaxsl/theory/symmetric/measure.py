@@ -16,8 +16,8 @@ from jaxsl.theory.problem import Problem, State
 from jaxsl.theory.sides.order import Conjugates, Overlaps
 from jaxsl.theory.sides.patterns import Patterns
 
-# A copy of the teacher is given this variance, in units of Q. It moves φ by about 1e-8.
-_COPY_VARIANCE = 1e-16
+# A copy of the teacher is given this variance, in units of Q. It moves φ by about 1e-10.
+_COPY_VARIANCE = 1e-20
 # A wall that cuts through its fields then costs far more than this for each pattern.
 _FORBIDDEN = -1e8
 
