@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-ROUNDS, LATER_CALLS = 3, 5
+ROUNDS, LATER_CALLS = 2, 3
 
 
 def calls() -> dict[str, Callable[[], Any]]:
