@@ -12,8 +12,8 @@ from benchmarks.timing import alternate, machine, timed
 from jaxsl import theory
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.problem import make_problem
-from tests import exact, nested
 from tests.cases import sphere
+from tests.oracles import exact, nested
 
 PARTS = "speed", "lines", "hmc"
 

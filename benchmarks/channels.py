@@ -15,7 +15,7 @@ import jaxsl
 from benchmarks.suite.cost import iterations, pairs
 from benchmarks.timing import alternate, machine, spread, timed
 from jaxsl import Gaussian, Linear, Magnitude, Model, Sparse, Teacher
-from jaxsl.sampling.mcmc.mixing import mixing
+from jaxsl.mcmc.diagnostics import mixing
 from tests.regressions import nuts, regression
 
 _CHAINS, _DRAWS = 64, 200

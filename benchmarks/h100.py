@@ -138,7 +138,7 @@ def compiled_for_h100(function: Callable[..., Any], *arguments: Any) -> Block:
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_card()) for x in arguments]
     # AMP lays out its bfloat16 factors for the default device, which here is a CPU.
     as_on_a_gpu = {"platform": lambda: "gpu", "on_one_cpu": lambda: False}
-    with mock.patch.multiple("jaxsl.inference.amp_bfloat16", **as_on_a_gpu):
+    with mock.patch.multiple("jaxsl.inference.amp", **as_on_a_gpu):
         text = jax.jit(function).lower(*shapes).compile(_OPTIONS).as_text()
     computations = dict(re.findall(r"(?ms)^(?:ENTRY )?(%\S+) [^\n]*\{$(.*?)^\}", text))
     return _read(computations, "program", *re.findall(r"(?m)^ENTRY (%\S+)", text))

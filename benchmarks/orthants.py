@@ -13,7 +13,7 @@ from scipy import stats
 
 from benchmarks.timing import machine, timed
 from jaxsl.normal import log_probability
-from tests.one_factor import Case
+from tests.oracles.one_factor import Case
 
 _BOTORCH = """
 import sys, time, numpy as np, torch

@@ -16,8 +16,8 @@ from sklearn.datasets import load_breast_cancer
 import jaxsl
 from benchmarks.suite.cost import pairs
 from benchmarks.timing import alternate, spread
-from jaxsl.numerics.hardware import memory_maps
-from jaxsl.numerics.padding import padded_rows
+from jaxsl.backend.hardware import memory_maps
+from jaxsl.backend.padding import padded_rows
 
 SPHERE = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0))
 BARRIER = jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(2))

@@ -11,7 +11,7 @@ from scipy import stats
 
 from benchmarks.timing import alternate, machine, timed
 from jaxsl.normal import log_probability
-from tests.one_factor import Case
+from tests.oracles.one_factor import Case
 
 # SciPy's absolute tolerances. Its default is 1e-5.
 _TOLERANCES = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7, 1e-8)

@@ -9,19 +9,19 @@ from collections.abc import Mapping
 from typing import Any
 
 METHODS = {
-    "amp": "jaxsl.sampling.localization.sampler:Localization",
-    "vamp": "jaxsl.sampling.localization.sampler:Localization",
-    "hmc": "jaxsl.sampling.mcmc.samplers:Whitened",
-    "anneal": "jaxsl.sampling.mcmc.annealing:Annealing",
+    "amp": "jaxsl.sl.stage:Localization",
+    "vamp": "jaxsl.sl.stage:Localization",
+    "hmc": "jaxsl.mcmc.stages:Whitened",
+    "anneal": "jaxsl.mcmc.annealing:Annealing",
 }
 
 # Modules with `init` and `step`, which `geometry` chooses among.
 KERNELS = {
-    "sphere": "jaxsl.sampling.mcmc.sphere.kernel",
-    "whitened": "jaxsl.sampling.mcmc.whitened.kernel",
-    "single": "jaxsl.sampling.mcmc.single.kernel",
-    "slab": "jaxsl.sampling.mcmc.slab.kernel",
-    "gibbs": "jaxsl.sampling.mcmc.gibbs",
+    "sphere": "jaxsl.mcmc.sphere",
+    "whitened": "jaxsl.mcmc.whitened",
+    "single": "jaxsl.mcmc.single",
+    "slab": "jaxsl.mcmc.slab",
+    "gibbs": "jaxsl.mcmc.gibbs",
 }
 # One further geometry makes no moves, but draws independently on the host.
 GEOMETRIES = (*KERNELS, "independent")
@@ -39,8 +39,8 @@ THRESHOLDS = {
 }
 # Those with broken symmetry.
 BROKEN_THRESHOLDS = {
-    "capacity": "jaxsl.theory.thresholds.broken_capacity:BrokenCapacity",
-    "gardner": "jaxsl.theory.thresholds.gardner:Gardner",
+    "capacity": "jaxsl.theory.thresholds.broken:BrokenCapacity",
+    "gardner": "jaxsl.theory.thresholds.broken:Gardner",
 }
 
 

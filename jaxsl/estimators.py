@@ -19,17 +19,16 @@ except ImportError as error:
         "jaxsl.estimators needs scikit-learn 1.6: pip install scikit-learn."
     ) from error
 
-from jaxsl.io.limits import check_shape
+from jaxsl.io.files import check_shape
 from jaxsl.models.channels import Linear
 from jaxsl.models.factors import Logistic
 from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.priors import Gaussian
-from jaxsl.runs.fitting.data import Data, as_counts
-from jaxsl.runs.fitting.fit import CHAINS, DRAWS, fit_data
-from jaxsl.runs.fitting.fitted import Fit
-from jaxsl.runs.forecast import linear_forecast, predictive_moments
-from jaxsl.runs.vote import vote
+from jaxsl.regression.design import Data, as_counts
+from jaxsl.regression.fit import CHAINS, DRAWS, fit_data
+from jaxsl.regression.fitted import Fit
+from jaxsl.run.prediction import linear_forecast, predictive_moments, vote
 
 __all__ = ["BayesClassifier", "BayesRegressor"]
 # Rows with whole weights are repeated, if that makes at most this many, or this many times more.

@@ -5,7 +5,7 @@ from scipy import linalg, optimize
 from sklearn import datasets
 
 import jaxsl
-from tests.exact import signed
+from tests.oracles.exact import signed
 
 
 def taught(x, rng):

@@ -13,7 +13,7 @@ import pytest
 from scipy import stats
 
 import jaxsl
-from tests import by_hand
+from tests.oracles import by_hand
 from tests.test_docs import blocks
 
 PROGRAM = """

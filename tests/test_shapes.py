@@ -2,8 +2,8 @@ import jax.numpy as jnp
 import jaxtyping
 import pytest
 
-from jaxsl.inference.transfer import patterns_of
-from jaxsl.sampling.localization.last_flips import mend
+from jaxsl.patterns.linear_map import patterns_of
+from jaxsl.sl.rounding import mend
 from tests.cases import binary, small_instance
 
 

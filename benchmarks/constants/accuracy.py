@@ -11,18 +11,18 @@ from scipy import signal
 
 import jaxsl
 from benchmarks.constants.scan import Rows, schedules, values_of
-from jaxsl.inference.independence import spectrum
-from jaxsl.inference.transfer import patterns_of
+from jaxsl.mcmc.diagnostics import greatest_rhat, mixing
+from jaxsl.mcmc.stages import OnSphere
 from jaxsl.numerics.tails import truncated
-from jaxsl.sampling.localization import schedule as schedule_module
-from jaxsl.sampling.localization.validity import is_near_capacity
-from jaxsl.sampling.mcmc.mixing import greatest_rhat, mixing
-from jaxsl.sampling.mcmc.samplers import OnSphere
-from tests import exact
+from jaxsl.patterns.independence import spectrum
+from jaxsl.patterns.linear_map import patterns_of
+from jaxsl.sl import schedule as schedule_module
+from jaxsl.sl.validity import is_near_capacity
 from tests.cases import digits, sphere
-from tests.fairness import unfairness
-from tests.sampling.localization.test_accuracy import WithoutCorrector
-from tests.sampling.test_balance import WITHIN_SLS_REGIME, imbalance_of
+from tests.oracles import exact
+from tests.oracles.fairness import unfairness
+from tests.sl.test_accuracy import WithoutCorrector
+from tests.sl.test_balance import WITHIN_SLS_REGIME, imbalance_of
 
 _POINTS = ((0.0, 1.0), (-0.5, 2.0), (-0.5, 3.0), (-2.1, 5.0))
 _HEADS = [f"κ = {kappa:g}, α = {alpha:g}" for kappa, alpha in _POINTS]

@@ -9,8 +9,8 @@ import jaxsl
 from benchmarks.constants.scan import Rows, schedules, values_of
 from jaxsl import theory
 from jaxsl.inference import drift
-from jaxsl.sampling.localization import loop
-from jaxsl.theory.design import soft_threshold
+from jaxsl.sl import algorithm as loop
+from jaxsl.theory import design as soft_threshold
 from tests.cases import diluted
 
 _HEADS = "", "solved of 96", "without the last flips", "iterations"

@@ -9,10 +9,11 @@ import jaxsl
 from benchmarks.constants.scan import Rows, values_of
 from benchmarks.suite.contestants import Arena, Hmc
 from benchmarks.timing import alternate, spread
-from jaxsl.sampling.mcmc import loop
-from jaxsl.sampling.mcmc.sphere import billiard
-from jaxsl.sampling.mcmc.sphere import kernel as on_sphere
-from jaxsl.sampling.mcmc.whitened import kernel, walls
+from jaxsl.mcmc import collision as walls
+from jaxsl.mcmc import loop
+from jaxsl.mcmc import sphere as billiard
+from jaxsl.mcmc import sphere as on_sphere
+from jaxsl.mcmc import whitened as kernel
 from tests import tables
 from tests.cases import sphere
 

@@ -14,7 +14,7 @@ import jaxsl
 from benchmarks.jobs.case import Case, Job, pairs, products, seconds_of, table
 from benchmarks.timing import timed
 from jaxsl import Gaussian, Instance, Margin, Model, Spherical, Teacher
-from jaxsl.sampling.mcmc.mixing import mixing
+from jaxsl.mcmc.diagnostics import mixing
 
 CHAINS = 128
 SPHERE = Model(Spherical(), Margin(-0.5))
@@ -48,7 +48,7 @@ def _by_sl(model: Model, alpha: float = 2.0, function: Any = jaxsl.sample, **opt
 
 def _by_numba(instance: Instance, start: np.ndarray, moves: int) -> Callable[[Any], float]:
     """The same bounces on one core, timed for a few chains' worth of moves."""
-    from tests import exact
+    from tests.oracles import exact
 
     x, rng = exact.signed(instance).astype(np.float32), np.random.default_rng(0)
     chain = functools.partial(exact.chain, x, x @ x.T, -0.5, start, 4 * moves, rng, 1.3)

@@ -12,9 +12,9 @@ import numpy as np
 import jaxsl
 from benchmarks.suite.correlation import correlation_time
 from benchmarks.timing import timed
-from jaxsl.sampling import pure
-from jaxsl.sampling.mcmc.samplers import OnSphere
-from tests import exact
+from jaxsl import pure
+from jaxsl.mcmc.stages import OnSphere
+from tests.oracles import exact
 
 _REFERENCE_DRAWS, _COMPILED_DRAWS = 600, 60
 _HMC = OnSphere("sphere", refine=0, draws=4, budget=0, bare=True)

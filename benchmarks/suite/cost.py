@@ -13,11 +13,11 @@ from benchmarks.jobs import case
 from benchmarks.timing import alternate, quartiles
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Belief, Tilt
-from jaxsl.inference.factor_table import with_channel_table, with_fast_response
+from jaxsl.inference.tabulation import with_channel_table, with_fast_response
 from jaxsl.models.model import with_targets
-from jaxsl.sampling.localization import loop
-from jaxsl.sampling.localization.schedule import make_schedule
-from jaxsl.sampling.pure import source_of
+from jaxsl.pure import source_of
+from jaxsl.sl import algorithm as loop
+from jaxsl.sl.schedule import make_schedule
 
 REPEATS = 10
 

@@ -12,7 +12,7 @@ from scipy import special
 
 from benchmarks.suite.contestants import Arena, Contestant, Score
 from benchmarks.timing import timed
-from tests.exact import signed
+from tests.oracles.exact import signed
 
 STEP, STEPS, TOLERANCE, MAX_ITERATIONS, CHAINS = 0.2, 250, 1e-3, 50, 16
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.suite.contestants import Arena, Chain, Unavailable
-from tests.exact import signed
+from tests.oracles.exact import signed
 
 HOW_TO_INSTALL = "python3.11 -m venv .peers && .peers/bin/pip install -r benchmarks/suite/peers.txt"
 

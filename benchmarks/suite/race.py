@@ -20,8 +20,8 @@ from benchmarks.suite.contestants import (
 from benchmarks.suite.paper import Paper
 from benchmarks.suite.peers import Peer, peers_for
 from benchmarks.timing import cores, in_turns, quartiles, timed
-from jaxsl.runs.bfloat16 import has_bfloat16
-from tests import exact
+from jaxsl.run.planning import has_bfloat16
+from tests.oracles import exact
 
 # Fewer independent samples say too little about a sampler's accuracy.
 _LEAST_SAMPLES = 8

@@ -15,10 +15,10 @@ from benchmarks.suite.peers import HOW_TO_INSTALL
 from benchmarks.tables.peers import peer_runs
 from benchmarks.tables.polytope import polytope
 from benchmarks.timing import alternate, machine, spread, timed
-from jaxsl.sampling.mcmc.mixing import mixing
+from jaxsl.mcmc.diagnostics import mixing
 from tests import tables
 from tests.cases import sphere
-from tests.fairness import unfairness
+from tests.oracles.fairness import unfairness
 
 _CHAINS, _DRAWS = 64, 200
 # A peer's chain that gives fewer effective samples has not mixed, and its cost is a lower bound.

@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxsl
 from jaxsl.models.instance import offsets_of
-from tests.exact import signed
+from tests.oracles.exact import signed
 
 
 def peer_runs(

@@ -13,17 +13,13 @@ import typer
 
 import jaxsl
 from jaxsl._version import __version__
-from jaxsl.cli.checkup import checkup
-from jaxsl.cli.design import design
-from jaxsl.cli.evidence import evidence
-from jaxsl.cli.fit import fit
+from jaxsl.cli.fit import fit, predict
 from jaxsl.cli.output import reporting_errors
 from jaxsl.cli.plot import PLOTS
-from jaxsl.cli.predict import predict
-from jaxsl.cli.sample import sample
+from jaxsl.cli.sample import checkup, evidence, sample
 from jaxsl.cli.study import study
-from jaxsl.cli.theory import boundary, branches, critical_dilution, solve, threshold
-from jaxsl.io.storage.writing import reserved
+from jaxsl.cli.theory import boundary, branches, critical_dilution, design, solve, threshold
+from jaxsl.io.archive import reserved
 
 
 def _own_output(options: dict[str, Any]) -> Any:

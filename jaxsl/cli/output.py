@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from jaxsl.io.memory import device_memory
+from jaxsl.backend.memory import device_memory
 
 FAILED, BAD_INPUT = 1, 2
 

@@ -40,7 +40,7 @@ def figure_file(out: Path, flag: str = "--out") -> Iterator[Any]:
     """Axes that are saved to `out` afterwards. A path that will not do is refused first."""
     from matplotlib.figure import Figure
 
-    from jaxsl.io.storage.writing import replacing, reserved
+    from jaxsl.io.archive import replacing, reserved
 
     figure, kind = Figure(figsize=(5.5, 4), layout="constrained"), out.suffix.lower()[1:]
     if kind not in figure.canvas.get_supported_filetypes():

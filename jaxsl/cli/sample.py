@@ -1,17 +1,30 @@
-"""`jaxsl sample`."""
+"""`jaxsl sample`.
 
+`jaxsl evidence`.
+
+`jaxsl checkup`.
+"""
+
+import platform
 import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import jaxsl
+from jaxsl._version import __version__
 from jaxsl.catalog import GEOMETRIES, METHODS
-from jaxsl.cli.instance import DataFile, Offsets, RandomFlags, instance_of, keys_of
-from jaxsl.cli.options import AsJson, ModelFlags, TeacherFlags, choices, option, with_flag_groups
+from jaxsl.cli.instance import DataFile, FileFlags, Offsets, RandomFlags, instance_of, keys_of
+from jaxsl.cli.options import (
+    AsJson,
+    DeviceFlags,
+    ModelFlags,
+    TeacherFlags,
+    choices,
+    option,
+    with_flag_groups,
+)
 from jaxsl.cli.output import finish, refuse_overwriting
-from jaxsl.cli.reading import FileFlags
-from jaxsl.cli.runtime import DeviceFlags
 
 Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-type]
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
@@ -77,8 +90,8 @@ def sample(
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
 ) -> None:
     """Draw independent samples of the weights, and say whether to trust them."""
-    from jaxsl.report.prediction import foresee
-    from jaxsl.report.summary import summarize
+    from jaxsl.run.report.expectation import foresee
+    from jaxsl.run.report.summary import summarize
 
     draw = jaxsl.sample  # imported now, since that is slow beside a thread that traces
     leads = where.join()
@@ -129,3 +142,61 @@ def sample(
     fields = summary.as_dict() | given if as_json else {}  # which solves for the SL threshold
     rest = [line for line in str(summary).splitlines() if line not in early]
     finish("\n".join(rest), fields, as_json, _succeeded(result, summary), unsaved)
+
+
+@with_flag_groups
+def evidence(
+    *,
+    file: DataFile = None,
+    model: ModelFlags,
+    reading: FileFlags,
+    random: RandomFlags,
+    labels: TeacherFlags,
+    offsets: Offsets = None,
+    seed: Annotated[int, option("Run", "Seeds the run, and a random instance.")] = 0,
+    effort: Annotated[float, option("Run", "Four times as much halves the error.")] = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate log Z of one instance, with its error: count solutions, or compare models."""
+    from jaxsl.models.inferred import is_likelihood
+    from jaxsl.run.report.summary import notes_on
+
+    (instance_key, run_key), built = keys_of(seed), model.build()
+    instance = instance_of(instance_key, file, reading, random, labels, offsets, built)
+    found = jaxsl.evidence(run_key, built, instance, effort)
+    likelihood = built.channel is not None or is_likelihood(built.factor)
+    first = {"log_evidence": found.log_evidence} if likelihood else {}
+    fields = {"model": repr(built), "n": instance.n, "m": instance.m} | first | vars(found)
+    rows = [*fields.items(), *(("note", note) for note in notes_on(instance))]
+    text = "\n".join(f"{name:<14}{value}" for name, value in rows)
+    finish(text, fields | {"notes": notes_on(instance), "seed": seed}, as_json, found.converged)
+
+
+def checkup(
+    n: Annotated[int, option("Run", "Weights.")] = 1001,
+    chains: Annotated[list[int] | None, option("Run", "Sizes to time. Repeat it.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the accuracy of this machine's accelerator, and time it beside the CPU."""
+    import jax
+
+    from jaxsl.backend.hardware import host_device
+    from jaxsl.run.checkup import accuracy, speed
+
+    first = jax.local_devices()[0]
+    versions = {"jaxsl": __version__, "jax": jax.__version__, "python": platform.python_version()}
+    fields: dict[str, Any] = {"versions": versions, "device": first.device_kind, "speed": {}}
+    lines = [f"{first.device_kind}, N = {n}, " + ", ".join(map(" ".join, versions.items()))]
+    with jax.default_device(first):
+        fields["accuracy"] = list(accuracy(n))
+    for row in fields["accuracy"]:
+        verdict = "ok" if row["passed"] else "FAILED"
+        lines.append(f"{verdict:<8}{row['check']}: {row['found']:.4f}, for {row['expected']:.4f}")
+    for device in dict.fromkeys([first, host_device() or first]):
+        with jax.default_device(device):
+            rows = fields["speed"][device.platform] = list(
+                speed(n, tuple(chains or (128, 1024, 8192)))
+            )
+        form = "{chains} chains: {ms_a_sample:.3g} ms a sample, or {pairs:.0f} pairs of products"
+        lines += [f"{device.platform:<8}{form.format(**row)}" for row in rows]
+    finish("\n".join(lines), fields, as_json, all(row["passed"] for row in fields["accuracy"]))

@@ -11,6 +11,7 @@ from jaxsl.cli.instance import Entries, key_of
 from jaxsl.cli.options import (
     AsJson,
     Covariance,
+    DeviceFlags,
     ModelFlags,
     TeacherFlags,
     numbers_in,
@@ -19,7 +20,6 @@ from jaxsl.cli.options import (
 )
 from jaxsl.cli.output import finish
 from jaxsl.cli.plot import figure_file
-from jaxsl.cli.runtime import DeviceFlags
 from jaxsl.cli.sample import Method
 from jaxsl.cli.theory import Varied
 
@@ -80,8 +80,8 @@ def study(
     progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
 ) -> None:
     """Sample random instances over sizes and loads, beside the theory."""
-    from jaxsl.io.storage.writing import replacing, reserved
-    from jaxsl.runs.studies.rows import COLUMNS
+    from jaxsl.io.archive import replacing, reserved
+    from jaxsl.studies.execution import COLUMNS
 
     if (parameter is None) != (at is None):
         raise ValueError("--parameter and --at go together.")

@@ -1,4 +1,7 @@
-"""`jaxsl solve`, `jaxsl branches`, `jaxsl threshold` and `jaxsl boundary`."""
+"""`jaxsl solve`, `jaxsl branches`, `jaxsl threshold` and `jaxsl boundary`.
+
+`jaxsl design`.
+"""
 
 import dataclasses
 import math
@@ -12,6 +15,7 @@ from jaxsl.cli.options import (
     AsJson,
     Covariance,
     ModelFlags,
+    PriorName,
     TeacherFlags,
     choices,
     option,
@@ -180,8 +184,7 @@ def boundary(
     as_json: AsJson = False,
 ) -> None:
     """Trace a threshold along a parameter of the model."""
-    from jaxsl.io.storage.archive import FORMAT_VERSION
-    from jaxsl.io.storage.writing import replacing
+    from jaxsl.io.archive import FORMAT_VERSION, replacing
 
     line = trace(model, kind, span, labels, resolution, rsb, variance)
     rows = zip(line.parameter, line.alpha, line.slope, strict=True)
@@ -208,3 +211,38 @@ def critical_dilution(
         p, alpha, labels.build(), factor=jaxsl.Margin(kappa), resolution=resolution
     )
     _report(found, {"alpha": alpha, "p": p}, as_json)
+
+
+def design(
+    prior: Annotated[
+        PriorName, option("Model", "binary, or spherical with κ < 0.")
+    ] = PriorName.binary,
+    kappa: Annotated[float, option("Model", "The hard margin κ.")] = 0.0,
+    n: Annotated[
+        int | None, option("Model", "Design for this many binary weights, not for N → ∞.")
+    ] = None,
+    steps: Annotated[int, option("Run", "The most training steps.")] = 120,
+    out: Annotated[Path | None, option("Output", "Save it, for `sample --potential`.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Design a potential with a high SL threshold. This takes minutes."""
+    from jaxsl.io.records import to_record
+    from jaxsl.run.engine import progress_bar
+
+    with progress_bar("Designing", None) as report:
+        found = jaxsl.theory.design_potential(
+            ModelFlags(prior).build().prior, kappa, n=n, steps=steps, report=report
+        )
+    if out is not None and found.converged:
+        jaxsl.save_potential(out, found.factor)
+    fields = {
+        name: getattr(found, name)
+        for name in ("threshold", "initial_threshold", "converged", "reason")
+    }
+    fields["potential"] = to_record(found.factor.fn)
+    finish(
+        "\n".join(f"{name:<19}{value}" for name, value in fields.items()),
+        fields,
+        as_json,
+        found.converged,
+    )

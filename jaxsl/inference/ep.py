@@ -5,6 +5,8 @@ factor would give it among the sites of the others (Minka, arXiv 1301.2294). The
 can span ten orders of magnitude, so it runs in float64 where it can.
 
 Under a smooth factor it starts from the Gaussian at the mode, and falls back on that.
+
+What EP says of an instance: the marginals of the weights, and log Z.
 """
 
 import functools
@@ -14,23 +16,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxsl.inference.laplace import at_the_mode
-from jaxsl.inference.patterns import product
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.loops import iterate
+from jaxsl.inference.modes import at_the_mode
 from jaxsl.inference.sites import (
     LEAST_STIFFNESS,
+    EpProblem,
     Normal,
     Sites,
-    fixed_stiffness,
+    blank_start,
     normal_of,
     on_principal_axes,
+    prior_sites,
     site_rows,
     with_derivatives,
 )
-from jaxsl.inference.table import Table
-from jaxsl.models.factor import is_hard
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.loop_derivatives import constant, settled
+from jaxsl.models.factor import inner_point, is_hard, total_log_weight
+from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.numerics.derivatives import constant, settled
+from jaxsl.numerics.tails import LOG_SQRT_2PI
+from jaxsl.patterns.linear_map import product
 
 # A move of the mean along one axis counts for this share of one of a stability.
 _JOINT_SHARE = 0.1
@@ -57,48 +62,39 @@ class Approximation(NamedTuple):
     collapsed: Bool[Array, ""]
 
 
-def _counted(table: Table) -> Bool[Array, " k"]:
-    return jnp.pad(table.counted, (0, 0 if table.isotropic else table.n), constant_values=True)
+def _counted(problem: EpProblem) -> Bool[Array, " k"]:
+    return jnp.pad(
+        problem.counted, (0, 0 if problem.isotropic else problem.n), constant_values=True
+    )
 
 
-def marginals(table: Table, normal: Normal) -> tuple[Array, Array]:
+def marginals(problem: EpProblem, normal: Normal) -> tuple[Array, Array]:
     """The mean and the variance along each site's row. The variance is 1 where there is no site."""
-    rows = site_rows(table)
+    rows = site_rows(problem)
     variance = jnp.sum(product(rows, normal.root) ** 2, axis=1)
-    return product(rows, normal.mean), jnp.where(_counted(table), variance, 1)
+    return product(rows, normal.mean), jnp.where(_counted(problem), variance, 1)
 
 
-def _factor_sites(table: Table, sites: Sites, mean: Array, variance: Array) -> Sites:
+def _factor_sites(problem: EpProblem, sites: Sites, mean: Array, variance: Array) -> Sites:
     """For stabilities with these marginals. Where ψ is not log-concave, τ stops at 0."""
     # No stability on the sphere can vary by more than N‖x‖².
-    most = table.square * jnp.where(table.counted, jnp.sum(table.rows**2, axis=1), 1)
-    most *= table.n if table.model.prior.on_sphere else 1 / LEAST_STIFFNESS
+    most = problem.square * jnp.where(problem.counted, jnp.sum(problem.rows**2, axis=1), 1)
+    most *= problem.n if problem.model.prior.on_sphere else 1 / LEAST_STIFFNESS
     cavity = variance / jnp.maximum(1 - sites.precision * variance, variance / most)
     centre = mean + cavity * (sites.precision * mean - sites.field)
-    force, curvature = table.model.factor.response(centre - table.offsets, cavity)
+    force, curvature = problem.model.factor.response(centre - problem.offsets, cavity)
     precision = jnp.maximum(-curvature / jnp.maximum(1 + cavity * curvature, 1e-8), 0)
     return Sites(precision, force + precision * (centre + cavity * force))
 
 
-def _prior_sites(table: Table, sites: Sites, mean: Array, variance: Array) -> Sites:
-    """Likewise, for weights."""
-    prior, stiffness = table.model.prior, fixed_stiffness(table)
-    least = (1 / table.n if prior.on_sphere else 1e-6) / table.square
-    precision = jnp.maximum(1 / variance - sites.precision - stiffness, least)
-    field = mean * (precision + sites.precision + stiffness) - sites.field
-    mean, variance = prior.moments(precision, field)
-    own = jnp.maximum(1 / variance - precision - stiffness, 0)
-    return Sites(own, mean * (precision + stiffness + own) - field)
-
-
-def _update(table: Table, sites: Sites, mean: Array, variance: Array) -> Sites:
+def _update(problem: EpProblem, sites: Sites, mean: Array, variance: Array) -> Sites:
     """What each site would have to change by, to fit these marginals."""
-    m, given = len(table.rows), (sites, mean, variance)
-    fitted = _factor_sites(table, *jax.tree.map(lambda x: x[:m], given))
-    if not table.isotropic:
-        own = _prior_sites(table, *jax.tree.map(lambda x: x[m:], given))
+    m, given = len(problem.rows), (sites, mean, variance)
+    fitted = _factor_sites(problem, *jax.tree.map(lambda x: x[:m], given))
+    if not problem.isotropic:
+        own = prior_sites(problem, *jax.tree.map(lambda x: x[m:], given))
         fitted = jax.tree.map(jnp.append, fitted, own)
-    usable = _counted(table) & jnp.isfinite(fitted.precision) & jnp.isfinite(fitted.field)
+    usable = _counted(problem) & jnp.isfinite(fitted.precision) & jnp.isfinite(fitted.field)
     return jax.tree.map(lambda new, old: jnp.where(usable, new - old, 0), fitted, sites)
 
 
@@ -106,32 +102,15 @@ def _moved(sites: Sites, update: Sites, step: Array) -> Sites:
     return jax.tree.map(lambda x, change: x + step * change, sites, update)
 
 
-def _has_collapsed(table: Table, normal: Normal, variance: Array) -> Bool[Array, ""]:
-    squares = normal.mean**2 + jnp.sum(normal.root**2, axis=1) + _COLLAPSED**2 * table.square
-    terms = jnp.sum(site_rows(table) ** 2 * squares[None], axis=1)
-    return ~jnp.all(variance >= _COLLAPSED**2 * terms, where=_counted(table))
-
-
-def _first_sites(table: Table) -> Sites:
-    """Those of the prior alone."""
-    m, dtype = len(table.rows), table.rows.dtype
-    if table.isotropic:
-        return Sites(*jnp.zeros((2, m), dtype))
-    zeros = jnp.zeros(table.n, dtype)
-    variance = 1 if table.model.prior.on_sphere else 1 / fixed_stiffness(table)
-    own = _prior_sites(table, Sites(zeros, zeros), zeros, zeros + variance)
-    return jax.tree.map(lambda x: jnp.pad(x, (m, 0)), own)
-
-
-def blank_start(table: Table) -> tuple[Sites, Normal]:
-    """Return the sites of the prior alone, and a Gaussian of zeros that gives only the shapes."""
-    sites = _first_sites(table)
-    return sites, jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: normal_of(table, sites)))
+def _has_collapsed(problem: EpProblem, normal: Normal, variance: Array) -> Bool[Array, ""]:
+    squares = normal.mean**2 + jnp.sum(normal.root**2, axis=1) + _COLLAPSED**2 * problem.square
+    terms = jnp.sum(site_rows(problem) ** 2 * squares[None], axis=1)
+    return ~jnp.all(variance >= _COLLAPSED**2 * terms, where=_counted(problem))
 
 
 @compiled
 def propagate(
-    table: Table,
+    problem: EpProblem,
     tolerance: ArrayLike,
     most_iterations: ArrayLike,
     near: Float[ArrayLike, " r"] | None = None,
@@ -140,28 +119,28 @@ def propagate(
 
     Under a smooth factor it starts from the mode that is `near` this point, or else near 0.
     """
-    (table, near), no = constant((table, near)), jnp.bool_(False)
-    (sites, normal), factor = blank_start(table), table.model.factor
+    (problem, near), no = constant((problem, near)), jnp.bool_(False)
+    (sites, normal), factor = blank_start(problem), problem.model.factor
     smooth = not (factor.piecewise_constant or is_hard(factor))
     if smooth:
-        start_point = None if near is None else jnp.asarray(near, table.rows.dtype)
-        _, sites, normal, _ = at_the_mode(table, sites, normal, start_point)
-    step = jnp.full_like(table.square, _LONGEST_STEP)
+        start_point = None if near is None else jnp.asarray(near, problem.rows.dtype)
+        _, sites, normal, _ = at_the_mode(problem, sites, normal, start_point)
+    step = jnp.full_like(problem.square, _LONGEST_STEP)
     start = Approximation(normal, sites, step, jnp.int32(0), no, no)
 
     def iteration(state: tuple[Approximation, Sites, Array]) -> tuple[Approximation, Sites, Array]:
         before, sites, last = state
-        normal = normal_of(table, sites)
-        mean, variance = marginals(table, normal)
-        update = _update(table, sites, mean, variance)
+        normal = normal_of(problem, sites)
+        mean, variance = marginals(problem, normal)
+        update = _update(problem, sites, mean, variance)
         force = update.field - update.precision * mean
         move = jnp.append(update.precision * variance, force * jnp.sqrt(variance))
         # Many weak sites may each barely move, and together move the Gaussian far along one axis.
-        joint = product(product(force, site_rows(table)), normal.root) * _JOINT_SHARE
+        joint = product(product(force, site_rows(problem)), normal.root) * _JOINT_SHARE
         still = (jnp.abs(jnp.append(move, joint)).max() < tolerance) & (before.iterations > 0)
         opposed = jnp.sum(move * last) < -0.3 * jnp.linalg.norm(move) * jnp.linalg.norm(last)
         step = jnp.clip(before.step * jnp.where(opposed, 0.6, 1.15), _SHORTEST_STEP, _LONGEST_STEP)
-        collapsed = _has_collapsed(table, normal, variance)
+        collapsed = _has_collapsed(problem, normal, variance)
         now = Approximation(
             normal, sites, step, before.iterations + 1, still & ~collapsed, collapsed
         )
@@ -178,13 +157,75 @@ def propagate(
     return found._replace(normal=on_principal_axes(found.normal))
 
 
-def _iteration(parameters: tuple[Table, Normal, Array], sites: Sites) -> Sites:
-    table, normal, step = parameters
-    moments = marginals(table, with_derivatives(normal, table, sites))
-    return _moved(sites, _update(table, sites, *moments), step)
+def _iteration(parameters: tuple[EpProblem, Normal, Array], sites: Sites) -> Sites:
+    problem, normal, step = parameters
+    moments = marginals(problem, with_derivatives(normal, problem, sites))
+    return _moved(sites, _update(problem, sites, *moments), step)
 
 
-def differentiable(table: Table, found: Approximation) -> Approximation:
+def differentiable(problem: EpProblem, found: Approximation) -> Approximation:
     """A fixed point, with its implicit derivatives in the model and the rows."""
-    sites = settled(_iteration, (table, found.normal, found.step), found.sites)
-    return found._replace(normal=with_derivatives(found.normal, table, sites), sites=sites)
+    sites = settled(_iteration, (problem, found.normal, found.step), found.sites)
+    return found._replace(normal=with_derivatives(found.normal, problem, sites), sites=sites)
+
+
+class Estimates(NamedTuple):
+    """Those of each weight, and log Z of the whole instance."""
+
+    mean: Float[Array, " n"]
+    variance: Float[Array, " n"]
+    log_z: Float[Array, ""]
+
+
+def _log_gaussian(mean: Array, variance: Array) -> Array:
+    """log ∫ exp(Bx − Ax²/2) dx, where that has this mean and variance."""
+    return LOG_SQRT_2PI + (mean**2 / variance + jnp.log(variance)) / 2
+
+
+def _weight_marginals(problem: EpProblem, found: Approximation) -> tuple[Array, Array]:
+    normal = found.normal
+    return problem.to_weights(normal.mean), problem.variances(normal.root, normal.free_variance)
+
+
+def weight_cavities(problem: EpProblem, found: Approximation) -> tuple[Array, Array]:
+    """A and B of each weight. They keep the sphere's multiplier, and lose the prior's stand-in."""
+    (mean, variance), on_sphere = _weight_marginals(problem, found), problem.model.prior.on_sphere
+    own = (0.0, 0.0) if problem.isotropic else [x[len(problem.rows) :] for x in found.sites]
+    kept = 1 / variance - own[0] - (0 if on_sphere else found.normal.stiffness)
+    return jnp.maximum(kept, 1e-12 / variance if on_sphere else 0), mean / variance - own[1]
+
+
+def row_cavities(problem: EpProblem, found: Approximation) -> tuple[Array, Array]:
+    """The mean and the variance along each row, without its own site."""
+    given = *marginals(problem, found.normal), *found.sites
+    s, spread, precision, field = (x[: len(problem.rows)] for x in given)
+    cavity = spread / jnp.maximum(1 - precision * spread, 1e-12)
+    return s + cavity * (precision * s - field), cavity
+
+
+@compiled
+def estimates(problem: EpProblem, found: Approximation) -> Estimates:
+    """log Z is that of the Gaussian, and for each site what its true factor would add instead."""
+    normal, prior, factor = found.normal, problem.model.prior, problem.model.factor
+    n, m, field = problem.n, len(problem.rows), found.sites.field
+    s, spread = marginals(problem, normal)
+    log_volume = jnp.sum(jnp.log(jnp.sum(normal.root**2, axis=0)))
+    log_volume += problem.free * jnp.log(normal.free_variance) if problem.free else 0
+    total = n * LOG_SQRT_2PI + (jnp.sum(s * field) + log_volume) / 2
+
+    mean, variance = _weight_marginals(problem, found)
+    total += jnp.sum(prior.log_partition(*weight_cavities(problem, found)))
+    total -= jnp.sum(_log_gaussian(mean, variance))
+    if prior.on_sphere:  # the density of ‖w‖² at N, over that for the bare sphere
+        total += n * (normal.stiffness / 2 - LOG_SPHERE_AREA)
+        total -= jnp.log(normal.norm_variance(problem.free) / n) / 2
+
+    s, spread, (centre, cavity) = s[:m], spread[:m], row_cavities(problem, found)
+    factors = factor.log_partition(centre - problem.offsets, cavity)
+    factors += _log_gaussian(centre, cavity) - _log_gaussian(s, spread)
+    total += jnp.sum(factors, where=problem.counted)
+    copies = problem.present & ~problem.counted  # of a wall, which add only their height
+    total += problem.constant + total_log_weight(
+        factor, jnp.full_like(s, inner_point(factor)), copies
+    )
+    return Estimates(mean, variance, total)

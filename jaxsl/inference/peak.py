@@ -15,16 +15,16 @@ import numpy as np
 import scipy
 from jaxtyping import Array
 
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.hardware import float64_on_host
+from jaxsl.backend.padding import pad_rows, padded_rows
 from jaxsl.models.by_row import over_rows
 from jaxsl.models.factor import Factor, is_hard
 from jaxsl.models.inferred import is_log_concave
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
-from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.derivatives import slope, slope_and_curvature
-from jaxsl.numerics.float64 import float64_on_host
-from jaxsl.numerics.padding import pad_rows, padded_rows
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 
 # Cholesky's factor keeps enough digits while each pivot is this share of its diagonal entry.

@@ -1,4 +1,6 @@
-"""The Gaussian of a set of sites.
+"""A problem as EP takes it: in the widest floats at hand, and in as few coordinates as it needs.
+
+The Gaussian of a set of sites.
 
 Each factor ψ(s) is replaced by a site exp(νs − τs²/2), and the prior by exp(−λ‖w‖²/2), with a site
 for each weight too unless it is isotropic. On the sphere, λ makes the mean of ‖w‖² equal to N.
@@ -6,14 +8,173 @@ for each weight too unless it is isotropic. On the sphere, λ makes the mean of 
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxsl.inference.patterns import product
-from jaxsl.inference.table import Table
-from jaxsl.numerics.bisection import bisect
-from jaxsl.numerics.loop_derivatives import constant
+from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.backend.padding import pad_rows, padded_rows
+from jaxsl.models.by_row import over_rows
+from jaxsl.models.factor import only_walls, total_log_weight
+from jaxsl.models.inferred import is_bounded, limits, mean_square
+from jaxsl.models.instance import FARTHEST, Instance
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast, finite_or_none
+from jaxsl.models.prior import Prior
+from jaxsl.numerics.derivatives import constant
+from jaxsl.numerics.roots import bisect
+from jaxsl.patterns.linear_map import arrays_of, product
+
+
+class Complement(eqx.Module):
+    """An orthonormal basis of the N − r directions that no row touches, in O(Nr) numbers.
+
+    It is the last columns of a product of Householder reflections, I − V T Vᵀ, so coordinates z
+    stand for z at the places `free`, less left·right·z.
+    """
+
+    free: Int[Array, " c"]
+    left: Float[Array, "n r"]
+    right: Float[Array, "r c"]
+
+    def embed(self, z: Float[Array, " c"]) -> Float[Array, " n"]:
+        return (-product(product(z, self.right.T), self.left.T)).at[self.free].add(z)
+
+    def project(self, w: Float[Array, " n"]) -> Float[Array, " c"]:
+        return w[self.free] - product(product(w, self.left), self.right)
+
+
+def is_isotropic(prior: Prior) -> bool:
+    """Whether a Gaussian that is alike in all directions can stand in for it."""
+    return (prior.on_sphere or prior.gaussian_scale is not None) and not is_bounded(prior)
+
+
+def width(prior: Prior, m: int, n: int) -> int:
+    """The number r of coordinates that are kept: all, unless the rows span at most half."""
+    return min(padded_rows(m, n), n) if 2 * m <= n and is_isotropic(prior) else n
+
+
+class EpProblem(eqx.Module):
+    """A stability is rows·spanᵀ·w − offsets. The rows are padded as `Patterns` are.
+
+    Attributes:
+        present: the rows that are not all zero, or infinitely offset. The others are set to zero.
+        constant: the log weight of those others, which no w changes.
+        counted: which of those have a site. A second copy of a wall has none.
+        span: an orthonormal basis that holds the rows; None for the weights' own coordinates.
+        limits: the bounds of a weight, with None for an open end.
+        square: ⟨w²⟩ under the prior alone.
+    """
+
+    model: Model
+    rows: Float[Array, "m r"]
+    offsets: Float[Array, " m"]
+    present: Bool[Array, " m"]
+    constant: Float[Array, ""]
+    counted: Bool[Array, " m"]
+    span: Float[Array, "n r"] | None
+    complement: Complement | None
+    limits: tuple[Array | None, Array | None]
+    square: Float[Array, ""]
+    isotropic: bool = eqx.field(static=True)
+
+    @property
+    def n(self) -> int:
+        return self.rows.shape[1] if self.span is None else len(self.span)
+
+    @property
+    def free(self) -> int:
+        """The number of directions that the coordinates leave out."""
+        return self.n - self.rows.shape[1]
+
+    def to_weights(self, vectors: Array) -> Array:
+        """Vectors, one a row, from the table's coordinates to the weights'."""
+        return vectors if self.span is None else product(vectors, self.span.T)
+
+    def from_weights(self, weights: Array) -> Array:
+        """And back, leaving out the complement."""
+        return weights if self.span is None else product(weights, self.span)
+
+    def variances(self, root: Float[Array, "r r"], free_variance: Array) -> Float[Array, " n"]:
+        """Of the weights, given a root of the covariance in the table's coordinates."""
+        outside = 0 if self.span is None else jnp.maximum(1 - jnp.sum(self.span**2, axis=1), 0)
+        return jnp.sum(self.to_weights(root.T) ** 2, axis=0) + outside * free_variance
+
+
+def _first_copies(rows: Float[Array, "m n"], offsets: Array) -> Bool[Array, " m"]:
+    """Which rows do not repeat an earlier one with its offset, by a random projection."""
+    direction = np.random.default_rng(0).standard_normal((1, rows.shape[1]))
+    images = jnp.sum(rows * direction.astype(rows.dtype), axis=1)
+    order = jnp.lexsort((offsets, images))
+    new = (jnp.diff(images[order]) != 0) | (jnp.diff(offsets[order]) != 0)
+    return jnp.ones(len(rows), bool).at[order[1:]].set(new)
+
+
+def _span(rows: Float[Array, "r n"]) -> tuple[Float[Array, "n r"], Complement]:
+    r, n = rows.shape
+    # With the largest columns first, each coordinate keeps its own relative accuracy.
+    order = jnp.argsort(-jnp.abs(rows).max(axis=0)).astype(jnp.int32)
+    packed, sizes = jnp.linalg.qr(rows.T[order], mode="raw")
+    first = jnp.eye(n, r, dtype=rows.dtype)
+    reflectors = jnp.tril(packed.T, -1) + first
+    overlaps = sizes[:, None] * jnp.triu(product(reflectors.T, reflectors), 1)
+    triangle = jax.scipy.linalg.solve_triangular(first[:r] + overlaps, jnp.diag(sizes))
+    left, back = product(reflectors, triangle), jnp.argsort(order)
+    span = (first - product(left, reflectors[:r].T))[back]
+    return span, cast(Complement(order[r:], left[back], reflectors[r:].T), jnp.float32)
+
+
+@compiled
+def ep_problem_of_arrays(
+    model: Model, arrays: list[Array | None], ends: list[ArrayLike | None], r: int, isotropic: bool
+) -> EpProblem:
+    """From padded patterns, labels and offsets, with r coordinates."""
+    dtype = jnp.result_type(float)
+    patterns, labels, offsets = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
+    model, (m, n) = cast(model, dtype), patterns.shape
+    alike = only_walls(model.factor) and not model.factor.per_row
+    model = Model(model.prior, over_rows(model.factor, m))
+    offsets = jnp.zeros(m, dtype) if offsets is None else offsets
+    present = jnp.any(patterns != 0, axis=1) & jnp.isfinite(offsets)
+    rows = jnp.where(present, labels / n**0.5, 0)[:, None] * patterns
+    offsets, counted = jnp.clip(offsets, -FARTHEST, FARTHEST), present
+    if alike:
+        counted &= _first_copies(*constant((rows, offsets)))
+    span, complement = _span(rows[:r]) if r < n else (None, None)
+    return EpProblem(
+        model,
+        rows if span is None else product(rows, span),
+        jnp.where(present, offsets, 0),
+        present,
+        total_log_weight(model.factor, -offsets, (labels != 0) & ~present),
+        counted,
+        span,
+        complement,
+        jax.tree.map(lambda end: jnp.asarray(end, dtype), tuple(ends)),
+        mean_square(model.prior, dtype),
+        isotropic,
+    )
+
+
+def finite_limits(prior: Prior) -> list[ArrayLike | None]:
+    """Those of a weight, with None for an open end."""
+    ends = [finite_or_none(end) for end in limits(prior)]
+    return [end if end is None or is_traced(end) else np.array(end) for end in ends]
+
+
+def ep_problem(model: Model, instance: Instance, rows: int, reduced: bool = True) -> EpProblem:
+    """In float64 if x64 is on. Only a table that is not `reduced` has derivatives in its rows."""
+    arrays = [
+        pad_rows(x if is_traced(x) else np.asarray(x, float), rows) if x is not None else None
+        for x in arrays_of(instance)
+    ]
+    r = width(model.prior, instance.m, instance.n) if reduced else instance.n
+    return ep_problem_of_arrays(
+        model, arrays, finite_limits(model.prior), r, is_isotropic(model.prior)
+    )
+
 
 # Cholesky's factor keeps enough digits in float64 while each pivot is this share of its diagonal
 # entry. Otherwise, and in float32, the root of the precision matrix is factored by QR instead.
@@ -49,20 +210,22 @@ class Normal(NamedTuple):
         return jnp.sum(gram**2) + 2 * jnp.sum(along**2) + free * self.free_variance**2
 
 
-def site_rows(table: Table) -> Float[Array, "k r"]:
+def site_rows(problem: EpProblem) -> Float[Array, "k r"]:
     """The directions that the sites act on."""
-    if table.isotropic:
-        return table.rows
-    return jnp.vstack([table.rows, jnp.eye(table.n, dtype=table.rows.dtype)])
+    if problem.isotropic:
+        return problem.rows
+    return jnp.vstack([problem.rows, jnp.eye(problem.n, dtype=problem.rows.dtype)])
 
 
-def fixed_stiffness(table: Table) -> Float[Array, ""]:
+def fixed_stiffness(problem: EpProblem) -> Float[Array, ""]:
     """λ off the sphere, and 0 on it."""
-    prior = table.model.prior
+    prior = problem.model.prior
     if prior.on_sphere:
-        return 0 * table.square
+        return 0 * problem.square
     return (
-        LEAST_STIFFNESS / table.square if prior.gaussian_scale is None else prior.gaussian_scale**-2
+        LEAST_STIFFNESS / problem.square
+        if prior.gaussian_scale is None
+        else prior.gaussian_scale**-2
     )
 
 
@@ -83,7 +246,9 @@ def _whitening(root: Float[Array, "k r"], stiffness: Array) -> Float[Array, "r r
     return jax.scipy.linalg.solve_triangular(triangle, unit)
 
 
-def _on_the_sphere(table: Table, root: Float[Array, "r r"], field: Float[Array, " r"]) -> Normal:
+def _on_the_sphere(
+    problem: EpProblem, root: Float[Array, "r r"], field: Float[Array, " r"]
+) -> Normal:
     """Return the Gaussian whose λ makes ⟨‖w‖²⟩ = N, given a root of its covariance at λ = 1.
 
     Once the columns of that root are orthogonal, another λ only changes the length of each.
@@ -91,7 +256,7 @@ def _on_the_sphere(table: Table, root: Float[Array, "r r"], field: Float[Array, 
     root = product(root, jnp.linalg.eigh(product(root.T, root))[1])
     squares, field = jnp.sum(root**2, axis=0), product(field, root)
     # λ may be negative, down to the pole at which the widest direction has no precision left.
-    widest = 1 if table.free else squares.max()
+    widest = 1 if problem.free else squares.max()
     at_the_pole = jnp.maximum(1 - squares / widest, 0)
 
     def ratios_at(least: Array) -> Array:
@@ -101,10 +266,12 @@ def _on_the_sphere(table: Table, root: Float[Array, "r r"], field: Float[Array, 
     def too_long(log_least: Array) -> Array:
         least = jnp.exp(log_least)
         ratios = ratios_at(least)
-        return jnp.sum(squares * ratios * (1 + field**2 * ratios)) + table.free / least > table.n
+        return (
+            jnp.sum(squares * ratios * (1 + field**2 * ratios)) + problem.free / least > problem.n
+        )
 
     most = 2 + 2 * jnp.sum(jnp.abs(field) * jax.lax.rsqrt(squares))
-    ends = jnp.log(jnp.stack([jnp.full_like(most, 0.5 / table.n), most]))
+    ends = jnp.log(jnp.stack([jnp.full_like(most, 0.5 / problem.n), most]))
     least = jnp.exp(bisect(too_long, ends[0], ends[1], jnp.finfo(root.dtype).nmant + 6))
     ratios, stiffness = ratios_at(least), least + (1 - 1 / widest)
     return Normal(
@@ -112,14 +279,14 @@ def _on_the_sphere(table: Table, root: Float[Array, "r r"], field: Float[Array, 
     )
 
 
-def normal_of(table: Table, sites: Sites) -> Normal:
+def normal_of(problem: EpProblem, sites: Sites) -> Normal:
     """Return the Gaussian of these sites, with any root. `with_derivatives` differentiates it."""
-    rows, on_sphere = site_rows(table), table.model.prior.on_sphere
-    stiffness = jnp.ones_like(table.square) if on_sphere else fixed_stiffness(table)
+    rows, on_sphere = site_rows(problem), problem.model.prior.on_sphere
+    stiffness = jnp.ones_like(problem.square) if on_sphere else fixed_stiffness(problem)
     root = _whitening(jnp.sqrt(sites.precision)[:, None] * rows, stiffness)
     field = product(sites.field, rows)
     if on_sphere:
-        return _on_the_sphere(table, root, field)
+        return _on_the_sphere(problem, root, field)
     return Normal(product(root, product(field, root)), root, 1 / stiffness, stiffness)
 
 
@@ -131,13 +298,13 @@ def on_principal_axes(normal: Normal) -> Normal:
     return normal._replace(root=axes[jnp.argsort(rows)] * deviations[None])
 
 
-def with_derivatives(normal: Normal, table: Table, sites: Sites) -> Normal:
+def with_derivatives(normal: Normal, problem: EpProblem, sites: Sites) -> Normal:
     """The same Gaussian, with its first derivatives in the table and the sites.
 
     They are taken in its own whitened basis, which is well conditioned whatever the units, and
     needs no derivative of an eigenvector.
     """
-    rows, stiffness = site_rows(table), fixed_stiffness(table)
+    rows, stiffness = site_rows(problem), fixed_stiffness(problem)
     whitened = product(rows, normal.root)
     forces = sites.field - sites.precision * product(rows, normal.mean)
     given = (
@@ -147,9 +314,9 @@ def with_derivatives(normal: Normal, table: Table, sites: Sites) -> Normal:
     )
     precision, field, stiffness = (x - constant(x) for x in given)
     variances, along = jnp.sum(normal.root**2, axis=0), product(normal.mean, normal.root)
-    if table.model.prior.on_sphere:
+    if problem.model.prior.on_sphere:
         growth = 2 * jnp.sum(along * field) - jnp.sum(variances * jnp.diag(precision))
-        stiffness = growth / normal.norm_variance(table.free)
+        stiffness = growth / normal.norm_variance(problem.free)
     precision, field = precision + stiffness * jnp.diag(variances), field - stiffness * along
     return Normal(
         normal.mean + product(normal.root, field),
@@ -157,3 +324,31 @@ def with_derivatives(normal: Normal, table: Table, sites: Sites) -> Normal:
         normal.free_variance * (1 - stiffness * normal.free_variance),
         normal.stiffness + stiffness,
     )
+
+
+def prior_sites(problem: EpProblem, sites: Sites, mean: Array, variance: Array) -> Sites:
+    """Likewise, for weights."""
+    prior, stiffness = problem.model.prior, fixed_stiffness(problem)
+    least = (1 / problem.n if prior.on_sphere else 1e-6) / problem.square
+    precision = jnp.maximum(1 / variance - sites.precision - stiffness, least)
+    field = mean * (precision + sites.precision + stiffness) - sites.field
+    mean, variance = prior.moments(precision, field)
+    own = jnp.maximum(1 / variance - precision - stiffness, 0)
+    return Sites(own, mean * (precision + stiffness + own) - field)
+
+
+def _first_sites(problem: EpProblem) -> Sites:
+    """Those of the prior alone."""
+    m, dtype = len(problem.rows), problem.rows.dtype
+    if problem.isotropic:
+        return Sites(*jnp.zeros((2, m), dtype))
+    zeros = jnp.zeros(problem.n, dtype)
+    variance = 1 if problem.model.prior.on_sphere else 1 / fixed_stiffness(problem)
+    own = prior_sites(problem, Sites(zeros, zeros), zeros, zeros + variance)
+    return jax.tree.map(lambda x: jnp.pad(x, (m, 0)), own)
+
+
+def blank_start(problem: EpProblem) -> tuple[Sites, Normal]:
+    """Return the sites of the prior alone, and a Gaussian of zeros that gives only the shapes."""
+    sites = _first_sites(problem)
+    return sites, jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: normal_of(problem, sites)))

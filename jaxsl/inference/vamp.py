@@ -12,10 +12,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.inference.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
-from jaxsl.inference.patterns import Patterns, RightFactor, product
 from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
-from jaxsl.numerics.loop_derivatives import without_derivative
+from jaxsl.numerics.derivatives import without_derivative
+from jaxsl.patterns.linear_map import Patterns, RightFactor, product
 
 # A site may cancel all but this share of the precision that it is added to.
 _LEAST_SHARE = 1e-3

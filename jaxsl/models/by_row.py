@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.backend.padding import pad_rows
 from jaxsl.models.factor import Factor, Support, only_walls
 from jaxsl.models.parameters import Parameter
-from jaxsl.numerics.padding import pad_rows
 
 Value = TypeVar("Value")
 

@@ -10,11 +10,11 @@ import scipy
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from jaxsl.backend.loops import summed
 from jaxsl.models.channel import Channel, Outcomes, refuse_rows
 from jaxsl.models.parameters import Parameter, parameter, positive
 from jaxsl.models.student_table import StudentTable
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.loops import summed
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
 
 # Φ is 1 to rounding from here on.

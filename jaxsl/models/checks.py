@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.backend.compiling import compiled, concrete, is_traced
 from jaxsl.models.by_row import at_row, row_data
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines, has_atoms, prior_panels, vouches_for
@@ -20,7 +21,6 @@ from jaxsl.models.model import Model, check_model, with_targets
 from jaxsl.models.parameters import cast, computed_once
 from jaxsl.models.prior import Prior
 from jaxsl.models.unlisted import refuse_unlisted_jumps, refuse_unlisted_peaks
-from jaxsl.numerics.compiling import compiled, concrete, is_traced
 from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.

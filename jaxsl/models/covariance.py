@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from jaxsl.numerics.compiling import is_traced
+from jaxsl.backend.compiling import is_traced
 
 Covariance = ArrayLike | Sequence[float] | None
 # Of the largest entry or eigenvalue: the asymmetry that is allowed, and the least eigenvalue.

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.backend.compiling import is_traced
 from jaxsl.models.factors import Potential
 from jaxsl.models.parameters import Parameter, count
-from jaxsl.numerics.compiling import is_traced
 
 
 class ShapedBarrier(eqx.Module):

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.backend.compiling import is_traced
 from jaxsl.models.parameters import Parameter, describe, parameter
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.bisection import bisect
-from jaxsl.numerics.compiling import is_traced
-from jaxsl.numerics.cusp import half_line_rule
+from jaxsl.numerics.roots import bisect
+from jaxsl.numerics.tilting import half_line_rule
 
 # Nodes in each of the four panels of the integral over w. They give about 1e-9.
 _NODES = 40

@@ -10,12 +10,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.backend.hardware import float64_on_host
 from jaxsl.models.declared import defines, drop_stale_shortcuts
 from jaxsl.models.parameters import Parameter, cast, describe, finite_or_none
-from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.numerics.convolution import NODES, log_convolution
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.float64 import float64_on_host
+from jaxsl.numerics.quadrature import NODES, log_convolution
 
 Interval = tuple[Parameter, Parameter]
 Support = Interval | tuple[Interval, ...]

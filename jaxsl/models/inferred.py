@@ -12,13 +12,13 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from jaxsl.backend.compiling import compiled, is_traced
 from jaxsl.models.declared import Atoms, bounds, defines, has_atoms, is_described, listed_atoms
 from jaxsl.models.factor import Factor, allows, holes, hull, nearest_allowed, only_walls
 from jaxsl.models.integrals import integrate, prior_unit
 from jaxsl.models.parameters import Parameter, cast, computed_once, finite_or_none, log_weights
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.bends import sharpest_bends
-from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.numerics.scanning import sharpest_bends
 
 if TYPE_CHECKING:
     from jaxsl.models.prior import Prior

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
+from jaxsl.backend.compiling import is_traced
 from jaxsl.models.channel import Channel, refuse_rows
 from jaxsl.models.covariance import checked_covariance, for_size
 from jaxsl.models.declared import defines
 from jaxsl.models.layout import Layout
 from jaxsl.models.parameters import Parameter, describe, non_negative, parameter
-from jaxsl.numerics.compiling import is_traced
 
 # Rows are checked in blocks of this many entries, so that no copy of the patterns is made.
 _BLOCK_ENTRIES = 1 << 20

@@ -11,11 +11,11 @@ import numpy as np
 import scipy
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from jaxsl.backend.compiling import is_traced
 from jaxsl.models.channel import Channel, Outcomes, refuse_rows
 from jaxsl.models.instance import FARTHEST
 from jaxsl.models.parameters import Parameter, non_negative, numbers
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.tails import log_interval, log_pdf
 
 # An open end is put this many deviations beyond the mean and the other end.

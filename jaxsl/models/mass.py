@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.hardware import float64_on_host
 from jaxsl.models.inferred import has_variance, limits
 from jaxsl.models.parameters import cast, log_weights
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.float64 import float64_on_host
 
 # ‖w‖² is resolved in this many bins, from an integral over so many values of one weight.
 _BINS, _POINTS = 2**18, 2**20

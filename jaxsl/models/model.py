@@ -3,6 +3,7 @@
 import equinox as eqx
 import numpy as np
 
+from jaxsl.backend.compiling import is_traced
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import defines, has_member
 from jaxsl.models.factor import Factor, hull, only_walls
@@ -11,7 +12,6 @@ from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.observed import Observed
 from jaxsl.models.prior import Prior
 from jaxsl.models.probed import traits_of
-from jaxsl.numerics.compiling import is_traced
 
 
 class Model(eqx.Module):

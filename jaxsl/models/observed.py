@@ -13,8 +13,8 @@ from jaxsl.models.declared import defines, vouches_for
 from jaxsl.models.factor import Factor, allows, integrate, is_hard, panels
 from jaxsl.models.parameters import Parameter
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.convolution import log_convolution
 from jaxsl.numerics.derivatives import slope
+from jaxsl.numerics.quadrature import log_convolution
 
 
 class Traits(NamedTuple):

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxsl.numerics.compiling import Template, compiled, flattened, is_traced
-from jaxsl.numerics.float64 import float64_on_host
+from jaxsl.backend.compiling import Template, compiled, flattened, is_traced
+from jaxsl.backend.hardware import float64_on_host
 
 Tree = TypeVar("Tree")
 Value = TypeVar("Value")

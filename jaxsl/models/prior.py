@@ -17,10 +17,8 @@ from jaxsl.models.inferred import atoms_of, find_layers
 from jaxsl.models.integrals import integrate, over_nodes
 from jaxsl.models.parameters import Parameter, cast, describe
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.implicit import implicit
-from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import rising_root
+from jaxsl.numerics.derivatives import constant, slope_and_curvature
+from jaxsl.numerics.roots import implicit, rising_root
 from jaxsl.numerics.tilting import NODES, Terms
 
 # Per weight, at large N. Free entropies on the sphere leave it out.

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxsl.backend.compiling import is_traced
 from jaxsl.models.parameters import Parameter, describe, numbers, parameter, positive
 from jaxsl.models.prior import Prior, gaussian_precision
 from jaxsl.numerics.averages import Layer
-from jaxsl.numerics.compiling import is_traced
 from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
 

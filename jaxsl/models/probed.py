@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.backend.compiling import compiled, concrete, is_traced
+from jaxsl.backend.hardware import float64_on_host
+from jaxsl.backend.padding import pad_rows, padded_rows
 from jaxsl.models.channel import Channel, Outcomes
 from jaxsl.models.declared import defines, vouches_for
 from jaxsl.models.observed import Traits
 from jaxsl.models.parameters import cast, computed_once
-from jaxsl.numerics.compiling import compiled, concrete, is_traced
-from jaxsl.numerics.float64 import float64_on_host
-from jaxsl.numerics.padding import pad_rows, padded_rows
 
 # What a target can be is read off draws at these fields. Up to so many values are classes.
 _FIELDS = np.linspace(-6, 6, 4096)

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
+from jaxsl.backend.compiling import compiled
 from jaxsl.models.by_row import row_data
 from jaxsl.models.declared import bounds, has_atoms, listed_atoms, prior_panels
 from jaxsl.models.factor import Factor, edges, hull, kinks_of_distance, nearest_allowed
 from jaxsl.models.integrals import integrate
 from jaxsl.models.parameters import cast, computed_once, log_weights
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.scanning import grid_around, jumps, peaks
 
 # A jump matters if ψ beside it is within this many nats of its top near the usual stabilities.

@@ -1,4 +1,7 @@
-"""`log_probability`: of a rectangle or a polytope, with its error."""
+"""The errors that the scatter between scramblings cannot show.
+
+`log_probability`: of a rectangle or a polytope, with its error.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,19 +13,69 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
+from jaxsl.backend.compiling import compiled, concrete, is_traced
+from jaxsl.keys import as_key
 from jaxsl.models.parameters import count
-from jaxsl.normal import errors
-from jaxsl.normal.average import REPLICATES
 from jaxsl.normal.box import Ordered, ordered
-from jaxsl.normal.inside import mass_inside
-from jaxsl.normal.outside import distances, mass_outside
-from jaxsl.normal.problem import Fault, Problem, centred, checked, flat, in_chunks, refuse
-from jaxsl.normal.walls import Walls, rounding, walls_of
-from jaxsl.numerics import sobol
-from jaxsl.numerics.compiling import compiled, concrete, is_traced
-from jaxsl.numerics.interval import log_mass
-from jaxsl.numerics.tails import log_cdf
-from jaxsl.sampling.keys import as_key
+from jaxsl.normal.genz import REPLICATES, distances, mass_inside, mass_outside
+from jaxsl.normal.problem import (
+    Fault,
+    Problem,
+    Walls,
+    centred,
+    checked,
+    deviations,
+    flat,
+    in_chunks,
+    refuse,
+    rounding,
+    walls_of,
+)
+from jaxsl.numerics import hashing as sobol
+from jaxsl.numerics.tails import log_cdf, log_mass, thinnest
+from jaxsl.patterns.linear_map import product
+
+# A wall that no point met may have so many points' share. Fitted to the tests' random cases.
+_UNSEEN, _STEEPNESS = 1.0, 8
+
+
+def sharpness(found: Ordered) -> Array:
+    """1 for a row that cuts the earlier variables like a step, and 0 if it leaves them alone."""
+    box = found.box
+    is_pivot = jnp.zeros(len(box.lower), bool).at[found.pivots].set(True, mode="drop")
+    own_share = jnp.where(is_pivot, jnp.minimum(box.own**2 / found.sites.cavity, 1), 0)
+    return jnp.where(box.variable > 0, (1 - own_share) ** _STEEPNESS, 0)
+
+
+def unseen(found: Ordered, log_p: Array, points: int) -> Array:
+    """The share of the mass that sharp walls may cut off between the points."""
+    box, sites = found.box, found.sites
+    deviation = jnp.sqrt(sites.cavity / (1 + sites.odds))
+    # A log-concave density has an exponential tail, and no wall cuts off more than lies beyond it.
+    chances = sum(
+        jnp.exp(jnp.minimum(1 - side * (x - sites.point) / deviation, log_cdf(-side * x) - log_p))
+        for x, side in ((box.lower, -1), (box.upper, 1))
+    )
+    most = _UNSEEN / points
+    return jnp.minimum(jnp.linalg.norm(sharpness(found) * jnp.minimum(chances, most)), most)
+
+
+def from_rounding(walls: Walls, found: Ordered) -> Array:
+    """What the last digits of the limits and the correlations do to log P, by EP's slopes."""
+    box, sites, eps = found.box, found.sites, rounding(walls.a)
+    scaled = found.signs[:, None] * walls.a[found.order] * deviations(walls.cov)[None]
+    binding, width = sites.odds / (1 + sites.odds), box.upper - box.lower
+    gain = jnp.sum(scaled**2, axis=1)
+    curvature = jnp.sum(product(sites.force, scaled) ** 2) + jnp.linalg.norm(
+        gain * binding / sites.cavity
+    )
+    size = walls.offsets[found.order] + jnp.abs(sites.point) + jnp.sqrt(jnp.abs(1 - box.own**2))
+    thin = binding * (size / width + 1 / (width + thinnest(width)))
+    by_limits = jnp.sum(size * jnp.abs(sites.force) + thin)
+    slopes = jnp.abs(sites.force) + binding / jnp.sqrt(sites.cavity)
+    lost = jnp.linalg.norm((found.dropped + found.root.dropped * jnp.sqrt(gain)) * slopes)
+    return eps * (jnp.sqrt(found.root.largest) * curvature + by_limits) + lost
+
 
 LEAST_POINTS, _MOST_POINTS = 64, 2**24
 # The complement is measured while the masses beyond the walls add up to less than this.
@@ -63,14 +116,14 @@ def _from_inside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
     inside, points = mass_inside(found, key, net), REPLICATES * net.shape[1]
     met = inside.mean > 0
     value = jnp.where(met, inside.log_scale + jnp.log(jnp.where(met, inside.mean, 1)), -jnp.inf)
-    error = jnp.hypot(inside.error / inside.mean, errors.unseen(found, value, points))
+    error = jnp.hypot(inside.error / inside.mean, unseen(found, value, points))
     even = inside.effective > min(_LEAST_EFFECTIVE, _LEAST_SHARE * points)
     return Probability(jnp.minimum(value, 0), jnp.where(met, error, jnp.inf), even)
 
 
 def _from_outside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
     mass, error, sampled = mass_outside(found.box, key, net)
-    unseen = sampled * errors.sharpness(found).max() / (REPLICATES * net.shape[1])
+    unseen = sampled * sharpness(found).max() / (REPLICATES * net.shape[1])
     return Probability(jnp.log1p(-mass), jnp.hypot(error, unseen) / (1 - mass), mass < 1)
 
 
@@ -87,7 +140,7 @@ def _only_where(wanted: Array, tree: Any) -> Any:
 def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
     """With the error of rounding, and the answers that need no points."""
     box, (value, error, converged) = found.box, measured
-    rounded = errors.from_rounding(walls, found) + 4 * rounding(value) * jnp.abs(value)
+    rounded = from_rounding(walls, found) + 4 * rounding(value) * jnp.abs(value)
     rounded += _FINEST * jnp.minimum(jnp.abs(value), 1) if len(box.lower) > 1 else 0
     error = jnp.where(value > -jnp.inf, jnp.hypot(error, rounded), jnp.inf)
     first, own = box.variable == 0, box.own

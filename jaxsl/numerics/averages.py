@@ -19,9 +19,9 @@ import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxsl.backend.compiling import compiled
 from jaxsl.numerics import quadrature
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.convolution import ZOOMS, window
+from jaxsl.numerics.quadrature import ZOOMS, window
 from jaxsl.numerics.tails import log_pdf
 
 # A point where a function changes fast, and the width over which it does.

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxsl import theory
-from jaxsl.io.storage.records import NeedsCodeError, from_record
+from jaxsl.io.records import NeedsCodeError, from_record
 from jaxsl.plots.style import COLOURS, axes, line
 from jaxsl.status import Status
 

@@ -1,14 +1,31 @@
-"""A model with its source of labels, as the theory's pure functions take it."""
+"""The arguments and results of the theory, which are in float64.
+
+What every result of the theory has: whether it converged, and why.
+
+A model with its source of labels, as the theory's pure functions take it.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
+from jaxsl.backend.compiling import (
+    Arguments,
+    Value,
+    being_compiled,
+    compiled,
+    concrete,
+    is_traced,
+    require_float64,
+)
+from jaxsl.backend.hardware import brought_here, float64_on_host
 from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import Factor, panels
@@ -18,13 +35,112 @@ from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import cast, parameter
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.averages import Rule
-from jaxsl.numerics.compiling import compiled, is_traced
-from jaxsl.numerics.newton import Linearizer, Vector, by_autodiff, by_differences
-from jaxsl.theory.sides.order import Conjugates, FullOrder, Overlaps
-from jaxsl.theory.sides.patterns import Patterns, PatternsResponse, TeacherLabels, TeacherTargets
-from jaxsl.theory.sides.spectrum import spectrum_of
-from jaxsl.theory.sides.targets import check_draws, targets_of
-from jaxsl.theory.sides.weights import Weights, WeightsResponse, weights_side
+from jaxsl.numerics.roots import Linearizer, Vector, by_autodiff, by_differences
+from jaxsl.status import succeeded, words
+from jaxsl.theory.patterns_side import (
+    Patterns,
+    PatternsResponse,
+    TeacherLabels,
+    TeacherTargets,
+    check_draws,
+    targets_of,
+)
+from jaxsl.theory.weights_side import (
+    Conjugates,
+    FullOrder,
+    Overlaps,
+    Weights,
+    WeightsResponse,
+    spectrum_of,
+    weights_side,
+)
+
+# Each value takes a solve of its own, so more would run for hours.
+_MOST_VALUES = 10**6
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+
+
+def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+    """Run a function with x64 on, and return NumPy arrays, which keep their precision after it."""
+
+    @functools.wraps(function)
+    def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
+        leaves = jax.tree.leaves((args, kwargs))
+        require_float64(f"theory.{function.__name__}", leaves)
+        # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
+        if is_traced(leaves) or being_compiled():
+            with jax.enable_x64(True):
+                return jax.tree.map(_to_numpy, function(*args, **kwargs))
+        with float64_on_host():
+            args, kwargs = brought_here((args, kwargs))
+            return jax.tree.map(_to_numpy, function(*args, **kwargs))
+
+    return wrapped
+
+
+def as_float64(name: str, value: ArrayLike, least: float = -np.inf) -> Array:
+    """An argument as a float64 array. Where its numbers are known, they are checked."""
+    if not is_traced(value):
+        if (size := np.size(value)) > _MOST_VALUES:
+            raise ValueError(f"{name} has {size:,} values, and the limit is {_MOST_VALUES:,}.")
+        value = np.asarray(value, np.float64)
+        bad = ~((value >= least) & (value < np.inf))
+        if bad.any():
+            limit = "" if least == -np.inf else f" and at least {least:g}"
+            raise ValueError(f"{name} must be finite{limit}, not {value[bad].flat[0]}.")
+    return jnp.asarray(value, jnp.float64)
+
+
+def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None = None) -> Value:
+    """Apply a function of scalars to trees of arrays that broadcast, `batch` elements at a time."""
+    shape = jnp.broadcast_shapes(*(jnp.shape(x) for x in jax.tree.leaves(trees)))
+    if not shape:
+        return function(*trees)
+    rows = jax.tree.map(lambda x: jnp.broadcast_to(x, shape).ravel(), trees)
+    mapped = jax.lax.map(lambda row: function(*row), rows, batch_size=batch)
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), mapped)
+
+
+def numbers_of(tree: Value, what: str) -> Value:
+    """The tree with its actual numbers, for a search on the host. Gradients are restored later."""
+    if not (being_compiled() or is_traced(tree := concrete(tree))):
+        return tree
+    raise TypeError(
+        f"{what} runs a search of its own, so it cannot be traced under jit or vmap. jax.grad and "
+        "jax.jvp work."
+    )
+
+
+class Solved(eqx.Module):
+    """The base of every solver's result. Where there is no solution, its values are NaN."""
+
+    _status: Any = eqx.field(repr=False)
+
+    @property
+    def converged(self) -> Any:
+        """Whether the values are a solution."""
+        return succeeded(self._status)
+
+    @property
+    def reason(self) -> Any:
+        """What happened, in words; a list for a batch. Not available under a transformation."""
+        return words(self._status)
+
+    def __repr__(self) -> str:
+        if not isinstance(self._status, np.generic | np.ndarray):
+            return f"{type(self).__name__}(...)"
+        shown = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        shown |= {"converged": self.converged, "reason": repr(self.reason)}
+        rows = "".join(f"  {name}={value},\n" for name, value in shown.items() if value is not None)
+        return f"{type(self).__name__}(\n{rows})"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls.__repr__ = Solved.__repr__  # type: ignore[method-assign]
+
 
 # A walk gives up where 1 − q/Q falls under this: float64 can no longer tell the equations apart.
 LEAST_VARIANCE = 1e-8

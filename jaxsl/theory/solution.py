@@ -1,26 +1,165 @@
-"""`solve`, `branches` and `stability_density`: the typical solutions at one load."""
+"""The distribution of the stabilities.
 
-from typing import Any
+The distribution of the stabilities, with replica symmetry broken.
 
+Every branch as a result of its own: at one load, or along all loads for a plot.
+
+`solve`, `branches` and `stability_density`: the typical solutions at one load.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from jaxsl.backend.compiling import compiled
 from jaxsl.models.covariance import Covariance
+from jaxsl.models.factor import allows, inner_point
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
-from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.theory.broken import density, frozen
+from jaxsl.numerics.averages import node_count, tilted_average
+from jaxsl.numerics.derivatives import constant
+from jaxsl.numerics.grid import grid_around, log_average
+from jaxsl.numerics.tails import log_cdf, log_pdf
+from jaxsl.status import Status, gave_up
+from jaxsl.theory.broken import saddle as frozen
+from jaxsl.theory.broken.free_entropy import Levels, stability_side
 from jaxsl.theory.broken.saddle import broken_saddle, check_covered, stacked
 from jaxsl.theory.broken.search import Breaking, checked
-from jaxsl.theory.dilution.limit import solve_limit
-from jaxsl.theory.float64 import as_float64, in_float64, numbers_of
-from jaxsl.theory.problem import Problem, make_problem, refuse_channel
-from jaxsl.theory.sides.order import Order
-from jaxsl.theory.symmetric.density import densities
+from jaxsl.theory.dilution import solve_limit
+from jaxsl.theory.problem import (
+    Problem,
+    as_float64,
+    elementwise,
+    in_float64,
+    make_problem,
+    numbers_of,
+    refuse_channel,
+)
 from jaxsl.theory.symmetric.free_entropy import as_order, starting_point
-from jaxsl.theory.symmetric.listing import list_branches
-from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
+from jaxsl.theory.symmetric.saddle import SaddlePoint, choose, find_saddles, measure, solve_problem
+from jaxsl.theory.symmetric.selection import zero_alone
+from jaxsl.theory.weights_side import Order, Overlaps
+
+# Stabilities are handled this many at a time, which bounds the memory of a nested quadrature.
+_BATCH = 32
+# The density is 0 in float64 beyond this, times the norm of the weights.
+_FARTHEST = 100.0
+
+
+def _density(problem: Problem, order: Overlaps, s: Array) -> Array:
+    """ψ(s) N(s; 0, Q) E[2Φ(u)/Z(ω, V)], over the ω ~ N(qs/Q, qV/Q) that go with s."""
+    factor, q, variance = problem.factor, order.overlap / order.square, order.variance
+    norm, patterns = jnp.sqrt(order.square), problem.patterns
+    layers, gain = patterns.layers(variance), patterns.label_gain(order)
+    if gain is not None:
+        layers.append((jnp.zeros(()), 1 / jnp.sqrt(norm**-2 + gain**2)))
+
+    def log_f(omega: Array) -> Array:
+        label = 0 if gain is None else jnp.log(2) + log_cdf(gain * omega)
+        return label - patterns.log_z(omega, variance)
+
+    far = _FARTHEST * jax.lax.stop_gradient(jnp.maximum(norm, 1))
+    present = allows(factor, s) & (jnp.abs(s) < far)
+    safe, zero = jnp.where(present, s, inner_point(factor)), jnp.zeros(())
+    resolution = layers, jnp.sqrt(variance), patterns.nodes(layers)
+    mass = tilted_average(log_f, q * safe, q * variance, (zero, zero), *resolution).log_mass
+    value = jnp.exp(factor.log_weight(safe[None])[0] + log_pdf(safe / norm) + mass) / norm
+    return jnp.where(present, value, jnp.where(jnp.isnan(s), s, 0) + 0 * q)
+
+
+@compiled
+def densities(problem: Problem, order: Overlaps, s: Array) -> Array:
+    """At these stabilities, which broadcast with the overlaps."""
+    return elementwise(lambda *row: _density(problem, *row), order, s, batch=_BATCH)
+
+
+@compiled
+def broken_densities(problem: Problem, levels: Levels, s: Array) -> Array:
+    """The law of the field is carried outwards through the levels, by the step that made the f_l.
+
+    A level takes P to P′(y) = exp(m f′(y)) E[P exp(−m f)](y + √Δ z). The stability is one more
+    level, with m = 1, f′ = log ψ and Δ = V.
+    """
+    side, gain = stability_side(problem, levels), problem.patterns.label_gain(levels.overlaps)
+    first, reach = levels.steps[0] + 1e-9 * levels.square, side.grid.points[-1]
+    # The outermost field bends at 0, by its label or by its own narrowness.
+    bends = [*side.bends, (0 * first, jax.lax.rsqrt(1 / first + (0 if gain is None else gain**2)))]
+    points = side.grid.points.size + node_count(120, problem.resolution)
+    grid = grid_around(bends, 2 * jnp.sqrt(levels.square), reach, points)
+    side, x = side._replace(grid=grid), grid.points
+    outer, rows = side.inward(problem.patterns.log_z(x, levels.variance))
+    law = -(x**2) / (2 * first) - jnp.log(2 * jnp.pi * first) / 2
+    law += 0 if gain is None else jnp.log(2) + log_cdf(gain * x)
+
+    def level(law: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
+        variance, m, before, after = step
+        return m * after + log_average(grid, law - m * before, variance, x, bends, side.nodes), None
+
+    befores = jnp.concatenate([outer[None], rows[:-1]])
+    law, _ = jax.lax.scan(level, law, (side.steps, side.sizes, befores, rows))
+    factor, flat = problem.factor, s.ravel()
+    present = allows(factor, flat) & (jnp.abs(flat) < reach / 2)
+    safe = jnp.where(present, flat, inner_point(factor))
+    logs = log_average(grid, law - rows[-1], levels.variance, safe, bends, side.nodes)
+    absent = jnp.where(jnp.isnan(flat), flat, 0) + 0 * first
+    return jnp.where(present, jnp.exp(factor.log_weight(safe) + logs), absent).reshape(s.shape)
+
+
+STABILITIES = "dominant", "metastable", "unstable"
+
+
+class Sampled(NamedTuple):
+    """Every saddle point at each of some loads, with a row for each piece of the curves.
+
+    `stability` indexes `STABILITIES`. Where a piece has no point, it is −1 and the rest is NaN.
+    """
+
+    overlap: np.ndarray
+    free_entropy: np.ndarray
+    stability: np.ndarray
+
+
+@in_float64
+def along_loads(
+    model: Model, loads: np.ndarray, teacher: Teacher | None, covariance: Any
+) -> Sampled:
+    """Return every branch at these loads, for a figure. The quadrature is not checked."""
+    problem = make_problem(model, teacher, 1.0, covariance)
+    found = jax.device_get(find_saddles(problem, as_float64("alpha", loads, 0), None)[1])
+    at, place = np.nonzero(np.isfinite(found.free_entropy))
+    pieces, row = np.unique(found.piece[at, place], return_inverse=True)
+    kinds = np.where(place == found.dominant[at], 0, np.where(found.stable[at, place], 1, 2))
+    table = np.full((3, len(pieces), len(loads)), np.nan)
+    table[:, row, at] = found.overlaps.overlap[at, place], found.free_entropy[at, place], kinds
+    return Sampled(table[0], table[1], np.nan_to_num(table[2], nan=-1).astype(int))
+
+
+def _zero(problem: Problem, alpha: Array) -> SaddlePoint:
+    """Return the single point w = 0 as a result. Its sign is a coin toss on a fresh pattern."""
+    zero, taught = jnp.zeros(()), problem.teacher is not None
+    order = {"overlap": zero, "self_overlap": zero, "teacher_overlap": zero if taught else None}
+    stability = {"replicon": zero + 1, "gamma_1": zero + jnp.nan, "gamma_2": zero}
+    values = {"free_entropy": zero_alone(problem, alpha), **order, **stability}
+    error, entropy = zero + 0.5 if taught else None, zero if problem.prior.discrete else None
+    status = jnp.int32(Status.ZERO_ALONE)
+    return SaddlePoint(status, **values, generalization_error=error, entropy=entropy)
+
+
+def list_branches(problem: Problem, alpha: Array, fixed: Problem, load: Array) -> list[SaddlePoint]:
+    """Return the results of `branches`. `fixed` and `load` are the first two, without
+    derivatives."""
+    chosen, found = find_saddles(fixed, load, None)
+    failure = chosen.status, jnp.append(chosen.coordinates, 0)
+    phi, stable = np.asarray(found.free_entropy), np.asarray(found.stable)
+    places = np.lexsort((-phi, ~stable, np.arange(len(phi)) != int(found.dominant)))
+    places = places[np.isfinite(phi[places])]
+    points = [measure(problem, alpha, choose(found, jnp.asarray(k), failure)) for k in places]
+    if gave_up(chosen.status) and not points:  # an empty list would pass for "beyond capacity"
+        points = [measure(problem, alpha, chosen)]
+    return points + ([_zero(problem, alpha)] if zero_alone(fixed, load) > -np.inf else [])
 
 
 @in_float64
@@ -95,7 +234,7 @@ def branches(
 def _broken_density(problem: Problem, alpha: Array, s: Array, rsb: Breaking) -> Array:
     point = broken_saddle(problem, alpha, rsb, None)
     if point._levels is not None:
-        return density.densities(problem, point._levels, s)
+        return broken_densities(problem, point._levels, s)
     problem = frozen.powered(problem, point.sizes[0]) if point.sizes.size else problem
     return densities(problem, point._order.overlaps, s)
 

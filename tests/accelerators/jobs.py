@@ -16,8 +16,8 @@ from jax.random import key
 import jaxsl
 from benchmarks.h100 import compiled_for_h100
 from jaxsl import Gaussian, Instance, Logistic, Margin, Model, Spherical
-from jaxsl.io.cache.store import Files
-from jaxsl.numerics import compiling
+from jaxsl.backend import compiling
+from jaxsl.backend.cache import Files
 from tests.accelerators.stand_in import pretend, recording
 
 SPHERE, LOGISTIC = Model(Spherical(), Margin(0)), Model(Gaussian(), Logistic())

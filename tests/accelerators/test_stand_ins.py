@@ -98,7 +98,8 @@ from tests.accelerators.stand_in import pretend
 pretend("gpu", host_is_hidden=True)
 import jax, jaxsl
 from jaxsl.cli.app import app
-from jaxsl.runs import checkup, random_instance
+from jaxsl.models import random as random_instance
+from jaxsl.run import checkup
 random_instance.room_for_patterns = lambda _: 0
 assert jaxsl.random_instance(jax.random.key(0), 8, 1.0).m == 8
 checkup.accuracy = lambda n: []

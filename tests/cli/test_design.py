@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxsl
-from jaxsl.theory.design.training import Design
+from jaxsl.theory.design import Design
 from tests.cli.test_sample import run
 
 

@@ -6,9 +6,9 @@ from matplotlib.figure import Figure
 from matplotlib.image import imread
 from scipy import stats
 
-from tests import by_hand
 from tests.cases import small_run
 from tests.cli.test_sample import run
+from tests.oracles import by_hand
 
 slow = pytest.mark.slow
 

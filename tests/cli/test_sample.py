@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
-from jaxsl.io.storage.records import from_record, to_record
+from jaxsl.io.records import from_record, to_record
 from tests.cases import digits, small_instance
 
 SMALL = "sample --n 60 --alpha 1 --chains 16"

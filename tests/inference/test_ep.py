@@ -5,7 +5,7 @@ from scipy import linalg, stats
 
 import jaxsl
 from jaxsl.inference.ep import propagate
-from jaxsl.inference.table import make_table
+from jaxsl.inference.sites import ep_problem
 from tests import own_priors, tables
 
 pytestmark = pytest.mark.usefixtures("x64")
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 def on_sphere(factor, rows, n):
     """The rows are filled up with columns of zeros."""
     instance = jaxsl.Instance(n**0.5 * np.pad(rows, [(0, 0), (0, n - rows.shape[1])]))
-    table = make_table(jaxsl.Model(jaxsl.Spherical(), factor), instance, len(rows), reduced=False)
+    table = ep_problem(jaxsl.Model(jaxsl.Spherical(), factor), instance, len(rows), reduced=False)
     found = jax.tree.map(np.asarray, propagate(table, 1e-7, 120))
     return found, found.normal.mean, found.normal.root @ found.normal.root.T
 

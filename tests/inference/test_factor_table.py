@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxsl
-from jaxsl.inference.factor_table import with_fast_response
+from jaxsl.inference.tabulation import with_fast_response
 from jaxsl.models.parameters import cast
 
 

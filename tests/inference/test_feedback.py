@@ -7,8 +7,8 @@ from jax.random import key
 import jaxsl
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Tilt, denoise
-from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.parameters import cast
+from jaxsl.patterns.linear_map import patterns_of
 
 MODEL = cast(jaxsl.Model(jaxsl.Binary(), jaxsl.Margin(0)), jnp.float32)
 N, KICKS = 2000, 16

@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 
 import jaxsl
 from tests.cases import small_instance, sphere
-from tests.exact import signed
+from tests.oracles.exact import signed
 
 
 @pytest.mark.parametrize("variances", ["scalar", "site"])

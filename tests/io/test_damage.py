@@ -13,7 +13,7 @@ from scipy import sparse
 
 import jaxsl
 from jaxsl.io.reading.load import read_like
-from jaxsl.runs.checkpoint import _stored
+from jaxsl.run.checkpoint import _stored
 
 RELEASED = Path(__file__).parents[1] / "release" / "1b63ec8"
 TABLE = b'id,a,"b c",label\n1,0.5,-2,yes\n2,1e3,4,no\n3,7,8.25,no\n# end\n'

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxsl
-from jaxsl.io import limits, memory
-from jaxsl.io.storage.writing import replacing, reserved
+from jaxsl.backend import memory
+from jaxsl.io import files as limits
+from jaxsl.io.archive import replacing, reserved
 from tests.cases import small_instance, sphere
 
 

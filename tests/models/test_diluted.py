@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxsl
-from jaxsl.inference.prior_table import tabulate_prior
+from jaxsl.inference.tabulation import tabulate_prior
 from jaxsl.models.parameters import cast
 
 

@@ -13,10 +13,10 @@ from scipy import special, stats
 
 import jaxsl
 from jaxsl import theory
-from jaxsl.inference.transfer import patterns_of
 from jaxsl.models.parameters import cast
-from jaxsl.sampling.localization.last_flips import mend
-from tests.exact import signed
+from jaxsl.patterns.linear_map import patterns_of
+from jaxsl.sl.rounding import mend
+from tests.oracles.exact import signed
 from tests.release.programs import Leaning, Spins
 
 FREE = jaxsl.ErrorCount(0)  # ψ = 1, so the measure is the prior

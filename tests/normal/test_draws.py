@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxsl.normal import rejection, sample
-from tests.one_factor import Case, equal, log_between
+from jaxsl.normal import draws as rejection
+from jaxsl.normal import sample
+from tests.oracles.one_factor import Case, equal, log_between
 
 KEY, INF, slow = jax.random.key(0), np.inf, pytest.mark.slow
 

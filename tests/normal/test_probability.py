@@ -9,7 +9,7 @@ import pytest
 from scipy import special, stats
 
 from jaxsl.normal import log_probability, sample
-from tests.one_factor import Case, equal, integral, random_case
+from tests.oracles.one_factor import Case, equal, integral, random_case
 
 KEY, INF, slow = jax.random.key(0), np.inf, pytest.mark.slow
 HALF = (1 + np.eye(3)) / 2

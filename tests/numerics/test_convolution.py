@@ -4,7 +4,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from jaxsl.numerics.convolution import log_convolution
+from jaxsl.numerics.quadrature import log_convolution
 
 MEANS = np.array([-30.0, -3.0, -0.4, -1e-3, 0.0, 0.02, 1.0, 8.0])
 

@@ -5,7 +5,8 @@ import mpmath
 import numpy as np
 import pytest
 
-from jaxsl.numerics import interval, sobol
+from jaxsl.numerics import hashing as sobol
+from jaxsl.numerics import tails as interval
 
 LIMITS = [
     (-1, 2),

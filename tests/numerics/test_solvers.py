@@ -5,9 +5,8 @@ import pytest
 
 from jaxsl.numerics.averages import gaussian_rule
 from jaxsl.numerics.continuation import Place, follow
-from jaxsl.numerics.implicit import implicit
-from jaxsl.numerics.newton import newton
-from jaxsl.numerics.peaks import highest_peak
+from jaxsl.numerics.optimization import highest_peak
+from jaxsl.numerics.roots import implicit, newton
 from jaxsl.numerics.tails import log_cdf
 from jaxsl.status import Status
 

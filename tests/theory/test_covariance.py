@@ -7,7 +7,7 @@ from scipy import optimize, stats
 
 import jaxsl
 from jaxsl import Gaussian, Linear, Margin, Model, Teacher, theory
-from jaxsl.theory.tilted.landscape import phases
+from jaxsl.theory.landscape import phases
 from tests.cases import binary, sphere
 
 slow, TWO = pytest.mark.slow, np.array([0.2, 2.6])

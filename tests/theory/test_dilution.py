@@ -11,8 +11,8 @@ from scipy import integrate, special, stats
 
 import jaxsl
 from jaxsl import theory
-from tests import by_hand
 from tests.cases import binary, diluted, sphere
+from tests.oracles import by_hand
 
 slow = pytest.mark.slow
 RECORDS = json.loads((Path(__file__).parents[1] / "data/dilution.json").read_text())["records"]

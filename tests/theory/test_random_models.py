@@ -9,7 +9,7 @@ from scipy import special, stats
 
 import jaxsl
 from jaxsl import Model, Teacher, theory
-from tests.iterated import fixed_points
+from tests.oracles.iterated import fixed_points
 
 MODELS_OF_A_KIND = 8
 

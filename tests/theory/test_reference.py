@@ -9,8 +9,8 @@ from scipy import integrate, stats
 
 import jaxsl
 from jaxsl import theory
-from tests import by_hand
 from tests.cases import binary, sphere
+from tests.oracles import by_hand
 
 RECORDS = json.loads((Path(__file__).parents[1] / "data/localization.json").read_text())["records"]
 

@@ -5,18 +5,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.io.reading.answers import amounts_in, ordered_apart, read_answers, unanswered
+from jaxsl.io.reading.cells import folded, missing_labels
 from jaxsl.io.reading.features import encode, ends_in_totals, missing_cells, read_features
-from jaxsl.io.reading.labels import folded, missing_labels
-from jaxsl.io.reading.problems import Problem, refuse
 from jaxsl.io.reading.roles import (
+    amounts_in,
     classes_or_amounts,
     columns_named,
     find_column,
     guess_answers,
     names_rows,
+    ordered_apart,
+    read_answers,
+    unanswered,
 )
-from jaxsl.io.reading.table import Contents, Reading, Sheet
+from jaxsl.io.reading.table import Contents, Problem, Reading, Sheet, refuse
 from jaxsl.models.layout import Layout
 
 

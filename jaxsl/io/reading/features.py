@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.io.limits import check_shape
+from jaxsl.io.files import check_shape
 from jaxsl.io.reading.cells import Column, declared_category, known_category, read_column
-from jaxsl.io.reading.problems import Problem
-from jaxsl.io.reading.table import Reading, Sheet
+from jaxsl.io.reading.table import Problem, Reading, Sheet
 from jaxsl.models.layout import Layout
 
 # The message suggests dropping the incomplete rows if they are at most this share.

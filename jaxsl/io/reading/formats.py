@@ -1,4 +1,9 @@
-"""xlsx, Parquet, Stata, ARFF and SciPy's sparse NPZ, each through its library."""
+"""Tables from arrays, frames and sparse matrices, in memory or in NumPy's files.
+
+The sparse text format of LIBSVM: a label, and then index:value pairs.
+
+xlsx, Parquet, Stata, ARFF and SciPy's sparse NPZ, each through its library.
+"""
 
 import contextlib
 import csv
@@ -12,10 +17,117 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any
 
-from jaxsl.io.limits import check_shape, check_unpacked
-from jaxsl.io.reading.arrays import read_object
+import numpy as np
+
+from jaxsl.io.files import check_shape, check_unpacked
+from jaxsl.io.reading.cells import folded
 from jaxsl.io.reading.delimited import read_delimited
-from jaxsl.io.reading.table import Reading, Sheet
+from jaxsl.io.reading.table import LABEL_NAMES, Reading, Sheet, from_frame
+from jaxsl.models.instance import Instance
+from jaxsl.models.layout import Layout
+
+
+def _with_index(frame: Any, request: Reading) -> Any:
+    """A frame's index names its rows, unless it holds the labels or a feature of the training."""
+    like = request.like or Layout()
+    wanted = {*LABEL_NAMES, request.label_column, like.label_column, *(like.columns or ())}
+    taken = {folded(name) for name in wanted - {None}} - set(map(folded, frame.columns))
+    levels = [name for name in frame.index.names if name is not None and folded(name) in taken]
+    return frame.reset_index(levels) if levels else frame
+
+
+def read_object(source: Any, request: Reading) -> Sheet:
+    """The table of a frame, a sparse matrix, or anything that NumPy takes as an array."""
+    if hasattr(source, "iloc") and hasattr(source, "columns") and source.size:
+        source = _with_index(source, request)
+        names = [str(name).strip() for name in source.columns]
+        return from_frame(source, request.decimal or ".", names=names)
+    if hasattr(source, "toarray"):
+        check_shape(*source.shape)
+        source = source.toarray()
+    matrix = np.ma.filled(source.astype(float), np.nan) if np.ma.is_masked(source) else source
+    matrix = np.atleast_2d(np.asarray(matrix)) if request.like else np.asarray(matrix)
+    if matrix.ndim == 2 and matrix.size and matrix.dtype.kind in "OU":
+        import pandas as pd
+
+        return from_frame(pd.DataFrame(matrix), request.decimal or ".")
+    if matrix.ndim != 2 or not matrix.size or matrix.dtype.kind in "cmMS" or matrix.dtype.names:
+        Instance(matrix)  # which says what is wrong
+    return Sheet(matrix)
+
+
+def _pick(arrays: dict[str, np.ndarray], axes: int, *names: str) -> str | None:
+    named = [key for name in names for key in arrays if key.lower() == name]
+    found = named[:1] or [key for key in arrays if arrays[key].ndim == axes]
+    if len(found) > 1:
+        raise ValueError(f"any of {', '.join(found)} may be the {names[0]}. Name one {names[0]!r}.")
+    return next(iter(found), None)
+
+
+def read_arrays(arrays: dict[str, np.ndarray], request: Reading) -> Sheet:
+    """The table of an NPZ file, whose labels may be an array of their own."""
+    if (name := _pick(arrays, 2, "patterns", "x", "data", "features")) is None:
+        raise ValueError(f"it has no (M, N) array of patterns, only: {', '.join(arrays)}.")
+    table, key = read_object(arrays.pop(name), request), request.label_column
+    if request.targets is not False and key is None and "targets" in arrays:
+        key = "targets"
+    if request.labeled and key is None:
+        key = _pick(arrays, 1, "labels", "y", "label", "target")
+    if not (isinstance(key, str) and key in arrays):
+        return table
+    if not (request.like or request.targets) and np.array_equal(
+        arrays[key], np.ones(len(table.numbers))
+    ):
+        return dataclasses.replace(table, labels=())  # patterns that are already signed
+    return dataclasses.replace(table, labels=arrays[key], layout=Layout(label_column=key))
+
+
+_MORE_THAN_A_LABEL = re.compile(r"(?m)^(?![ \t]*+[^\s:,;|#]*+[ \t]*+(#|$)).+")
+_START = re.compile(r"\s*([^\s:,;]+\s+)?(qid|\d+):[-+.\w]+(\s+\d+:|\s*(#|$))")
+_ROW = re.compile(r"\s*([^\s:]++(?!:))?\s*(?:qid:\d+)?(.*)")
+_PAIRS = re.compile(r"(\s*+\d++:[-+]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d+)?(?!\S))*+", re.A)
+
+
+def is_libsvm(text: str, request: Reading) -> bool:
+    """By its first row with more than a label. If none has, by whether the training file was."""
+    row = _MORE_THAN_A_LABEL.search(text)
+    trained = request.like is not None and request.like.first_index is not None
+    return bool(_START.match(row[0]) if row else trained and text.strip())
+
+
+def _parse(row: int, line: str) -> tuple[str | None, np.ndarray]:
+    label, pairs = _ROW.match(line).groups()  # type: ignore[union-attr]
+    if bad := pairs[_PAIRS.match(pairs).end() :].split():  # type: ignore[union-attr]
+        raise ValueError(f"row {row} holds {bad[0]!r}, which is not an index:finite number.")
+    entries = np.array(pairs.replace(":", " ").split(), np.float64).reshape(-1, 2)
+    if len(set(entries[:, 0].tolist())) < len(entries):
+        raise ValueError(f"row {row} gives an index twice.")
+    return label, entries
+
+
+def read_libsvm(text: str, request: Reading) -> Sheet:
+    """The rows as a dense table. New data keep the width and first index of the training file."""
+    check_shape(text.count("\n"), 1)
+    lines = (line.partition("#")[0].strip() for line in text.split("\n"))
+    parsed = [_parse(row, line) for row, line in enumerate(lines, 1) if line] or [_parse(0, "")]
+    labels, rows = zip(*parsed, strict=True)
+    indices, values = np.concatenate(rows).T
+    first, like = int(indices.min(initial=1)), request.like
+    if like and first < (first := first if like.first_index is None else like.first_index):
+        raise ValueError("it has the index 0, but the training file counted its columns from 1.")
+    width = request.width + len(like.dropped) if like else indices.max(initial=1) + 1 - first
+    check_shape(len(rows), width)
+    if not (known := indices - first < width).all():
+        shown = ", ".join(f"{index:.0f}" for index in np.unique(indices[~known])[:10])
+        warnings.warn(f"The training data have no index {shown}, so it is left out.", stacklevel=6)
+    numbers = np.zeros((len(rows), int(width)))
+    owners = np.repeat(np.arange(len(rows)), [len(row) for row in rows])
+    numbers[owners[known], indices[known].astype(int) - first] = values[known]
+    if None in labels and any(labels):
+        raise ValueError(f"its data row {labels.index(None) + 1} has no label.")
+    layout = Layout(label_column=0 if any(labels) and request.labeled else None, first_index=first)
+    return Sheet(numbers, layout=layout, labels=np.array(labels, object) if any(labels) else ())
+
 
 _ARFF = re.compile(r"(\s*+%.*+)*+\s*+@relation\s", re.IGNORECASE)
 _ARFF_COMMENT = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|[ \t]*%.*""")

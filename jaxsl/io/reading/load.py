@@ -10,16 +10,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxsl.io.numpy_files import NUMPY_MARKS, load_numpy
-from jaxsl.io.reading.arrays import read_arrays, read_object
+from jaxsl.io.files import NUMPY_MARKS, as_text, content_of, is_verbatim, load_numpy
+from jaxsl.io.reading.cells import are_amounts, missing_labels, to_numbers, to_signs
 from jaxsl.io.reading.columns import split_columns
 from jaxsl.io.reading.delimited import read_delimited
-from jaxsl.io.reading.formats import read_arff, read_binary
-from jaxsl.io.reading.labels import are_amounts, missing_labels, to_numbers, to_signs
-from jaxsl.io.reading.libsvm import is_libsvm, read_libsvm
+from jaxsl.io.reading.formats import (
+    is_libsvm,
+    read_arff,
+    read_arrays,
+    read_binary,
+    read_libsvm,
+    read_object,
+)
 from jaxsl.io.reading.table import Contents, Reading, Sheet
-from jaxsl.io.reading.text import as_text, is_verbatim
-from jaxsl.io.unpacking import content_of
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
 

@@ -17,10 +17,9 @@ from jaxtyping import Array, Float
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.averages import Layer, node_count
 from jaxsl.numerics.derivatives import slope_and_curvature
-from jaxsl.numerics.grid import GradedGrid
-from jaxsl.numerics.smoothing import grid_around, log_average
+from jaxsl.numerics.grid import GradedGrid, grid_around, log_average
 from jaxsl.theory.problem import Problem
-from jaxsl.theory.sides.order import Conjugates, Overlaps
+from jaxsl.theory.weights_side import Conjugates, Overlaps
 
 # Points of the grid for each layer and once more, and nodes in a panel.
 _POINTS, _NODES = 96, 32

@@ -1,4 +1,10 @@
-"""The typical solutions at one load, with replica symmetry broken."""
+"""The frozen phase of discrete weights, in which the last overlap is Q.
+
+With one step of size m, φ is then 1/m times the symmetric φ of the measure to the power m. Its
+minimum is at the m where the entropy of that measure is 0.
+
+The typical solutions at one load, with replica symmetry broken.
+"""
 
 import dataclasses
 from typing import Any
@@ -6,18 +12,75 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array
 
-from jaxsl.models.factor import holes
-from jaxsl.numerics.compiling import compiled
+from jaxsl.backend.compiling import compiled
+from jaxsl.models.factor import Factor, holes
+from jaxsl.models.inferred import atoms_of
+from jaxsl.models.model import Model
+from jaxsl.models.prior import Prior
+from jaxsl.numerics.roots import Vector, implicit
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.broken import frozen
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.broken.free_entropy import gammas
 from jaxsl.theory.broken.search import GAIN, Breaking, Solution, add_steps, is_maximum_in_q
-from jaxsl.theory.float64 import numbers_of
-from jaxsl.theory.problem import Problem, refuse_channel
+from jaxsl.theory.problem import Problem, numbers_of, refuse_channel
 from jaxsl.theory.symmetric.saddle import SaddlePoint, solve_problem
+
+
+class _PoweredFactor(Factor):
+    base: Factor
+    power: Array
+
+    def log_weight(self, s: Array) -> Array:
+        return self.power * self.base.log_weight(s)
+
+    @property
+    def support(self) -> Any:
+        return self.base.support
+
+    @property
+    def breaks(self) -> Any:
+        return self.base.breaks
+
+
+class _PoweredPrior(Prior):
+    atoms: Array
+    masses: Array
+
+    def atom_log_weights(self, atoms: Array) -> Array:
+        return self.masses
+
+
+def powered(problem: Problem, power: Any) -> Problem:
+    """The problem whose measure is this power of the given one."""
+    power, prior = jnp.asarray(power, jnp.float64), problem.prior
+    values, masses = atoms_of(prior, jnp.float64)
+    model = Model(_PoweredPrior(values, power * masses), _PoweredFactor(problem.factor, power))
+    return problem.with_model(model)
+
+
+def _entropy(parameters: tuple[Problem, Array], power: Vector) -> Vector:
+    problem, alpha = parameters
+    return solve_problem(powered(problem, power[0]), alpha, None).entropy[None]
+
+
+def find_size(problem: Problem, alpha: Array) -> float | None:
+    """m. None if the entropy is negative however small m is, so that there is no solution."""
+
+    def entropy(power: float) -> float:
+        value = float(_entropy((problem, alpha), jnp.array([power]))[0])
+        return value if np.isfinite(value) else -1.0
+
+    bracketed = entropy(1e-4) > 0 > entropy(1.0)
+    return scipy.optimize.brentq(entropy, 1e-4, 1.0, xtol=1e-11) if bracketed else None
+
+
+def with_derivatives(problem: Problem, alpha: Array, size: float) -> Array:
+    """That m, as a function of the problem."""
+    return implicit(_entropy, (problem, alpha), jnp.array([size]))[0]
+
 
 # A result is refused if a finer grid moves its value by this share.
 QUADRATURE_TOLERANCE = 3e-6
@@ -68,12 +131,12 @@ def search(problem: Problem, alpha: Array, rsb: Breaking, start: Any = None) -> 
     if status == Status.TEACHER_ALONE:
         return nothing
     if not succeeded(status) or status == Status.NEGATIVE_ENTROPY:
-        size = frozen.find_size(problem, alpha) if problem.prior.discrete else None
+        size = find_size(problem, alpha) if problem.prior.discrete else None
         if size is None:
             no_room = status == Status.NEGATIVE_ENTROPY
             return nothing._replace(status=Status.NO_BROKEN_ROOM if no_room else status)
         # The frozen solution is one candidate. A step that is not frozen may lie lower.
-        glass = _symmetric_solution(problem, solve_problem(frozen.powered(problem, size), alpha))
+        glass = _symmetric_solution(problem, solve_problem(powered(problem, size), alpha))
         return add_steps(family, glass._replace(value=glass.value / size, frozen=size), rsb)
     solution = _symmetric_solution(problem, point)
     if point.overlap > _LEAST_OVERLAP * point.self_overlap:
@@ -109,8 +172,8 @@ def _measured(ansatz: Steps, root: Array) -> tuple[dict[str, Any], Array]:
 def _frozen(problem: Problem, alpha: Array, solution: Solution, full: bool) -> SaddlePoint:
     assert solution.frozen is not None
     size = solution.frozen
-    m = frozen.with_derivatives(problem, alpha, size)
-    point = solve_problem(frozen.powered(problem, m), alpha, None)
+    m = with_derivatives(problem, alpha, size)
+    point = solve_problem(powered(problem, m), alpha, None)
     status = first_of(
         (solution.status == Status.UNSURE, Status.UNSURE),
         (point.replicon < 0, Status.MORE_STEPS),

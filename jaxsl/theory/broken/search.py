@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxsl.models.parameters import count
-from jaxsl.numerics.descent import Minimum, descend, last_curvature
+from jaxsl.numerics.optimization import Minimum, descend, last_curvature
 from jaxsl.status import Status
 from jaxsl.theory.broken.ansatz import Profile, Steps
 

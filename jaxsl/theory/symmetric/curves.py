@@ -15,15 +15,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.continuation import Place, follow
-from jaxsl.numerics.curves import Curves, is_known, joined
-from jaxsl.numerics.fixed_point import iterate
-from jaxsl.numerics.newton import Vector
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.loops import iterate
+from jaxsl.numerics.continuation import Curves, Place, follow, is_known, joined
+from jaxsl.numerics.roots import Vector
 from jaxsl.status import Status
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem
-from jaxsl.theory.sides.order import Conjugates
-from jaxsl.theory.sides.weights import stretch, unstretch
+from jaxsl.theory.weights_side import Conjugates, stretch, unstretch
 
 # Curves are traced up to this load.
 GREATEST_ALPHA = 1e15

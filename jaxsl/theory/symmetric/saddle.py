@@ -8,33 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.backend.compiling import compiled
 from jaxsl.models.declared import defines, is_described
-from jaxsl.numerics.compiling import compiled
-from jaxsl.numerics.curves import Curves, cut_at_folds
-from jaxsl.numerics.implicit import implicit
-from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import Vector, by_autodiff
-from jaxsl.numerics.stability import eigenvalues_of_two
+from jaxsl.numerics.continuation import Curves, cut_at_folds
+from jaxsl.numerics.derivatives import constant
+from jaxsl.numerics.roots import Vector, by_autodiff, eigenvalues_of_two, implicit
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.float64 import elementwise
-from jaxsl.theory.problem import Problem, State
-from jaxsl.theory.sides.order import FullOrder, Overlaps
-from jaxsl.theory.solved import Solved
+from jaxsl.theory.problem import Problem, Solved, State, elementwise
 from jaxsl.theory.symmetric.curves import trace_curves
-from jaxsl.theory.symmetric.measure import (
-    copy_of_teacher,
-    entropy,
-    has_copies,
-    teacher_alone,
-    zero_alone,
-)
 from jaxsl.theory.symmetric.selection import (
     MOST_BRANCHES,
     TIE,
     Saddles,
+    copy_of_teacher,
+    entropy,
+    has_copies,
     saddles,
+    teacher_alone,
     why_none,
+    zero_alone,
 )
+from jaxsl.theory.weights_side import FullOrder, Overlaps
 
 # A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these fractions of their size.
 _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)

@@ -17,21 +17,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.numerics.compiling import is_traced
+from jaxsl.backend.compiling import is_traced
 from jaxsl.numerics.continuation import Place
-from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import Vector
-from jaxsl.numerics.peaks import highest_peak
+from jaxsl.numerics.derivatives import constant
+from jaxsl.numerics.optimization import highest_peak
+from jaxsl.numerics.roots import Vector
 from jaxsl.status import Status, first_of, succeeded
 from jaxsl.theory.problem import Problem, State
-from jaxsl.theory.sides.order import FullOrder, Overlaps
-from jaxsl.theory.sides.weights import unstretch
-from jaxsl.theory.thresholds.along_branch import BranchKind, on_branch
+from jaxsl.theory.thresholds.along_branch import BranchKind, Probe, on_branch
 from jaxsl.theory.thresholds.capacity import Frozen
 from jaxsl.theory.thresholds.kind import Located, Threshold, either
-from jaxsl.theory.thresholds.search import Probe
-from jaxsl.theory.tilted.curve import QUADRATURE_TOLERANCE, Curve, Stationary
-from jaxsl.theory.tilted.edge_peak import always_peaked
+from jaxsl.theory.tilted import QUADRATURE_TOLERANCE, Curve, Stationary, always_peaked
+from jaxsl.theory.weights_side import FullOrder, Overlaps, unstretch
 
 # The ratio is scanned at these shares of the greatest depth. They are dense near 0, where a peak
 # is born as the transition turns discontinuous.

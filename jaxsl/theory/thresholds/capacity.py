@@ -7,23 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.backend.compiling import compiled
 from jaxsl.models.factor import holes, intervals, is_hard, panels
 from jaxsl.models.inferred import Hull, atoms_of, hull_of
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
-from jaxsl.numerics.bisection import bisect
-from jaxsl.numerics.compiling import compiled
 from jaxsl.numerics.continuation import Place
-from jaxsl.numerics.newton import EXACT, Vector, newton
+from jaxsl.numerics.roots import EXACT, Vector, bisect, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
 from jaxsl.theory.problem import Problem, State
-from jaxsl.theory.sides.weights import CorrelatedSphereWeights, stretch, unstretch
 from jaxsl.theory.symmetric.curves import GREATEST_ALPHA
-from jaxsl.theory.symmetric.measure import entropy, teacher_is_a_solution
-from jaxsl.theory.thresholds.along_branch import BranchKind
+from jaxsl.theory.symmetric.selection import entropy, teacher_is_a_solution
+from jaxsl.theory.thresholds.along_branch import BranchKind, Probe
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
-from jaxsl.theory.thresholds.search import Probe
+from jaxsl.theory.weights_side import CorrelatedSphereWeights, stretch, unstretch
 
 # log a is looked for within ± this. A best value at either end means a norm of 0 or ∞.
 _WIDEST = 18.0

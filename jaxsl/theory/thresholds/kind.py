@@ -1,4 +1,7 @@
-"""A kind of threshold: a square system of equations, a search for its root, and a check of it."""
+"""A kind of threshold: a square system of equations, a search for its root, and a check of it.
+
+`threshold`: the load at which something happens, with its gradient.
+"""
 
 import abc
 import math
@@ -11,17 +14,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxsl.numerics.compiling import compiled, is_traced
+from jaxsl.backend.compiling import compiled, is_traced, remembered
+from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
+from jaxsl.models.covariance import Covariance
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
 from jaxsl.numerics.continuation import Place
-from jaxsl.numerics.implicit import implicit
-from jaxsl.numerics.loop_derivatives import constant
-from jaxsl.numerics.newton import Vector
+from jaxsl.numerics.derivatives import constant
+from jaxsl.numerics.roots import Vector, implicit
 from jaxsl.status import Status, or_nan
-from jaxsl.theory.broken.search import Breaking, Solution
-from jaxsl.theory.float64 import numbers_of
-from jaxsl.theory.problem import Problem
-from jaxsl.theory.sides.weights import stretch, unstretch
-from jaxsl.theory.solved import Solved
+from jaxsl.theory.broken.saddle import check_covered
+from jaxsl.theory.broken.search import Breaking, Solution, checked
+from jaxsl.theory.problem import (
+    Problem,
+    Solved,
+    in_float64,
+    make_problem,
+    numbers_of,
+    refuse_channel,
+)
+from jaxsl.theory.weights_side import stretch, unstretch
 
 
 class Located(NamedTuple):
@@ -177,3 +189,52 @@ class BrokenKind(ThresholdKind):
 def searched(status: Status, alpha: float = math.nan, solution: Solution | None = None) -> Located:
     """Return what a `BrokenKind` has found."""
     return Located(stretch(np.array([alpha]), np), np.int32(status), solution=solution)
+
+
+def kind_named(name: str, problem: Problem, rsb: Breaking = 0) -> ThresholdKind:
+    """The kind of threshold of this name. One that the problem rules out is refused."""
+    check_choice("kind", name, THRESHOLDS | BROKEN_THRESHOLDS)
+    if name == "capacity":
+        refuse_channel(problem, 'The "capacity" threshold')
+    if not checked(rsb) and name in THRESHOLDS:
+        kind: ThresholdKind = look_up("kind", name, THRESHOLDS)()
+        if kind.needs_teacher and problem.teacher is None:
+            raise ValueError(f'The "{name}" threshold needs a teacher.')
+        return kind.suited_to(problem)
+    if name not in BROKEN_THRESHOLDS:
+        raise ValueError(
+            f'The "{name}" threshold is a property of the symmetric solution, and takes no rsb.'
+        )
+    check_covered(problem)
+    return look_up("kind", name, BROKEN_THRESHOLDS)(checked(rsb))
+
+
+@remembered
+@in_float64
+def threshold(
+    model: Model,
+    kind: str,
+    teacher: Teacher | None = None,
+    *,
+    covariance: Covariance = None,
+    resolution: float = 1.0,
+    rsb: Breaking = 0,
+) -> Threshold:
+    """The least α at which something happens to the solutions.
+
+    It is differentiable in every numeric parameter of the model and the teacher.
+
+    Args:
+        kind: "capacity" (no solution is left), "dat" (the replicon vanishes), "sl" (sampling by
+            SL fails), "dynamical" or "kauzmann". With a teacher, a first-order transition has
+            "recovery" (the teacher, or a branch near it, outweighs the first branch) and "spinodal"
+            (the first branch vanishes). With a channel, SL fails from "sl" to "spinodal" only.
+            "gardner" is where one step of breaking becomes unstable.
+        covariance: as for `solve`.
+        resolution: multiplies the number of quadrature nodes.
+        rsb: for the capacity, the steps of replica symmetry breaking, or "full". With breaking it
+            can be differentiated, but not traced by `jit` or `vmap`.
+    """
+    problem = make_problem(model, teacher, resolution, covariance)
+    named = kind_named(kind, problem, rsb)
+    return named.find(named.restated(problem))

@@ -8,7 +8,7 @@ import pytest
 
 import jaxsl
 from jaxsl.io.reading.load import read_like
-from jaxsl.io.storage.records import pack_instance, unpack_instance
+from jaxsl.io.records import pack_instance, unpack_instance
 
 PLAIN = "size,colour,label\n1,red,a\n2,blue,b\n3,red,a\n4,green,b\n5,blue,a\n6,red,b\n"
 ENCODED = [[1, 0, 1], [2, 0, 0], [3, 0, 1], [4, 1, 0], [5, 0, 0], [6, 0, 1]]

@@ -8,11 +8,11 @@ from scipy.integrate import simpson
 
 import jaxsl
 from jaxsl import theory
-from jaxsl.numerics.descent import settle
+from jaxsl.numerics.optimization import settle
 from jaxsl.theory.broken.ansatz import Profile, Steps
 from jaxsl.theory.problem import make_problem
-from tests import nested
 from tests.cases import binary, diluted, sphere
+from tests.oracles import nested
 
 slow = pytest.mark.slow
 

@@ -10,8 +10,8 @@ from scipy import integrate
 
 import jaxsl
 from jaxsl import theory
-from tests import by_hand
 from tests.cases import binary, sphere
+from tests.oracles import by_hand
 
 
 @given(kappa=st.floats(-3, 2), overlap=st.floats(1e-4, 0.999))

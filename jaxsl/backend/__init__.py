@@ -1,0 +1,1 @@
+"""Every call that depends on JAX's version or on the hardware."""

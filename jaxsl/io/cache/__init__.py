@@ -1,1 +1,0 @@
-"""What is kept on disk so that a new process starts fast."""

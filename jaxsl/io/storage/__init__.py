@@ -1,1 +1,0 @@
-"""The archives that jaxsl writes: runs, checkpoints and potentials."""

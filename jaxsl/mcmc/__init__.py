@@ -1,0 +1,1 @@
+"""Markov chains that leave the measure invariant, and tests of how well they mix."""

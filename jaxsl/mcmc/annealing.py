@@ -1,0 +1,158 @@
+"""Annealed single-flip MCMC for binary weights: the baseline that SL is measured against."""
+
+from typing import ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxsl import pure
+from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.mcmc.kernel import signed_columns, sweep
+from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast
+from jaxsl.models.prior import Prior
+from jaxsl.models.soft_walls import soft_energy
+from jaxsl.numerics.derivatives import without_derivative
+from jaxsl.patterns.linear_map import product
+from jaxsl.pure import Samples
+from jaxsl.stage import Options, Outcome, Sampler, Source, Target, Trajectory
+
+# Sweeps at effort 1: this many, or as many as make this many flips, since small N is cheap.
+_SWEEPS, _FLIPS = 200, 40_000
+# τ falls linearly from 1 to 0 over this share of the sweeps. The rest are at the target.
+_ANNEALED_SHARE = 0.75
+# The chains count as mixed if, over the sweeps at the target, each forgets all but this share of
+# what it had in common with itself beyond what it has with the others.
+_MEMORY = 0.1
+
+
+class _State(NamedTuple):
+    """The state of a batch."""
+
+    weights: Float[Array, "chains n"]
+    annealed: Float[Array, "chains n"]  # the weights when τ reached 0
+    overlaps: Float[Array, " sweeps"]  # between neighbouring chains, after each sweep
+    errors: Float[Array, " sweeps"]
+
+
+class _Target(Target):
+    columns: Float[Array, "n m"]
+    log_odds: Float[Array, ""]  # of +1 against −1, in the prior. NaN if it has other values.
+
+
+@compiled
+def _log_odds(prior: Prior) -> Float[Array, ""]:
+    return jnp.diff(prior.spin_log_weights(jnp.float32))[0]
+
+
+def _signs(key: PRNGKeyArray, n: int, share: Array | float) -> Float[Array, " n"]:
+    """−1 with probability `share`, and else +1."""
+    return 1 - 2 * (jax.random.uniform(key, (n,), jnp.float32) < share).astype(jnp.float32)
+
+
+def _sweep(target: _Target, tau: Array, key: PRNGKeyArray, w: Float[Array, " n"]) -> Array:
+    """One chain: a heat-bath update of each weight in turn, then one of many at once."""
+    n, columns, factor = len(w), target.columns, target.model.factor
+
+    def energy(sums: Array) -> Array:
+        s = target.patterns.shifted(sums / n**0.5)
+        return jnp.sum(soft_energy(factor, s, tau), where=target.patterns.present)
+
+    noise_key, size_key, jump_key = jax.random.split(key, 3)
+    thresholds = jax.random.logistic(noise_key, (n + 1,), jnp.float32)
+    w = sweep(energy, columns, w, -w, thresholds[:n] - target.log_odds * w)
+    old = energy(product(w, columns))
+    # Single flips cannot pass between separate groups of solutions. At small N this jump can.
+    far = w * _signs(
+        jump_key, n, 0.5 * (2 / max(n, 2)) ** jax.random.uniform(size_key, (), jnp.float32)
+    )
+    cost = energy(product(far, columns)) - old + target.log_odds * jnp.sum(w - far) / 2
+    return jnp.where(cost < thresholds[n], far, w)
+
+
+def _neighbour_overlaps(first: Array, second: Array) -> Array:
+    return jnp.mean(first * jnp.roll(second, 1, axis=0), axis=1)
+
+
+class Annealing(Sampler[_State]):
+    """Annealing, with one step for each sweep over the weights."""
+
+    effort: float = eqx.field(static=True)
+    family: ClassVar[str] = "anneal"
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        refuse_what_needs_ep(model, "Annealing")
+        # A traced prior cannot be asked. If its weights are not ±1, the samples are NaN.
+        spins = model.prior.discrete
+        if spins and not is_traced(model.prior):
+            with jax.ensure_compile_time_eval():
+                spins = not jnp.isnan(_log_odds(cast(model.prior, jnp.float32)))
+        if not spins:
+            raise ValueError(
+                'The method "anneal" flips binary weights between +1 and −1, so it cannot sample '
+                f"{model.prior!r}."
+            )
+        return cls(options.effort)
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return 4 * m * n
+
+    def prepare(self, source: Source) -> _Target:
+        model, patterns = source.rounded_model, source.patterns
+        return _Target(model, patterns, compiled(signed_columns)(patterns), _log_odds(model.prior))
+
+    def length(self, target: _Target) -> int:
+        return max(4, round(self.effort * max(_SWEEPS, _FLIPS / len(target.columns))))
+
+    def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> _State:
+        n, sweeps = len(target.columns), self.length(target)
+        weights = jax.vmap(lambda key: _signs(jax.random.fold_in(key, sweeps), n, 0.5))(keys)
+        return _State(weights, weights, *jnp.zeros((2, sweeps), jnp.float32))
+
+    def step(self, target: _Target, keys: PRNGKeyArray, state: _State, index: Array) -> _State:
+        annealed_sweeps = _ANNEALED_SHARE * self.length(target)
+        tau = jnp.maximum(1 - index.astype(jnp.float32) / annealed_sweeps, 0)
+        weights = jax.vmap(lambda key, w: _sweep(target, tau, jax.random.fold_in(key, index), w))(
+            keys, state.weights
+        )
+        overlaps = _neighbour_overlaps(weights, weights)
+        return _State(
+            weights,
+            jnp.where(tau > 0, weights, state.annealed),
+            state.overlaps.at[index].set(jnp.mean(overlaps)),
+            state.errors.at[index].set(jnp.std(overlaps) / len(keys) ** 0.5),
+        )
+
+    def finish(self, target: _Target, state: _State) -> Outcome:
+        """Time is counted in sweeps, and the chains converged if they still mix."""
+        chains, sweeps = len(state.weights), self.length(target)
+        own = jnp.mean(state.weights * state.annealed, axis=1)
+        others = _neighbour_overlaps(state.weights, state.annealed)
+        slack = _MEMORY * (1 - jnp.mean(others)) + 3 * jnp.std(own - others) / chains**0.5
+        mixed = (jnp.mean(own - others) <= slack) & (chains > 1)
+        trajectory = Trajectory(
+            times=jnp.arange(1, sweeps + 1, dtype=jnp.float32),
+            overlap=state.overlaps,
+            error=state.errors,
+            iterations=jnp.ones(sweeps, jnp.int32),
+            converged=jnp.ones(sweeps, bool).at[-1].set(mixed),
+        )
+        weights = jnp.where(jnp.isnan(target.log_odds), jnp.nan, state.weights)
+        return Outcome(weights, jnp.full(chains, mixed), trajectory)
+
+
+def anneal(
+    key: PRNGKeyArray, model: Model, instance: Instance, chains: int = 128, *, effort: float = 1.0
+) -> Samples:
+    """Annealed MCMC for weights of ±1, as a pure function of `key`, `model` and `instance`."""
+    model = checked_problem(model, instance)
+    why = "Samples of binary weights jump, so they have no derivative. The results of amp have."
+    model, instance = without_derivative((model, instance), why)
+    return pure.draw(
+        Annealing.planned(model, instance, Options(effort)), key, model, instance, chains
+    )

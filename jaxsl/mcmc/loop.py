@@ -1,0 +1,309 @@
+"""The one loop that adapts, lengthens and stops any kernel.
+
+The chains move in blocks. They search for solutions, warm up, and fill a window of draws that R-hat
+judges. While it fails, the window is doubled. Then they make the draws that were asked for.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.loops import repeat, when
+from jaxsl.mcmc import kernel as kernels
+from jaxsl.mcmc.diagnostics import Mixing, greatest_rhat, mixing
+from jaxsl.mcmc.kernel import DURATION, MOST_STEPS, ChainTarget, folded, kernel_named
+from jaxsl.stage import Driver, Outcome, begin, finish
+
+_SEARCH, _WARM_UP, _WINDOW, _DRAWS, _UNMIXED, _DONE = range(6)
+# The thinning of a block that keeps no draw.
+_NEVER = 2**30
+# Draws that follow a mixed window may be this much worse by chance.
+_RHAT_SLACK = 0.1
+# From a target and the window's draws to a target that fits them, and whether that is a new one.
+Fitted = TypeVar("Fitted", bound=ChainTarget)
+Refit = Callable[[Fitted, Array], tuple[Fitted, ArrayLike]]
+
+
+class Rules(NamedTuple):
+    """How a kind of chains is treated.
+
+    Attributes:
+        rhat: they have mixed below this, with what chance would add in `rhat_draws` draws.
+        least_accepted: and once each has accepted so many moves of the window's last block.
+        least_valid: R-hat needs this many chains with a solution.
+        least_chains: a smaller batch is filled up, for R-hat's sake.
+        search_block: the moves between two looks at the search. 0 if the kernel cannot search.
+        enough: the share of chains with a solution at which the search ends.
+        restart_share: if this share has one, the others take theirs.
+        restarts_stuck: so do those that accepted no move of the warm-up.
+        window_tuning: the first moves of each block of the window, which tune the step size.
+    """
+
+    rhat: float
+    rhat_draws: float = np.inf
+    least_accepted: int = 0
+    least_valid: int = 1
+    least_chains: int = 1
+    search_block: int = 0
+    enough: float = 0.0
+    restart_share: float = 0.5
+    restarts_stuck: bool = False
+    window_tuning: int = 0
+
+
+class Block(NamedTuple):
+    """Moves between two looks at the chains.
+
+    Attributes:
+        first: the moves before it.
+        tuning: its first moves, which tune the step size.
+        thinning: it keeps one move in this many.
+        slot: where the first of those goes, among a chain's draws.
+    """
+
+    phase: Int[Array, ""]
+    first: Int[Array, ""]
+    moves: Int[Array, ""]
+    tuning: Int[Array, ""]
+    thinning: Int[Array, ""]
+    slot: Int[Array, ""]
+
+    @property
+    def end(self) -> Int[Array, ""]:
+        return self.first + self.moves
+
+
+class Run(NamedTuple):
+    """Everything that changes as a batch goes on. `chains` is the kernel's own state."""
+
+    chains: Any
+    weights: Float[Array, "chains n"]
+    draws: Float[Array, "chains draws n"]
+    accepted: Float[Array, " chains"]  # moves of this block
+    restarted: Bool[Array, " chains"]
+    step_size: Float[Array, ""]
+    block: Block
+    mixing: Mixing
+    mixed: Bool[Array, ""]
+
+    def then(
+        self,
+        phase: int,
+        moves: ArrayLike,
+        tuning: ArrayLike = 0,
+        thinning: ArrayLike = _NEVER,
+        slot: int = 0,
+    ) -> "Run":
+        """With its next block."""
+        block = Block(*map(jnp.int32, (phase, self.block.end, moves, tuning, thinning, slot)))
+        return self._replace(block=block, accepted=jnp.zeros_like(self.accepted))
+
+    def now(self, phase: int) -> "Run":
+        """In a phase that makes no moves."""
+        return self._replace(block=self.block._replace(phase=jnp.int32(phase)))
+
+
+def _chosen(condition: Array, first: Any, second: Any) -> Any:
+    """One of two trees, for all chains or for each."""
+
+    def choose(a: Array, b: Array) -> Array:
+        return jnp.where(
+            condition.reshape(condition.shape + (1,) * (a.ndim - condition.ndim)), a, b
+        )
+
+    return jax.tree.map(choose, first, second)
+
+
+class Loop(eqx.Module):
+    """A kernel with its rules. The counts are arrays, so that one program serves them all.
+
+    Attributes:
+        window: the draws that R-hat judges.
+        draws: further ones that follow the window.
+        judged: R-hat is computed at all.
+        patience: the most moves of the search.
+        warm_up: the moves before the window, the search's included, and the least after the search.
+        budget: the window is lengthened up to this many moves in all.
+    """
+
+    kernel: str = eqx.field(static=True)
+    rules: Rules = eqx.field(static=True)
+    window: int = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    judged: bool = eqx.field(static=True)
+    patience: ArrayLike
+    warm_up: tuple[ArrayLike, ArrayLike]
+    budget: ArrayLike
+
+    def _filled_up(self, keys: PRNGKeyArray) -> PRNGKeyArray:
+        missing = self.rules.least_chains - len(keys)
+        if missing <= 0:
+            return keys
+        return jnp.concatenate(
+            [keys, jax.random.split(jax.random.fold_in(keys[0], 2**31), missing)]
+        )
+
+    def begin(self, target: ChainTarget, keys: PRNGKeyArray, start: Array | None) -> Run:
+        positions = target.start(folded(self._filled_up(keys), 2**31 + 1), start)
+        count, n = positions.shape
+        run = Run(
+            kernel_named(self.kernel).init(target, positions),
+            target.weights(positions),
+            jnp.zeros((count, max(self.window, self.draws), n), jnp.float32),
+            jnp.zeros(count, jnp.float32),
+            jnp.zeros(count, bool),
+            kernels.first_step_size(n),
+            Block(*jnp.zeros(6, jnp.int32)),
+            Mixing(*jnp.full(2, jnp.nan, jnp.float32)),
+            jnp.bool_(False),
+        )
+        return self._after_search(run if self.rules.search_block else self._restarted(run))
+
+    def step(self, target: ChainTarget, keys: PRNGKeyArray, run: Run, index: Array) -> Run:
+        """One move of every chain. Those without a solution wait while draws are kept."""
+        block, valid, index = run.block, run.chains.valid, index.astype(jnp.int32)
+        tuning = kernels.jittered(
+            run.step_size, DURATION, block.first + index, index < block.tuning
+        )
+        # SL counts its steps up from 0, so the moves count down.
+        own = folded(self._filled_up(keys), ~tuning.move.astype(jnp.uint32))
+        chains, info = kernel_named(self.kernel).step(target, own, run.chains, tuning)
+        chains = _chosen(valid | (block.thinning == _NEVER), chains, run.chains)
+        weights = target.weights(chains.position)
+        tuned = jnp.maximum(kernels.adapted(run.step_size, info, valid), DURATION / MOST_STEPS)
+        return run._replace(
+            chains=chains,
+            weights=weights,
+            draws=run.draws.at[:, block.slot + index // block.thinning].set(weights),
+            accepted=run.accepted + (valid & info.accepted).astype(jnp.float32),
+            step_size=jnp.where(tuning.adapting, tuned, run.step_size),
+        )
+
+    def _restarted(self, run: Run) -> Run:
+        """With the chains that have no solution at those of the others.
+
+        Copies of a few could pass for chains that agree, so it takes a share of the rules'.
+        """
+        good = run.chains.valid
+        if self.rules.restarts_stuck:  # as one is that entered right at a steep wall
+            moving = good & (run.accepted > 0)
+            good = jnp.where(2 * moving.sum() > good.sum(), moving, good)
+        count = good.sum()
+        restarted = ~good & (count >= max(int(np.ceil(self.rules.restart_share * len(good))), 1))
+        donors = jnp.argsort(~good, stable=True)[
+            (jnp.cumsum(restarted) - 1) % jnp.maximum(count, 1)
+        ]
+        source = jnp.where(restarted, donors, jnp.arange(len(good)))
+        chains, weights = jax.tree.map(lambda x: x[source], (run.chains, run.weights))
+        return run._replace(chains=chains, weights=weights, restarted=run.restarted | restarted)
+
+    def _after_search(self, run: Run) -> Run:
+        share, done = jnp.mean(run.chains.valid.astype(jnp.float32)), run.block.end
+        searching = ((share == 0) | (share < self.rules.enough)) & (done < self.patience)
+        moves = jnp.maximum(self.warm_up[0] - done, self.warm_up[1])
+        ended = _chosen(share > 0, run.then(_WARM_UP, moves, moves), run.now(_DONE))
+        return _chosen(searching, run.then(_SEARCH, self.rules.search_block), ended)
+
+    def _with_window(self, run: Run, thinning: ArrayLike, kept: int = 0) -> Run:
+        """With the block that fills the window from this slot on."""
+        moves = (self.window - kept) * thinning
+        return run.then(_WINDOW, moves, self.rules.window_tuning, thinning, kept)
+
+    def _judge(self, target: ChainTarget, run: Run, draws: int) -> tuple[Mixing, Array]:
+        """The figures of the first draws, and the R-hat that they have to stay below."""
+        valid, rules = run.chains.valid, self.rules
+        counted = valid & (valid.sum() >= rules.least_valid)
+        limit = greatest_rhat(valid.sum(), rules.rhat_draws, rules.rhat)
+        return mixing(target.for_diagnostics(run.draws[:, :draws]), counted), limit
+
+    def _longer_thinning(self, run: Run) -> Array:
+        return jnp.maximum(run.block.thinning, run.block.end // (4 * self.window))
+
+    def _after_window(self, target: ChainTarget, run: Run) -> Run:
+        if not self.judged:
+            return run.now(_DONE)
+        found, limit = self._judge(target, run, self.window)
+        lively = jnp.all(run.accepted >= self.rules.least_accepted, where=run.chains.valid)
+        run = run._replace(mixing=found, mixed=(found.rhat < limit) & lively)
+        affordable = run.block.end + self.window * self._longer_thinning(run) <= self.budget
+        going = ~run.mixed & affordable & ~jnp.isnan(found.rhat)
+        return _chosen(going, run.now(_UNMIXED), self._with_draws(run))
+
+    def _with_draws(self, run: Run) -> Run:
+        """With the block of the further draws, which together span as many moves as the window."""
+        if not self.draws:
+            return run.now(_DONE)
+        span = jnp.where(run.mixed, self.window * run.block.thinning, 1)
+        thinning = jnp.minimum(run.block.thinning, -(-span // self.draws))
+        run = run._replace(draws=jnp.roll(run.draws, -self.draws, axis=1))
+        return run.then(
+            _DRAWS, self.draws * thinning, 0, thinning, max(self.window - self.draws, 0)
+        )
+
+    def review(self, target: ChainTarget, run: Run) -> Run:
+        """Look at the chains after a block, and choose the next."""
+        after = {
+            _SEARCH: lambda: self._after_search(run),
+            _WARM_UP: lambda: self._with_window(self._restarted(run), 1),
+            _WINDOW: lambda: self._after_window(target, run),
+            _DRAWS: lambda: run.now(_DONE),
+        }
+        return jax.lax.switch(run.block.phase, list(after.values()))
+
+    def lengthened(self, target: ChainTarget, run: Run, new_target: Array) -> Run:
+        """With a window of twice the span, or with an empty one if the target is new."""
+        kept = self.window // 2
+        spaced = run.draws[:, self.window + 1 - 2 * kept : self.window : 2]
+        doubled = run._replace(draws=run.draws.at[:, :kept].set(spaced))
+        doubled = self._with_window(doubled, 2 * run.block.thinning, kept)
+        chains = kernel_named(self.kernel).init(target, target.positions(run.weights))
+        anew = run._replace(chains=chains._replace(valid=run.chains.valid))
+        return _chosen(new_target, self._with_window(anew, self._longer_thinning(run)), doubled)
+
+    def finish(self, target: ChainTarget, run: Run) -> Outcome:
+        """With a row for each chain, those that filled up the batch included."""
+        valid, found, mixed = run.chains.valid, run.mixing, run.mixed
+        if self.draws:
+            found, limit = self._judge(target, run, run.draws.shape[1])
+            mixed &= found.rhat < limit + _RHAT_SLACK
+        count = jnp.maximum(jnp.sum(valid, dtype=jnp.float32), 1)
+        figures = {"ess": found.ess / count, "rhat": found.rhat, "moves": run.block.end}
+        records = {name: jnp.full(len(valid), x) for name, x in figures.items()}
+        records["acceptance"] = run.accepted / jnp.maximum(run.block.moves, 1).astype(jnp.float32)
+        records |= {"repaired": run.restarted, "valid": valid, "draws": run.draws}
+        return Outcome(run.weights, valid & mixed if self.judged else None, records=records)
+
+
+_review, _lengthened = compiled(Loop.review, donated=2), compiled(Loop.lengthened)
+
+
+@compiled
+def _window(loop: Loop, run: Run) -> Float[Array, "chains draws n"]:
+    return run.draws[:, : loop.window]
+
+
+def run_chains(
+    loop: Loop, target: Fitted, driver: Driver, refit: Refit[Fitted] = lambda x, _: (x, np.False_)
+) -> tuple[Fitted, Outcome]:
+    """One batch, with the target that it ended in."""
+
+    def lengthen(state: tuple[Fitted, Run]) -> tuple[Fitted, Run]:
+        target, new = refit(state[0], driver.call(_window, loop, state[1]))
+        return target, driver.call(_lengthened, loop, target, state[1], new)
+
+    def one_block(state: tuple[Fitted, Run]) -> tuple[Fitted, Run]:
+        target, run = state
+        run = driver.call(_review, loop, target, driver.advance(loop, target, run, run.block.moves))
+        return when(driver.read(run.block.phase) == _UNMIXED, lengthen, (target, run))
+
+    first = driver.call(begin, loop, target, driver.keys, driver.start)
+    target, run = repeat(
+        lambda state: driver.read(state[1].block.phase) != _DONE, one_block, (target, first)
+    )
+    return target, driver.call(finish, loop, target, run)

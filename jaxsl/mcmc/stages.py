@@ -1,0 +1,437 @@
+"""Exact moves as stages of a run: the target, the rules and the memory of each geometry.
+
+The exact sampler as a pure function.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from jaxsl import pure
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.hardware import device_has_float64, float64
+from jaxsl.catalog import FOR_ATOMS
+from jaxsl.inference.sites import width
+from jaxsl.mcmc.collision import MOST_WALL_PAIRS, has_walls
+from jaxsl.mcmc.diagnostics import LEAST_DRAWS
+from jaxsl.mcmc.gibbs import gibbs_target
+from jaxsl.mcmc.loop import Loop, Rules, run_chains
+from jaxsl.mcmc.single import CYCLE, SingleTarget, single_target
+from jaxsl.mcmc.slab import block_size, slab_target
+from jaxsl.mcmc.sphere import Gram, SphereTarget
+from jaxsl.mcmc.whitening import COARSE, FEW_WEIGHTS, Setup, refitted, set_up
+from jaxsl.models.checks import checked_problem
+from jaxsl.models.declared import has_atoms
+from jaxsl.models.factor import is_hard
+from jaxsl.models.inferred import has_density, is_bounded, is_log_concave
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import count
+from jaxsl.models.zero import log_mass_of_zero
+from jaxsl.numerics.derivatives import without_derivative
+from jaxsl.stage import Arrays, Driver, Figures, Options, Outcome, Source, Stage
+
+# By default: the moves before any is kept, and the draws that are kept.
+REFINE, DRAWS = 20, 40
+# The draws of a chain that R-hat judges, and the chains that it needs, unless they start from SL.
+WINDOW, _LEAST_CHAINS = 32, 32
+# A target that is so many times too coarse stays so when its preconditioner is fitted anew.
+_HOPELESS = 2.0
+# How a figure of the run follows from those of its chains.
+_GATHERED: dict[str, Callable[[np.ndarray], np.generic]] = {
+    "moves": np.max,
+    "coarseness": np.max,
+    "ess": np.sum,
+    "rhat": np.max,
+    "acceptance": np.mean,
+}
+
+
+def _has_stand_in(model: Model, instance: Instance) -> bool:
+    """Whether the slab is Gaussian, and one Gaussian can stand in for the factors."""
+    factor = model.factor
+    if model.prior.slab_precision is None or is_hard(factor) or factor.piecewise_constant:
+        return False
+    # With few weights, jumps of single weights reach modes that a stand-in would miss.
+    one_peak = model.channel is not None and not factor.mirror_symmetric
+    return is_log_concave(factor) or (one_peak and instance.n > FEW_WEIGHTS)
+
+
+def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
+    """Those of the exact moves that can sample this problem. The first serves any patterns."""
+    prior = model.prior
+    if has_atoms(prior):
+        if prior.on_sphere:
+            return ()
+        found = ("slab", "single") if _has_stand_in(model, instance) else ("single",)
+        known = prior.discrete or prior.slab_precision is not None
+        return (*found, "gibbs") if known and model.factor.gaussian_noise is not None else found
+    if not has_density(prior) or (prior.on_sphere and instance.n < 2):
+        return ()
+    plain = prior.on_sphere and instance.offsets is None and not is_bounded(prior)
+    return ("whitened", "sphere") if plain and not model.factor.per_row else ("whitened",)
+
+
+@compiled
+def _trimmed(outcome: Outcome, chains: int, draws: int, trusted: jax.Array | bool) -> Outcome:
+    """With the chains and the draws that were asked for."""
+    records = dict(outcome.records or {})
+    kept = records.pop("draws")
+    records |= {"draws": kept[:, -draws:]} if draws else {}
+    converged = None if outcome.converged is None else outcome.converged & trusted
+    return jax.tree.map(lambda x: x[:chains], Outcome(outcome.weights, converged, None, records))
+
+
+def _ep_memory(m: int, n: int, span: int) -> int:
+    """Return the bytes that EP takes for a table that it keeps in this many coordinates."""
+    return 8 * (3 * m + 9 * span) * n
+
+
+class ExactMoves(Stage):
+    """At least `refine` moves, more up to `budget` while the chains have not mixed, and `draws`.
+
+    Attributes:
+        geometry: the name of the kernel.
+        family: the geometry whose target that kernel takes.
+    """
+
+    geometry: str = eqx.field(static=True)
+    refine: int = eqx.field(static=True)
+    draws: int = eqx.field(static=True)
+    budget: int = eqx.field(static=True)
+    needs: ClassVar[str]
+    # The default budget of moves is this work over MN, within these limits, times the effort.
+    usual_budget: ClassVar[tuple[float, int, int]] = 2e9, 200, 5000
+
+    @classmethod
+    def option_names(cls) -> list[str]:
+        return [*cls.setting_names(), "effort"]
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        prior, found = model.prior, geometries(model, instance)
+        if not found:
+            raise ValueError(
+                f"HMC needs {type(prior).__name__} to define log_weight(w) as its whole measure, "
+                "and on a sphere two or more weights. Moves of single weights need it to list its "
+                "`atoms`, off the sphere. So there are no exact moves, "
+                'which refine and draws ask for. Weights of ±1 also have the method "anneal".'
+            )
+        if cls.family not in (*found, "independent"):  # which says itself what it needs
+            ask = "refine=20" if "single" in found else f'method="hmc" with geometry="{found[0]}"'
+            raise ValueError(
+                f"The geometry {options.geometry!r} cannot sample {prior!r}"
+                f"{'' if instance.offsets is None else ' with offsets'}"
+                f"{' and data for each row' if model.factor.per_row else ''}. {cls.needs} "
+                f"Use jaxsl.sample with {ask}."
+            )
+        refine = REFINE if options.refine is None else options.refine
+        draws = DRAWS if options.draws is None else options.draws
+        work, least, most = cls.usual_budget
+        usual = min(max(work / (instance.m * instance.n), least), most)
+        budget = round(options.effort * usual) if options.budget is None else options.budget
+        draws = count("draws", draws, least=int(not refine))
+        return cls(options.geometry or cls.family, refine, draws, budget)
+
+    def host_memory(self, m: int, n: int, chains: int) -> int:
+        """The draws are held twice while the batches are joined."""
+        return 8 * chains * self.draws * n
+
+    def _loop(self, rules: Rules, patience: int, warm_up: tuple[int, int]) -> Loop:
+        counts = jax.tree.map(np.int32, (patience, warm_up, min(self.budget, 2**30)))
+        return Loop(self.geometry, rules, WINDOW, self.draws, True, *counts)
+
+    def figures(self, arrays: Arrays) -> Figures:
+        found: Figures = {"repaired": int(arrays["repaired"].sum())}
+        # A checkpoint of an earlier release may lack the others.
+        for name, gather in _GATHERED.items():
+            values = arrays.get(name, np.full(len(arrays["ok"]), np.nan))
+            counted = ~np.isnan(values) & (arrays["ok"] | (name in ("moves", "coarseness")))
+            found |= {name: gather(values[counted]).item()} if counted.any() else {}
+        return found
+
+
+class Whitened(ExactMoves):
+    """In the coordinates that EP whitens. It needs no start, and takes any valid ones.
+
+    Attributes:
+        span: how many of the coordinates it whitens.
+        tolerance: of EP. The moves are exact anyway, so more digits would buy nothing.
+    """
+
+    span: int = eqx.field(static=True, default=0)
+    tolerance: float = eqx.field(static=True, default=0.05)
+    family: ClassVar[str] = "whitened"
+    needs: ClassVar[str] = "HMC needs a sphere or a density, with no atoms."
+    rules: ClassVar[Rules] = Rules(
+        rhat=1.1,
+        least_accepted=4,
+        least_chains=_LEAST_CHAINS,
+        search_block=2,
+        restart_share=0.0,
+        restarts_stuck=True,
+        window_tuning=8,
+    )
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        found = super().planned(model, instance, options)
+        return dataclasses.replace(found, span=width(model.prior, instance.m, instance.n))
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        walls = 4 * min((m + self.span) ** 2, MOST_WALL_PAIRS)
+        window = 16 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
+        return (_ep_memory(m, n, self.span) if device_has_float64() else 0) + walls + window
+
+    def host_memory(self, m: int, n: int, chains: int) -> int:
+        ep = 0 if device_has_float64() else _ep_memory(m, n, self.span)
+        return ep + super().host_memory(m, n, chains)
+
+    def prepare(self, source: Source) -> Setup:
+        return set_up(source, self.tolerance)
+
+    def run(self, setup: Setup, driver: Driver) -> Outcome:
+        loop = self._loop(self.rules, 0, (self.refine - WINDOW, self.rules.window_tuning))
+        budget = driver.call(_unless_too_thin, loop.budget, setup.target.coarseness)
+        loop = dataclasses.replace(loop, patience=setup.patience, budget=budget)
+        refit = functools.partial(refitted, setup.table, driver)
+        target, outcome = run_chains(loop, setup.target, driver, refit)
+        outcome = driver.call(
+            _with_coarseness, outcome, target.coarseness, driver.chains, self.draws
+        )
+        return outcome._replace(trajectory=setup.trajectory)
+
+
+@compiled
+def _unless_too_thin(budget: jax.Array, coarseness: jax.Array) -> jax.Array:
+    """Return the budget of moves. No number of them would mend what float32 cannot hold."""
+    return jnp.where(coarseness < _HOPELESS * COARSE, budget, 0)
+
+
+@compiled
+def _with_coarseness(outcome: Outcome, coarseness: jax.Array, chains: int, draws: int) -> Outcome:
+    records = (outcome.records or {}) | {"coarseness": jnp.full(len(outcome.weights), coarseness)}
+    return _trimmed(outcome._replace(records=records), chains, draws, coarseness < COARSE)
+
+
+class OnSphere(ExactMoves):
+    """From SL's samples, with a velocity that is alike in all directions.
+
+    They start near equilibrium, so the window is short, and is itself the draws. Draws that are
+    merely correlated over a few moves raise R-hat there, and so its limit is loose.
+
+    Attributes:
+        bare: it makes just the moves that are asked for, from the starts as they are.
+    """
+
+    bare: bool = eqx.field(static=True, default=False)
+    family: ClassVar[str] = "sphere"
+    needs: ClassVar[str] = "HMC needs a sphere there, with no bounds on its weights and no offsets."
+    needs_start: ClassVar[bool] = True
+    rhat: ClassVar[float] = 1.2
+    # A chain may start from another's sample only if it has this many moves to forget it in.
+    moves_to_forget: ClassVar[int] = 10
+
+    @property
+    def _window(self) -> int:
+        """Without `draws` most moves are still kept, because R-hat needs some."""
+        return self.draws or self.refine - self.refine // 5
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return 8 * chains * self._window * n + Gram.memory(m, n)
+
+    def prepare(self, source: Source) -> SphereTarget:
+        model, patterns = source.rounded_model, source.patterns
+        return SphereTarget(model, patterns, Gram(patterns) if has_walls(model.factor) else None)
+
+    def run(self, target: SphereTarget, driver: Driver) -> Outcome:
+        moves, window = self.refine + self.draws, self._window
+        restarts = moves >= self.moves_to_forget and not self.bare
+        rules = Rules(self.rhat, window, least_accepted=1, restart_share=0.5 if restarts else 2.0)
+        judged = window >= LEAST_DRAWS and not self.bare
+        loop = self._loop(rules, 0, (moves - window, 0))
+        loop = dataclasses.replace(loop, window=window, draws=0, judged=judged)
+        outcome = run_chains(loop, target, driver)[1]
+        return driver.call(_trimmed, outcome, driver.chains, self.draws, True)
+
+
+class SingleWeights(ExactMoves):
+    """From SL's samples, and in search of a solution where they are none.
+
+    A few chains may sit at a solution that is hard to leave. So R-hat is stricter than for HMC, and
+    small problems get a long warm-up.
+    """
+
+    family: ClassVar[str] = "single"
+    needs: ClassVar[str] = "Single weights move between atoms."
+    usual_budget: ClassVar[tuple[float, int, int]] = 3e7, 64, 3000
+    needs_start: ClassVar[bool] = True
+    keeps_off_zero: ClassVar[bool] = True
+    rules: ClassVar[Rules] = Rules(
+        rhat=1.04,
+        rhat_draws=2 * WINDOW,
+        least_valid=8,
+        least_chains=_LEAST_CHAINS,
+        search_block=CYCLE,
+        enough=1.0,
+    )
+    # The warm-up is this work over MN, up to a limit. The search may take a share of the budget.
+    warm_up_work: ClassVar[tuple[float, int]] = 4e4, 256
+    search_share: ClassVar[float] = 0.25
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return 4 * m * n + 24 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
+
+    def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
+        (work, most), instance = self.warm_up_work, source.instance
+        first = int(min(work / (instance.m * instance.n), most, self.budget / 2))
+        first = max(self.refine - WINDOW, first, 1)
+        loop = self._loop(self.rules, max(int(self.search_share * self.budget), first), (first, 0))
+        off_zero = log_mass_of_zero(source.model, instance) > -np.inf
+        return single_target(source.rounded_model, source.patterns, off_zero), loop
+
+    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
+        outcome = run_chains(prepared[1], prepared[0], driver)[1]
+        return driver.call(_trimmed, outcome, driver.chains, self.draws, True)
+
+
+class _InFloat64(SingleWeights):
+    """Moves of single weights under a smooth factor, which need float64 and no search."""
+
+    keeps_off_zero: ClassVar[bool] = False
+    least_warm_up: ClassVar[int] = 32
+
+    def _after_a_warm_up(self) -> Loop:
+        return self._loop(self.rules, 0, (max(self.refine - WINDOW, self.least_warm_up), 0))
+
+    def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
+        with float64():
+            return super().run(prepared, driver)
+
+
+class Slab(_InFloat64):
+    """For a spike and a Gaussian slab under a smooth factor. It needs no start."""
+
+    family: ClassVar[str] = "slab"
+    needs: ClassVar[str] = "It takes Sparse weights, and a smooth factor with one peak."
+    usual_budget: ClassVar[tuple[float, int, int]] = 1e8, 200, 3000
+    needs_start: ClassVar[bool] = False
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        blocks = 64 * min(max(chains, _LEAST_CHAINS), 1024) * block_size(n) ** 2
+        return super().memory(m, n, chains) + blocks + _ep_memory(m, n, min(2 * m, n))
+
+    def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
+        return slab_target(source), self._after_a_warm_up()
+
+
+class Gibbs(_InFloat64):
+    """Gibbs sweeps start from SL's samples, and redraw each weight from its conditional law."""
+
+    family: ClassVar[str] = "gibbs"
+    needs: ClassVar[str] = "It takes discrete or Sparse weights, and Gaussian noise."
+    usual_budget: ClassVar[tuple[float, int, int]] = 2e8, 300, 5000
+
+    def memory(self, m: int, n: int, chains: int) -> int:
+        return super().memory(m, n, chains) + 8 * n * (n + 2 * m)
+
+    def prepare(self, source: Source) -> tuple[SingleTarget, Loop]:
+        return gibbs_target(source), self._after_a_warm_up()
+
+
+def exact_moves(geometry: str) -> type[ExactMoves]:
+    """The stage of a kernel. One that is added to `KERNELS` takes the whitened target."""
+    kinds = OnSphere, SingleWeights, Slab, Gibbs
+    return {kind.family: kind for kind in kinds}.get(geometry, Whitened)
+
+
+class Draws(NamedTuple):
+    """The states of HMC chains after each kept move, and the share of moves that each accepted."""
+
+    draws: Float[Array, "chains draws n"]
+    acceptance: Float[Array, " chains"]
+
+
+class CheckedDraws(NamedTuple):
+    """`Draws`, with the verdict on them.
+
+    Attributes:
+        converged: whether a chain's draws can be trusted.
+        ess: the effective sample size of all the draws, in the worst direction. With fewer than
+            32 draws it also counts the moves just before them, and so does `rhat`.
+        rhat: the rank-normalised R-hat, likewise.
+    """
+
+    draws: Float[Array, "chains draws n"]
+    acceptance: Float[Array, " chains"]
+    converged: Bool[Array, " chains"]
+    ess: Float[Array, ""]
+    rhat: Float[Array, ""]
+
+
+@compiled
+def _draws(outcome: Outcome) -> Draws | CheckedDraws:
+    records = outcome.records or {}
+    draws = jnp.where(records["valid"][:, None, None], records["draws"], jnp.nan)
+    if outcome.converged is None:
+        return Draws(draws, records["acceptance"])
+    ess = jnp.sum(records["ess"], where=records["valid"])
+    return CheckedDraws(draws, records["acceptance"], outcome.converged, ess, records["rhat"][0])
+
+
+def hmc(
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    start: ArrayLike | None = None,
+    draws: int = DRAWS,
+    *,
+    warmup: int = REFINE,
+    chains: int = 128,
+    geometry: str | None = None,
+    budget: int | None = None,
+) -> Draws | CheckedDraws:
+    """Exact HMC, as a pure function of `key`, `model`, `instance` and `start`.
+
+    With no start it is the whole exact sampler of `sample`, for any patterns, offsets and bounds.
+    It begins from EP, tunes itself, goes on until the chains have mixed, and returns
+    `CheckedDraws`. A chain that found no solution gives NaN.
+
+    Args:
+        start: (chains, N), which then sets the number of chains. On the plain sphere the chains
+            make just `warmup` and `draws` moves from it, and the result is `Draws`. One that does
+            not start at a solution gives NaN. Any other problem is sampled as with no start.
+        warmup: the least number of moves before the draws.
+        geometry: as for `sample`, and so is `budget`.
+    """
+    model = checked_problem(model, instance)
+    if start is not None and jnp.shape(start)[1:] != (instance.n,):
+        raise ValueError(f"start must have shape (chains, {instance.n}), not {jnp.shape(start)}.")
+    if geometry == "sphere" and start is None:
+        raise ValueError('The geometry "sphere" needs a start.')
+    if geometry is None:
+        plain = start is not None and "sphere" in geometries(model, instance)
+        geometry = "sphere" if plain else "whitened"
+    if geometry in FOR_ATOMS:
+        raise ValueError(f'The geometry "{geometry}" is not HMC. Use jaxsl.sample with refine=20.')
+    counts = {"refine": count("warmup", warmup, least=0), "draws": count("draws", draws)}
+    options = Options(geometry=geometry, budget=budget, **counts)  # type: ignore[arg-type]
+    stage: OnSphere | Whitened
+    if geometry == "sphere":
+        stage = dataclasses.replace(OnSphere.planned(model, instance, options), bare=True)
+    else:
+        stage = Whitened.planned(model, instance, options)
+    why = "HMC bounces and rejects, so its samples have no derivative. Those of localize have."
+    model, instance, start = without_derivative((model, instance, start), why)
+    weights: jax.Array | None = None if start is None else jnp.asarray(start, jnp.float32)
+    chains = chains if weights is None else len(weights)
+    return _draws(
+        pure.run(stage, pure.source_of(model, instance, key, start), key, chains, weights)
+    )

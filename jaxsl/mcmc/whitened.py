@@ -1,0 +1,307 @@
+"""Straight motion in the whitened coordinates, with exact bounces off the walls.
+
+On the sphere, an edge κ of the factor is the cone x·v = κ‖v‖/√N. A straight line projects to a
+great circle, so the cone is met where `collision` says. At κ = 0, and off the sphere, it is a
+plane, and a bounce costs O(M + N).
+
+Hard walls have one side. A chain that is beyond one is turned whenever it moves further out, so it
+finds its way to a solution.
+
+One move of whitened HMC: a fresh radius, a trajectory, and jumps to distant modes.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxsl.backend.loops import in_blocks, only_if
+from jaxsl.mcmc.collision import Walls, Where, falling_to, soonest
+from jaxsl.mcmc.kernel import Info, Tuning, folded, leapfrog, metropolis, moved, normals, steps_of
+from jaxsl.mcmc.preconditioner import Preconditioner
+from jaxsl.mcmc.whitening import WhitenedTarget
+from jaxsl.models.inferred import mean_square
+
+_TINY = 1e-30
+# A move that needs more bounces than this many for each weight and wall to cross is refused.
+_MOST_BOUNCES = 20
+
+
+class Motion(NamedTuple):
+    """One chain in motion."""
+
+    position: Float[Array, " n"]
+    velocity: Float[Array, " n"]
+    heights: Float[Array, " walls"]  # rows·position, over the levels if the walls are flat
+    rates: Float[Array, " walls"]  # rows·velocity
+    sides: Float[Array, " walls"] | None  # +1 above a wall and −1 below, if some can be crossed
+    remaining: Float[Array, ""]  # time
+    bounces: Int[Array, ""]  # that it may still make
+
+
+def launch(
+    preconditioner: Preconditioner,
+    walls: Walls | None,
+    u: Float[Array, " n"],
+    velocity: Float[Array, " n"],
+) -> Motion:
+    """A chain that is about to move."""
+    heights, sides = u[:0], None
+    if walls is not None:
+        heights = walls.forward(u)
+        gaps = heights - walls.levels * (1 if walls.flat else preconditioner.radius(u))
+        heights = gaps if walls.flat else heights
+        if walls.jumps is not None:
+            sides = jnp.where((gaps >= 0) | jnp.isinf(walls.jumps), 1, -jnp.ones_like(gaps))
+    bounces = jnp.int32(_MOST_BOUNCES * (u.size + (10 if sides is None else sides.size)))
+    return Motion(u, velocity, heights, heights, sides, jnp.float32(0), bounces)
+
+
+def _side(motion: Motion, where: Where) -> Array | int:
+    return 1 if motion.sides is None else motion.sides[where]
+
+
+def _next_plane(motion: Motion) -> tuple[Array, Array]:
+    """The wall that is met first, and when."""
+
+    def inverse_time_at(where: Where) -> Array:
+        side = _side(motion, where)
+        return -side * motion.rates[where] / jnp.maximum(side * motion.heights[where], _TINY)
+
+    index, most = soonest(inverse_time_at, motion.heights.size)
+    return index, jnp.where(most > 0, 1 / most, jnp.inf)
+
+
+def _next_cone(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> tuple[Array, Array]:
+    u = motion.position
+    square = preconditioner.dot(u, u)
+    growth = preconditioner.dot(u, motion.velocity) / square
+    across = motion.velocity - growth * u
+    radius, speed = jnp.sqrt(square), jnp.sqrt(preconditioner.dot(across, across)) + _TINY
+
+    def inverse_time_at(where: Where) -> Array:
+        height, side = motion.heights[where], _side(motion, where)
+        rate = (motion.rates[where] - growth * height) * (1 / speed)
+        return falling_to(side * walls.levels[where], side * height * (1 / radius), side * rate)
+
+    index, most = soonest(inverse_time_at, motion.heights.size)
+    # After a time t the direction has turned by θ, with tan θ = speed·t/(radius·(1 + growth·t)).
+    inverse = speed / radius * (most - 1 / most) / 2 - growth
+    return index, jnp.where((most > 0) & (inverse > 0), 1 / inverse, jnp.inf)
+
+
+def _bounce(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> Motion:
+    """Move one chain to its next wall and turn it there, or to the end of its time."""
+    index, time = _next_plane(motion) if walls.flat else _next_cone(preconditioner, walls, motion)
+    limit = jnp.where(motion.bounces > 0, motion.remaining, 0)
+    hit, time = time < limit, jnp.minimum(time, limit)
+    u, sides = motion.position + time * motion.velocity, motion.sides
+    normal, rate = walls.normal(index, u.size), motion.rates[index]
+    if not walls.flat:
+        height = motion.heights[index] + time * rate
+        normal -= height / (u.size * preconditioner.dot(u, u)) * preconditioner.scales**2 * u
+        rate = jnp.sum(normal * motion.velocity)
+    size, new_rate = jnp.sum(normal**2) + _TINY, -rate
+    if sides is not None and walls.jumps is not None:
+        square = rate**2 - 2 * sides[index] * walls.jumps[index] * size
+        crosses = hit & (square > 0)
+        new_rate = jnp.where(crosses, jnp.sign(rate) * jnp.sqrt(jnp.maximum(square, 0)), -rate)
+        sides = sides.at[index].set(jnp.where(crosses, -sides[index], sides[index]))
+    kick = jnp.where(hit, (new_rate - rate) / size, 0)
+    velocity = motion.velocity + kick * normal
+    return Motion(
+        u,
+        velocity,
+        motion.heights + time * motion.rates,
+        walls.forward(velocity) if walls.gram is None else motion.rates + kick * walls.gram[index],
+        sides,
+        motion.remaining - time,
+        motion.bounces - hit.astype(jnp.int32),
+    )
+
+
+def flow(
+    preconditioner: Preconditioner,
+    walls: Walls | None,
+    closing: Array | float,
+    motion: Motion,
+    times: Array,
+) -> tuple[Motion, Bool[Array, " chains"]]:
+    """Move each chain for its time, and say which got that far before their bounces ran out.
+
+    Flat walls may move inwards, each at its speed in `closing`.
+    """
+    if walls is None:
+        return motion._replace(
+            position=motion.position + times[:, None] * motion.velocity
+        ), times >= 0
+    rates = jax.vmap(lambda v: walls.forward(v) - closing)(motion.velocity)
+    end = in_blocks(
+        jax.vmap(lambda one: _bounce(preconditioner, walls, one)),
+        lambda now: jnp.any((now.remaining > 0) & (now.bounces > 0)),
+        motion._replace(rates=rates, remaining=times),
+        2**30,
+    )
+    return end, end.remaining == 0
+
+
+# Fitted: `python -m benchmarks.constants whitened-moves`.
+_ACCEPTANCE, _LEAST_ACCEPTANCE = 0.85, 0.3
+# A rise of the energy at which a chain would never turn to its mirror image.
+_HOPELESS = 30.0
+# The draws from a Gaussian like the prior that a chain may jump to, in one move.
+_CANDIDATES = 64
+# The leaps of single weights between the peaks of a prior, in one move.
+_LEAPS = 32
+
+
+class WhitenedChains(NamedTuple):
+    position: Float[Array, "chains n"]
+    valid: Bool[Array, " chains"]
+    turning: Bool[Array, " chains"]  # its mirror image is worth trying after the tuning moves too
+    gradient: Float[Array, "chains n"]
+
+
+def init(target: WhitenedTarget, positions: Float[Array, "chains n"]) -> WhitenedChains:
+    valid = target.allows(positions)
+    return WhitenedChains(
+        positions, valid, jnp.zeros_like(valid), target.gradient(positions, valid)
+    )
+
+
+def _jumped(target: WhitenedTarget, chains: WhitenedChains, positions: Array) -> WhitenedChains:
+    return chains._replace(position=positions, gradient=target.gradient(positions, chains.valid))
+
+
+def _mirrored(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Choose between w and −w by their weights."""
+    u, rise = chains.position, target.rise(chains.position, -chains.position)
+    noise = jax.vmap(lambda key: jax.random.logistic(key, (), jnp.float32))(keys)
+    turns = chains.valid & (rise < noise) & target.allows(-u)
+    chains = chains._replace(turning=chains.turning | (rise < _HOPELESS))
+    return _jumped(target, chains, jnp.where(turns[:, None], -u, u))
+
+
+def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Choose among each chain's position and blind draws, by their importance."""
+    preconditioner, n = target.preconditioner, chains.position.shape[1]
+    widths = jnp.sqrt(mean_square(target.model.prior, jnp.float32)) / preconditioner.scales[None]
+
+    def one(key: PRNGKeyArray, u: Array) -> Array:
+        first, second = jax.random.split(key)
+        options = jnp.vstack([u, widths * jax.random.normal(first, (_CANDIDATES, n), jnp.float32)])
+        logs = jnp.sum((options / widths) ** 2, axis=1) / 2 - target.energy(options)
+        allowed = target.allows(options).at[0].set(True) & ~jnp.isnan(logs)
+        noise = jax.random.gumbel(second, logs.shape, logs.dtype)
+        return options[jnp.argmax(jnp.where(allowed, logs + noise, -jnp.inf))]
+
+    drawn = jax.lax.map(lambda chain: one(*chain), (keys, chains.position), batch_size=32)
+    return _jumped(target, chains, jnp.where(chains.valid[:, None], drawn, chains.position))
+
+
+def _leapt(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Offer single weights a leap into another peak of the prior, with a Metropolis test.
+
+    A leap is the difference of two numbers among the prior's breaks and the chain's other weights.
+    Neither depends on the weight that leaps, so the proposal is symmetric.
+    """
+    n, listed = chains.position.shape[1], getattr(target.model.prior, "breaks", ())
+    breaks = jnp.array([*listed] * max(n // max(len(listed), 1), 1), jnp.float32)
+
+    def proposed(key: PRNGKeyArray, u: Float[Array, " n"]) -> Float[Array, " n"]:
+        first, second = jax.random.split(key)
+        site = jax.random.randint(first, (), 0, n, jnp.int32)
+        pool = jnp.append(target.preconditioner.weights(u).at[site].set(0), breaks)
+        start, end = pool[jax.random.randint(second, (2,), 0, len(pool), jnp.int32)]
+        return u + target.preconditioner.position(jnp.zeros_like(u).at[site].set(end - start))
+
+    def leap(index: Array, u: Float[Array, "chains n"]) -> Float[Array, "chains n"]:
+        there = jax.vmap(proposed)(folded(keys, index), u)
+        passed = metropolis(folded(keys, index), target.rise(u, there))
+        return jnp.where((chains.valid & passed & target.allows(there))[:, None], there, u)
+
+    return _jumped(target, chains, jax.lax.fori_loop(0, _LEAPS, leap, chains.position))
+
+
+def _hopped(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+    """Propose to carry each chain into another of the mixture's modes, and test that."""
+    mixture, u = target.mixture, chains.position
+    assert mixture is not None
+    there, energies = jax.vmap(mixture.hopped)(keys, u), jax.vmap(mixture.energy)
+    passed = metropolis(keys, target.rise(u, there) - (energies(there) - energies(u)))
+    taken = mixture.hops & chains.valid & passed & target.allows(there)
+    return _jumped(target, chains, jnp.where(taken[:, None], there, u))
+
+
+def _aim(target: WhitenedTarget) -> Float[Array, ""] | float:
+    """Return the share of moves that are to pass.
+
+    With very little noise, rounding alone turns some down, and no shorter step would mend that.
+    """
+    if target.walls is not None:
+        return _ACCEPTANCE
+    rounding = target.coarseness * target.patterns.shape[0] ** 0.5
+    return jnp.maximum(_ACCEPTANCE * jnp.exp(-rounding / 2), _LEAST_ACCEPTANCE)
+
+
+def step(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains, tuning: Tuning
+) -> tuple[WhitenedChains, Info]:
+    """Walls that close in do so like pistons. The move then has no test, and gives a weight."""
+    preconditioner, walls, tempering = (
+        target.preconditioner,
+        target.tempered_walls(),
+        target.tempering,
+    )
+    if target.mixture is not None:
+        chains = _hopped(target, folded(keys, 3), chains)
+    u, slope, n = chains.position, chains.gradient, chains.position.shape[1]
+    lifted = preconditioner.on_sphere and tempering is None
+    noise = normals(keys, 2 * n if lifted else n)
+    if lifted:
+        radii = jnp.sqrt(jnp.mean(noise[:, n:] ** 2, axis=1)) / jax.vmap(preconditioner.radius)(u)
+        pull, radii = preconditioner.scales[None] ** 2 * u, radii[:, None]
+        u, slope = u * radii, (slope - pull) / radii + pull * radii  # the rest sees only directions
+    (steps, step_size), closing = steps_of(tuning), jnp.float32(0)
+    push = None
+    if tempering is not None and walls is not None and walls.flat:
+        push = tempering.closing
+        closing = jnp.where(walls.hard, push / (steps.astype(u.dtype) * step_size), 0)
+
+    start = jax.vmap(functools.partial(launch, preconditioner, walls))(u, noise[:, :n])
+    gradient = functools.partial(target.gradient, valid=chains.valid)
+    slope = slope if tempering is None else gradient(u)  # SMC says itself which are valid
+    end = leapfrog(
+        functools.partial(flow, preconditioner, walls, closing),
+        gradient,
+        start,
+        slope,
+        steps,
+        step_size,
+        bounces=walls is not None,
+    )
+    rise = target.smooth_rise(u, end.position) + end.kinetic
+    passed = end.arrived & metropolis(keys, rise - end.work)
+    # A fresh radius would round the weights anew, so a chain that stays keeps its old one.
+    before, (chains, accepted) = chains, moved(target, chains, end.position, passed)
+    taken = jnp.any(chains.position != before.position, axis=1, keepdims=True)
+    chains = chains._replace(gradient=jnp.where(taken, end.gradient, chains.gradient))
+    if walls is not None:  # a chain that has come inside them feels the whole gradient from now on
+        entered = jnp.any(chains.valid != before.valid)
+        chains = only_if(entered, lambda now: _jumped(target, now, now.position), chains)
+    log_weight = None
+    if push is not None:
+        pushed = push > 0
+        chains = chains._replace(position=jnp.where(pushed, end.position, chains.position))
+        log_weight = jnp.where(pushed, jnp.where(end.arrived, -rise, -jnp.inf), 0)
+
+    if target.shape.two_sided:
+        tried = tuning.adapting | chains.turning.any()
+        chains = only_if(tried, functools.partial(_mirrored, target, folded(keys, 1)), chains)
+    if target.shape.scattered and tempering is None:
+        chains = _redrawn(target, folded(keys, 2), chains)
+    if target.shape.peaked:
+        chains = _leapt(target, folded(keys, 4), chains)
+    return chains, Info(accepted, passed, _aim(target), log_weight, diffusive=False)

@@ -1,0 +1,242 @@
+"""The signed patterns as a linear map from weights to stabilities.
+
+From an instance to `Patterns` on the device: rounded to float32, padded, and fingerprinted.
+
+Patterns with a known covariance, in its eigenbasis, where their entries are independent.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxsl.backend.compiling import being_compiled, compiled, is_traced
+from jaxsl.backend.hardware import brought_here, device_has_float64, on_one_cpu, platform
+from jaxsl.backend.padding import MOST_COPIED, pad_rows, padded_rows
+from jaxsl.models.inferred import is_rotation_invariant
+from jaxsl.models.instance import FARTHEST, Instance, row_blocks
+from jaxsl.models.prior import Prior
+from jaxsl.numerics.hashing import checksum
+
+# A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
+_FULL_FLOAT32 = "highest"
+# A matrix is stored a second time, transposed, if it has at most this many entries.
+_TRANSPOSED_ENTRIES = 50_000_000
+
+
+def product(a: Array, b: Array) -> Array:
+    """a @ b at full float32 precision on every device."""
+    return jnp.matmul(a, b, precision=_FULL_FLOAT32)
+
+
+class RightFactor(eqx.Module):
+    """A matrix for products a @ matrix, which a CPU may take a third faster from its transpose."""
+
+    stored: Array
+    transposed: bool = eqx.field(static=True)
+
+    def __init__(self, matrix: Array) -> None:
+        self.transposed = on_one_cpu() and matrix.size <= _TRANSPOSED_ENTRIES
+        self.stored = matrix.T if self.transposed else matrix
+
+    @staticmethod
+    def memory(entries: int) -> int:
+        """The most bytes that it adds."""
+        return 4 * entries if entries <= _TRANSPOSED_ENTRIES and on_one_cpu() else 0
+
+    def after(self, a: Array) -> Array:
+        """a @ matrix."""
+        axes = ((a.ndim - 1,), (int(self.transposed),)), ((), ())
+        return jax.lax.dot_general(a, self.stored, axes, precision=_FULL_FLOAT32)
+
+
+def in_float32(array: Any) -> Array:
+    """On the default device."""
+    return jnp.asarray(array, jnp.float32)
+
+
+class Patterns(eqx.Module):
+    """X = diag(labels)·patterns/√N, applied without making a signed copy of the matrix.
+
+    Rows of zeros follow the instance's own, so that instances of about one size share programs.
+
+    Attributes:
+        norms: ‖X_μ‖², about 1 for random patterns. A row of zeros, which `signs` removes from
+            every product, has the mean of the others, and so changes no scale.
+        given: which rows are the instance's own.
+    """
+
+    matrix: Float[Array, "m n"]
+    signs: Float[Array, " m"]
+    norms: Float[Array, " m"]
+    given: Bool[Array, " m"]
+    offsets: Float[Array, " m"] | None
+
+    @property
+    def present(self) -> Bool[Array, " m"]:
+        """Which rows are not all zero, or infinitely offset. The samplers ignore the others."""
+        return self.signs != 0
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows, with the padding, and N."""
+        return self.signs.shape[0], self.matrix.shape[1]
+
+    def forward(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
+        """X w."""
+        return self.signs * product(weights, self.matrix.T)
+
+    def shifted(self, images: Float[Array, " m"]) -> Float[Array, " m"]:
+        """The stabilities that go with X w."""
+        return images if self.offsets is None else images - self.offsets
+
+    def stabilities(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
+        """X w − b."""
+        return self.shifted(self.forward(weights))
+
+    def backward(self, forces: Float[Array, " m"]) -> Float[Array, " n"]:
+        """Xᵀ g."""
+        return product(self.signs * forces, self.matrix)
+
+
+def signed(matrix: Float[Array, "m n"], labels: Array, offsets: Array | None) -> Patterns:
+    """Of arrays in float32, whose padding has the label 0."""
+    n = matrix.shape[1]
+    norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=_FULL_FLOAT32) / n
+    present = norms > 0
+    if offsets is not None:  # no weights change an infinite stability
+        present, offsets = present & jnp.isfinite(offsets), jnp.clip(offsets, -FARTHEST, FARTHEST)
+    usual = jnp.sum(
+        jnp.where(present, norms, 0) / jnp.maximum(jnp.sum(present, dtype=norms.dtype), 1)
+    )
+    filler = jax.lax.stop_gradient(jnp.where(usual > 0, usual, 1))
+    signs = jnp.where(present, labels / n**0.5, 0)
+    return Patterns(matrix, signs, jnp.where(present, norms, filler), labels != 0, offsets)
+
+
+# A checksum for each of the patterns, the labels and the offsets.
+Fingerprint = tuple[int, ...]
+# The host pads this many entries of its own memory in far less time than a program compiles.
+_FEW_ENTRIES = 2**17
+
+
+def arrays_of(instance: Instance) -> list[Any]:
+    """Those that have a row a pattern."""
+    return [instance.patterns, instance.labels, instance.offsets]
+
+
+def _has_jax_type(array: np.ndarray) -> bool:
+    return array.dtype.isnative and array.dtype.itemsize <= 8
+
+
+def _host_checksum(array: Any) -> int:
+    """JAX's arrays cannot change, and count as 0."""
+    if not isinstance(array, np.ndarray):
+        return 0
+    table, kind = array.reshape(len(array), -1), None if _has_jax_type(array) else np.float64
+    blocks = ((np.ascontiguousarray(table[rows], kind), rows.start) for rows in row_blocks(table))
+    return sum(int(checksum(*block)) for block in blocks) % 2**32
+
+
+def fingerprint(instance: Instance) -> Fingerprint:
+    """Of an instance's NumPy arrays, which their owner can change in place."""
+    return tuple(map(_host_checksum, arrays_of(instance)))
+
+
+@compiled
+def _prepared(
+    arrays: Sequence[Any], rows: int, summed: tuple[int, ...], with_matrix: bool
+) -> tuple[Any, dict[int, Any]]:
+    sums = {k: checksum(arrays[k].reshape(len(arrays[k]), -1)) for k in summed}
+    rounded = jax.tree.map(lambda x: pad_rows(x.astype(jnp.float32), rows), arrays)
+    matrix, *others = jax.tree.leaves(signed(*rounded), is_leaf=lambda x: x is None)
+    return (matrix if with_matrix else None, *others), sums
+
+
+def prepared(
+    arrays: Sequence[Any], rows: int, summed: tuple[int, ...] = ()
+) -> tuple[Patterns, dict[int, Any]]:
+    """Patterns of this many rows, and the checksums of the arrays that are to be `summed`."""
+    matrix = arrays[0]
+    ready = isinstance(matrix, jax.Array) and (len(matrix), matrix.dtype) == (rows, jnp.float32)
+    (copy, *others), sums = _prepared(arrays, rows, summed, with_matrix=not ready)
+    return Patterns(matrix if ready else copy, *others), sums
+
+
+def _is_for_the_host(array: Any) -> bool:
+    """The host also rounds what the device cannot hold, or may lack the room for."""
+    if not isinstance(array, np.ndarray):
+        return array is not None and array.size <= _FEW_ENTRIES and platform() == "cpu"
+    if array.dtype.itemsize == 8 and not device_has_float64():
+        return True
+    return not (_FEW_ENTRIES < array.size <= MOST_COPIED and _has_jax_type(array))
+
+
+def to_device(instance: Instance, rows: int | None = None) -> tuple[Patterns, Fingerprint]:
+    """On the default device, with this many rows; by default its `padded_rows`."""
+    rows, arrays = rows or padded_rows(instance.m, instance.n), brought_here(arrays_of(instance))
+    sums = [0] * len(arrays)
+    for k, array in enumerate(arrays):
+        if _is_for_the_host(array):
+            sums[k] = _host_checksum(array)
+            arrays[k] = jax.device_put(pad_rows(np.array(array, np.float32), rows))
+    summed = tuple(k for k, array in enumerate(arrays) if isinstance(array, np.ndarray))
+    with jax.enable_x64(device_has_float64()):  # or JAX would round float64 on the host
+        patterns, found = prepared(arrays, rows, summed)
+    return patterns, tuple(int(found.get(k, known)) for k, known in enumerate(sums))
+
+
+def patterns_of(instance: Instance) -> Patterns:
+    """Those of an instance that may be traced."""
+    arrays = arrays_of(instance)
+    if not (is_traced(arrays) or being_compiled()):
+        return to_device(instance)[0]
+    rounded = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), arrays)
+    return prepared(rounded, padded_rows(instance.m, instance.n))[0]
+
+
+class Modes(eqx.Module):
+    """In float32.
+
+    Attributes:
+        shares: (N,), each eigenvalue over their mean.
+        axes: (N, N), with an eigenvector in each column. None if the covariance is diagonal.
+    """
+
+    shares: Any
+    axes: Any
+
+    def rotated(self, patterns: Patterns) -> Patterns:
+        """The patterns in the eigenbasis."""
+        if self.axes is None:
+            return patterns
+        return eqx.tree_at(lambda x: x.matrix, patterns, product(patterns.matrix, self.axes))
+
+    def overlap(self, means: np.ndarray, variances: np.ndarray) -> float:
+        """⟨wΣw′⟩/⟨wΣw⟩, from the moments of each mode."""
+        shares = np.asarray(self.shares)
+        return float(np.sum(shares * means**2) / np.sum(shares * (means**2 + variances)))
+
+    @compiled
+    def whitened(self, patterns: Patterns) -> Patterns:
+        """With one variance in every mode."""
+        matrix = self.rotated(patterns).matrix * jax.lax.rsqrt(self.shares)[None]
+        found = signed(matrix, jnp.sign(patterns.signs), patterns.offsets)
+        return eqx.tree_at(lambda x: x.given, found, patterns.given)
+
+
+def modes_of(prior: Prior, instance: Instance) -> Modes | None:
+    """None if no covariance is known, or if turning to its eigenbasis would change the prior."""
+    covariance = instance.covariance
+    if covariance is None or (covariance.ndim == 2 and not is_rotation_invariant(prior)):
+        return None
+    xp: Any = jnp if is_traced(covariance) else np
+    covariance = jax.lax.stop_gradient(covariance) if xp is jnp else np.asarray(covariance)
+    values, axes = xp.linalg.eigh(covariance) if covariance.ndim == 2 else (covariance, None)
+    # Rounding can leave a small eigenvalue at or below 0.
+    values = xp.maximum(values, xp.finfo(values.dtype).eps * values.max())
+    return jax.tree.map(lambda x: x.astype(np.float32), Modes(values / values.mean(), axes))

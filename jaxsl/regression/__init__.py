@@ -1,0 +1,1 @@
+"""Regression on a raw table, with the prior's scale chosen by the evidence."""

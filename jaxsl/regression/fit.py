@@ -1,0 +1,446 @@
+"""The default prior of a fit, which is too wide to matter if the rows determine the slopes.
+
+One run of a fit: the evidence chooses what is left open, and the posterior is sampled there.
+
+`fit`: a generalized linear model of a raw table.
+"""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from threadpoolctl import ThreadpoolController
+
+from jaxsl.backend.memory import device_memory
+from jaxsl.inference.peak import Regression, has_closed_form, has_one_peak
+from jaxsl.io.reading.roles import MOST_CLASSES
+from jaxsl.keys import as_key
+from jaxsl.mcmc.independent import Independent, Posterior
+from jaxsl.mcmc.stages import REFINE, geometries
+from jaxsl.models.channel import Channel
+from jaxsl.models.channels import Linear
+from jaxsl.models.checks import checked_problem
+from jaxsl.models.declared import has_atoms
+from jaxsl.models.factor import is_hard
+from jaxsl.models.factors import Logistic, Margin
+from jaxsl.models.inferred import has_density, is_bounded, is_likelihood, limits, usual_square
+from jaxsl.models.instance import Instance
+from jaxsl.models.intervals import Between, Ordinal
+from jaxsl.models.mass import log_prior_mass
+from jaxsl.models.model import Model, with_targets
+from jaxsl.models.parameters import count, positive
+from jaxsl.models.prior import Prior
+from jaxsl.models.priors import Gaussian, Spherical
+from jaxsl.patterns.separation import separable
+from jaxsl.pure import exact_stabilities
+from jaxsl.regression import report as model_checks
+from jaxsl.regression import report as words
+from jaxsl.regression.design import WIDE, Data, DesignMatrix, read_data
+from jaxsl.regression.evidence import AtThePeak, ByEp, Likelihood, bound
+from jaxsl.regression.fitted import Fit
+from jaxsl.regression.hyperparameters import Choice, choose
+from jaxsl.run.coefficients import in_own_units, sources_of
+from jaxsl.run.plan import Plan
+from jaxsl.run.result import Result
+from jaxsl.run.sample import result_of, sample
+
+# The wide prior on a standardized coefficient of numbers, in units of their spread.
+_WIDE_FOR_NUMBERS = 100.0
+# That for the log-odds or the log of a mean is this many times the root of the rows of the rarer
+# label, within these limits. With few rows, a wider one would give the posterior long tails.
+_WIDE_OTHERWISE, _WIDE_LIMITS = 0.7, (2.5, 10.0)
+# Classes and counts determine the coefficients if each has so many rows, and one of each label.
+_ROWS_A_COEFFICIENT = 3
+# The wide prior is widened if it moves a slope by so many standard deviations, up to this scale.
+_WIDEN_AT, _WIDEST = 0.2, 1e4
+# A combination of standardized columns is nearly collinear if its variance lies between these.
+_EXACT_REPEAT, _COLLINEAR = 1e-10, 0.01
+# The report names a slope that the wide prior moves by so many, or that keeps this fraction of the
+# prior's variance.
+_NOTED_SHIFT, _NOTED_VARIANCE = 0.4, 0.15
+
+
+def _rarest(data: Data) -> float:
+    """Return the number of rows that have the rarer label. With targets, that of all rows."""
+    positives = np.average(data.outcomes.labels > 0, weights=data.counts) * data.size
+    return min(positives, data.size - positives) if data.outcomes.targets is None else data.size
+
+
+def are_determined(design: DesignMatrix) -> bool:
+    """Return whether there are enough rows to determine the coefficients without a prior."""
+    size, used = design.data.size, design.used
+    if design.additive:
+        return size > used
+    return bool(size >= _ROWS_A_COEFFICIENT * used and _rarest(design.data) >= used)
+
+
+def wide_scale(design: DesignMatrix) -> float:
+    """Return the default scale of a standardized coefficient, where the rows determine it."""
+    if design.additive:
+        return _WIDE_FOR_NUMBERS
+    return float(np.clip(_WIDE_OTHERWISE * _rarest(design.data) ** 0.5, *_WIDE_LIMITS))
+
+
+def _prior_effects(design: DesignMatrix, result: Result) -> tuple[np.ndarray, np.ndarray]:
+    """Return how much a Gaussian prior matters to each slope, to first order.
+
+    The first array is how far it moves the slope, in standard deviations of the posterior. The
+    second is the posterior's variance over the prior's. Both are 0 for a column that is left out.
+    """
+    used = np.isfinite(design.deviation)
+    w = result._by_chain.reshape(-1, result.instance.n)[:, : len(used)].astype(float)
+    if not len(w):
+        return 0.0 * used, 0.0 * used
+    w *= used / np.asarray(result.model.prior.gaussian_scale)
+    centred, variances = w - w.mean(axis=0), w.var(axis=0)
+    shifts = (centred @ w.mean(axis=0)) @ centred / len(w)
+    return np.abs(shifts) / np.sqrt(variances + 1e-300), variances
+
+
+def wider_scale(design: DesignMatrix, result: Result) -> float | None:
+    """Return a wider scale if the wide prior has shrunk the slopes of nearly collinear columns.
+
+    Their slopes must be large to move the field at all. At the new scale, the prior of the field is
+    as wide along the weakest combination of columns as it was along a single one.
+    """
+    if not (_prior_effects(design, result)[0] > _WIDEN_AT).any():
+        return None
+    columns = result.instance.patterns[:, : design.columns]
+    variances = np.linalg.eigvalsh(gram := columns.T @ columns) / gram.diagonal().max()
+    least = variances[variances > _EXACT_REPEAT].min()
+    return min(wide_scale(design) / least**0.5, _WIDEST) if least < _COLLINEAR else None
+
+
+def held_by_the_prior(design: DesignMatrix, result: Result) -> np.ndarray:
+    """Return the indices of the slopes that the rows alone do not determine."""
+    shifts, variances = _prior_effects(design, result)
+    return np.flatnonzero((shifts > _NOTED_SHIFT) | (variances > _NOTED_VARIANCE))
+
+
+def is_separable(instance: Instance) -> bool:
+    """Return whether some plane is proved to have each of two classes on its own side."""
+    bare = Instance(instance.patterns, instance.labels)
+    return instance.targets is None and bool(separable(Model(Spherical(), Margin(0.0)), bare))
+
+
+class Run(NamedTuple):
+    """Samples at what was chosen.
+
+    Attributes:
+        own: the choice was made under this very prior.
+        mode: the weights at the posterior's peak, if it is nearly Gaussian.
+    """
+
+    design: DesignMatrix
+    choice: Choice
+    instance: Instance
+    result: Result
+    own: bool = True
+    mode: np.ndarray | None = None
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    """Return the controller of NumPy's and SciPy's BLAS. Finding them takes milliseconds."""
+    import scipy.linalg  # noqa: F401  (only a library that is loaded can be found)
+
+    return ThreadpoolController()
+
+
+def _drawn_directly(
+    key: PRNGKeyArray,
+    design: DesignMatrix,
+    model: Model,
+    scale: float | None,
+    names: Sequence[str],
+    **options: Any,
+) -> Run | None:
+    """Return a run that needs neither EP nor HMC, or None if too few of its proposals pass."""
+    began, chains, draws = time.perf_counter(), options["chains"], options["draws"]
+    stage = Independent("independent", 0, draws, 0)
+    plan = Plan("auto", (stage.geometry,), (stage,), chains, chains, words.DIRECT, False)
+    plan.check_host_memory(len(design.data.patterns), design.n)
+    scorer = AtThePeak(design, model.prior, model.factor, scale)
+    choice = choose(design, scorer, model.factor, scale, names)
+    if scale is not None and scorer.basis is None:
+        instance, posterior = scorer.instance, Posterior(scorer.peak_at(choice.likelihood, scale))
+    else:
+        instance, factor = design.instance(choice.scale), scorer.factor(choice.likelihood)
+        posterior = Posterior.of(
+            Model(model.prior, factor), Regression.of(instance, design.data.counts)
+        )
+    outcome, log_z = posterior.draw(key, chains, draws)
+    arrays = outcome.arrays() | {"ok": np.ones(chains, bool), "errors": np.zeros(chains, int)}
+    if not (arrays["converged"].all() or posterior.peak.factor.gaussian_noise is not None):
+        return None
+    if model.channel is None:
+        wrong = model.factor.is_error(exact_stabilities(instance, arrays["weights"]))
+        arrays["errors"] = np.sum(np.asarray(wrong), axis=1)
+    result = result_of(plan, key, Model(model.prior, choice.likelihood), instance, arrays, began)
+    mode = posterior.peak.mode if posterior.basis is None else None
+    return Run(design, dataclasses.replace(choice, log_z=log_z), instance, result, mode=mode)
+
+
+def _holds_an_intercept(prior: Prior) -> bool:
+    """Whether EP can take it, and one of its weights can be anything from 0 upwards."""
+    if prior.slab_precision is not None:
+        return True
+    return has_density(prior) and limits(prior)[0] <= 0 < limits(prior)[1]
+
+
+def _settle(
+    design: DesignMatrix,
+    prior: Prior,
+    likelihood: Likelihood,
+    scale: float | None,
+    names: Sequence[str],
+) -> tuple[DesignMatrix, Choice, bool]:
+    """The design with its intercept, the choice, and whether EP made that under this very prior."""
+
+    def by_ep(design: DesignMatrix, prior: Prior) -> Choice:
+        return choose(design, ByEp(design, prior, likelihood, scale), likelihood, scale, names)
+
+    usable = _holds_an_intercept(prior)
+    if usable and not (design.constant and (has_atoms(prior) or is_bounded(prior))):
+        return design, by_ep(design, prior), True
+    first = by_ep(design, Gaussian(math.sqrt(usual_square(prior))))
+    middle = first.intercept[0] if math.isfinite(first.intercept[0]) else design.origin
+    if not usable:
+        return dataclasses.replace(design, origin=middle, constant=None), first, False
+    # The intercept's weight is kept far from the atom or the wall that the prior has at 0.
+    design = dataclasses.replace(design, origin=middle - WIDE * design.unit / 2)
+    return design, by_ep(design, prior), True
+
+
+def _sampled(key: PRNGKeyArray, model: Model, instance: Instance, **options: Any) -> Result:
+    """Sample the posterior by exact moves, or by SL alone if the model has no such moves."""
+    found = geometries(with_targets(model, instance), instance)
+    if "whitened" in found:
+        return sample(key, model, instance, method="hmc", geometry="whitened", **options)
+    options |= {"refine": REFINE} if found else {"draws": 0}
+    return sample(key, model, instance, **options)
+
+
+def choose_and_sample(
+    key: PRNGKeyArray,
+    design: DesignMatrix,
+    model: Model,
+    scale: float | None,
+    names: Sequence[str],
+    **options: Any,
+) -> Run:
+    """Choose what is left open and sample, at a scale that is in the units of the field."""
+    size, outcomes = math.sqrt(usual_square(model.prior)), design.data.outcomes
+    if design.constant is not None:  # a scale that is wider still asks for a flat prior
+        widest = max(design.constant, size * (scale or 0))
+        design = dataclasses.replace(design, constant=widest / size)
+    whole = with_targets(model, outcomes)
+    direct = has_closed_form(whole, outcomes) or (
+        has_one_peak(whole, outcomes) and are_determined(design)
+    )
+    if direct:
+        # NumPy, SciPy and XLA take turns here, and the idle threads of one would spin while another
+        # works. One thread takes less time on the clock too.
+        with _thread_pools().limit(limits=1, user_api="blas"):
+            if found := _drawn_directly(key, design, model, scale, names, **options):
+                return found
+    with device_memory():
+        design, choice, own = _settle(design, model.prior, model.factor, scale, names)
+    instance = design.instance(choice.scale)
+    factor, sampled_on = bound(choice.likelihood, instance, design.data.counts)
+    result = _sampled(key, Model(model.prior, factor), sampled_on, **options)
+    return Run(design, choice, instance, result, own)
+
+
+CHAINS, DRAWS = 64, 32
+Scale = float | Literal["evidence"] | None
+
+
+def _scores(design: DesignMatrix, prior: Prior, choice: Choice) -> tuple[float, float, float]:
+    """The log evidence, and the two scores of leaving one row out."""
+    targets, counts = design.data.outcomes.targets, design.data.counts
+    log_evidence, error = choice.log_z - log_prior_mass(prior, design.n), math.nan
+    if design.constant is not None and prior.slab_precision is not None:  # the intercept is on
+        log_evidence -= math.log(prior.density)  # type: ignore[attr-defined]
+    if targets is None:
+        error = np.average(choice.cavity < 0, weights=counts)
+        if not is_likelihood(Model(prior, choice.likelihood).factor):
+            log_evidence = math.nan
+    elif design.additive and targets.ndim == 1:
+        error = np.average((targets - design.origin - choice.cavity) ** 2, weights=counts) ** 0.5
+    return log_evidence, -float(np.average(choice.left_out, weights=counts)), float(error)
+
+
+def _shifts(design: DesignMatrix, instance: Instance, prior: Prior, choice: Choice) -> np.ndarray:
+    """Under a prior with atoms or walls, shifts of the slopes would leave its support."""
+    moved = choice.shifts if prior.gaussian_scale is not None else np.zeros((0, design.n))
+    shifts = in_own_units(instance, moved)[1] - in_own_units(instance, 0 * moved)[1]
+    if design.constant is None and design.centre is not None:
+        return np.nan_to_num(choice.intercept[1]) * np.eye(design.columns + 1)[-1:]
+    return shifts
+
+
+def _mean_stabilities(run: Run) -> np.ndarray:
+    """Return the stabilities of the posterior mean, in a run with a chain that is ok."""
+    mean = run.result._by_chain.reshape(-1, run.instance.n).mean(axis=0, dtype=float)
+    return np.asarray(exact_stabilities(run.instance, mean[None])[0])
+
+
+def _as_fit(run: Run, prior: Prior, chosen: tuple[str, ...], shrunk: bool, held: Any = ()) -> Fit:
+    """Return the run with its scores, its notes, and what the checks of its model have found.
+
+    `held` are the indices of the slopes that even a wide prior matters to.
+    """
+    design, choice, instance, result, own, _ = run
+    scores = _scores(design, prior, choice) if own and choice.converged else (math.nan,) * 3
+    sources, counts = sources_of(instance.layout, design.columns), design.data.counts
+    constant = [x[0] for x, size in zip(sources, design.deviation, strict=True) if math.isinf(size)]
+    fixed_intercept = not own and design.centre is not None
+    misfits = [*model_checks.repeated_columns(instance.patterns, sources)]
+    if isinstance(channel := choice.likelihood, Channel) and result.ok.any():
+        fields = _mean_stabilities(run)
+        misfits += model_checks.misfits(
+            channel, instance.targets, fields, counts, design.used, chosen
+        )
+    own_model: dict[str, Any] = {"model": Model(prior, choice.likelihood), "instance": instance}
+    own_model["_fingerprint"] = None
+    return Fit(
+        **vars(result) | own_model,
+        scale=choice.scale / design.unit,
+        chosen=chosen,
+        log_evidence=scores[0],
+        leave_one_out=scores[1],
+        leave_one_out_error=scores[2],
+        settled=choice.converged or not chosen,
+        notes=words.fit_notes(constant, choice.at_limit, not own, fixed_intercept, shrunk)
+        + words.prior_notes([sources[k][0] for k in held]),
+        misfits=tuple(misfits),
+        row_weights=None if counts is None else tuple(counts.tolist()),
+        _shifts=tuple(map(tuple, _shifts(design, instance, prior, choice).tolist())),
+        _unit=design.unit,
+        _degrees=choice.degrees if prior.gaussian_scale is not None else None,
+    )
+
+
+def fit_data(
+    key: PRNGKeyArray,
+    data: Data,
+    model: Model,
+    scale: Scale,
+    names: Sequence[str],
+    intercept: bool,
+    **options: Any,
+) -> Fit:
+    """`fit`, once the table is read. The options are those of `sample`."""
+    if model.prior.weight_count or (model.channel is None and model.factor.per_row):
+        raise ValueError("fit takes no prior with a scale a weight, and no factor with row data.")
+    whole = checked_problem(model, data.outcomes)
+    if whole.factor.mirror_symmetric:
+        raise ValueError(
+            f"{model.factor!r} cannot tell w from −w, so no coefficient has a sign. Use sample."
+        )
+    if isinstance(scale, str) and scale != "evidence":
+        raise ValueError(f'scale must be a number or "evidence", not {scale!r}.')
+    options |= {name: count(name, options[name]) for name in ("chains", "draws")}
+    design = DesignMatrix.of(data, model.factor, intercept)
+
+    def run_at(scale: float | None) -> Run:
+        return choose_and_sample(
+            key, design, model, scale and scale * design.unit, names, **options
+        )
+
+    if not (scale is None or isinstance(scale, str)):
+        return _as_fit(run_at(float(positive("scale", scale))), model.prior, (*names,), False)
+    if design.used == (design.centre is not None):  # there is no slope for a scale to act on
+        return _as_fit(run_at(1.0), model.prior, (*names,), False)
+    gaussian = model.prior.gaussian_scale is not None and not is_hard(whole.factor)
+    if scale is None and gaussian and are_determined(design):
+        run = run_at(wide_scale(design))
+        if wider := wider_scale(design, run.result):
+            run = run_at(wider)
+        held = held_by_the_prior(design, run.result)
+        if not (held.size and is_separable(run.instance)):
+            found = _as_fit(run, model.prior, (*names,), False, held)
+            centre = None if run.mode is None else in_own_units(run.instance, run.mode)[1]
+            return dataclasses.replace(
+                found, _centre=None if centre is None else (*centre.tolist(),)
+            )
+    return _as_fit(run_at(None), model.prior, ("scale", *names), scale is None and gaussian)
+
+
+def usual_likelihood(data: Data) -> tuple[Likelihood, list[str]]:
+    """Return the likelihood that suits an outcome, and the names of its numbers to choose."""
+    targets = data.outcomes.targets
+    if targets is None:
+        return Logistic(), []
+    if data.layout.order:
+        return ordinal_for(data), ["cuts"]
+    return Linear(1.0) if targets.ndim == 1 else Between(1.0), ["noise"]
+
+
+def ordinal_for(data: Data) -> Ordinal:
+    """Return an ordered probit with as many cuts as the classes need, to be chosen later."""
+    top = len(data.layout.order) - 1 if data.layout.order else data.outcomes.targets.max()
+    return Ordinal(np.arange(int(np.clip(top, 1, MOST_CLASSES))))
+
+
+def fit(
+    key: PRNGKeyArray,
+    data: Any,
+    likelihood: Likelihood | None = None,
+    *,
+    prior: Prior | None = None,
+    scale: Scale = None,
+    choose: str | Sequence[str] = (),
+    intercept: bool = True,
+    offset: Any = None,
+    exposure: Any = None,
+    weights: Any = None,
+    chains: int = CHAINS,
+    draws: int = DRAWS,
+    budget: int | None = None,
+    progress: bool | None = None,
+    **reading: Any,
+) -> Fit:
+    """Bayesian regression on a raw table, with exact samples behind its coefficients.
+
+    The columns are centred and standardized, and the intercept gets a wide prior. Everything is
+    reported in the table's own units.
+
+    Args:
+        data: whatever `load_instance` takes, with its arguments as further keywords; or an
+            `Instance` that is not prepared. `keep=[]` gives the model with only an intercept.
+        likelihood: a factor or a channel. By default `Logistic` for two classes, `Ordinal` for an
+            ordered category, and for numbers `Linear` with its noise chosen by the evidence.
+        prior: that of a weight; by default a standard `Gaussian`.
+        scale: a standardized coefficient is this times a weight, times the spread of the targets
+            if they are numbers. "evidence" lets the evidence choose it. By default a Gaussian prior
+            is wide, which gives the classical intervals, unless the rows do not determine the
+            coefficients. The evidence then chooses, as it does for any other prior.
+        choose: the numbers of the channel that the evidence chooses: "noise", "dispersion", "cuts".
+        intercept: False for none. The columns are then not centred.
+        offset: a column that is added to the linear predictor, or its numbers.
+        exposure: likewise, one whose log is added.
+        weights: likewise, how many times each row counts. With a mean below 1 they are rescaled.
+        chains: of exact moves.
+        draws: that each keeps.
+        budget: the most exact moves, as for `sample`.
+    """
+    key = as_key(key)
+    known: dict[str, Any] = {"targets": None}
+    if likelihood is not None:
+        channel = Model(Gaussian(), likelihood).channel
+        known = {"targets": channel is not None, "ordinal": isinstance(channel, Ordinal)}
+    roles = {"offset": offset, "exposure": exposure, "weights": weights}
+    table = read_data(data, roles, reading, **known)
+    names = [choose] if isinstance(choose, str) else [*choose]
+    likelihood, usual = usual_likelihood(table) if likelihood is None else (likelihood, [])
+    model = Model(Gaussian() if prior is None else prior, likelihood)
+    options = {"chains": chains, "draws": draws, "budget": budget}
+    names = [*dict.fromkeys([*usual, *names])]
+    return fit_data(key, table, model, scale, names, bool(intercept), progress=progress, **options)

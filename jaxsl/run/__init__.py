@@ -1,0 +1,1 @@
+"""A run: its plan, its execution on devices, its checkpoints and its result."""

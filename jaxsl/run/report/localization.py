@@ -1,0 +1,180 @@
+"""The reasons not to trust the samples of SL, in words. `name` is that of the drift.
+
+Whether the samples that SL calls converged can be taken to follow the measure.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxsl.inference.fixed_point import drift_kind
+from jaxsl.models.covariance import effective_size, through
+from jaxsl.pure import mean_overlap
+from jaxsl.run.report.expectation import Prediction, predict
+from jaxsl.run.report.findings import ALLOW_ERRORS, Findings, exact_moves_advice
+from jaxsl.sl.schedule import fineness
+from jaxsl.sl.stage import TOO_COARSE, Localization
+from jaxsl.sl.validity import SMALL_N, TINY_N, is_near_capacity, weights_on
+from jaxsl.stage import Stage
+
+# The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
+# may differ by this share of ‖w‖²/N, beyond three standard errors, before one must be biased.
+_OVERLAP_GAP = 0.03
+
+
+def _failure(run: Findings, name: str, misapplied: bool) -> str:
+    broken = int((~np.isfinite(run.weights).all(axis=1)).sum())
+    if run.separable and (advice := exact_moves_advice(run.model, run.instance)):
+        return f"{run.failed}, although there are solutions: {name} misses them. {advice}"
+    if misapplied:
+        return f"{run.failed}: {name} broke down on these patterns."
+    if run.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
+        return (
+            f"{run.failed}: the variance collapsed to zero, so {name} finds no room between the "
+            f"constraints. α = {run.instance.alpha:.4g} is probably beyond capacity. Use fewer "
+            f"patterns or a lower margin. {ALLOW_ERRORS}"
+        )
+    if broken:
+        return f"{run.failed}: {name} diverged to NaN in {broken}. More damping may help."
+    return (
+        f"{run.failed}: they end with a median of {np.median(run.errors[~run.ok]):g} broken "
+        "constraints, and are left out of the overlap. A higher effort may help, unless α is past "
+        "what SL can sample."
+    )
+
+
+def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
+    trajectory = run.trajectory
+    if not trajectory.converged[0]:
+        yield (
+            f"{name} did not converge at t = 0 in {trajectory.iterations[0]} iterations, as "
+            "happens near or past the end of replica symmetry. The ok samples are valid, but may "
+            "be biased."
+        )
+    late = trajectory.times[1:-1][~trajectory.converged[1:-1]]
+    if late.size:
+        yield (
+            f"{name} did not converge in {late.size} of {len(trajectory.times) - 2} steps, between "
+            f"t = {late[0]:.3g} and {late[-1]:.3g}. The ok samples are valid, but may be biased."
+        )
+    # Files of jaxsl 0.2 and earlier do not count them.
+    moving = run.figures.get("moving", int((run.ok & ~run.converged).sum()))
+    if moving and fine and run.figures.get("rhat") is None and trajectory.converged[:-1].all():
+        yield f"{name} had not converged at the final time in {moving} ok chains."
+    if run.figures["held"]:
+        yield (
+            f"In {run.figures['held']} chains {name} had to hold a precision positive, so their "
+            "drift was approximate."
+        )
+
+
+def is_misapplied(stage: Stage, run: Findings) -> bool:
+    """Return whether this stage of SL assumes independent entries, which the patterns lack."""
+    return (
+        drift_kind(stage.settings()["drift"], "scalar").needs_independence and not run.independent
+    )
+
+
+def has_odd_overlap(run: Findings) -> bool:
+    """Return whether the samples' overlap contradicts the drift's own estimate at t = 0."""
+    overlap, error = mean_overlap(run.aligned)
+    allowed = _OVERLAP_GAP * np.mean(run.weights[run.ok] ** 2) + 3 * error
+    return bool(run.trajectory.converged[0] and abs(overlap - run.trajectory.overlap[0]) > allowed)
+
+
+def _bias(run: Findings, name: str) -> Iterator[str]:
+    if run.figures.get("unbalanced"):
+        advice = None if "moves" in run.figures else exact_moves_advice(run.model, run.instance)
+        yield (
+            "The samples do not follow the measure: under the model's own log density, Metropolis "
+            f"moves from them are out of balance. {advice or ''}"
+        ).rstrip()
+    if has_odd_overlap(run):
+        yield (
+            f"The samples' overlap, {mean_overlap(run.aligned)[0]:.3f}, is far from {name}'s own "
+            f"estimate at t = 0, {run.trajectory.overlap[0]:.3f}. They may be biased; try a higher "
+            "effort."
+        )
+    if run.figures.get("repaired") and "moves" not in run.figures:
+        yield (
+            f"The {run.figures['repaired']} chains that the last flips mended are solutions, but "
+            "not fair samples, so they do not count as converged."
+        )
+
+
+def _overlap_through_covariance(run: Findings) -> float | None:
+    """The mean of wΣw′ over pairs of samples, over that of wΣw."""
+    weights, covariance = run.aligned.astype(float), run.instance.covariance
+    if covariance is None or len(weights) < 2:
+        return None
+    images = through(covariance, weights)
+    return float(
+        (images.sum(0) @ weights.sum(0) / np.sum(images * weights) - 1) / (len(weights) - 1)
+    )
+
+
+def _unchecked(run: Findings, name: str) -> Iterator[str]:
+    n, advice = run.instance.n, exact_moves_advice(run.model, run.instance)
+    if not run.independent:
+        doubt = "the patterns are not independent"
+    elif run.instance.offsets is not None:
+        doubt = "the patterns have offsets"
+    elif run.model.prior.weight_count:
+        doubt = "the weights have scales of their own"
+    elif n < (TINY_N if advice and run.model.prior.on_sphere else SMALL_N):
+        doubt = f"N = {n} is small, and message passing is exact only at large N"
+    elif (
+        run.instance.covariance is not None
+        and (size := effective_size(run.instance.covariance, n)) < SMALL_N
+    ):
+        doubt = f"the covariance is worth only {size:.0f} equal modes"
+    elif (on := weights_on(run.model.prior, n)) < TINY_N:
+        doubt = f"only about {on:.0f} weights are on"
+    elif is_near_capacity(run.model, run.trajectory, _overlap_through_covariance(run)):
+        doubt = "the patterns leave little room"
+    else:
+        return
+    yield (
+        f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
+        + (advice or "jaxsl has no exact moves to correct it for this prior.")
+        * ("moves" not in run.figures)
+    ).rstrip()
+
+
+def of_localization(stage: Localization, run: Findings) -> Iterator[str]:
+    """Every warning that applies, the gravest first."""
+    name, share = stage.drift.upper(), fineness(stage.schedule, stage.drift, run.model.prior)
+    misapplied = is_misapplied(stage, run)
+    if misapplied and not run.corrected:
+        yield (
+            f"The patterns are correlated, and {name} assumes independent entries: its samples are "
+            'biased, even those that are ok. Use method="auto" (--method auto).'
+        )
+    if not run.ok.all() and run.separable is not False:
+        yield _failure(run, name, misapplied)
+    if run.ok.any() and not run.corrected:
+        if share < TOO_COARSE:
+            yield (
+                f"SL took only {share:.0%} of its usual steps, so the samples are biased. Raise "
+                "the effort."
+            )
+        yield from _convergence(run, name, share >= TOO_COARSE)
+        yield from _bias(run, name)
+        if not misapplied:
+            yield from _unchecked(run, name)
+
+
+def is_refuted(run: Findings, prediction: Prediction | None = None) -> bool:
+    """Return whether SL has the last word in this run, and is known to be biased there.
+
+    That is so for AMP on correlated patterns, where the samples contradict the drift's own overlap,
+    and where the theory says that SL fails. The theory is asked unless its `prediction` is given.
+    """
+    first = next(iter(run.stages.values()))
+    if first.family != "localization" or run.exact or not run.ok.any():
+        return False
+    if is_misapplied(first, run) or has_odd_overlap(run):
+        return True
+    if prediction is None and run.independent:
+        prediction = predict(run.model, run.instance, True, False, False)
+    return prediction is not None and prediction.sl_fails

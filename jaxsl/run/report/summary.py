@@ -1,0 +1,342 @@
+"""What a run did, and why.
+
+How well samples fit their targets, and their teacher.
+
+A run in a few lines, with a warning for each reason not to trust it.
+"""
+
+import dataclasses
+import math
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxsl.mcmc.stages import ExactMoves
+from jaxsl.models.covariance import through
+from jaxsl.models.declared import defines
+from jaxsl.models.factor import is_hard
+from jaxsl.models.instance import Instance, Teacher, offsets_of
+from jaxsl.models.model import Model, is_mirrored
+from jaxsl.models.probed import expected_targets
+from jaxsl.patterns.independence import Survey, Twins
+from jaxsl.pure import exact_stabilities, mean_overlap
+from jaxsl.run.report.exact_moves import mixing_row
+from jaxsl.run.report.expectation import Prediction, ensemble_of, predict, sl_threshold
+from jaxsl.run.report.findings import Findings, OnFirstUse
+from jaxsl.run.report.localization import is_refuted
+from jaxsl.run.report.warnings import gather_warnings
+
+_STAGES = {
+    "amp": "SL with AMP",
+    "vamp": "SL with VAMP",
+    "anneal": "annealing",
+    "sphere": "HMC on the sphere",
+    "whitened": "EP, then whitened HMC",
+    "single": "moves of single weights",
+    "slab": "moves that integrate the slab out",
+    "gibbs": "Gibbs sweeps",
+    "independent": "independent draws",
+}
+
+
+def stage_words(names: tuple[str, ...]) -> str:
+    """Each stage that ran, in order."""
+    return ", then ".join(_STAGES.get(name, name) for name in names)
+
+
+def _of_patterns(survey: Survey) -> str:
+    (variance, edge, _), odd, whitened = survey
+    if isinstance(odd, Twins):
+        sign = f"rows {odd.first} and {odd.second} have a correlation of {odd.correlation:.2f}"
+    elif odd:
+        sign = f"column {odd.column} has {odd.square:.2g} times the mean square of the others"
+    else:
+        sign = (
+            f"their spectrum has {variance:.3g} times the variance and {edge:.3g} times the reach "
+            "of a random one"
+        )
+    subject = "apart from their covariance, the patterns" if whitened else "the patterns"
+    return f"{subject} {'look independent' if survey.independent else 'are correlated'}: {sign}"
+
+
+def method_reason(survey: Survey, asked: bool, near_capacity: bool, rejected: bool) -> str:
+    """Say why a run took its method.
+
+    `asked` says that the caller chose the drift, and `rejected` that SL alone was tried first.
+    """
+    words = f"asked for; {_of_patterns(survey)}" if asked else _of_patterns(survey)
+    if rejected:
+        return f"{words}, but the samples of SL alone did not pass their checks"
+    return f"{words}, but they leave too little room for SL alone" if near_capacity else words
+
+
+# Residuals are taken over at most so many fields.
+_MOST_FIELDS = 2_000_000
+
+
+def residuals(run: Findings) -> tuple[float, str]:
+    """Their root mean square, and the end of a sentence about it. NaN and "" for labels."""
+    channel, instance = run.model.channel, run.instance
+    if channel is None or is_hard(run.model.factor) or not run.ok.any():
+        return math.nan, ""
+    rows = np.isfinite(offsets_of(instance))
+    weights = run.weights[run.ok][: max(1, _MOST_FIELDS // instance.m)]
+    z, y = exact_stabilities(instance, weights)[:, rows], instance.targets[rows]
+    if y.ndim == 2:
+        size = float(np.sqrt(np.mean((z - np.clip(z, *y.T)) ** 2)))
+        return size, f"and miss their intervals by {size:.4g} in root mean square"
+    if not any(defines(type(channel), name) for name in ("moments", "draw")):
+        return math.nan, f"and {type(channel).__name__} has no draw to take residuals from"
+    mean, variance = expected_targets(channel, z)
+    size, expected = (float(np.sqrt(np.mean(x))) for x in ((y - mean) ** 2, variance))
+    words = f"with residuals of {size:.4g} in root mean square"
+    return size, words + f", where the channel expects {expected:.4g}" * math.isfinite(expected)
+
+
+def teacher_errors(run: Findings) -> tuple[float, float]:
+    """The mean square error of one sample's field, and ‖w − w₀‖²/N of the posterior mean. The last
+    is from pairs of samples, so that their finite number adds nothing."""
+    if run.model.channel is None or run.instance.teacher_weights is None or not run.ok.any():
+        return math.nan, math.nan
+    truth, weights = np.asarray(run.instance.teacher_weights, float), run.aligned.astype(float)
+    if is_mirrored(run.model, run.instance.offsets) and weights.sum(axis=0) @ truth < 0:
+        truth = -truth
+    misses = weights - truth
+    return float(np.mean(misses * through(run.instance.covariance, misses))), mean_overlap(misses)[
+        0
+    ]
+
+
+_ZERO = "the single point w = 0 is left out. It would outweigh these samples"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """What a run found, and whether to trust it. Print it, or read its fields.
+
+    Attributes:
+        stages: each that ran, in order: "amp" or "vamp" for SL with that drift, "anneal", or the
+            geometry of exact moves.
+        ok: how many chains are.
+        solved: how many are `ok` with no errors.
+        repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
+        converged: whether every `ok` chain has, and so can be taken to follow the measure.
+        overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few. If w
+            and −w are equally likely, the samples are first turned to one side.
+        overlap_error: its standard error, from the chains.
+        predicted_overlap: from the replica theory; NaN where it does not apply.
+        sl_threshold: likewise. Where SL is safe at this α, it is solved when it is first read.
+        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher,
+            independent patterns and no offsets. With targets, it is the mean square error of the
+            field on a fresh pattern.
+        mean_squared_error: with a teacher's targets, ‖⟨w⟩ − w₀‖²/N of the posterior mean.
+        predicted_mean_squared_error: from the replica theory; NaN where it does not apply.
+        predicted_generalization_error: likewise.
+        residual: with targets, the root mean square of what one `ok` sample misses them by.
+        mean_errors: patterns on the wrong side of the margin, per `ok` sample.
+        iterations: of the drift, on the whole batch.
+        hmc_moves: that a chain made. If there are any: `ess` and `rhat`, the rank-normalised
+            effective sample size and R-hat in the worst direction; and the `acceptance`.
+        seconds: wall time, with compilation if there was any.
+        notes: how the input was read.
+    """
+
+    model: str
+    n: int
+    m: int
+    chains: int
+    method: str
+    method_reason: str
+    stages: tuple[str, ...]
+    ok: int
+    solved: int
+    repaired: int
+    converged: bool
+    overlap: float
+    overlap_error: float
+    predicted_overlap: float
+    sl_threshold: float
+    generalization_error: float
+    mean_errors: float
+    iterations: int
+    hmc_moves: int
+    ess: float
+    rhat: float
+    acceptance: float
+    seconds: float
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    residual: float = math.nan
+    mean_squared_error: float = math.nan
+    predicted_mean_squared_error: float = math.nan
+    predicted_generalization_error: float = math.nan
+    _fit: str = ""  # the residual in words, if there are targets
+    _rows: tuple[tuple[str, str], ...] = ()  # of exact moves
+    _soft: bool = False  # the factor allows errors
+    # The model and the teacher, if α is well clear of their SL threshold.
+    _safe: tuple[Model, Teacher | None, Any] | None = dataclasses.field(default=None, compare=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields as JSON values, with None for NaN."""
+        names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
+        values = {name: getattr(self, name) for name in names}
+        return {
+            name: None if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in values.items()
+        }
+
+    def _headline(self) -> tuple[str, str]:
+        if self._fit:
+            return "sampled", f"{self.ok} of {self.chains} chains are ok, {self._fit}"
+        if self._soft and self.ok:
+            return "sampled", (
+                f"{self.ok} of {self.chains} chains are ok, and get {self.mean_errors:.3g} of "
+                f"{self.m} patterns wrong on average"
+            )
+        solved = f"{self.solved} of {self.chains} chains"
+        if self.repaired:
+            how = "restarted from other chains" if self.hmc_moves else "after a few last flips"
+            solved += f", {self.repaired} of them {how}"
+        if self.ok != self.solved:
+            solved += f"; {self.ok} are ok, with {self.mean_errors:.3g} errors on average"
+        return "solved", solved
+
+    def __repr__(self) -> str:
+        counts = (self.iterations, "iterations"), (self.hmc_moves, "moves")
+        cost = [f"{count} {unit}" for count, unit in counts if count]
+        overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
+        if not math.isnan(self.overlap_error):
+            overlap += f" ± {self.overlap_error:.4f}"
+        errors = (
+            []
+            if math.isnan(error := self.generalization_error)
+            else [f"{error:.4f} on fresh labels"]
+        )
+        if not math.isnan(square := self.mean_squared_error):
+            errors = [f"{square:.4g} in mean square, from the posterior mean to the teacher"]
+        predicted = []
+        if not math.isnan(self.predicted_overlap):
+            predicted += [f"overlap {self.predicted_overlap:.4f}"]
+        if not math.isnan(self.predicted_mean_squared_error):
+            predicted += [f"mean squared error {self.predicted_mean_squared_error:.4g}"]
+        if self._safe:
+            predicted += ["SL is safe at this α"]
+        elif not math.isnan(self.sl_threshold):
+            predicted += [f"SL threshold α = {self.sl_threshold:.5g}"]
+        rows = [
+            ("model", self.model),
+            ("instance", f"N = {self.n}, M = {self.m}, α = {self.m / self.n:.4g}"),
+            *(("note", note) for note in self.notes),
+            ("method", f"{self.method} ({self.method_reason})"),
+            ("stages", stage_words(self.stages)),
+            self._headline(),
+            ("overlap", overlap),
+            *(("error", words) for words in errors),
+            *([("predicted", ", ".join(predicted))] if predicted else []),
+            *self._rows,
+            ("converged", "yes" if self.converged else "no"),
+            ("cost", ", ".join([*cost, f"{self.seconds:.3g} s"])),
+            *(("WARNING", warning) for warning in self.warnings),
+        ]
+        return "\n".join(
+            textwrap.fill(text, 100, initial_indent=f"{name:<11}", subsequent_indent=" " * 11)
+            for name, text in rows
+        )
+
+
+Summary.sl_threshold = OnFirstUse(  # type: ignore[assignment]
+    "sl_threshold", lambda summary: sl_threshold(*summary._safe)
+)
+
+
+def notes_on(instance: Instance) -> tuple[str, ...]:
+    """How it was read."""
+    layout = instance.layout
+    if layout is None:
+        return ()
+    if instance.targets is not None:
+        labels = "targets" + (
+            "" if layout.label_column is None else f" from {layout.label_column!r}"
+        )
+    elif layout.classes is not None:
+        negative, positive = layout.classes
+        labels = f"labels: {negative} is -1, {positive} is +1"
+        labels += "" if layout.label_column is None else f", from {layout.label_column!r}"
+    else:
+        labels = "every pattern is labelled +1"
+    return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
+
+
+def _generalization_error(result: Findings) -> float:
+    teacher, truth = result.instance.teacher, result.instance.teacher_weights
+    usual = result.independent and result.instance.offsets is None
+    if truth is None or not (usual and result.ok.any()):
+        return math.nan
+    if result.model.channel is not None:
+        return teacher_errors(result)[0]
+    truth = np.asarray(truth, np.float64)
+    weights = result.weights[result.ok].astype(np.float64)
+    covariance = result.instance.covariance
+    images, power = (
+        through(covariance, weights),
+        truth @ through(covariance, truth) / (truth @ truth),
+    )
+    lengths = np.sqrt(np.vecdot(weights, images)) * np.linalg.norm(truth)
+    overlaps = images @ truth / np.maximum(lengths, 1e-300)
+    noise = 0.0 if teacher is None else float(teacher.noise)
+    if noise and ensemble_of(result.model, result.instance).scale != 1:
+        return math.nan  # the noise may or may not have been scaled with the patterns
+    return float(
+        np.mean(np.arccos(np.clip(overlaps / math.sqrt(power + noise**2), -1, 1))) / math.pi
+    )
+
+
+def summarize(
+    result: Findings, theory: bool | None, predictor: Callable[..., Prediction] = predict
+) -> Summary:
+    """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
+    ok = result.ok
+    overlap, error = mean_overlap(result.aligned)
+    stages, prediction = [*result.stages.values()], Prediction()
+    if result.independent and theory is not None:
+        by_sl = stages[0].family == "localization"
+        prediction = predictor(result.model, result.instance, by_sl, result.exact, theory)
+    residual, fit = residuals(result)
+    settled = result.converged[ok] if ok.any() else result.converged
+    return Summary(
+        model=repr(result.model),
+        n=result.instance.n,
+        m=result.instance.m,
+        chains=len(ok),
+        method=result.method,
+        method_reason=result.reason,
+        stages=tuple(result.stages),
+        ok=int(ok.sum()),
+        solved=int(np.sum(ok & (result.errors == 0))),
+        repaired=result.figures.get("repaired", 0),
+        converged=bool(settled.all()) and not is_refuted(result, prediction),
+        overlap=overlap,
+        overlap_error=error,
+        predicted_overlap=prediction.overlap,
+        sl_threshold=prediction.threshold,  # type: ignore[arg-type]
+        generalization_error=_generalization_error(result),
+        mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
+        iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
+        hmc_moves=result.moves,
+        ess=result.figure("ess"),
+        rhat=result.figure("rhat"),
+        acceptance=result.figure("acceptance"),
+        seconds=result.seconds,
+        notes=(*notes_on(result.instance), *([_ZERO] if prediction.zero_dominates else [])),
+        warnings=(*gather_warnings(result), *prediction.warnings),
+        residual=residual,
+        mean_squared_error=teacher_errors(result)[1],
+        predicted_mean_squared_error=prediction.mean_squared_error,
+        predicted_generalization_error=prediction.generalization_error,
+        _fit=fit,
+        _soft=not is_hard(result.model.factor),
+        _safe=prediction.safe,
+        _rows=tuple(mixing_row(x, result) for x in stages if isinstance(x, ExactMoves)),
+    )

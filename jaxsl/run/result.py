@@ -1,0 +1,305 @@
+"""The result of a run, and its file."""
+
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from jaxsl.io import records
+from jaxsl.io.archive import PathLike, write_archive
+from jaxsl.io.reading.load import read_like
+from jaxsl.io.reading.roles import added_to_the_field
+from jaxsl.models.declared import has_atoms
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.layout import Layout
+from jaxsl.models.model import Model, with_targets
+from jaxsl.patterns.linear_map import fingerprint
+from jaxsl.pure import exact_stabilities
+from jaxsl.run.coefficients import in_own_units, summarized
+from jaxsl.run.plan import Plan, settings_record
+from jaxsl.run.prediction import Forecast, Vote, forecast, vote, with_class_names
+from jaxsl.run.report.findings import Findings, OnFirstUse
+from jaxsl.run.report.localization import is_refuted
+from jaxsl.run.report.summary import Summary, summarize
+from jaxsl.stage import Figures, Trajectory
+
+if typing.TYPE_CHECKING:
+    import pandas as pd
+
+PER_CHAIN = ("weights", "ok", "errors", "converged")
+
+
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """What a run noted about itself: the rest of its plan, its cost, and its stages' figures."""
+
+    stages: tuple[str, ...]
+    reason: str
+    independent: bool
+    seconds: float
+    versions: dict[str, str]
+    figures: Figures
+
+    def to_record(self) -> dict[str, Any]:
+        """As JSON values, with the figures among the rest."""
+        fields = dict(vars(self))
+        return fields.pop("figures") | fields
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Log":
+        """The log that `to_record` described."""
+        figures = dict(record)
+        own = [figures.pop(name) for name in ("reason", "independent", "seconds", "versions")]
+        return cls(tuple(figures.pop("stages")), *own, figures=figures)  # type: ignore[misc]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Result:
+    """One sample a chain, in NumPy arrays.
+
+    `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run, but for the rounding
+    of a GPU.
+
+    Attributes:
+        weights: (chains, N), in float32. Use only the rows that are `ok`.
+        stabilities: (chains, M), made from the weights in float64, on first use. With a channel,
+            they are the fields z.
+        ok: (chains,) finite, on the prior's support, and every hard constraint met.
+        errors: (chains,) the number of patterns on the wrong side of the margin.
+        converged: (chains,) the sample can be taken to follow the measure. Either exact moves
+            have mixed, or SL converged all along and nothing shows it to be biased. After SL on a
+            measure that is not convex, the first use asks the theory, which takes some seconds.
+        draws: (chains, draws, N) from HMC, the last being `weights`; else None.
+        trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
+            and whether they `.converged`. Without SL, it holds EP's estimate for t = 0.
+        settings: the keyword arguments of the run, with every default resolved.
+    """
+
+    weights: np.ndarray
+    stabilities: np.ndarray
+    ok: np.ndarray
+    errors: np.ndarray
+    converged: np.ndarray
+    draws: np.ndarray | None
+    trajectory: Trajectory
+    key: PRNGKeyArray
+    model: Model
+    instance: Instance
+    settings: dict[str, Any]
+    _log: Log
+    _fingerprint: tuple[int, ...] | None = None
+    # What the samplers said of each chain, while `converged` is still to be worked out.
+    _settled: np.ndarray | None = None
+
+    @property
+    def solved(self) -> np.ndarray:
+        """(chains,) `ok`, with no errors."""
+        return self.ok & (self.errors == 0)
+
+    @property
+    def method(self) -> str:
+        """The method that was used. The summary names each of its stages."""
+        return str(self.settings["method"])
+
+    @property
+    def _unchanged_instance(self) -> Instance:
+        if self._fingerprint not in (None, fingerprint(self.instance)):
+            raise ValueError(
+                "The patterns were changed in place after the run, so these samples are not "
+                "theirs. Restore them, or sample from a copy."
+            )
+        return self.instance
+
+    @property
+    def _plan(self) -> Plan:
+        return Plan.stored(self._log.stages, self.settings, self._log.reason, self._log.independent)
+
+    @property
+    def _findings(self) -> Findings:
+        log, stages = self._log, dict(zip(self._log.stages, self._plan.samplers, strict=True))
+        converged = self._settled if vars(self)["converged"] is None else self.converged
+        assert converged is not None
+        arrays = self.weights, self.ok, self.errors, converged, self.trajectory
+        notes = log.reason, log.independent, log.seconds, log.figures
+        return Findings(
+            with_targets(self.model, self.instance),
+            self.instance,
+            *arrays,
+            self.method,
+            stages,
+            *notes,
+        )
+
+    def summary(self, theory: bool = True) -> Summary:
+        """The overlap with its error, the solved share, convergence, cost and warnings.
+
+        With `theory`, patterns that look random are also compared with the replica prediction.
+        That compiles for some seconds, the first time for each kind of model. Without it, the
+        theory is still asked whether SL is known to fail, unless the measure is convex.
+        """
+        return summarize(self._findings, bool(theory))
+
+    def predict(
+        self,
+        patterns: Any,
+        *,
+        offsets: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        decimal: str | None = None,
+        separator: str | None = None,
+        header: bool | None = None,
+        encoding: str | None = None,
+        skip: int = 0,
+        drop: Sequence[str | int] = (),
+        level: float = 0.95,
+    ) -> Vote | Forecast:
+        """Label new patterns by the vote of the `ok` samples, with its uncertainty.
+
+        With a channel it gives a `Forecast` of their targets, whose intervals hold this `level`.
+
+        `patterns` is anything that `load_instance` takes, or an `Instance`, raw and with or without
+        labels. It is read and prepared as the training data were. The other arguments are those of
+        `load_instance`.
+
+        A run that had `offsets` needs them here too, or on the `Instance`: one a pattern, or one
+        for all. Each is taken off the stability under the pattern's label, or under +1 if it has
+        none. Give 0 if they were margins that a prediction need not keep.
+
+        A fit that had an `offset` or an `exposure` finds the same columns in the new rows. Either
+        may also be given here: as another column, a number for each row, or one for all.
+        """
+        if self.model.channel is None and self.model.factor.per_row:
+            raise ValueError("The factor has data for each row, which new patterns do not have.")
+        layout = self.instance.layout or Layout()
+        roles = {"offset": offset, "exposure": exposure}
+        if offsets is None and isinstance(patterns, Instance):
+            offsets = patterns.offsets
+        elif offsets is None:
+            own = {role: getattr(layout, f"{role}_column") for role in roles}
+            roles = own | {role: x for role, x in roles.items() if x is not None}
+        # A number here is a value for every row, and only a name or the layout gives a column.
+        given = {
+            x: np.ravel(y)
+            for x, y in (("offset", offset), ("exposure", exposure))
+            if np.ndim(y) or isinstance(y, int | float)
+        }
+        columns = {role: x for role, x in roles.items() if x is not None and role not in given}
+        dialect = {"decimal": decimal, "separator": separator, "header": header, "skip": skip}
+        rows, truth, _, read = read_like(
+            patterns, self.instance, columns, **dialect, encoding=encoding, drop=drop
+        )
+        added = self._added(read | given, offsets, truth, len(rows))
+        if self.model.channel is None:
+            return vote(self.model.factor, self._voters, self.instance, rows, truth, added)
+        return with_class_names(self._forecast(rows, truth, added, level), layout.order or ())
+
+    def _added(self, roles: dict[str, np.ndarray], offsets: Any, truth: Any, m: int) -> np.ndarray:
+        """Return what is added to the field of each of m new rows."""
+        origin, channel = (self.instance.layout or Layout()).origin, self.model.channel
+        shifted = 0 if getattr(channel, "additive", False) else origin
+        own = offsets_of(self.instance) + shifted * np.asarray(self.instance.labels, float)
+        if offsets is None and not roles and own.any():
+            raise ValueError(
+                "This run had offsets, so the new patterns need theirs: give offsets (--offsets), "
+                "one a pattern, or 0 for none. After a fit, give its offset or exposure."
+            )
+        for role, values in roles.items():
+            if len(values) not in (1, m):
+                raise ValueError(f"There are {m} new rows, but {len(values)} values of the {role}.")
+        added = np.full(m, origin) + added_to_the_field(roles)
+        if offsets is None:
+            return np.asarray(added)
+        offsets = np.full(m, np.ravel(offsets)[0]) if np.size(offsets) == 1 else offsets
+        taken = offsets_of(Instance(np.ones((m, 1)), offsets=offsets))
+        if channel is not None and np.isinf(taken).any():
+            raise ValueError(
+                f"offsets[{np.isinf(taken).argmax()}] is infinite, and leaves no field."
+            )
+        # s = y x·w/√N − b, so each is −y b in the field.
+        signs = np.nan_to_num(truth, nan=1) if channel is None and truth is not None else 1
+        return np.asarray(added - signs * taken)
+
+    def _forecast(self, patterns: np.ndarray, truth: Any, added: Any, level: float) -> Forecast:
+        assert self.model.channel is not None
+        return forecast(self.model.channel, self._voters, patterns, truth, added, level)
+
+    @property
+    def _voters(self) -> np.ndarray:
+        return self.weights[self.ok]
+
+    @property
+    def _by_chain(self) -> np.ndarray:
+        """(chains, draws, N) of the `ok` ones. Independent samples are the draws of one chain."""
+        return self.weights[self.ok][None] if self.draws is None else self.draws[self.ok]
+
+    @property
+    def _coefficients(self) -> tuple[list[str], np.ndarray]:
+        """Their names, and their values by chain and draw."""
+        return in_own_units(self.instance, self._by_chain)
+
+    def coefficients(self, level: float = 0.95) -> "pd.DataFrame":
+        """β in z = x·β, by name and in the units of the table as it was given.
+
+        It has the `mean`, the `sd`, and the `low` and `high` of the central interval that holds
+        this `level`. If the prior has atoms, `on` is the probability of not being 0. A category has
+        a row `column=level` for each level but its first.
+        """
+        names, values = self._coefficients
+        return summarized(names, values.reshape(-1, len(names)), level, has_atoms(self.model.prior))
+
+    def to_arviz(self) -> Any:
+        """The `ok` chains as ArviZ data: the `weights`, and the `coefficients` with their names.
+
+        Independent samples are the draws of a single chain.
+        """
+        try:
+            import arviz
+        except ImportError as error:
+            raise ImportError("to_arviz needs ArviZ: pip install arviz.") from error
+        posterior, convert = {"weights": self._by_chain}, typing.cast(Any, arviz.from_dict)
+        axes: dict[str, Any] = {"dims": {"weights": ["weight"]}, "coords": {}}
+        if not (self.instance.layout and self.instance.layout.normalize):
+            names, posterior["coefficients"] = self._coefficients
+            axes["dims"]["coefficients"], axes["coords"]["name"] = ["name"], names
+        if arviz.__version__.startswith("0."):
+            return convert(posterior=posterior, **axes)
+        return convert({"posterior": posterior}, **axes)
+
+    @property
+    def _own_record(self) -> dict[str, Any]:
+        """What a subclass adds to the file's header."""
+        return {}
+
+    def save(self, path: PathLike) -> None:
+        """Write an NPZ file that `load_result` and `numpy.load` open. See docs/files.md."""
+        instance, arrays = records.pack_instance(self._unchanged_instance)
+        arrays |= {name: getattr(self, name) for name in PER_CHAIN}
+        arrays |= {f"trajectory_{name}": x for name, x in self.trajectory._asdict().items()}
+        if self.draws is not None:
+            arrays["draws"] = self.draws
+        arrays["key"] = np.asarray(jax.random.key_data(self.key))
+        header = {
+            "model": records.to_record(self.model),
+            "instance": instance,
+            "generator": str(jax.random.key_impl(self.key)),
+            "settings": settings_record(self.settings),
+            "report": self._log.to_record(),
+        }
+        write_archive(path, "run", header | self._own_record, arrays)
+
+    def __repr__(self) -> str:
+        chains, n = self.weights.shape
+        return f"Result({chains} chains, N = {n}, {self.ok.sum()} ok, {self.solved.sum()} solved)"
+
+
+Result.stabilities = OnFirstUse(  # type: ignore[assignment]
+    "stabilities", lambda result: exact_stabilities(result._unchanged_instance, result.weights)
+)
+Result.converged = OnFirstUse(  # type: ignore[assignment]
+    "converged", lambda result: result._settled & (not is_refuted(result._findings))
+)

@@ -1,1 +1,0 @@
-"""A sweep over sizes, loads and instances."""

@@ -1,1 +1,0 @@
-"""Pure samplers behind one protocol, and the judging of their samples."""

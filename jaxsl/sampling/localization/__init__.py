@@ -1,1 +1,0 @@
-"""Stochastic localization: its loop, its schedules and its last flips."""

@@ -1,1 +1,0 @@
-"""Markov chains that leave the measure invariant, and how well they mix."""

@@ -1,1 +1,0 @@
-"""Exact moves of one weight at a time, for priors with atoms."""

@@ -1,1 +1,0 @@
-"""HMC in the geometry of the sphere, which suits patterns with independent entries."""

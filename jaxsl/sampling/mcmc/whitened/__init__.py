@@ -1,1 +1,0 @@
-"""Exact HMC in the coordinates that expectation propagation whitens."""

@@ -1,0 +1,1 @@
+"""Stochastic localization: the algorithm, its schedules, and the rounding of its result."""

@@ -1,0 +1,314 @@
+"""Where SL alone is known to be accurate, given patterns with independent entries.
+
+A sign that SL may have found only one of several modes: rows that its samples do not explain.
+
+A channel with heavy tails can set many rows aside as outliers. If there are far more of those than
+the channel itself would give, other weights may fit them, and that mode may be the heavier one.
+
+A test of samples against the model's own log density, by the balance of Metropolis moves.
+
+At equilibrium, the moves from w to w′ that Metropolis would accept are as frequent as those back.
+So over proposals with the change Δ in log density, min(1, e^Δ)·f has the mean 0 for any f that
+changes its sign when the move is reversed. That needs only `log_weight` and the stabilities, and so
+shares no quadrature and no approximation with SL. There are two such sums:
+
+- Steps of single weights, with f = sign Δ. They show samples that are too hot or too cold for the
+  stiffest directions, and a jump of the factor that was ignored.
+- A stretch away from the other chains' mean and its inverse, with f = ±1. It shows an error in the
+  variance, averaged over all directions, and resolves far smaller ones.
+
+Neither can see a mode that no chain is in.
+"""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.hardware import float64_on_host
+from jaxsl.inference.modes import needs_search
+from jaxsl.mcmc.single import Proposals
+from jaxsl.models.channel import Channel
+from jaxsl.models.declared import bounds, has_atoms
+from jaxsl.models.factor import allows, is_hard, nearest_allowed, only_walls
+from jaxsl.models.inferred import has_density, is_bounded, mean_square, share_at_zero, usual_square
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.model import Model
+from jaxsl.models.parameters import cast
+from jaxsl.models.prior import Prior
+from jaxsl.models.probed import simulated
+from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.patterns.linear_map import Patterns
+from jaxsl.stage import Trajectory
+
+# Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
+# below the second 0.02. Fitted: `python -m benchmarks.constants small-n`.
+SMALL_N, TINY_N = 150, 50
+# Near capacity, or near the end of replica symmetry, a few patterns bind much harder than the rest,
+# and one variance no longer serves for all. The drift then takes long to settle at t = 0. These
+# are the most iterations that it may take, up to each overlap.
+# Fitted: `python -m benchmarks.constants near-capacity`.
+_ROOMY = (0.72, 30), (0.9, 18)
+# A noisy channel takes more iterations than this only if some direction is barely pinned down, as
+# at α = 1 with little noise. SL can leave that direction half of its variance.
+_SLOW = 60
+
+
+def weights_on(prior: Prior, n: int) -> float:
+    """Return how many of N weights a prior leaves off its atom at 0. That is all without one."""
+    return n * (1 - share_at_zero(prior)) if has_atoms(prior) else n
+
+
+def is_near_capacity(model: Model, trajectory: Trajectory, overlap: float | None = None) -> bool:
+    """Whether the patterns leave continuous weights too little room, by the drift at t = 0.
+
+    With a covariance Σ, they feel the `overlap` wΣw′/wΣw. Weak modes would hide that in w·w′.
+    """
+    if (prior := model.prior).discrete or not len(trajectory.times):
+        return False
+    if model.channel is not None and not is_hard(model.factor):  # noise always leaves some
+        slow = trajectory.iterations[0] > _SLOW and has_density(prior) and model.factor.log_concave
+        return bool(slow or not trajectory.converged[0])
+    if overlap is None:
+        overlap = float(trajectory.overlap[0] / usual_square(prior))
+    iterations = trajectory.iterations[0]
+    roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
+    return not roomy
+
+
+# So many rows are looked at, and so many targets are simulated for each.
+_ROWS, _DRAWS = 512, 8
+# A row is unexplained if it is less likely than all but this fraction of the simulated ones.
+_RARE = 0.02
+# The fraction of unexplained rows from which there may be another mode.
+_MANY = 0.15
+
+
+@compiled
+def _log_weights(channel: Channel, z: np.ndarray, targets: np.ndarray) -> Array:
+    return jax.vmap(cast(channel, jnp.float64).log_weight, (None, 1), 1)(
+        *map(jnp.asarray, (z, targets))
+    )
+
+
+def leaves_many_rows_unexplained(model: Model, instance: Instance, weights: np.ndarray) -> bool:
+    """Return whether one sample does so, under a channel that may give the measure several modes.
+
+    A channel that cannot tell z from −z is left to the theory, which knows its branches.
+    """
+    channel = model.channel
+    if channel is None or channel.log_concave or channel.target_shape:
+        return False
+    if model.factor.mirror_symmetric or not needs_search(model):
+        return False
+    rows = np.arange(_ROWS) * instance.m // _ROWS
+    z = np.asarray(instance.patterns)[rows] @ weights.astype(float) / instance.n**0.5
+    z -= offsets_of(instance)[rows]
+    targets = np.c_[instance.targets[rows], simulated(channel, z, _DRAWS)]
+    with float64_on_host():
+        logs = np.asarray(_log_weights(channel, z, targets))
+    return bool(np.mean(logs[:, 0] < np.quantile(logs[:, 1:], _RARE)) > _MANY)
+
+
+# A batch proposes about this many steps of single weights, and each chain at least so many.
+_STEPS, _LEAST_STEPS = 4096, 16
+# A step is this many conditional standard deviations long. A stretch changes the log of the volume
+# by this many of its own.
+_STEP, _STRETCH = 1.5, 0.3
+# The test fails at so many standard errors beyond the imbalance that SL is allowed. For steps that
+# is a fraction of the accepted moves, and for the stretch a relative error of the variance.
+# Fitted: `python -m benchmarks.constants balance`.
+_ERRORS, _STEP_SLACK, _VARIANCE_SLACK = 4.0, 0.04, 0.015
+# The key of a chain's proposals is its own, folded with this number.
+_STREAM = 2**31 + 3
+
+
+class Imbalance(NamedTuple):
+    """The result of the test: how far each sum exceeds what SL is allowed, in standard errors."""
+
+    steps: Float[Array, ""]
+    stretch: Float[Array, ""]
+
+    @property
+    def fails(self) -> Bool[Array, ""]:
+        return jnp.maximum(self.steps, self.stretch) > _ERRORS
+
+
+class Balance(eqx.Module):
+    """The test for one model.
+
+    Attributes:
+        smooth: the log density has no wall and no jump. SL leaves those blurred on the scale of a
+            stretch, which is therefore left out for them.
+    """
+
+    model: Model
+    smooth: bool = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, model: Model, rounded: Model) -> "Balance | None":
+        """Return the test, or None if the model has only walls, or a prior with no `log_weight`.
+
+        `rounded` is the same model in float32, for padded patterns.
+        """
+        prior, factor = model.prior, model.factor
+        if only_walls(factor) or not (has_density(prior) or has_atoms(prior)):
+            return None
+        if prior.on_sphere and has_atoms(prior):
+            return None
+        rough = is_hard(factor) or factor.piecewise_constant or prior.discrete
+        return cls(rounded, not (rough or is_bounded(prior)))
+
+
+def _log_factors(model: Model, patterns: Patterns, s: Float[Array, " m"]) -> Float[Array, " m"]:
+    logs = model.factor.log_weight(nearest_allowed(model.factor, s))
+    return jnp.where(patterns.present, jnp.where(allows(model.factor, s), logs, -jnp.inf), 0)
+
+
+def _log_prior(model: Model, w: Array) -> Array:
+    held = jnp.clip(w, *bounds(model.prior))
+    return jnp.where(held == w, model.prior.log_weight(held), -jnp.inf)
+
+
+def _accepted(gain: Array) -> Array:
+    return jnp.where(jnp.isnan(gain), 0, jnp.exp(jnp.minimum(gain, 0)))
+
+
+def _excess(net: Array, variances: Array, allowed: Array, counted: Array) -> Float[Array, ""]:
+    """Return by how many standard errors the sum of the chains' `net` flows is beyond `allowed`.
+
+    The variance is that between the chains, but at least the sum of their own `variances`.
+    """
+    net, variances, allowed = (jnp.where(counted, x, 0) for x in (net, variances, allowed))
+    count = jnp.maximum(jnp.sum(counted, dtype=net.dtype), 1)
+    scatter = jnp.sum((net - net.sum() / count) ** 2, where=counted)
+    return (jnp.abs(net.sum()) - allowed.sum()) / jnp.sqrt(
+        jnp.maximum(scatter, variances.sum()) + 1
+    )
+
+
+def _step_length(model: Model, patterns: Patterns, s: Array, counted: Array) -> Float[Array, ""]:
+    """Return a length that suits a weight's conditional law.
+
+    At equilibrium the mean square of the forces equals the curvature, which misses any kink. But
+    the forces of samples that are far too wide would ask for steps too short to show it.
+    """
+
+    def of_one(s: Array) -> Array:
+        forces, curvatures = slope_and_curvature(lambda x: _log_factors(model, patterns, x), s)
+        both = jnp.stack([forces**2, jnp.abs(curvatures)])
+        squares, bends = jnp.sum(jnp.nan_to_num(both) * patterns.norms[None], axis=1)
+        return jnp.where(bends > 0, jnp.minimum(squares, 2 * bends), squares)
+
+    stiffness = jnp.nanmedian(jnp.where(counted, jax.vmap(of_one)(s), jnp.nan)) / patterns.shape[1]
+    return _STEP * jax.lax.rsqrt(stiffness + 1 / mean_square(model.prior, jnp.float32))
+
+
+def _of_steps(
+    model: Model, patterns: Patterns, keys: PRNGKeyArray, weights: Array, s: Array, counted: Array
+) -> Float[Array, ""]:
+    """Return the excess of the steps of single weights. On the sphere, a pair of them is turned."""
+    prior, (chains, n) = model.prior, weights.shape
+    count = min(max(_STEPS // chains, _LEAST_STEPS), n)
+    length, moved = _step_length(model, patterns, s, counted), 2 if prior.on_sphere else 1
+    first = jnp.arange(count) * n // count
+    sites = jnp.stack([first, (first + n // 2) % n][:moved], axis=1)
+
+    def proposed(key: PRNGKeyArray, old: Float[Array, "count moved"]) -> tuple[Array, Array]:
+        """Return the new values, and what the prior adds to Δ."""
+        if has_atoms(prior):  # these proposals are reversible under the prior
+            proposals = Proposals(prior)
+            reach = 2 * jnp.sqrt(proposals.atoms.grain) if prior.discrete else length
+            new = proposals.nearby(key, old[:, 0], jnp.full(count, reach))
+            return new[:, None], jnp.zeros_like(new)
+        step = length * jax.random.normal(key, (count, 1), jnp.float32)
+        new = old + step
+        if prior.on_sphere:
+            across = jnp.stack([-old[:, 1], old[:, 0]], axis=1)
+            new = jnp.cos(step / 2**0.5) * old + jnp.sin(step / 2**0.5) * across
+        return new, jnp.sum(_log_prior(model, new) - _log_prior(model, old), axis=1)
+
+    new, own = jax.vmap(proposed)(keys, weights[:, sites])
+    logs = jax.vmap(lambda s: _log_factors(model, patterns, s))(s)
+
+    def of_factors(proposal: tuple[Array, Float[Array, "chains moved"]]) -> Float[Array, " chains"]:
+        site, change = proposal
+        columns = patterns.signs[:, None] * patterns.matrix[:, site]
+        then = s + sum(change[:, k, None] * columns[None, :, k] for k in range(moved))
+        return jnp.sum(jax.vmap(lambda s: _log_factors(model, patterns, s))(then) - logs, axis=1)
+
+    changes = new - weights[:, sites]
+    gains = own + jax.lax.map(of_factors, (sites, changes.swapaxes(0, 1))).T
+    accepted = jnp.where(jnp.any(changes != 0, axis=2), _accepted(gains), 0)
+    flows = accepted * jnp.sign(jnp.nan_to_num(gains))
+    allowed = _STEP_SLACK * jnp.abs(flows).sum(axis=1)
+    return _excess(flows.sum(axis=1), jnp.sum(flows**2, axis=1), allowed, counted)
+
+
+def _of_stretch(
+    model: Model, patterns: Patterns, weights: Array, s: Array, counted: Array
+) -> Float[Array, ""]:
+    """Return the excess of the stretch. It leaves a weight that is on an atom where it is.
+
+    On the sphere it is the conformal map that flows towards the other chains' mean.
+    """
+    prior, n = model.prior, weights.shape[1]
+    others = jnp.maximum(jnp.sum(counted, dtype=jnp.float32) - 1, 1)
+    centres = (jnp.sum(weights, axis=0, where=counted[:, None])[None] - weights) / others
+
+    def one(w: Array, s: Array, centre: Array) -> tuple[Array, Array]:
+        free = jnp.ones(n, bool)
+        if has_atoms(prior):
+            free = Proposals(prior).atoms.nearest(w) != w
+        size = jnp.maximum(jnp.sum(free, dtype=jnp.float32), 1)
+        step, own, logs = (
+            _STRETCH / size**0.5,
+            _log_prior(model, w),
+            _log_factors(model, patterns, s),
+        )
+        if prior.on_sphere:
+            towards = centre * jax.lax.rsqrt(jnp.mean(centre**2))
+            cosine = jnp.mean(w * towards)
+        direction = towards - cosine * w if prior.on_sphere else jnp.where(free, w - centre, 0)
+        images, shift = patterns.forward(direction), s - patterns.shifted(0 * s)
+
+        def accepted(step: Array) -> Array:
+            """The move is w′ = w + along·direction + growth·w."""
+            along, growth, log_volume = jnp.expm1(step), 0 * step, size * step
+            if prior.on_sphere:
+                bend = 2 * jnp.sinh(step / 2) ** 2  # cosh − 1
+                rise = bend + cosine * jnp.sinh(step)
+                along = (bend * cosine + jnp.sinh(step)) / (1 + rise)
+                growth, log_volume = bend * (cosine**2 - 1) / (1 + rise), (1 - n) * jnp.log1p(rise)
+            gain = jnp.sum(_log_prior(model, w + along * direction + growth * w) - own, where=free)
+            then = s + (along * images + growth * shift)
+            return _accepted(
+                gain + jnp.sum(_log_factors(model, patterns, then) - logs) + log_volume
+            )
+
+        # An error δ in the variance changes the difference of the two by about δ·size·step.
+        return accepted(step) - accepted(-step), _VARIANCE_SLACK * size * step
+
+    net, allowed = jax.vmap(one)(weights, s, centres)
+    return _excess(net, 0 * net, allowed, counted)
+
+
+def _imbalance(
+    balance: Balance, patterns: Patterns, keys: PRNGKeyArray, weights: Array
+) -> Imbalance:
+    model, s = balance.model, jax.vmap(patterns.stabilities)(weights)
+    totals = jax.vmap(lambda s: jnp.sum(_log_factors(model, patterns, s)))(s)
+    counted = jnp.isfinite(totals) & model.prior.contains(weights)
+    keys = jax.vmap(lambda key: jax.random.fold_in(key, _STREAM))(keys)
+    steps = _of_steps(model, patterns, keys, weights, s, counted)
+    if not balance.smooth or len(weights) < 2:
+        return Imbalance(steps, jnp.zeros_like(steps))
+    return Imbalance(steps, _of_stretch(model, patterns, weights, s, counted))
+
+
+# The imbalance of a batch with a key a chain. Samples that are not valid are left out.
+imbalance = compiled(_imbalance, hot=True)

@@ -1,0 +1,1 @@
+"""Estimates of log Z by sequential Monte Carlo."""

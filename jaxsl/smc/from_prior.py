@@ -1,0 +1,167 @@
+"""The path from a prior with atoms to its model, by moves of single weights.
+
+First the factors are faded in, with walls of height 1. Then the walls are raised.
+
+A measure may have a phase of far smaller norm, which that path would pass by. So a second one
+squeezes the weights towards 0 first, and lets them go at its end.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+
+from jaxsl.backend.compiling import compiled
+from jaxsl.backend.hardware import float64
+from jaxsl.backend.loops import repeat
+from jaxsl.mcmc import slab
+from jaxsl.mcmc.kernel import DURATION, first_step_size, folded, jittered
+from jaxsl.mcmc.single import HARD, SingleTarget, energy, is_valid, jump, swept
+from jaxsl.mcmc.slab import SlabTarget
+from jaxsl.models.inferred import mean_square
+from jaxsl.patterns.linear_map import product
+from jaxsl.smc.population import (
+    ExtinctError,
+    Population,
+    Tally,
+    lingered,
+    longest_step,
+    new_population,
+)
+from jaxsl.stage import Driver
+
+# The three numbers that a leg of the path can change.
+_SQUEEZE, _POWER, _HEIGHT = range(3)
+_SWEEPS = 3
+# A squeeze that is this small, times ⟨w²⟩, may be let go at once.
+_LAST_SQUEEZE = 0.02
+# Once this share of the particles are solutions, the walls are made hard at once.
+_MOSTLY_VALID = 0.6
+
+
+class _Particles(NamedTuple):
+    """The energy of each is squeeze·‖w‖²/2 + power·(base + height·broken)."""
+
+    weights: Float[Array, "size n"]
+    base: Float[Array, " size"]
+    broken: Float[Array, " size"]
+    valid: Bool[Array, " size"]
+
+    def slopes(self, which: ArrayLike) -> Float[Array, " size"]:
+        """Of that energy. The power changes at the height 1, and the height at the power 1."""
+        squares = jnp.sum(self.weights**2, axis=1) / 2
+        return jnp.stack([squares, self.base + self.broken, self.broken])[which]
+
+
+class _Path(NamedTuple):
+    particles: _Particles
+    population: Population
+    point: Float[Array, "3"]
+    going: Bool[Array, ""]
+
+
+def _particles(target: SingleTarget, weights: Array) -> _Particles:
+    def one(w: Array) -> tuple[Array, ...]:
+        sums = product(w, target.columns)
+        base, raised = (energy(target, jnp.float32(height), sums) for height in (0, 1024))
+        return base, (raised - base) / 1024, is_valid(target, w)
+
+    return _Particles(weights, *jax.vmap(one)(weights))
+
+
+@compiled
+def _begin(target: SingleTarget, keys: PRNGKeyArray) -> _Path:
+    proposals, n, zero = target.proposals, len(target.columns), jnp.zeros(1, jnp.float32)
+    weights = jax.vmap(lambda key: proposals.fresh(key, n))(folded(keys, 0))
+    logs = jax.vmap(proposals.log_ratio)(weights).sum(axis=1)
+    logs += n * proposals.prior.log_partition(zero, zero)[0]
+    logs = jnp.where(target.off_zero & jnp.all(weights == 0, axis=1), -jnp.inf, logs)
+    population, parents = new_population(len(keys), target.patterns).reweighed(keys, logs)
+    point = jnp.array([0, 0, 1], jnp.float32)
+    return _Path(_particles(target, weights[parents]), population, point, jnp.bool_(True))
+
+
+def _moved(target: SingleTarget, keys: PRNGKeyArray, path: _Path) -> _Particles:
+    (squeeze, power, height), weights = path.point, path.particles.weights
+    squeezed, sweeps = dataclasses.replace(target, squeeze=squeeze), _SWEEPS
+    if isinstance(squeezed, SlabTarget):
+        size, steps = first_step_size(weights.shape[1]) / 2, path.population.steps
+        tuning, chains = (
+            jittered(size, DURATION, steps, jnp.bool_(False)),
+            slab.init(squeezed, weights),
+        )
+        weights, sweeps = slab.step(squeezed, folded(keys, 1), chains, tuning, power)[0].position, 1
+
+    def again(w: Array, key: PRNGKeyArray) -> tuple[Array, None]:
+        return swept(squeezed, height, key, w, False, power), None
+
+    def one(key: PRNGKeyArray, w: Array) -> Array:
+        keys = jax.random.split(jax.random.fold_in(key, 0), 1 + sweeps)
+        return jump(squeezed, keys[0], jax.lax.scan(again, w, keys[1:])[0], power, height)
+
+    return _particles(target, jax.vmap(one)(keys, weights))
+
+
+def _step(
+    target: SingleTarget,
+    keys: PRNGKeyArray,
+    path: _Path,
+    which: ArrayLike,
+    stop: ArrayLike,
+    moves: int,
+) -> _Path:
+    """One step of the number `which` towards `stop`.
+
+    The height at most doubles. The squeeze is let go as slowly, since particles that are all at 0
+    give no sign of the mass that it holds back.
+    """
+    now, raising = path.point[which], which == _HEIGHT
+    sign, left = jnp.sign(stop - now), jnp.abs(stop - now)
+    release = now / 2 + _LAST_SQUEEZE / mean_square(target.model.prior, now.dtype)
+    most = jnp.where(raising, now, jnp.where(sign < 0, release, left))
+    step = longest_step(sign * path.particles.slopes(which), jnp.minimum(left, most))
+    cut = raising & ((step >= left) | (path.particles.valid.mean(dtype=now.dtype) > _MOSTLY_VALID))
+    then = jnp.where(cut | (step >= left), stop, now + sign * step)
+    own = folded(keys, path.population.steps)
+
+    def linger(index: Array, path: _Path) -> _Path:
+        return path._replace(particles=_moved(target, folded(own, ~index), path))
+
+    particles = _moved(target, own, lingered(linger, path, moves))
+    logs = jnp.where(
+        cut, jnp.where(particles.valid, 0, -jnp.inf), (now - then) * particles.slopes(which)
+    )
+    population, parents = path.population.reweighed(keys, logs)
+    particles = jax.tree.map(lambda x: x[parents], particles)
+    going = (then != stop) & ~population.extinct
+    return _Path(particles, population, path.point.at[which].set(then), going)
+
+
+_stepped = compiled(_step, hot=True)
+
+
+def run(
+    target: SingleTarget, least: float, squeeze: float, driver: Driver, moves: int = 1
+) -> Tally:
+    """Lead one population, with so many moves a step. ExtinctError means log Z < `least`."""
+
+    def leg(path: _Path, which: int, stop: float) -> _Path:
+        def step(path: _Path) -> _Path:
+            log_z = path.population.tally().log_z
+            if which == _HEIGHT and not squeeze and log_z < least:  # and it can only fall
+                raise ExtinctError(log_z)
+            return driver.call(
+                _stepped, target, driver.keys, path, np.int32(which), np.float32(stop), moves
+            )
+
+        return repeat(lambda path: driver.read(path.going), step, step(path))
+
+    legs: list[tuple[int, float]] = [(_POWER, 1), (_HEIGHT, HARD)]
+    with float64(isinstance(target, SlabTarget)):
+        path = driver.call(_begin, target, driver.keys)
+        for which, stop in [(_SQUEEZE, squeeze), *legs, (_SQUEEZE, 0)] if squeeze else legs:
+            path = leg(path, which, stop)
+    return path.population.tally()

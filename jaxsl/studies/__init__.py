@@ -1,0 +1,1 @@
+"""Sweeps over sizes, loads and instances."""

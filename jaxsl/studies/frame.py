@@ -1,0 +1,192 @@
+"""The file of a study's finished rows, and what makes two studies the same.
+
+A study as a frame, which carries what a figure needs to solve the theory.
+"""
+
+import dataclasses
+import hashlib
+import json
+import time
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsl.io.archive import PathLike, opened_archive, write_archive
+from jaxsl.io.records import code_of, draws_of, parts_of, to_record, values_of
+from jaxsl.models.checks import checked_problem
+from jaxsl.models.covariance import eigenvalues
+from jaxsl.models.instance import Instance
+from jaxsl.run import checkpoint
+from jaxsl.studies.execution import Measure, Row, Worker
+from jaxsl.studies.grid import Point
+
+# The file is written after each group, unless that would take more than this share of the time.
+_MOST_WRITING = 0.05
+
+
+def _digest(array: Any) -> str | None:
+    return None if array is None else hashlib.sha256(np.asarray(array, float).tobytes()).hexdigest()
+
+
+def _model_record(point: Point) -> Any:
+    """Return the model's names and numbers, and the few values that jaxsl 0.2 stored too."""
+    if (
+        point.model.channel is not None
+        or point.model.prior.weight_count
+        or point.model.factor.per_row
+    ):
+        return to_record(point.model)
+    instance = Instance(np.ones((1, 1)))
+    found = checkpoint.identity(jax.random.key(0), checked_problem(point.model, instance), instance)
+    return found["model"], found["weight"]
+
+
+def _own_values(point: Point) -> dict[str, str]:
+    """Return digests of those parts of a point's model and teacher that have code of their own."""
+    taught = getattr(point.teacher, "channel", None)
+    own = values_of(parts_of(point.model) | {"teacher's channel": taught})
+    found = {f"the values of the {name}: ": values for name, values in own.items()}
+    if taught is not None and "teacher's channel" in own:
+        found[f"the draws of the teacher's channel: JAX {jax.__version__}"] = draws_of(taught)
+    return found
+
+
+def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> dict[str, Any]:
+    """As JSON values. A study with further points has further entries, and differs in none.
+
+    `given` has the model, the teacher and the covariance as the caller gave them.
+    """
+    request, covariance = worker.request, given["covariance"]
+    found = {
+        "key (seed)": np.asarray(jax.random.key_data(worker.key)).tolist(),
+        "chains": request.chains,
+        "settings": [request.method, request.batch, repr(request.options), worker.theory],
+        "measure": getattr(worker.measure, "__name__", type(worker.measure).__name__),
+        "sweep": [*points[0].values],
+        "entries": points[0].entries,
+        "covariance": "a function" if callable(covariance) else _digest(covariance),
+    }
+    for name in ("model", "teacher"):
+        found[name] = "a function" if callable(given[name]) else to_record(given[name])
+    for values, point in {json.dumps(x.values): x for x in points}.items():
+        found[f"model: {values}"] = _model_record(point)
+        found[f"teacher: {values}"] = to_record(point.teacher)
+        found |= {f"{name} {values}": x for name, x in _own_values(point).items()}
+    found |= {
+        f"covariance: {n}": _digest(x) for n, x in {x.n: x.covariance for x in points}.items()
+    }
+    return dict(json.loads(json.dumps(found)))
+
+
+def read(path: PathLike) -> dict[str, Any]:
+    """Return the `identity`, the digests of the `measure`, the `rows` and the `description`."""
+    with opened_archive(path, "study") as (header, _):
+        found = {name: dict(header[name]) for name in ("identity", "rows", "description")}
+        return found | {"measure": dict(header.get("measure", {}))}
+
+
+@dataclasses.dataclass
+class Ledger:
+    """The rows so far. Without a path it keeps them in memory alone.
+
+    Attributes:
+        digests: of the code of the `measure`, and of the data that it refers to. Data that change
+            while the study runs, such as a list that it appends to, are its state and not its
+            settings. Their digests become None, and are not compared.
+    """
+
+    path: PathLike | None
+    identity: dict[str, Any]
+    description: dict[str, Any]
+    measure: Measure | None
+    rows: dict[str, Row] = dataclasses.field(default_factory=dict)
+    digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    _due: float = 0.0
+    _unsaved: bool = False
+
+    def resume(self) -> None:
+        """Take the rows of the file, if there is one. Those that failed are tried again."""
+        if self.path is None:
+            return
+        self.digests = dict(code_of(self.measure))
+        if not Path(self.path).expanduser().exists():
+            return
+        stored = read(self.path)
+        names = [
+            name.partition(":")[0]
+            for name, value in self.identity.items()
+            if stored["identity"].get(name, value) != value
+        ]
+        if any(stored["measure"].get(name) not in (None, x) for name, x in self.digests.items()):
+            names.append("measure")
+        if names:
+            raise ValueError(
+                f"{self.path} is from another study, and is left as it is. What differs: "
+                f"{', '.join(dict.fromkeys(names))}."
+            )
+        self.identity = stored["identity"] | self.identity
+        self.digests |= stored["measure"]
+        self.description = {
+            name: stored["description"][name] | x for name, x in self.description.items()
+        }
+        self.rows = {name: row for name, row in stored["rows"].items() if not row["error"]}
+
+    def add(self, rows: dict[str, Row]) -> None:
+        self.rows, self._unsaved = self.rows | rows, True
+        if time.monotonic() >= self._due:
+            self.save()
+
+    def save(self) -> None:
+        """Replace the file, atomically. The study goes on if that fails, as on a full disk."""
+        if self.path is None or not self._unsaved:
+            return
+        began = time.monotonic()
+        now = code_of(self.measure)
+        self.digests |= {name: None for name, x in now.items() if self.digests.get(name) != x}
+        header = {"identity": self.identity, "rows": self.rows, "description": self.description}
+        header["measure"] = self.digests
+        try:
+            write_archive(self.path, "study", header, {})
+            self._unsaved = False
+        except OSError as error:
+            warnings.warn(
+                f"{self.path} could not be written: {error.strerror or error}. The study goes on, "
+                "and the file keeps the rows that it held.",
+                stacklevel=4,
+            )
+        self._due = began + (time.monotonic() - began) / _MOST_WRITING
+
+
+def description(points: Sequence[Point]) -> dict[str, Any]:
+    """As JSON values: the model and the teacher by the swept values, and the spectrum by N."""
+    models, covariances = (
+        {json.dumps(x.values): x for x in points},
+        {x.n: x.covariance for x in points},
+    )
+    return {
+        "models": {name: [to_record(x.model), to_record(x.teacher)] for name, x in models.items()},
+        "spectra": {
+            str(n): None if x is None else eigenvalues(x).tolist() for n, x in covariances.items()
+        },
+    }
+
+
+def frame_of(rows: Iterable[Row], described: dict[str, Any]) -> Any:
+    import pandas as pd
+
+    frame = pd.DataFrame(list(rows))
+    frame.attrs["jaxsl"] = json.dumps(described)  # as text, since pandas copies it at every step
+    return frame
+
+
+def load_study(path: PathLike) -> Any:
+    """A frame of every row that the `out` of a study holds, whether or not that has finished."""
+    stored = read(path)
+    return frame_of(
+        (stored["rows"][name] for name in sorted(stored["rows"], key=json.loads)),
+        stored["description"],
+    )

@@ -1,0 +1,167 @@
+"""`study`: a paper's experiment in one call."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jaxtyping import ArrayLike, PRNGKeyArray
+
+from jaxsl.backend.hardware import working_on
+from jaxsl.backend.memory import device_memory, require_memory
+from jaxsl.io.archive import PathLike, reserved
+from jaxsl.keys import as_key
+from jaxsl.models.covariance import Covariance
+from jaxsl.run.devices import Devices, chosen_devices
+from jaxsl.run.engine import progress_bar
+from jaxsl.run.planning import Request
+from jaxsl.stage import Options
+from jaxsl.studies.execution import (
+    COLUMNS,
+    Group,
+    Measure,
+    Run,
+    Worker,
+    from_every_host,
+    is_small,
+    of_every_host,
+    on_devices,
+    own_share,
+    width,
+)
+from jaxsl.studies.frame import Ledger, description, frame_of, identity
+from jaxsl.studies.grid import Models, Point, Teachers, grid
+from jaxsl.theory.weights_side import why_uncovered
+
+Numbers = ArrayLike | Sequence[float]
+
+
+def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
+    """What would fail in every row of a model, and a largest point that cannot fit."""
+    largest = max(points, key=lambda x: x.m * x.n)
+    require_memory(
+        12 * largest.m * largest.n, f"An instance with N = {largest.n} and M = {largest.m}"
+    )
+    for point in points if worker.theory else ():
+        if why := why_uncovered(point.model.prior, point.covariance):
+            raise ValueError(f"{why} To sample with no prediction, give theory=False.")
+    first_of_each_model = {json.dumps(x.values): x for x in reversed(points)}.values()
+    for point in dict.fromkeys([*first_of_each_model, largest]):
+        Run.planned(point, point.seed(worker.key, 0), worker.request)
+
+
+def _agree(ledger: Ledger, names: list[str]) -> None:
+    """The first process reads the file, and all then have its rows or its refusal."""
+    own, fault = hashlib.sha256(json.dumps([ledger.identity, names]).encode()).hexdigest(), None
+    try:
+        ledger.resume()
+    except ValueError as error:
+        fault = str(error)
+    hosts = from_every_host([fault, ledger.rows, own])
+    if any(host[2] != own for host in hosts):
+        raise ValueError("The processes differ in their study, which must be the same in all.")
+    fault, ledger.rows, _ = hosts[0]
+    if fault:
+        raise ValueError(fault)
+
+
+def _groups_left(ledger: Ledger, points: list[Point], instances: int, chains: int) -> list[Group]:
+    groups: list[Group] = []
+    for point in points:
+        size = width(point, chains, instances)
+        left = [k for k in range(instances) if point.name(k) not in ledger.rows]
+        groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
+    return groups
+
+
+def _run(
+    worker: Worker, groups: list[Group], devices: Sequence[Any], ledger: Ledger, bar: bool | None
+) -> None:
+    """Add their rows to the ledger, which is saved however this ends."""
+    points = [*dict.fromkeys(point for point, _ in groups)]
+    own, local = own_share(groups, devices)
+    _refuse_at_once(worker, points)
+    work = {point.name(k): point.m * point.n for point, some in groups for k in some}
+    total, done = sum(work.values()), 0
+    sampled = on_devices(
+        worker.sampled, own, local, lambda x: is_small(x[0], worker.request.chains)
+    )
+    with (
+        progress_bar(f"Sampling {len(work)} instances", bar) as report,
+        contextlib.closing(sampled),
+    ):
+        try:
+            for rows in of_every_host(map(worker.rows, sampled)):
+                ledger.add(rows)
+                done += sum(work[name] for name in rows)
+                report(done / total)
+        finally:
+            ledger.save()
+
+
+def study(
+    key: PRNGKeyArray,
+    model: Models,
+    n: Numbers,
+    alpha: Numbers,
+    *,
+    instances: int = 8,
+    chains: int = 32,
+    teacher: Teachers = None,
+    covariance: Covariance | Callable[[int], Covariance] = None,
+    sweep: Mapping[str, Numbers] | None = None,
+    measure: Measure | None = None,
+    entries: str = "gaussian",
+    theory: bool = True,
+    out: PathLike | None = None,
+    devices: Devices = None,
+    progress: bool | None = None,
+    method: str = "auto",
+    batch: int | None = None,
+    **options: Any,
+) -> Any:
+    """Sample random instances at every size and load, and set each beside the theory.
+
+    It returns a pandas frame with a row for each instance.
+    A row depends only on the key and its own point. Its instance and its run have the two keys
+    `jax.random.split(jax.random.key(row.seed))`.
+
+    Args:
+        model: a `Model`, or a function that builds one from the swept values, by their names.
+        teacher: as for `random_instance`, or a function like that of the model.
+        covariance: as for `random_instance`, or a function of N.
+        sweep: further axes, such as {"kappa": [-1, 0]}. Each becomes a column.
+        measure: takes a `Result`, and returns a dict of further columns.
+        theory: whether to predict.
+        out: a file that gets the rows as they finish. The same call resumes from it, and so does
+            one with further points.
+        devices: how many to use, or a list of them; by default all, on every host.
+        options: those of `sample` that choose the sampler, such as `effort` and `refine`.
+    """
+    if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
+        name = min(unknown)
+        raise TypeError(
+            f"study has no argument {name!r}. To vary it, give sweep={{{name!r}: [...]}}."
+        )
+    if taken := set(sweep or ()).intersection(COLUMNS):
+        raise ValueError(f"{min(taken)!r} is already a column, and cannot be swept.")
+    if measure is not None and not callable(measure):
+        raise TypeError(f"measure must be a function of a Result, not {measure!r}.")
+    points = grid(model, n, alpha, sweep or {}, instances, teacher, covariance, entries)
+    settings = Options(**options)
+    request = Request(method, chains, batch, settings)
+    worker = Worker(as_key(key), request, bool(theory), measure, instances)
+    given = {"model": model, "teacher": teacher, "covariance": covariance}
+    chosen, leads = chosen_devices(devices), jax.process_index() == 0
+    path = out if leads else None
+    ledger = Ledger(path, identity(worker, points, given), description(points), measure)
+    names = [point.name(k) for point in points for k in range(instances)]
+    home = next((x for x in chosen if x.process_index == jax.process_index()), None)
+    with working_on(home), device_memory(), reserved(ledger.path):
+        _agree(ledger, names)
+        if groups := _groups_left(ledger, points, instances, chains):
+            _run(worker, groups, chosen, ledger, leads and progress)
+    return frame_of((ledger.rows[name] for name in names), ledger.description)

@@ -1,1 +1,0 @@
-"""Training potentials to raise the SL threshold."""

@@ -1,1 +1,0 @@
-"""The theory that is particular to the prior `Diluted`: its limit h = ∞, and its critical h."""

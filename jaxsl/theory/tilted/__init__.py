@@ -1,1 +1,0 @@
-"""The free entropy φ_t of the tilted measure, and its landscape."""

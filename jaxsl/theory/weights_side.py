@@ -1,0 +1,491 @@
+"""The replica-symmetric order parameters.
+
+The eigenvalues of the patterns' covariance, and the rule for a mean over them.
+
+The weights' side of the free entropy, for any prior, teacher and covariance.
+
+    G_S = AQ/2 + μ/2 − q̂V/2 − m m̂ + E log ζ(A, B),      B = m̂w₀ + √q̂ z
+
+Its stationary points have q = E η², V = E ∂η/∂B and m = E w₀η, where η = ∂ log ζ/∂B is the mean of
+a weight in the field B. On the sphere, ½ log 2πe is taken off.
+
+With a covariance, Q, q and m are measured through it. A mode with the eigenvalue λ then has the
+precision λA + μ, and the field √(λq̂) z + λm̂w₀. Independent entries are a single mode with λ = 1.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.models.covariance import checked_covariance, eigenvalues
+from jaxsl.models.declared import defines
+from jaxsl.models.inferred import is_rotation_invariant, mean_square
+from jaxsl.models.instance import Teacher
+from jaxsl.models.integrals import integrate, over_nodes
+from jaxsl.models.prior import LOG_SPHERE_AREA, Prior
+from jaxsl.numerics import tilting
+from jaxsl.numerics.averages import (
+    PANEL_NODES,
+    REACH,
+    Layer,
+    Rule,
+    gauss_rule_in_log,
+    gaussian_rule,
+    node_count,
+)
+from jaxsl.numerics.roots import Vector
+
+# The law of the field on a weight or on a stability, and the log partition function of that field.
+Site = tuple[Rule, Callable[[Array], Array]]
+
+
+class Order(NamedTuple):
+    """The order parameters. Those that a problem does not have are None.
+
+    Attributes:
+        overlap: q.
+        conjugate: q̂.
+        precision: A, with the sphere's multiplier in it. For `Binary` it drops out.
+        teacher_overlap: m.
+        teacher_conjugate: m̂.
+
+    With a covariance Σ, q and m are measured through it, and A has no multiplier in it.
+    """
+
+    overlap: Any
+    conjugate: Any
+    precision: Any = None
+    teacher_overlap: Any = None
+    teacher_conjugate: Any = None
+
+
+class Overlaps(NamedTuple):
+    """What the weights give to the patterns: q, the variance V = Q − q, and m.
+
+    V is kept apart from Q, because it may be far smaller than the rounding error of q.
+    """
+
+    overlap: Array
+    variance: Array
+    teacher_overlap: Any = 0.0
+
+    @property
+    def square(self) -> Array:
+        """Return Q, the mean square of a weight."""
+        return self.overlap + self.variance
+
+    def over(self, square: Array) -> "Overlaps":
+        """Return the overlaps of the weights divided by √square."""
+        return Overlaps(self[0] / square, self[1] / square, self[2] / square**0.5)
+
+    def summary(self) -> Array:
+        """Return q/Q, m/√Q and log Q along a last axis. Distances between branches are taken in
+        these."""
+        return jnp.stack([*self.over(self.square)[::2], jnp.log(self.square)], axis=-1)
+
+
+class Conjugates(NamedTuple):
+    """What the patterns give to the weights: q̂, A and m̂. The multiplier μ holds a sphere."""
+
+    conjugate: Any = 0.0
+    precision: Any = 0.0
+    teacher_conjugate: Any = 0.0
+    multiplier: Any = 0.0
+
+
+class FullOrder(NamedTuple):
+    """Every order parameter of a problem. Those that it does not have are 0."""
+
+    overlaps: Overlaps
+    conjugates: Conjugates
+
+
+# A prior with layers needs a quadrature in each mode. More modes than this are replaced by so many.
+_NODES = 12
+
+
+def why_uncovered(prior: Prior, covariance: Any) -> str | None:
+    """Why the theory cannot take this checked covariance, if it cannot."""
+    if covariance is None:
+        return None
+    if covariance.ndim == 2 and not is_rotation_invariant(prior):
+        return (
+            f"The theory of {prior!r} holds only for a diagonal covariance, since a rotation "
+            "changes this prior. Give a vector of variances, or use Spherical or Gaussian."
+        )
+    if prior.threshold_jump is not None:
+        return f"The theory of {prior!r} takes no covariance."
+    return None
+
+
+def spectrum_of(covariance: Any, prior: Prior) -> Rule | None:
+    """Each distinct eigenvalue, with its share."""
+    if (covariance := checked_covariance(covariance)) is None:
+        return None
+    if why := why_uncovered(prior, covariance):
+        raise ValueError(why)
+    values = eigenvalues(covariance)
+    counts: Any = np.ones(len(values))
+    if not is_traced(values):
+        values, counts = np.unique(values, return_counts=True)
+    return Rule(jnp.asarray(values, jnp.float64), jnp.asarray(counts / counts.sum()))
+
+
+def modes_of(spectrum: Rule, prior: Prior, resolution: float) -> Rule:
+    """The spectrum itself, unless that would cost too much."""
+    size = round(_NODES * resolution)
+    if is_rotation_invariant(prior) or len(spectrum.nodes) <= 2 * size:
+        return spectrum
+    return gauss_rule_in_log(spectrum, size)
+
+
+Value = TypeVar("Value")
+# Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
+_SMOOTH_PRIOR_NODES = 32
+# With this many layers the panels between them are short, and take fewer nodes.
+_MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
+# A coordinate is linear in its parameter up to this size, and logarithmic beyond it. The choice
+# affects only how many steps a walk takes.
+LINEAR_RANGE = 0.1
+# The scan of A runs from a prior that is pushed outwards to one with 1e-7 of its variance, and that
+# of the sphere's log multiplier from a norm about to condense to the end of float64's digits. Both
+# are an e-fold apart where the norm is of its usual size.
+_PRECISIONS = np.r_[-6, -4, -2.5, np.arange(-1.5, 9), 10, 12, 14, 17]
+_MULTIPLIERS = np.r_[-12.0, -8, -5, np.arange(-3, 9), 10, 12, 15, 19, 24]
+# The scan of A has further rows for each of the first e-folds by which Q falls, and so many in all.
+_ROWS_AN_E_FOLD, _NORM_RANGE, _NORM_ROWS = 2.0, 7.0, 32
+# Below this multiplier of the sphere, float64 can no longer tell the equations apart.
+LEAST_PRECISION = 1e-13
+
+
+def stretch(x: Any, numbers: Any = jnp) -> Any:
+    """Return a coordinate for x that is linear through 0, and logarithmic far from it."""
+    return numbers.arcsinh(x / LINEAR_RANGE)
+
+
+def unstretch(x: Any, numbers: Any = jnp) -> Any:
+    """Return the number whose `stretch` is x. On the host, `numbers` is NumPy."""
+    return LINEAR_RANGE * numbers.sinh(x)
+
+
+class WeightsResponse(NamedTuple):
+    """What the weights do in given fields.
+
+    Attributes:
+        overlaps: as the patterns see them, through their covariance.
+        plain: the same as w·w′/N.
+        square: ‖w‖²/N in these fields, before the overlaps are scaled to a norm that is fixed.
+        log_partition: E log ζ.
+        gamma: γ₂ = E (∂η/∂B)², the weights' factor of the replicon.
+    """
+
+    overlaps: Overlaps
+    plain: Overlaps
+    square: Array
+    log_partition: Array
+    gamma: Array
+
+
+class Weights(eqx.Module):
+    """The weights' side for a prior with a fixed norm, such as `Binary`, whose A drops out.
+
+    Each subclass is another way to set the norm, and names the further unknowns that it needs.
+
+    Attributes:
+        spectrum: the eigenvalues of the patterns' covariance, or None for independent entries.
+        modes: the rule for a mean over them.
+        unit: the usual size of Q. It only scales the coordinates.
+        norm_unknowns: the unknowns that set the norm. The last of them is scanned for branches.
+    """
+
+    prior: Prior
+    teacher: Teacher | None
+    spectrum: Rule | None
+    modes: Rule
+    unit: Array
+    resolution: float = eqx.field(static=True)
+    norm_unknowns: ClassVar[tuple[str, ...]] = ()
+    free_norm: ClassVar[bool] = False
+
+    @property
+    def unknowns(self) -> tuple[str, ...]:
+        """Return the names of the conjugates that are solved for, in the order of a vector."""
+        taught = () if self.teacher is None else ("teacher_conjugate",)
+        return "conjugate", *taught, *self.norm_unknowns
+
+    @property
+    def power(self) -> Any:
+        """Return ⟨λ⟩, the mean square of an entry of the patterns."""
+        return np.float64(1) if self.spectrum is None else self.modes.average(self.modes.nodes)
+
+    def scaled(self, factor: float) -> Self:
+        """Return the same side with `factor` times the quadrature nodes."""
+        size = factor * self.resolution
+        modes = self.modes if self.spectrum is None else modes_of(self.spectrum, self.prior, size)
+        prior = self.prior.with_resolution(size)
+        return dataclasses.replace(self, prior=prior, modes=modes, resolution=size)
+
+    # The coordinates of the unknowns, and their equations.
+
+    def _stretched(self, given: Conjugates) -> dict[str, Array]:
+        units = self.unit, self.unit, (self.unit * self.power) ** 0.5
+        return {name: stretch(given[k] * units[k]) for k, name in enumerate(given._fields[:3])}
+
+    def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
+        return {}
+
+    def _norm_conjugates(self, x: dict[str, Array]) -> dict[str, Array]:
+        return {}
+
+    def coordinates(self, given: Conjugates) -> Vector:
+        """Return the vector of the unknowns, in which every real number is in range."""
+        named = self._stretched(given) | self._norm_coordinates(given)
+        return jnp.stack([named[name] for name in self.unknowns])
+
+    def conjugates(self, x: Vector) -> Conjugates:
+        """Return the conjugates at these coordinates. Entries after the unknowns are ignored."""
+        named, zero = {name: x[k] for k, name in enumerate(self.unknowns)}, jnp.zeros(())
+        signal = unstretch(named.get("teacher_conjugate", zero)) / (self.unit * self.power) ** 0.5
+        found = Conjugates(unstretch(named["conjugate"]) / self.unit, zero, signal, zero)
+        return found._replace(**self._norm_conjugates(named))
+
+    def residual(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Vector:
+        """Return for each unknown how far it has to rise to what the patterns or the norm ask."""
+        before, after = self._stretched(given), self._stretched(asked)
+        gaps = {name: after[name] - before[name] for name in before}
+        gaps["multiplier"] = jnp.log(response.square)
+        return jnp.stack([gaps[name] for name in self.unknowns])
+
+    def scan(self) -> Any:
+        """Return the coordinates at which the last unknown of the norm is scanned."""
+        return np.zeros(1)
+
+    def implied_load(self, given: Conjugates, asked: Conjugates) -> Array:
+        """Return the α at which patterns that ask for these conjugates per unit load give q̂."""
+        return given.conjugate / asked.conjugate
+
+    def norm_gap(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Array:
+        """Return a number that is 0 where the scanned unknown is right, whatever the load."""
+        return jnp.log(response.square)
+
+    def condensing(self, x: Vector, limit: float = LEAST_PRECISION) -> Array:
+        """Return whether the multiplier of a sphere is below `limit` at these coordinates."""
+        return jnp.array(False)
+
+    def public(self, order: FullOrder) -> Order:
+        """Return the order parameters as users see them."""
+        (q, _, m), given = order
+        precision = given.precision + (given.multiplier if self.spectrum is None else 0)
+        taught = () if self.teacher is None else (m, given.teacher_conjugate)
+        return Order(q, given.conjugate, precision if self.norm_unknowns else None, *taught)
+
+    # The averages over the field on one weight.
+
+    def log_zeta(self, precision: Array, field: Array) -> Array:
+        """Return the prior's log ζ(A, B)."""
+        if defines(type(self.prior), "log_partition"):
+            return self.prior.log_partition(precision, field)
+        return integrate(self.prior, precision, field, node_count(tilting.NODES, self.resolution))
+
+    def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
+        """Return η and ∂η/∂B, which are the mean and the variance of a weight."""
+        if defines(type(self.prior), "log_partition") or self.prior.discrete:
+            return self.prior.moments(precision, field)
+        nodes = node_count(tilting.NODES, self.resolution)
+        return over_nodes(tilting.Terms.moments, self.prior, precision, field, nodes)
+
+    def layers(self, precision: Array) -> tuple[list[Layer], Array, int]:
+        """Return the layers of log ζ(A, ·), the length on which it is smooth, and a panel's
+        nodes."""
+        layers = list(self.prior.layers(precision))
+        if not layers:
+            scale = jnp.sqrt(jnp.maximum(precision, 1))
+            return layers, scale, node_count(_SMOOTH_PRIOR_NODES, self.resolution)
+        nodes = PANEL_NODES if len(layers) < _MANY_LAYERS else _SHORT_PANEL_NODES
+        scale = jnp.min(jnp.stack([width for _, width in layers]))
+        return layers, scale, node_count(nodes, self.resolution)
+
+    def field_mixture(
+        self, variance: Any, signal: Any, fold: bool = False
+    ) -> list[tuple[Any, ...]]:
+        """Return the fraction, mean and variance of each Gaussian in signal·w₀ + √variance·z.
+
+        With `fold`, one Gaussian stands for a pair that mirror each other.
+        """
+        if (teacher := self.teacher) is None:
+            return [(1.0, 0.0, variance)]
+        signal, off = signal / jnp.sqrt(teacher.density), (1 - teacher.density, 0.0, variance)
+        if not teacher.binary:
+            return [off, (teacher.density, 0.0, variance + signal**2)]
+        means = [signal] if fold else [signal, -signal]
+        return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
+
+    def fields(self, mode: Conjugates) -> tuple[Rule, Array, Array]:
+        """Return the law of B in one mode, and the a and b at its nodes in E w₀η = E[aη + bη′]."""
+        layers, scale, nodes = self.layers(mode.precision)
+        mirrored, signal = self.prior.mirror_symmetric, mode.teacher_conjugate
+
+        def component(fraction: Any, own: Any, spread: Any) -> tuple[Array, ...]:
+            mean, variance = signal * own, mode.conjugate + signal**2 * spread
+            # A few weights beyond a distant layer can carry the norm, so the rule reaches past it.
+            far = [(place - mean) ** 2 / jnp.maximum(variance, 1e-30) for place, _ in layers]
+            reach = jnp.sqrt(REACH**2 + jnp.minimum(jnp.max(jnp.array([0.0, *far])), REACH**2))
+            # Near the mean, log ζ is smooth over a good part of the way to the nearest layer.
+            clear = jnp.array([width + abs(place - mean) / 4 for place, width in layers] or [scale])
+            x, w = gaussian_rule(mean, variance, layers, clear.min(), nodes, reach, even)
+            return x, fraction * w, jnp.full_like(x, own), jnp.full_like(x, signal * spread)
+
+        even = mirrored and (self.teacher is None or not self.teacher.binary)
+        table = jnp.array(self.field_mixture(0.0, 1.0, mirrored), float)  # the law of w₀
+        x, w, a, b = (y.ravel() for y in jax.vmap(component)(*table.T))
+        return Rule(x, w), a, b
+
+    def of_modes(self, given: Conjugates) -> Conjugates:
+        """Return the conjugates of each mode, along a leading axis, with μ inside the precision."""
+        values = self.modes.nodes
+        precision = values * given.precision + given.multiplier
+        own = values * given.conjugate, precision, values * given.teacher_conjugate
+        return Conjugates(*own, 0 * values)
+
+    def each_mode(self, function: Callable[[Conjugates], Value], given: Conjugates) -> Value:
+        """Return a function of one mode's conjugates for every mode, along a leading axis."""
+        return jax.vmap(function)(self.of_modes(given))
+
+    def site(self, given: Conjugates) -> Site:
+        """Return the law of the field on √λ·w over all modes, and the log partition in it."""
+        precisions, roots = self.of_modes(given).precision, jnp.sqrt(self.modes.nodes)[:, None]
+        nodes, weights = self.each_mode(lambda mode: self.fields(mode)[0], given)
+
+        def log_partition(x: Array) -> Array:
+            return jax.vmap(self.log_zeta)(precisions, roots * x.reshape(nodes.shape)).ravel()
+
+        weights *= self.modes.weights[:, None]
+        return Rule((nodes / roots).ravel(), weights.ravel()), log_partition
+
+    def respond(self, given: Conjugates) -> WeightsResponse:
+        """Return the overlaps that the weights have in these fields."""
+
+        def averages(mode: Conjugates) -> Array:
+            rule, a, b = self.fields(mode)
+            mean, variance = self.moments(mode.precision, rule.nodes)
+            logs = self.log_zeta(mode.precision, rule.nodes)
+            terms = mean**2, variance, a * mean + b * variance, logs, variance**2
+            return jnp.stack(terms) @ rule.weights
+
+        rows, (values, fractions) = self.each_mode(averages, given), self.modes
+        plain, overlaps = (Overlaps(*x @ rows[:, :3]) for x in (fractions, fractions * values))
+        square, gamma = plain.square, (fractions * values**2) @ rows[:, 4]
+        if self.prior.on_sphere or self.prior.fixed_square:
+            plain, overlaps = plain.over(square), overlaps.over(square)
+            # The smaller of q and V keeps its digits, and the other makes Q exactly 1.
+            q, variance, m = plain
+            small = q < variance
+            q, variance = jnp.where(small, q, 1 - variance), jnp.where(small, 1 - q, variance)
+            plain = Overlaps(q, variance, m)
+        overlaps = plain if self.spectrum is None else overlaps
+        return WeightsResponse(overlaps, plain, square, fractions @ rows[:, 3], gamma)
+
+    def entropy(self, order: FullOrder, log_partition: Array) -> Array:
+        """Return G_S, given E log ζ."""
+        overlaps, given = order
+        coupling = given.precision * overlaps.square + given.multiplier
+        coupling -= given.conjugate * overlaps.variance
+        value = log_partition + coupling / 2 - overlaps.teacher_overlap * given.teacher_conjugate
+        return value - LOG_SPHERE_AREA if self.prior.on_sphere else value
+
+
+class FreeWeights(Weights):
+    """The weights' side where the patterns set the norm, through the precision A."""
+
+    norm_unknowns: ClassVar[tuple[str, ...]] = ("precision",)
+    free_norm: ClassVar[bool] = True
+
+    def scan(self) -> Array:
+        """Space them evenly in a sum of log A and log Q, since discrete weights lose Q abruptly."""
+        cells: Any = np.linspace(0, len(_PRECISIONS) - 1, 8 * len(_PRECISIONS))
+        x: Any = np.interp(cells, np.arange(len(_PRECISIONS)), _PRECISIONS)
+        precisions = self._norm_conjugates({"precision": x})["precision"] * self.power
+        mean, variance = self.moments(precisions, jnp.zeros_like(precisions))
+        logs = jnp.nan_to_num(jnp.log((mean**2 + variance) * self.power / self.unit))
+        lengths = jax.lax.cummax(cells - _ROWS_AN_E_FOLD * jnp.clip(logs, -_NORM_RANGE, 1))
+        return jnp.interp(jnp.linspace(lengths[0], lengths[-1], _NORM_ROWS), lengths, x)
+
+    def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
+        if _tail_precision(self.prior) is None:
+            return {}
+        return {"precision": jnp.log1p(given.precision * self.unit)}
+
+    def _norm_conjugates(self, x: dict[str, Array]) -> dict[str, Array]:
+        """Keep A above the value at which the integral over Gaussian tails diverges."""
+        inverse = unstretch if _tail_precision(self.prior) is None else jnp.expm1
+        return {"precision": inverse(x["precision"]) / self.unit}
+
+    def implied_load(self, given: Conjugates, asked: Conjugates) -> Array:
+        """Use A too, since q̂ is 0 at every load under a symmetry."""
+        return (given.conjugate + abs(given.precision)) / (asked.conjugate + abs(asked.precision))
+
+    def norm_gap(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Array:
+        ratios = [one.precision / (one.conjugate + 1e-100) for one in (asked, given)]
+        return jnp.arcsinh(ratios[0]) - jnp.arcsinh(ratios[1])
+
+
+class SphereWeights(Weights):
+    """The weights' side on the sphere, where the multiplier μ absorbs A."""
+
+    norm_unknowns: ClassVar[tuple[str, ...]] = ("multiplier",)
+
+    def scan(self) -> Any:
+        return _MULTIPLIERS
+
+    def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
+        """The coordinate is the log of the least precision of any mode."""
+        return {"multiplier": jnp.log(self.of_modes(given).precision.min())}
+
+    def _norm_conjugates(self, x: dict[str, Array]) -> dict[str, Array]:
+        precision = unstretch(x.get("precision", 0.0)) / self.unit
+        multiplier = jnp.exp(x["multiplier"]) - jnp.min(self.modes.nodes * precision)
+        return {"precision": precision, "multiplier": multiplier}
+
+    def condensing(self, x: Vector, limit: float = LEAST_PRECISION) -> Array:
+        return x[self.unknowns.index("multiplier")] < np.log(limit)
+
+
+class CorrelatedSphereWeights(SphereWeights):
+    """The sphere beside a covariance. The norm can move between the modes, so Q is free too."""
+
+    norm_unknowns: ClassVar[tuple[str, ...]] = "precision", "multiplier"
+    free_norm: ClassVar[bool] = True
+
+
+def _tail_precision(prior: Prior) -> Any:
+    """Return 1/σ² if the prior's tails are known to be those of N(0, σ²), and otherwise None."""
+    return prior.slab_precision if prior.gaussian_scale is None else prior.gaussian_scale**-2
+
+
+@compiled
+def _unit(prior: Prior, modes: Rule) -> Array:
+    if (precision := _tail_precision(prior)) is not None:
+        return modes.nodes.max() / precision
+    # `mean_square` has no derivatives, and a line along a parameter needs those of its coordinates.
+    mean, variance = prior.moments(1e-3 / mean_square(prior, jnp.float64), jnp.zeros(1))
+    square = 1 if prior.on_sphere or prior.fixed_square else (mean**2 + variance)[0]
+    return modes.average(modes.nodes) * square
+
+
+def weights_side(
+    prior: Prior, teacher: Teacher | None, spectrum: Rule | None, resolution: float
+) -> Weights:
+    """Return the kind of side that suits this prior and covariance."""
+    kind: type[Weights] = Weights if prior.fixed_square else FreeWeights
+    if prior.on_sphere:
+        kind = SphereWeights if spectrum is None else CorrelatedSphereWeights
+    modes: Any = spectrum or Rule(np.ones(1), np.ones(1))  # type: ignore[arg-type]
+    unit: Any = _unit(prior, modes) if spectrum or kind.free_norm else np.float64(1)
+    return kind(prior, teacher, spectrum, modes, unit, 1.0).scaled(resolution)
