@@ -1,13 +1,15 @@
-"""The name of a cached thing: a hash of all that could change it.
+"""`use_cache`, which keeps work on disk so that a repeated command does not do it again.
 
-Traced programs and solved values as files. One that is damaged is simply made again.
-
-`use_cache`: choosing the folder, and keeping it small and sound.
+JAX's own cache keeps compiled programs, but it finds one only after the function has been traced
+again, and tracing is most of what a repeated command would still wait for. So `Files` also keeps
+the traced programs, through `jax.export`, and the values that the theory has solved. An entry is
+named by a hash of all that could change it, and a damaged entry is made again.
 """
 
 import contextlib
 import functools
 import hashlib
+import importlib
 import os
 import pickle
 import re
@@ -18,7 +20,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import equinox as eqx
 import jax
@@ -27,20 +29,34 @@ import numpy as np
 import platformdirs
 import scipy
 from jax.experimental.compilation_cache import compilation_cache
+from jaxtyping import Array, PyTree
 
-from jaxsl import _source
-from jaxsl.backend import compiling
-from jaxsl.backend.compiling import Flat, Template, Value, flattened
+import jaxsl
 from jaxsl.backend.hardware import platform
+
+Value = TypeVar("Value")
+
+# Past this many bytes, the entries that were read longest ago are dropped.
+_MOST_BYTES = 1_000_000_000
+# In a folder that the user chose, and may share with other programs, jaxsl keeps to this subfolder.
+_OWN_FOLDER = "jaxsl.programs"
+# These are the names of jaxsl's entries and of JAX's. No other file is ever deleted.
+_ENTRY = re.compile(r"[0-9a-f]{32,64}\.jaxsl|.+-[0-9a-f]{64}-cache")
+# Each of these settings has JAX's default, which keeps few programs, and the value that keeps all.
+_THRESHOLDS = {
+    "jax_persistent_cache_min_compile_time_secs": (1.0, 0),
+    "jax_persistent_cache_min_entry_size_bytes": (0, -1),
+}
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 class ForeignError(Exception):
-    """An argument cannot be stored, such as outside code, whose changes could not be seen."""
+    """A call cannot be stored, as when it runs outside code whose changes could not be seen."""
 
 
 @functools.cache
 def code_version() -> str:
-    """A hash of the package's source, and of the versions of what it computes with."""
+    """Return a hash of the package's source, and of the versions of Python and its libraries."""
     versions = [sys.version, *(library.__version__ for library in (jax, jaxlib, eqx, np, scipy))]
     digest, root = hashlib.sha256(repr(versions).encode()), Path(__file__).parents[1]
     for path in sorted(root.rglob("*.py")):
@@ -48,22 +64,24 @@ def code_version() -> str:
     return digest.hexdigest()
 
 
-def source_is_unchanged() -> bool:
-    """Whether the files are still those of the code that is running."""
+def _source_is_unchanged() -> bool:
+    """Return whether the package's files are still those of the code that is running."""
     try:
-        return _source.source_files() == _source.AT_IMPORT
+        return jaxsl._source_files() == jaxsl._SOURCE_AT_IMPORT  # type: ignore[attr-defined]
     except OSError:
         return False
 
 
-def _name(code: Any) -> str:
+def _name(code: Callable[..., object]) -> str:
+    """Return the full name of a function or a class, if `code_version` covers its source."""
     name = f"{code.__module__}.{code.__qualname__}"
     if not name.startswith(("jaxsl.", "jax.numpy.")) or "<" in name:
         raise ForeignError
     return name
 
 
-def _described(x: Any, numbers: bool) -> Any:
+def _described(x: PyTree, numbers: bool) -> object:
+    """Return data whose `repr` identifies an argument, with its arrays' bytes if `numbers`."""
     if eqx.is_array(x):
         if numbers and isinstance(x, jax.Array) and len(x.sharding.device_set) > 1:
             raise ForeignError
@@ -83,40 +101,56 @@ def _described(x: Any, numbers: bool) -> Any:
     return kind, [_described(y, numbers) for y in ([vars(x)] if isinstance(x, eqx.Module) else x)]
 
 
-def key_of(function: Any, arguments: Any, numbers: bool) -> str:
-    """For a call with arguments of these types and shapes; with `numbers`, of these values."""
+def key_of(function: Callable[..., object], arguments: PyTree, numbers: bool) -> str:
+    """Return the name of a call's entry, or raise ForeignError if the call cannot be stored.
+
+    The name depends on the types and shapes of the arrays, and with `numbers` on their values too.
+    """
     settings = {name: x for name, x in jax.config.values.items() if "cache" not in name}
     machine = platform(), [device.platform for device in jax.devices()]
     call = _name(function), _described(arguments, numbers)
     return hashlib.sha256(repr((code_version(), settings, machine, call)).encode()).hexdigest()
 
 
-def _exported(flat: Flat, *arrays: list[Any]) -> tuple[bytes, Any]:
-    """The program, and its result with `...` in the place of each array."""
-    results = []
+def _arrays(tree: PyTree) -> list[Array]:
+    return [x for x in jax.tree.leaves(tree) if eqx.is_array(x)]
 
-    def plain(*arrays: list[Any]) -> list[Any]:
-        template, found = flat(*arrays)
-        results.append(template.filled([...] * len(found)))
-        return found
 
-    plain.__name__ = flat.__name__
+def _exported(
+    function: Callable[..., PyTree], args: PyTree, kwargs: PyTree
+) -> tuple[bytes, PyTree]:
+    """Return a call's serialized program, and its result with `...` in the place of each array."""
+    arrays, static = eqx.partition((args, kwargs), eqx.is_array)
+    leaves, structure = jax.tree.flatten(arrays)
+    outlines = []
+
+    def flat(*leaves: Array) -> list[Array]:
+        args, kwargs = eqx.combine(jax.tree.unflatten(structure, leaves), static)
+        result = function(*args, **kwargs)
+        outlines.append(eqx.filter(result, eqx.is_array, inverse=True, replace=...))
+        return _arrays(result)
+
+    flat.__name__ = function.__name__
     target = "cpu" if platform() == "cpu" else jax.export.default_export_platform()
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=jax.typeof(x).weak_type), arrays
-    )
-    program = jax.export.export(jax.jit(plain), platforms=[target])(*shapes)
-    return bytes(program.serialize()), results[0]
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in leaves]
+    program = jax.export.export(jax.jit(flat), platforms=[target])(*shapes)
+    return bytes(program.serialize()), outlines[0]
 
 
 class Files:
-    """A `Store` in a folder, which holds code that will be run and so must be the user's own."""
+    """Traced programs and solved values, as pickles in a folder.
 
-    def __init__(self, folder: Path) -> None:
+    Attributes:
+        folder: the folder, or None while nothing is kept. It holds code that will be run, so it
+            must be the user's own.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
         self.folder = folder
 
-    def _kept(self, key: str, make: Callable[[], Value]) -> Value:
-        if not source_is_unchanged():
+    def _entry(self, key: str, make: Callable[[], Value]) -> Value:
+        """Read an entry, or make and write it. A file starts with a checksum of key and pickle."""
+        if self.folder is None or not _source_is_unchanged():
             return make()
         path = self.folder / f"{key}.jaxsl"
         with contextlib.suppress(OSError):
@@ -124,7 +158,7 @@ class Files:
             if hashlib.sha256(key.encode() + content[32:]).digest() == content[:32]:
                 return pickle.loads(content[32:])
         made, scratch = make(), path.with_name(f"{uuid.uuid4().hex}.jaxsl")
-        if not source_is_unchanged():  # `make` may have imported some of the new code
+        if not _source_is_unchanged():  # `make` may have imported some of the new code
             return made
         with contextlib.suppress(OSError):
             content = pickle.dumps(made)
@@ -132,57 +166,54 @@ class Files:
             scratch.replace(path)
         return made
 
-    def value(self, function: Any, arguments: Any, compute: Callable[[], Value]) -> Value:
+    def value(self, function: Callable[..., Value], args: PyTree, kwargs: PyTree) -> Value:
+        """Return `function(*args, **kwargs)`, from the file of an equal call if there is one."""
         try:
-            key = key_of(function, arguments, numbers=True)
+            key = key_of(function, (args, kwargs), numbers=True)
         except ForeignError:
-            return compute()
-        return self._kept(key, compute)
+            return function(*args, **kwargs)
+        return self._entry(key, lambda: function(*args, **kwargs))
 
-    def program(self, function: Any, arguments: Any, flat: Flat) -> Flat:
+    def traced(self, function: Callable[..., Value], args: PyTree, kwargs: PyTree) -> Value:
+        """Return `function(*args, **kwargs)` inside a `jit`, by calling its stored program."""
         # A stored program pins its results to one device, and a mesh would then refuse them.
         if jax.device_count(platform()) > 1:
-            return flat
+            return function(*args, **kwargs)
         try:
-            key = key_of(function, arguments, numbers=False)
+            key = key_of(function, (args, kwargs), numbers=False)
         except ForeignError:
-            return flat
-
-        def stored(*arrays: list[Any]) -> tuple[Template, list[Any]]:
-            serialized, result = self._kept(key, lambda: _exported(flat, *arrays))
-            program = jax.export.deserialize(bytearray(serialized))
-            return flattened(result)[0], program.call(*arrays)
-
-        return stored
+            return function(*args, **kwargs)
+        serialized, outline = self._entry(key, lambda: _exported(function, args, kwargs))
+        program = jax.export.deserialize(bytearray(serialized))
+        results = iter(program.call(*_arrays((args, kwargs))))
+        return jax.tree.map(lambda x: next(results) if x is ... else x, outline)
 
 
-# Past this many bytes, the entries that were read longest ago are dropped.
-_MOST_BYTES = 1_000_000_000
-# In a folder that others chose, and may share, jaxsl keeps to this one inside it.
-_OWN_FOLDER = "jaxsl.programs"
-_ENTRY = re.compile(r"[0-9a-f]{32,64}\.jaxsl|.+-[0-9a-f]{64}-cache")
-# JAX's defaults, which would keep few of these programs, and the values that keep them all.
-_THRESHOLDS = {
-    "jax_persistent_cache_min_compile_time_secs": (1.0, 0),
-    "jax_persistent_cache_min_entry_size_bytes": (0, -1),
-}
-_ZSTD = b"\x28\xb5\x2f\xfd"
+# `compiled` and `remembered` read this store, and `use_cache` gives it its folder.
+store = Files(None)
 
 
-def _is_whole(content: bytes) -> bool:
-    """Whether one of JAX's entries unpacks, by zlib or, where that is installed, by zstd."""
-    try:
-        if content.startswith(_ZSTD):
-            from jax._src.compilation_cache import decompress_executable
+def _is_damaged(content: bytes) -> bool:
+    """Return whether an entry of JAX's cache fails to decompress.
 
-            return bool(decompress_executable(content))
-        return bool(zlib.decompress(content))
-    except Exception:
-        return False
+    JAX compresses with zstd where Python or an installed package has it, and else with zlib.
+    """
+    names = ("compression.zstd", "zstandard") if content.startswith(_ZSTD_MAGIC) else ("zlib",)
+    for name in names:
+        with contextlib.suppress(ImportError):
+            codec = importlib.import_module(name)
+            try:
+                return not codec.decompress(content)
+            except getattr(codec, "ZstdError", zlib.error):
+                return True
+    return True  # JAX could not read it here either
 
 
 def _tidy(folder: Path) -> None:
-    """JAX never replaces a damaged entry, so those that changed since the last look are tested."""
+    """Delete the entries beyond the size limit, and the damaged ones of JAX's.
+
+    JAX never replaces a damaged entry, so each that changed since the last call is tested.
+    """
     stamp = folder / "checked.stamp"
     since = stamp.stat().st_mtime if stamp.exists() else 0.0
     stamp.touch()
@@ -191,12 +222,12 @@ def _tidy(folder: Path) -> None:
     for path, about in sorted(entries.items(), key=lambda entry: -entry[1].st_atime):
         total += about.st_size
         suspect = path.suffix != ".jaxsl" and about.st_ctime >= since
-        if total > _MOST_BYTES or (suspect and not _is_whole(path.read_bytes())):
+        if total > _MOST_BYTES or (suspect and _is_damaged(path.read_bytes())):
             path.unlink()
 
 
 def _is_private(folder: Path) -> bool:
-    """Make it if need be, and say whether this user alone can write to it."""
+    """Make the folder if need be, and return whether this user alone can write to it."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         about = folder.stat()
@@ -210,12 +241,13 @@ def _is_private(folder: Path) -> bool:
 def use_cache(folder: str | os.PathLike[str] | None = None) -> Path | None:
     """Keep traced and compiled programs, and solved thresholds, for later processes.
 
-    The command does this by itself. Nothing is traced from the cache for a prior or a factor of
-    your own, since a change to its code could not be seen.
+    The `jaxsl` command does this by itself. A prior or a factor of your own is traced afresh in
+    each process, since a change to its code could not be seen.
 
     Args:
-        folder: by default JAX's own cache folder if one is set, and else the user's. It holds
-            code that will be run, so it is not used if anyone else can write to it.
+        folder: where to keep them. The default is JAX's own cache folder if one is set, and else
+            the user's. It holds code that will be run, so it is not used if anyone else can write
+            to it.
 
     Returns:
         The folder, or None if there is none that is safe to use, JAX's cache is turned off, or
@@ -241,6 +273,5 @@ def use_cache(folder: str | os.PathLike[str] | None = None) -> Path | None:
     if chosen != given:
         jax.config.update("jax_compilation_cache_dir", str(own))
         compilation_cache.reset_cache()
-    if getattr(compiling.store, "folder", None) != own:
-        compiling.store = Files(own)
+    store.folder = own
     return path

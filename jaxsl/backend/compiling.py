@@ -1,6 +1,8 @@
-"""The compiled programs that a process holds, of which the least recently used are dropped.
+"""The package's `jit`, and the questions that host code may ask about a trace.
 
-`jit` for the package: quick to call, bounded in memory, and kept between processes.
+`compiled` splits arguments as `eqx.filter_jit` does: arrays are traced, and everything else is
+static. It is not built on `filter_jit`, which waits for the device after every call, cannot donate
+one argument alone, and never frees a program.
 """
 
 import collections
@@ -8,46 +10,129 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.core import Tracer
 from jax.extend.core import get_opaque_trace_state
+from jax.tree_util import PyTreeDef
+from jaxtyping import Array, PyTree
 
+from jaxsl.backend.cache import store
 from jaxsl.backend.hardware import brought_here, has_float64, memory_maps, platform
 
-Program = TypeVar("Program")
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
 # A run of one size takes about a dozen programs, and 25 MB for them.
 _MOST_PROGRAMS = 256
 # On a CPU a program holds from ten to thousands of memory maps, and XLA crashes at Linux's usual
-# limit of 65,530. So past this many, programs are dropped sooner.
+# limit of 65,530. So once the process has this many, programs are dropped sooner.
 _MOST_MAPS = 24_000
-# The maps may be those of the user's own programs. What one run needs is kept even so.
+# The maps may belong to the user's own programs, so enough programs for one run are always kept.
 _FEWEST_PROGRAMS = 32
+# On a CPU these options of XLA halve the time to compile. Only a long loop over large arrays runs
+# any slower with them.
+_QUICK: dict[str, int] = {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_backend_optimization_level": 1,
+    "xla_llvm_disable_expensive_passes": True,
+}
+
+with jax.core.eval_context():
+    _EAGER = get_opaque_trace_state()
 
 
-class Programs(Generic[Program]):
-    """JAX frees a program's code once nothing refers to it. So no other's is touched."""
+def is_traced(*trees: PyTree) -> bool:
+    """Return whether any leaf belongs to a `jit`, `grad` or `vmap` in progress."""
+    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
 
-    def __init__(self, hold_code: bool) -> None:
-        self._hold_code = hold_code
+
+def being_compiled() -> bool:
+    """Return whether a caller's `jit` or `scan` is tracing, whatever the arguments at hand."""
+    return get_opaque_trace_state() != _EAGER and is_traced(jax.lax.stop_gradient(0.0))
+
+
+def runs_eagerly(*trees: PyTree) -> bool:
+    """Return whether a JAX operation on these trees would give plain arrays at once."""
+    return not (being_compiled() or is_traced(trees))
+
+
+def concrete(tree: Value) -> Value:
+    """Return the tree with plain values, which have no derivatives, where only `grad` traces it."""
+
+    def known(leaf: object) -> object:
+        value = leaf.to_concrete_value() if isinstance(leaf, Tracer) else leaf
+        return leaf if value is None else value
+
+    return jax.tree.map(known, tree)
+
+
+def require_float64(name: str, *trees: PyTree) -> None:
+    """Raise RuntimeError if a caller's `jit` or `grad` has fixed the precision at float32.
+
+    A `vmap` alone does not fix it. `name` is the function that needs float64.
+    """
+
+    def unmapped(leaf: PyTree) -> PyTree:
+        return unmapped(leaf.val) if hasattr(leaf, "batch_dim") else leaf
+
+    if not (has_float64() or runs_eagerly(*map(unmapped, jax.tree.leaves(trees)))):
+        raise RuntimeError(
+            f"{name} needs float64, which it cannot turn on under jit or grad. "
+            'Call jax.config.update("jax_enable_x64", True) at the start of the program.'
+        )
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Template:
+    """A hashable pytree without its arrays. In `leaves`, `...` stands in the place of each."""
+
+    structure: PyTreeDef
+    leaves: tuple[Hashable, ...]
+
+    def filled(self, arrays: Sequence[object]) -> PyTree:
+        """Return the tree with these arrays in their places."""
+        rest = iter(arrays)
+        return self.structure.unflatten([next(rest) if x is ... else x for x in self.leaves])
+
+
+@functools.cache
+def _is_array(kind: type) -> bool:
+    """Return whether a type is that of an array.
+
+    `eqx.is_array` asks each instance, and with JAX's classes that would take most of a small call.
+    """
+    return issubclass(kind, (jax.Array, Tracer, np.ndarray, np.generic))
+
+
+def flattened(tree: PyTree) -> tuple[Template, list[Array]]:
+    """Split a tree into its static template and its arrays, of JAX or of NumPy."""
+    leaves, structure = jax.tree.flatten(tree)
+    are_arrays = list(map(_is_array, map(type, leaves)))
+    static = tuple([... if array else x for x, array in zip(leaves, are_arrays, strict=True)])
+    return Template(structure, static), list(itertools.compress(leaves, are_arrays))
+
+
+# A program takes the arrays of a call, and returns the template and the arrays of its result.
+Program = Callable[..., tuple[Template, list[Array]]]
+
+
+class Programs:
+    """The programs that a process holds, of which the least recently used are dropped.
+
+    JAX frees a program's code once nothing refers to it, so the user's programs are not touched.
+    """
+
+    def __init__(self) -> None:
         self._held: collections.OrderedDict[Hashable, Program] = collections.OrderedDict()
         self._lock = threading.Lock()
 
-    def __len__(self) -> int:
-        return len(self._held)
-
-    def _make_room(self) -> None:
-        kept = min(len(self), _MOST_PROGRAMS - 1)
-        if self._hold_code and kept > _FEWEST_PROGRAMS and memory_maps() > _MOST_MAPS:
-            kept = max(kept - kept // 8, _FEWEST_PROGRAMS)
-        while len(self) > kept:
-            self._held.popitem(last=False)
-
     def get(self, key: Hashable, make: Callable[[], Program]) -> Program:
-        """The program of this key, which is made if it is not held."""
+        """Return the program with this key, and make it first if it is not held."""
         with self._lock:
             if (program := self._held.pop(key, None)) is None:
                 self._make_room()
@@ -55,131 +140,27 @@ class Programs(Generic[Program]):
             self._held[key] = program
             return program
 
-
-Arguments = ParamSpec("Arguments")
-Value = TypeVar("Value")
-with jax.core.eval_context():
-    _EAGER = get_opaque_trace_state()
-
-# On a CPU these halve the time to compile. Only a long loop over large arrays runs any slower.
-_QUICK: dict[str, Any] = {
-    "xla_cpu_use_fusion_emitters": False,
-    "xla_backend_optimization_level": 1,
-    "xla_llvm_disable_expensive_passes": True,
-}
-_whole: Programs[Any] = Programs(hold_code=True)
-_parts: Programs[Any] = Programs(hold_code=False)  # of larger programs, and so only traced
+    def _make_room(self) -> None:
+        kept = min(len(self._held), _MOST_PROGRAMS - 1)
+        if kept > _FEWEST_PROGRAMS and memory_maps() > _MOST_MAPS:
+            kept = max(kept - kept // 8, _FEWEST_PROGRAMS)
+        while len(self._held) > kept:
+            self._held.popitem(last=False)
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class Template:
-    """A tree without its arrays. `...` stands in the place of each."""
-
-    structure: Any
-    leaves: tuple[Any, ...]
-
-    def filled(self, arrays: list[Any]) -> Any:
-        """The tree with these arrays."""
-        rest = iter(arrays)
-        return self.structure.unflatten([next(rest) if x is ... else x for x in self.leaves])
+_whole = Programs()
 
 
 @functools.cache
-def _is_array(kind: Any) -> bool:
-    """Asked of the type, since `isinstance` with JAX's classes would take most of a call."""
-    return issubclass(kind, (jax.Array, Tracer, np.ndarray, np.generic))
-
-
-def flattened(tree: Any) -> tuple[Template, list[Any]]:
-    """What a program is specific to, and the arrays that it takes or gives."""
-    leaves, structure = jax.tree.flatten(tree)
-    kinds: list[Any] = list(map(type, leaves))
-    arrays = list(map(_is_array, kinds))
-    others = tuple([... if array else x for x, array in zip(leaves, arrays, strict=True)])
-    return Template(structure, others), list(itertools.compress(leaves, arrays))
-
-
-# From the arrays that it must leave alone, and those whose memory it may reuse, to its result.
-Flat = Callable[[list[Any], list[Any]], tuple[Template, list[Any]]]
-
-
-class Store(Protocol):
-    """Where traced programs and solved values outlive a process."""
-
-    def program(self, function: Any, arguments: Any, flat: Flat) -> Flat:
-        """What does the work of `flat`, which is `function` for arguments like these."""
-
-    def value(self, function: Any, arguments: Any, compute: Callable[[], Value]) -> Value:
-        """What `compute` returned when the function last had these very arguments."""
-
-
-store: Store | None = None
-
-
-def is_traced(*trees: Any) -> bool:
-    """Whether any leaf belongs to a `jit`, `grad` or `vmap` in progress."""
-    return any(issubclass(kind, Tracer) for kind in set(map(type, jax.tree.leaves(trees))))
-
-
-def concrete(tree: Value) -> Value:
-    """With the actual numbers of the leaves that only `grad` traces, and no derivatives."""
-
-    def known(leaf: Any) -> Any:
-        value = leaf.to_concrete_value() if isinstance(leaf, Tracer) else leaf
-        return leaf if value is None else value
-
-    return jax.tree.map(known, tree)
-
-
-def being_compiled() -> bool:
-    """Whether a caller's `jit` or `scan` is tracing, even with no traced argument in sight."""
-    return get_opaque_trace_state() != _EAGER and is_traced(jax.lax.stop_gradient(0.0))
-
-
-@functools.cache
-def _quick_options() -> dict[str, Any]:
-    """Those of the options that this version of XLA knows."""
+def _quick_options() -> dict[str, int]:
+    """Return those options for quick compilation that this version of XLA knows."""
     for options in (_QUICK, dict(list(_QUICK.items())[1:])):
         try:
-            jax.jit(lambda: None).lower().compile(options)
+            jax.jit(lambda: None, compiler_options=options).lower().compile()
             return options
         except jax.errors.JaxRuntimeError:
             continue
     return {}
-
-
-def _quick(once: bool) -> dict[str, Any]:
-    options = _quick_options()
-    return options | {"xla_backend_optimization_level": 0} if options and once else options
-
-
-def _program(
-    function: Callable[..., Any],
-    templates: tuple[Template, Template],
-    donated: int | None,
-    source: Store | None,
-    **options: Any,
-) -> Flat:
-    """A `jit` of its own for each kind of call, so that it can be dropped alone."""
-
-    def arguments(kept: list[Any], given: list[Any]) -> tuple[Any, Any]:
-        args, kwargs = templates[0].filled(kept)
-        if donated is not None:
-            args = *args[:donated], templates[1].filled(given), *args[donated + 1 :]
-        return args, kwargs
-
-    def flat(kept: list[Any], given: list[Any]) -> tuple[Template, list[Any]]:
-        args, kwargs = arguments(kept, given)
-        return flattened(function(*args, **kwargs))
-
-    def stored(kept: list[Any], given: list[Any]) -> tuple[Template, list[Any]]:
-        """It runs only when JAX traces it, so the store builds a program's key once."""
-        assert source is not None
-        return source.program(function, arguments(kept, given), flat)(kept, given)
-
-    flat.__name__ = flat.__qualname__ = stored.__name__ = stored.__qualname__ = function.__name__
-    return jax.jit(flat if source is None else stored, **options)
 
 
 def compiled(
@@ -188,64 +169,58 @@ def compiled(
     donated: int | None = None,
     once: bool = False,
 ) -> Callable[Arguments, Value]:
-    """`jax.jit`, with every argument static that is not an array.
+    """Return `function` under `jax.jit`, with every leaf of its arguments static but the arrays.
 
-    Outside a trace it runs on the platform of the default device, wherever its arguments lie.
+    Each kind of call gets a `jit` of its own, so that it can be dropped alone. An eager call runs
+    on the platform of the default device, wherever its arguments lie, and takes its traced program
+    from the cache if `use_cache` has been called. Under a caller's `jit`, `grad` or `vmap`, the
+    options below do nothing.
 
     Args:
-        hot: it runs for longer than it compiles, so XLA takes its time.
-        donated: the position of an argument whose memory it may reuse.
-        once: it mostly runs once, and briefly, so a CPU's code is not optimized at all.
+        hot: the function runs for longer than it compiles, so XLA optimizes it fully.
+        donated: the position of an argument whose memory the result may reuse.
+        once: the function mostly runs once, and briefly, so a CPU's code is not optimized at all.
     """
+
+    def program_for(template: Template, args: tuple[PyTree, ...], eager: bool) -> Program:
+        def flat(*arrays: Array) -> tuple[Template, list[Array]]:
+            args, kwargs = template.filled(arrays)
+            if eager and store.folder:
+                return flattened(store.traced(function, args, kwargs))
+            return flattened(function(*args, **kwargs))
+
+        flat.__name__ = flat.__qualname__ = function.__name__
+        reused, options = range(0), {}
+        if eager and donated is not None:
+            reused = range(*(len(flattened(args[:end])[1]) for end in (donated, donated + 1)))
+        if eager and not hot and platform() == "cpu":
+            options = _quick_options()
+        if options and once:
+            options = options | {"xla_backend_optimization_level": 0}
+        return jax.jit(flat, donate_argnums=reused, compiler_options=options)
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        others = args if donated is None else (*args[:donated], None, *args[donated + 1 :])
-        first, kept = flattened((others, kwargs))
-        second, given = flattened(None if donated is None else args[donated])
-        arrays, source, options = kept + given, None, {}
-        held = _parts if being_compiled() else _whole
-        if held is _whole and not is_traced(arrays):
-            (kept, given), source = brought_here((kept, given)), store
-            quick = not hot and platform() == "cpu"
-            options = {"donate_argnums": 1, "compiler_options": _quick(once) if quick else None}
-        types = tuple(map(type, first.leaves))  # since 1, 1.0 and True are equal
-        shapes = tuple([x.shape for x in arrays])
-        key: Any = function, first, second, types, shapes, source, repr(options)
-        program = held.get(
-            key,
-            lambda: _program(function, (first, second), donated, source, **options),
-        )
-        template, results = program(kept, given)
-        return template.filled(results)
+        template, arrays = flattened((args, kwargs))
+        eager, settings = runs_eagerly(arrays), None
+        if eager:
+            arrays, settings = brought_here(arrays), (hot, donated, once, platform(), store.folder)
+        types = tuple(map(type, template.leaves))  # 1, 1.0 and True are equal, but must not share
+        key = function, template, types, tuple([x.shape for x in arrays]), settings
+        program = _whole.get(key, lambda: program_for(template, args, eager))
+        result, arrays = program(*arrays)
+        return result.filled(arrays)
 
     return call
 
 
 def remembered(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
-    """A function whose results the store keeps. They must hold no JAX array."""
+    """Return `function` with its results kept by `use_cache`. They must hold no JAX array."""
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        if store is None or is_traced(args, kwargs) or being_compiled():
-            return function(*args, **kwargs)
-        return store.value(function, (args, kwargs), lambda: function(*args, **kwargs))
+        if store.folder and runs_eagerly(args, kwargs):
+            return store.value(function, args, kwargs)
+        return function(*args, **kwargs)
 
     return call
-
-
-def _only_mapped(leaf: object) -> bool:
-    """Whether a leaf is concrete, or traced by nothing but `vmap`."""
-    while hasattr(leaf, "batch_dim"):
-        leaf = leaf.val  # type: ignore[attr-defined]
-    return not is_traced(leaf)
-
-
-def require_float64(name: str, *trees: object) -> None:
-    """Refuse arguments whose trace has fixed the precision at float32."""
-    mapped = all(map(_only_mapped, jax.tree.leaves(trees)))
-    if not has_float64() and (being_compiled() or not mapped):
-        raise RuntimeError(
-            f"{name} needs float64, which it cannot turn on under jit or grad. "
-            'Call jax.config.update("jax_enable_x64", True) at the start of the program.'
-        )

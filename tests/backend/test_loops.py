@@ -8,7 +8,6 @@ from jax.random import key
 
 import jaxsl
 from jaxsl.backend import compiling, loops
-from jaxsl.backend import compiling as programs
 from tests.cases import small_run
 
 
@@ -16,8 +15,7 @@ from tests.cases import small_run
 def as_an_accelerator(monkeypatch):
     def switch():
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
-        for name in ("_whole", "_parts"):  # or the CPU's programs would serve again
-            monkeypatch.setattr(compiling, name, programs.Programs(hold_code=False))
+        monkeypatch.setattr(compiling, "_whole", compiling.Programs())  # without the CPU's programs
 
     return switch
 

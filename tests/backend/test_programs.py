@@ -8,19 +8,18 @@ import numpy as np
 import pytest
 
 from jaxsl.backend import compiling
-from jaxsl.backend import compiling as programs
 from jaxsl.backend.hardware import memory_maps
 
 
 @pytest.fixture
 def double(monkeypatch):
-    monkeypatch.setattr(compiling, "_whole", programs.Programs(hold_code=True))
+    monkeypatch.setattr(compiling, "_whole", compiling.Programs())
     twice = compiling.compiled(lambda x: 2 * x)
     return lambda n: np.testing.assert_array_equal(twice(np.ones(n, "f4")), 2)
 
 
 def test_the_least_recently_used_is_dropped_and_never_the_users(double, compilations, monkeypatch):
-    monkeypatch.setattr(programs, "_MOST_PROGRAMS", 3)
+    monkeypatch.setattr(compiling, "_MOST_PROGRAMS", 3)
     own = jax.jit(lambda x: x + 1)
     own(1.0)
     for n in (1, 2, 3, 1, 4):
@@ -38,8 +37,8 @@ def test_the_least_recently_used_is_dropped_and_never_the_users(double, compilat
 def test_dropped_programs_give_back_their_memory_maps(double, monkeypatch):
     double(100)
     gc.collect()
-    monkeypatch.setattr(programs, "_FEWEST_PROGRAMS", 2)
-    monkeypatch.setattr(programs, "_MOST_MAPS", limit := memory_maps() + 30)
+    monkeypatch.setattr(compiling, "_FEWEST_PROGRAMS", 2)
+    monkeypatch.setattr(compiling, "_MOST_MAPS", limit := memory_maps() + 30)
     for n in range(101, 161):  # each holds at least three
         double(n)
     assert memory_maps() < limit + 60
@@ -48,3 +47,13 @@ def test_dropped_programs_give_back_their_memory_maps(double, monkeypatch):
 def test_equal_arguments_of_other_types_do_not_share_a_program():
     name = compiling.compiled(lambda x: type(x).__name__)
     assert [name(x) for x in (1, 1.0, True)] == ["int", "float", "bool"]
+
+
+def test_only_the_donated_argument_is_used_up():
+    def add(before, pair, after):
+        return [x + before["x"] + after for x in pair]
+
+    before, *pair, after = (jax.numpy.full(3, x) for x in (1.0, 2.0, 3.0, 4.0))
+    found = compiling.compiled(add, donated=1)({"x": before, "name": "static"}, pair, after)
+    np.testing.assert_array_equal(found, [[7] * 3, [8] * 3])
+    assert [x.is_deleted() for x in (before, *pair, after)] == [False, True, True, False]
