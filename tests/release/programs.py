@@ -66,7 +66,7 @@ class Power(eqx.Module):
 
 
 def instance(alpha=1.0, teacher=None):
-    """Made by NumPy, whose generator is stable."""
+    """Return an instance drawn by NumPy, whose generator is stable between versions."""
     rng = np.random.default_rng(0)
     x = rng.integers(-8, 9, (round(60 * alpha), 60)).astype(np.float32) / 5
     if teacher is None:
@@ -116,7 +116,7 @@ class Exponential(jaxsl.Prior):
 
 
 def table(offsets=False):
-    """Correlated columns in unlike units."""
+    """Return an instance whose columns are correlated and in different units."""
     rng = np.random.default_rng(0)
     x = (rng.integers(-8, 9, (30, 6)) + 3) * np.array([0.125, 0.25, 1, 1, 4, 16])
     labels = np.where(x @ np.array([8, -4, 1, -1, 0.25, 0.01]) < 0, -1, 1)
@@ -131,19 +131,30 @@ if hasattr(jaxsl, "Gaussian"):  # since 882f5e6
         "ternary": (jaxsl.Model(jaxsl.Discrete([-1, 0, 1]), jaxsl.Probit()), instance(0.3), {}),
         "own-density": (jaxsl.Model(Exponential(), jaxsl.Probit(4)), table(), {}),
     }
+if hasattr(jaxsl, "Linear"):  # since f90a270
+    _MEASURED = jaxsl.Instance(table().patterns, targets=np.linspace(-3, 4, 30))
+    RUNS |= {
+        "targets": (jaxsl.Model(jaxsl.Gaussian(), jaxsl.Linear(2.0)), _MEASURED, {}),
+        "slab": (jaxsl.Model(jaxsl.Sparse(0.5), jaxsl.Logistic()), table(), {}),
+    }
 # Runs of 40 chains in batches of 16, each stopped after its first batch.
 CHECKPOINTS = {"auto": (SPHERE, instance(), {})} | {
-    name: RUNS[name] for name in ("amp", "anneal", "vamp", "table", "ternary") if name in RUNS
+    name: RUNS[name]
+    for name in ("amp", "anneal", "vamp", "table", "ternary", "targets", "slab")
+    if name in RUNS
 }
 
 
 def vote(result):
-    """On the training patterns, each plus the next. Those of "file" are raw."""
+    """Return the predictions at the sums of consecutive training patterns.
+
+    The run named "file" prepares its input itself, so it is given only the two raw columns.
+    """
     x = np.asarray(result.instance.patterns)[:9, : 2 if result.instance.layout else None]
     shifted = getattr(result.instance, "offsets", None) is not None
     takes_offsets = "offsets" in inspect.signature(result.predict).parameters
     found = result.predict(x[1:] + x[:-1], **({"offsets": 0} if shifted and takes_offsets else {}))
-    names = "labels", "probability", "error", "predictive"
+    names = "labels", "probability", "error", "predictive", "mean", "sd"
     return {name: getattr(found, name).tolist() for name in names if hasattr(found, name)}
 
 

@@ -40,12 +40,15 @@ def run_on_a_file():
 
 
 def manual():
-    """The blocks of code on each page, with their languages."""
+    """Return the blocks of code on each user page, with their languages.
+
+    The developer guide is left out, since the paths inside the package are free to change.
+    """
     root = Path(jaxsl.__file__).parent.parent
     fenced = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
     pages = [root / "README.md", *sorted(root.glob("docs/*.md"))]
     found = {page.name: fenced.findall(page.read_text(encoding="utf-8")) for page in pages}
-    return {name: blocks for name, blocks in found.items() if blocks}
+    return {name: blocks for name, blocks in found.items() if blocks and name != "development.md"}
 
 
 def record_tables(folder):

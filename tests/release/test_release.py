@@ -13,7 +13,9 @@ from tests.release import programs, surface, tables
 from tests.test_docs import run_blocks
 
 HERE = Path(__file__).parent
-RELEASES = "1b63ec8", "882f5e6"
+RELEASES = "1b63ec8", "882f5e6", "f90a270"
+# The usual tests sample only for the oldest release and the newest. The slow ones cover the rest.
+USUAL = RELEASES[0], RELEASES[-1]
 # Members that are gone, each with its upgrade step in CHANGELOG.md.
 GONE = {"sparse_limit", "sphere_deformation", "with_sphere_deformation"}
 each_release = pytest.mark.parametrize("release", RELEASES)
@@ -24,13 +26,16 @@ def stored(release, name):
 
 
 def files(kind, *fast):
-    """Each release with the name of each such file. Given some names, the others are slow."""
-    found = [
-        (path.parent.name, path.stem.partition("-")[2]) for path in sorted(HERE.glob(f"*/{kind}-*"))
-    ]
-    return [
-        pytest.param(*x, marks=pytest.mark.slow if fast and x[1] not in fast else ()) for x in found
-    ]
+    """Return the release and the name of each stored file of this kind, as test parameters.
+
+    If `fast` names any files, all but those of the usual releases are marked as slow.
+    """
+    found = []
+    for path in sorted(HERE.glob(f"*/{kind}-*")):
+        release, name = path.parent.name, path.stem.partition("-")[2]
+        usual = not fast or (release in USUAL and name in fast)
+        found.append(pytest.param(release, name, marks=() if usual else pytest.mark.slow))
+    return found
 
 
 def quick(names, *fast):
@@ -41,10 +46,10 @@ def breaks_in_arguments(old, new):
     """Every call that fitted the old arguments has to mean the same with the new ones."""
     old, new = ([slot for slot in slots if slot[0][0] != "_"] for slots in (old, new))
     for place, slot in enumerate(old):
-        now = new[place : place + 1] if slot[1] != "KEYWORD_ONLY" else new
+        now = new if slot[1] in ("KEYWORD_ONLY", "VAR_KEYWORD") else new[place : place + 1]
         if not any(s[0] == slot[0] and slot[2] in (None, s[2]) for s in now):
             yield f"the argument {slot[0]} is gone, moved, or has another default"
-        elif slot[1] != "KEYWORD_ONLY" and now[0][1] != slot[1]:
+        elif slot[1] != "KEYWORD_ONLY" and slot[:2] not in [s[:2] for s in now]:
             yield f"the argument {slot[0]} is of another kind"
     for name, kind, default in new:
         if default is None and not kind.startswith("VAR") and name not in [s[0] for s in old]:
@@ -97,7 +102,9 @@ def test_every_flag_is_still_there(release):
         for flag, old in flags.items():
             new = now[command][flag]
             assert new["default"] == old["default"], (command, flag)
-            assert set(old["takes"]) <= set(new["takes"]), (command, flag)
+            # A flag that takes any text parses it itself, as --scale does a number or "evidence".
+            takes = old["takes"] if new["takes"] == ["str"] else new["takes"]
+            assert set(old["takes"]) <= set(takes), (command, flag)
         needed = {flag for flag, new in now[command].items() if new["required"]}
         assert needed <= {flag for flag, old in flags.items() if old["required"]}, command
 
@@ -159,7 +166,9 @@ def test_stored_settings_run_again(release, name):
     assert again.ok.sum() >= old.ok.sum() - 2
 
 
-@pytest.mark.parametrize(("release", "name"), files("checkpoint"))
+@pytest.mark.parametrize(
+    ("release", "name"), files("checkpoint", "amp", "anneal", "auto", "vamp", "table", "ternary")
+)
 def test_a_checkpoint_keeps_its_chains_and_resumes(release, name, tmp_path):
     path = shutil.copy(HERE / release / f"checkpoint-{name}.npz", tmp_path)
     with np.load(path) as checkpoint:
@@ -196,7 +205,10 @@ def test_the_theory_gives_the_values_that_it_gave(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [x for x in stored("882f5e6", "manual") if x != "development.md"])
-def test_the_code_of_the_manual_runs_unchanged(page, tmp_path, monkeypatch):
-    """The developer guide is left out, since the paths inside the package are free to change."""
-    run_blocks(stored("882f5e6", "manual")[page], tmp_path, monkeypatch)
+@pytest.mark.parametrize(
+    ("release", "page"),
+    [(release, page) for release in RELEASES[1:] for page in stored(release, "manual")],
+)
+def test_the_code_of_the_manual_runs_unchanged(release, page, tmp_path, monkeypatch):
+    """The records hold the code of the user pages, from the second release on."""
+    run_blocks(stored(release, "manual")[page], tmp_path, monkeypatch)
