@@ -50,5 +50,5 @@ from .run.sample import sample as sample
 from .sl.schedule import TunedSchedule as TunedSchedule
 from .sl.schedule import UniformSchedule as UniformSchedule
 from .sl.stage import localize as localize
-from .studies.frame import load_study as load_study
+from .studies.storage import load_study as load_study
 from .studies.study import study as study

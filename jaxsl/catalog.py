@@ -1,13 +1,14 @@
-"""Everything that can be chosen by name: methods, kernels, thresholds, priors, factors, channels.
+"""The tables of everything that can be chosen by name, such as methods, priors and thresholds.
 
 The command's choices and flags, and what a saved file can rebuild, all come from these tables.
 They name their classes without importing them, so that `jaxsl --help` does not wait for JAX.
 """
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+# Each method names its subclass of `Stage`.
 METHODS = {
     "amp": "jaxsl.sl.stage:Localization",
     "vamp": "jaxsl.sl.stage:Localization",
@@ -15,7 +16,7 @@ METHODS = {
     "anneal": "jaxsl.mcmc.annealing:Annealing",
 }
 
-# Modules with `init` and `step`, which `geometry` chooses among.
+# Each kernel is a module with `init` and `step`.
 KERNELS = {
     "sphere": "jaxsl.mcmc.sphere",
     "whitened": "jaxsl.mcmc.whitened",
@@ -23,9 +24,16 @@ KERNELS = {
     "slab": "jaxsl.mcmc.slab",
     "gibbs": "jaxsl.mcmc.gibbs",
 }
-# One further geometry makes no moves, but draws independently on the host.
-GEOMETRIES = (*KERNELS, "independent")
-# The kernels that move between atoms. The others are HMC.
+# Each value of the argument `geometry` names its subclass of `Stage`. A kernel with no stage of its
+# own moves in the coordinates that EP whitens.
+GEOMETRIES = dict.fromkeys(KERNELS, METHODS["hmc"]) | {
+    "sphere": "jaxsl.mcmc.stages:OnSphere",
+    "single": "jaxsl.mcmc.stages:SingleWeights",
+    "slab": "jaxsl.mcmc.stages:Slab",
+    "gibbs": "jaxsl.mcmc.stages:Gibbs",
+    "independent": "jaxsl.mcmc.independent:Independent",
+}
+# These kernels move weights between the atoms of a prior. The other kernels are HMC.
 FOR_ATOMS = ("single", "slab", "gibbs")
 
 THRESHOLDS = {
@@ -37,7 +45,7 @@ THRESHOLDS = {
     "recovery": "jaxsl.theory.thresholds.along_branch:Recovery",
     "spinodal": "jaxsl.theory.thresholds.along_branch:Spinodal",
 }
-# Those with broken symmetry.
+# These thresholds are computed with broken replica symmetry.
 BROKEN_THRESHOLDS = {
     "capacity": "jaxsl.theory.thresholds.broken:BrokenCapacity",
     "gardner": "jaxsl.theory.thresholds.broken:Gardner",
@@ -45,10 +53,11 @@ BROKEN_THRESHOLDS = {
 
 
 class Part:
-    """A public prior, factor or channel. Each further keyword is an argument, with a line of help.
+    """A public prior, factor or channel, with a line of help for each of its arguments.
 
-    An argument becomes the flag of that name. It takes a number, unless it is one of `switches`, or
-    one of `lists` and takes several.
+    Each further keyword is an argument of the class, and becomes the command's flag of that name.
+    The flag takes one number, unless the argument is among the `switches`, which take none, or the
+    `lists`, which take several.
     """
 
     def __init__(
@@ -62,7 +71,7 @@ class Part:
         self.name, self.switches, self.lists, self.arguments = name, switches, lists, arguments
 
     def load(self) -> Any:
-        """The class."""
+        """Import the class, and return it."""
         return pkgutil.resolve_name(f"jaxsl:{self.name}")
 
 
@@ -122,13 +131,13 @@ CHANNELS = {
 }
 
 
-def check_choice(name: str, value: object, options: Any) -> None:
-    """Refuse a value that is not among the options, and list them."""
+def check_choice(name: str, value: object, options: Collection[str]) -> None:
+    """Raise a ValueError that lists the options, if the value is not among them."""
     if not (isinstance(value, str) and value in options):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {value!r}.")
 
 
 def look_up(name: str, value: str, table: Mapping[str, str]) -> Any:
-    """The class that `METHODS` or `THRESHOLDS` gives for the value of the argument `name`."""
+    """Import and return the class that a table gives for this value of the argument `name`."""
     check_choice(name, value, table)
     return pkgutil.resolve_name(table[value])

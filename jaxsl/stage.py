@@ -1,43 +1,72 @@
-"""What a caller asks of the samplers, checked before any of them sees it.
+"""The protocol of a stage, and the records that a stage takes and gives.
 
-What a sampler leaves behind, and what is known of it once its samples are judged.
+A run takes its chains through one or two stages, such as SL and then HMC. Each is a `Stage`:
 
-The protocol of every sampler. `sample` and the pure functions drive the same objects.
+    stage = Kind.planned(model, instance, options)    # resolve the defaults, or refuse
+    target = stage.prepare(source)                    # once for the run
+    outcome = stage.run(target, driver)               # once for each batch of chains
+
+The `Source` holds the problem, the `Driver` runs the compiled programs of one batch, and the
+`Outcome` holds its samples. `run` is pure, so `sample` and the pure functions share it.
 """
 
 import abc
 import dataclasses
 import functools
+import time
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.backend.compiling import is_traced
 from jaxsl.catalog import GEOMETRIES, check_choice
+from jaxsl.devices import Placement
 from jaxsl.inference.fixed_point import DRIFTS, Variances
 from jaxsl.models.by_row import over_rows
+from jaxsl.models.factor import only_signs
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, positive
 from jaxsl.patterns.linear_map import Modes, Patterns, modes_of
 
+Value = TypeVar("Value")
+# These are an `Outcome` in NumPy, under the names that a checkpoint stores.
+Arrays = dict[str, np.ndarray]
+# These are the numbers that the stages note about a whole run. They are saved with it.
+Figures = dict[str, float]
+# These are keyword arguments of `sample`, each of its own type.
+Settings = Mapping[str, Any]
+# A tick is told the fraction of some work that is done.
+Tick = Callable[[float], None]
+
+# A batch holds about this many arrays of shape (chains, N + M).
+COPIES = 10
+_MOST_CHAINS = 10_000_000
 _EFFORT_RANGE = 1000
+# A row's mean square is safe in float32 within this factor of 1. The samplers square it again.
+_SAFE_RANGE = 1e12
+# A stride is the steps between two reports of progress, and should take about this long.
+_SECONDS_A_STRIDE = 1.0
+# The first steps may be the cheapest, so a stride is at most this many times the one before.
+_MOST_GROWTH = 64
+# The clocks of several hosts differ, and their strides must not. So they take this many equal ones.
+_SHARED_STRIDES = 10
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The arguments of `sample` that belong to its samplers. None is a choice that is left open."""
+    """The arguments of `sample` that set up its stages, checked. None leaves a choice open."""
 
     effort: float = 1.0
     refine: int | None = None
     draws: int | None = None
     drift: str | None = None
-    schedule: Any = "tuned"  # a name, or a `Schedule`
+    schedule: str | eqx.Module = "tuned"  # This is a name or a `Schedule`.
     variances: Variances = "scalar"
     precision: str = "auto"
     geometry: str | None = None
@@ -61,7 +90,7 @@ class Options:
         check_choice("precision", self.precision, ("auto", "float32", "bfloat16"))
 
     def asked_for(self) -> list[str]:
-        """The names of those that would change a run."""
+        """Return the names of the options whose values would change a run."""
         idle = {"refine": 0, "draws": 0, "precision": "float32"}
         return [
             field.name
@@ -70,64 +99,60 @@ class Options:
         ]
 
 
-# Outcomes on the host, by name. Each has a row a chain, but trajectory_* a row a batch.
-Arrays = dict[str, np.ndarray]
-# What samplers note about a whole run, as JSON values. They are saved with it.
-Figures = dict[str, Any]
+def check_chains(chains: int) -> None:
+    """Raise ValueError for more chains than one run may have."""
+    if chains > _MOST_CHAINS:
+        raise ValueError(f"{chains:,} chains are past the limit of {_MOST_CHAINS:,}.")
 
 
 class Trajectory(NamedTuple):
-    """A run along its sampler's own time: t for SL, and sweeps for annealing.
+    """The course of a run along its sampler's own time, which is t for SL and sweeps for annealing.
 
     Attributes:
-        overlap: of two chains. For SL it is ‖m‖²/N, averaged over the chains still alive.
+        times: the times at which the other fields were recorded.
+        overlap: the overlap of two chains. For SL it is ‖m‖²/N, averaged over the chains that have
+            neither collapsed nor diverged.
         error: the standard error of the overlap.
-        iterations: how many it took to get to each time from the one before.
-        converged: whether they reached their goal there.
+        iterations: the number of iterations that it took to get to each time from the one before.
+        converged: whether those iterations met their tolerance.
     """
 
-    times: Float[Array, " stages"]
-    overlap: Float[Array, " stages"]
-    error: Float[Array, " stages"]
-    iterations: Int[Array, " stages"]
-    converged: Bool[Array, " stages"]
+    times: Float[Array, " times"]
+    overlap: Float[Array, " times"]
+    error: Float[Array, " times"]
+    iterations: Int[Array, " times"]
+    converged: Bool[Array, " times"]
 
 
 class Outcome(NamedTuple):
-    """The end of a batch, before its weights are checked against the patterns.
+    """The arrays of one batch of chains, as they pass from stage to stage.
 
-    A sampler that follows another leaves as None what it has nothing to add to.
+    Attributes:
+        converged: whether each sample should be unbiased, or None if the stage cannot tell.
+        records: further arrays with a row for each chain, from which `Stage.figures` are made.
     """
 
     weights: Float[Array, "chains n"]
-    converged: Bool[Array, " chains"] | None = None  # whether each sample should be unbiased
+    converged: Bool[Array, " chains"] | None = None
     trajectory: Trajectory | None = None
-    records: dict[str, Array] | None = None  # with a row a chain, for the sampler's own report
+    records: dict[str, Array] | None = None
+
+    def then(self, later: "Outcome") -> "Outcome":
+        """Return this outcome as a later stage has updated it. The trajectory stays the first's."""
+        converged = self.converged if later.converged is None else later.converged
+        records = (self.records or {}) | (later.records or {})
+        return Outcome(later.weights, converged, self.trajectory, records)
 
     def arrays(self) -> Arrays:
-        """Everything that it holds, in NumPy."""
+        """Return the arrays in NumPy, by name. Those of the trajectory have one row a batch."""
         named = {"weights": self.weights, "converged": self.converged, **(self.records or {})}
         if self.trajectory is not None:
             named |= {f"trajectory_{k}": x[None] for k, x in self.trajectory._asdict().items()}
         return {name: np.asarray(x) for name, x in named.items() if x is not None}
 
 
-State = TypeVar("State")
-Value = TypeVar("Value")
-
-# A batch holds about this many arrays of shape (chains, N + M).
-COPIES = 10
-_MOST_CHAINS = 10_000_000
-
-
-def check_chains(chains: int) -> None:
-    """Refuse more chains than one run may have."""
-    if chains > _MOST_CHAINS:
-        raise ValueError(f"{chains:,} chains are past the limit of {_MOST_CHAINS:,}.")
-
-
 class Target(eqx.Module):
-    """The measure to sample, in float32. A subclass adds what else all batches share."""
+    """The measure to sample, in float32. A subclass adds whatever else all batches share."""
 
     model: Model
     patterns: Patterns
@@ -135,118 +160,156 @@ class Target(eqx.Module):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Source:
-    """The problem of a run, with whatever its stages have prepared for all batches.
+    """The problem of a run on its devices, with the targets that its stages have prepared.
 
     Attributes:
         given: the caller's instance.
-        instance: the one that is sampled, which has the same solutions, perhaps in other units.
-        traced: the run is under a caller's `jit` or `vmap`.
-        absent: its rows that are all zero in float32.
-        fingerprint: of the caller's arrays, as they were sampled.
+        instance: the one that is sampled. It has the same solutions, perhaps in other units.
+        patterns: the rows of that instance on the devices, in float32 and padded.
+        traced: whether the run is under a caller's `jit` or `vmap`.
+        absent: the rows that are all zero in float32.
+        fingerprint: the checksums of the caller's arrays, as they were when they were sampled.
     """
 
     model: Model
     given: Instance
     instance: Instance
     patterns: Patterns
+    placement: Placement
     traced: bool = False
     absent: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, bool))
     fingerprint: tuple[int, ...] = ()
-    _made: dict[int, tuple["Stage", Any]] = dataclasses.field(default_factory=dict, init=False)
+    _made: dict[int, tuple["Stage", PyTree]] = dataclasses.field(default_factory=dict, init=False)
 
     @functools.cached_property
     def modes(self) -> Modes | None:
-        """Those of the instance's covariance, where AMP can use them."""
+        """The eigenmodes of the instance's covariance, or None if AMP cannot use any."""
         return modes_of(self.model.prior, self.instance)
 
-    def target(self, stage: "Stage") -> Any:
-        """What the stage prepares. It is made once."""
+    @functools.cached_property
+    def rounded_model(self) -> Model:
+        """The model in float32, with any data of its factor padded as the patterns are."""
+        factor = over_rows(self.model.factor, self.patterns.shape[0])
+        return cast(Model(self.model.prior, factor), jnp.float32)
+
+    def target(self, stage: "Stage") -> PyTree:
+        """Return what the stage prepares for all batches, which is computed only once."""
         if id(stage) not in self._made:
             self._made[id(stage)] = stage, stage.prepare(self)
         return self._made[id(stage)][1]
 
-    @functools.cached_property
-    def rounded_model(self) -> Model:
-        """In float32, with any data of its factor padded as the patterns are."""
-        factor = over_rows(self.model.factor, self.patterns.shape[0])
-        return cast(Model(self.model.prior, factor), jnp.float32)
+
+def _decade(sizes: np.ndarray) -> np.ndarray:
+    """Return the power of ten nearest to each size, and 1 for a size of 0."""
+    return 10.0 ** np.round(np.log10(np.where(sizes > 0, sizes, 1)))
 
 
-class Stepper(Protocol):
-    """Three pure methods, which whoever drives them compiles."""
+def source_of(
+    model: Model, instance: Instance, placement: Placement, rows: int | None = None
+) -> Source:
+    """Put a problem on its devices, with its patterns padded to so many `rows`.
 
-    def begin(self, target: Any, keys: PRNGKeyArray, start: Any) -> Any: ...
-
-    def step(self, target: Any, keys: PRNGKeyArray, state: Any, index: Array, /) -> Any: ...
-
-    def finish(self, target: Any, state: Any, /) -> Outcome: ...
-
-
-@compiled
-def begin(stepper: Stepper, target: Target, keys: PRNGKeyArray, start: ArrayLike | None) -> Any:
-    return stepper.begin(target, keys, start)
-
-
-def _advance(
-    stepper: Stepper, target: Target, keys: PRNGKeyArray, state: State, first: Any, stop: Any
-) -> State:
-    """The steps from `first` up to `stop`. The result is the same however a run is cut up."""
-    return jax.lax.fori_loop(first, stop, lambda k, now: stepper.step(target, keys, now, k), state)
-
-
-# The state that it is given cannot be used again.
-advance = compiled(_advance, hot=True, donated=3)
-
-
-@compiled
-def finish(stepper: Stepper, target: Target, state: Any) -> Outcome:
-    return stepper.finish(target, state)
+    Float32 cannot hold the squares of patterns in extreme units. If only the signs of the
+    stabilities matter, such patterns are rescaled by powers of ten, which keeps the solutions.
+    """
+    patterns, checksums = placement.put(instance, rows)
+    norms, signs = (x[: instance.m] for x in placement.fetch((patterns.norms, patterns.signs)))
+    source = Source(model, instance, instance, patterns, placement, False, signs == 0, checksums)
+    unsafe = source.absent | (norms > _SAFE_RANGE) | (norms < 1 / _SAFE_RANGE)
+    if not (unsafe.any() and only_signs(model.factor) and instance.offsets is None):
+        return source
+    given = np.asarray(instance.patterns)
+    if not given[unsafe].any():
+        return source
+    sizes = np.abs(given).mean(axis=1, dtype=float)
+    usual = _decade(np.median(sizes[sizes > 0]))
+    far = np.abs(np.log10(_decade(sizes) / usual)) > 3
+    scaled = Instance(given / np.where(far, _decade(sizes), usual)[:, None], instance.labels)
+    patterns = placement.put(scaled, rows)[0]
+    absent = placement.fetch(patterns.signs)[: instance.m] == 0
+    return dataclasses.replace(source, instance=scaled, patterns=patterns, absent=absent)
 
 
 @dataclasses.dataclass(frozen=True)
 class Driver:
-    """It runs the programs of one batch, as a pure function. `sample` has one that does more.
+    """The runner of the compiled programs of one batch. With its defaults it is pure.
 
     Attributes:
-        keys: one a chain.
-        start: the weights that an earlier stage left, if any.
+        keys: a random key for each chain.
+        start: the weights that an earlier stage left, if there was one.
+        placement: the devices to split the chains over.
+        tick: the function that is told of the progress.
     """
 
     keys: PRNGKeyArray
     start: ArrayLike | None = None
+    placement: Placement | None = None
+    tick: Tick | None = None
 
     @property
     def chains(self) -> int:
+        """The number of chains in the batch."""
         return len(self.keys)
 
-    def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        """Run a compiled function."""
-        return function(*arguments)
+    def _on_devices(self, program: Callable[..., Value]) -> Callable[..., Value]:
+        return program if self.placement is None else self.placement.split(program, self.chains)
 
-    def read(self, flag: Array) -> Any:
-        """A number that all chains share, on the host unless it is traced."""
-        return flag if is_traced(flag) else np.asarray(flag)
+    def call(self, program: Callable[..., Value], *arguments: PyTree) -> Value:
+        """Return the result of a compiled function, with the chains split over the devices."""
+        return self._on_devices(program)(*arguments)
 
-    def advance(self, stepper: Stepper, target: Target, state: State, steps: Array | int) -> State:
-        """The state after this many steps."""
-        ends: tuple[Any, Any] = 0, steps  # a loop can be reversed only if its length is known
-        if not isinstance(steps, int):
-            ends = np.int32(0), steps if is_traced(steps) else np.int32(steps)
-        elif not is_traced(target):
-            ends = np.int32(0), np.int32(steps)
-        return self.call(advance, stepper, target, self.keys, state, *ends)
+    def read(self, flag: Array) -> Array:
+        """Return a number that all chains share. It is brought to the host unless it is traced."""
+        return jax.device_get(flag)
+
+    def part(self, index: int, parts: int) -> "Driver":
+        """Return the driver of one of several equal parts of this one's work."""
+        if (tick := self.tick) is None:
+            return self
+        return dataclasses.replace(self, tick=lambda done: tick((index + done) / parts))
+
+    def advance(
+        self, loop: Callable[..., Value], state: Value, steps: Array | int, *constants: PyTree
+    ) -> Value:
+        """Return the state after so many steps of a compiled loop.
+
+        `loop(state, first, stop, keys, *constants)` makes the steps from `first` up to `stop`, and
+        must give the same result however they are cut up. With a `tick` they are cut into strides
+        of about a second, so that the host can show progress and notice Ctrl-C.
+        """
+        loop = self._on_devices(loop)
+        if self.tick is None and is_traced(steps, constants):
+            # JAX can differentiate a loop in reverse only if both of its ends are Python's numbers.
+            first = 0 if isinstance(steps, int) else np.int32(0)
+            return loop(state, first, steps, self.keys, *constants)
+        done, total = 0, int(steps)
+        stride = 1 if self.tick else total
+        while done < total:
+            stop, began = min(done + stride, total), time.perf_counter()
+            state = loop(state, np.int32(done), np.int32(stop), self.keys, *constants)
+            if stop == total or self.tick is None:  # Whoever reads the last state waits for it.
+                break
+            jax.block_until_ready(jax.tree.leaves(state)[0])
+            growth = _SECONDS_A_STRIDE / (time.perf_counter() - began)
+            stride = int(stride * min(growth, _MOST_GROWTH))
+            if self.placement and self.placement.several_hosts:
+                stride = total // _SHARED_STRIDES
+            done, stride = stop, max(stride, 1)
+            self.tick(done / total)
+        return state
 
 
 class Stage(eqx.Module):
     """One way to move a batch of chains. Its fields are its settings, and cannot be changed.
 
-    A field that is named like one of `Options` is that argument of `sample`, and is saved with a
-    run.
+    A subclass has to define only `run`. A field that is named like one of `Options` receives that
+    argument of `sample`, and is saved with the run.
 
     Attributes:
-        family: under which `report` has words for it.
-        needs_start: it continues from the samples of SL.
-        keeps_off_zero: it leaves out a w = 0 that lies apart, whose share is added afterwards.
+        family: the name under which the report looks up the stage's warnings.
+        needs_start: whether it has to continue from the samples of SL.
+        keeps_off_zero: whether it leaves out an isolated solution w = 0, which is then given its
+            fraction of the samples afterwards.
     """
 
     family: ClassVar[str] = ""
@@ -255,70 +318,49 @@ class Stage(eqx.Module):
 
     @classmethod
     def setting_names(cls) -> list[str]:
-        """Its fields that are arguments of `sample`."""
+        """Return the names of the fields that are arguments of `sample`."""
         known = {field.name for field in dataclasses.fields(Options)}
         return [field.name for field in dataclasses.fields(cls) if field.name in known]
 
     @classmethod
     def option_names(cls) -> list[str]:
-        """The arguments of `sample` that it heeds."""
+        """Return the names of the arguments of `sample` that have an effect on this stage."""
         return cls.setting_names()
 
     @classmethod
-    def from_settings(cls, settings: Mapping[str, Any]) -> Self:
-        """The stage of a run that is already planned."""
+    def from_settings(cls, settings: Settings) -> Self:
+        """Rebuild the stage from the settings of a run that is already planned."""
         return cls(**{name: settings[name] for name in cls.setting_names()})
 
     @classmethod
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
-        """The stage with nothing left open. It raises ValueError for what it cannot sample."""
+        """Return the stage with every default resolved, or raise ValueError if it cannot sample."""
         return cls.from_settings(vars(options))
 
-    def settings(self) -> dict[str, Any]:
-        """The arguments of `sample` that give this stage again."""
+    def settings(self) -> Settings:
+        """Return the arguments of `sample` that give this stage again."""
         return {name: getattr(self, name) for name in self.setting_names()}
 
     def memory(self, m: int, n: int, chains: int) -> int:
-        """The bytes that it needs beyond the patterns and a few arrays of (chains, M + N)."""
+        """Return the bytes that it needs beyond the patterns and `COPIES` arrays of the batch."""
         return 0
 
     def host_memory(self, m: int, n: int, chains: int) -> int:
-        """The bytes that a run on an accelerator needs on the host, beyond its final weights."""
+        """Return the bytes that a run on an accelerator needs on the host, beyond its weights."""
         return 0
 
-    def prepare(self, source: Source) -> Any:
-        """What all batches share."""
+    def prepare(self, source: Source) -> PyTree:
+        """Return the target, which is everything that the batches share."""
         return Target(source.rounded_model, source.patterns)
 
     @abc.abstractmethod
-    def run(self, prepared: Any, driver: Driver, /) -> Outcome:
-        """One batch. It is pure, so `sample` and the pure functions both call it."""
+    def run(self, target: PyTree, driver: Driver, /) -> Outcome:
+        """Sample one batch. This must be pure, and take all of its noise from `driver.keys`."""
 
     def figures(self, arrays: Arrays) -> Figures:
-        """What the report is to know, from the records of all batches."""
+        """Return the numbers that the report needs, from the records of all batches.
+
+        It must allow for records that are missing. A checkpoint of an earlier release may lack
+        some, and `refine` has none of the first stage.
+        """
         return {}
-
-
-class Sampler(Stage, Generic[State]):
-    """A stage that makes a fixed number of steps."""
-
-    @abc.abstractmethod
-    def length(self, target: Any) -> int:
-        """The number of steps."""
-
-    @abc.abstractmethod
-    def begin(self, target: Any, keys: PRNGKeyArray, start: Any) -> State:
-        """The state of a batch with a key a chain. `start` is the weights so far, if any."""
-
-    @abc.abstractmethod
-    def step(self, target: Any, keys: PRNGKeyArray, state: State, index: Int[Array, ""]) -> State:
-        """One step of every chain. Its noise has to come from the keys and the index."""
-
-    @abc.abstractmethod
-    def finish(self, target: Any, state: State) -> Outcome:
-        """The samples of a batch."""
-
-    def run(self, target: Target, driver: Driver) -> Outcome:
-        state = driver.call(begin, self, target, driver.keys, driver.start)
-        state = driver.advance(self, target, state, self.length(target))
-        return driver.call(finish, self, target, state)

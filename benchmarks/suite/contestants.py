@@ -12,8 +12,11 @@ import numpy as np
 import jaxsl
 from benchmarks.suite.correlation import correlation_time
 from benchmarks.timing import timed
-from jaxsl import pure
+from jaxsl.devices import place
+from jaxsl.execution import execute
+from jaxsl.keys import chain_keys
 from jaxsl.mcmc.stages import OnSphere
+from jaxsl.stage import Driver, source_of
 from tests.oracles import exact
 
 _REFERENCE_DRAWS, _COMPILED_DRAWS = 600, 60
@@ -31,7 +34,7 @@ class Arena:
         self.kappa, self.chains = kappa, chains
         self.model = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(kappa))
         self.instance = jaxsl.random_instance(jax.random.key(0), n, alpha)
-        self.source = pure.source_of(self.model, self.instance)
+        self.source = source_of(self.model, self.instance, place(self.instance, 1, None))
         target, self.gram_seconds = timed(lambda: self.source.target(_HMC))
         self.x = exact.signed(self.instance).astype(np.float32)
         self.gram = np.asarray(target.gram.matrix)[: self.instance.m, : self.instance.m].copy()
@@ -128,8 +131,8 @@ class Hmc(Chain):
 
     def run(self) -> float:
         self.key, key = jax.random.split(self.key)
-        arguments = _HMC, self.arena.source, key, len(self.state), self.state
-        draws, seconds = timed(lambda: pure.run(*arguments).records["draws"])
+        driver = Driver(chain_keys(key, np.arange(len(self.state), dtype=np.uint32)), self.state)
+        draws, seconds = timed(lambda: execute([_HMC], self.arena.source, driver).records["draws"])
         self.state = draws[:, -1]
         self.parts.append(np.asarray(draws))
         return seconds

@@ -11,13 +11,14 @@ import numpy as np
 import jaxsl
 from benchmarks.jobs import case
 from benchmarks.timing import alternate, quartiles
+from jaxsl.devices import place
 from jaxsl.inference.amp import Amp
 from jaxsl.inference.drift import Belief, Tilt
 from jaxsl.inference.tabulation import with_channel_table, with_fast_response
 from jaxsl.models.model import with_targets
-from jaxsl.pure import source_of
 from jaxsl.sl import algorithm as loop
 from jaxsl.sl.schedule import make_schedule
+from jaxsl.stage import source_of
 
 REPEATS = 10
 
@@ -33,7 +34,8 @@ def _iterate(model: jaxsl.Model, drift: Amp, belief: Belief, field: jax.Array) -
 
 def iterations(model: jaxsl.Model, instance: jaxsl.Instance, chains: int) -> Callable[[], Any]:
     """A call that does `REPEATS` AMP iterations on a batch, under a tilt."""
-    source = source_of(with_channel_table(with_targets(model, instance)), instance)
+    tabulated_model = with_channel_table(with_targets(model, instance))
+    source = source_of(tabulated_model, instance, place(instance, 1, None))
     drift = Amp(source.patterns)
     model = with_fast_response(source.rounded_model, drift.patterns.norms)
     schedule = make_schedule("tuned", "amp", model.prior, 1.0)

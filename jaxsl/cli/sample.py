@@ -128,7 +128,7 @@ def sample(
     if not leads:
         return
     unsaved = None if out is None or checkpoint is None else _save(result, out, checkpoint)
-    early = [] if as_json or not theory else str(summarize(result._findings, None)).splitlines()
+    early = [] if as_json or not theory else str(summarize(result._view, None)).splitlines()
     if early:  # the samples need not wait for the theory, but the verdict does
         early = [line for line in early if not line.startswith("converged")]
         print("\n".join(early), flush=True)

@@ -1,5 +1,6 @@
 """Annealed single-flip MCMC for binary weights: the baseline that SL is measured against."""
 
+import functools
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -7,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl import pure
 from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.execution import Samples, draw
 from jaxsl.mcmc.kernel import signed_columns, sweep
 from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.instance import Instance
@@ -18,8 +19,7 @@ from jaxsl.models.prior import Prior
 from jaxsl.models.soft_walls import soft_energy
 from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.patterns.linear_map import product
-from jaxsl.pure import Samples
-from jaxsl.stage import Options, Outcome, Sampler, Source, Target, Trajectory
+from jaxsl.stage import Driver, Options, Outcome, Source, Stage, Target, Trajectory
 
 # Sweeps at effort 1: this many, or as many as make this many flips, since small N is cheap.
 _SWEEPS, _FLIPS = 200, 40_000
@@ -78,7 +78,55 @@ def _neighbour_overlaps(first: Array, second: Array) -> Array:
     return jnp.mean(first * jnp.roll(second, 1, axis=0), axis=1)
 
 
-class Annealing(Sampler[_State]):
+@compiled
+def _begin(keys: PRNGKeyArray, n: int, sweeps: int) -> _State:
+    weights = jax.vmap(lambda key: _signs(jax.random.fold_in(key, sweeps), n, 0.5))(keys)
+    return _State(weights, weights, *jnp.zeros((2, sweeps), jnp.float32))
+
+
+def _step(target: _Target, keys: PRNGKeyArray, index: Array, state: _State) -> _State:
+    annealed_sweeps = _ANNEALED_SHARE * len(state.overlaps)
+    tau = jnp.maximum(1 - index.astype(jnp.float32) / annealed_sweeps, 0)
+    weights = jax.vmap(lambda key, w: _sweep(target, tau, jax.random.fold_in(key, index), w))(
+        keys, state.weights
+    )
+    overlaps = _neighbour_overlaps(weights, weights)
+    return _State(
+        weights,
+        jnp.where(tau > 0, weights, state.annealed),
+        state.overlaps.at[index].set(jnp.mean(overlaps)),
+        state.errors.at[index].set(jnp.std(overlaps) / len(keys) ** 0.5),
+    )
+
+
+@functools.partial(compiled, hot=True, donated=0)
+def _advance(
+    state: _State, first: Array, stop: Array, keys: PRNGKeyArray, target: _Target
+) -> _State:
+    """Make the sweeps from `first` up to `stop`."""
+    return jax.lax.fori_loop(first, stop, functools.partial(_step, target, keys), state)
+
+
+@compiled
+def _finish(target: _Target, state: _State) -> Outcome:
+    """Time is counted in sweeps, and the chains converged if they still mix."""
+    chains, sweeps = len(state.weights), len(state.overlaps)
+    own = jnp.mean(state.weights * state.annealed, axis=1)
+    others = _neighbour_overlaps(state.weights, state.annealed)
+    slack = _MEMORY * (1 - jnp.mean(others)) + 3 * jnp.std(own - others) / chains**0.5
+    mixed = (jnp.mean(own - others) <= slack) & (chains > 1)
+    trajectory = Trajectory(
+        times=jnp.arange(1, sweeps + 1, dtype=jnp.float32),
+        overlap=state.overlaps,
+        error=state.errors,
+        iterations=jnp.ones(sweeps, jnp.int32),
+        converged=jnp.ones(sweeps, bool).at[-1].set(mixed),
+    )
+    weights = jnp.where(jnp.isnan(target.log_odds), jnp.nan, state.weights)
+    return Outcome(weights, jnp.full(chains, mixed), trajectory)
+
+
+class Annealing(Stage):
     """Annealing, with one step for each sweep over the weights."""
 
     effort: float = eqx.field(static=True)
@@ -106,44 +154,13 @@ class Annealing(Sampler[_State]):
         model, patterns = source.rounded_model, source.patterns
         return _Target(model, patterns, compiled(signed_columns)(patterns), _log_odds(model.prior))
 
-    def length(self, target: _Target) -> int:
-        return max(4, round(self.effort * max(_SWEEPS, _FLIPS / len(target.columns))))
-
-    def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> _State:
-        n, sweeps = len(target.columns), self.length(target)
-        weights = jax.vmap(lambda key: _signs(jax.random.fold_in(key, sweeps), n, 0.5))(keys)
-        return _State(weights, weights, *jnp.zeros((2, sweeps), jnp.float32))
-
-    def step(self, target: _Target, keys: PRNGKeyArray, state: _State, index: Array) -> _State:
-        annealed_sweeps = _ANNEALED_SHARE * self.length(target)
-        tau = jnp.maximum(1 - index.astype(jnp.float32) / annealed_sweeps, 0)
-        weights = jax.vmap(lambda key, w: _sweep(target, tau, jax.random.fold_in(key, index), w))(
-            keys, state.weights
+    def run(self, target: _Target, driver: Driver) -> Outcome:
+        n = len(target.columns)
+        sweeps = max(4, round(self.effort * max(_SWEEPS, _FLIPS / n)))
+        state = driver.advance(
+            _advance, driver.call(_begin, driver.keys, n, sweeps), sweeps, target
         )
-        overlaps = _neighbour_overlaps(weights, weights)
-        return _State(
-            weights,
-            jnp.where(tau > 0, weights, state.annealed),
-            state.overlaps.at[index].set(jnp.mean(overlaps)),
-            state.errors.at[index].set(jnp.std(overlaps) / len(keys) ** 0.5),
-        )
-
-    def finish(self, target: _Target, state: _State) -> Outcome:
-        """Time is counted in sweeps, and the chains converged if they still mix."""
-        chains, sweeps = len(state.weights), self.length(target)
-        own = jnp.mean(state.weights * state.annealed, axis=1)
-        others = _neighbour_overlaps(state.weights, state.annealed)
-        slack = _MEMORY * (1 - jnp.mean(others)) + 3 * jnp.std(own - others) / chains**0.5
-        mixed = (jnp.mean(own - others) <= slack) & (chains > 1)
-        trajectory = Trajectory(
-            times=jnp.arange(1, sweeps + 1, dtype=jnp.float32),
-            overlap=state.overlaps,
-            error=state.errors,
-            iterations=jnp.ones(sweeps, jnp.int32),
-            converged=jnp.ones(sweeps, bool).at[-1].set(mixed),
-        )
-        weights = jnp.where(jnp.isnan(target.log_odds), jnp.nan, state.weights)
-        return Outcome(weights, jnp.full(chains, mixed), trajectory)
+        return driver.call(_finish, target, state)
 
 
 def anneal(
@@ -153,6 +170,4 @@ def anneal(
     model = checked_problem(model, instance)
     why = "Samples of binary weights jump, so they have no derivative. The results of amp have."
     model, instance = without_derivative((model, instance), why)
-    return pure.draw(
-        Annealing.planned(model, instance, Options(effort)), key, model, instance, chains
-    )
+    return draw(Annealing.planned(model, instance, Options(effort)), key, model, instance, chains)

@@ -8,7 +8,7 @@ their importance weights are bounded. One long chain runs through them, and is c
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.tails import LOG_SQRT_2PI
-from jaxsl.stage import Driver, Options, Outcome, Source, Trajectory
+from jaxsl.stage import Driver, Outcome, Source, Trajectory
 
 # The likelihood is summed over tiles of so many proposals and rows, which one program serves.
 _TILE = 256, 1024
@@ -41,7 +41,7 @@ _MOST_SKEW = 1.0
 _ROUNDING = 2.5e-8
 
 
-class Proposals(NamedTuple):
+class WeightedPoints(NamedTuple):
     """Points, with the log of each one's importance weight. Those weights have the mean Z."""
 
     points: np.ndarray
@@ -86,7 +86,7 @@ def _log_likelihoods(peak: Peak, steps: np.ndarray) -> np.ndarray:
     return total
 
 
-def _proposed(peak: Peak, rng: np.random.Generator, count: int) -> Proposals:
+def _proposed(peak: Peak, rng: np.random.Generator, count: int) -> WeightedPoints:
     """Return at least so many proposals."""
     n = len(peak.mode)
     df = 4 + 4 * n**0.5  # so that the tails cost about as much in any dimension
@@ -96,10 +96,14 @@ def _proposed(peak: Peak, rng: np.random.Generator, count: int) -> Proposals:
     top -= np.log(width**2 * df * np.pi) / 2
     logs = np.sum((df + 1) / 2 * np.log1p(noise**2 / df) - (points / peak.deviations) ** 2 / 2, 1)
     logs += _log_likelihoods(peak, points - peak.mode) - n * (top + LOG_SQRT_2PI)
-    return Proposals(points, np.where(np.isnan(logs), -np.inf, logs + peak.log_z - peak.log_height))
+    return WeightedPoints(
+        points, np.where(np.isnan(logs), -np.inf, logs + peak.log_z - peak.log_height)
+    )
 
 
-def _enough_proposals(peak: Peak, rng: np.random.Generator, count: int) -> tuple[Proposals, bool]:
+def _enough_proposals(
+    peak: Peak, rng: np.random.Generator, count: int
+) -> tuple[WeightedPoints, bool]:
     """Double the proposals until they can give so many draws, and say whether they then can."""
     count = max(count, _LEAST_PROPOSALS)
     found, skew = _proposed(peak, rng, count), np.abs(peak.mean - peak.mode)
@@ -110,11 +114,11 @@ def _enough_proposals(peak: Peak, rng: np.random.Generator, count: int) -> tuple
         if hopeless or 2 * len(found.logs) > _MOST_THINNING * count + _TILE[0]:
             return found, False
         more = _proposed(peak, rng, len(found.logs))
-        found = Proposals(*map(np.concatenate, zip(found, more, strict=True)))
+        found = WeightedPoints(*map(np.concatenate, zip(found, more, strict=True)))
     return found, True
 
 
-def _chain(proposals: Proposals, rng: np.random.Generator) -> np.ndarray:
+def _chain(proposals: WeightedPoints, rng: np.random.Generator) -> np.ndarray:
     """Return the index of the proposal at which a Metropolis chain stands after each test.
 
     It starts at one that is drawn by its weight, and so needs no warm-up.
@@ -193,13 +197,12 @@ class Independent(ExactMoves):
     family: ClassVar[str] = "independent"
 
     @classmethod
-    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+    def check_problem(cls, model: Model, instance: Instance, geometry: str | None) -> None:
         if not has_one_peak(model, instance):
             raise ValueError(
                 "The geometry 'independent' needs a Gaussian prior with one scale, a soft and "
                 "log-concave likelihood, and finite offsets. Leave the geometry out."
             )
-        return super().planned(model, instance, options)
 
     def host_memory(self, m: int, n: int, chains: int) -> int:
         proposals = _MOST_THINNING * max(chains * self.draws, _LEAST_PROPOSALS)

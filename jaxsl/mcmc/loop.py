@@ -4,21 +4,23 @@ The chains move in blocks. They search for solutions, warm up, and fill a window
 judges. While it fails, the window is doubled. Then they make the draws that were asked for.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.loops import repeat, when
+from jaxsl.keys import FILLER_CHAINS, MCMC_START
 from jaxsl.mcmc import kernel as kernels
 from jaxsl.mcmc.diagnostics import Mixing, greatest_rhat, mixing
 from jaxsl.mcmc.kernel import DURATION, MOST_STEPS, ChainTarget, folded, kernel_named
-from jaxsl.stage import Driver, Outcome, begin, finish
+from jaxsl.stage import Driver, Outcome
 
 _SEARCH, _WARM_UP, _WINDOW, _DRAWS, _UNMIXED, _DONE = range(6)
 # The thinning of a block that keeps no draw.
@@ -79,10 +81,10 @@ class Block(NamedTuple):
         return self.first + self.moves
 
 
-class Run(NamedTuple):
+class LoopState(NamedTuple):
     """Everything that changes as a batch goes on. `chains` is the kernel's own state."""
 
-    chains: Any
+    chains: PyTree
     weights: Float[Array, "chains n"]
     draws: Float[Array, "chains draws n"]
     accepted: Float[Array, " chains"]  # moves of this block
@@ -99,17 +101,17 @@ class Run(NamedTuple):
         tuning: ArrayLike = 0,
         thinning: ArrayLike = _NEVER,
         slot: int = 0,
-    ) -> "Run":
+    ) -> "LoopState":
         """With its next block."""
         block = Block(*map(jnp.int32, (phase, self.block.end, moves, tuning, thinning, slot)))
         return self._replace(block=block, accepted=jnp.zeros_like(self.accepted))
 
-    def now(self, phase: int) -> "Run":
+    def now(self, phase: int) -> "LoopState":
         """In a phase that makes no moves."""
         return self._replace(block=self.block._replace(phase=jnp.int32(phase)))
 
 
-def _chosen(condition: Array, first: Any, second: Any) -> Any:
+def _chosen(condition: Array, first: PyTree, second: PyTree) -> PyTree:
     """One of two trees, for all chains or for each."""
 
     def choose(a: Array, b: Array) -> Array:
@@ -146,13 +148,13 @@ class Loop(eqx.Module):
         if missing <= 0:
             return keys
         return jnp.concatenate(
-            [keys, jax.random.split(jax.random.fold_in(keys[0], 2**31), missing)]
+            [keys, jax.random.split(jax.random.fold_in(keys[0], FILLER_CHAINS), missing)]
         )
 
-    def begin(self, target: ChainTarget, keys: PRNGKeyArray, start: Array | None) -> Run:
-        positions = target.start(folded(self._filled_up(keys), 2**31 + 1), start)
+    def begin(self, target: ChainTarget, keys: PRNGKeyArray, start: Array | None) -> LoopState:
+        positions = target.start(folded(self._filled_up(keys), MCMC_START), start)
         count, n = positions.shape
-        run = Run(
+        run = LoopState(
             kernel_named(self.kernel).init(target, positions),
             target.weights(positions),
             jnp.zeros((count, max(self.window, self.draws), n), jnp.float32),
@@ -165,7 +167,9 @@ class Loop(eqx.Module):
         )
         return self._after_search(run if self.rules.search_block else self._restarted(run))
 
-    def step(self, target: ChainTarget, keys: PRNGKeyArray, run: Run, index: Array) -> Run:
+    def step(
+        self, target: ChainTarget, keys: PRNGKeyArray, index: Array, run: LoopState
+    ) -> LoopState:
         """One move of every chain. Those without a solution wait while draws are kept."""
         block, valid, index = run.block, run.chains.valid, index.astype(jnp.int32)
         tuning = kernels.jittered(
@@ -185,7 +189,7 @@ class Loop(eqx.Module):
             step_size=jnp.where(tuning.adapting, tuned, run.step_size),
         )
 
-    def _restarted(self, run: Run) -> Run:
+    def _restarted(self, run: LoopState) -> LoopState:
         """With the chains that have no solution at those of the others.
 
         Copies of a few could pass for chains that agree, so it takes a share of the rules'.
@@ -203,29 +207,29 @@ class Loop(eqx.Module):
         chains, weights = jax.tree.map(lambda x: x[source], (run.chains, run.weights))
         return run._replace(chains=chains, weights=weights, restarted=run.restarted | restarted)
 
-    def _after_search(self, run: Run) -> Run:
+    def _after_search(self, run: LoopState) -> LoopState:
         share, done = jnp.mean(run.chains.valid.astype(jnp.float32)), run.block.end
         searching = ((share == 0) | (share < self.rules.enough)) & (done < self.patience)
         moves = jnp.maximum(self.warm_up[0] - done, self.warm_up[1])
         ended = _chosen(share > 0, run.then(_WARM_UP, moves, moves), run.now(_DONE))
         return _chosen(searching, run.then(_SEARCH, self.rules.search_block), ended)
 
-    def _with_window(self, run: Run, thinning: ArrayLike, kept: int = 0) -> Run:
+    def _with_window(self, run: LoopState, thinning: ArrayLike, kept: int = 0) -> LoopState:
         """With the block that fills the window from this slot on."""
         moves = (self.window - kept) * thinning
         return run.then(_WINDOW, moves, self.rules.window_tuning, thinning, kept)
 
-    def _judge(self, target: ChainTarget, run: Run, draws: int) -> tuple[Mixing, Array]:
+    def _judge(self, target: ChainTarget, run: LoopState, draws: int) -> tuple[Mixing, Array]:
         """The figures of the first draws, and the R-hat that they have to stay below."""
         valid, rules = run.chains.valid, self.rules
         counted = valid & (valid.sum() >= rules.least_valid)
         limit = greatest_rhat(valid.sum(), rules.rhat_draws, rules.rhat)
         return mixing(target.for_diagnostics(run.draws[:, :draws]), counted), limit
 
-    def _longer_thinning(self, run: Run) -> Array:
+    def _longer_thinning(self, run: LoopState) -> Array:
         return jnp.maximum(run.block.thinning, run.block.end // (4 * self.window))
 
-    def _after_window(self, target: ChainTarget, run: Run) -> Run:
+    def _after_window(self, target: ChainTarget, run: LoopState) -> LoopState:
         if not self.judged:
             return run.now(_DONE)
         found, limit = self._judge(target, run, self.window)
@@ -235,7 +239,7 @@ class Loop(eqx.Module):
         going = ~run.mixed & affordable & ~jnp.isnan(found.rhat)
         return _chosen(going, run.now(_UNMIXED), self._with_draws(run))
 
-    def _with_draws(self, run: Run) -> Run:
+    def _with_draws(self, run: LoopState) -> LoopState:
         """With the block of the further draws, which together span as many moves as the window."""
         if not self.draws:
             return run.now(_DONE)
@@ -246,7 +250,7 @@ class Loop(eqx.Module):
             _DRAWS, self.draws * thinning, 0, thinning, max(self.window - self.draws, 0)
         )
 
-    def review(self, target: ChainTarget, run: Run) -> Run:
+    def review(self, target: ChainTarget, run: LoopState) -> LoopState:
         """Look at the chains after a block, and choose the next."""
         after = {
             _SEARCH: lambda: self._after_search(run),
@@ -256,7 +260,7 @@ class Loop(eqx.Module):
         }
         return jax.lax.switch(run.block.phase, list(after.values()))
 
-    def lengthened(self, target: ChainTarget, run: Run, new_target: Array) -> Run:
+    def lengthened(self, target: ChainTarget, run: LoopState, new_target: Array) -> LoopState:
         """With a window of twice the span, or with an empty one if the target is new."""
         kept = self.window // 2
         spaced = run.draws[:, self.window + 1 - 2 * kept : self.window : 2]
@@ -266,7 +270,7 @@ class Loop(eqx.Module):
         anew = run._replace(chains=chains._replace(valid=run.chains.valid))
         return _chosen(new_target, self._with_window(anew, self._longer_thinning(run)), doubled)
 
-    def finish(self, target: ChainTarget, run: Run) -> Outcome:
+    def finish(self, target: ChainTarget, run: LoopState) -> Outcome:
         """With a row for each chain, those that filled up the batch included."""
         valid, found, mixed = run.chains.valid, run.mixing, run.mixed
         if self.draws:
@@ -280,11 +284,20 @@ class Loop(eqx.Module):
         return Outcome(run.weights, valid & mixed if self.judged else None, records=records)
 
 
+_begin, _finish = compiled(Loop.begin), compiled(Loop.finish)
 _review, _lengthened = compiled(Loop.review, donated=2), compiled(Loop.lengthened)
 
 
+@functools.partial(compiled, hot=True, donated=0)
+def _advance(
+    run: LoopState, first: Array, stop: Array, keys: PRNGKeyArray, loop: Loop, target: ChainTarget
+) -> LoopState:
+    """Make the moves of the current block from `first` up to `stop`."""
+    return jax.lax.fori_loop(first, stop, functools.partial(loop.step, target, keys), run)
+
+
 @compiled
-def _window(loop: Loop, run: Run) -> Float[Array, "chains draws n"]:
+def _window(loop: Loop, run: LoopState) -> Float[Array, "chains draws n"]:
     return run.draws[:, : loop.window]
 
 
@@ -293,17 +306,18 @@ def run_chains(
 ) -> tuple[Fitted, Outcome]:
     """One batch, with the target that it ended in."""
 
-    def lengthen(state: tuple[Fitted, Run]) -> tuple[Fitted, Run]:
+    def lengthen(state: tuple[Fitted, LoopState]) -> tuple[Fitted, LoopState]:
         target, new = refit(state[0], driver.call(_window, loop, state[1]))
         return target, driver.call(_lengthened, loop, target, state[1], new)
 
-    def one_block(state: tuple[Fitted, Run]) -> tuple[Fitted, Run]:
+    def one_block(state: tuple[Fitted, LoopState]) -> tuple[Fitted, LoopState]:
         target, run = state
-        run = driver.call(_review, loop, target, driver.advance(loop, target, run, run.block.moves))
+        run = driver.advance(_advance, run, run.block.moves, loop, target)
+        run = driver.call(_review, loop, target, run)
         return when(driver.read(run.block.phase) == _UNMIXED, lengthen, (target, run))
 
-    first = driver.call(begin, loop, target, driver.keys, driver.start)
+    first = driver.call(_begin, loop, target, driver.keys, driver.start)
     target, run = repeat(
         lambda state: driver.read(state[1].block.phase) != _DONE, one_block, (target, first)
     )
-    return target, driver.call(finish, loop, target, run)
+    return target, driver.call(_finish, loop, target, run)

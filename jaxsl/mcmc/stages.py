@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
-from jaxsl import pure
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import device_has_float64, float64
 from jaxsl.catalog import FOR_ATOMS
+from jaxsl.execution import execute_purely
 from jaxsl.inference.sites import width
 from jaxsl.mcmc.collision import MOST_WALL_PAIRS, has_walls
 from jaxsl.mcmc.diagnostics import LEAST_DRAWS
@@ -115,7 +115,8 @@ class ExactMoves(Stage):
         return [*cls.setting_names(), "effort"]
 
     @classmethod
-    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+    def check_problem(cls, model: Model, instance: Instance, geometry: str | None) -> None:
+        """Raise ValueError, with advice, if these moves cannot sample the problem."""
         prior, found = model.prior, geometries(model, instance)
         if not found:
             raise ValueError(
@@ -124,14 +125,18 @@ class ExactMoves(Stage):
                 "`atoms`, off the sphere. So there are no exact moves, "
                 'which refine and draws ask for. Weights of ±1 also have the method "anneal".'
             )
-        if cls.family not in (*found, "independent"):  # which says itself what it needs
+        if cls.family not in found:
             ask = "refine=20" if "single" in found else f'method="hmc" with geometry="{found[0]}"'
             raise ValueError(
-                f"The geometry {options.geometry!r} cannot sample {prior!r}"
+                f"The geometry {geometry!r} cannot sample {prior!r}"
                 f"{'' if instance.offsets is None else ' with offsets'}"
                 f"{' and data for each row' if model.factor.per_row else ''}. {cls.needs} "
                 f"Use jaxsl.sample with {ask}."
             )
+
+    @classmethod
+    def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
+        cls.check_problem(model, instance, options.geometry)
         refine = REFINE if options.refine is None else options.refine
         draws = DRAWS if options.draws is None else options.draws
         work, least, most = cls.usual_budget
@@ -346,12 +351,6 @@ class Gibbs(_InFloat64):
         return gibbs_target(source), self._after_a_warm_up()
 
 
-def exact_moves(geometry: str) -> type[ExactMoves]:
-    """The stage of a kernel. One that is added to `KERNELS` takes the whitened target."""
-    kinds = OnSphere, SingleWeights, Slab, Gibbs
-    return {kind.family: kind for kind in kinds}.get(geometry, Whitened)
-
-
 class Draws(NamedTuple):
     """The states of HMC chains after each kept move, and the share of moves that each accepted."""
 
@@ -432,6 +431,4 @@ def hmc(
     model, instance, start = without_derivative((model, instance, start), why)
     weights: jax.Array | None = None if start is None else jnp.asarray(start, jnp.float32)
     chains = chains if weights is None else len(weights)
-    return _draws(
-        pure.run(stage, pure.source_of(model, instance, key, start), key, chains, weights)
-    )
+    return _draws(execute_purely(stage, key, model, instance, chains, weights)[1])

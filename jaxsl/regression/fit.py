@@ -19,6 +19,7 @@ from threadpoolctl import ThreadpoolController
 from jaxsl.backend.memory import device_memory
 from jaxsl.inference.peak import Regression, has_closed_form, has_one_peak
 from jaxsl.io.reading.roles import MOST_CLASSES
+from jaxsl.judging import exact_stabilities
 from jaxsl.keys import as_key
 from jaxsl.mcmc.independent import Independent, Posterior
 from jaxsl.mcmc.stages import REFINE, geometries
@@ -37,7 +38,6 @@ from jaxsl.models.parameters import count, positive
 from jaxsl.models.prior import Prior
 from jaxsl.models.priors import Gaussian, Spherical
 from jaxsl.patterns.separation import separable
-from jaxsl.pure import exact_stabilities
 from jaxsl.regression import report as model_checks
 from jaxsl.regression import report as words
 from jaxsl.regression.design import WIDE, Data, DesignMatrix, read_data
@@ -46,8 +46,8 @@ from jaxsl.regression.fitted import Fit
 from jaxsl.regression.hyperparameters import Choice, choose
 from jaxsl.run.coefficients import in_own_units, sources_of
 from jaxsl.run.plan import Plan
-from jaxsl.run.result import Result
-from jaxsl.run.sample import result_of, sample
+from jaxsl.run.result import Result, result_of
+from jaxsl.run.sample import sample
 
 # The wide prior on a standardized coefficient of numbers, in units of their spread.
 _WIDE_FOR_NUMBERS = 100.0
@@ -128,7 +128,7 @@ def is_separable(instance: Instance) -> bool:
     return instance.targets is None and bool(separable(Model(Spherical(), Margin(0.0)), bare))
 
 
-class Run(NamedTuple):
+class FitRun(NamedTuple):
     """Samples at what was chosen.
 
     Attributes:
@@ -159,11 +159,11 @@ def _drawn_directly(
     scale: float | None,
     names: Sequence[str],
     **options: Any,
-) -> Run | None:
+) -> FitRun | None:
     """Return a run that needs neither EP nor HMC, or None if too few of its proposals pass."""
     began, chains, draws = time.perf_counter(), options["chains"], options["draws"]
     stage = Independent("independent", 0, draws, 0)
-    plan = Plan("auto", (stage.geometry,), (stage,), chains, chains, words.DIRECT, False)
+    plan = Plan("auto", {stage.geometry: stage}, chains, chains, words.DIRECT, False)
     plan.check_host_memory(len(design.data.patterns), design.n)
     scorer = AtThePeak(design, model.prior, model.factor, scale)
     choice = choose(design, scorer, model.factor, scale, names)
@@ -183,7 +183,7 @@ def _drawn_directly(
         arrays["errors"] = np.sum(np.asarray(wrong), axis=1)
     result = result_of(plan, key, Model(model.prior, choice.likelihood), instance, arrays, began)
     mode = posterior.peak.mode if posterior.basis is None else None
-    return Run(design, dataclasses.replace(choice, log_z=log_z), instance, result, mode=mode)
+    return FitRun(design, dataclasses.replace(choice, log_z=log_z), instance, result, mode=mode)
 
 
 def _holds_an_intercept(prior: Prior) -> bool:
@@ -233,7 +233,7 @@ def choose_and_sample(
     scale: float | None,
     names: Sequence[str],
     **options: Any,
-) -> Run:
+) -> FitRun:
     """Choose what is left open and sample, at a scale that is in the units of the field."""
     size, outcomes = math.sqrt(usual_square(model.prior)), design.data.outcomes
     if design.constant is not None:  # a scale that is wider still asks for a flat prior
@@ -254,7 +254,7 @@ def choose_and_sample(
     instance = design.instance(choice.scale)
     factor, sampled_on = bound(choice.likelihood, instance, design.data.counts)
     result = _sampled(key, Model(model.prior, factor), sampled_on, **options)
-    return Run(design, choice, instance, result, own)
+    return FitRun(design, choice, instance, result, own)
 
 
 CHAINS, DRAWS = 64, 32
@@ -285,13 +285,15 @@ def _shifts(design: DesignMatrix, instance: Instance, prior: Prior, choice: Choi
     return shifts
 
 
-def _mean_stabilities(run: Run) -> np.ndarray:
+def _mean_stabilities(run: FitRun) -> np.ndarray:
     """Return the stabilities of the posterior mean, in a run with a chain that is ok."""
     mean = run.result._by_chain.reshape(-1, run.instance.n).mean(axis=0, dtype=float)
     return np.asarray(exact_stabilities(run.instance, mean[None])[0])
 
 
-def _as_fit(run: Run, prior: Prior, chosen: tuple[str, ...], shrunk: bool, held: Any = ()) -> Fit:
+def _as_fit(
+    run: FitRun, prior: Prior, chosen: tuple[str, ...], shrunk: bool, held: Any = ()
+) -> Fit:
     """Return the run with its scores, its notes, and what the checks of its model have found.
 
     `held` are the indices of the slopes that even a wide prior matters to.
@@ -349,7 +351,7 @@ def fit_data(
     options |= {name: count(name, options[name]) for name in ("chains", "draws")}
     design = DesignMatrix.of(data, model.factor, intercept)
 
-    def run_at(scale: float | None) -> Run:
+    def run_at(scale: float | None) -> FitRun:
         return choose_and_sample(
             key, design, model, scale and scale * design.unit, names, **options
         )

@@ -18,8 +18,9 @@ from jaxsl.patterns.linear_map import fingerprint
 from jaxsl.regression.report import fit_text, fit_warnings
 from jaxsl.run.plan import completed, settings_from, stages_of
 from jaxsl.run.prediction import Forecast, linear_forecast
+from jaxsl.run.record import Log
 from jaxsl.run.report.summary import Summary
-from jaxsl.run.result import PER_CHAIN, Log, Result
+from jaxsl.run.result import PER_CHAIN, Result
 from jaxsl.stage import Trajectory
 
 # Predictions average over about this many draws, spaced out so that they are nearly independent.

@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxsl.judging import judge, mean_overlap
 from jaxsl.models.factors import LogBarrier, Margin
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.priors import Binary, Gaussian, Spherical
 from jaxsl.models.random import random_instance
 from jaxsl.patterns.linear_map import product
-from jaxsl.pure import judge, mean_overlap
 from jaxsl.run.sample import sample
 
 # A size is timed only if the one before suggests that a run takes less than this many seconds.
@@ -52,7 +52,7 @@ def accuracy(n: int) -> Iterator[Row]:
         found = mean_overlap(result.weights[result.ok])[0]
         yield _row(f"{name}: overlap, beside HMC's", found, overlap, 1 / n + 6 * error)
         truth = judge(sphere, result.weights.astype(float), result.stabilities)[0]
-        yield _row(f"{name}: share ok, also in float64", np.mean(truth & result.ok), 1, 0.01)
+        yield _row(f"{name}: share ok, also in float64", float(np.mean(truth & result.ok)), 1, 0.01)
     barrier = Model(Binary(), LogBarrier(2))
     result = sample(key, barrier, random_instance(key, n, 0.4), 128, refine=0, progress=False)
     yield _row("SL on binary weights: share solved", result.solved.mean(), 1, 0.05)

@@ -1,47 +1,109 @@
-"""A progress bar for long runs. It stays out of the pure core, and on standard error.
+"""The host's side of a run: its batches, their checks, and its progress bar.
 
-Running one batch of chains, in strides short enough to show progress and to notice Ctrl-C.
+`run_job` serves `sample`, `refine` and `study`. It hands each batch to `execute`, checks the
+samples, saves the checkpoint, and runs a corrected plan if SL alone has failed.
 """
 
 import contextlib
 import dataclasses
+import math
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
+from operator import itemgetter
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxsl.run.devices import Placement
-from jaxsl.run.judging import verdicts
-from jaxsl.stage import (
-    Arrays,
-    Driver,
-    Outcome,
-    Source,
-    Stage,
-    State,
-    Stepper,
-    Target,
-    Value,
-    advance,
-)
+from jaxsl.execution import execute
+from jaxsl.judging import verdicts
+from jaxsl.keys import chain_keys
+from jaxsl.run.checkpoint import Checkpoint
+from jaxsl.run.evidence import with_zero
+from jaxsl.run.plan import Job, Plan
+from jaxsl.run.planning import corrected_plan
+from jaxsl.run.result import Result, result_of
+from jaxsl.stage import Arrays, Driver, Outcome, Tick
 
+# A watch gives the context in which a plan is run, such as a progress bar, and that yields a tick.
+Watch = Callable[[Plan], contextlib.AbstractContextManager[Tick]]
 # By default a bar appears once a run has taken this many seconds.
 _PATIENCE = 3.0
-Tick = Callable[[float], None]  # takes the share of the work that is done
+
+
+def run_job(
+    job: Job,
+    watch: Watch,
+    began: float,
+    checkpoint: Checkpoint | None = None,
+    first: Outcome | None = None,
+) -> Result:
+    """Run the batches that the checkpoint lacks, and return the result of all.
+
+    `began` is the `time.perf_counter()` at the start of the run. If the chains have already been
+    through the plan's first stage, `first` is its outcome. The last batch is filled up with further
+    chains, which are then dropped, so that it compiles nothing new.
+    """
+    plan, source = job.plan, job.source
+    batches, done = math.ceil(plan.chains / plan.batch), 0
+    parts: list[Arrays] = []
+    with watch(plan) as tick:
+        if checkpoint and (done := checkpoint.chains // plan.batch):
+            judged = [verdicts(source, x) for x in np.split(checkpoint.done["weights"], done)]
+            parts.append(checkpoint.done | _joined(judged))
+        for index in range(done, batches):
+            chains = np.arange(index * plan.batch, (index + 1) * plan.batch, dtype=np.uint32)
+            driver = Driver(chain_keys(job.key, chains), None, source.placement, tick)
+            start = first if batches == 1 else jax.tree.map(itemgetter(chains % plan.chains), first)
+            outcome = execute(plan.samplers, source, driver.part(index, batches), start)
+            parts.append(
+                verdicts(source, outcome.weights) | source.placement.fetch(outcome).arrays()
+            )
+            tick((index + 1) / batches)
+            if checkpoint:
+                checkpoint.save(_joined(parts))
+        arrays = {
+            name: x if name.startswith("trajectory_") else x[: plan.chains]
+            for name, x in _joined(parts).items()
+        }
+        if plan.samplers[-1].keeps_off_zero:
+            arrays = with_zero(job.key, source, arrays)
+    if corrected := corrected_plan(job, arrays):
+        job = dataclasses.replace(job, plan=corrected)
+        return run_job(job, watch, began, checkpoint and checkpoint.anew(corrected))
+    device = source.placement.devices[0].platform
+    return result_of(
+        plan, job.key, source.model, source.given, arrays, began, device, source.fingerprint
+    )
+
+
+def _joined(parts: list[Arrays]) -> Arrays:
+    """Return the arrays of several batches as one.
+
+    A checkpoint of another release may lack some records of the chains, which are then NaN. Its
+    trajectory is left out if it has other times.
+    """
+
+    def filled(part: Arrays, name: str) -> np.ndarray:
+        return part[name] if name in part else np.full(len(part["weights"]), np.nan)
+
+    def joined(name: str) -> np.ndarray:
+        rows = [filled(part, name) for part in parts]
+        if name.startswith("trajectory_"):
+            rows = [x for x in rows if x.shape[1:] == rows[-1].shape[1:]]
+        return np.concatenate(rows)
+
+    return {name: joined(name) for name in parts[-1]}
 
 
 @contextlib.contextmanager
 def progress_bar(title: str, show: bool | None) -> Iterator[Tick]:
-    """Yield the function that moves the bar.
+    """Show a bar on standard error, and yield the function that moves it.
 
-    With `show=None`, the bar appears for a long run in a terminal or a notebook.
+    With `show=None`, the bar appears only for a long run in a terminal or a notebook.
     """
     if show is False or not (show or sys.stderr.isatty() or "IPython" in sys.modules):
-        yield lambda share: None
+        yield lambda fraction: None
         return
     from rich.console import Console
     from rich.progress import Progress, TimeElapsedColumn
@@ -55,87 +117,13 @@ def progress_bar(title: str, show: bool | None) -> Iterator[Tick]:
     interactive = console.is_terminal or console.is_jupyter
     began = time.monotonic()
 
-    def report(share: float) -> None:
+    def report(fraction: float) -> None:
         if show or (show is None and interactive and time.monotonic() - began > _PATIENCE):
             bar.start()
-            bar.update(task, completed=share, refresh=True)
+            bar.update(task, completed=fraction, refresh=True)
 
     try:
         yield report
     finally:
         if bar.live.is_started:
             bar.stop()
-
-
-def part_of(report: Tick, index: int, parts: int) -> Tick:
-    """The function that reports on one of several equal parts of the work."""
-    return lambda share: report((index + share) / parts)
-
-
-_SECONDS_A_STRIDE = 1.0
-# The first steps may be the cheapest, so a stride is at most this many times the one before.
-_MOST_GROWTH = 64
-_SHARED_STRIDES = 10
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Strides(Driver):
-    """The driver of a batch on the devices of a run."""
-
-    placement: Placement
-    report: Tick = lambda share: None
-
-    def call(self, function: Callable[..., Value], *arguments: Any) -> Value:
-        return self.placement.call(self.chains, function, *arguments)
-
-    def advance(self, stepper: Stepper, target: Target, state: State, steps: Array | int) -> State:
-        done, stride, total = 0, 1, int(steps)
-        while done < total:
-            stop, began = min(done + stride, total), time.perf_counter()
-            state = self.call(
-                advance, stepper, target, self.keys, state, np.int32(done), np.int32(stop)
-            )
-            if stop == total:  # whoever reads the state waits for it
-                return state
-            jax.block_until_ready(jax.tree.leaves(state)[0])
-            growth = _SECONDS_A_STRIDE / (time.perf_counter() - began)
-            stride = int(stride * min(growth, _MOST_GROWTH))
-            if self.placement.several_hosts:  # their clocks differ, and their strides must not
-                stride = total // _SHARED_STRIDES
-            done, stride = stop, max(stride, 1)
-            self.report(done / total)
-        return state
-
-
-@dataclasses.dataclass(frozen=True)
-class Engine:
-    """Stages on their devices.
-
-    Attributes:
-        first: the outcome of the first stage, if a run's one batch has already been through it.
-    """
-
-    samplers: Sequence[Stage]
-    source: Source
-    placement: Placement
-    first: Outcome | None = None
-
-    def run(self, keys: PRNGKeyArray, report: Tick, start: ArrayLike | None = None) -> Arrays:
-        """Take these chains through each stage, and judge them. The trajectory is the first's."""
-        outcomes, weights = [], start
-        for index, sampler in enumerate(self.samplers):
-            share = part_of(report, index, len(self.samplers))
-            driver = Strides(keys, weights, placement=self.placement, report=share)
-            done = None if index else self.first
-            outcome = sampler.run(self.source.target(sampler), driver) if done is None else done
-            outcomes.append(outcome._replace(trajectory=None) if index else outcome)
-            weights = outcome.weights
-        arrays = self.judge(outcome.weights)
-        for outcome in self.placement.fetch(outcomes):
-            arrays |= outcome.arrays()
-        report(1.0)
-        return arrays
-
-    def judge(self, weights: Array | np.ndarray) -> Arrays:
-        """`ok` and `errors` for one batch."""
-        return verdicts(self.source, self.placement, weights)

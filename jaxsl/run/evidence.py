@@ -4,7 +4,9 @@
 """
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,30 +17,33 @@ from jaxtyping import PRNGKeyArray
 from jaxsl.backend.compiling import is_traced
 from jaxsl.backend.hardware import float64, working_on
 from jaxsl.backend.memory import device_memory
+from jaxsl.backend.padding import padded_rows
 from jaxsl.catalog import FOR_ATOMS
+from jaxsl.devices import Devices, place
 from jaxsl.inference.ep import estimates
 from jaxsl.inference.fixed_point import amp
 from jaxsl.inference.peak import Regression, has_closed_form
 from jaxsl.inference.sites import EpProblem
-from jaxsl.keys import as_key
+from jaxsl.keys import SMC_CROSS_CHECKS, SMC_REPEAT, ZERO_MASS, as_key, chain_keys
 from jaxsl.mcmc.independent import Posterior
-from jaxsl.mcmc.whitening import set_up
+from jaxsl.mcmc.single import single_target
+from jaxsl.mcmc.slab import slab_target
+from jaxsl.mcmc.whitening import COARSE, Setup, at_the_prior, set_up
 from jaxsl.models.checks import checked_problem
-from jaxsl.models.factor import hull, is_hard, log_height, only_walls
-from jaxsl.models.instance import FARTHEST, Instance
+from jaxsl.models.factor import allows, hull, is_hard, log_height, only_walls
+from jaxsl.models.inferred import usual_square
+from jaxsl.models.instance import FARTHEST, Instance, offsets_of
 from jaxsl.models.mass import log_prior_mass
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, is_convex
 from jaxsl.models.parameters import count
 from jaxsl.models.zero import log_mass_of_zero, log_weight_at_zero
 from jaxsl.normal.probability import LEAST_POINTS, log_probability
 from jaxsl.normal.problem import MOST_DIMENSIONS
-from jaxsl.patterns.separation import separable
-from jaxsl.run.devices import Devices, place, source_of
-from jaxsl.run.planning import plan_evidence
-from jaxsl.run.report import exact_moves as words
-from jaxsl.run.smc import Smc, population_size
-from jaxsl.smc.population import Count, ExtinctError
-from jaxsl.stage import Options, Source
+from jaxsl.patterns.separation import only_zero, separable
+from jaxsl.run.planning import evidence_plan
+from jaxsl.smc import from_ep, from_prior
+from jaxsl.smc.population import Count, Doubt, ExtinctError, Route, Tally, exceeds, reconciled
+from jaxsl.stage import Arrays, Driver, Options, Source, source_of
 
 _POINTS, _MOST_EFFORT = 16384, 16
 # Directions are dependent within this share of the largest singular value.
@@ -139,8 +144,204 @@ class Evidence:
     log_evidence: float = math.nan
 
 
+# Populations are run until the error is within this share of 0.1 + 0.001·|log Z|, at effort 1.
+_AIM = 0.7
+# A population has this work over N(M + N) particles, within these limits.
+_WORK, _SIZES = 3e7, (128, 1024)
+# A term that is this far below another, in the log, is not missed however badly it is measured.
+_NEGLIGIBLE = 15.0
+# The cross-checks of a prior with atoms start under exp(−A‖w‖²/2), with A⟨w²⟩ at these. Those of a
+# prior with a density start from Gaussians that are so many times as wide as it.
+_SQUEEZES, _WIDTHS = (300.0, 30.0), (1.0, 0.7)
+# A small problem whose particles stay correlated is counted again, with so many moves a step.
+_MORE_MOVES = 8
+Path = Callable[[Driver, int], Tally]
+
+
+def population_size(instance: Instance) -> int:
+    """The usual number of particles."""
+    m, n = padded_rows(instance.m, instance.n), instance.n
+    return int(np.clip(2 ** np.floor(np.log2(_WORK / (n * (m + n)))), *_SIZES))
+
+
+@dataclasses.dataclass(frozen=True)
+class Smc:
+    """Each population is a batch of `size` chains. Its methods may raise ExtinctError."""
+
+    key: PRNGKeyArray
+    source: Source
+    effort: float
+    size: int
+
+    def aim(self, log_z: float) -> float:
+        """The error that is good enough."""
+        return _AIM * (0.1 + 0.001 * abs(log_z)) / math.sqrt(self.effort)
+
+    def _count(self, path: Path, enough: Callable[[Count], bool], first_chain: int = 0) -> Count:
+        def lead(first: int, moves: int, index: int) -> Tally:
+            chains = first + index * self.size + np.arange(self.size, dtype=np.uint32)
+            return path(
+                Driver(chain_keys(self.key, chains), placement=self.source.placement), moves
+            )
+
+        found = Route(functools.partial(lead, first_chain, 1), self.size).count(enough, self.effort)
+        if found.doubt != Doubt.CORRELATED or population_size(self.source.instance) < _SIZES[1]:
+            return found
+        again = functools.partial(lead, first_chain + SMC_REPEAT, _MORE_MOVES)
+        return Route(again, self.size).count(enough, self.effort)
+
+    def _checked_by(self, checks: Callable[[int], Path], first: Count, lighter: bool) -> Count:
+        """Return a count, once routes from other starts have been set against it.
+
+        A second check is made if the first disputes it. `lighter` says that the first count has
+        all modes that matter, and that there are lighter ones in which a check may well end.
+        """
+
+        def enough(found: Count) -> bool:
+            """As a check it may be rougher than the answer, unless it has found more."""
+            leads = first.doubt or exceeds(found, first)
+            return found.error <= self.aim(found.log_z) * (1 if leads else 3)
+
+        counts, found = [first], first._replace(doubt=first.doubt or Doubt.UNCHECKED)
+        for index, first_chain in enumerate(SMC_CROSS_CHECKS):
+            try:
+                counts.append(self._count(checks(index), enough, first_chain))
+            except ExtinctError:  # its start is too far away for its path to end
+                continue
+            found = reconciled(counts)
+            if found.doubt != Doubt.DISPUTED:
+                break
+            if lighter and all(exceeds(first, check) for check in counts[1:]):
+                return first
+        return found
+
+    def with_density(self, kernel: str, setup: Setup) -> Count:
+        """From EP's Gaussian, and from the prior too if the measure may have several modes.
+
+        It leaves out the rows that are all zero.
+        """
+        path = functools.partial(from_ep.run, kernel, setup.target)
+        found = self._count(path, lambda found: found.error <= self.aim(found.log_z))
+        if not float(setup.target.coarseness) < COARSE:
+            return found._replace(doubt=found.doubt or Doubt.THIN)
+        if not is_hard(self.source.model.factor):  # rounding shifts each row's stability a little
+            rounding = float(setup.target.coarseness) * math.sqrt(self.source.instance.m) / 2
+            found = found._replace(error=math.hypot(found.error, rounding))
+        if is_convex(self.source.model, self.source.instance):
+            return found
+
+        def from_the_prior(index: int) -> Path:
+            return functools.partial(from_ep.run, kernel, at_the_prior(setup, _WIDTHS[index]))
+
+        modes = jax.device_get(setup.modes)
+        lighter = (
+            modes is not None
+            and modes.complete
+            and (modes.lighter or modes.log_shares[1] > -np.inf)
+        )
+        return self._checked_by(from_the_prior, found, bool(lighter))
+
+    def with_atoms(self, kernel: str = "single") -> Count:
+        """The whole of log Z, from the prior."""
+        source, model, instance = self.source, self.source.model, self.source.instance
+        zero = log_mass_of_zero(model, instance)
+        if zero > -math.inf and only_zero(model, instance):
+            return Count(zero, 0.0, None, 0)
+        constant = log_weight_at_zero(model.factor, instance, source.absent)
+        target = (
+            slab_target(source)
+            if kernel == "slab"
+            else single_target(source.rounded_model, source.patterns, zero > -math.inf)
+        )
+        path = functools.partial(from_prior.run, target, zero - constant - _NEGLIGIBLE)
+
+        def whole(rest: Count) -> Count:
+            log_rest = rest.log_z + constant
+            log_z = float(np.logaddexp(zero, log_rest))
+            matters = log_rest + 5 * rest.error > zero - _NEGLIGIBLE / 2
+            # Where w = 0 has most of the mass, the error is the rest's at the top of its range.
+            share = math.exp(min(log_rest + 2 * rest.error - log_z, 0))
+            doubt = rest.doubt if matters else None
+            return rest._replace(log_z=log_z, error=share * rest.error, doubt=doubt)
+
+        def enough(rest: Count) -> bool:
+            return whole(rest).error <= self.aim(whole(rest).log_z)
+
+        try:
+            found = self._count(functools.partial(path, 0.0), enough)
+        except ExtinctError as extinct:
+            if not extinct.most + constant < zero - _NEGLIGIBLE / 3:
+                raise
+            return Count(zero, math.exp(extinct.most + constant - zero), None, 1)
+        small_fits = allows(model.factor, -offsets_of(instance)).all() and zero == -math.inf
+        if small_fits and not model.prior.fixed_square:
+            squeezes = [squeeze / usual_square(model.prior) for squeeze in _SQUEEZES]
+            found = self._checked_by(lambda k: functools.partial(path, squeezes[k]), found, False)
+        return whole(found)
+
+
+# The mass of w = 0 is measured at the effort 1 for so many chains. Its error then stays below the
+# chains' own sampling error.
+_CHAINS_AN_EFFORT = 256
+
+
+def with_zero(key: PRNGKeyArray, source: Source, arrays: Arrays) -> Arrays:
+    """The judged arrays, with each chain put at 0 with the probability that the measure gives."""
+    log_mass, chains = log_mass_of_zero(source.model, source.instance), len(arrays["ok"])
+    if log_mass == -math.inf:
+        return arrays
+    count_key, choice_key = jax.random.split(jax.random.fold_in(key, ZERO_MASS))
+    effort = max(1.0, chains / _CHAINS_AN_EFFORT)
+    try:
+        found = Smc(count_key, source, effort, population_size(source.instance)).with_atoms()
+        share, known = math.exp(log_mass - found.log_z), not found.doubt
+        known |= log_mass < found.log_z - 5 * found.error - 10  # a poor count only falls short
+    except ExtinctError:
+        share, known = 1.0, False
+    seed = np.asarray(jax.random.key_data(choice_key))
+    chosen = np.random.default_rng(seed).random(chains) < share
+    errors = source.model.factor.is_error(-offsets_of(source.instance)).sum()
+    values = {"weights": 0, "draws": 0, "ok": True, "errors": errors, "converged": True}
+    changed = {name: arrays[name].copy() for name in values if name in arrays}
+    for name, array in changed.items():
+        array[chosen] = values[name]
+    return arrays | changed | {"converged": changed["converged"] & known}
+
+
+_OF_VOLUME = "converged: a normal probability, one wall at a time"
+_NO_SOLUTIONS = "there are no solutions, as a weighted sum of the constraints proves, so Z is 0"
+_NONE_FOUND = "did not converge: a population found no solutions. There may be none"
+_UNMIXED = "the moves did not mix"
+_DOUBTS = {
+    Doubt.SCATTERED: f"{_UNMIXED}: independent populations disagree far beyond their errors",
+    Doubt.CORRELATED: f"{_UNMIXED}: the particles keep their ancestors' weights for too long",
+    Doubt.REJECTED: f"{_UNMIXED}: few of them were accepted",
+    Doubt.UNCHECKED: (
+        "the cross-check, SMC from another start, did not finish, so a missed mode cannot be "
+        "ruled out"
+    ),
+    Doubt.DISPUTED: (
+        "SMC from other starts disagrees, so the measure has several modes. log Z is the highest "
+        "of the counts, and may still fall short"
+    ),
+    Doubt.THIN: (
+        "the measure is nearly as thin as float32 rounding. Centre and standardize the columns"
+    ),
+}
+
+
+def _population_reason(found: Count, size: int, rough: bool) -> str:
+    """`rough` says that the error is above what was aimed for."""
+    if found.populations == 0:
+        return "converged: w = 0 is the only solution"
+    if found.doubt:
+        return f"did not converge: {_DOUBTS[found.doubt]}"
+    reason = f"converged: {found.populations} populations of {size}"
+    return f"{reason}. A higher effort would lower the error" if rough else reason
+
+
 def _counted(smc: Smc, found: Count, estimate: float) -> Evidence:
-    reason = words.of_populations(found, smc.size, found.error > smc.aim(found.log_z))
+    reason = _population_reason(found, smc.size, found.error > smc.aim(found.log_z))
     error = math.hypot(found.error, _ROUNDING * found.log_z)
     return Evidence(found.log_z, error, not found.doubt, reason, estimate)
 
@@ -151,8 +352,8 @@ def _has_none(source: Source) -> bool:
 
 def _extinct(proved: bool, estimate: float) -> Evidence:
     if proved:
-        return Evidence(-math.inf, 0.0, False, words.NO_SOLUTIONS, estimate)
-    return Evidence(math.nan, math.nan, False, words.NONE_FOUND, estimate)
+        return Evidence(-math.inf, 0.0, False, _NO_SOLUTIONS, estimate)
+    return Evidence(math.nan, math.nan, False, _NONE_FOUND, estimate)
 
 
 def _with_atoms(smc: Smc, kernel: str, independent: bool) -> Evidence:
@@ -176,7 +377,7 @@ def _with_density(smc: Smc, kernel: str) -> Evidence:
             estimate = float(estimates(setup.table, setup.approximation).log_z)
     volume = volume_of(smc.key, setup.table, smc.source.instance, smc.effort)
     if volume and volume.error <= smc.aim(volume.log_z):
-        return Evidence(volume.log_z + constant, volume.error, True, words.OF_VOLUME, estimate)
+        return Evidence(volume.log_z + constant, volume.error, True, _OF_VOLUME, estimate)
     if not settled and _has_none(smc.source):
         return _extinct(True, estimate)
     try:
@@ -215,24 +416,22 @@ def evidence(
             "jaxsl.evidence adapts its steps to its samples, so it cannot run under jit, vmap or "
             "grad. The free entropy of jaxsl.amp can."
         )
-    options, placement = (
-        Options(effort, geometry=geometry),
-        place(instance, devices, pattern_shards),
-    )
+    options = Options(effort, geometry=geometry)
+    placement = place(instance, devices, pattern_shards)
     if geometry is None and has_closed_form(model, instance):
         log_z = Posterior.of(model, Regression.of(instance)).peak.log_z
         error = _ROUNDING * (1 + abs(log_z))
         return Evidence(log_z, error, True, "converged: it has a closed form", log_z, log_z)
     size = population_size(instance) if batch is None else count("batch", batch, _LEAST_PARTICLES)
     with working_on(placement.home), device_memory():
-        source = source_of(model, instance, placement.put, placement.fetch)
-        plan = plan_evidence(source, placement, size, options)
-        smc = Smc(as_key(key), source, placement, options.effort, plan.batch)
+        source = source_of(model, instance, placement)
+        plan = evidence_plan(source, size, options)
+        smc, (kernel,) = Smc(as_key(key), source, options.effort, plan.batch), plan.stages
         if log_weight_at_zero(model.factor, instance, source.absent) == -math.inf:
             found = _extinct(True, math.nan)
-        elif plan.stages[0] in FOR_ATOMS:
-            found = _with_atoms(smc, plan.stages[0], plan.independent)
+        elif kernel in FOR_ATOMS:
+            found = _with_atoms(smc, kernel, plan.independent)
         else:
-            found = _with_density(smc, *plan.stages)
+            found = _with_density(smc, kernel)
     log_evidence = found.log_z - log_prior_mass(model.prior, instance.n)
     return dataclasses.replace(found, log_evidence=log_evidence)

@@ -1,6 +1,7 @@
 """The result of a run, and its file."""
 
 import dataclasses
+import time
 import typing
 from collections.abc import Sequence
 from typing import Any
@@ -9,23 +10,24 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxsl._version import __version__
 from jaxsl.io import records
 from jaxsl.io.archive import PathLike, write_archive
 from jaxsl.io.reading.load import read_like
 from jaxsl.io.reading.roles import added_to_the_field
+from jaxsl.judging import exact_stabilities
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.layout import Layout
-from jaxsl.models.model import Model, with_targets
+from jaxsl.models.model import Model, without_targets
 from jaxsl.patterns.linear_map import fingerprint
-from jaxsl.pure import exact_stabilities
 from jaxsl.run.coefficients import in_own_units, summarized
 from jaxsl.run.plan import Plan, settings_record
 from jaxsl.run.prediction import Forecast, Vote, forecast, vote, with_class_names
-from jaxsl.run.report.findings import Findings, OnFirstUse
+from jaxsl.run.record import Log, OnFirstUse, RunRecord
 from jaxsl.run.report.localization import is_refuted
 from jaxsl.run.report.summary import Summary, summarize
-from jaxsl.stage import Figures, Trajectory
+from jaxsl.stage import Arrays, Figures, Trajectory
 
 if typing.TYPE_CHECKING:
     import pandas as pd
@@ -33,32 +35,8 @@ if typing.TYPE_CHECKING:
 PER_CHAIN = ("weights", "ok", "errors", "converged")
 
 
-@dataclasses.dataclass(frozen=True)
-class Log:
-    """What a run noted about itself: the rest of its plan, its cost, and its stages' figures."""
-
-    stages: tuple[str, ...]
-    reason: str
-    independent: bool
-    seconds: float
-    versions: dict[str, str]
-    figures: Figures
-
-    def to_record(self) -> dict[str, Any]:
-        """As JSON values, with the figures among the rest."""
-        fields = dict(vars(self))
-        return fields.pop("figures") | fields
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Log":
-        """The log that `to_record` described."""
-        figures = dict(record)
-        own = [figures.pop(name) for name in ("reason", "independent", "seconds", "versions")]
-        return cls(tuple(figures.pop("stages")), *own, figures=figures)  # type: ignore[misc]
-
-
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Result:
+class Result(RunRecord):
     """One sample a chain, in NumPy arrays.
 
     `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run, but for the rounding
@@ -79,22 +57,6 @@ class Result:
         settings: the keyword arguments of the run, with every default resolved.
     """
 
-    weights: np.ndarray
-    stabilities: np.ndarray
-    ok: np.ndarray
-    errors: np.ndarray
-    converged: np.ndarray
-    draws: np.ndarray | None
-    trajectory: Trajectory
-    key: PRNGKeyArray
-    model: Model
-    instance: Instance
-    settings: dict[str, Any]
-    _log: Log
-    _fingerprint: tuple[int, ...] | None = None
-    # What the samplers said of each chain, while `converged` is still to be worked out.
-    _settled: np.ndarray | None = None
-
     @property
     def solved(self) -> np.ndarray:
         """(chains,) `ok`, with no errors."""
@@ -114,26 +76,6 @@ class Result:
             )
         return self.instance
 
-    @property
-    def _plan(self) -> Plan:
-        return Plan.stored(self._log.stages, self.settings, self._log.reason, self._log.independent)
-
-    @property
-    def _findings(self) -> Findings:
-        log, stages = self._log, dict(zip(self._log.stages, self._plan.samplers, strict=True))
-        converged = self._settled if vars(self)["converged"] is None else self.converged
-        assert converged is not None
-        arrays = self.weights, self.ok, self.errors, converged, self.trajectory
-        notes = log.reason, log.independent, log.seconds, log.figures
-        return Findings(
-            with_targets(self.model, self.instance),
-            self.instance,
-            *arrays,
-            self.method,
-            stages,
-            *notes,
-        )
-
     def summary(self, theory: bool = True) -> Summary:
         """The overlap with its error, the solved share, convergence, cost and warnings.
 
@@ -141,7 +83,7 @@ class Result:
         That compiles for some seconds, the first time for each kind of model. Without it, the
         theory is still asked whether SL is known to fail, unless the measure is convex.
         """
-        return summarize(self._findings, bool(theory))
+        return summarize(self._view, bool(theory))
 
     def predict(
         self,
@@ -301,5 +243,59 @@ Result.stabilities = OnFirstUse(  # type: ignore[assignment]
     "stabilities", lambda result: exact_stabilities(result._unchanged_instance, result.weights)
 )
 Result.converged = OnFirstUse(  # type: ignore[assignment]
-    "converged", lambda result: result._settled & (not is_refuted(result._findings))
+    "converged", lambda result: result._settled & (not is_refuted(result._view))
 )
+
+
+def _merged_trajectory(arrays: Arrays) -> Trajectory:
+    """One trajectory from those of the batches. The iterations are those of the slowest."""
+    if "trajectory_times" not in arrays:
+        return Trajectory._make(np.empty(0, kind) for kind in (float, float, float, int, bool))
+    rows = Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields)
+    return Trajectory(
+        times=rows.times[0],
+        overlap=rows.overlap.mean(axis=0),
+        error=np.sqrt(np.sum(rows.error**2, axis=0)) / len(rows.error),
+        iterations=rows.iterations.max(axis=0),
+        converged=rows.converged.all(axis=0),
+    )
+
+
+def result_of(
+    plan: Plan,
+    key: PRNGKeyArray,
+    model: Model,
+    instance: Instance,
+    arrays: Arrays,
+    began: float,
+    device: str = "cpu",
+    checksums: tuple[int, ...] | None = None,
+) -> Result:
+    """Return the result of a run that began at this `time.perf_counter()` and gave these arrays.
+
+    `device` is the kind that it ran on, and `checksums` are those of the instance.
+    """
+    settings, settled = plan.settings, arrays["converged"]
+    if "geometry" in settings:  # Exact moves vouch only for a chain that is at a solution.
+        settled = settled & arrays["ok"]
+    figures: Figures = {}
+    for stage in plan.samplers:
+        figures |= stage.figures(arrays)
+    versions = {"jax": jax.__version__, "jaxsl": __version__, "device": device}
+    seconds = time.perf_counter() - began
+    return Result(
+        weights=arrays["weights"],
+        stabilities=None,  # type: ignore[arg-type]
+        ok=arrays["ok"],
+        errors=arrays["errors"],
+        converged=None,  # type: ignore[arg-type]
+        draws=arrays["draws"] if settings.get("draws") else None,
+        trajectory=_merged_trajectory(arrays),
+        key=key,
+        model=without_targets(model),
+        instance=instance,
+        settings=settings,
+        _log=Log((*plan.stages,), plan.reason, plan.independent, seconds, versions, figures),
+        _fingerprint=checksums,
+        _settled=settled,
+    )

@@ -31,7 +31,7 @@ _FIRST_DAMPING = 0.2
 _LAG_CREDIT = 1.75
 
 
-class Stages(NamedTuple):
+class TimeSteps(NamedTuple):
     """Steps from `start` to `stop`, one an entry, each followed by iterations of the drift.
 
     They iterate until the move of the mean, as `Belief.change` measures it, is within
@@ -78,7 +78,7 @@ class Schedule(eqx.Module):
         """This schedule with no setting left open, and `effort` times as many steps."""
 
     @abc.abstractmethod
-    def steps_of(self) -> Stages:
+    def steps_of(self) -> TimeSteps:
         """The steps of a completed schedule."""
 
     def time_unit(self, variance: Array, discrete: bool) -> Array:
@@ -109,18 +109,18 @@ class Schedule(eqx.Module):
         own_move = (steps.stop - steps.start) / (1 + steps.stop)
         return float(np.min(steps.absolute + steps.relative * own_move))
 
-    def first_stage(self) -> Stages:
+    def first_stage(self) -> TimeSteps:
         """The iterations at t = 0."""
         damping = max(self.damping or 0.0, _FIRST_DAMPING)
-        return _typed(Stages(0.0, 0.0, SETTLED, 0.0, 1, _FIRST_ITERATIONS, damping))
+        return _typed(TimeSteps(0.0, 0.0, SETTLED, 0.0, 1, _FIRST_ITERATIONS, damping))
 
-    def stages(self) -> Stages:
+    def stages(self) -> TimeSteps:
         """The steps, and then iterations at the final y until every chain has settled."""
         steps = self.steps_of()
         end = steps.stop[-1]
-        last = Stages(end, end, steps.absolute, 0.0, 1, _LAST_ITERATIONS, self.damping)
+        last = TimeSteps(end, end, steps.absolute, 0.0, 1, _LAST_ITERATIONS, self.damping)
         columns = zip(np.broadcast_arrays(*steps), last, strict=True)
-        stages = _typed(Stages(*(np.append(column, value) for column, value in columns)))
+        stages = _typed(TimeSteps(*(np.append(column, value) for column, value in columns)))
         return stages if self.damping else stages._replace(damping=None)
 
     def refreshes(self) -> np.ndarray:
@@ -134,9 +134,11 @@ class Schedule(eqx.Module):
         return (last > first) | (np.arange(last.size) == last.size - 2)
 
 
-def _typed(stages: Stages) -> Stages:
+def _typed(stages: TimeSteps) -> TimeSteps:
     kinds = {"min_iterations": np.int32, "max_iterations": np.int32}
-    return Stages(*(np.asarray(v, kinds.get(k, np.float32)) for k, v in stages._asdict().items()))
+    return TimeSteps(
+        *(np.asarray(v, kinds.get(k, np.float32)) for k, v in stages._asdict().items())
+    )
 
 
 # Undamped VAMP oscillates on data with a strong common direction, and a damped iteration needs a
@@ -214,12 +216,12 @@ class TunedSchedule(Schedule):
         settings["max_iterations"] = max(settings["min_iterations"], settings["max_iterations"])
         return type(self)(**settings)
 
-    def steps_of(self) -> Stages:
+    def steps_of(self) -> TimeSteps:
         assert self.steps and self.final_time and self.curvature
         shape = np.expm1(np.linspace(0, self.curvature, self.steps + 1)) / np.expm1(self.curvature)
         times = np.expm1(np.log1p(self.final_time) * shape)
         bounds = self.min_iterations, self.max_iterations
-        return Stages(times[:-1], times[1:], self.floor, self.tolerance, *bounds, self.damping)
+        return TimeSteps(times[:-1], times[1:], self.floor, self.tolerance, *bounds, self.damping)
 
     def time_unit(self, variance: Array, discrete: bool) -> Array:
         return jnp.ones_like(variance) if discrete else 1 / variance
@@ -272,9 +274,9 @@ class UniformSchedule(Schedule):
         damping = _TUNED[method]["damping"] if self.damping is None else self.damping
         return dataclasses.replace(self, step=self.step / effort, damping=damping)
 
-    def steps_of(self) -> Stages:
+    def steps_of(self) -> TimeSteps:
         times = self.step * np.arange(max(1, math.ceil(self.final_time / self.step - 1e-9)) + 1)
-        return Stages(
+        return TimeSteps(
             times[:-1], times[1:], self.tolerance, 0.0, 1, self.max_iterations, self.damping
         )
 

@@ -1,34 +1,33 @@
-"""Stochastic localization as a `Sampler`, and as the pure function `localize`."""
+"""Stochastic localization as a `Stage` of a run, and as the pure function `localize`."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, Self
+from typing import ClassVar, Literal, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl import pure
 from jaxsl.backend.compiling import compiled
 from jaxsl.catalog import check_choice
-from jaxsl.inference.drift import Belief, Drift, Tilt, site_moments
+from jaxsl.execution import Samples, draw
+from jaxsl.inference.drift import Drift
 from jaxsl.inference.fixed_point import DRIFTS, Variances, drift_kind
 from jaxsl.inference.tabulation import with_channel_table, with_fast_response
+from jaxsl.keys import MIRROR_SIGN
 from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.covariance import has_stiff_modes
 from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import is_hard
-from jaxsl.models.inferred import atoms_of, is_rotation_invariant
+from jaxsl.models.inferred import is_rotation_invariant
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, is_mirrored
-from jaxsl.models.prior import Prior
 from jaxsl.numerics.derivatives import applied, constant, without_derivative
-from jaxsl.patterns.linear_map import Modes, Patterns, product
-from jaxsl.pure import Samples
-from jaxsl.sl import algorithm as loop
-from jaxsl.sl.rounding import mend
+from jaxsl.patterns.linear_map import Modes, Patterns
+from jaxsl.sl import algorithm
+from jaxsl.sl.algorithm import SlState
+from jaxsl.sl.rounding import round_to_support
 from jaxsl.sl.schedule import (
     STIFF_MODES,
     Schedule,
@@ -38,35 +37,35 @@ from jaxsl.sl.schedule import (
     with_defaults,
 )
 from jaxsl.sl.validity import Balance, Imbalance, imbalance
-from jaxsl.stage import Arrays, Driver, Figures, Options, Outcome, Sampler, Source, Target
+from jaxsl.stage import Arrays, Driver, Figures, Options, Outcome, Source, Stage, Target
 
-# The chains that a run counts for its report.
+# The report counts the chains that have each of these flags.
 _COUNTED = "collapsed", "held", "repaired", "moving", "unbalanced"
-# With less than this share of the default steps, a run has not converged, whatever its drift did.
+# With less than this fraction of the default steps a run has not converged, whatever its drift did.
 TOO_COARSE = 0.45
-# Nor if the variance that it leaves to a field is over this share of the noise's.
+# A chain has not converged if it leaves a field more than this fraction of the noise's variance.
 _UNRESOLVED = 0.05
-_ROUNDING = 3e-7  # of a mean in float32
 # Products in bfloat16 move the mean for ever by a few times 10⁻⁵ of its variance, in mean square.
 _BFLOAT16_TOLERANCE = 1e-4
 
 
 class _Target(Target):
+    """What all batches of SL share.
+
+    Attributes:
+        origin: one chain at the drift's fixed point for t = 0, from which every chain starts.
+        balance: the test of the samples, if the model allows one.
+        axes: those of the basis in which the drift works, unless that is the usual one.
+    """
+
     drift: Drift
-    origin: loop.SlRun
+    origin: SlState
     balance: Balance | None
-    axes: Array | None = None  # of the basis that the drift works in
+    axes: Array | None = None
 
 
-def _on_atoms(prior: Prior, belief: Belief, tilt: Tilt, weights: Array) -> Array:
-    """Put each weight on its nearest atom if that is within one deviation, and so the likelier."""
-    mean, variance = site_moments(prior, belief, tilt)
-    atom = atoms_of(prior, mean.dtype).nearest(mean)
-    return jnp.where((mean - atom) ** 2 <= variance + (_ROUNDING * atom) ** 2, atom, weights)
-
-
-class Localization(Sampler[loop.SlRun]):
-    """SL, with one step for each stage of its schedule."""
+class Localization(Stage):
+    """Stochastic localization with one drift and one schedule. The fields are those of `sample`."""
 
     drift: str = eqx.field(static=True)
     schedule: Schedule
@@ -77,12 +76,12 @@ class Localization(Sampler[loop.SlRun]):
     def __check_init__(self) -> None:
         self._drift_kind()
 
-    def _drift_kind(self) -> Any:
+    def _drift_kind(self) -> type[Drift]:
         return drift_kind(self.drift, self.variances, self.precision)
 
     @classmethod
     def option_names(cls) -> list[str]:
-        return [*cls.setting_names(), "effort"]  # which ends up in the schedule
+        return [*cls.setting_names(), "effort"]  # The effort ends up in the schedule.
 
     @classmethod
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
@@ -101,9 +100,10 @@ class Localization(Sampler[loop.SlRun]):
         return cls(options.drift, schedule, options.variances, options.precision)
 
     def can_round(self, model: Model) -> bool:
-        """Whether it would settle with its products in bfloat16.
+        """Return whether the drift would still converge with its products in bfloat16.
 
-        With a channel the variance can fall far faster than the anchor is renewed.
+        With a channel it would not, since the variance can fall far faster than `Bfloat16Amp`
+        renews its anchor.
         """
         is_plain = self.drift == "amp" and self.variances == "scalar" and model.channel is None
         return is_plain and self.schedule.least_tolerance() >= _BFLOAT16_TOLERANCE
@@ -112,6 +112,7 @@ class Localization(Sampler[loop.SlRun]):
         return self._drift_kind().memory(m, n)
 
     def prepare(self, source: Source) -> _Target:
+        """Build the drift, and iterate it to its fixed point at t = 0."""
         patterns = source.patterns
         model = dataclasses.replace(source, model=with_channel_table(source.model)).rounded_model
         fast = with_fast_response(model, patterns.norms)
@@ -123,62 +124,22 @@ class Localization(Sampler[loop.SlRun]):
             fast, patterns, drift, origin, balance, None if modes is None else modes.axes
         )
 
-    def length(self, target: _Target) -> int:
-        return target.origin.trajectory.times.shape[0] - 1
-
-    def begin(self, target: _Target, keys: PRNGKeyArray, start: None) -> loop.SlRun:
-        return loop.begin(target.origin, len(keys))
-
-    def step(
-        self, target: _Target, keys: PRNGKeyArray, state: loop.SlRun, index: Array
-    ) -> loop.SlRun:
-        def stage(state: loop.SlRun) -> loop.SlRun:
-            return loop.do_stage(target.model, target.drift, self.schedule, keys, state, index)
-
-        # A gradient then keeps only the state between stages, and does each stage again.
-        return jax.checkpoint(stage, prevent_cse=False)(state)
-
-    def finish(self, target: _Target, state: loop.SlRun) -> Outcome:
-        """Round each chain's mean onto the prior's support."""
-        model, chains, flips = target.model, state.chains, self.schedule.last_flips()
-        means = chains.belief.mean
-        means = means if target.axes is None else product(means, target.axes.T)
-        weights = jax.vmap(model.prior.project)(means)
-        if has_atoms(model.prior) and not model.prior.discrete:
-            time = state.trajectory.times[-1]
-            weights = jax.vmap(lambda b, y, w: _on_atoms(model.prior, b, Tilt(y, time), w))(
-                chains.belief, chains.field, weights
-            )
-        repaired = jnp.zeros_like(chains.held)
-        if model.prior.discrete and is_hard(model.factor) and flips:
-            weights, repaired = mend(model, target.patterns, weights, flips)
-        settled = chains.settled
-        if (finest := model.factor.finest) is not None and not model.prior.discrete:
-            left = jax.vmap(jnp.mean)(chains.belief.variance) * jnp.mean(target.patterns.norms)
-            settled &= left < _UNRESOLVED * finest**2
-        flags = chains.collapsed, chains.held, repaired, ~settled, jnp.zeros_like(settled)
-        # The last flips find a solution, but not a fair one.
-        converged = settled & ~repaired & state.trajectory.converged.all()
-        converged &= fineness(self.schedule, self.drift, model.prior) >= TOO_COARSE
-        return Outcome(
-            weights, converged, state.trajectory, dict(zip(_COUNTED, flags, strict=True))
-        )
-
-    def run(self, target: _Target, driver: Driver) -> Outcome:  # type: ignore[override]
-        """Run SL, and test its samples against the model.
-
-        All chains start in one of two mirror states, so each is then given a random sign.
-        """
-        outcome = super().run(target, driver)
+    def run(self, target: _Target, driver: Driver) -> Outcome:
+        """Run SL, round its means to samples, and test those against the model."""
+        steps = len(target.origin.trajectory.times) - 1
+        state = driver.call(algorithm.begin, target.origin, driver.chains)
+        constants = target.model, target.drift, self.schedule
+        state = driver.advance(algorithm.advance, state, steps, *constants)
+        outcome = driver.call(_finish, self, target, state)
         if target.balance is not None:
             given = constant((target.balance, target.patterns, driver.keys, outcome.weights))
-            outcome = driver.call(_with_verdict, outcome, driver.call(imbalance, *given))
+            outcome = driver.call(_with_imbalance, outcome, driver.call(imbalance, *given))
         if not is_mirrored(target.model, target.patterns.offsets):
             return outcome
         return outcome._replace(weights=driver.call(_either_sign, driver.keys, outcome.weights))
 
     def figures(self, arrays: Arrays) -> Figures:
-        """Count the chains of each kind. A checkpoint of an earlier release lacks some kinds."""
+        """Count the chains with each flag. A checkpoint of an earlier release lacks some flags."""
         flags = {name: arrays[name] == 1 for name in _COUNTED if name in arrays}
         if "moving" in flags:
             flags["moving"] &= arrays["ok"]
@@ -186,7 +147,24 @@ class Localization(Sampler[loop.SlRun]):
 
 
 @compiled
-def _with_verdict(outcome: Outcome, found: Imbalance) -> Outcome:
+def _finish(stage: Localization, target: _Target, state: SlState) -> Outcome:
+    """Return the samples of the final state, and which of them have converged."""
+    model, patterns, chains = target.model, target.patterns, state.chains
+    flips, settled = stage.schedule.last_flips(), chains.settled
+    weights, repaired = round_to_support(model, patterns, state, target.axes, flips)
+    if (finest := model.factor.finest) is not None and not model.prior.discrete:
+        left = jax.vmap(jnp.mean)(chains.belief.variance) * jnp.mean(patterns.norms)
+        settled &= left < _UNRESOLVED * finest**2
+    flags = chains.collapsed, chains.held, repaired, ~settled, jnp.zeros_like(settled)
+    # The last flips find a solution, but not a fair sample.
+    converged = settled & ~repaired & state.trajectory.converged.all()
+    converged &= fineness(stage.schedule, stage.drift, model.prior) >= TOO_COARSE
+    return Outcome(weights, converged, state.trajectory, dict(zip(_COUNTED, flags, strict=True)))
+
+
+@compiled
+def _with_imbalance(outcome: Outcome, found: Imbalance) -> Outcome:
+    """Return the outcome with no chain converged, if its samples failed the test of balance."""
     assert outcome.converged is not None
     records = (outcome.records or {}) | {"unbalanced": jnp.full(len(outcome.weights), found.fails)}
     return outcome._replace(converged=outcome.converged & ~found.fails, records=records)
@@ -194,7 +172,8 @@ def _with_verdict(outcome: Outcome, found: Imbalance) -> Outcome:
 
 @compiled
 def _either_sign(keys: PRNGKeyArray, weights: Array) -> Array:
-    turned = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, 2**31 + 2)))(keys)
+    """Give each sample a random sign, since all chains started in one of two mirror states."""
+    turned = jax.vmap(lambda key: jax.random.bernoulli(jax.random.fold_in(key, MIRROR_SIGN)))(keys)
     return jnp.where(turned[:, None], -weights, weights)
 
 
@@ -205,13 +184,17 @@ def _drift_and_origin(
     patterns: Patterns,
     schedule: Schedule,
     modes: Modes | None,
-) -> tuple[Drift, loop.SlRun]:
-    """A program would copy the patterns to return them, so their class stands in their place."""
+) -> tuple[Drift, SlState]:
+    """Return the drift and its fixed point at t = 0.
+
+    A program would have to copy the patterns to return them. So in the drift that is returned, the
+    class `Patterns` stands in their place.
+    """
     drift = kind(patterns) if modes is None else kind(modes.rotated(patterns), modes.shares)
     bare = jax.tree.map(
         lambda x: Patterns if x is patterns else x, drift, is_leaf=lambda x: x is patterns
     )
-    return bare, loop.origin(model, drift, schedule)
+    return bare, algorithm.origin(model, drift, schedule)
 
 
 def localize(
@@ -246,4 +229,4 @@ def localize(
         effort, drift=method, schedule=schedule, variances=variances, precision=precision
     )
     sampler = Localization.planned(model, instance, options)
-    return applied(functools.partial(pure.draw, sampler, chains=chains), key, model, instance)
+    return applied(functools.partial(draw, sampler, chains=chains), key, model, instance)

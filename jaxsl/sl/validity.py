@@ -31,6 +31,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import float64_on_host
 from jaxsl.inference.modes import needs_search
+from jaxsl.keys import BALANCE_TEST
 from jaxsl.mcmc.single import Proposals
 from jaxsl.models.channel import Channel
 from jaxsl.models.declared import bounds, has_atoms
@@ -123,8 +124,6 @@ _STEP, _STRETCH = 1.5, 0.3
 # is a fraction of the accepted moves, and for the stretch a relative error of the variance.
 # Fitted: `python -m benchmarks.constants balance`.
 _ERRORS, _STEP_SLACK, _VARIANCE_SLACK = 4.0, 0.04, 0.015
-# The key of a chain's proposals is its own, folded with this number.
-_STREAM = 2**31 + 3
 
 
 class Imbalance(NamedTuple):
@@ -303,7 +302,7 @@ def _imbalance(
     model, s = balance.model, jax.vmap(patterns.stabilities)(weights)
     totals = jax.vmap(lambda s: jnp.sum(_log_factors(model, patterns, s)))(s)
     counted = jnp.isfinite(totals) & model.prior.contains(weights)
-    keys = jax.vmap(lambda key: jax.random.fold_in(key, _STREAM))(keys)
+    keys = jax.vmap(lambda key: jax.random.fold_in(key, BALANCE_TEST))(keys)
     steps = _of_steps(model, patterns, keys, weights, s, counted)
     if not balance.smooth or len(weights) < 2:
         return Imbalance(steps, jnp.zeros_like(steps))

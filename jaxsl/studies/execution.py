@@ -27,21 +27,18 @@ from threadpoolctl import threadpool_limits
 
 from jaxsl.backend.compiling import compiled, flattened
 from jaxsl.backend.hardware import default_device, platform, working_on
+from jaxsl.devices import Placement
 from jaxsl.keys import chain_keys
 from jaxsl.models.checks import checked_problem
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
-from jaxsl.patterns.linear_map import to_device
-from jaxsl.run.devices import Placement, source_of
-from jaxsl.run.engine import Engine, Tick
-from jaxsl.run.execute import run_batches
-from jaxsl.run.plan import Plan
-from jaxsl.run.planning import Request, corrected_plan, make_plan
+from jaxsl.run.engine import run_job
+from jaxsl.run.plan import Job, Plan, Request
+from jaxsl.run.planning import gather_facts, make_plan
 from jaxsl.run.report.expectation import Prediction, ensemble_of, predict
 from jaxsl.run.report.summary import stage_words, summarize
 from jaxsl.run.result import Result
-from jaxsl.run.sample import conclude
-from jaxsl.stage import COPIES, Arrays, Driver, Outcome, Source, Stage
+from jaxsl.stage import COPIES, Driver, Outcome, Stage, Tick, source_of
 from jaxsl.studies.grid import Point
 
 # The most instances of a group, and the most entries that it holds, on a CPU and elsewhere.
@@ -79,38 +76,19 @@ def is_small(point: Point, chains: int) -> bool:
     return _entries(point, chains) <= _SMALL
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """One instance, ready to be sampled on the default device."""
+def plan_instance(point: Point, seed: int, request: Request) -> Job:
+    """Draw one instance of a point, and plan its run on the default device."""
+    instance, key = point.draw(seed)
+    model, placement = checked_problem(point.model, instance), Placement((default_device(),))
+    source = source_of(model, instance, placement, point.rows)
+    return Job(key, source, request, make_plan(source, request, gather_facts(source, request)))
 
-    key: PRNGKeyArray
-    source: Source
-    placement: Placement
-    request: Request
-    plan: Plan
 
-    @classmethod
-    def planned(cls, point: Point, seed: int, request: Request) -> "Run":
-        instance, key = point.draw(seed)
-        placement = Placement((default_device(),), 1)
-        put = functools.partial(to_device, rows=point.rows)
-        source = source_of(checked_problem(point.model, instance), instance, put)
-        return cls(key, source, placement, request, make_plan(source, placement, request))
-
-    def finished(self, first: Outcome | None, tick: Tick) -> Result:
-        """What `sample` would give, but for rounding."""
-        began = time.perf_counter()
-
-        def executed(plan: Plan, first: Outcome | None) -> tuple[Engine, Arrays]:
-            engine = Engine(plan.samplers, self.source, self.placement, first)
-            with alone_on_a_cpu(plan.samplers[-1].family != "localization"):
-                return engine, run_batches(engine, plan, self.key, tick)
-
-        engine, arrays = executed(self.plan, first)
-        corrected = corrected_plan(self.source, self.placement, self.request, self.plan, arrays)
-        if corrected:
-            engine, arrays = executed(corrected, None)
-        return conclude(corrected or self.plan, self.key, engine, arrays, began)
+@contextlib.contextmanager
+def _watched(tick: Tick, plan: Plan) -> Iterator[Tick]:
+    """Yield the tick of a plan. Any plan but SL alone has the CPU to itself."""
+    with alone_on_a_cpu(plan.samplers[-1].family != "localization"):
+        yield tick
 
 
 def _localized(stage: Stage, given: list[tuple[Any, PRNGKeyArray]], chains: int) -> list[Outcome]:
@@ -125,12 +103,12 @@ def _localized(stage: Stage, given: list[tuple[Any, PRNGKeyArray]], chains: int)
     return [jax.tree.map(lambda x, k=k: x[k], found) for k in range(len(given))]
 
 
-def _alike(runs: Sequence[Run]) -> Iterator[list[int]]:
+def _alike(jobs: Sequence[Job]) -> Iterator[list[int]]:
     """The places of those that start with one and the same SL, of a single batch."""
     kinds = {
-        k: (run.plan.samplers[0], flattened(run.source.target(run.plan.samplers[0]))[0])
-        for k, run in enumerate(runs)
-        if run.plan.samplers[0].family == "localization" and run.plan.batch == run.plan.chains
+        k: (job.plan.samplers[0], flattened(job.source.target(job.plan.samplers[0]))[0])
+        for k, job in enumerate(jobs)
+        if job.plan.samplers[0].family == "localization" and job.plan.batch == job.plan.chains
     }
     while kinds:
         kind = next(iter(kinds.values()))
@@ -139,12 +117,12 @@ def _alike(runs: Sequence[Run]) -> Iterator[list[int]]:
         yield places
 
 
-def first_stages(runs: Sequence[Run], size: int) -> dict[int, Outcome]:
+def first_stages(jobs: Sequence[Job], size: int) -> dict[int, Outcome]:
     """By their places, the outcomes of SL for those that can share it. A group is filled up."""
     outcomes: dict[int, Outcome] = {}
-    for places in _alike(runs) if size > 1 else ():
-        given = [(runs[k].source.target(runs[k].plan.samplers[0]), runs[k].key) for k in places]
-        plan, given = runs[places[0]].plan, given + given[-1:] * (size - len(given))
+    for places in _alike(jobs) if size > 1 else ():
+        given = [(jobs[k].source.target(jobs[k].plan.samplers[0]), jobs[k].key) for k in places]
+        plan, given = jobs[places[0]].plan, given + given[-1:] * (size - len(given))
         found = compiled(_localized)(plan.samplers[0], given, plan.chains)
         outcomes |= zip(places, found, strict=False)
     return outcomes
@@ -178,7 +156,7 @@ COLUMNS = (
 _FAILURES = ArithmeticError, MemoryError, RuntimeError, ValueError
 
 
-class Sampled(NamedTuple):
+class GroupResults(NamedTuple):
     """The rows of a group and their results, by their names."""
 
     rows: dict[str, Row]
@@ -233,7 +211,7 @@ class Worker:
                 self._predictions[point, how] = _predicted(model, instance, *how)
             return self._predictions[point, how]
 
-        summary = summarize(result._findings, self.theory, once)
+        summary = summarize(result._view, self.theory, once)
         return {name: getattr(summary, name) for name in _FIELDS} | {
             "solved_share": summary.solved / summary.chains,
             "stages": stage_words(summary.stages),
@@ -247,27 +225,28 @@ class Worker:
             place | _FIELDS | {"solved_share": math.nan, "stages": "", "warnings": "", "error": ""}
         )
 
-    def sampled(self, group: Group, tick: Tick) -> Sampled:
+    def sampled(self, group: Group, tick: Tick) -> GroupResults:
         """One that fails has the reason as its `error`, and no result."""
         point, instances = group
-        rows, runs, results = {point.name(k): self._blank(point, k) for k in instances}, {}, {}
+        rows, jobs, results = {point.name(k): self._blank(point, k) for k in instances}, {}, {}
         for name, row in rows.items():
             with _noted_in(row):
-                runs[name] = Run.planned(point, row["seed"], self.request)
+                jobs[name] = plan_instance(point, row["seed"], self.request)
         try:
             firsts = first_stages(
-                [*runs.values()], width(point, self.request.chains, self.instances)
+                [*jobs.values()], width(point, self.request.chains, self.instances)
             )
         except _FAILURES:  # each then runs alone, and fails alone
             firsts = {}
-        for k, (name, run) in enumerate(runs.items()):
+        watch = functools.partial(_watched, tick)
+        for k, (name, job) in enumerate(jobs.items()):
             with _noted_in(rows[name]):
-                result = run.finished(firsts.get(k), tick)
+                result = run_job(job, watch, time.perf_counter(), first=firsts.get(k))
                 rows[name] |= self._measured(point, result)
                 results[name] = result
-        return Sampled(rows, results)
+        return GroupResults(rows, results)
 
-    def rows(self, sampled: Sampled) -> dict[str, Row]:
+    def rows(self, sampled: GroupResults) -> dict[str, Row]:
         """With the columns of the user's function, which thus runs in the caller's thread."""
         if self.measure is not None:
             for name, result in sampled.results.items():
@@ -309,7 +288,7 @@ def _in_threads(
 ) -> Generator[Found, None, None]:
     """The work on each group, as it ends. Each entry of `devices` has a thread.
 
-    The threads start from both ends of the list, so that one compiles a shape while another runs.
+    The threads start from both ends of the list, so that one compiles a shape while another jobs.
     Once this is closed, they stop at their next tick.
     """
     left, closed = collections.deque(groups), threading.Event()

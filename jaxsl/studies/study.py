@@ -12,28 +12,28 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxsl.backend.hardware import working_on
 from jaxsl.backend.memory import device_memory, require_memory
+from jaxsl.devices import Devices, chosen_devices
 from jaxsl.io.archive import PathLike, reserved
 from jaxsl.keys import as_key
 from jaxsl.models.covariance import Covariance
-from jaxsl.run.devices import Devices, chosen_devices
 from jaxsl.run.engine import progress_bar
-from jaxsl.run.planning import Request
+from jaxsl.run.plan import Request
 from jaxsl.stage import Options
 from jaxsl.studies.execution import (
     COLUMNS,
     Group,
     Measure,
-    Run,
     Worker,
     from_every_host,
     is_small,
     of_every_host,
     on_devices,
     own_share,
+    plan_instance,
     width,
 )
-from jaxsl.studies.frame import Ledger, description, frame_of, identity
 from jaxsl.studies.grid import Models, Point, Teachers, grid
+from jaxsl.studies.storage import StudyFile, description, frame_of, identity
 from jaxsl.theory.weights_side import why_uncovered
 
 Numbers = ArrayLike | Sequence[float]
@@ -50,37 +50,37 @@ def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
             raise ValueError(f"{why} To sample with no prediction, give theory=False.")
     first_of_each_model = {json.dumps(x.values): x for x in reversed(points)}.values()
     for point in dict.fromkeys([*first_of_each_model, largest]):
-        Run.planned(point, point.seed(worker.key, 0), worker.request)
+        plan_instance(point, point.seed(worker.key, 0), worker.request)
 
 
-def _agree(ledger: Ledger, names: list[str]) -> None:
+def _agree(file: StudyFile, names: list[str]) -> None:
     """The first process reads the file, and all then have its rows or its refusal."""
-    own, fault = hashlib.sha256(json.dumps([ledger.identity, names]).encode()).hexdigest(), None
+    own, fault = hashlib.sha256(json.dumps([file.identity, names]).encode()).hexdigest(), None
     try:
-        ledger.resume()
+        file.resume()
     except ValueError as error:
         fault = str(error)
-    hosts = from_every_host([fault, ledger.rows, own])
+    hosts = from_every_host([fault, file.rows, own])
     if any(host[2] != own for host in hosts):
         raise ValueError("The processes differ in their study, which must be the same in all.")
-    fault, ledger.rows, _ = hosts[0]
+    fault, file.rows, _ = hosts[0]
     if fault:
         raise ValueError(fault)
 
 
-def _groups_left(ledger: Ledger, points: list[Point], instances: int, chains: int) -> list[Group]:
+def _groups_left(file: StudyFile, points: list[Point], instances: int, chains: int) -> list[Group]:
     groups: list[Group] = []
     for point in points:
         size = width(point, chains, instances)
-        left = [k for k in range(instances) if point.name(k) not in ledger.rows]
+        left = [k for k in range(instances) if point.name(k) not in file.rows]
         groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
     return groups
 
 
 def _run(
-    worker: Worker, groups: list[Group], devices: Sequence[Any], ledger: Ledger, bar: bool | None
+    worker: Worker, groups: list[Group], devices: Sequence[Any], file: StudyFile, bar: bool | None
 ) -> None:
-    """Add their rows to the ledger, which is saved however this ends."""
+    """Add their rows to the file, which is saved however this ends."""
     points = [*dict.fromkeys(point for point, _ in groups)]
     own, local = own_share(groups, devices)
     _refuse_at_once(worker, points)
@@ -95,11 +95,11 @@ def _run(
     ):
         try:
             for rows in of_every_host(map(worker.rows, sampled)):
-                ledger.add(rows)
+                file.add(rows)
                 done += sum(work[name] for name in rows)
                 report(done / total)
         finally:
-            ledger.save()
+            file.save()
 
 
 def study(
@@ -157,11 +157,11 @@ def study(
     given = {"model": model, "teacher": teacher, "covariance": covariance}
     chosen, leads = chosen_devices(devices), jax.process_index() == 0
     path = out if leads else None
-    ledger = Ledger(path, identity(worker, points, given), description(points), measure)
+    file = StudyFile(path, identity(worker, points, given), description(points), measure)
     names = [point.name(k) for point in points for k in range(instances)]
     home = next((x for x in chosen if x.process_index == jax.process_index()), None)
-    with working_on(home), device_memory(), reserved(ledger.path):
-        _agree(ledger, names)
-        if groups := _groups_left(ledger, points, instances, chains):
-            _run(worker, groups, chosen, ledger, leads and progress)
-    return frame_of((ledger.rows[name] for name in names), ledger.description)
+    with working_on(home), device_memory(), reserved(file.path):
+        _agree(file, names)
+        if groups := _groups_left(file, points, instances, chains):
+            _run(worker, groups, chosen, file, leads and progress)
+    return frame_of((file.rows[name] for name in names), file.description)

@@ -8,7 +8,8 @@ import numpy as np
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import devices, engine
+from jaxsl import devices
+from jaxsl.stage import Driver
 
 SPHERE = jaxsl.Model(jaxsl.Spherical(), jaxsl.Margin(0.2))
 BINARY = jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(2))
@@ -31,18 +32,19 @@ CASES = {
 def compare(name):
     model, chains, shards, options = CASES[name]
     one = jaxsl.sample(key(1), model, INSTANCE, chains, devices=1, **options)
-    held, original = {}, engine.Strides.advance
+    held, original = {}, Driver.advance
 
-    def watched(self, stepper, target, state, steps):
-        state = original(self, stepper, target, state, steps)
+    def watched(self, loop, state, steps, *constants):
+        state = original(self, loop, state, steps, *constants)
+        (target,) = (x for x in constants if hasattr(x, "patterns"))
         held["patterns"] = target.patterns.matrix.addressable_shards[0].data.shape[0]
         held["chains"] = jax.tree.leaves(state)[0].addressable_shards[0].data.shape[0]
         return state
 
-    engine.Strides.advance = watched
+    Driver.advance = watched
     devices.room_for_patterns = lambda device: INSTANCE.patterns.nbytes / 3 if not shards else 1e9
     many = jaxsl.sample(key(1), model, INSTANCE, chains, pattern_shards=shards, **options)
-    engine.Strides.advance = original
+    Driver.advance = original
     devices.room_for_patterns = lambda device: 1e9
     gaps = np.abs(many.weights - one.weights).max(axis=1)
     return held | {"gaps": gaps.tolist(), "ok": many.ok.tolist(), "ok on one": one.ok.tolist()}

@@ -9,12 +9,12 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import planning
-from jaxsl.run.devices import place, source_of
-from jaxsl.run.engine import Engine
+from jaxsl.devices import place
+from jaxsl.run import engine, planning
+from jaxsl.run.plan import Request
 from jaxsl.run.planning import Facts
 from jaxsl.sl import stage as sampler
-from jaxsl.stage import Options
+from jaxsl.stage import Options, source_of
 from tests import tables
 from tests.cases import diluted, small_instance, sphere, warned
 
@@ -31,9 +31,9 @@ def opposite_rows():
 
 
 def planned(model, instance, method="auto", **options):
-    source = source_of(model, instance)
-    request = planning.Request(method, 16, None, Options(**options))
-    plan = planning.make_plan(source, place(instance, None, None), request)
+    source = source_of(model, instance, place(instance, None, None))
+    request = Request(method, 16, None, Options(**options))
+    plan = planning.make_plan(source, request, planning.gather_facts(source, request))
     return list(plan.stages)
 
 
@@ -123,11 +123,11 @@ def test_an_interrupted_run_on_a_table_resumes_to_the_same_samples(tmp_path, mon
         return jaxsl.sample(key(0), sphere(), tables.wine(), 64, batch=32, **options)
 
     def once(*given):
-        monkeypatch.setattr(Engine, "run", lambda *_: 1 / 0)
+        monkeypatch.setattr(engine, "execute", lambda *_: 1 / 0)
         return original(*given)
 
-    unbroken, original = run(), Engine.run
-    monkeypatch.setattr(Engine, "run", once)
+    unbroken, original = run(), engine.execute
+    monkeypatch.setattr(engine, "execute", once)
     with pytest.raises(ZeroDivisionError):
         run(checkpoint=tmp_path / "state")
     monkeypatch.undo()

@@ -3,7 +3,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run.engine import Engine
+from jaxsl.run import engine
 from tests.cases import small_instance, small_run, sphere
 
 
@@ -27,7 +27,7 @@ def test_each_chain_has_its_own_key_in_any_batch():
 
 @pytest.mark.parametrize("finished", [0, 1, 2])
 def test_an_interrupted_run_resumes_to_the_same_samples(tmp_path, monkeypatch, finished):
-    calls, original = [], Engine.run
+    calls, original = [], engine.execute
 
     def counted(*args):
         calls.append(None)
@@ -36,7 +36,7 @@ def test_an_interrupted_run_resumes_to_the_same_samples(tmp_path, monkeypatch, f
         return original(*args)
 
     unbroken = run()
-    monkeypatch.setattr(Engine, "run", counted)
+    monkeypatch.setattr(engine, "execute", counted)
     with pytest.raises(KeyboardInterrupt):
         run(checkpoint=tmp_path / "state")
     resumed = run(checkpoint=tmp_path / "state", resume=True)

@@ -4,9 +4,8 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import planning
+from jaxsl.run import engine, planning
 from jaxsl.run import planning as bfloat16
-from jaxsl.run.engine import Engine
 from tests.cases import binary, small_instance, sphere
 
 
@@ -54,10 +53,10 @@ class Planned(Exception):
     ],
 )
 def test_a_tight_tolerance_keeps_float32(monkeypatch, fast_in_bfloat16, model, options, chosen):
-    def stop(_, samplers, *__):
+    def stop(samplers, *_):
         raise Planned(samplers[0].precision)
 
-    monkeypatch.setattr(Engine, "__init__", stop)
+    monkeypatch.setattr(engine, "execute", stop)
     with pytest.raises(Planned, match=f"^{chosen}$"):
         jaxsl.sample(key(0), model, small_instance(), method="amp", refine=0, **options)
 

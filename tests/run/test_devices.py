@@ -13,8 +13,8 @@ from jax.random import key
 from typer.testing import CliRunner
 
 import jaxsl
+from jaxsl import devices
 from jaxsl.cli.app import app
-from jaxsl.run import devices
 from tests.cases import small_instance, sphere
 
 COMMAND = "sample --n 62 --kappa 0.2 --chains 7 --method amp --no-theory"

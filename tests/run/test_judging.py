@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from jaxsl.pure import judge, mean_overlap
+from jaxsl.judging import judge, mean_overlap
 from tests.cases import sphere
 
 

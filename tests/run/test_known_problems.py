@@ -12,7 +12,7 @@ import jaxsl
 from jaxsl import Gaussian, Instance, Margin, Model
 from jaxsl.models.mass import log_prior_mass
 from jaxsl.patterns.separation import only_zero
-from jaxsl.run.smc import Smc
+from jaxsl.run.evidence import Smc
 from jaxsl.smc.population import ExtinctError
 from tests.cases import warned
 from tests.small_problems import FACTORS, PRIORS, known_problem

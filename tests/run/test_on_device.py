@@ -14,10 +14,10 @@ import jaxsl
 from jaxsl.backend import cache as store
 from jaxsl.backend import compiling
 from jaxsl.cli.app import app
-from jaxsl.pure import exact_stabilities, judge
-from jaxsl.run.devices import place, source_of
-from jaxsl.run.engine import Engine
-from jaxsl.run.judging import verdicts
+from jaxsl.devices import place
+from jaxsl.judging import exact_stabilities, judge, verdicts
+from jaxsl.run import engine
+from jaxsl.stage import source_of
 from tests.cases import small_instance, small_run, sphere
 
 
@@ -32,7 +32,7 @@ def test_verdicts_within_rounding_of_a_wall_are_those_of_float64(factor):
     rows[:50] += ((20 * wanted - np.vecdot(rows[:50], w)) / np.vecdot(w, w))[:, None] * w
     rows[50], rows[51] = 0, 1e-30 * rows[51]
     instance = jaxsl.Instance(rows)
-    ok, errors = verdicts(source_of(model, instance), place(instance, None, None), weights).values()
+    ok, errors = verdicts(source_of(model, instance, place(instance, None, None)), weights).values()
     expected = judge(model, w, exact_stabilities(instance, weights))
     np.testing.assert_array_equal([ok, errors], expected)
     np.testing.assert_array_equal(errors, wanted < -3.3)
@@ -46,8 +46,8 @@ def test_ties_and_near_ties_in_float32_patterns_never_reach_the_host(monkeypatch
     s = exact_stabilities(instance, weights)
     assert (s == 0.2).any()
     assert ((s < 0.2) & (s > 0.2 - 1e-7)).any()
-    monkeypatch.setattr("jaxsl.run.judging._stabilities", None)
-    found = verdicts(source_of(model, instance), place(instance, None, None), weights)
+    monkeypatch.setattr("jaxsl.judging._stabilities", None)
+    found = verdicts(source_of(model, instance, place(instance, None, None)), weights)
     np.testing.assert_array_equal(found["errors"], (s < 0.2).sum(axis=1))
 
 
@@ -94,7 +94,7 @@ def test_a_full_device_is_one_message(monkeypatch):
     def full(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 8 GB.\nBuffers")
 
-    monkeypatch.setattr(Engine, "run", full)
+    monkeypatch.setattr(engine, "execute", full)
     done = CliRunner().invoke(
         app, ["sample", "--n", "60", "--alpha", "1", "--chains", "16", "--no-theory"]
     )
@@ -118,7 +118,7 @@ def test_no_row_of_a_tall_thin_table_is_lost(m, monkeypatch):
     rng = np.random.default_rng(0)
     x, weights = rng.standard_normal((m, 3), "f4"), rng.standard_normal((4, 3), "f4")
     instance, model = jaxsl.Instance(x), jaxsl.Model(jaxsl.Gaussian(), jaxsl.Margin(0))
-    source = source_of(model, instance)
+    source = source_of(model, instance, place(instance, None, None))
     np.testing.assert_allclose(source.patterns.norms, np.mean(x**2, axis=1), rtol=1e-5)
-    errors = verdicts(source, place(instance, None, None), weights)["errors"]
+    errors = verdicts(source, weights)["errors"]
     np.testing.assert_array_equal(errors, np.sum(x.astype(float) @ weights.T < 0, axis=0))

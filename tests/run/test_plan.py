@@ -6,7 +6,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run.engine import Engine
+from jaxsl.run import engine
 from tests.cases import binary, small_instance, small_run, sphere
 
 
@@ -39,7 +39,7 @@ class WithoutLogWeight(jaxsl.Prior):
     ],
 )
 def test_a_bad_combination_is_refused_before_any_work(monkeypatch, model, options, message):
-    monkeypatch.setattr(Engine, "__init__", lambda *_: pytest.fail("the plan let it through"))
+    monkeypatch.setattr(engine, "execute", lambda *_: pytest.fail("the plan let it through"))
     with pytest.raises(ValueError, match=message):
         jaxsl.sample(key(0), model, small_instance(), **options)
 

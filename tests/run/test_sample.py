@@ -1,4 +1,6 @@
+import inspect
 import math
+from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -6,6 +8,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
+from jaxsl.inference.amp import Amp
 from tests.cases import digits, small_instance, small_run, sphere, warned
 from tests.oracles.exact import overlap, signed
 
@@ -126,3 +129,21 @@ def test_bad_arguments_are_named(options, message):
 def test_a_broken_potential_is_refused_before_the_run(potential, message):
     with pytest.raises(ValueError, match=message):
         jaxsl.sample(key(0), jaxsl.Model(jaxsl.Binary(), potential), small_instance())
+
+
+def test_the_step_of_amp_is_at_most_ten_calls_below_sample(monkeypatch):
+    """Every frame of the package counts, lambdas and the wrappers of `compiled` included."""
+    package, step, stacks = Path(jaxsl.__file__).parent, Amp.step, []
+
+    def watched(*given):
+        frames = reversed(inspect.stack(0))
+        stacks.append([x.function for x in frames if Path(x.filename).is_relative_to(package)])
+        return step(*given)
+
+    monkeypatch.setattr(Amp, "step", watched)
+    # No other test has this size, so its programs are traced anew.
+    jaxsl.sample(key(0), sphere(), jaxsl.random_instance(key(0), 153, 0.5), 4)
+    assert {"origin", "advance"} <= {name for stack in stacks for name in stack}
+    for stack in stacks:
+        below = [*stack[stack.index("sample") + 1 :], "Amp.step"]
+        assert len(below) <= 10, below

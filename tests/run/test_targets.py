@@ -167,7 +167,7 @@ def test_sl_agrees_with_exact_moves(name, method):
     assert by_sl.converged.all()
     assert by_sl.ok.mean() > 0.95
     assert exact.converged.all()
-    ours, theirs = by_sl._findings.aligned, exact._findings.aligned
+    ours, theirs = by_sl._view.aligned, exact._view.aligned
     ours *= np.sign(ours.mean(axis=0) @ theirs.mean(axis=0))
     assert worst_gap(instance, ours, theirs, np.full(256, 1 / 256)) < LIMIT
     assert ours.var(0, ddof=1).mean() == pytest.approx(theirs.var(0, ddof=1).mean(), rel=0.04)

@@ -8,10 +8,12 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl import Gaussian, Linear, Logistic, Model, Spherical, Teacher, pure
+from jaxsl import Gaussian, Linear, Logistic, Model, Spherical, Teacher
+from jaxsl.devices import place
 from jaxsl.inference.fixed_point import DRIFT_KINDS
 from jaxsl.models.checks import checked_problem
 from jaxsl.sl.validity import Balance, imbalance
+from jaxsl.stage import source_of
 from tests import hard_problems, tables
 from tests.cases import binary, warned
 from tests.sl.test_accuracy import WithoutCorrector, WithoutOnsager
@@ -22,7 +24,10 @@ SOFT = Model(Spherical(), Logistic(3.0))
 
 def imbalance_of(model, instance, weights):
     model = checked_problem(model, instance)
-    source, keys = pure.source_of(model, instance), jax.random.split(key(0), len(weights))
+    source, keys = (
+        source_of(model, instance, place(instance, None, None)),
+        jax.random.split(key(0), len(weights)),
+    )
     return imbalance(Balance.of(model, source.rounded_model), source.patterns, keys, weights)
 
 

@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
-from jaxsl.studies import execution as together
-from jaxsl.studies.execution import Run
+from jaxsl.run import engine
+from jaxsl.studies import execution
 from jaxsl.studies.grid import Point
 from tests.cases import binary, sphere
 
@@ -71,17 +71,17 @@ def test_an_interrupted_study_resumes_and_grows_with_the_same_rows(tmp_path):
 
 
 def test_a_failure_is_a_row_that_is_tried_again(monkeypatch, tmp_path):
-    finished, calls = Run.finished, []
+    run_job, calls = execution.run_job, []
 
-    def failing(run, *given):
-        calls.append(run)
-        if len(calls) <= 6 and run.key == doomed:
+    def failing(job, *given, **named):
+        calls.append(job)
+        if len(calls) <= 6 and job.key == doomed:
             raise MemoryError("no room")
-        return finished(run, *given)
+        return run_job(job, *given, **named)
 
     seed = jaxsl.study(KEY, sphere(), **SMALL).seed[1]
     doomed = jax.random.split(jax.random.key(seed))[1]
-    monkeypatch.setattr(Run, "finished", failing)
+    monkeypatch.setattr(execution, "run_job", failing)
     frame = jaxsl.study(KEY, sphere(), **SMALL, out=tmp_path / "a")
     assert frame.error.tolist() == ["", "no room", "", "", "", ""] and not frame.converged[1]
     assert (
@@ -162,16 +162,16 @@ def test_exact_moves_and_instances_with_no_solution_are_judged_as_alone():
 @slow
 def test_exact_moves_never_run_side_by_side_on_a_cpu(monkeypatch):
     """Two batches of factorizations at once can hang jaxlib."""
-    run_batches, inside, company = together.run_batches, set(), []
+    execute, inside, company = engine.execute, set(), []
 
-    def watched(engine, *given):
-        inside.add(id(engine))
-        arrays = run_batches(engine, *given)
+    def watched(stages, source, *given):
+        inside.add(id(source))
+        outcome = jax.block_until_ready(execute(stages, source, *given))
         company.append(len(inside))
-        inside.remove(id(engine))
-        return arrays
+        inside.remove(id(source))
+        return outcome
 
-    monkeypatch.setattr(together, "run_batches", watched)
+    monkeypatch.setattr(engine, "execute", watched)
     jaxsl.study(KEY, sphere(), 100, [0.5, 1.0], theory=False, devices=jax.devices("cpu"))
     assert company == [1] * 16
 

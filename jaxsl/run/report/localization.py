@@ -8,27 +8,45 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxsl.inference.fixed_point import drift_kind
+from jaxsl.judging import mean_overlap
+from jaxsl.mcmc.stages import geometries
 from jaxsl.models.covariance import effective_size, through
-from jaxsl.pure import mean_overlap
+from jaxsl.models.instance import Instance
+from jaxsl.models.model import Model
+from jaxsl.run.record import ReportView
 from jaxsl.run.report.expectation import Prediction, predict
-from jaxsl.run.report.findings import ALLOW_ERRORS, Findings, exact_moves_advice
 from jaxsl.sl.schedule import fineness
 from jaxsl.sl.stage import TOO_COARSE, Localization
 from jaxsl.sl.validity import SMALL_N, TINY_N, is_near_capacity, weights_on
 from jaxsl.stage import Stage
 
+ALLOW_ERRORS = (
+    "To allow errors, use CrossEntropy(beta=1, gamma=1) (--factor cross-entropy --beta 1 "
+    "--gamma 1, and no --kappa) or ErrorCount(beta=2) (--factor error-count --beta 2)."
+)
 # The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
 # may differ by this share of ‖w‖²/N, beyond three standard errors, before one must be biased.
 _OVERLAP_GAP = 0.03
 
 
-def _failure(run: Findings, name: str, misapplied: bool) -> str:
+def exact_moves_advice(model: Model, instance: Instance) -> str | None:
+    """How to ask for exact moves, if there are any."""
+    found = geometries(model, instance)
+    if "whitened" in found:
+        return (
+            'For exact samples, use method="hmc" with geometry="whitened" '
+            "(--method hmc --geometry whitened)."
+        )
+    return "For exact moves of single weights, use refine=20 (--refine 20)." if found else None
+
+
+def _failure(run: ReportView, name: str, misapplied: bool) -> str:
     broken = int((~np.isfinite(run.weights).all(axis=1)).sum())
     if run.separable and (advice := exact_moves_advice(run.model, run.instance)):
         return f"{run.failed}, although there are solutions: {name} misses them. {advice}"
     if misapplied:
         return f"{run.failed}: {name} broke down on these patterns."
-    if run.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
+    if run.log.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
         return (
             f"{run.failed}: the variance collapsed to zero, so {name} finds no room between the "
             f"constraints. α = {run.instance.alpha:.4g} is probably beyond capacity. Use fewer "
@@ -43,7 +61,7 @@ def _failure(run: Findings, name: str, misapplied: bool) -> str:
     )
 
 
-def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
+def _convergence(run: ReportView, name: str, fine: bool) -> Iterator[str]:
     trajectory = run.trajectory
     if not trajectory.converged[0]:
         yield (
@@ -58,33 +76,34 @@ def _convergence(run: Findings, name: str, fine: bool) -> Iterator[str]:
             f"t = {late[0]:.3g} and {late[-1]:.3g}. The ok samples are valid, but may be biased."
         )
     # Files of jaxsl 0.2 and earlier do not count them.
-    moving = run.figures.get("moving", int((run.ok & ~run.converged).sum()))
-    if moving and fine and run.figures.get("rhat") is None and trajectory.converged[:-1].all():
+    moving = run.log.figures.get("moving", int((run.ok & ~run.converged).sum()))
+    if moving and fine and run.log.figures.get("rhat") is None and trajectory.converged[:-1].all():
         yield f"{name} had not converged at the final time in {moving} ok chains."
-    if run.figures["held"]:
+    if run.log.figures["held"]:
         yield (
-            f"In {run.figures['held']} chains {name} had to hold a precision positive, so their "
-            "drift was approximate."
+            f"In {run.log.figures['held']} chains {name} had to hold a precision positive, so "
+            "their drift was approximate."
         )
 
 
-def is_misapplied(stage: Stage, run: Findings) -> bool:
+def is_misapplied(stage: Stage, run: ReportView) -> bool:
     """Return whether this stage of SL assumes independent entries, which the patterns lack."""
     return (
-        drift_kind(stage.settings()["drift"], "scalar").needs_independence and not run.independent
+        drift_kind(stage.settings()["drift"], "scalar").needs_independence
+        and not run.log.independent
     )
 
 
-def has_odd_overlap(run: Findings) -> bool:
+def has_odd_overlap(run: ReportView) -> bool:
     """Return whether the samples' overlap contradicts the drift's own estimate at t = 0."""
     overlap, error = mean_overlap(run.aligned)
     allowed = _OVERLAP_GAP * np.mean(run.weights[run.ok] ** 2) + 3 * error
     return bool(run.trajectory.converged[0] and abs(overlap - run.trajectory.overlap[0]) > allowed)
 
 
-def _bias(run: Findings, name: str) -> Iterator[str]:
-    if run.figures.get("unbalanced"):
-        advice = None if "moves" in run.figures else exact_moves_advice(run.model, run.instance)
+def _bias(run: ReportView, name: str) -> Iterator[str]:
+    if run.log.figures.get("unbalanced"):
+        advice = None if "moves" in run.log.figures else exact_moves_advice(run.model, run.instance)
         yield (
             "The samples do not follow the measure: under the model's own log density, Metropolis "
             f"moves from them are out of balance. {advice or ''}"
@@ -95,14 +114,14 @@ def _bias(run: Findings, name: str) -> Iterator[str]:
             f"estimate at t = 0, {run.trajectory.overlap[0]:.3f}. They may be biased; try a higher "
             "effort."
         )
-    if run.figures.get("repaired") and "moves" not in run.figures:
+    if run.log.figures.get("repaired") and "moves" not in run.log.figures:
         yield (
-            f"The {run.figures['repaired']} chains that the last flips mended are solutions, but "
-            "not fair samples, so they do not count as converged."
+            f"The {run.log.figures['repaired']} chains that the last flips mended are solutions, "
+            "but not fair samples, so they do not count as converged."
         )
 
 
-def _overlap_through_covariance(run: Findings) -> float | None:
+def _overlap_through_covariance(run: ReportView) -> float | None:
     """The mean of wΣw′ over pairs of samples, over that of wΣw."""
     weights, covariance = run.aligned.astype(float), run.instance.covariance
     if covariance is None or len(weights) < 2:
@@ -113,9 +132,9 @@ def _overlap_through_covariance(run: Findings) -> float | None:
     )
 
 
-def _unchecked(run: Findings, name: str) -> Iterator[str]:
+def _unchecked(run: ReportView, name: str) -> Iterator[str]:
     n, advice = run.instance.n, exact_moves_advice(run.model, run.instance)
-    if not run.independent:
+    if not run.log.independent:
         doubt = "the patterns are not independent"
     elif run.instance.offsets is not None:
         doubt = "the patterns have offsets"
@@ -137,11 +156,11 @@ def _unchecked(run: Findings, name: str) -> Iterator[str]:
     yield (
         f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
         + (advice or "jaxsl has no exact moves to correct it for this prior.")
-        * ("moves" not in run.figures)
+        * ("moves" not in run.log.figures)
     ).rstrip()
 
 
-def of_localization(stage: Localization, run: Findings) -> Iterator[str]:
+def of_localization(stage: Localization, run: ReportView) -> Iterator[str]:
     """Every warning that applies, the gravest first."""
     name, share = stage.drift.upper(), fineness(stage.schedule, stage.drift, run.model.prior)
     misapplied = is_misapplied(stage, run)
@@ -164,7 +183,7 @@ def of_localization(stage: Localization, run: Findings) -> Iterator[str]:
             yield from _unchecked(run, name)
 
 
-def is_refuted(run: Findings, prediction: Prediction | None = None) -> bool:
+def is_refuted(run: ReportView, prediction: Prediction | None = None) -> bool:
     """Return whether SL has the last word in this run, and is known to be biased there.
 
     That is so for AMP on correlated patterns, where the samples contradict the drift's own overlap,
@@ -175,6 +194,6 @@ def is_refuted(run: Findings, prediction: Prediction | None = None) -> bool:
         return False
     if is_misapplied(first, run) or has_odd_overlap(run):
         return True
-    if prediction is None and run.independent:
+    if prediction is None and run.log.independent:
         prediction = predict(run.model, run.instance, True, False, False)
     return prediction is not None and prediction.sl_fails

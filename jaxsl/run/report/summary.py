@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxsl.judging import exact_stabilities, mean_overlap
 from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.models.covariance import through
 from jaxsl.models.declared import defines
@@ -20,13 +21,10 @@ from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance, Teacher, offsets_of
 from jaxsl.models.model import Model, is_mirrored
 from jaxsl.models.probed import expected_targets
-from jaxsl.patterns.independence import Survey, Twins
-from jaxsl.pure import exact_stabilities, mean_overlap
-from jaxsl.run.report.exact_moves import mixing_row
+from jaxsl.run.record import OnFirstUse, ReportView
 from jaxsl.run.report.expectation import Prediction, ensemble_of, predict, sl_threshold
-from jaxsl.run.report.findings import Findings, OnFirstUse
 from jaxsl.run.report.localization import is_refuted
-from jaxsl.run.report.warnings import gather_warnings
+from jaxsl.run.report.warnings import gather_warnings, mixing_row
 
 _STAGES = {
     "amp": "SL with AMP",
@@ -46,37 +44,11 @@ def stage_words(names: tuple[str, ...]) -> str:
     return ", then ".join(_STAGES.get(name, name) for name in names)
 
 
-def _of_patterns(survey: Survey) -> str:
-    (variance, edge, _), odd, whitened = survey
-    if isinstance(odd, Twins):
-        sign = f"rows {odd.first} and {odd.second} have a correlation of {odd.correlation:.2f}"
-    elif odd:
-        sign = f"column {odd.column} has {odd.square:.2g} times the mean square of the others"
-    else:
-        sign = (
-            f"their spectrum has {variance:.3g} times the variance and {edge:.3g} times the reach "
-            "of a random one"
-        )
-    subject = "apart from their covariance, the patterns" if whitened else "the patterns"
-    return f"{subject} {'look independent' if survey.independent else 'are correlated'}: {sign}"
-
-
-def method_reason(survey: Survey, asked: bool, near_capacity: bool, rejected: bool) -> str:
-    """Say why a run took its method.
-
-    `asked` says that the caller chose the drift, and `rejected` that SL alone was tried first.
-    """
-    words = f"asked for; {_of_patterns(survey)}" if asked else _of_patterns(survey)
-    if rejected:
-        return f"{words}, but the samples of SL alone did not pass their checks"
-    return f"{words}, but they leave too little room for SL alone" if near_capacity else words
-
-
 # Residuals are taken over at most so many fields.
 _MOST_FIELDS = 2_000_000
 
 
-def residuals(run: Findings) -> tuple[float, str]:
+def residuals(run: ReportView) -> tuple[float, str]:
     """Their root mean square, and the end of a sentence about it. NaN and "" for labels."""
     channel, instance = run.model.channel, run.instance
     if channel is None or is_hard(run.model.factor) or not run.ok.any():
@@ -95,7 +67,7 @@ def residuals(run: Findings) -> tuple[float, str]:
     return size, words + f", where the channel expects {expected:.4g}" * math.isfinite(expected)
 
 
-def teacher_errors(run: Findings) -> tuple[float, float]:
+def teacher_errors(run: ReportView) -> tuple[float, float]:
     """The mean square error of one sample's field, and ‖w − w₀‖²/N of the posterior mean. The last
     is from pairs of samples, so that their finite number adds nothing."""
     if run.model.channel is None or run.instance.teacher_weights is None or not run.ok.any():
@@ -269,16 +241,16 @@ def notes_on(instance: Instance) -> tuple[str, ...]:
     return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
 
 
-def _generalization_error(result: Findings) -> float:
-    teacher, truth = result.instance.teacher, result.instance.teacher_weights
-    usual = result.independent and result.instance.offsets is None
-    if truth is None or not (usual and result.ok.any()):
+def _generalization_error(run: ReportView) -> float:
+    teacher, truth = run.instance.teacher, run.instance.teacher_weights
+    usual = run.log.independent and run.instance.offsets is None
+    if truth is None or not (usual and run.ok.any()):
         return math.nan
-    if result.model.channel is not None:
-        return teacher_errors(result)[0]
+    if run.model.channel is not None:
+        return teacher_errors(run)[0]
     truth = np.asarray(truth, np.float64)
-    weights = result.weights[result.ok].astype(np.float64)
-    covariance = result.instance.covariance
+    weights = run.weights[run.ok].astype(np.float64)
+    covariance = run.instance.covariance
     images, power = (
         through(covariance, weights),
         truth @ through(covariance, truth) / (truth @ truth),
@@ -286,7 +258,7 @@ def _generalization_error(result: Findings) -> float:
     lengths = np.sqrt(np.vecdot(weights, images)) * np.linalg.norm(truth)
     overlaps = images @ truth / np.maximum(lengths, 1e-300)
     noise = 0.0 if teacher is None else float(teacher.noise)
-    if noise and ensemble_of(result.model, result.instance).scale != 1:
+    if noise and ensemble_of(run.model, run.instance).scale != 1:
         return math.nan  # the noise may or may not have been scaled with the patterns
     return float(
         np.mean(np.arccos(np.clip(overlaps / math.sqrt(power + noise**2), -1, 1))) / math.pi
@@ -294,49 +266,49 @@ def _generalization_error(result: Findings) -> float:
 
 
 def summarize(
-    result: Findings, theory: bool | None, predictor: Callable[..., Prediction] = predict
+    run: ReportView, theory: bool | None, predictor: Callable[..., Prediction] = predict
 ) -> Summary:
     """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
-    ok = result.ok
-    overlap, error = mean_overlap(result.aligned)
-    stages, prediction = [*result.stages.values()], Prediction()
-    if result.independent and theory is not None:
+    ok = run.ok
+    overlap, error = mean_overlap(run.aligned)
+    stages, prediction = [*run.stages.values()], Prediction()
+    if run.log.independent and theory is not None:
         by_sl = stages[0].family == "localization"
-        prediction = predictor(result.model, result.instance, by_sl, result.exact, theory)
-    residual, fit = residuals(result)
-    settled = result.converged[ok] if ok.any() else result.converged
+        prediction = predictor(run.model, run.instance, by_sl, run.exact, theory)
+    residual, fit = residuals(run)
+    settled = run.converged[ok] if ok.any() else run.converged
     return Summary(
-        model=repr(result.model),
-        n=result.instance.n,
-        m=result.instance.m,
+        model=repr(run.model),
+        n=run.instance.n,
+        m=run.instance.m,
         chains=len(ok),
-        method=result.method,
-        method_reason=result.reason,
-        stages=tuple(result.stages),
+        method=run.settings["method"],
+        method_reason=run.log.reason,
+        stages=tuple(run.stages),
         ok=int(ok.sum()),
-        solved=int(np.sum(ok & (result.errors == 0))),
-        repaired=result.figures.get("repaired", 0),
-        converged=bool(settled.all()) and not is_refuted(result, prediction),
+        solved=int(np.sum(ok & (run.errors == 0))),
+        repaired=int(run.log.figures.get("repaired", 0)),
+        converged=bool(settled.all()) and not is_refuted(run, prediction),
         overlap=overlap,
         overlap_error=error,
         predicted_overlap=prediction.overlap,
         sl_threshold=prediction.threshold,  # type: ignore[arg-type]
-        generalization_error=_generalization_error(result),
-        mean_errors=float(result.errors[ok].mean()) if ok.any() else math.nan,
-        iterations=int(result.trajectory.iterations[result.trajectory.times > 0].sum()),
-        hmc_moves=result.moves,
-        ess=result.figure("ess"),
-        rhat=result.figure("rhat"),
-        acceptance=result.figure("acceptance"),
-        seconds=result.seconds,
-        notes=(*notes_on(result.instance), *([_ZERO] if prediction.zero_dominates else [])),
-        warnings=(*gather_warnings(result), *prediction.warnings),
+        generalization_error=_generalization_error(run),
+        mean_errors=float(run.errors[ok].mean()) if ok.any() else math.nan,
+        iterations=int(run.trajectory.iterations[run.trajectory.times > 0].sum()),
+        hmc_moves=run.moves,
+        ess=run.figure("ess"),
+        rhat=run.figure("rhat"),
+        acceptance=run.figure("acceptance"),
+        seconds=run.log.seconds,
+        notes=(*notes_on(run.instance), *([_ZERO] if prediction.zero_dominates else [])),
+        warnings=(*gather_warnings(run), *prediction.warnings),
         residual=residual,
-        mean_squared_error=teacher_errors(result)[1],
+        mean_squared_error=teacher_errors(run)[1],
         predicted_mean_squared_error=prediction.mean_squared_error,
         predicted_generalization_error=prediction.generalization_error,
         _fit=fit,
-        _soft=not is_hard(result.model.factor),
+        _soft=not is_hard(run.model.factor),
         _safe=prediction.safe,
-        _rows=tuple(mixing_row(x, result) for x in stages if isinstance(x, ExactMoves)),
+        _rows=tuple(mixing_row(x, run) for x in stages if isinstance(x, ExactMoves)),
     )

@@ -4,18 +4,20 @@ The reasons not to trust a run, gathered from its data and from each of its stag
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
+from jaxsl.mcmc.stages import ExactMoves
+from jaxsl.mcmc.whitening import COARSE
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import Factor, allows, hull, is_hard
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
+from jaxsl.models.zero import log_mass_of_zero
 from jaxsl.patterns.separation import is_polytope, separable
-from jaxsl.run.report import exact_moves
-from jaxsl.run.report.findings import ALLOW_ERRORS, Findings
-from jaxsl.run.report.localization import of_localization
+from jaxsl.run.record import ReportView
+from jaxsl.run.report.localization import ALLOW_ERRORS, of_localization
 from jaxsl.stage import Stage
 
 # Two rows are parallel if the ratios of their entries agree to this share.
@@ -71,29 +73,165 @@ def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
         yield f"Contradictory patterns (rows from 0): {shown}. No weights classify both of a pair."
 
 
-# By a stage's family.
-_WARNINGS: dict[str, Callable[[Any, Findings], Iterator[str]]] = {
+_USE_FIT = (
+    "For classes that overlap, use jaxsl.fit (jaxsl fit FILE), which is logistic regression. "
+)
+_STANDARDIZE = (
+    "Load the table with center=True, standardize=True and bias=True "
+    "(--center --standardize --bias)."
+)
+_RECENTRE = "Choose coordinates in which the polytope is wide beside its distance from 0."
+_NARROW = "Narrow the prior, with a smaller scale: --scale 1"
+
+
+def _mend(run: ReportView) -> str:
+    """Return the advice for a measure that is too thin for float32."""
+    layout = run.instance.layout
+    if layout and layout.scale is not None and (layout.center is not None or not layout.bias):
+        return _NARROW
+    return _STANDARDIZE if run.instance.offsets is None else _RECENTRE
+
+
+def _too_thin(run: ReportView) -> str:
+    return (
+        "The measure is nearly as thin as the rounding of float32 weights, so the samples may be "
+        f"biased. {_mend(run)}"
+    )
+
+
+def _title(stage: ExactMoves) -> str:
+    return "HMC" if stage.geometry in ("sphere", "whitened") else "MCMC"
+
+
+def mixing_row(stage: ExactMoves, run: ReportView) -> tuple[str, str]:
+    """The row of the summary, with its title."""
+    ess, rhat, acceptance = (run.figure(name) for name in ("ess", "rhat", "acceptance"))
+    parts = [f"{stage.geometry} geometry"]
+    parts += [] if math.isnan(ess) else [f"ESS {ess:.0f}"]
+    parts += [f"R-hat {rhat:.3f}"] if math.isfinite(rhat) else []
+    parts += [] if math.isnan(acceptance) else [f"{acceptance:.0%} accepted"]
+    return _title(stage), ", ".join(parts)
+
+
+def _unmixed(stage: ExactMoves, run: ReportView) -> str:
+    rhat = run.figure("rhat")
+    sign = f"R-hat is {rhat:.3g}" if math.isfinite(rhat) else "no chain moved"
+    return f"{_title(stage)} did not mix in {run.moves} moves: {sign}. The samples may be biased."
+
+
+def _longer(stage: ExactMoves, run: ReportView) -> str:
+    budget = 8 * max(stage.budget, run.moves)
+    return f"Give it longer, with budget={budget} (--budget {budget})."
+
+
+def _of_sphere(stage: ExactMoves, run: ReportView) -> Iterator[str]:
+    advice = 'Use geometry="whitened" (--geometry whitened).'
+    if not math.isnan(run.figure("rhat")) and not run.converged[run.ok].all():
+        yield f"{_unmixed(stage, run)} {advice}"
+
+
+def _of_whitened(stage: ExactMoves, run: ReportView) -> Iterator[str]:
+    if run.separable:
+        yield (
+            f"{run.failed}, although there are solutions: they are too thin for weights in "
+            f"float32. {_mend(run)} {ALLOW_ERRORS}"
+        )
+    elif run.separable is None and not run.ok.all():
+        yield (
+            f"{run.failed}: {_title(stage)} found no weights that meet every constraint. They are "
+            f"probably beyond capacity. {_advice_for_a_table(run)}{ALLOW_ERRORS}"
+        )
+    if run.converged[run.ok].all():
+        return
+    if not run.figure("coarseness") < COARSE:
+        yield _too_thin(run)
+    elif run.figure("acceptance") < 0.2:
+        yield (
+            f"{_unmixed(stage, run)} It accepted only {run.figure('acceptance'):.0%} of its moves, "
+            "so more would not help. The model is too steep: soften it."
+        )
+    else:
+        yield (
+            f"{_unmixed(stage, run)} {_longer(stage, run)} If R-hat does not fall, the measure has "
+            "separate pieces."
+        )
+
+
+def _of_independent(_: Stage, run: ReportView) -> Iterator[str]:
+    if not run.figure("coarseness") < COARSE:
+        yield _too_thin(run)
+    elif not run.converged.all():
+        yield (
+            "The measure is too far from a Gaussian for independent proposals, so the samples may "
+            'be biased. Use geometry="whitened" (--geometry whitened).'
+        )
+
+
+def _of_single_weights(stage: ExactMoves, run: ReportView) -> Iterator[str]:
+    if not run.ok.all() and run.separable is not False:
+        yield (
+            f"{run.failed}: moves of single weights found no solution for them. The patterns may "
+            f"be beyond capacity. {ALLOW_ERRORS}"
+        )
+    # w = 0 may meet every constraint, outweigh all other solutions, and lie far from them.
+    zeros = ~run.weights[run.ok].any(axis=1)
+    if 2 * zeros.sum() > len(zeros) and log_mass_of_zero(run.model, run.instance) > -math.inf:
+        yield (
+            f"{zeros.sum()} of the samples are w = 0, which meets every constraint and classifies "
+            "nothing. To leave it out, give a positive margin or use Logistic() "
+            "(--factor logistic)."
+        )
+    if not run.converged[run.ok].all():
+        unmixed = _unmixed(stage, run)
+        if math.isnan(run.figure("rhat")):
+            unmixed = "Too few chains have a solution to tell whether they have mixed."
+        yield (
+            f"{unmixed} {_longer(stage, run)} If R-hat does not fall, single weights cannot move "
+            "between the solutions."
+        )
+
+
+def _of_annealing(_: Stage, run: ReportView) -> Iterator[str]:
+    if not run.ok.all() and run.separable is not False:
+        yield (
+            f"{(~run.ok).sum()} of {len(run.ok)} chains froze before they met every constraint. A "
+            "higher effort anneals more slowly."
+        )
+    if run.ok.any() and not run.converged.any():
+        yield (
+            "The chains did not mix in their sweeps at the target measure. The ok samples are "
+            "valid, but may be biased."
+        )
+
+
+def _advice_for_a_table(run: ReportView) -> str:
+    """Return the advice for inseparable labels if they were read from a table, and else nothing."""
+    return _USE_FIT if run.instance.layout and run.instance.layout.classes else ""
+
+
+# Each family of stages has its own warnings.
+_WARNINGS: dict[str, Callable[..., Iterator[str]]] = {
     "localization": of_localization,
-    "anneal": exact_moves.of_annealing,
-    "sphere": exact_moves.of_sphere,
-    "whitened": exact_moves.of_whitened,
-    "single": exact_moves.of_single_weights,
-    "slab": exact_moves.of_single_weights,
-    "independent": exact_moves.of_independent,
-    "gibbs": exact_moves.of_single_weights,
+    "anneal": _of_annealing,
+    "sphere": _of_sphere,
+    "whitened": _of_whitened,
+    "single": _of_single_weights,
+    "slab": _of_single_weights,
+    "independent": _of_independent,
+    "gibbs": _of_single_weights,
 }
 
 # With a smaller share of the chains ok, it is asked whether there is any volume.
 _FEW_OK = 0.1
 
 
-def _why_none(findings: Findings) -> str:
-    if is_polytope(findings.model, findings.instance):
+def _why_none(run: ReportView) -> str:
+    if is_polytope(run.model, run.instance):
         return (
             "the polytope of the constraints is empty, or has no volume, as a weighted sum of them "
             "proves. So no weight vector separates these patterns within the prior's support"
         )
-    margin = float(hull(findings.model.factor)[0])
+    margin = float(hull(run.model.factor)[0])
     return (
         "no weight vector separates these patterns"
         + (f" with a margin of {margin:g}" if margin else "")
@@ -101,32 +239,30 @@ def _why_none(findings: Findings) -> str:
     )
 
 
-def _of_any_stage(_: Stage, findings: Findings) -> Iterator[str]:
-    if not findings.ok.all():
-        yield f"{findings.failed}."
-    if not (findings.corrected or findings.converged[findings.ok].all()):
+def _of_any_stage(_: Stage, run: ReportView) -> Iterator[str]:
+    if not run.ok.all():
+        yield f"{run.failed}."
+    if not (run.corrected or run.converged[run.ok].all()):
         yield "Not every chain converged. The ok samples are valid, but may be biased."
 
 
-def _may_be_on_walls(findings: Findings) -> bool:
+def _may_be_on_walls(run: ReportView) -> bool:
     """Between opposite walls there is no volume, and yet rounding can put a few chains there."""
-    prior = findings.model.prior
-    return bool(findings.ok.mean() < _FEW_OK) and not (prior.discrete or has_atoms(prior))
+    prior = run.model.prior
+    return bool(run.ok.mean() < _FEW_OK) and not (prior.discrete or has_atoms(prior))
 
 
-def gather_warnings(findings: Findings) -> Iterator[str]:
+def gather_warnings(run: ReportView) -> Iterator[str]:
     """Every warning that applies, the gravest first."""
-    yield from faulty_rows(findings.instance, findings.model.factor)
-    if not findings.ok.any():
-        findings = dataclasses.replace(
-            findings, separable=separable(findings.model, findings.instance)
-        )
-    elif _may_be_on_walls(findings) and separable(findings.model, findings.instance) is False:
-        findings = dataclasses.replace(findings, separable=False)
-    if findings.separable is False:
-        yield f"{findings.failed}: {_why_none(findings)}. {findings.for_a_table}{ALLOW_ERRORS}"
-    for stage in reversed(findings.stages.values()):
-        yield from _WARNINGS.get(stage.family, _of_any_stage)(stage, findings)
+    yield from faulty_rows(run.instance, run.model.factor)
+    if not run.ok.any():
+        run = dataclasses.replace(run, separable=separable(run.model, run.instance))
+    elif _may_be_on_walls(run) and separable(run.model, run.instance) is False:
+        run = dataclasses.replace(run, separable=False)
+    if run.separable is False:
+        yield f"{run.failed}: {_why_none(run)}. {_advice_for_a_table(run)}{ALLOW_ERRORS}"
+    for stage in reversed([*run.stages.values()]):
+        yield from _WARNINGS.get(stage.family, _of_any_stage)(stage, run)
         if not stage.needs_start:  # so it owes nothing to those before it
             return
-        findings = dataclasses.replace(findings, corrected=findings.exact)
+        run = dataclasses.replace(run, corrected=run.exact)

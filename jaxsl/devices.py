@@ -1,9 +1,8 @@
-"""Patterns in units whose squares float32 cannot hold.
+"""The devices of a run, which may belong to several hosts, and the layout of arrays on them.
 
-Spreading a run over devices, which may belong to several hosts.
-
-The devices form a mesh of (chains, patterns). Only the layout of the arrays is given here, and XLA
-splits the pure samplers to match. It also pads the chains, so their number is free.
+The devices form a mesh with the axes (chains, patterns). This module gives only the layout of the
+arrays, and XLA splits the pure samplers to match it. XLA also pads the chains, so their number need
+not divide by that of the devices.
 """
 
 import dataclasses
@@ -11,21 +10,19 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import default_device, platform, working_on
 from jaxsl.backend.memory import room_for_patterns
 from jaxsl.backend.padding import MOST_COPIED, padded_rows
-from jaxsl.models.factor import only_signs
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
 from jaxsl.models.parameters import count
 from jaxsl.patterns.linear_map import (
     Fingerprint,
@@ -35,49 +32,15 @@ from jaxsl.patterns.linear_map import (
     prepared,
     to_device,
 )
-from jaxsl.stage import Source
 
-# A row's mean square is safe within this factor of 1. The samplers square it again.
-_RANGE = 1e12
-
-
-def _decade(sizes: Any) -> Any:
-    return 10.0 ** np.round(np.log10(np.where(sizes > 0, sizes, 1)))
-
-
-def source_of(
-    model: Model,
-    instance: Instance,
-    put: Callable[[Instance], tuple[Patterns, Fingerprint]] = to_device,
-    fetch: Callable[[Any], Any] = jax.device_get,
-) -> Source:
-    """What a run samples. If only the signs of the stabilities matter, extreme units are left."""
-    patterns, fingerprint = put(instance)
-    norms, signs = (x[: instance.m] for x in fetch((patterns.norms, patterns.signs)))
-    source = Source(model, instance, instance, patterns, absent=signs == 0, fingerprint=fingerprint)
-    unsafe = source.absent | (norms > _RANGE) | (norms < 1 / _RANGE)
-    if not (unsafe.any() and only_signs(model.factor) and instance.offsets is None):
-        return source
-    rows = np.asarray(instance.patterns)
-    if not rows[unsafe].any():
-        return source
-    sizes = np.abs(rows).mean(axis=1, dtype=float)
-    usual = _decade(np.median(sizes[sizes > 0]))
-    far = np.abs(np.log10(_decade(sizes) / usual)) > 3
-    scaled = Instance(rows / np.where(far, _decade(sizes), usual)[:, None], instance.labels)
-    patterns = put(scaled)[0]
-    absent = fetch(patterns.signs)[: instance.m] == 0
-    return dataclasses.replace(source, instance=scaled, patterns=patterns, absent=absent)
-
-
-Devices = int | Sequence[Any] | None
+Devices = int | Sequence[jax.Device] | None
 Tree = TypeVar("Tree")
 
 
 def _by_chain(tree: Tree, mesh: Mesh, chains: int) -> Tree:
-    """Split each array that has a row a chain. Modules hold what all chains share."""
+    """Split each array with a row for each chain, except in Modules, which all chains share."""
 
-    def split(leaf: Any) -> Any:
+    def split(leaf: PyTree) -> PyTree:
         if not (eqx.is_array(leaf) and leaf.shape[:1] == (chains,)):
             return leaf
         rest = [PartitionSpec.UNCONSTRAINED] * (leaf.ndim - 1)
@@ -88,24 +51,27 @@ def _by_chain(tree: Tree, mesh: Mesh, chains: int) -> Tree:
 
 
 @functools.partial(compiled, hot=True)
-def _call(function: Callable[..., Tree], mesh: Mesh, chains: int, *args: Any) -> Tree:
+def _call(function: Callable[..., Tree], mesh: Mesh, chains: int, *args: PyTree) -> Tree:
+    """Call a function with its arguments and its results split by chain."""
     return _by_chain(function(*_by_chain(args, mesh, chains)), mesh, chains)
 
 
 @compiled
 def _everywhere(tree: Tree, mesh: Mesh) -> Tree:
+    """Return the tree with a whole copy of each array on every device."""
     return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
 
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """The devices of a run, and into how many blocks of rows they cut the patterns."""
+    """The devices of a run, and the number of blocks of rows into which they cut the patterns."""
 
-    devices: tuple[Any, ...]
-    pattern_shards: int
+    devices: tuple[jax.Device, ...]
+    pattern_shards: int = 1
 
     @property
     def several_hosts(self) -> bool:
+        """Whether some of the devices belong to another process."""
         return any(device.process_index != jax.process_index() for device in self.devices)
 
     @property
@@ -114,20 +80,25 @@ class Placement:
         return self.devices[0].process_index == jax.process_index()
 
     @property
-    def home(self) -> Any:
-        """The first of the devices in this process. It has to be the default during a run."""
+    def home(self) -> jax.Device:
+        """The first device of this process, which has to be JAX's default during a run."""
         return next(x for x in self.devices if x.process_index == jax.process_index())
 
     @functools.cached_property
     def _mesh(self) -> Mesh | None:
+        """The mesh of the devices, or None if the run has only the default device."""
         if self.devices == (default_device(),):
             return None
         return Mesh(np.reshape(self.devices, (-1, self.pattern_shards)), ("chains", "patterns"))
 
-    def put(self, instance: Instance) -> tuple[Patterns, Fingerprint]:
-        """The instance on the devices, padded so that its blocks of rows are equal."""
+    def put(self, instance: Instance, rows: int | None = None) -> tuple[Patterns, Fingerprint]:
+        """Put the patterns on the devices, and return them with the checksums of the instance.
+
+        On the default device alone they are padded to so many `rows`, by default `padded_rows`. On
+        a mesh they are padded until its blocks of rows are equal.
+        """
         if self._mesh is None:
-            return to_device(instance)
+            return to_device(instance, rows)
         block_rows = -(-padded_rows(instance.m, instance.n) // self.pattern_shards)
         rows = block_rows * self.pattern_shards
         layout = NamedSharding(self._mesh, PartitionSpec("patterns"))
@@ -135,8 +106,8 @@ class Placement:
             patterns, checksums = to_device(instance, rows)
             return jax.device_put(patterns, layout), checksums
 
-        def spread(array: Any) -> Array:
-            def block(index: Any) -> np.ndarray:
+        def spread(array: Array | np.ndarray) -> Array:
+            def block(index: tuple[slice, ...] | None) -> np.ndarray:
                 part = np.asarray(array)[index]
                 padded = np.zeros((block_rows, *array.shape[1:]), np.float32)
                 padded[: len(part)] = part
@@ -146,33 +117,37 @@ class Placement:
 
         return prepared(jax.tree.map(spread, arrays_of(instance)), rows)[0], fingerprint(instance)
 
-    def call(self, chains: int, function: Callable[..., Tree], *args: Any) -> Tree:
-        """`function(*args)`, with the rows of this many chains split over the devices."""
+    def split(self, function: Callable[..., Tree], chains: int) -> Callable[..., Tree]:
+        """Return a compiled function in the form that splits so many chains over the devices."""
         if self._mesh is None:
-            return function(*args)
+            return function
         if platform() == self.home.platform:
-            return _call(function, self._mesh, chains, *args)
+            return functools.partial(_call, function, self._mesh, chains)
         # The CPU stands in for devices that have no float64, so each host needs the whole arrays.
+        return lambda *args: function(*jax.tree.map(self._whole, args))
+
+    def _whole(self, leaf: PyTree) -> PyTree:
+        """Return a leaf with all of its rows on this host."""
+        if self._mesh is None or not isinstance(leaf, jax.Array) or leaf.is_fully_addressable:
+            return leaf
         with working_on(self.home):
-            args = jax.tree.map(self._whole, args)
-        return function(*args)
+            return _everywhere(leaf, self._mesh)
 
-    def _whole(self, leaf: Any) -> Any:
-        assert self._mesh is not None
-        is_split = isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
-        return _everywhere(leaf, self._mesh) if is_split else leaf
-
-    def fetch(self, tree: Tree) -> Tree:
-        """The whole of each array, in NumPy, on every host."""
+    def fetch(self, tree: PyTree) -> PyTree:
+        """Return the tree with the whole of each array in NumPy, on every host."""
         if self._mesh is not None and self.several_hosts:
             tree = _everywhere(tree, self._mesh)
         leaves, structure = jax.tree.flatten(tree)
-        on_cpu = self.devices[0].platform == "cpu"  # where there is no transfer to start early
+        on_cpu = self.devices[0].platform == "cpu"  # A CPU has no transfer to start early.
         found = map(np.asarray, leaves) if on_cpu else jax.device_get(leaves)
         return jax.tree.unflatten(structure, found)
 
-    def check_hosts_agree(self, record: Any, what: str) -> None:
-        """Refuse a run that differs between hosts. They would mix up their data, or hang."""
+    def check_hosts_agree(self, record: object, what: str) -> None:
+        """Raise ValueError unless all hosts give the same record of JSON values.
+
+        Hosts that ran different problems would mix up their data, or hang. `what` describes the
+        record for the message.
+        """
         assert self._mesh is not None
         digest = np.frombuffer(hashlib.sha256(json.dumps(record).encode()).digest(), np.uint8)
         layout = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
@@ -182,8 +157,8 @@ class Placement:
             raise ValueError(f"The processes differ in {what}, which must be the same in all.")
 
 
-def chosen_devices(devices: Devices) -> tuple[Any, ...]:
-    """Those that the argument `devices` stands for."""
+def chosen_devices(devices: Devices) -> tuple[jax.Device, ...]:
+    """Return the devices that a value of the argument `devices` stands for."""
     present = jax.devices()
     if devices is None:
         default = jax.config.jax_default_device  # type: ignore[attr-defined]
@@ -201,7 +176,7 @@ def chosen_devices(devices: Devices) -> tuple[Any, ...]:
 
 
 def place(instance: Instance, devices: Devices, pattern_shards: int | None) -> Placement:
-    """Use these devices. By default the patterns are cut only if one device cannot hold them."""
+    """Return the placement on these devices. By default it cuts the patterns only to fit them."""
     chosen = chosen_devices(devices)
     local = [device for device in chosen if device.process_index == jax.process_index()]
     if not local:

@@ -7,20 +7,18 @@ import dataclasses
 import hashlib
 import json
 import time
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxsl.io.archive import PathLike, opened_archive, write_archive
+from jaxsl.io.archive import PathLike, opened_archive
 from jaxsl.io.records import code_of, draws_of, parts_of, to_record, values_of
-from jaxsl.models.checks import checked_problem
 from jaxsl.models.covariance import eigenvalues
-from jaxsl.models.instance import Instance
-from jaxsl.run import checkpoint
+from jaxsl.models.model import Model
+from jaxsl.run.checkpoint import Identity, differences, factor_values, save_progress
 from jaxsl.studies.execution import Measure, Row, Worker
 from jaxsl.studies.grid import Point
 
@@ -32,17 +30,11 @@ def _digest(array: Any) -> str | None:
     return None if array is None else hashlib.sha256(np.asarray(array, float).tobytes()).hexdigest()
 
 
-def _model_record(point: Point) -> Any:
+def _model_record(model: Model) -> object:
     """Return the model's names and numbers, and the few values that jaxsl 0.2 stored too."""
-    if (
-        point.model.channel is not None
-        or point.model.prior.weight_count
-        or point.model.factor.per_row
-    ):
-        return to_record(point.model)
-    instance = Instance(np.ones((1, 1)))
-    found = checkpoint.identity(jax.random.key(0), checked_problem(point.model, instance), instance)
-    return found["model"], found["weight"]
+    if model.channel is not None or model.prior.weight_count or model.factor.per_row:
+        return to_record(model)
+    return to_record(model), factor_values(model.factor)
 
 
 def _own_values(point: Point) -> dict[str, str]:
@@ -55,7 +47,7 @@ def _own_values(point: Point) -> dict[str, str]:
     return found
 
 
-def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> dict[str, Any]:
+def identity(worker: Worker, points: Sequence[Point], given: Mapping[str, object]) -> Identity:
     """As JSON values. A study with further points has further entries, and differs in none.
 
     `given` has the model, the teacher and the covariance as the caller gave them.
@@ -73,7 +65,7 @@ def identity(worker: Worker, points: Sequence[Point], given: dict[str, Any]) -> 
     for name in ("model", "teacher"):
         found[name] = "a function" if callable(given[name]) else to_record(given[name])
     for values, point in {json.dumps(x.values): x for x in points}.items():
-        found[f"model: {values}"] = _model_record(point)
+        found[f"model: {values}"] = _model_record(point.model)
         found[f"teacher: {values}"] = to_record(point.teacher)
         found |= {f"{name} {values}": x for name, x in _own_values(point).items()}
     found |= {
@@ -90,7 +82,7 @@ def read(path: PathLike) -> dict[str, Any]:
 
 
 @dataclasses.dataclass
-class Ledger:
+class StudyFile:
     """The rows so far. Without a path it keeps them in memory alone.
 
     Attributes:
@@ -100,7 +92,7 @@ class Ledger:
     """
 
     path: PathLike | None
-    identity: dict[str, Any]
+    identity: Identity
     description: dict[str, Any]
     measure: Measure | None
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
@@ -116,11 +108,7 @@ class Ledger:
         if not Path(self.path).expanduser().exists():
             return
         stored = read(self.path)
-        names = [
-            name.partition(":")[0]
-            for name, value in self.identity.items()
-            if stored["identity"].get(name, value) != value
-        ]
+        names = [name.partition(":")[0] for name in differences(self.identity, stored["identity"])]
         if any(stored["measure"].get(name) not in (None, x) for name, x in self.digests.items()):
             names.append("measure")
         if names:
@@ -147,17 +135,13 @@ class Ledger:
         began = time.monotonic()
         now = code_of(self.measure)
         self.digests |= {name: None for name, x in now.items() if self.digests.get(name) != x}
-        header = {"identity": self.identity, "rows": self.rows, "description": self.description}
-        header["measure"] = self.digests
-        try:
-            write_archive(self.path, "study", header, {})
-            self._unsaved = False
-        except OSError as error:
-            warnings.warn(
-                f"{self.path} could not be written: {error.strerror or error}. The study goes on, "
-                "and the file keeps the rows that it held.",
-                stacklevel=4,
-            )
+        header = {
+            "identity": self.identity,
+            "rows": self.rows,
+            "description": self.description,
+            "measure": self.digests,
+        }
+        self._unsaved = not save_progress(self.path, "study", header, {})
         self._due = began + (time.monotonic() - began) / _MOST_WRITING
 
 
