@@ -9,21 +9,22 @@ exclude_docs: |
 nav:
   - Start: index.md
   - concepts.md
-  - Guide:
+  - Sampling and theory:
       - models.md
       - sampler.md
-      - tables.md
-      - targets.md
-      - studies.md
-      - normal.md
-      - polytopes.md
-      - evidence.md
       - theory.md
       - breaking.md
       - binary.md
       - dilution.md
+      - targets.md
+      - studies.md
+      - evidence.md
+  - Your own data:
+      - tables.md
+      - normal.md
+      - polytopes.md
       - files.md
-      - devices.md
+  - devices.md
   - papers.md
   - benchmarks.md
   - api.md
