@@ -1,4 +1,4 @@
-"""Tables that are hard in different ways, as instances. All are separable unless they say not."""
+"""Instances from tables that are hard in different ways. Each is separable unless it says not."""
 
 import numpy as np
 from scipy import linalg, optimize
@@ -27,7 +27,7 @@ def cancer_standardized():
 
 
 def identifier():
-    """One column is 10⁹ times the others, and says nothing."""
+    """Return a table in which one column is 10⁹ times the others, and carries no information."""
     rng = np.random.default_rng(1)
     x = rng.standard_normal((100, 5))
     return jaxsl.Instance(np.c_[x, rng.integers(10**8, 10**9, 100)], np.sign(x[:, 0]))
@@ -66,20 +66,20 @@ def near_capacity():
 
 
 def wide(span=1e6):
-    """Far fewer rows than columns, whose scales span orders of magnitude."""
+    """Return a table with far fewer rows than columns, whose scales span orders of magnitude."""
     rng = np.random.default_rng(1)
     return taught((rng.standard_normal((20, 90)) + 1) * np.geomspace(1, span, 90), rng)
 
 
 def noisy():
-    """Not separable: a tenth of the labels are wrong."""
+    """Return a table that is not separable, since a tenth of its labels are wrong."""
     rng = np.random.default_rng(1)
     clean = taught(rng.standard_normal((130, 13)) * np.geomspace(0.2, 5, 13) + 0.5, rng)
     return jaxsl.Instance(clean.patterns, clean.labels * np.where(rng.random(130) < 0.1, -1, 1))
 
 
 def image_sized():
-    """12,000 by 784, with a falling spectrum, a large mean and blank columns."""
+    """Return a table of 12,000 by 784, with a falling spectrum, a large mean and blank columns."""
     rng = np.random.default_rng(0)
     basis = np.linalg.qr(rng.standard_normal((784, 784)))[0]
     fall = 17 * np.arange(1, 785) ** -0.75
@@ -91,7 +91,9 @@ def image_sized():
 
 
 def spoilt(seed, m=None, n=None):
-    """A small table with some of: bad scales, a mean, collinear and rare columns, repeated rows.
+    """Return a small table with a random choice of faults.
+
+    The faults are bad scales, a mean, collinear columns, rare columns and repeated rows.
 
     Half have a teacher. The others have random labels and a load near capacity, so some are not
     separable.
@@ -118,7 +120,10 @@ def spoilt(seed, m=None, n=None):
 
 
 def raw_and_standardized(seed):
-    """A model, a table with means of up to 1,000 spreads, and its standardized twin."""
+    """Return a model, a table with large means, and the same table standardized.
+
+    The means reach 1,000 standard deviations.
+    """
     rng = np.random.default_rng(seed)
     m, n = rng.integers(130, 257), rng.choice([1, 2, 3, 5, 8, 13, 20, 30])
     z, spreads = rng.standard_normal((m, n)), 10 ** rng.uniform(-2, 2, n)
@@ -131,7 +136,7 @@ def raw_and_standardized(seed):
 
 
 def separable(instance):
-    """By a linear program, on an orthonormal basis of the columns."""
+    """Return whether an instance is separable, by a linear program in an orthonormal basis."""
     x = signed(instance)[:, np.any(instance.patterns, axis=0)]
     x = linalg.orth(x / np.abs(x).max(axis=0), rcond=1e-12)
     x /= np.linalg.norm(x, axis=1, keepdims=True)

@@ -1,1 +1,1 @@
-"""The `jaxsl` command. It parses, calls the library and prints."""
+"""The `jaxsl` command. It parses flags, calls the library, and prints the answer."""

@@ -1,7 +1,11 @@
-"""The command's entry point. JAX is imported only once a subcommand runs."""
+"""The entry point of the `jaxsl` command, and what surrounds every subcommand.
+
+JAX is imported only once a subcommand runs, so that `jaxsl --help` answers at once.
+"""
 
 import functools
 import gc
+import json
 import os
 import sys
 import threading
@@ -13,8 +17,10 @@ import typer
 
 import jaxsl
 from jaxsl._version import __version__
+from jaxsl.backend.memory import device_memory
 from jaxsl.cli.fit import fit, predict
-from jaxsl.cli.output import reporting_errors
+from jaxsl.cli.options import with_flag_groups
+from jaxsl.cli.output import BAD_INPUT
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.sample import checkup, evidence, sample
 from jaxsl.cli.study import study
@@ -22,41 +28,44 @@ from jaxsl.cli.theory import boundary, branches, critical_dilution, design, solv
 from jaxsl.io.archive import reserved
 
 
-def _own_output(options: dict[str, Any]) -> Any:
-    """The file that this process will write. Of several, the first is known only once they join."""
-    return None if options.get("distributed") or options.get("process_id") else options.get("out")
+def _as_subcommand(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap a function in what every subcommand does.
 
+    Its groups of flags are spread out, its `--out` is reserved before the work begins, and the
+    cache of compiled programs is turned on. Warnings are printed as notes. Bad input becomes a
+    message on standard error, with exit status 2.
+    """
+    command = with_flag_groups(command)
 
-def _prepared(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def run(**options: Any) -> None:
-        with warnings.catch_warnings(), reserved(_own_output(options)):
-            jaxsl.use_cache()
-            warnings.showwarning = lambda text, *_, **__: print(f"note: {text}", file=sys.stderr)
-            command(**options)
+    def run(**flags: Any) -> None:
+        # Of several processes only the first writes, and a job's first is known once they join.
+        out = None if flags.get("distributed") or flags.get("process_id") else flags.get("out")
+        try:
+            with device_memory(), warnings.catch_warnings(), reserved(out):
+                jaxsl.use_cache()
+                warnings.showwarning = lambda x, *_, **__: print(f"note: {x}", file=sys.stderr)
+                command(**flags)
+        except (ValueError, OSError, MemoryError) as error:
+            message = str(error) or "there is not enough memory."
+            if isinstance(error, OSError) and error.filename:
+                message = f"{error.filename}: {error.strerror}."
+            print(f"error: {message}", file=sys.stderr)
+            if flags.get("as_json"):
+                print(json.dumps({"error": message}))
+            raise typer.Exit(BAD_INPUT) from None
 
-    return reporting_errors(run)
+    return run
 
 
+_ON_INSTANCES = fit, sample, study, predict, evidence
+_OF_THEORY = solve, branches, threshold, boundary, critical_dilution, design
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (
-    fit,
-    sample,
-    study,
-    predict,
-    evidence,
-    solve,
-    branches,
-    threshold,
-    boundary,
-    critical_dilution,
-    design,
-    checkup,
-):
-    app.command()(_prepared(command))
+for command in (*_ON_INSTANCES, *_OF_THEORY, checkup):
+    app.command()(_as_subcommand(command))
 plot = typer.Typer(no_args_is_help=True, help="Draw a figure into an image file.")
 for command in PLOTS:
-    plot.command()(_prepared(command))
+    plot.command()(_as_subcommand(command))
 app.add_typer(plot, name="plot")
 
 
@@ -74,25 +83,26 @@ def _root(
 ) -> None:
     """Sample and predict the solution space of perceptrons.
 
-    Exit status: 0 for success, 1 if nothing was solved or it did not converge, 2 for bad input.
+    The exit status is 0 for success, 1 for no solution or no convergence, and 2 for bad input.
     """
 
 
 def main() -> None:
     """Run the command."""
     for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # a legacy code page has no α
+        if hasattr(stream, "reconfigure"):  # A legacy code page has no α.
             stream.reconfigure(errors="backslashreplace")
-    # Frequent passes over what the imports made take a tenth of a short command.
+    # Frequent garbage collections over the imported objects would take a tenth of a short command.
     gc.set_threshold(200_000)
-    # While the theory traces in its thread, each call to the system would wait 5 ms to come back.
+    # While the theory is traced in its thread, each system call would wait 5 ms to regain the GIL.
     sys.setswitchinterval(2e-4)
     try:
         app()
     except SystemExit as ending:
-        if any(thread.daemon for thread in threading.enumerate()):  # theory that is not needed now
+        # A thread may still be computing theory that is no longer needed. Leave without it.
+        if any(thread.daemon for thread in threading.enumerate()):
             sys.stdout.flush()
             os._exit(int(ending.code or 0))
         raise
     finally:
-        gc.freeze()  # nor need the interpreter's exit look at any of it
+        gc.freeze()  # This spares the interpreter a last collection as it exits.

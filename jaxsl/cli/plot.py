@@ -1,145 +1,144 @@
-"""`jaxsl plot`."""
+"""The subcommands of `jaxsl plot`. Each draws one figure of `jaxsl.plots` into an image file."""
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import jaxsl
-from jaxsl.cli.options import ModelFlags, TeacherFlags, option, with_flag_groups
-from jaxsl.cli.theory import Alpha, Kind, Power, RangeFlags, Rsb, steps, trace
+from jaxsl.cli.options import Level, ModelFlags, TeacherFlags, option
+from jaxsl.cli.theory import Alpha, Kind, Power, RangeFlags, Rsb, rsb_of, trace_boundary
+from jaxsl.io.archive import replacing, reserved
 
-Out = Annotated[Path, option("Output", "The image: .png, .pdf or .svg.")]
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Start = Annotated[float, option("Range", "The least load α.")]
+Stop = Annotated[float, option("Range", "The greatest load α.")]
+Points = Annotated[int, typer.Option(min=2, help="The number of loads.", rich_help_panel="Range")]
+Out = Annotated[Path, option("Output", "The image file to write: .png, .pdf or .svg.")]
 Run = Annotated[Path, typer.Argument(help="A file from `jaxsl sample --out` or `fit --out`.")]
-# The teacher of the diluted perceptron paper, which is drawn unless another is described.
+# This is the density of the teacher in Lage-Castellanos et al., arXiv 1209.5941. That teacher is
+# drawn unless the flags describe another.
 _PAPER_DENSITY = 0.05
 _SYMBOLS = {"kappa": r"$\kappa$", "beta": r"$\beta$", "gamma": r"$\gamma$", "h": "$h$", "p": "$p$"}
 
 
 @dataclasses.dataclass(frozen=True)
 class LoadFlags:
-    """A range of α."""
+    """The flags that give a range of the load α."""
 
-    start: Annotated[float, option("Range", "The least α.")] = 0.1
-    stop: Annotated[float, option("Range", "The greatest α.")] = 1.9
-    points: Annotated[int, typer.Option(min=2, help="Values of α.", rich_help_panel="Range")] = 30
+    start: Start = 0.1
+    stop: Stop = 1.9
+    points: Points = 30
 
     def loads(self) -> list[float]:
-        return [
-            self.start + (self.stop - self.start) * k / (self.points - 1)
-            for k in range(self.points)
-        ]
+        """Return evenly spaced loads, from `start` to `stop`."""
+        width = self.stop - self.start
+        return [self.start + width * k / (self.points - 1) for k in range(self.points)]
 
 
 @contextlib.contextmanager
-def figure_file(out: Path, flag: str = "--out") -> Iterator[Any]:
-    """Axes that are saved to `out` afterwards. A path that will not do is refused first."""
-    from matplotlib.figure import Figure
+def figure_file(out: Path, flag: str = "--out") -> Iterator["Axes"]:
+    """Yield new axes, and save their figure to `out` afterwards.
 
-    from jaxsl.io.archive import replacing, reserved
+    A path that cannot be written is refused first. `flag` is the flag that gave the path. Unless
+    that is --out, the figure is not the command's answer, so it is announced on standard error.
+    """
+    from matplotlib.figure import Figure
 
     figure, kind = Figure(figsize=(5.5, 4), layout="constrained"), out.suffix.lower()[1:]
     if kind not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"{flag} {out} must end in an image format, such as .png, .pdf or .svg.")
-    with reserved(out if flag != "--out" else None):
+    with reserved(out):
         yield figure.subplots()
         with replacing(out) as file:
             figure.savefig(file, format=kind, dpi=150)
     print(f"wrote {out}", file=sys.stdout if flag == "--out" else sys.stderr)
 
 
-@with_flag_groups
 def free_entropy(
     *,
     model: ModelFlags,
     alpha: Alpha,
-    time: Annotated[list[float] | None, option("Theory", "A time; repeat for more.")] = None,
+    time: Annotated[
+        list[float] | None, option("Theory", "A time t to draw. Repeat for more.")
+    ] = None,
     labels: TeacherFlags,
     out: Out,
 ) -> None:
-    """φ_t(q) at several times."""
+    """Draw the free entropy φ_t(q) of stochastic localization at several times."""
     with figure_file(out) as ax:
-        times = time or [0.0, 0.03, 0.1, 0.3]
-        jaxsl.plots.free_entropy(
-            model.build(), alpha, times, ax, teacher=labels.build(model.build())
-        )
+        built, times = model.build(), time or [0.0, 0.03, 0.1, 0.3]
+        jaxsl.plots.free_entropy(built, alpha, times, ax, teacher=labels.build(built))
 
 
-@with_flag_groups
 def time_diagram(
     *,
     model: ModelFlags,
-    start: Annotated[float, option("Range", "The least α.")],
-    stop: Annotated[float, option("Range", "The greatest α.")],
-    time: Annotated[float, option("Range", "The greatest t.")] = 0.1,
-    points: Annotated[int, typer.Option(min=2, help="Values of α.", rich_help_panel="Range")] = 80,
+    start: Start,
+    stop: Stop,
+    time: Annotated[float, option("Range", "The greatest time t.")] = 0.1,
+    points: Points = 80,
     labels: TeacherFlags,
     out: Out,
 ) -> None:
-    """The maxima of φ_t over the (α, t) plane."""
+    """Draw the maxima of the free entropy φ_t over the (α, t) plane."""
     with figure_file(out) as ax:
         times = [time * k / 300 for k in range(301)]
-        loads = LoadFlags(start, stop, points).loads()
-        jaxsl.plots.time_diagram(
-            model.build(), loads, times, ax, teacher=labels.build(model.build())
-        )
+        built, loads = model.build(), LoadFlags(start, stop, points).loads()
+        jaxsl.plots.time_diagram(built, loads, times, ax, teacher=labels.build(built))
 
 
-@with_flag_groups
 def phase_diagram(
     *,
     model: ModelFlags,
-    kind: Annotated[list[Kind] | None, option("Theory", "A line; repeat for more.")] = None,
+    kind: Annotated[list[Kind] | None, option("Theory", "A threshold to draw. Repeat it.")] = None,
     span: RangeFlags,
     labels: TeacherFlags,
     out: Out,
 ) -> None:
-    """Thresholds over the (κ, α) plane, or along another parameter."""
+    """Draw thresholds over the (κ, α) plane, or along another parameter."""
     kinds = kind or [Kind.sl, Kind.dynamical, Kind.kauzmann, Kind.dat, Kind.capacity]
     with figure_file(out) as ax:
-        lines = {name.value: trace(model, name, span, labels) for name in kinds}
+        lines = {name.value: trace_boundary(model, name, span, labels) for name in kinds}
         for name, found in lines.items():
             print(f"{name}: {found.reason}")
         jaxsl.plots.phase_diagram(lines, _SYMBOLS.get(span.parameter, span.parameter.value), ax)
 
 
-@with_flag_groups
 def phases(*, model: ModelFlags, span: RangeFlags, rsb: Rsb = "2", out: Out) -> None:
-    """The (κ, α) plane with its phases shaded and named. This takes minutes."""
+    """Draw the (κ, α) plane with its phases shaded and named. This takes minutes."""
     with figure_file(out) as ax:
         name, ends = span.parameter.value, (span.start, span.stop)
-        options = {"rsb": steps(rsb), "points": span.points}
+        options = {"rsb": rsb_of(rsb), "points": span.points}
         jaxsl.plots.phases(model.along(name), *ends, _SYMBOLS.get(name, name), ax, **options)
 
 
-@with_flag_groups
 def overlap_function(
     *, model: ModelFlags, alpha: Alpha, labels: TeacherFlags, rsb: Rsb = "full", out: Out
 ) -> None:
-    """Parisi's q(x), beside the symmetric overlap."""
+    """Draw Parisi's q(x), beside the replica-symmetric overlap."""
     with figure_file(out) as ax:
-        points = {
-            f"rsb = {k}": jaxsl.theory.solve(model.build(), alpha, labels.build(), rsb=steps(k))
-            for k in ("0", rsb)
-        }
-        jaxsl.plots.overlap_function(points, ax)
+        solve = functools.partial(jaxsl.theory.solve, model.build(), alpha, labels.build())
+        jaxsl.plots.overlap_function({f"rsb = {k}": solve(rsb=rsb_of(k)) for k in ("0", rsb)}, ax)
 
 
-@with_flag_groups
 def branches(
     *,
     model: ModelFlags,
-    start: Annotated[float, option("Range", "The least α.")] = 0.05,
-    stop: Annotated[float, option("Range", "The greatest α.")] = 2.0,
-    points: Annotated[int, typer.Option(min=2, help="Values of α.", rich_help_panel="Range")] = 400,
+    start: Start = 0.05,
+    stop: Stop = 2.0,
+    points: Points = 400,
     labels: TeacherFlags,
     out: Out,
 ) -> None:
-    """The free entropy and the overlap of every branch, against α."""
+    """Draw the free entropy and the overlap of every branch, against α."""
     with figure_file(out) as ax:
         built = model.build()
         jaxsl.plots.branches(built, LoadFlags(start, stop, points).loads(), labels.build(built), ax)
@@ -148,64 +147,61 @@ def branches(
 def coefficients(
     run: Run,
     out: Out,
-    level: Annotated[float, option("Output", "What the intervals hold.")] = 0.95,
-    standardized: Annotated[bool, option("Output", "Per deviation of each column.")] = False,
+    level: Level = 0.95,
+    standardized: Annotated[
+        bool, option("Output", "Give each coefficient per standard deviation of its column.")
+    ] = False,
 ) -> None:
-    """The coefficients of a fit, with their intervals."""
+    """Draw the coefficients of a fit, with their intervals."""
     with figure_file(out) as ax:
         jaxsl.plots.coefficients(jaxsl.load_result(run), level, standardized, ax)
 
 
 def stabilities(run: Run, out: Out) -> None:
-    """Sampled stabilities, against the predicted density."""
+    """Draw a run's stabilities, beside the predicted density."""
     with figure_file(out) as ax:
         jaxsl.plots.stabilities(jaxsl.load_result(run), ax=ax)
 
 
 def trajectory(run: Run, out: Out) -> None:
-    """The overlap along a run, against the prediction."""
+    """Draw the overlap along a run, beside the prediction."""
     with figure_file(out) as ax:
         jaxsl.plots.trajectory(jaxsl.load_result(run), ax)
 
 
-def _sources(labels: TeacherFlags) -> dict[str, Any]:
+def _teachers(labels: TeacherFlags) -> dict[str, "jaxsl.Teacher | None"]:
+    """Return the two sources of labels that a figure compares, under their names in its legend."""
     return {"random labels": None, "teacher": labels.build() or jaxsl.Teacher(_PAPER_DENSITY)}
 
 
-@with_flag_groups
 def replicon(*, model: ModelFlags, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
-    """The replicon against α, for random labels and a teacher."""
+    """Draw the replicon eigenvalue against α, for random labels and a teacher."""
     with figure_file(out) as ax:
-        jaxsl.plots.against_load("replicon", model.build(), span.loads(), _sources(labels), ax)
+        jaxsl.plots.against_load("replicon", model.build(), span.loads(), _teachers(labels), ax)
 
 
-@with_flag_groups
 def overlap(*, model: ModelFlags, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
-    """The overlap against α, for random labels and a teacher."""
+    """Draw the overlap against α, for random labels and a teacher."""
     with figure_file(out) as ax:
-        jaxsl.plots.against_load("overlap", model.build(), span.loads(), _sources(labels), ax)
+        jaxsl.plots.against_load("overlap", model.build(), span.loads(), _teachers(labels), ax)
 
 
-@with_flag_groups
 def critical_dilution(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
-    """h_c against α, for random labels and a teacher."""
+    """Draw the critical dilution h_c against α, for random labels and a teacher."""
     with figure_file(out) as ax:
-        lines = {
-            name: jaxsl.theory.dilution_boundary(
-                p, span.start, span.stop, teacher, points=span.points
-            )
-            for name, teacher in _sources(labels).items()
-        }
+        trace = functools.partial(jaxsl.theory.dilution_boundary, p, span.start, span.stop)
+        lines = {name: trace(x, points=span.points) for name, x in _teachers(labels).items()}
         for name, found in lines.items():
             print(f"{name}: {found.reason}")
         jaxsl.plots.critical_dilution(lines, ax)
 
 
-@with_flag_groups
 def generalization(*, p: Power = 1.0, span: LoadFlags, labels: TeacherFlags, out: Out) -> None:
-    """The generalization error against α, at h = 0, h_c and infinity, and for the sparse prior."""
+    """Draw the generalization error against α, at h = 0, h_c and ∞, and for the sparse prior."""
     with figure_file(out) as ax:
-        jaxsl.plots.generalization(p, span.loads(), _sources(labels)["teacher"], ax)
+        jaxsl.plots.generalization(
+            p, span.loads(), labels.build() or jaxsl.Teacher(_PAPER_DENSITY), ax
+        )
 
 
 PLOTS = (

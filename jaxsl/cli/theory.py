@@ -1,12 +1,10 @@
-"""`jaxsl solve`, `jaxsl branches`, `jaxsl threshold` and `jaxsl boundary`.
-
-`jaxsl design`.
-"""
+"""The commands of the replica theory: `solve`, `branches`, thresholds, and `design`."""
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, TypeAlias
 
 import jaxsl
 from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS
@@ -19,35 +17,39 @@ from jaxsl.cli.options import (
     TeacherFlags,
     choices,
     option,
-    with_flag_groups,
 )
 from jaxsl.cli.output import finish
+from jaxsl.io.archive import FORMAT_VERSION, replacing
+
+if TYPE_CHECKING:
+    from jaxsl.theory.thresholds.boundary import Boundary
 
 Kind: TypeAlias = choices("Kind", THRESHOLDS | BROKEN_THRESHOLDS)  # type: ignore[valid-type]
 Varied: TypeAlias = choices("Varied", NUMBERS)  # type: ignore[valid-type]
 Alpha = Annotated[float, option("Model", "The load M/N.")]
 Power = Annotated[float, option("Model", "The power of the dilution.")]
-KindFlag = Annotated[Kind, option("Theory", "Which threshold.")]
-Resolution = Annotated[float, option("Theory", "Multiplies the quadrature nodes.")]
-Rsb = Annotated[str, option("Theory", "Steps of replica symmetry breaking, or full.")]
+KindFlag = Annotated[Kind, option("Theory", "The kind of threshold.")]
+Resolution = Annotated[float, option("Theory", "A multiplier of the number of quadrature nodes.")]
+Rsb = Annotated[str, option("Theory", "The number of steps of replica symmetry breaking, or full.")]
 
 
-def steps(rsb: str) -> Any:
-    """The flag --rsb, as the argument."""
+def rsb_of(rsb: str) -> Any:
+    """Return --rsb as a number of steps, or else as a word for the theory to check."""
     return int(rsb) if rsb.isdecimal() else rsb
 
 
 @dataclasses.dataclass(frozen=True)
 class RangeFlags:
-    """A range of one parameter of the model."""
+    """The flags that give a range for one parameter of the model."""
 
     parameter: Annotated[Varied, option("Range", "The parameter that varies.")] = Varied.kappa
-    start: Annotated[float, option("Range", "Its first value.")] = -3.0
-    stop: Annotated[float, option("Range", "Its last value.")] = -0.05
-    points: Annotated[int, option("Range", "At least about this many points.")] = 50
+    start: Annotated[float, option("Range", "The parameter's first value.")] = -3.0
+    stop: Annotated[float, option("Range", "The parameter's last value.")] = -0.05
+    points: Annotated[int, option("Range", "Compute at least about this many points.")] = 50
 
 
-def _fields(result: Any) -> dict[str, Any]:
+def _fields(result: Any) -> dict[str, object]:
+    """Return the fields that are printed for a saddle point, a threshold or a critical dilution."""
     values = {
         k: v for k, v in vars(result).items() if k[0] != "_" and k != "order" and v is not None
     }
@@ -58,22 +60,23 @@ def _fields(result: Any) -> dict[str, Any]:
     return values | {"converged": result.converged, "reason": result.reason}
 
 
-def _as_text(fields: dict[str, Any]) -> str:
+def _as_text(fields: Mapping[str, object]) -> str:
     return "\n".join(f"{name:<22}{value}" for name, value in fields.items())
 
 
-def _report(result: Any, given: dict[str, Any], as_json: bool) -> NoReturn:
-    fields = given | _fields(result)
-    finish(_as_text(fields), fields, as_json, bool(result.converged))
+def _report(fields: Mapping[str, object], as_json: bool) -> NoReturn:
+    """Print one field on each line, and exit with a status that says whether it converged."""
+    finish(_as_text(fields), fields, as_json, bool(fields["converged"]))
 
 
-@with_flag_groups
 def solve(
     *,
     model: ModelFlags,
     alpha: Alpha,
     labels: TeacherFlags,
-    start: Annotated[float | None, option("Theory", "An overlap to start from.")] = None,
+    start: Annotated[
+        float | None, option("Theory", "The overlap to start the solver from.")
+    ] = None,
     variance: Covariance = None,
     resolution: Resolution = 1.0,
     rsb: Rsb = "0",
@@ -81,19 +84,19 @@ def solve(
 ) -> None:
     """Predict the overlap, the free entropy and the stability at one load."""
     built = model.build()
-    point = jaxsl.theory.solve(
+    teacher = labels.build(built)
+    found = jaxsl.theory.solve(
         built,
         alpha,
-        labels.build(built),
+        teacher,
         start=start,
         covariance=variance,
         resolution=resolution,
-        rsb=steps(rsb),
+        rsb=rsb_of(rsb),
     )
-    _report(point, {"model": repr(built), "alpha": alpha}, as_json)
+    _report({"model": repr(built), "alpha": alpha} | _fields(found), as_json)
 
 
-@with_flag_groups
 def branches(
     *,
     model: ModelFlags,
@@ -114,7 +117,6 @@ def branches(
     finish(text, given | {"branches": listed}, as_json, any(point.converged for point in found))
 
 
-@with_flag_groups
 def threshold(
     *,
     model: ModelFlags,
@@ -127,50 +129,29 @@ def threshold(
 ) -> None:
     """Find the load at which sampling fails, or another threshold."""
     built = model.build()
+    teacher = labels.build(built)
     found = jaxsl.theory.threshold(
-        built,
-        kind.value,
-        labels.build(built),
-        covariance=variance,
-        resolution=resolution,
-        rsb=steps(rsb),
+        built, kind.value, teacher, covariance=variance, resolution=resolution, rsb=rsb_of(rsb)
     )
-    _report(found, {"model": repr(built), "kind": kind.value}, as_json)
+    _report({"model": repr(built), "kind": kind.value} | _fields(found), as_json)
 
 
-def trace(
-    model: ModelFlags,
-    kind: Any,
-    span: RangeFlags,
-    labels: TeacherFlags,
-    resolution: float = 1.0,
-    rsb: str = "0",
-    covariance: Any = None,
-) -> Any:
-    """The boundary that these flags describe."""
+def trace_boundary(
+    model: ModelFlags, kind: Kind, span: RangeFlags, labels: TeacherFlags, **options: Any
+) -> "Boundary":
+    """Trace a threshold along the range of a parameter. The options go to `phase_boundary`."""
     model_of = model.along(span.parameter.value)
-    teacher: Any = labels.build()
-    if model.channel is not None:  # whatever the flags leave open of the teacher follows the model
 
-        def teacher(value: Any) -> Any:
-            follows = span.parameter.value == "density" and labels.teacher_density is None
-            own = dataclasses.replace(labels, teacher_density=value) if follows else labels
-            return own.build(model_of(value))
+    def teacher_at(value: float) -> "jaxsl.Teacher | None":
+        """Return a teacher that follows the model in whatever its own flags leave open."""
+        follows = span.parameter.value == "density" and labels.teacher_density is None
+        own = dataclasses.replace(labels, teacher_density=value) if follows else labels
+        return own.build(model_of(value))
 
-    return jaxsl.theory.phase_boundary(
-        model_of,
-        kind.value,
-        span.start,
-        span.stop,
-        teacher,
-        covariance=covariance,
-        points=span.points,
-        resolution=resolution,
-        rsb=steps(rsb),
-    )
+    options |= {"teacher": teacher_at if model.channel else labels.build(), "points": span.points}
+    return jaxsl.theory.phase_boundary(model_of, kind.value, span.start, span.stop, **options)
 
 
-@with_flag_groups
 def boundary(
     *,
     model: ModelFlags,
@@ -184,9 +165,9 @@ def boundary(
     as_json: AsJson = False,
 ) -> None:
     """Trace a threshold along a parameter of the model."""
-    from jaxsl.io.archive import FORMAT_VERSION, replacing
-
-    line = trace(model, kind, span, labels, resolution, rsb, variance)
+    line = trace_boundary(
+        model, kind, span, labels, covariance=variance, resolution=resolution, rsb=rsb_of(rsb)
+    )
     rows = zip(line.parameter, line.alpha, line.slope, strict=True)
     table = [f"{span.parameter},alpha,slope", *(",".join(f"{x:.10g}" for x in row) for row in rows)]
     text = "\n".join([f"# {kind} threshold; {line.reason}", *table])
@@ -196,7 +177,6 @@ def boundary(
     finish(text, {"kind": kind.value, **vars(line)}, as_json, line.converged)
 
 
-@with_flag_groups
 def critical_dilution(
     *,
     alpha: Alpha,
@@ -210,19 +190,22 @@ def critical_dilution(
     found = jaxsl.theory.critical_dilution(
         p, alpha, labels.build(), factor=jaxsl.Margin(kappa), resolution=resolution
     )
-    _report(found, {"alpha": alpha, "p": p}, as_json)
+    _report({"alpha": alpha, "p": p} | _fields(found), as_json)
 
 
 def design(
     prior: Annotated[
-        PriorName, option("Model", "binary, or spherical with κ < 0.")
+        PriorName, option("Model", "The prior to design for: binary, or spherical with κ < 0.")
     ] = PriorName.binary,
     kappa: Annotated[float, option("Model", "The hard margin κ.")] = 0.0,
     n: Annotated[
         int | None, option("Model", "Design for this many binary weights, not for N → ∞.")
     ] = None,
-    steps: Annotated[int, option("Run", "The most training steps.")] = 120,
-    out: Annotated[Path | None, option("Output", "Save it, for `sample --potential`.")] = None,
+    steps: Annotated[int, option("Run", "The most training steps to take.")] = 120,
+    out: Annotated[
+        Path | None,
+        option("Output", "Save the potential to this file, for `jaxsl sample --potential`."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Design a potential with a high SL threshold. This takes minutes."""
@@ -235,14 +218,6 @@ def design(
         )
     if out is not None and found.converged:
         jaxsl.save_potential(out, found.factor)
-    fields = {
-        name: getattr(found, name)
-        for name in ("threshold", "initial_threshold", "converged", "reason")
-    }
-    fields["potential"] = to_record(found.factor.fn)
-    finish(
-        "\n".join(f"{name:<19}{value}" for name, value in fields.items()),
-        fields,
-        as_json,
-        found.converged,
-    )
+    names = "threshold", "initial_threshold", "converged", "reason"
+    fields = {name: getattr(found, name) for name in names}
+    _report(fields | {"potential": to_record(found.factor.fn)}, as_json)

@@ -1,1 +1,1 @@
-"""What touches the machine: users' files, jaxsl's archives, and the memory that there is."""
+"""Read users' tables, and write and read the archives in which jaxsl saves its results."""

@@ -1,6 +1,7 @@
-"""Writing a file whole or not at all, with one writer at a time.
+"""Write files safely, and store arrays in versioned NPZ archives.
 
-Versioned NPZ archives: arrays, and a JSON header that describes them.
+A file is replaced whole or not at all, by one writer at a time. An archive holds arrays and a JSON
+header that describes them.
 """
 
 import contextlib
@@ -8,30 +9,35 @@ import glob
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxsl._version import __version__
 from jaxsl.io.files import load_numpy
 
 PathLike = str | os.PathLike[str]
 
+# Raise this when the meaning of a stored field changes, and keep reading the older versions.
+FORMAT_VERSION = 4
+
 
 def _beside(path: PathLike, ending: str) -> Path:
-    """A hidden file in the same folder."""
+    """Return the path of a hidden file that is named after `path`, in the same folder."""
     target = Path(path).expanduser().resolve()
     return target.with_name(f".{target.name[:100]}.{ending}")
 
 
 def _scratch(path: PathLike) -> Path:
+    """Return a new path for a temporary file, which can later be renamed to `path`."""
     return _beside(path, f"{uuid.uuid4().hex[:8]}.part")
 
 
 def check_writable(path: PathLike) -> None:
-    """Fail now, and not after a long run, if `path` cannot be written."""
+    """Raise OSError if `path` cannot be written, so that a long run does not find out too late."""
     target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_file():
         raise OSError(f"Cannot write {path}: it is a folder or a device, not a file.")
@@ -49,7 +55,7 @@ def check_writable(path: PathLike) -> None:
 
 @contextlib.contextmanager
 def _locked(marker: Path) -> Iterator[None]:
-    """Hold a lock on this file, which is deleted afterwards. A holder may ask again."""
+    """Hold a reentrant lock on the file `marker`, and delete that file afterwards."""
     import filelock
 
     lock = filelock.FileLock(marker, timeout=0, is_singleton=True)
@@ -77,7 +83,9 @@ def _has_locks(path: PathLike) -> bool:
 
 @contextlib.contextmanager
 def reserved(path: PathLike | None) -> Iterator[None]:
-    """Be the only writer of `path`, if there is one, or fail at once. A holder may ask again.
+    """Be the only writer of `path`, or raise OSError at once if it has another writer.
+
+    The reservation is reentrant, and does nothing if `path` is None.
 
     Some file systems of clusters have no locks. A second writer then goes unnoticed, but each
     still replaces the file whole.
@@ -90,14 +98,15 @@ def reserved(path: PathLike | None) -> Iterator[None]:
                 held.enter_context(_locked(_beside(path, "lock")))
             except TimeoutError:
                 raise OSError(f"Cannot write {path}: another run is writing it.") from None
+            # Delete the temporary files of writers that were killed.
             for left in glob.glob(f"{glob.escape(str(_beside(path, '')))}{'[0-9a-f]' * 8}.part"):
-                Path(left).unlink(missing_ok=True)  # by a writer that was killed
+                Path(left).unlink(missing_ok=True)
         yield
 
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is written whole."""
+    """Yield an open file that replaces `path` only once it has been written whole."""
     with reserved(path):
         scratch = _scratch(path)
         try:
@@ -112,14 +121,10 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             scratch.unlink(missing_ok=True)
 
 
-# Raise it when the meaning of a stored field changes, and keep reading the older versions.
-FORMAT_VERSION = 4
-
-
 def write_archive(
-    path: PathLike, kind: str, header: dict[str, Any], arrays: dict[str, Any]
+    path: PathLike, kind: str, header: Mapping[str, object], arrays: Mapping[str, ArrayLike]
 ) -> None:
-    """Write arrays that `numpy.load` opens without pickle."""
+    """Write an archive of this kind, such as a run, which `numpy.load` opens without pickle."""
     text = json.dumps({"kind": kind, "jaxsl": __version__, "arrays": list(arrays), **header})
     stored: dict[str, Any] = {name: np.asarray(array) for name, array in arrays.items()}
     with replacing(path) as file:
@@ -130,7 +135,11 @@ def write_archive(
 def opened_archive(
     path: PathLike, kind: str
 ) -> Iterator[tuple[dict[str, Any], dict[str, np.ndarray]]]:
-    """The header and the arrays of an archive of this kind. Faults in them name the file."""
+    """Yield the header and the arrays of an archive of this kind.
+
+    If the `with` block finds a field missing or wrong, its error becomes a ValueError that names
+    the file.
+    """
     try:
         with Path(path).expanduser().open("rb") as file:
             arrays = load_numpy(file)

@@ -1,10 +1,6 @@
-"""The largest input that is read. Anything past these is refused before it fills the memory.
+"""Open a user's file as bytes, as text, or as NumPy arrays.
 
-The content of a file or a pipe, which may be compressed.
-
-Opening NPY and NPZ files. Nothing is ever unpickled.
-
-A file's bytes as text.
+Input beyond the limits on size is refused before it fills the memory. Nothing is ever unpickled.
 """
 
 import bz2
@@ -13,18 +9,32 @@ import io
 import lzma
 import warnings
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 
 from jaxsl.backend.memory import require_memory
 
 MOST_UNPACKED_BYTES, MOST_COLUMNS, MOST_ROWS = 2_000_000_000, 1_000_000, 20_000_000
+# An NPY file, a ZIP archive and an empty ZIP archive begin with these bytes.
+NUMPY_MARKS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
+
+# A compressed file is told by its first bytes.
+_OPENERS: dict[tuple[bytes, ...], Callable[[BinaryIO], io.BufferedIOBase]] = {
+    (b"\x1f\x8b",): gzip.open,
+    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
+    (b"\xfd7zXZ\0",): lzma.open,
+}
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS += ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254"]
+# Below this confidence, chardet has seen too few letters to tell Windows' code pages apart.
+_LEAST_CONFIDENCE = 0.015
 
 
 def check_unpacked(size: int) -> None:
-    """Refuse compressed data that hold this many bytes, if they are too many."""
+    """Refuse compressed data that unpack to `size` bytes, if the limit or the memory is less."""
     if size > MOST_UNPACKED_BYTES:
         raise ValueError(f"it unpacks to more than the limit of {MOST_UNPACKED_BYTES / 1e9:g} GB.")
     require_memory(3 * size, f"Unpacking it, at {size / 1e9:.1f} GB or more,")
@@ -38,15 +48,12 @@ def check_shape(rows: float, columns: float, copies: int = 1) -> None:
     require_memory(8.0 * copies * rows * columns, f"A table of {rows:,.0f} by {columns:,.0f}")
 
 
-_OPENERS: dict[Any, Any] = {
-    b"\x1f\x8b": gzip.open,
-    tuple(b"BZh%d1AY" % level for level in range(1, 10)): bz2.open,
-    b"\xfd7zXZ\0": lzma.open,
-}
-
-
 def content_of(path: Path) -> tuple[bytes, Path | None]:
-    """Its bytes, unpacked if they are gzip, bz2 or xz, and the path if it gives them again."""
+    """Return a file's bytes, unpacked if they are gzip, bz2 or xz, and a path that holds them.
+
+    The path is None if reading it again would not give these bytes, as for a compressed file or a
+    pipe.
+    """
     require_memory(2 * path.stat().st_size, f"Reading {path}")
     content = path.read_bytes()
     opener = next((x for mark, x in _OPENERS.items() if content.startswith(mark)), None)
@@ -62,47 +69,38 @@ def content_of(path: Path) -> tuple[bytes, Path | None]:
     return unpacked.getvalue(), None
 
 
-NUMPY_MARKS = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
-
-
-def _arrays(file: Any) -> Any:
-    loaded = np.load(file, allow_pickle=False)
-    if isinstance(loaded, np.ndarray):
-        return loaded
-    with loaded:
-        require_memory(sum(member.file_size for member in loaded.zip.filelist), "The NPZ file")
-        # NumPy stops short of the checksum if a damaged shape asks for less than is there.
-        if loaded.zip.testzip() is not None:
-            raise ValueError("a checksum is wrong")
-        return dict(loaded)
-
-
-def load_numpy(file: Any) -> Any:
-    """The array of an open NPY file, or the dictionary of all the arrays of an NPZ file."""
+def load_numpy(file: BinaryIO) -> np.ndarray | dict[str, np.ndarray]:
+    """Return the array of an open NPY file, or all the arrays of an NPZ file by their names."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            arrays = _arrays(file)
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            with loaded:
+                require_memory(sum(x.file_size for x in loaded.zip.filelist), "The NPZ file")
+                # NumPy stops short of the checksum if a damaged shape asks for less than is there.
+                if loaded.zip.testzip() is not None:
+                    raise ValueError("a checksum is wrong")
+                arrays = dict(loaded)
     except MemoryError as error:
         raise MemoryError(f"A NumPy file is too large, or is damaged. {error}") from error
-    except Exception as error:  # zipfile and NumPy's parser of headers raise a dozen kinds
+    except Exception as error:  # zipfile and NumPy's parser of headers raise a dozen kinds.
         if "Object arrays" in str(error):
             raise ValueError(
                 "it holds Python objects, which would have to be unpickled. Save plain numbers."
             ) from error
         raise ValueError("it is not a NumPy file, or it is damaged or cut short.") from error
-    if isinstance(arrays, dict) and not all(isinstance(x, np.ndarray) for x in arrays.values()):
+    if not all(isinstance(x, np.ndarray) for x in arrays.values()):
         raise ValueError("it is a ZIP archive, or damaged, and not an NPZ file. Unpack it first.")
     return arrays
 
 
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_ENCODINGS += ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254"]
-# Below this confidence, chardet has too few letters to tell Windows' code pages apart.
-_LEAST_CONFIDENCE = 0.015
-
-
 def as_text(content: bytes, encoding: str | None) -> str:
-    """With a line feed at the end of every line, and no typeset minus or space."""
+    """Decode bytes, with the encoding that chardet detects if none is given.
+
+    Every line of the result ends in a line feed. Typeset minus signs and no-break spaces become
+    plain ones.
+    """
     import chardet
 
     if encoding is None:
@@ -120,6 +118,6 @@ def as_text(content: bytes, encoding: str | None) -> str:
 
 
 def is_verbatim(content: bytes, text: str) -> bool:
-    """Whether `as_text` changed no byte."""
+    """Return whether `as_text` made this text from these bytes without changing any."""
     same_length = len(text) == len(content) and content.endswith(b"\n")
     return same_length and content.isascii() and b"\r" not in content

@@ -1,7 +1,4 @@
-"""Figures of samples, beside the theory where it applies.
-
-The coefficients of a table, with their intervals.
-"""
+"""Figures of a run's samples and coefficients, beside the theory where it applies."""
 
 from collections.abc import Mapping
 
@@ -17,11 +14,15 @@ from jaxsl.run.report.expectation import ensemble_of
 from jaxsl.run.result import Result
 from jaxsl.theory.weights_side import why_uncovered
 
-# Of more rows than this, an even share is drawn.
+# If there are more targets than this, only evenly spaced rows are drawn.
 _MOST_TARGETS = 5000
+# If there are more coefficients than this, only those with the largest |mean|/sd are drawn.
+_MOST_ROWS = 100
+_INCHES_A_ROW, _LONGEST_NAME = 0.18, 40
 
 
 def _has_theory(result: Result) -> bool:
+    """Return whether the replica theory describes a run. Raise ValueError if no chain is ok."""
     if not result.ok.any():
         raise ValueError("No chain of this run is ok, so there is nothing to draw.")
     if not result._log.independent or result.instance.offsets is not None:
@@ -35,7 +36,7 @@ def _has_theory(result: Result) -> bool:
 
 
 def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
-    """The histogram of the `ok` samples' stabilities, with the predicted density.
+    """Draw the histogram of the `ok` samples' stabilities, with the predicted density.
 
     Error bars are standard errors, from the chains and from the finite number of patterns.
     """
@@ -44,18 +45,13 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
     values = result.stabilities[result.ok]
     edges = np.linspace(values.min(), np.quantile(values, 0.9999), bins + 1)
     index = np.minimum(np.searchsorted(edges, values, side="right") - 1, bins)
+    # Each pattern has a histogram of its own, and their scatter gives the error bars.
     counts = np.zeros((instance.m, bins + 1))
     np.add.at(counts, (np.arange(instance.m)[None], index), 1)
-    shares = counts[:, :bins] / (len(values) * np.diff(edges))
-    ax.errorbar(
-        (edges[1:] + edges[:-1]) / 2,
-        shares.mean(axis=0),
-        shares.std(axis=0) / np.sqrt(instance.m),
-        fmt="o",
-        ms=3,
-        color=COLOURS[0],
-        label=f"{len(values)} samples",
-    )
+    heights = counts[:, :bins] / (len(values) * np.diff(edges))
+    centres, errors = (edges[1:] + edges[:-1]) / 2, heights.std(axis=0) / np.sqrt(instance.m)
+    label = f"{len(values)} samples"
+    ax.errorbar(centres, heights.mean(axis=0), errors, fmt="o", ms=3, color=COLOURS[0], label=label)
     if predicted and result.model.channel is None:
         s = np.linspace(edges[0], edges[-1], 300)
         density = theory.stability_density(
@@ -67,9 +63,9 @@ def stabilities(result: Result, bins: int = 40, ax: Axes | None = None) -> Axes:
 
 
 def targets(result: Result, level: float = 0.9, ax: Axes | None = None) -> Axes:
-    """Each target against its predictive mean, with the interval that should hold this `level`.
+    """Draw each target against its predictive mean, with the interval of probability `level`.
 
-    They are the run's own rows, which the samples have seen, so the fit flatters new ones.
+    These are the run's own rows, which the samples have seen, so new rows will fit less well.
     """
     instance, channel = result.instance, result.model.channel
     if channel is None:
@@ -79,11 +75,8 @@ def targets(result: Result, level: float = 0.9, ax: Axes | None = None) -> Axes:
     patterns, shifts = np.asarray(instance.patterns)[rows], offsets_of(instance)[rows]
     origin = instance.layout.origin if instance.layout and channel.additive else 0.0
     found = result._forecast(patterns, None, origin - shifts, level)
-    ax, order, y = (
-        axes(ax, "predictive mean", "target"),
-        np.argsort(found.mean),
-        instance.targets[rows] + origin,
-    )
+    ax = axes(ax, "predictive mean", "target")
+    order, y = np.argsort(found.mean), instance.targets[rows] + origin
     band = found.mean[order], found.low[order], found.high[order]
     ax.fill_between(*band, color=COLOURS[5], alpha=0.4, lw=0, label=f"{level:.0%} interval")
     ax.plot(band[0], band[0], color="black", lw=1)
@@ -97,17 +90,14 @@ def targets(result: Result, level: float = 0.9, ax: Axes | None = None) -> Axes:
 
 
 def trajectory(result: Result, ax: Axes | None = None) -> Axes:
-    """The overlap along the run, with the prediction. Error bars are from the chains."""
+    """Draw the overlap along a run of SL, with the prediction. Error bars are from the chains."""
     if result._plan.samplers[0].family != "localization":
         raise ValueError(f"This figure follows the time of SL, and {result.method!r} has none.")
     predicted, instance = _has_theory(result), result.instance
     ax = axes(ax, "time $t$", "overlap $q$")
-    times, overlap, error = (
-        getattr(result.trajectory, x)[1:-1] for x in ("times", "overlap", "error")
-    )
-    ax.errorbar(
-        times, overlap, error, fmt="o", ms=3, color=COLOURS[0], label=f"SL, $N = {instance.n}$"
-    )
+    path, label = result.trajectory, f"SL, $N = {instance.n}$"
+    times, overlap, error = (x[1:-1] for x in (path.times, path.overlap, path.error))
+    ax.errorbar(times, overlap, error, fmt="o", ms=3, color=COLOURS[0], label=label)
     if predicted:
         expected = theory.sl_overlap(
             result.model, instance.alpha, times, instance.teacher, covariance=instance.covariance
@@ -121,30 +111,28 @@ def trajectory(result: Result, ax: Axes | None = None) -> Axes:
 def success(
     curves: Mapping[str, tuple[ArrayLike, ArrayLike, ArrayLike]], ax: Axes | None = None
 ) -> Axes:
-    """Solved shares against α, from named (alphas, solved, runs), with Wilson's 68% intervals."""
+    """Draw the fraction of runs that were solved against α, with Wilson's 68% intervals.
+
+    `curves` maps each name in the legend to the loads, the numbers solved, and the numbers of runs.
+    """
     ax = axes(ax, r"load $\alpha$", "share of runs solved")
     for k, (name, curve) in enumerate(curves.items()):
         alphas, solved, runs = (np.asarray(x, float) for x in curve)
-        share, centre = solved / runs, (solved + 0.5) / (runs + 1)
-        half = np.sqrt(runs * share * (1 - share) + 0.25) / (runs + 1)
-        errors = np.maximum([share - centre + half, centre + half - share], 0)
-        ax.errorbar(alphas, share, errors, marker="o", ms=3, capsize=2, label=name, **line(k))
+        fraction, centre = solved / runs, (solved + 0.5) / (runs + 1)
+        half = np.sqrt(runs * fraction * (1 - fraction) + 0.25) / (runs + 1)
+        errors = np.maximum([fraction - centre + half, centre + half - fraction], 0)
+        ax.errorbar(alphas, fraction, errors, marker="o", ms=3, capsize=2, label=name, **line(k))
     ax.legend()
     return ax
-
-
-# Of more coefficients than this, those furthest from 0 in their own deviations are drawn.
-_MOST_ROWS = 100
-_INCHES_A_ROW, _LONGEST_NAME = 0.18, 40
 
 
 def coefficients(
     result: Result, level: float = 0.95, standardized: bool = False, ax: Axes | None = None
 ) -> Axes:
-    """Each coefficient's mean, with the interval that holds this `level`.
+    """Draw each coefficient's mean, with the interval of probability `level`.
 
-    They are in the table's own units. If `standardized`, each is per deviation of its column, so
-    that they can be compared, and the intercept is left out.
+    The coefficients are in the table's own units. If `standardized`, each is given per standard
+    deviation of its column, so that they can be compared, and the intercept is left out.
     """
     frame, layout = result.coefficients(level), result.instance.layout or Layout()
     if standardized:

@@ -1,16 +1,22 @@
-"""A study's columns, beside the theory."""
+"""Draw a column of a study's frame, beside the theory."""
 
+import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from jaxsl import theory
 from jaxsl.io.records import NeedsCodeError, from_record
+from jaxsl.models.instance import Teacher
+from jaxsl.models.model import Model
 from jaxsl.plots.style import COLOURS, axes, line
 from jaxsl.status import Status
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
 
 _LABELS = {
     "alpha": r"load $\alpha$",
@@ -23,26 +29,49 @@ _THRESHOLDS = {"sl": "SL threshold", "dat": "dAT point"}
 _CURVE_POINTS = 60
 
 
-def _plain(name: str) -> str:
+class _TheoryArguments(TypedDict):
+    """The arguments of `theory.solve` and `theory.threshold` that describe one point of a study."""
+
+    model: Model
+    teacher: Teacher | None
+    covariance: list[float] | None
+
+
+def _in_words(name: str) -> str:
+    """Return a column's name as a label, which Matplotlib will not take for mathematics."""
     return name.replace("_", " ").replace("$", r"\$")
 
 
-def _problem(frame: Any, row: Any, swept: list[str]) -> dict[str, Any] | None:
-    """The theory's arguments for a row, unless they are lost or hold a user's code."""
+def _theory_arguments(
+    frame: "DataFrame", row: "Series", swept: list[str]
+) -> _TheoryArguments | None:
+    """Return the model, the teacher and the covariance of a row, as arguments of the theory.
+
+    Return None if the frame has lost its attributes, or if the model holds a user's code.
+    """
     try:
         described = json.loads(frame.attrs["jaxsl"])
         records = described["models"][json.dumps({name: float(row[name]) for name in swept})]
         model, teacher = map(from_record, records)
-        return {
-            "model": model,
-            "teacher": teacher,
-            "covariance": described["spectra"][str(int(row["n"]))],
-        }
+        covariance = described["spectra"][str(int(row["n"]))]
+        return {"model": model, "teacher": teacher, "covariance": covariance}
     except (KeyError, NeedsCodeError):
         return None
 
 
-def _draw_theory(ax: Axes, rows: Any, x: str, y: str, problem: Any, style: dict[str, Any]) -> None:
+def _draw_theory(
+    ax: Axes,
+    rows: "DataFrame",
+    x: str,
+    y: str,
+    problem: _TheoryArguments | None,
+    colour: str,
+    label: str | None,
+) -> None:
+    """Draw the prediction of y against x, dotted where it is only an estimate.
+
+    Against α it is solved for again on a fine grid. Otherwise it joins the rows' predictions.
+    """
     known = rows.groupby(x)[f"predicted_{y}"].mean().dropna()
     places, values = known.index.to_numpy(), known.to_numpy()
     estimate = np.zeros(len(places), bool)
@@ -52,15 +81,17 @@ def _draw_theory(ax: Axes, rows: Any, x: str, y: str, problem: Any, style: dict[
         values, estimate = getattr(points, y), points.converged & ~points.is_exact
     elif len(places):
         estimate = rows.groupby(x)["estimate"].any()[known.index].to_numpy()
-    if x == "1/n" and len(places):
+    if x == "1/n" and len(places):  # Extend the line to N → ∞.
         places, values, estimate = np.r_[0, places], *(np.r_[z[0], z] for z in (values, estimate))
     marker = "_" if len(places) == 1 else None
+    plot = functools.partial(ax.plot, places, lw=1, marker=marker, color=colour)
     if not estimate.all():
-        ax.plot(places, np.where(estimate, np.nan, values), lw=1, marker=marker, **style)
+        plot(np.where(estimate, np.nan, values), label=label)
     if estimate.any():
+        # The dotted part takes one more point at each end, so that it meets the solid part.
         joined = estimate | np.r_[estimate[1:], False] | np.r_[False, estimate[:-1]]
-        style = style | {"label": _once(ax, "theory where it is only an estimate"), "ls": ":"}
-        ax.plot(places, np.where(joined, values, np.nan), lw=1, marker=marker, alpha=0.7, **style)
+        label = _once(ax, "theory where it is only an estimate")
+        plot(np.where(joined, values, np.nan), label=label, ls=":", alpha=0.7)
 
 
 def _once(ax: Axes, label: str) -> str | None:
@@ -68,17 +99,19 @@ def _once(ax: Axes, label: str) -> str | None:
     return None if label in ax.get_legend_handles_labels()[1] else label
 
 
-def _estimates(frame: Any, rows: Any, swept: list[str]) -> Any:
-    """Return for each row whether its prediction is not that of the measure, as past the dAT
-    point."""
-    flags = rows.alpha < 0
+def _estimates(frame: "DataFrame", rows: "DataFrame", swept: list[str]) -> "Series":
+    """Return for each row whether its prediction is only an estimate, as past the dAT point."""
+    flags = rows.alpha < 0  # This is False for every row.
     for _, own in rows[rows.predicted_overlap.notna()].groupby(["n", "alpha", *swept]):
-        if problem := _problem(frame, own.iloc[0], swept):
+        if problem := _theory_arguments(frame, own.iloc[0], swept):
             flags[own.index] = not theory.solve(alpha=own.alpha.iloc[0], **problem).is_exact
     return flags
 
 
-def _mark(ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str) -> None:
+def _mark_thresholds(
+    ax: Axes, problem: _TheoryArguments, kinds: Sequence[str], colour: str
+) -> None:
+    """Draw a vertical line at each threshold that lies in or near the range of α."""
     low, high = ax.get_xlim()
     for k, kind in enumerate(kinds):
         if kind == "capacity" and problem["model"].channel is not None:
@@ -86,14 +119,13 @@ def _mark(ax: Axes, problem: dict[str, Any], kinds: Sequence[str], colour: str) 
         found = theory.threshold(kind=kind, **problem)
         if 0 < (alpha := float(found.alpha)) < high + (high - low) / 2:
             bound = kind == "capacity" and found._status in (Status.UPPER_BOUND, Status.UNSTABLE)
-            label = _once(
-                ax, "upper bound on the capacity" if bound else _THRESHOLDS.get(kind, kind)
-            )
-            ax.axvline(alpha, color=colour, lw=1, linestyle=line(k + 1)["linestyle"], label=label)
+            name = "upper bound on the capacity" if bound else _THRESHOLDS.get(kind, kind)
+            dashes = line(k + 1)["linestyle"]
+            ax.axvline(alpha, color=colour, lw=1, linestyle=dashes, label=_once(ax, name))
 
 
-def _chosen_axes(frame: Any, y: str, x: str | None) -> tuple[str, list[str], list[str]]:
-    """The x that was given or that suits, the other axes that vary, and the swept parameters."""
+def _chosen_axes(frame: "DataFrame", y: str, x: str | None) -> tuple[str, list[str], list[str]]:
+    """Check x and y. Return x or its default, the other axes that vary, and the swept ones."""
     if not {"n", "alpha", "instance"} <= set(getattr(frame, "columns", ())) or frame.empty:
         raise ValueError("This figure needs a frame from jaxsl.study, with at least one row.")
     numbers = [*frame.select_dtypes(["number", "bool"])]
@@ -109,19 +141,20 @@ def _chosen_axes(frame: Any, y: str, x: str | None) -> tuple[str, list[str], lis
 
 
 def _legend(label: str | None, place: dict[str, float]) -> str:
-    words = [f"{_SYMBOLS.get(name, _plain(name))} = {value:g}" for name, value in place.items()]
+    """Return the legend's entry for the runs at these values of the other axes."""
+    words = [f"{_SYMBOLS.get(name, _in_words(name))} = {value:g}" for name, value in place.items()]
     return ", ".join(filter(None, [label, *words])) or "runs"
 
 
-def _draw_runs(ax: Axes, rows: Any, x: str, y: str, label: str) -> str:
-    """In the next colour of these axes, which it returns."""
+def _draw_runs(ax: Axes, rows: "DataFrame", x: str, y: str, label: str) -> str:
+    """Draw the mean of y against x in the next free colour, and return that colour."""
     mean, error = rows.groupby(x)[y].mean(), rows.groupby(x)[y].sem()
     colour = COLOURS[len(ax.containers) % len(COLOURS)]
     marks = "o" if f"predicted_{y}" in rows else "o-"
     ax.errorbar(mean.index, mean, error, fmt=marks, ms=3, capsize=2, color=colour, label=label)
     if not (settled := rows.groupby(x)["converged"].all()).all():
-        style: Any = {"mfc": "white", "color": colour, "ms": 6, "zorder": 3}
-        ax.plot(mean[~settled], "o", label=_once(ax, "not every run converged"), **style)
+        note = _once(ax, "not every run converged")
+        ax.plot(mean[~settled], "o", label=note, mfc="white", color=colour, ms=6, zorder=3)
     return colour
 
 
@@ -134,24 +167,28 @@ def study(
     thresholds: Sequence[str] = ("sl", "capacity"),
     label: str | None = None,
 ) -> Axes:
-    """A column of a study, as its mean over the instances with a standard error, and the theory.
+    """Draw a study's column `y`, as its mean over the instances with a standard error.
 
-    A marker is open where some run did not converge. The theory is dotted where it is only an
-    estimate: past its dAT point, at a negative entropy, or on a metastable branch.
+    The theory is drawn beside it, and is dotted where it is only an estimate: past its dAT point,
+    at a negative entropy, or on a metastable branch. A marker is open where some run did not
+    converge.
 
     Args:
-        x: "alpha", a swept parameter, "n" or "1/n". By default the first of these that varies.
-            Each value of the other axes has its colour.
-        thresholds: the kinds that are marked against α, if they are in or near its range.
+        x: "alpha", a swept parameter, "n" or "1/n". By default it is the first of these that
+            varies. Each value of the other axes has its own colour.
+        thresholds: the kinds of threshold to mark against α, if they are in or near its range.
         label: the study's name in the legend, where several share the axes.
     """
     x, others, swept = _chosen_axes(frame, y, x)
-    ax = axes(ax, _LABELS.get(x, _plain(x)), _LABELS.get(y, _plain(y)))
+    ax = axes(ax, _LABELS.get(x, _in_words(x)), _LABELS.get(y, _in_words(y)))
     rows = frame.assign(**{"1/n": 1 / frame.n, y: frame[y].astype(float)})
     rows = rows[rows.error.fillna("") == ""] if "error" in rows else rows
-    curves: dict[str, Any] = {}
+    curves = {}
     for values, own in rows.groupby(others) if others else [((), rows)]:
-        place, problem = dict(zip(others, values, strict=True)), _problem(frame, own.iloc[0], swept)
+        place, problem = (
+            dict(zip(others, values, strict=True)),
+            _theory_arguments(frame, own.iloc[0], swept),
+        )
         colour = _draw_runs(ax, own, x, y, _legend(label, place))
         # Sizes share their theory, unless the spectrum changes with N.
         spectrum = problem and problem["covariance"] and np.unique(problem["covariance"]).tolist()
@@ -159,11 +196,10 @@ def study(
     for k, (own, problem, colour) in enumerate(curves.values()):
         colour, named = colour if len(curves) > 1 or label else "black", not (k or label)
         if f"predicted_{y}" in rows:
-            style = {"color": colour, "label": "theory" if named else None}
             if x != "alpha" or own.alpha.nunique() == 1 or not problem:
                 own = own.assign(estimate=_estimates(frame, own, swept))
-            _draw_theory(ax, own, x, y, problem, style)
+            _draw_theory(ax, own, x, y, problem, colour, "theory" if named else None)
         if x == "alpha" and problem and own.predicted_overlap.notna().any():
-            _mark(ax, problem, thresholds, colour)
+            _mark_thresholds(ax, problem, thresholds, colour)
     ax.legend()
     return ax

@@ -1,4 +1,4 @@
-"""What the figures share."""
+"""The colours, dashes and axes that all figures share."""
 
 from typing import Any, Literal
 
@@ -6,13 +6,13 @@ import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-# The palette of Okabe and Ito, which stays distinct under colour blindness.
+# This is the palette of Okabe and Ito, which stays distinct under colour blindness.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 _DASHES = ("-", "--", "-.", ":")
 
 
 def axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
-    """The given axes or new ones, labelled."""
+    """Label the given axes, or those of a new figure if none are given, and return them."""
     if ax is None:
         ax = plt.subplots(figsize=(5.5, 4), layout="constrained")[1]
     ax.set(xlabel=xlabel, ylabel=ylabel)
@@ -20,7 +20,7 @@ def axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
 
 
 def line(index: int) -> dict[str, Any]:
-    """A colour and a dash pattern, so that lines also differ in grey."""
+    """Return the colour and the dashes of the line with this index, which also differ in grey."""
     return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index % len(_DASHES)]}
 
 

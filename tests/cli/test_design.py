@@ -10,7 +10,7 @@ from tests.cli.test_sample import run
 
 @pytest.fixture
 def asked(monkeypatch):
-    """The arguments of a stand-in for the training, which takes minutes to compile."""
+    """Replace the training, which takes minutes to compile, and return the list of its calls."""
     calls = []
 
     def design_potential(prior, kappa, *, n, steps, report):

@@ -1,4 +1,4 @@
-"""`jaxsl fit`, from a file as people have it to its predictions."""
+"""Test `jaxsl fit`, from an untidy file to its predictions."""
 
 import json
 import shlex

@@ -15,7 +15,7 @@ slow = pytest.mark.slow
 
 @pytest.fixture
 def drawn(tmp_path, monkeypatch):
-    """Runs `jaxsl plot`, and returns the axes that were saved."""
+    """Return a function that runs `jaxsl plot` and returns the axes that were saved."""
     figures, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda *a, **k: (figures.append(a[0]), save(*a, **k)))
 

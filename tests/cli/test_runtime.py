@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-# The command, with a count of the programs that XLA compiled because the cache lacked them.
+# This runs the command, and counts the programs that XLA compiled because the cache lacked them.
 COUNTING = """
 import atexit, sys, jax
 from jaxsl.cli.app import main

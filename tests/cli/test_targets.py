@@ -1,4 +1,4 @@
-"""Targets from files, and the command with a channel."""
+"""Test reading targets from files, and the commands with a channel."""
 
 import json
 

@@ -1,192 +1,345 @@
-"""A table, split into its features, its labels or targets, and its other roles."""
+"""Turn a table's columns into patterns and outcomes.
+
+A category becomes indicator columns. A missing cell is refused, filled in, or dropped with its row.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxsl.io.reading.cells import folded, missing_labels
-from jaxsl.io.reading.features import encode, ends_in_totals, missing_cells, read_features
-from jaxsl.io.reading.roles import (
-    amounts_in,
-    classes_or_amounts,
-    columns_named,
-    find_column,
-    guess_answers,
-    names_rows,
-    ordered_apart,
-    read_answers,
-    unanswered,
+from jaxsl.io.files import check_shape
+from jaxsl.io.reading.cells import (
+    Column,
+    are_amounts,
+    declared_category,
+    known_category,
+    missing_labels,
+    read_column,
 )
-from jaxsl.io.reading.table import Contents, Problem, Reading, Sheet, refuse
+from jaxsl.io.reading.roles import MOST_CLASSES, Roles, assign_roles
+from jaxsl.io.reading.table import Contents, Objection, Reading, Sheet, from_frame, refuse
 from jaxsl.models.layout import Layout
 
-
-class _Roles(NamedTuple):
-    """What each column is for. `answers` has the outcome's, or those of its lows and highs."""
-
-    features: list[int]
-    answers: list[int]
-    others: dict[str, int]
-    dropped: set[int]
-    notes: list[str]
-    doubts: list[Problem]
+# A message suggests dropping the incomplete rows if they are at most this fraction of all rows.
+_FEW_ROWS = 0.1
+# A total may have been rounded, so it may differ from its column's sum by this fraction.
+_ROUNDED = 2e-3
 
 
-def _like_training(table: Sheet, columns: list[int], like: Layout, width: int) -> tuple[Any, Any]:
-    """The labels' column if there is one, and the features in the training set's order."""
-    label = (
-        columns_named(table, columns, like.label_column)
-        if isinstance(like.label_column, str)
-        else []
-    )
-    label = [k for k in label if table.names and table.names[k] not in (like.columns or ())]
-    rest, names = [k for k in columns if k not in label], table.names or ()
-    counted = [names[k] for k in rest if names] == [str(k) for k in range(len(rest))]
-    if not width:
-        return next(iter(label), None), []
-    if like.columns and names and not (counted and set(like.columns) - set(names)):
-        places: dict[str, list[int]] = {}
-        exact = set(like.columns) <= set(names)
-        for k in rest:
-            places.setdefault(names[k] if exact else folded(names[k]), []).append(k)
-        found = [(places.get(x if exact else folded(x)) or [-1]).pop(0) for x in like.columns]
-        if missing := [name for name, k in zip(like.columns, found, strict=True) if k < 0]:
-            raise ValueError(f"it lacks the training data's columns {', '.join(missing[:10])}.")
-        return next(iter(label), None), found
-    if len(columns) == width + len(like.dropped) + (like.label_position is not None):
-        rest = [k for k in rest if k not in like.dropped]
-    elif len(rest) > width and like.dropped and names_rows(table, rest[0]):
-        rest = rest[1:]
-    if len(rest) == width + 1 and like.label_position is not None and table.labels is None:
-        label = [rest.pop(like.label_position)]
-    if len(rest) != width:
-        raise ValueError(f"it has {len(rest)} features, and the training data had {width}.")
-    return next(iter(label), None), rest
+class _Outcomes(NamedTuple):
+    """The outcome of each row.
+
+    Attributes:
+        values: the targets as numbers, or the labels as they were written.
+        gaps: a mask of the rows that have no outcome.
+        order: the names of the ordered classes 0, 1, …, if they were not written as those numbers.
+        notes: what the user should know about how the outcomes were read.
+    """
+
+    values: np.ndarray
+    gaps: np.ndarray
+    order: tuple[str, ...] | None = None
+    notes: tuple[str, ...] = ()
 
 
-def _present(table: Sheet) -> list[int]:
-    """Return the columns, but for those with no name and no cell, as after a trailing separator."""
-    numbers, names = table.numbers, table.names
-    blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
-    blank = [k for k in blank if k not in table.texts and not (names and names[k])]
-    empty = {k for k in blank if np.isnan(numbers[:, k]).all()}
-    return [k for k in range(numbers.shape[1]) if k not in empty] or [0]
+def split_columns(table: Sheet, request: Reading, given: ArrayLike | None = None) -> Contents:
+    """Return a table's contents, with any labels still as they were written.
+
+    `given` are labels or targets from outside the table. In new data, a row may lack its outcome.
+    All objections to the table are raised together, in one ValueError.
+    """
+    like, objections = request.like, []
+    if request.footer is None and like is None and _ends_in_totals(table):
+        why = "its last row holds the totals of its columns. If it is a pattern, give --footer 0."
+        objections.append(Objection(why, "footer", 1))
+    # The totals are set aside, so that they do not hide or cause further objections.
+    table = table.without_last(request.footer or len(objections))
+    roles = assign_roles(table, request)
+    layout = roles.layout
+    objections += [roles.doubt] if roles.doubt else []
+
+    # Read the outcomes, and any offsets, exposures and weights. Mark the rows that lack one.
+    apart = table.labels if request.labeled else None
+    answers = apart if apart is not None and apart.size else None
+    lacking, absences = np.zeros(len(table.numbers), bool), []
+    if roles.answers and not (like and like.high_column is not None):
+        answers, gaps, order, notes = _read_outcomes(table, roles.answers, request)
+        layout = dataclasses.replace(layout, order=order, notes=(*layout.notes, *notes))
+        is_label = not (request.targets or roles.answers[1:])
+        if request.labeled == "required" and request.targets is None and is_label and not order:
+            objections += _ask_for_family(table, roles.answers[0])
+        if like is None and gaps.any():
+            lacking |= gaps
+            absences.append(
+                _absence(table, roles.answers[0], gaps, "label" if is_label else "target")
+            )
+    else:
+        if given is not None:
+            answers, order = _given_outcomes(given, request)
+            layout = dataclasses.replace(layout, order=order)
+        if request.missing and not like and answers is not None and answers.shape == lacking.shape:
+            lacking = missing_labels(answers)
+    others = {role: np.asarray(x, float) for role, x in (request.roles or {}).items() if np.ndim(x)}
+    for role, k in roles.others.items():
+        others[role] = _amounts(table, k, request, role)
+        if (gaps := np.isnan(others[role])).any():
+            lacking |= gaps
+            absences.append(_absence(table, k, gaps, role))
+
+    columns, faults = _read_features(table, roles, request)
+    holes = [] if request.missing else _missing_cells(table, columns, lacking)
+    if not request.missing or like:  # A row of new data is never dropped: each needs a prediction.
+        # --missing takes one value, so all objections suggest the same one.
+        holes += [x._replace(value=holes[0].value) if holes else x for x in absences]
+    refuse([*objections, *faults, *holes], with_flags=like is None)
+    patterns, rows, layout = _encode(table, roles.features, columns, lacking, request, layout)
+    if answers is not None and not rows.all():
+        answers = _kept(answers, rows, "labels")
+    others = {role: _kept(x, rows, f"values of the {role}") for role, x in others.items()}
+    return Contents(patterns, answers, layout, others)
 
 
-def _roles(table: Sheet, present: list[int], request: Reading) -> _Roles:
-    """Give each column the role that was asked for, and guess only where that is safe."""
-
-    def found(wanted: Any) -> list[int]:
-        return [find_column(table, present, x) for x in wanted if x is not None]
-
-    dropped, highs = set(found(request.drop)), found([request.high_column])
-    notes = [f"{table.title(k)} was left out" for k in sorted(dropped)]
-    doubts: list[Problem] = []
-    label = next(iter(found([request.label_column])), None) if table.labels is None else None
-    named = {role: x for role, x in (request.roles or {}).items() if np.ndim(x) == 0}
-    others = dict(zip(named, found(named.values()), strict=True))
-    dropped |= {*highs, *others.values()}
-    columns, kept = [k for k in present if k not in dropped and k != label], None
-    if request.like is not None:
-        label, columns = _like_training(table, columns, request.like, request.width)
-        return _Roles(columns, [] if label is None else [label], others, dropped, notes, doubts)
-    if request.keep is not None:
-        kept = set(found(request.keep))
-    for k in [k for k in columns if kept is None and request.row_names and names_rows(table, k)]:
-        notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
-        dropped.add(columns.pop(columns.index(k)))
-    candidates = [k for k in columns if k not in (kept or ())]
-    if label is None and request.labeled and table.labels is None and candidates:
-        label, doubts = guess_answers(table, candidates, request)
-    if clashes := {*(kept or ()), *others.values()} & {label, *highs}:
-        raise ValueError(
-            f"{table.title(clashes.pop())} is the outcome, and can have no other role."
-        )
-    features = [k for k in columns if k != label] if kept is None else sorted(kept)
-    dropped = (dropped | set(columns)) - {*features, label}
-    answers = [] if label is None else [label, *highs]
-    return _Roles(features, answers, others, dropped, notes, doubts)
-
-
-def _layout(table: Sheet, roles: _Roles, notes: list[str]) -> Layout:
-    """Return what has to be known of the columns to read new data alike."""
-    names = table.names
-
-    def called(column: int) -> str | int:
-        return (names[column] if names else "") or column
-
-    own: dict[str, Any] = {f"{role}_column": called(k) for role, k in roles.others.items()}
-    own |= zip(("label_column", "high_column"), map(called, roles.answers), strict=False)
-    if roles.answers:
-        own["label_position"] = sum(k < roles.answers[0] for k in roles.features)
-    return dataclasses.replace(
-        table.layout,
-        columns=tuple(names[k] for k in roles.features) if names else None,
-        notes=(*table.layout.notes, *notes),
-        dropped=tuple(sorted(roles.dropped)),
-        **own,
-    )
-
-
-def _of_rows(values: Any, rows: np.ndarray, name: str) -> Any:
-    """Return those of the rows that are kept, from values that were given apart from the table."""
+def _kept(values: np.ndarray, rows: np.ndarray, name: str) -> np.ndarray:
+    """Return the values of the rows that are kept, after checking that each row has one."""
     if len(values) != len(rows):
         raise ValueError(f"it has {len(rows)} rows, but there are {len(values)} {name}.")
     return values if rows.all() else values[rows]
 
 
-def split_columns(table: Sheet, request: Reading, given: Any = None) -> Contents:
-    """Return a table's contents, with any labels as they were written.
+def _ends_in_totals(table: Sheet) -> bool:
+    """Return whether the last row holds the sums of the columns above it.
 
-    `given` are labels from elsewhere. In new data, a row may lack its label or its target.
+    One sum is enough if the row has the word "total". Otherwise at least two of its numbers, and
+    at least half of them, must be sums.
     """
-    problems, like = [], request.like
-    if request.footer is None and like is None and ends_in_totals(table):
-        why = "its last row holds the totals of its columns. If it is a pattern, give --footer 0."
-        problems.append(Problem(why, "footer", "1"))
-    table = table.without_last(request.footer or len(problems))
-    roles = _roles(table, present := _present(table), request)
-    for_a_fit = request.roles is not None and (roles.answers or request.keep is not None)
-    if not (roles.features or like or for_a_fit):
-        raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
-    notes = [f"rows at its end were left out: {request.footer}"] if request.footer else []
-    layout = _layout(table, roles, [*notes, *roles.notes])
-    problems += roles.doubts
+    above, last = table.numbers[:-1], table.numbers[-1]
+    filled = np.flatnonzero(np.isfinite(last))
+    named = any("total" in str(cells[-1]).casefold() for cells in table.texts.values())
+    if len(above) < (2 if named else 5) or not filled.size:
+        return False
+    # The first rows rule out most tables, without a pass over all of them.
+    if not (named or 2 * np.sum(last > np.fmax.reduce(above[:100], axis=0)) >= filled.size):
+        return False
+    sums, tops = np.nansum(above, axis=0, where=np.isfinite(above)), np.fmax.reduce(above, axis=0)
+    close = np.abs(sums - last) <= _ROUNDED * np.abs(last)
+    matches = close & (named | (last > tops)) & (last != 0)
+    return bool(matches[filled].sum() >= (1 if named else max(2, filled.size / 2)))
 
-    answers = table.labels if request.labeled and np.size(table.labels) else None
-    lacking, absences = np.zeros(len(table.numbers), bool), []
-    if roles.answers and not (like and like.high_column is not None):
-        answers, gaps, order, own = read_answers(table, roles.answers, request)
-        layout = dataclasses.replace(layout, order=order, notes=(*layout.notes, *own))
-        is_label = not (request.targets or roles.answers[1:])
-        if request.labeled == "required" and request.targets is None and is_label and not order:
-            problems += classes_or_amounts(table, roles.answers[0])
-        if like is None and gaps.any():
-            lacking |= gaps
-            row = int(gaps.argmax())
-            absences.append(unanswered(table, roles.answers[0], row, is_label, "target"))
+
+def _read_outcomes(table: Sheet, columns: list[int], request: Reading) -> _Outcomes:
+    """Read the outcomes from their column, or from the two columns of their lows and highs."""
+    if len(columns) > 1:
+        return _intervals(table, columns, request)
+    column, like = columns[0], request.like
+    declared = column in table.ordered and len(table.categories[column]) > 2
+    is_ordered = like.order if like else declared and request.targets is None
+    if request.ordinal or request.order or is_ordered:
+        return _ordered_classes(table, column, request)
+    cells = table.column(column)
+    gaps = missing_labels(cells, (like.classes if like else None) or table.categories.get(column))
+    if request.targets or (request.targets is None and are_amounts(table.numbers[~gaps, column])):
+        values = _amounts(table, column, request, "targets")
+        return _Outcomes(values, np.isnan(values))
+    return _Outcomes(cells, gaps)
+
+
+def _given_outcomes(
+    given: ArrayLike, request: Reading
+) -> tuple[np.ndarray, tuple[str, ...] | None]:
+    """Return outcomes from outside the table as an array, and the names of any ordered classes."""
+    kind = getattr(given, "dtype", None)
+    declared = kind is not None and getattr(kind, "ordered", False) and len(kind.categories) > 2
+    if not (request.ordinal or request.order or (declared and request.targets is None)):
+        return np.asarray(given), None
+    import pandas as pd
+
+    found = _ordered_classes(
+        from_frame(pd.DataFrame({"labels": given}), ".", ["labels"]), 0, request
+    )
+    return found.values, found.order
+
+
+def _amounts(
+    table: Sheet, column: int, request: Reading, role: str, may_be_infinite: bool = False
+) -> np.ndarray:
+    """Read a column that has to hold numbers for this role. A missing cell becomes NaN."""
+    found, numbers = read_column(table, column, request, amounts=True), table.numbers[:, column]
+    if isinstance(found, Column):
+        return found.values.astype(float)
+    has_infinity = may_be_infinite and np.isinf(numbers).any() and found.flag == "drop"
+    if has_infinity and missing_labels(table.column(column)[np.isnan(numbers)]).all():
+        return numbers.astype(float)
+    raise ValueError(f"the {role} must be numbers, but {found.words}")
+
+
+def _intervals(table: Sheet, columns: list[int], request: Reading) -> _Outcomes:
+    """Read the lows and the highs of a censored outcome. If one is missing, that end is open."""
+    ends = np.transpose([_amounts(table, k, request, "targets", True) for k in columns])
+    gaps = np.isnan(ends).all(axis=1)
+    open_ends = np.isnan(ends) & ~gaps[:, None]
+    notes = (f"missing lows or highs were read as open ends: {open_ends.sum()}",)
+    ends = np.where(open_ends, [[-np.inf, np.inf]], ends)
+    return _Outcomes(ends, gaps, notes=notes if open_ends.any() else ())
+
+
+def _ordered_classes(table: Sheet, column: int, request: Reading) -> _Outcomes:
+    """Read ordered classes as 0, 1, …. Whole numbers stay as they are, unless one is negative."""
+    order = request.like.order if request.like else request.order
+    if not order and column in table.ordered:
+        order = declared_category(table, column, ignore_case=False).levels
+    if order:
+        levels = tuple(str(name).strip() for name in order)
+        found = known_category(table, column, levels, "a level that is not in")
+        if isinstance(found, Objection):
+            raise ValueError(found.words)
+        return _Outcomes(found.values, np.isnan(found.values), levels)
+    found = read_column(table, column, request, amounts=False)
+    if isinstance(found, Column) and found.levels:
+        raise ValueError(
+            f"{table.title(column)} holds words, whose order is not known. List them from the "
+            f"lowest to the highest, with order (--order). They are: {','.join(found.levels[:20])}"
+        )
+    values = _amounts(table, column, request, "classes")
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    if low < 0 and high - low < MOST_CLASSES and not np.nansum(values % 1):
+        names = tuple(map(str, range(int(low), int(high) + 1)))
+        return _Outcomes(values - low, np.isnan(values), names)
+    return _Outcomes(values, np.isnan(values))
+
+
+def _ask_for_family(table: Sheet, column: int) -> list[Objection]:
+    """Ask what kind of outcome a column holds, if it has a few whole numbers but more than two."""
+    values = np.unique(table.numbers[~missing_labels(table.column(column)), column])
+    if not np.isfinite(values).all() or len(values) < 3 or are_amounts(values):
+        return []
+    why = (
+        f"{table.title(column)} holds {len(values)} whole numbers. They may be amounts "
+        "(--family linear), counts (--family poisson) or ordered classes (--family ordinal). "
+        "Classes with no order need jaxsl.estimators.BayesClassifier."
+    )
+    return [Objection(why, "family", "linear")]
+
+
+def _absence(table: Sheet, column: int, gaps: np.ndarray, role: str) -> Objection:
+    """Object to the first row that lacks its label, target, offset, exposure or weight."""
+    place, cell = table.cell(int(gaps.argmax()), column)
+    if role == "label":
+        why = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
     else:
-        if given is not None and (apart := ordered_apart(given, request)):
-            given, layout = apart.values, dataclasses.replace(layout, order=apart.order)
-        answers = answers if given is None else np.asarray(given)
-        if request.missing and like is None and getattr(answers, "shape", ()) == lacking.shape:
-            lacking = missing_labels(np.asarray(answers))
-    others = {role: np.asarray(x, float) for role, x in (request.roles or {}).items() if np.ndim(x)}
-    for role, k in roles.others.items():
-        others[role] = amounts_in(table, k, request, role)
-        if (gaps := np.isnan(others[role])).any():
-            lacking |= gaps
-            absences.append(unanswered(table, k, gaps.argmax(), False, role))
+        why = f": it holds {cell!r}" if cell else ": it is empty"
+    return Objection(f"{place} has no {role}{why}.", "missing", "drop")
 
-    forced = {find_column(table, present, wanted) for wanted in request.categories}
-    found, faults = read_features(table, roles.features, forced, request)
-    holes = [] if request.missing else missing_cells(table, found, lacking)
-    if not request.missing or like:  # every new row gets a prediction, or none does
-        holes += [x._replace(value=holes[0].value) if holes else x for x in absences]
-    refuse([*problems, *faults, *holes], with_flags=like is None)
-    patterns, rows, layout = encode(table, roles.features, found, lacking, request, layout)
-    if answers is not None and not rows.all():
-        answers = _of_rows(answers, rows, "labels")
-    others = {role: _of_rows(x, rows, f"values of the {role}") for role, x in others.items()}
-    return Contents(patterns, answers, layout, others)
+
+def _read_features(
+    table: Sheet, roles: Roles, request: Reading
+) -> tuple[dict[int, Column], list[Objection]]:
+    """Read the feature columns that are not plain finite numbers, and collect the objections."""
+    like, found, objections = request.like, {}, []
+    known = dict(zip(roles.features, like.levels, strict=True)) if like and like.levels else {}
+    finite = np.isfinite(table.numbers).all(axis=0)
+    for k in roles.features:
+        # Levels of 0 and 1, or of ±1, mean the same as numbers, so they are left as numbers.
+        declared = k in table.categories and like is None
+        values = set(table.numbers[:, k].tolist()) if declared and finite[k] else {np.nan}
+        if levels := known.get(k):
+            unknown = "a level that the training data lack. They have"
+            column = known_category(table, k, levels, unknown)
+        elif k in roles.categories or (declared and not (values <= {0, 1} or values <= {-1, 1})):
+            column = declared_category(table, k, request.ignore_case)
+        elif finite[k]:
+            continue
+        else:
+            column = read_column(table, k, request, amounts=like is not None)
+        if isinstance(column, Objection):
+            objections.append(column)
+        elif like is None and np.isnan(column.values).all():
+            why = f"{table.title(k)} has no values."
+            objections.append(Objection(why, "drop", table.selector(k)))
+        else:
+            found[k] = column
+    return found, objections
+
+
+def _missing_cells(
+    table: Sheet, columns: dict[int, Column], lacking: np.ndarray
+) -> list[Objection]:
+    """Object to each column that has missing cells. The `lacking` rows are lost in any case."""
+    gaps = {k: np.isnan(x.values) for k, x in columns.items() if np.isnan(x.values).any()}
+    remedy = "drop" if np.any([lacking, *gaps.values()], axis=0).mean() <= _FEW_ROWS else "mean"
+    objections = []
+    for k, rows in gaps.items():
+        place, cell = table.cell(int(rows.argmax()), k)
+        shown = "NaN" if cell.lower() == "nan" else repr(cell) if cell else "empty"
+        end = f": {rows.sum()} of its cells are missing" if rows.sum() > 1 else ", so it is missing"
+        objections.append(Objection(f"{place} is {shown}{end}.", "missing", remedy))
+    return objections
+
+
+def _without_unused_levels(column: Column, rows: np.ndarray) -> Column:
+    """Return a column with only the levels that occur in these rows."""
+    if column.levels is None:
+        return column
+    used = np.unique(column.values[rows & ~np.isnan(column.values)])
+    values = np.where(np.isnan(column.values), np.nan, np.searchsorted(used, column.values))
+    return Column(values, tuple(column.levels[int(k)] for k in used))
+
+
+def _as_matrix(column: Column) -> np.ndarray:
+    """Return amounts as one column, and a category as an indicator of each level but its first."""
+    values = column.values[:, None]
+    if column.levels is None:
+        return values
+    return np.where(np.isnan(values), np.nan, values == np.arange(1, len(column.levels))[None])
+
+
+def _encode(
+    table: Sheet,
+    features: list[int],
+    columns: dict[int, Column],
+    lacking: np.ndarray,
+    request: Reading,
+    layout: Layout,
+) -> tuple[np.ndarray, np.ndarray, Layout]:
+    """Return the patterns, a mask of the rows that they come from, and the completed layout.
+
+    `columns` has the features that are not plain finite numbers. The `lacking` rows are dropped.
+    The layout gains the levels of the categories, and the means that fill missing cells.
+    """
+    rows, like, notes = ~lacking, request.like, [*layout.notes]
+    gaps = np.array([np.isnan(column.values) for column in columns.values()]).reshape(-1, len(rows))
+    if request.missing == "drop":
+        rows &= ~gaps.any(axis=0)
+    if not rows.any():
+        raise ValueError("every row has a missing cell. Give missing='mean' (--missing mean).")
+    kept = slice(None) if rows.all() else rows
+    if not columns:  # Slices are used where they can be, so that plain numbers are not copied.
+        block = slice(min(features, default=0), max(features, default=-1) + 1)
+        chosen = block if features == [*range(block.start, block.stop)] else features
+        whole = chosen == slice(0, table.numbers.shape[1]) and rows.all()
+        patterns = table.numbers if whole else table.numbers[:, chosen][kept]
+    else:
+        every = [columns.get(k) or Column(table.numbers[:, k]) for k in features]
+        every = every if like else [_without_unused_levels(column, rows) for column in every]
+        check_shape(len(rows), sum(len(x.levels) if x.levels else 1 for x in every), copies=2)
+        patterns = np.hstack([_as_matrix(column)[kept] for column in every], dtype=float)
+        if any(column.levels for column in every):
+            layout = dataclasses.replace(layout, levels=tuple(column.levels for column in every))
+        for k, (values, own, unit) in zip(features, every, strict=True):
+            if own:
+                notes.append(f"{table.title(k)} is a category, whose reference level is {own[0]!r}")
+            if unit:
+                notes.append(f"{table.title(k)} was read as {unit}")
+            if lone := [x for j, x in enumerate(own or ()) if np.sum(values[kept] == j) == 1]:
+                notes.append(f"{table.title(k)} has levels on one row only: {', '.join(lone[:5])}")
+    if dropped := int((~rows).sum()):
+        notes.append(f"rows with a missing cell were left out: {dropped} of {len(rows)}")
+    if filled := int(gaps[:, kept].sum()):
+        notes.append(f"missing cells were filled with their column's mean: {filled}")
+    if request.missing == "mean":
+        means = np.array(like.fill) if like else np.nanmean(patterns, axis=0, dtype=float)
+        patterns = np.where(np.isnan(patterns), means[None], patterns) if filled else patterns
+        layout = dataclasses.replace(layout, fill=tuple(means.tolist()))
+    layout = dataclasses.replace(layout, rows_dropped=dropped, cells_filled=filled)
+    return patterns, rows, dataclasses.replace(layout, notes=tuple(notes))

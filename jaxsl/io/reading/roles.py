@@ -1,271 +1,276 @@
-"""Which column a name stands for, and which ones seem to be the row names or the answers.
+"""Decide the role of each column: a feature, the outcome, a row's name, an offset or a weight."""
 
-The columns that are no features: the labels or targets, and an offset, exposure or weight.
-"""
-
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxsl.io.reading.cells import (
-    are_amounts,
-    declared_category,
-    distinct,
-    folded,
-    known_category,
-    missing_labels,
-    read_column,
-)
-from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Problem, Reading, Sheet, from_frame
+from jaxsl.io.reading.cells import distinct, folded, missing_labels
+from jaxsl.io.reading.table import LABEL_NAMES, NUMBER, TRUTHS, Objection, Reading, Sheet
+from jaxsl.models.layout import Layout
 
+# An outcome has at most this many ordered classes.
+MOST_CLASSES = 1000
+
+# These are the usual names of a column that identifies the rows, such as "patient_id".
 _IDENTIFIER = re.compile(
     r".*[a-z]I[dD]|(?i:(.*[_ .-])?id|id[_ .-].*|#|index|row[_ .]?names?|unnamed: [\d.]+|level_\d)"
 )
-_ASK = "Give label_column (--label-column), or labeled=False (--no-labels) if there is none."
-_DROP = "To leave the column out, give drop (--drop)."
 
 
-def columns_named(table: Sheet, columns: list[int], name: Any) -> list[int]:
-    """The columns with this name, in its own spelling if there are any."""
-    names = table.names or ()
-    columns = columns if names else []
-    found = [k for k in columns if names[k] == str(name).strip()]
-    return found or [k for k in columns if folded(names[k]) == folded(name)]
+class Roles(NamedTuple):
+    """The role of each column of a table. Columns are given by their indices.
+
+    Attributes:
+        features: the columns that become the patterns.
+        answers: the column of the labels or targets, if there is one. A censored outcome has two
+            columns, for its lows and its highs.
+        others: the columns of the "offset", the "exposure" and the "weights".
+        categories: the columns that the user declared to be categories.
+        layout: the record of these roles, by which new data are read alike.
+        doubt: the objection to the outcome's column, if that is only a guess.
+    """
+
+    features: list[int]
+    answers: list[int]
+    others: dict[str, int]
+    categories: set[int]
+    layout: Layout
+    doubt: Objection | None
 
 
-def find_column(table: Sheet, columns: list[int], wanted: str | int) -> int:
-    found = (
-        columns_named(table, columns, wanted) if isinstance(wanted, str) or not table.locate else []
+def assign_roles(table: Sheet, request: Reading) -> Roles:
+    """Give each column the role that was asked for, and guess only where that is safe."""
+    present = _nonblank_columns(table)
+
+    def find(*wanted: object) -> list[int]:
+        return [_find_column(table, present, x) for x in wanted if x is not None]
+
+    dropped, highs = set(find(*request.drop)), find(request.high_column)
+    notes = [f"rows at its end were left out: {request.footer}"] if request.footer else []
+    notes += [f"{table.title(k)} was left out" for k in sorted(dropped)]
+    label = find(request.label_column) if table.labels is None else []
+    named = {role: x for role, x in (request.roles or {}).items() if np.ndim(x) == 0}
+    others = dict(zip(named, find(*named.values()), strict=True))
+    dropped |= {*highs, *others.values()}
+    columns, doubt = [k for k in present if k not in dropped and k not in label], None
+    if request.like is not None:
+        answers, features = _match_training(table, columns, request.like, request.width)
+    else:
+        kept = set() if request.keep is None else set(find(*request.keep))
+        may_name_rows = request.keep is None and request.row_names
+        row_names = [k for k in columns if may_name_rows and _names_rows(table, k)]
+        for k in row_names:
+            notes.append(f"{table.title(k)} names the rows, and was left out (--no-row-names)")
+        free = [k for k in columns if k not in kept and k not in row_names]
+        if not label and request.labeled and table.labels is None and free:
+            guess, doubt = _guess_outcome(table, free, request)
+            label = [] if guess is None else [guess]
+        for k in {*kept, *others.values()} & {*label, *highs}:
+            raise ValueError(f"{table.title(k)} is the outcome, and can have no other role.")
+        features = [k for k in free if k not in label] if request.keep is None else sorted(kept)
+        answers = [*label, *highs] if label else []
+        dropped = (dropped | set(columns)) - {*features, *label}
+    # A fit can do without features, since it has an intercept.
+    for_a_fit = request.roles is not None and (answers or request.keep is not None)
+    if not (features or request.like or for_a_fit):
+        raise ValueError("it has no columns of features. Is its separator unusual (--separator)?")
+
+    names = table.names
+    recorded = others | dict(zip(("label", "high"), answers, strict=False))
+    fields: dict[str, Any] = {f"{x}_column": (names and names[k]) or k for x, k in recorded.items()}
+    layout = dataclasses.replace(
+        table.layout,
+        columns=tuple(names[k] for k in features) if names else None,
+        label_position=sum(k < answers[0] for k in features) if answers else None,
+        notes=(*table.layout.notes, *notes),
+        dropped=tuple(sorted(dropped)),
+        **fields,
     )
-    if len(found) > 1:
-        raise ValueError(f"{len(found)} columns are named {wanted!r}. Give an index.")
-    width = columns[-1] + 1
-    if found or (re.fullmatch(r"-?\d+", str(wanted)) and -width <= int(wanted) < width):
-        return found[0] if found else int(wanted) % width
+    return Roles(features, answers, others, set(find(*request.categories)), layout, doubt)
+
+
+def _nonblank_columns(table: Sheet) -> list[int]:
+    """Return all columns but those with no name and no cells, as a trailing separator makes."""
+    numbers, names = table.numbers, table.names
+    blank = np.flatnonzero(np.isnan(numbers[0])).tolist() if table.locate else []
+    blank = [k for k in blank if k not in table.texts and not (names and names[k])]
+    empty = {k for k in blank if np.isnan(numbers[:, k]).all()}
+    return [k for k in range(numbers.shape[1]) if k not in empty] or [0]
+
+
+def _columns_named(table: Sheet, columns: list[int], *wanted: object) -> list[int]:
+    """Return the columns with these names. Case counts only if a name has an exact match."""
+    if not (names := table.names):
+        return []
+    found = []
+    for name in wanted:
+        exact = [k for k in columns if names[k] == str(name).strip()]
+        found += exact or [k for k in columns if folded(names[k]) == folded(name)]
+    return found
+
+
+def _find_column(table: Sheet, columns: list[int], wanted: object) -> int:
+    """Return the column that a user means by a name or an index. A name takes precedence.
+
+    In a frame even an integer may be a name, but in delimited text it is always an index.
+    """
+    may_be_name = isinstance(wanted, str) or not table.locate
+    if found := _columns_named(table, columns, wanted) if may_be_name else []:
+        if len(found) > 1:
+            raise ValueError(f"{len(found)} columns are named {wanted!r}. Give an index.")
+        return found[0]
+    width, text = columns[-1] + 1, str(wanted)
+    if re.fullmatch(r"-?\d+", text) and -width <= int(text) < width:
+        return int(text) % width
     known = ", ".join(table.names[:30]) if table.names else f"0 to {columns[-1]}, with no header"
     raise ValueError(f"there is no column {wanted!r}. Its columns are {known}.")
 
 
-def names_rows(table: Sheet, column: int) -> bool:
+def _match_training(
+    table: Sheet, columns: list[int], like: Layout, width: int
+) -> tuple[list[int], list[int]]:
+    """Return new data's column of labels, if any, and its features in the training data's order.
+
+    Columns are matched by name if both tables have names, and otherwise by position.
+    """
+    names, trained = table.names or (), like.columns or ()
+    wanted = [like.label_column] if isinstance(like.label_column, str) else []
+    label = [k for k in _columns_named(table, columns, *wanted) if names[k] not in trained]
+    if not width:
+        return label[:1], []
+    rest = [k for k in columns if k not in label]
+    # The names 0, 1, … are those that pandas gives to columns that have none.
+    numbered = [names[k] for k in rest if names] == [str(k) for k in range(len(rest))]
+    exact = set(trained) <= set(names)
+    if trained and names and (exact or not numbered):
+        places: dict[str, list[int]] = {}
+        for k in rest:
+            places.setdefault(names[k] if exact else folded(names[k]), []).append(k)
+        found = [(places.get(x if exact else folded(x)) or [-1]).pop(0) for x in trained]
+        if missing := [name for name, k in zip(trained, found, strict=True) if k < 0]:
+            raise ValueError(f"it lacks the training data's columns {', '.join(missing[:10])}.")
+        return label[:1], found
+    if len(columns) == width + len(like.dropped) + (like.label_position is not None):
+        rest = [k for k in rest if k not in like.dropped]
+    elif len(rest) > width and like.dropped and _names_rows(table, rest[0]):
+        rest = rest[1:]
+    if len(rest) == width + 1 and like.label_position is not None and table.labels is None:
+        label = [rest.pop(like.label_position)]
+    if len(rest) != width:
+        raise ValueError(f"it has {len(rest)} features, and the training data had {width}.")
+    return label[:1], rest
+
+
+def _names_rows(table: Sheet, column: int) -> bool:
+    """Return whether a column only identifies the rows. Raise ValueError if that is in doubt.
+
+    The candidates are a column that is named like an identifier, and a text file's first column.
+    """
     name, values = table.names[column] if table.names else None, table.numbers[:, column]
     named = name is not None and (_IDENTIFIER.fullmatch(name) or (not name and column < 2))
     first = column == 0 and table.locate is not None and len(values) > 9
     if not (named or first) or (np.nan_to_num(values, posinf=0, neginf=0) % 1).any():
         return False
-    share = len(set(table.column(column).tolist())) / len(values)
+    different = len(set(table.column(column).tolist()))
+    nearly_unique = different / len(values) > 0.9
     counts = values[0] in (0, 1) and (np.diff(values) == 1).all()
-    if (named and share > 0.9) or (counts and not name):
+    if (named and nearly_unique) or (counts and not name):
         return True
     # A column that counts and has a name of its own may be a trend, such as the week.
-    large = name is None and share > 0.9 and min(values) > 5e3
-    if counts or (named and share * len(values) > 2) or large:
+    large = name is None and nearly_unique and min(values) > 5e3
+    if counts or (named and different > 2) or large:
         raise ValueError(
-            f"{table.title(column)} may name the rows. {_DROP} To keep it in the analysis, as for "
-            "a trend, give row_names=False (--no-row-names)."
+            f"{table.title(column)} may name the rows. To leave the column out, give drop (--drop)."
+            " To keep it in the analysis, as for a trend, give row_names=False (--no-row-names)."
         )
     return False
 
 
-def _guess_label(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
-    """The labels' column. Where the table leaves doubt about it, the likeliest, and that doubt."""
-    found = [k for name in LABEL_NAMES for k in columns_named(table, columns, name)]
-    found = found or [
-        k for k in columns_named(table, columns, "y") if len(distinct(table.column(k))) == 2
-    ]
+def _guess_outcome(
+    table: Sheet, columns: list[int], request: Reading
+) -> tuple[int | None, Objection | None]:
+    """Return the likeliest column of the labels or targets, and an objection if it is in doubt."""
+    if not (request.targets or request.labeled == "required"):
+        return _guess_label(table, columns)
+    # Beside a column named z, one named y is probably a coordinate.
+    is_coordinate = not request.targets and _columns_named(table, columns, "z")
+    names = [*LABEL_NAMES, "targets"] if is_coordinate else [*LABEL_NAMES, "targets", "y"]
+    found, last = _columns_named(table, columns, *names), columns[-1]
     if len(found) == 1:
-        return found[0], []
-    numbers, ends = table.numbers, (columns[-1], columns[0])
-    two = (numbers == (low := numbers.min(0))) | (numbers == (high := numbers.max(0)))
-    two = two.all(0) & (low != high) & (len(numbers) > 1)
+        return found[0], None
+    if request.targets:
+        why = f"which column holds the targets? It may be the last, {table.title(last)}."
+        return last, Objection(why, "label-column", table.selector(last))
+    # Either labels or targets will do. Without a name, only two classes at the end are sure.
+    label, doubt = _guess_label(table, columns)
+    if label == last and not doubt and _has_two_classes(table.column(last)):
+        return last, None
+    found += [k for k in (last, columns[0]) if _has_two_classes(table.column(k))]
+    found += [last] if np.isfinite(table.numbers[:, last]).any() else []
+    found += [] if label is None else [label]
+    candidates = [*dict.fromkeys(found)] or [last]
+    listed = ", or ".join(map(table.title, candidates[:4]))
+    why = f"which column is to be predicted? It may be {listed}."
+    return candidates[0], Objection(why, "label-column", table.selector(candidates[0]))
+
+
+def _has_two_classes(cells: np.ndarray) -> bool:
+    return len(distinct(cells[~missing_labels(cells)])) == 2
+
+
+def _guess_label(table: Sheet, columns: list[int]) -> tuple[int | None, Objection | None]:
+    """Return the likeliest column of labels, if any, and an objection if it is in doubt.
+
+    A column is sure if it alone has a label's name, or if it alone holds words and no column of
+    two numbers competes with it. Two numbers alone are never sure, since they may be a feature.
+    """
+    named = _columns_named(table, columns, *LABEL_NAMES) or [
+        k for k in _columns_named(table, columns, "y") if len(distinct(table.column(k))) == 2
+    ]
+    if len(named) == 1:
+        return named[0], None
+    # Find the columns of exactly two numbers. In a table of a few rows, that is often by chance.
+    numbers, first, last = table.numbers, columns[0], columns[-1]
+    low, high, ends = numbers.min(0), numbers.max(0), (first, last)
+    two = ((numbers == low) | (numbers == high)).all(0) & (low != high) & (len(numbers) > 1)
     whole = (np.floor(low) == low) & (np.floor(high) == high)
-    rivals = [k for k in columns if two[k] and (len(numbers) > 3 or whole[k])]
-    worded = [k for k in columns if k in table.texts and np.isnan(numbers[:, k]).all()]
-    worded = [k for k in worded if not NUMBER.fullmatch(table.texts[k][0] or "0")]
-    words = [k for k in worded if len(distinct(table.texts[k])) == 2] or worded[-1:]
-    truths = [k for k in rivals if k in table.texts and table.texts[k][0].lower() in TRUTHS]
+    binary = [k for k in columns if two[k] and (len(numbers) > 3 or whole[k])]
+    # Find the columns of two words, or else the last one of words, or else one of True and False.
+    texts = [k for k in columns if k in table.texts and np.isnan(numbers[:, k]).all()]
+    texts = [k for k in texts if not NUMBER.fullmatch(table.texts[k][0] or "0")]
+    words = [k for k in texts if len(distinct(table.texts[k])) == 2] or texts[-1:]
+    truths = [k for k in binary if k in table.texts and table.texts[k][0].lower() in TRUTHS]
     words = words or [k for k in truths if len(truths) == 1 and (k in ends or not table.names)]
-    rivals = [k for k in rivals if k not in words and (len(numbers) > 2 or not words)]
-    last = words == [ends[0]] and len(rivals) > 2
-    if not found and len(words) == 1 and (not rivals or last or not table.names):
-        return words[0], []
-    if not (found or words or table.names):  # patterns of ±1 have two values in every column
+    binary = [k for k in binary if k not in words and (len(numbers) > 2 or not words)]
+    after_binary_features = words == [last] and len(binary) > 2
+    if not named and len(words) == 1 and (not binary or after_binary_features or not table.names):
+        return words[0], None
+    if not (named or words or table.names):
+        # Patterns of ±1 have two values in every column, so only an end that differs is suspect.
         inner = np.unique(numbers[:100, 1:-1]).tolist()
         alike = [k for k in ends if [low[k], high[k]] == inner and (low[k] or not table.locate)]
-        rivals = [k for k in rivals if k in ends and k not in alike and len(numbers) > 3]
-    if doubtful := found or [*words, *rivals[::-1]]:
-        likeliest = ends[0] if ends[0] in doubtful else doubtful[0]
-        end = "" if table.names else f"the {'last' if doubtful[0] else 'first'} column or another: "
-        listed = " or ".join(map(table.title, doubtful[:4]))
-        why = f"{end}{listed} may be the labels. {_ASK}"
-        return likeliest, [Problem(why, "label-column", table.selector(likeliest))]
-    return None, []
-
-
-def _guess_target(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
-    found = [
-        k for name in (*LABEL_NAMES, "targets", "y") for k in columns_named(table, columns, name)
-    ]
-    if len(found) == 1:
-        return found[0], []
-    why = f"which column holds the targets? It may be the last, {table.title(columns[-1])}."
-    return columns[-1], [Problem(why, "label-column", table.selector(columns[-1]))]
-
-
-def _classes(table: Sheet, column: int) -> int:
-    cells = table.column(column)
-    return len(distinct(cells[~missing_labels(cells)]))
-
-
-def _guess_either(table: Sheet, columns: list[int]) -> tuple[int | None, list[Problem]]:
-    """Where there have to be labels or targets. Only a name, or two words at the end, is sure."""
-    names = [*LABEL_NAMES, "targets", *([] if columns_named(table, columns, "z") else ["y"])]
-    if len(found := [k for name in names for k in columns_named(table, columns, name)]) == 1:
-        return found[0], []
-    (label, doubts), last = _guess_label(table, columns), columns[-1]
-    if label == last and not doubts and _classes(table, last) == 2:
-        return last, []
-    ends = [k for k in (last, columns[0]) if _classes(table, k) == 2]
-    numeric = [last] if np.isfinite(table.numbers[:, last]).any() else []
-    candidates = [*dict.fromkeys([*found, *ends, *numeric, *([] if label is None else [label])])]
-    likeliest, *others = candidates or [last]
-    why = f"which column is to be predicted? It may be {table.title(likeliest)}"
-    why += "".join(f", or {table.title(k)}" for k in others[:3]) + "."
-    return likeliest, [Problem(why, "label-column", table.selector(likeliest))]
-
-
-def guess_answers(
-    table: Sheet, columns: list[int], request: Reading
-) -> tuple[int | None, list[Problem]]:
-    """The column of the labels or the targets, and any doubt about it."""
-    if request.targets:
-        return _guess_target(table, columns)
-    return (_guess_either if request.labeled == "required" else _guess_label)(table, columns)
-
-
-def classes_or_amounts(table: Sheet, column: int) -> list[Problem]:
-    """The doubt about answers that are a few whole numbers, but more than two."""
-    values = table.numbers[~missing_labels(table.column(column)), column]
-    if not np.isfinite(values).all() or len(np.unique(values)) < 3 or are_amounts(values):
-        return []
+        binary = [k for k in binary if k in ends and k not in alike and len(numbers) > 3]
+    if not (candidates := named or [*words, *binary[::-1]]):
+        return None, None
+    likeliest = last if last in candidates else candidates[0]
+    end = "" if table.names else f"the {'last' if candidates[0] else 'first'} column or another: "
     why = (
-        f"{table.title(column)} holds {len(np.unique(values))} whole numbers. They may be amounts "
-        "(--family linear), counts (--family poisson) or ordered classes (--family ordinal). "
-        "Classes with no order need jaxsl.estimators.BayesClassifier."
+        f"{end}{' or '.join(map(table.title, candidates[:4]))} may be the labels. Give "
+        "label_column (--label-column), or labeled=False (--no-labels) if there is none."
     )
-    return [Problem(why, "family", "linear")]
+    return likeliest, Objection(why, "label-column", table.selector(likeliest))
 
 
-# There are at most so many ordered classes.
-MOST_CLASSES = 1000
+def added_to_the_field(roles: dict[str, np.ndarray]) -> np.ndarray:
+    """Return each row's offset plus the log of its exposure, or 0 if there is neither.
 
-
-class Answers(NamedTuple):
-    """The targets, or the labels as written.
-
-    Attributes:
-        gaps: the rows that have none.
-        order: the names of the classes 0, 1, …, if they are ordered and were written otherwise.
+    Raise ValueError if an offset, an exposure or a weight is outside its range.
     """
-
-    values: np.ndarray
-    gaps: np.ndarray
-    order: tuple[str, ...] | None = None
-    notes: tuple[str, ...] = ()
-
-
-def amounts_in(table: Sheet, column: int, request: Reading, role: str, ends: bool = False) -> Any:
-    """Return a column that has to hold numbers, with NaN for a gap. Only `ends` may be infinite."""
-    read = read_column(table, column, request, amounts=True)
-    if not isinstance(read, Problem):
-        return read.values.astype(float)
-    if ends and np.isinf(table.numbers[:, column]).any() and read.flag == "drop":
-        cells = table.column(column)[np.isnan(table.numbers[:, column])]
-        if missing_labels(cells).all():
-            return table.numbers[:, column].astype(float)
-    raise ValueError(f"the {role} must be numbers, but {read.words.partition(' If')[0]}")
-
-
-def _intervals(table: Sheet, columns: list[int], request: Reading) -> Answers:
-    """Return the lows and the highs. A row that has only one of them says nothing of the other."""
-    ends = np.transpose([amounts_in(table, k, request, "targets", True) for k in columns])
-    gaps = np.isnan(ends).all(axis=1)
-    open_ends = np.isnan(ends) & ~gaps[:, None]
-    notes = (f"missing lows or highs were read as open ends: {open_ends.sum()}",)
-    ends = np.where(open_ends, [[-np.inf, np.inf]], ends)
-    return Answers(ends, gaps, notes=notes if open_ends.any() else ())
-
-
-def _ordered(table: Sheet, column: int, request: Reading) -> Answers:
-    """Return ordered classes as 0, 1, …. Whole numbers that are not negative stay as they are."""
-    order = request.like.order if request.like else request.order
-    if not order and column in table.ordered:
-        order = declared_category(table, column, False).levels
-    if order:
-        found = known_category(table, column, tuple(str(name).strip() for name in order))
-        if isinstance(found, Problem):
-            raise ValueError(found.words.replace("the training data lack. They have", "is not in"))
-        return Answers(found.values, np.isnan(found.values), found.levels)
-    if isinstance(words := read_column(table, column, request, False), Problem) or not words.levels:
-        values = amounts_in(table, column, request, "classes")
-        low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        if low < 0 and high - low < MOST_CLASSES and not np.nansum(values % 1):
-            names = tuple(map(str, range(int(low), int(high) + 1)))
-            return Answers(values - low, np.isnan(values), names)
-        return Answers(values, np.isnan(values))
-    raise ValueError(
-        f"{table.title(column)} holds words, whose order is not known. List them from the lowest "
-        f"to the highest, with order (--order). They are: {','.join(words.levels[:20])}"
-    )
-
-
-def read_answers(table: Sheet, columns: list[int], request: Reading) -> Answers:
-    """Return what a column of labels or targets holds. Two columns are the lows and the highs."""
-    if columns[1:]:
-        return _intervals(table, columns, request)
-    column, like = columns[0], request.like
-    declared = column in table.ordered and len(table.categories[column]) > 2
-    if (
-        request.ordinal
-        or request.order
-        or (like.order if like else declared and request.targets is None)
-    ):
-        return _ordered(table, column, request)
-    cells = table.column(column)
-    gaps = missing_labels(cells, (like and like.classes) or table.categories.get(column))
-    unsaid = request.targets is None and are_amounts(table.numbers[~gaps, column])
-    if not (request.targets or unsaid):
-        return Answers(cells, gaps)
-    values = amounts_in(table, column, request, "targets")
-    return Answers(values, np.isnan(values))
-
-
-def ordered_apart(labels: Any, request: Reading) -> Answers | None:
-    """Return labels that were given apart from the table, if they are ordered classes."""
-    kind = getattr(labels, "dtype", None)
-    declared = getattr(kind, "ordered", False) and len(kind.categories) > 2  # type: ignore[union-attr]
-    if not (request.ordinal or request.order or (declared and request.targets is None)):
-        return None
-    import pandas as pd
-
-    return _ordered(from_frame(pd.DataFrame({"labels": labels}), names=["labels"]), 0, request)
-
-
-def unanswered(table: Sheet, column: int, row: int, is_label: bool, role: str) -> Problem:
-    """Return the problem of a row that lacks its label, or the number of this role."""
-    place, cell = table.cell(row, column)
-    if is_label:
-        word = f": it holds {cell!r}. If that is a class, give it another name" if cell else ""
-        return Problem(f"{place} has no label{word}.", "missing", "drop")
-    why = f"{place} has no {role}: it {f'holds {cell!r}' if cell else 'is empty'}."
-    return Problem(why, "missing", "drop")
-
-
-def added_to_the_field(roles: dict[str, np.ndarray]) -> Any:
-    """Return the offset plus the log of the exposure, or 0 if there is neither."""
     for role, values in roles.items():
-        least = {"offset": -np.inf, "exposure": 0.0, "weights": -5e-324}[role]
-        for row in np.flatnonzero(~((values > least) & (values < np.inf)))[:1]:
-            kind = {"offset": "finite", "exposure": "positive", "weights": "0 or more"}[role]
+        ranges = {"offset": (True, "finite"), "exposure": (values > 0, "positive")}
+        allowed, kind = ranges.get(role, (values >= 0, "0 or more"))
+        for row in np.flatnonzero(~(np.isfinite(values) & allowed)):
             raise ValueError(f"The {role} must be {kind}, but row {row + 1} has {values[row]:g}.")
     return roles.get("offset", 0.0) + np.log(roles.get("exposure", 1.0))

@@ -1,4 +1,4 @@
-"""One table, written in many ways."""
+"""A table is read the same in every dialect, encoding and format."""
 
 import bz2
 import csv

@@ -1,4 +1,4 @@
-"""Categories, missing cells, thousands, ARFF, and the message that lists every problem."""
+"""Test categories, missing cells, thousands, ARFF, and the message that lists every problem."""
 
 import shlex
 
@@ -24,7 +24,7 @@ def write(tmp_path):
 
 
 def as_told(path):
-    """The message, and the instance that the flags at its end give."""
+    """Return the message that refuses a file, and the instance that its suggested flags give."""
     with pytest.raises(ValueError, match="add these flags") as error:
         jaxsl.load_instance(path)
     words, given = shlex.split(str(error.value).rpartition("names: ")[2]), {"drop": []}

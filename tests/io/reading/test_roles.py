@@ -1,4 +1,4 @@
-"""Which row is a header, and which columns are labels, row names and features."""
+"""The reader finds the header, and which columns are labels, row names and features."""
 
 import numpy as np
 import pandas as pd
