@@ -23,7 +23,7 @@ def _table(name, target, step):
 
 
 def regression(kind, step=1):
-    """The model, its instance with one row in `step`, and its log likelihood in the fields."""
+    """Return the model, an instance of every `step`-th row, and its log likelihood terms."""
     if kind == "poisson":
         x, y = _table("randhie", "mdvis", step)
         channel, targets, terms = jaxsl.Poisson(), y, lambda z: y * z - jnp.exp(z)
@@ -44,7 +44,7 @@ def regression(kind, step=1):
 
 
 def nuts(instance, terms, warmup, draws):
-    """A function from a key to the draws of one chain, with a dense mass matrix."""
+    """Return a function from a key to the draws of one NUTS chain with a dense mass matrix."""
     from numpyro.infer import MCMC, NUTS
 
     x = instance.patterns / instance.n**0.5

@@ -1,12 +1,16 @@
-"""The rows that `fit` is given, with their offsets and their weights.
+"""From a user's table to the design matrix of a regression.
 
-A raw table as the sampler gets it: centred, scaled, and with a wide intercept.
+`read_data` reads the table with its offsets and its weights, and checks that there is something to
+fit. `DesignMatrix` then centres and standardizes the columns, adds an intercept with a wide prior,
+and makes the `Instance` that the sampler gets.
 """
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxsl.io.reading.load import read_table
@@ -17,15 +21,24 @@ from jaxsl.models.factor import Factor
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.layout import Layout, varies
 
+# The standard deviation of the intercept's prior, in units of the field's usual size.
+WIDE = 10.0
+# Under a heavy-tailed likelihood, the targets' standard deviation is taken after clipping them at
+# this many median absolute deviations from their median.
+_CLIPPED_AT = 10.0
+# These options of the reader prepare a table, which `fit` does by itself.
 _PREPARATIONS = {"center", "standardize", "normalize", "bias"}
+_ALREADY_PREPARED = "fit centres and scales the table itself. Give it as it is."
 
 
 class Data(NamedTuple):
-    """A raw table, which may have no columns.
+    """A table as it was read, before any centring or scaling.
 
     Attributes:
-        outcomes: an instance with its labels or targets and its offsets, and a column of ones.
-        counts: how many times each row counts; None for once.
+        patterns: the feature columns, of which there may be none.
+        outcomes: an instance that holds the labels or targets and the offsets. An instance cannot
+            be empty, so its patterns are a single column of ones.
+        counts: how many times each row counts, or None if each counts once.
     """
 
     patterns: np.ndarray
@@ -34,19 +47,25 @@ class Data(NamedTuple):
     counts: np.ndarray | None = None
 
     @classmethod
-    def of(cls, patterns: Any, layout: Layout | None, counts: Any = None, **rows: Any) -> "Data":
-        """Return a table whose `rows` are an instance's labels, targets and offsets."""
-        outcomes = Instance(np.ones((len(patterns), 1)), **rows)
-        return cls(np.asarray(patterns), outcomes, layout or Layout(), counts)
+    def of(
+        cls,
+        patterns: np.ndarray,
+        layout: Layout | None,
+        counts: np.ndarray | None = None,
+        **outcomes: Any,
+    ) -> "Data":
+        """Return a table. `outcomes` are the `labels`, `targets` and `offsets` of an `Instance`."""
+        instance = Instance(np.ones((len(patterns), 1)), **outcomes)
+        return cls(np.asarray(patterns), instance, layout or Layout(), counts)
 
     @property
     def size(self) -> float:
-        """The number of rows, each as often as it counts."""
+        """The number of rows, where each is counted as many times as its weight says."""
         return len(self.patterns) if self.counts is None else float(self.counts.sum())
 
 
 def as_counts(weights: np.ndarray) -> tuple[np.ndarray, str | None]:
-    """Return weights as numbers of rows, and a note if they had to be rescaled for that."""
+    """Return frequency weights, and a note for the user if they had to be rescaled to be such."""
     if not weights.any():
         raise ValueError("The weights must hold at least one that is not zero.")
     if (mean := weights[weights > 0].mean()) >= 1 - 1e-9:
@@ -55,37 +74,46 @@ def as_counts(weights: np.ndarray) -> tuple[np.ndarray, str | None]:
     return weights / mean, f"{why}, and were rescaled to a mean of 1"
 
 
-def _of_instance(instance: Instance, roles: dict[str, Any]) -> Data:
+def _from_instance(instance: Instance, roles: Mapping[str, object]) -> Data:
+    """Return the table that an instance holds, after checking that `fit` can use it."""
     if instance.layout and instance.layout.preparation:
-        raise ValueError("fit centres and scales the table itself. Give it as it is.")
+        raise ValueError(_ALREADY_PREPARED)
     if not np.isfinite(offsets_of(instance)).all():
         raise ValueError("fit needs finite offsets. Leave the other rows out.")
     for role, values in roles.items():
-        if np.shape(values) != (instance.m,):
+        if np.asarray(values).shape != (instance.m,):
             raise ValueError(f"With an Instance, give the {role} as one number for each row.")
-    rows = {name: getattr(instance, name) for name in ("labels", "targets", "offsets")}
-    return Data.of(instance.patterns, instance.layout, **rows)
+    outcomes = {name: getattr(instance, name) for name in ("labels", "targets", "offsets")}
+    return Data.of(instance.patterns, instance.layout, **outcomes)
 
 
 def _with_roles(data: Data, roles: dict[str, np.ndarray]) -> Data:
-    """Return the table with these offsets and weights. A row whose weight is 0 is left out."""
-    own, layout, counts, kept = data.outcomes, data.layout, None, slice(None)
-    added, offsets = added_to_the_field(roles), own.offsets
+    """Apply the offset, exposure and weights in `roles`. Rows whose weight is 0 are left out."""
+    patterns, outcomes, layout, _ = data
+    added = added_to_the_field(roles)
+    rows = {"labels": outcomes.labels, "targets": outcomes.targets, "offsets": outcomes.offsets}
     if roles.keys() - {"weights"}:
-        offsets = offsets_of(own) - own.labels * added  # s = y·z − b
+        # The stability is s = y·z − b, so adding to the field z subtracts from the offset b.
+        rows["offsets"] = offsets_of(outcomes) - outcomes.labels * added
     if "weights" in roles:
-        counts, note = as_counts(roles["weights"])
-        layout = dataclasses.replace(layout, notes=(*layout.notes, *filter(None, [note])))
-        kept = kept if counts.all() else counts > 0  # type: ignore[assignment]
-    rows = {"labels": own.labels, "targets": own.targets, "offsets": offsets, "counts": counts}
-    rows = {name: x if x is None else x[kept] for name, x in rows.items()}
-    return Data.of(data.patterns[kept], layout, **rows)
+        rows["counts"], note = as_counts(roles["weights"])
+        if note:
+            layout = dataclasses.replace(layout, notes=(*layout.notes, note))
+        if not (kept := rows["counts"] > 0).all():
+            patterns, rows = jax.tree.map(lambda x: x[kept], (patterns, rows))
+    return Data.of(patterns, layout, **rows)
 
 
-def read_data(source: Any, roles: dict[str, Any], asked: dict[str, Any], **known: Any) -> Data:
-    """Return the data of a fit, from a source and the arguments that were `asked` of the reader.
+def read_data(
+    source: object, roles: Mapping[str, object], asked: dict[str, Any], **known: Any
+) -> Data:
+    """Read the data of a fit, and check that there is something to fit.
 
-    `known` are further arguments, which follow from the likelihood.
+    Args:
+        source: anything that `load_instance` takes, or an `Instance` that is not prepared.
+        roles: the column or the numbers of "offset", "exposure" and "weights", or None for each.
+        asked: the user's arguments for the reader.
+        known: further arguments for the reader, which follow from the likelihood.
     """
     if "offsets" in asked:
         raise ValueError(
@@ -93,18 +121,19 @@ def read_data(source: Any, roles: dict[str, Any], asked: dict[str, Any], **known
             "(--offset) or exposure (--exposure), a column that is added to the linear predictor."
         )
     if any(asked.pop(name) for name in _PREPARATIONS & asked.keys()):
-        raise ValueError("fit centres and scales the table itself. Give it as it is.")
-    for name in asked.keys() - {*Reading._fields, "labels"}:
-        raise TypeError(f"fit has no argument {name!r}.")
+        raise ValueError(_ALREADY_PREPARED)
+    if unknown := asked.keys() - {*Reading._fields, "labels"}:
+        raise TypeError(f"fit has no argument {min(unknown)!r}.")
     roles = {role: x for role, x in roles.items() if x is not None}
     if not isinstance(source, Instance):
-        known |= {"labeled": "required"} if asked.get("labels") is None else {}
+        if asked.get("labels") is None:
+            known["labeled"] = "required"
         patterns, answers, layout, roles = read_table(source, roles=roles, **known | asked)
         data = Data.of(patterns, layout, **{"labels" if layout.classes else "targets": answers})
     elif asked:
         raise TypeError(f"{', '.join(asked)} is for reading a table, and this is an Instance.")
     else:
-        data = _of_instance(source, roles)
+        data = _from_instance(source, roles)
     data = _with_roles(data, {role: np.asarray(x, float) for role, x in roles.items()})
     labels, targets = np.asarray(data.outcomes.labels), data.outcomes.targets
     if targets is None and np.ptp(labels) == 0:
@@ -114,34 +143,37 @@ def read_data(source: Any, roles: dict[str, Any], asked: dict[str, Any], **known
     return data
 
 
-# The deviation of the intercept's prior, in units of the field.
-WIDE = 10.0
-# Under heavy tails, a target counts for the spread only up to so many median distances.
-_OUTLYING = 10.0
+def _column_moments(values: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the weighted mean and standard deviation of each column.
 
-
-def _moments(values: np.ndarray, counts: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean and the deviation of each column. That of a constant is exactly 0."""
+    A column that varies only by rounding gets a standard deviation of exactly 0.
+    """
     if not values.shape[1]:
         return np.zeros(0), np.zeros(0)
-    shares = np.ones(len(values)) if counts is None else counts
+    weights = np.ones(len(values)) if counts is None else counts
+    # Sums are taken about the first row, so that a large mean does not cancel their digits.
     first, sums = values[0].astype(float), np.zeros((2, values.shape[1]))
     for rows in row_blocks(values):
         block = np.subtract(values[rows], first, dtype=float, order="C")
-        sums[0] += shares[rows] @ block
-        sums[1] += shares[rows] @ np.square(block, out=block)
-    shift, square = sums / shares.sum()
+        sums[0] += weights[rows] @ block
+        sums[1] += weights[rows] @ np.square(block, out=block)
+    shift, square = sums / weights.sum()
+    # The first rows settle most columns, and only the others need a pass over every row.
     varying = varies(values[:100].min(axis=0), values[:100].max(axis=0))
-    doubtful = values[:, ~varying]
-    varying[~varying] = varies(doubtful.min(axis=0), doubtful.max(axis=0))
+    undecided = values[:, ~varying]
+    varying[~varying] = varies(undecided.min(axis=0), undecided.max(axis=0))
     return first + varying * shift, varying * np.sqrt(np.maximum(square - shift**2, 0))
 
 
-def _field_unit(likelihood: Factor | Channel, data: Data) -> tuple[float, float]:
-    """Return where the fields lie, and how far they spread, roughly."""
+def _field_origin_and_unit(likelihood: Factor | Channel, data: Data) -> tuple[float, float]:
+    """Return a rough centre and a rough size of the fields.
+
+    Under an additive channel, they are the mean and the standard deviation of the targets.
+    Otherwise the centre is 0, and the size is the largest of 1, the noise and the cuts.
+    """
     if not getattr(likelihood, "additive", False):
-        own = (np.abs(getattr(likelihood, name, 0)).max() for name in ("noise", "cuts"))
-        return 0.0, float(max(1.0, *own))
+        sizes = (np.abs(getattr(likelihood, name, 0)).max() for name in ("noise", "cuts"))
+        return 0.0, float(max(1.0, *sizes))
     outcomes = data.outcomes
     values = outcomes.targets.reshape(outcomes.m, -1) + offsets_of(outcomes)[:, None]
     rows, _ = seen = np.nonzero(np.isfinite(values))
@@ -149,21 +181,30 @@ def _field_unit(likelihood: Factor | Channel, data: Data) -> tuple[float, float]
         raise ValueError("Every target is the whole line, so there is nothing to fit.")
     values, middle = values[seen], np.median(values[seen])
     if not likelihood.log_concave and (distances := np.abs(values - middle)).any():
-        reach = _OUTLYING * np.median(distances[distances > 0])
+        reach = _CLIPPED_AT * np.median(distances[distances > 0])
         values = np.clip(values, middle - reach, middle + reach)
-    mean, deviation = _moments(values[:, None], None if data.counts is None else data.counts[rows])
-    return mean.item(), deviation.item() or abs(mean.item()) or 1.0
+    mean, sd = _column_moments(values[:, None], None if data.counts is None else data.counts[rows])
+    return mean.item(), sd.item() or abs(mean.item()) or 1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class DesignMatrix:
-    """The field is origin + constant·w₀ + scale·Σ wᵢ (xᵢ − centreᵢ)/deviationᵢ.
+    """A table with the centring and the scaling that turn a row x into the field
+
+        z = origin + constant·w₀ + scale·Σ wᵢ (xᵢ − centreᵢ)/deviationᵢ.
+
+    The prior's `scale` is left open, and is an argument of `instance`.
 
     Attributes:
-        deviation: infinite for a column that is left out.
-        unit: the usual size of a field: the deviation of the targets, or 1 for labels and counts.
-        constant: None if the intercept is not sampled.
-        additive: the origin is taken off the targets, which keeps their digits in float32.
+        centre: the mean of each column, or None if the model has no intercept.
+        deviation: the standard deviation of each column. It is infinite for a constant column,
+            which is thereby left out.
+        unit: the usual size of a field: the standard deviation of the targets, or 1 for labels and
+            counts.
+        origin: the fixed part of the intercept.
+        constant: the multiplier of the intercept's weight w₀, or None if that is not sampled.
+        additive: whether the likelihood depends only on y − z. The origin is then subtracted from
+            the targets, which keeps their digits in float32.
     """
 
     data: Data
@@ -176,11 +217,14 @@ class DesignMatrix:
 
     @classmethod
     def of(cls, data: Data, likelihood: Factor | Channel, intercept: bool) -> "DesignMatrix":
-        """With no intercept nothing is centred, and a column's root mean square is its unit."""
+        """Standardize the columns of a table.
+
+        Without an intercept nothing is centred, and each column is divided by its root mean square.
+        """
         if not (intercept or data.patterns.shape[1]):
             raise ValueError("With no columns and no intercept, there is nothing to fit.")
-        centre, deviation = _moments(data.patterns, data.counts)
-        origin, unit = _field_unit(likelihood, data)
+        centre, deviation = _column_moments(data.patterns, data.counts)
+        origin, unit = _field_origin_and_unit(likelihood, data)
         additive = getattr(likelihood, "additive", False)
         deviation = deviation if intercept else np.hypot(deviation, centre)
         deviation = np.where(deviation > 0, deviation, np.inf)
@@ -204,7 +248,7 @@ class DesignMatrix:
         return int(np.isfinite(self.deviation).sum()) + (self.centre is not None)
 
     def layout(self, scale: float) -> Layout:
-        """What prepares a raw row. It makes up for the √N that a field is divided by."""
+        """Return the layout that prepares a raw row. It cancels the 1/√N in z = x·w/√N."""
         return dataclasses.replace(
             self.data.layout,
             center=None if self.centre is None else tuple(self.centre.tolist()),
@@ -216,10 +260,11 @@ class DesignMatrix:
 
     def instance(self, scale: float) -> Instance:
         """Return the prepared table, for a prior of this scale in the units of the field."""
-        own, layout = self.data.outcomes, self.layout(scale)
-        given: dict[str, Any] = {"targets": own.targets, "offsets": own.offsets}
+        outcomes, layout = self.data.outcomes, self.layout(scale)
+        labels, targets, offsets = outcomes.labels, outcomes.targets, outcomes.offsets
         if self.additive:
-            given["targets"] = own.targets - self.origin
+            targets = targets - self.origin
         elif self.origin:
-            given["offsets"] = offsets_of(own) - np.asarray(own.labels, float) * self.origin
-        return Instance(layout.prepare(self.data.patterns), own.labels, **given, layout=layout)
+            offsets = offsets_of(outcomes) - np.asarray(labels, float) * self.origin
+        patterns = layout.prepare(self.data.patterns)
+        return Instance(patterns, labels, targets=targets, offsets=offsets, layout=layout)

@@ -1,26 +1,28 @@
-"""The evidence of a table by EP, with its gradient in the prior's scale and in the likelihood.
+"""The evidence (marginal likelihood) of a regression, and its gradient in the hyperparameters.
 
-At EP's fixed point log Z is stationary in the sites. So its gradient is that of each factor's own
-log Z under its cavity, which is held fixed (Seeger, Expectation propagation for exponential
-families, 2005).
+The hyperparameters are the scale of the prior and the parameters of the likelihood. There are two
+approximations with one interface:
 
-A table's evidence and its gradient, at any scale of the prior and any likelihood.
+- `ByEp` uses expectation propagation, which takes any model. At EP's fixed point log Z is
+  stationary in the sites. So its gradient is that of each factor's own log Z under its cavity,
+  which is held fixed (Seeger, Expectation propagation for exponential families, 2005).
+- `AtThePeak` uses Laplace's approximation, the Gaussian at the posterior's mode, which is far
+  quicker. It is exact under Gaussian noise, and nearly so with many rows for each column.
 
-There are two ways to them: EP, which takes any model, and the Gaussian at the peak, which is far
-quicker. That one is exact under Gaussian noise, and nearly so with many rows a column.
+Both also give leave-one-out predictions, from the cavity distribution of each row.
 """
 
+import abc
 import dataclasses
-import functools
 import math
 import types
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import float64, float64_on_host
@@ -42,233 +44,271 @@ from jaxsl.models.probed import traits_of
 from jaxsl.models.weighted import Weighted
 from jaxsl.regression.design import DesignMatrix
 
-_TOLERANCE, _MOST_ITERATIONS = 1e-3, 200
+_EP_TOLERANCE, _EP_ITERATIONS = 1e-3, 200
+
+Likelihood = Factor | Channel
+_Vector = Array | np.ndarray
 
 
-class Rows(eqx.Module):
-    """A table, padded with rows whose label is 0.
+def _weighted(likelihood: Likelihood, counts: _Vector, targets: _Vector | None) -> Factor:
+    """Return the likelihood with each row's term raised to the power of the row's count."""
+    return Weighted(likelihood, counts, 0 * counts if targets is None else targets)
+
+
+def bound(
+    likelihood: Likelihood, instance: Instance, counts: np.ndarray | None
+) -> tuple[Likelihood, Instance]:
+    """Return the likelihood and the instance with which `sample` counts each row `counts` times.
+
+    A weighted likelihood holds the targets itself, so its instance has none.
+    """
+    if counts is None:
+        return likelihood, instance
+    bare = Instance(
+        instance.patterns, instance.labels, offsets=instance.offsets, layout=instance.layout
+    )
+    return _weighted(likelihood, counts, instance.targets), bare
+
+
+def _gaussian_noise(likelihood: Likelihood) -> ArrayLike | None:
+    """Return σ if the likelihood is the channel N(y; z, σ²), and None otherwise."""
+    return likelihood.gaussian_noise if isinstance(likelihood, Channel) else None
+
+
+class _Responses(eqx.Module):
+    """What the likelihood needs to know of each row. Rows of padding have the label 0.
 
     Attributes:
-        scaled: which columns the prior's scale multiplies.
-        counts: how often each row counts; None for once.
+        counts: how many times each row counts, or None if each counts once.
     """
 
-    patterns: Float[Array | np.ndarray, "m n"]
-    labels: Float[Array | np.ndarray, " m"]
-    offsets: Float[Array | np.ndarray, " m"]
-    targets: Any
-    counts: Any
-    scaled: Bool[Array | np.ndarray, " n"]
+    labels: Float[_Vector, " m"]
+    offsets: Float[_Vector, " m"]
+    targets: _Vector | None
+    counts: _Vector | None
     traits: Traits = eqx.field(static=True)
 
-    def factor(self, likelihood: Factor | Channel) -> Factor:
-        """The likelihood with these rows' data."""
+    def factor(self, likelihood: Likelihood) -> Factor:
+        """Return the likelihood bound to the targets and the counts of these rows."""
         if self.counts is not None:
-            targets = 0 * self.counts if self.targets is None else self.targets
-            return Weighted(likelihood, self.counts, targets)
+            return _weighted(likelihood, self.counts, self.targets)
         if isinstance(likelihood, Factor):
             return likelihood
         return Observed(likelihood, self.targets, self.traits)
 
+    def unweighted(self) -> "_Responses":
+        """Return the same rows, each counted once."""
+        return dataclasses.replace(self, counts=None)
 
-class Score(NamedTuple):
-    """What EP says at one point.
+
+class Evaluation(NamedTuple):
+    """The approximate evidence and posterior at one value of the hyperparameters.
 
     Attributes:
-        scale_slope: of log Z, in the log of the scale.
-        slopes: of log Z, in each number of the likelihood, as a tree like it.
-        mean: of each weight.
-        variance: likewise.
+        scale_gradient: the derivative of log Z in the log of the prior's scale.
+        likelihood_gradient: the derivative of log Z in each parameter of the likelihood, as an
+            attribute of the same name. It is None if there is no parameter to choose.
+        mean: the posterior mean of each weight.
+        variance: the posterior variance of each weight.
         cavity: the mean and the variance of each row's stability, given all the other rows.
+            Laplace's approximation leaves it out, and computes it only for `leave_one_out`.
     """
 
-    log_z: Float[Array, ""]
-    scale_slope: Float[Array, ""]
-    slopes: Any
-    mean: Float[Array, " n"]
-    variance: Float[Array, " n"]
-    cavity: tuple[Array, Array]
-    converged: Bool[Array, ""]
-
-
-def _table(
-    prior: Prior, ends: list[Any], isotropic: bool, rows: Rows, scale: Any, likelihood: Any
-) -> EpProblem:
-    patterns = rows.patterns * jnp.where(rows.scaled, scale, 1)[None]
-    arrays: list[Any] = [patterns, rows.labels, rows.offsets]
-    return ep_problem_of_arrays(
-        Model(prior, rows.factor(likelihood)), arrays, ends, patterns.shape[1], isotropic
-    )
+    log_z: ArrayLike
+    scale_gradient: ArrayLike
+    likelihood_gradient: PyTree
+    mean: _Vector
+    variance: _Vector
+    converged: ArrayLike
+    cavity: tuple[_Vector, ...] = ()
 
 
 @compiled
-def heaviest_mode(
-    prior: Prior,
-    ends: list[Any],
-    isotropic: bool,
-    likelihood: Factor | Channel,
-    rows: Rows,
-    scale: Any,
-) -> Float[Array, " n"]:
-    """Return the weights of the heaviest mode, as they would be at the scale 1. It needs x64."""
-    modes = search(_table(prior, ends, isotropic, rows, scale, cast(likelihood, jnp.float64)))
-    return modes.heaviest * jnp.where(rows.scaled, scale, 1)
-
-
-@compiled
-def score(
-    prior: Prior,
-    ends: list[Any],
-    isotropic: bool,
-    likelihood: Factor | Channel,
-    rows: Rows,
-    scale: Any,
-    near: Any = None,
-) -> Score:
-    """Return what EP says of the mode that is `near` these weights at the scale 1, or else near 0.
-
-    It needs x64. `ends` and `isotropic` are the prior's, as for `ep_problem_of_arrays`.
-    """
-    likelihood = cast(likelihood, jnp.float64)
-    table_under = functools.partial(_table, prior, ends, isotropic, rows, scale)
-    table = table_under(likelihood)
-    near = None if near is None else near / jnp.where(rows.scaled, scale, 1)
-    found = propagate(table, _TOLERANCE, _MOST_ITERATIONS, near)
-    mean, variance, log_z = estimates(table, found)
-    centre, spread = row_cavities(table, found)
-    centre -= table.offsets
-
-    def of_the_factors(likelihood: Factor | Channel) -> Array:
-        under = table_under(likelihood)
-        terms = under.model.factor.log_partition(centre, spread)
-        return jnp.sum(terms, where=table.counted) + under.constant
-
-    # A weight that is k times larger has the cavity exp(kBw − k²Aw²/2).
-    precision, field = weight_cavities(table, found)
-    first, second = table.model.prior.moments(precision, field)
-    precision -= found.normal.stiffness if prior.on_sphere else 0
-    scale_slope = jnp.sum(field * first - precision * (first**2 + second), where=rows.scaled)
-    slopes = eqx.filter_grad(of_the_factors)(likelihood) if rows.targets is not None else None
-    cavity = (
-        jnp.where(table.present, centre, -rows.offsets),
-        jnp.where(table.present, spread, jnp.finfo(spread.dtype).eps ** 2),
-    )
-    return Score(log_z, scale_slope, slopes, mean, variance, cavity, found.converged)
-
-
-@compiled
-def left_out(
-    likelihood: Factor | Channel, rows: Rows, cavity: tuple[Array, Array]
+def _log_predictive(
+    likelihood: Likelihood, rows: _Responses, mean: _Vector, variance: _Vector
 ) -> Float[Array, " m"]:
-    """The log probability of each row's label or target, given all the other rows."""
-    factor = dataclasses.replace(rows, counts=None).factor(cast(likelihood, jnp.float64))
+    """Return the log probability of each label or target, if its stability is N(mean, variance)."""
+    likelihood, rows = cast(likelihood, jnp.float64), rows.unweighted()
     if rows.targets is not None:
-        one = jax.vmap(lambda y, *x: dataclasses.replace(factor, targets=y).log_partition(*x))  # type: ignore[call-arg]
-        return one(rows.targets, *cavity)
-    centre, spread = cavity
-    own, other = factor.log_partition(jnp.stack([centre, -centre - 2 * rows.offsets]), spread[None])
+        each = jax.vmap(lambda row, *cavity: row.factor(likelihood).log_partition(*cavity))
+        return each(rows, mean, variance)
+    # A factor need not be normalized. The other label turns s = y·z − b into −s − 2b.
+    both = jnp.stack([mean, -mean - 2 * rows.offsets])
+    own, other = rows.factor(likelihood).log_partition(both, jnp.asarray(variance)[None])
     return own - jnp.logaddexp(own, other)
 
 
-Likelihood = Factor | Channel
+class ApproximateEvidence(abc.ABC):
+    """An approximation to the evidence of one table, as a function of the hyperparameters.
 
-
-class Scorer:
-    """A design, prepared once at the scale `reference`.
+    The table is prepared once, at the scale `reference`. Another scale multiplies its columns.
 
     Attributes:
-        patterns: those of `instance`. A Gaussian prior sees only the span of the rows, so for a
-            wide table they are in the `basis` of that.
-        rows: all that the rows have but their patterns, padded.
-        tolerance: how near to the top a search can get, in standard errors of what it chooses.
+        instance: the table, prepared at the scale `reference`.
+        patterns: the patterns of `instance`, or their coordinates in `basis` if there is one.
+        basis: an orthonormal basis of the span of the rows, for a table with more columns than rows
+            under a Gaussian prior. The evidence depends only on that span. Otherwise it is None.
+        scaled: marks the columns of `patterns` that the scale multiplies: all but the intercept's.
+        rows: the labels, offsets, targets and counts, padded.
+        tolerance: how near a search can get to the maximum, in standard errors of the
+            hyperparameters.
     """
 
-    tolerance = 0.05
+    tolerance: float
 
     def __init__(
         self, design: DesignMatrix, prior: Prior, likelihood: Likelihood, scale: float | None
     ) -> None:
         self.prior, self.reference = prior, scale or 1.0
         self.instance = instance = design.instance(self.reference)
-        self.patterns, self.basis, m, k = instance.patterns, None, instance.m, design.columns
-        if prior.gaussian_scale is not None and m < k:
-            self.basis, triangle = np.linalg.qr(self.patterns[:, :k].T)
-            self.patterns, k = np.c_[triangle.T, self.patterns[:, k:]], m
+        self.patterns, self.basis, slopes = instance.patterns, None, design.columns
+        if prior.gaussian_scale is not None and instance.m < slopes:
+            self.basis, triangle = np.linalg.qr(self.patterns[:, :slopes].T)
+            self.patterns, slopes = np.c_[triangle.T, self.patterns[:, slopes:]], instance.m
             self.patterns *= math.sqrt(self.patterns.shape[1] / instance.n)
-        size, targets, counts = (
-            padded_rows(*self.patterns.shape),
-            instance.targets,
-            design.data.counts,
+        self.scaled = np.arange(self.patterns.shape[1]) < slopes
+        size = padded_rows(*self.patterns.shape)
+        targets, counts = instance.targets, design.data.counts
+        self.rows = _Responses(
+            pad_rows(np.asarray(instance.labels, float), size),
+            pad_rows(offsets_of(instance), size),
+            None if targets is None else pad_rows(targets, size, "edge"),
+            None if counts is None else pad_rows(counts, size, "edge"),
+            traits_of(likelihood, targets) if isinstance(likelihood, Channel) else Traits(),
         )
-        labels = np.asarray(instance.labels, float)
-        own: list[Any] = [
-            pad_rows(x, size) for x in (np.zeros((m, 0)), labels, offsets_of(instance))
-        ]
-        own += [None if x is None else pad_rows(x, size, "edge") for x in (targets, counts)]
-        traits = traits_of(likelihood, targets) if isinstance(likelihood, Channel) else Traits()
-        self.scaled = np.arange(self.patterns.shape[1]) < k
-        self.rows = Rows(*own, np.zeros(0, bool), traits=traits)  # type: ignore[misc, call-arg]
 
-    def look_for_modes(self, likelihood: Likelihood, scale: float) -> bool:
-        """Go on from the heaviest mode at this point, and return whether there may be several."""
+    def find_heaviest_mode(self, likelihood: Likelihood, scale: float) -> bool:
+        """Make later evaluations follow the heaviest mode, and return whether there may be more."""
         return False
 
-    def score(self, likelihood: Likelihood, scale: float) -> Score:
-        """Return the evidence and its gradient. The cavities may be left to `left_out`."""
-        raise NotImplementedError
+    @abc.abstractmethod
+    def evaluate(self, likelihood: Likelihood, scale: float) -> Evaluation:
+        """Return the evidence, its gradient and the posterior moments at these hyperparameters."""
 
-    def left_out(self, likelihood: Likelihood, scale: float, found: Score) -> tuple[Any, Any]:
-        """Return each row's log probability given the others, and its mean stability given them."""
+    def leave_one_out(
+        self, likelihood: Likelihood, scale: float, found: Evaluation
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return each row's log probability and its mean stability, given all the other rows.
+
+        `found` is the evaluation at these hyperparameters.
+        """
         with float64():
-            logs, m = left_out(likelihood, self.rows, found.cavity), self.instance.m
-        return np.asarray(logs)[:m], found.cavity[0][:m]
+            logs = np.asarray(_log_predictive(likelihood, self.rows, *found.cavity))
+        return logs[: self.instance.m], np.asarray(found.cavity[0])[: self.instance.m]
 
 
-class ByEp(Scorer):
-    """The scores of expectation propagation, on the default device."""
+class _EpTable(eqx.Module):
+    """The part of EP's problem that does not depend on the hyperparameters.
+
+    `limits` and `isotropic` describe the prior, as `ep_problem_of_arrays` takes them.
+    """
+
+    prior: Prior
+    limits: list[ArrayLike | None]
+    isotropic: bool
+    patterns: Float[Array, "m n"]
+    scaled: Bool[Array, " n"]
+    rows: _Responses
+
+    def column_scales(self, ratio: ArrayLike) -> Float[Array, " n"]:
+        """Return what multiplies each column, at `ratio` times the reference scale."""
+        return jnp.where(self.scaled, ratio, 1)
+
+    def problem(self, likelihood: Likelihood, ratio: ArrayLike) -> EpProblem:
+        """Return EP's problem under this likelihood, at `ratio` times the reference scale."""
+        model = Model(self.prior, self.rows.factor(likelihood))
+        patterns = self.patterns * self.column_scales(ratio)[None]
+        arrays: PyTree = [patterns, self.rows.labels, self.rows.offsets]
+        return ep_problem_of_arrays(model, arrays, self.limits, len(self.scaled), self.isotropic)
+
+
+@compiled
+def _heaviest_mode(table: _EpTable, likelihood: Likelihood, ratio: ArrayLike) -> Float[Array, " n"]:
+    """Return the weights of the heaviest mode, converted to the reference scale. It needs x64."""
+    modes = search(table.problem(cast(likelihood, jnp.float64), ratio))
+    return modes.heaviest * table.column_scales(ratio)
+
+
+@compiled
+def _evaluate_by_ep(
+    table: _EpTable, likelihood: Likelihood, ratio: ArrayLike, start: Array | None
+) -> Evaluation:
+    """Run EP from the weights `start`, given at the reference scale, or from 0. It needs x64."""
+    likelihood = cast(likelihood, jnp.float64)
+    problem = table.problem(likelihood, ratio)
+    start = None if start is None else start / table.column_scales(ratio)
+    found = propagate(problem, _EP_TOLERANCE, _EP_ITERATIONS, start)
+    mean, variance, log_z = estimates(problem, found)
+    cavity_mean, cavity_variance = row_cavities(problem, found)
+    cavity_mean -= problem.offsets
+
+    def log_z_of_rows(likelihood: Likelihood) -> Array:
+        varied = table.problem(likelihood, ratio)
+        terms = varied.model.factor.log_partition(cavity_mean, cavity_variance)
+        return jnp.sum(terms, where=problem.counted) + varied.constant
+
+    gradient = None if table.rows.targets is None else eqx.filter_grad(log_z_of_rows)(likelihood)
+    # A weight that is k times larger has the cavity exp(kBw − k²Aw²/2). So the derivative of its
+    # log Z in log k is B⟨w⟩ − A⟨w²⟩, where B is the cavity's field and A its precision.
+    precision, field = weight_cavities(problem, found)
+    first, second = problem.model.prior.moments(precision, field)
+    precision -= found.normal.stiffness if table.prior.on_sphere else 0
+    scale_gradient = jnp.sum(field * first - precision * (first**2 + second), where=table.scaled)
+    # A row that no weight affects has the stability −b for certain.
+    cavity = (
+        jnp.where(problem.present, cavity_mean, -table.rows.offsets),
+        jnp.where(problem.present, cavity_variance, jnp.finfo(cavity_variance.dtype).eps ** 2),
+    )
+    return Evaluation(log_z, scale_gradient, gradient, mean, variance, found.converged, cavity)
+
+
+class ByEp(ApproximateEvidence):
+    """The evidence by expectation propagation, computed in float64 on the default device."""
+
+    tolerance = 0.05
 
     def __init__(
         self, design: DesignMatrix, prior: Prior, likelihood: Likelihood, scale: float | None
     ) -> None:
         super().__init__(design, prior, likelihood, scale)
         patterns = pad_rows(self.patterns, len(self.rows.labels))
-        self._near: Any = None
         with float64():
-            whole = dataclasses.replace(self.rows, patterns=patterns, scaled=self.scaled)
-            self._whole = jax.device_put(whole)
-            self._known = prior, finite_limits(prior), is_isotropic(prior)
+            arrays = jax.device_put((patterns, self.scaled, self.rows))
+            self._table = _EpTable(prior, finite_limits(prior), is_isotropic(prior), *arrays)
+        self._start: Array | None = None
 
-    def look_for_modes(self, likelihood: Likelihood, scale: float) -> bool:
-        if several := needs_search(Model(self.prior, self.rows.factor(likelihood))):
-            with float64():
-                ratio = np.array(scale / self.reference)
-                self._near = heaviest_mode(*self._known, likelihood, self._whole, ratio)
-        return several
-
-    def score(self, likelihood: Likelihood, scale: float) -> Score:
-        with float64():
+    def find_heaviest_mode(self, likelihood: Likelihood, scale: float) -> bool:
+        if multimodal := needs_search(Model(self.prior, self.rows.factor(likelihood))):
             ratio = np.array(scale / self.reference)
-            return jax.device_get(score(*self._known, likelihood, self._whole, ratio, self._near))
+            with float64():
+                self._start = _heaviest_mode(self._table, likelihood, ratio)
+        return multimodal
+
+    def evaluate(self, likelihood: Likelihood, scale: float) -> Evaluation:
+        ratio = np.array(scale / self.reference)
+        with float64():
+            return jax.device_get(_evaluate_by_ep(self._table, likelihood, ratio, self._start))
 
 
 @compiled
-def _likelihood_slopes(likelihood: Likelihood, rows: Rows, mean: Any, deviation: Any) -> Any:
-    """Return the gradient of the mean log likelihood in its numbers, for Gaussian stabilities."""
+def _expected_gradient(
+    likelihood: Likelihood, rows: _Responses, mean: np.ndarray, sd: np.ndarray
+) -> Likelihood:
+    """Return the gradient of the expected log likelihood in its parameters.
 
-    def mean_log(likelihood: Likelihood) -> Any:
+    Each stability is N(mean, sd²), and its expectation is taken by the two-point Gauss rule.
+    """
+
+    def expected_log_likelihood(likelihood: Likelihood) -> Array:
         log_weight = over_rows(rows.factor(likelihood), len(mean)).log_weight
-        both = jax.vmap(log_weight)(jnp.stack([mean - deviation, mean + deviation]))
+        both = jax.vmap(log_weight)(jnp.stack([mean - sd, mean + sd]))
         return jnp.sum(both.mean(axis=0), where=rows.labels != 0)
 
-    return eqx.filter_grad(mean_log)(cast(likelihood, jnp.float64))
+    return eqx.filter_grad(expected_log_likelihood)(cast(likelihood, jnp.float64))
 
 
-class AtThePeak(Scorer):
-    """The scores of the Gaussian at the peak, on the host.
-
-    Attributes:
-        peak: that of the latest score.
-    """
+class AtThePeak(ApproximateEvidence):
+    """The evidence by Laplace's approximation, computed on the host. The prior is Gaussian."""
 
     tolerance = 0.01
 
@@ -278,65 +318,67 @@ class AtThePeak(Scorer):
         super().__init__(design, prior, likelihood, scale)
         whole = Regression.of(self.instance, design.data.counts)
         signs = whole.signs * math.sqrt(self.instance.n / self.patterns.shape[1])
-        self.regression = dataclasses.replace(whole, patterns=self.patterns, signs=signs)
-        self._size, self._latest = design.data.size, (None, math.nan)
-        self.peak: Peak | None = None
+        self._regression = dataclasses.replace(whole, patterns=self.patterns, signs=signs)
+        self._total_count = design.data.size
+        self._peak: Peak | None = None
+        self._peak_point = likelihood, math.nan
 
     def factor(self, likelihood: Likelihood) -> Factor:
-        """Return the likelihood with the rows' data. Under Gaussian noise, `regression` counts."""
-        gaussian = isinstance(likelihood, Channel) and likelihood.gaussian_noise is not None
-        rows = dataclasses.replace(self.rows, counts=None) if gaussian else self.rows
+        """Return the likelihood bound to the rows, without their padding.
+
+        Under Gaussian noise it is not weighted, because `Regression` applies the counts itself.
+        """
+        rows = self.rows if _gaussian_noise(likelihood) is None else self.rows.unweighted()
         return at_row(rows.factor(likelihood), slice(self.instance.m))
 
     def peak_at(self, likelihood: Likelihood, scale: float) -> Peak:
-        """Return the peak at this point, and keep it as the start for the next."""
-        if self.peak is None or self._latest[0] is not likelihood or self._latest[1] != scale:
-            ratios = np.where(self.scaled, scale / self.reference, 1)
-            start, deviations = self.peak and self.peak.mode, self.prior.gaussian_scale * ratios
-            self.peak = find_peak(self.regression, self.factor(likelihood), deviations, start)
-            self._latest = likelihood, scale  # type: ignore[assignment]
-        return self.peak
+        """Return the Gaussian at the mode. It is kept, both for reuse and as the next start."""
+        last_likelihood, last_scale = self._peak_point
+        if self._peak is None or likelihood is not last_likelihood or scale != last_scale:
+            prior_sd = self.prior.gaussian_scale * np.where(self.scaled, scale / self.reference, 1)
+            start = None if self._peak is None else self._peak.mode
+            self._peak = find_peak(self._regression, self.factor(likelihood), prior_sd, start)
+            self._peak_point = likelihood, scale
+        return self._peak
 
-    def _slopes(self, likelihood: Likelihood, peak: Peak, left_to_the_prior: float) -> Any:
+    def evaluate(self, likelihood: Likelihood, scale: float) -> Evaluation:
+        peak = self.peak_at(likelihood, scale)
+        # The moments are in units of each weight's prior, in which ∂ log Z/∂ log scale = Σ⟨w² − 1⟩.
+        mean, variance = peak.mean / peak.deviations, np.sum(peak.root**2, 1) / peak.deviations**2
+        scale_gradient = np.sum(mean**2 + variance - 1, where=self.scaled)
+        gradient = self._likelihood_gradient(likelihood, peak, len(mean) - variance.sum())
+        unit = np.asarray(self.prior.gaussian_scale)
+        moments = unit * mean, unit**2 * variance
+        return Evaluation(peak.log_z, scale_gradient, gradient, *moments, peak.converged)
+
+    def _likelihood_gradient(self, likelihood: Likelihood, peak: Peak, effective: float) -> PyTree:
+        """Return the gradient of log Z in the likelihood's parameters.
+
+        Under Gaussian noise σ it is (RSS/σ² + effective − M)/σ, where RSS is the residual sum of
+        squares and `effective` is the effective number of parameters.
+        """
         if not (isinstance(likelihood, Channel) and jax.tree.leaves(likelihood)):
             return None
         if (noise := likelihood.gaussian_noise) is not None:
-            squares = np.sum((self.regression.compressed @ np.append(peak.mode, -1)) ** 2)
-            fitted = len(peak.mode) - left_to_the_prior
-            return types.SimpleNamespace(noise=(squares / noise**2 + fitted - self._size) / noise)
-        moments = self.regression.stabilities(peak.mean), np.sqrt(peak.at_the_rows[1])
+            squares = np.sum((self._regression.compressed @ np.append(peak.mode, -1)) ** 2)
+            excess = squares / noise**2 + effective - self._total_count
+            return types.SimpleNamespace(noise=excess / noise)
+        moments = self._regression.stabilities(peak.mean), np.sqrt(peak.at_the_rows[1])
         with float64_on_host():
-            padded = (pad_rows(x, len(self.rows.labels), "edge") for x in moments)
-            return jax.device_get(_likelihood_slopes(likelihood, self.rows, *padded))
+            return jax.device_get(_expected_gradient(likelihood, self.rows, *self._padded(moments)))
 
-    def score(self, likelihood: Likelihood, scale: float) -> Score:
+    def leave_one_out(
+        self, likelihood: Likelihood, scale: float, found: Evaluation
+    ) -> tuple[np.ndarray, np.ndarray]:
         peak = self.peak_at(likelihood, scale)
-        means, shares = peak.mean / peak.deviations, np.sum(peak.root**2, 1) / peak.deviations**2
-        scale_slope = np.sum(means**2 + shares - 1, where=self.scaled)
-        size = np.asarray(self.prior.gaussian_scale)
-        slopes = self._slopes(likelihood, peak, shares.sum())
-        found: Any = peak.log_z, scale_slope, slopes, size * means, size**2 * shares, None
-        return Score(*found, peak.converged)  # type: ignore[call-arg, arg-type]
-
-    def left_out(self, likelihood: Likelihood, scale: float, found: Score) -> tuple[Any, Any]:
-        peak = self.peak_at(likelihood, scale)
-        mean, variance = peak.cavities()
-        if isinstance(likelihood, Channel) and (noise := likelihood.gaussian_noise) is not None:
-            total, misses = variance + noise**2, self.instance.targets - mean
-            return -(misses**2 / total + np.log(2 * np.pi * total)) / 2, mean
+        mean, variance = cavity = peak.cavities()
+        if (noise := _gaussian_noise(likelihood)) is not None:
+            total, residuals = variance + noise**2, self.instance.targets - mean
+            return -(residuals**2 / total + np.log(2 * np.pi * total)) / 2, mean
         normalized = isinstance(likelihood, Channel) or is_likelihood(likelihood)
         if normalized and self.rows.counts is None:
             return peak.log_predictive(), mean
-        cavity: Any = tuple(pad_rows(x, len(self.rows.labels), "edge") for x in (mean, variance))
-        return super().left_out(likelihood, scale, found._replace(cavity=cavity))
+        return super().leave_one_out(likelihood, scale, found._replace(cavity=self._padded(cavity)))
 
-
-def bound(likelihood: Likelihood, instance: Instance, counts: Any) -> tuple[Likelihood, Instance]:
-    """Return the likelihood and the instance with which `sample` counts each row so many times."""
-    if counts is None:
-        return likelihood, instance
-    targets = 0 * counts if instance.targets is None else instance.targets
-    parts = {"offsets": instance.offsets, "layout": instance.layout}
-    return Weighted(likelihood, counts, targets), Instance(
-        instance.patterns, instance.labels, **parts
-    )
+    def _padded(self, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        return tuple(pad_rows(x, len(self.rows.labels), "edge") for x in arrays)

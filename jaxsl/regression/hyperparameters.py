@@ -1,16 +1,20 @@
-"""The scale of the prior, and the noise or the cuts of a channel, at the top of the evidence.
+"""Empirical Bayes: choose the prior's scale and a channel's parameters by maximizing the evidence.
 
-Each is searched in its log under a prior that is flat in the number itself. That keeps it off 0,
-where the intervals would close (Chung et al., Psychometrika 78, 685). The spread that the scale
-gives to a field also has a half-Cauchy prior, since the evidence of a separable table never falls.
-Only a noise that the rows determine has a prior that is flat in its log, which gives Student's
-intervals.
+Each hyperparameter is searched in its log, under a hyperprior that is flat in the parameter itself.
+That keeps it away from 0, where the intervals would collapse (Chung et al., Psychometrika 78, 685).
+There are two exceptions:
+
+- The standard deviation that the prior gives to a field has a half-Cauchy hyperprior, because the
+  evidence of a separable table never falls as the scale grows.
+- A noise that the rows determine, at a given scale, has a hyperprior that is flat in its log. That
+  gives Student's intervals.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import NamedTuple
 
 import equinox as eqx
 import numpy as np
@@ -18,67 +22,37 @@ import numpy as np
 from jaxsl.models.inferred import usual_square
 from jaxsl.numerics.optimization import Top, ascend
 from jaxsl.regression.design import DesignMatrix
-from jaxsl.regression.evidence import Likelihood, Score, Scorer
+from jaxsl.regression.evidence import ApproximateEvidence, Evaluation, Likelihood
 
-# Of the spread of a field under the prior, in its unit: the start, the half-Cauchy's width, and the
-# limit. Labels that are any sharper are walls to HMC. Collinear columns need more room.
-_FIRST_SPREAD, _USUAL_SPREAD, MOST_SPREAD, _MOST_ADDITIVE_SPREAD = 1.0, 10.0, 50.0, 1e4
-# No number is taken further from its start than this factor. Float32 weights would not resolve it.
-RANGE = 1e4
-# A class that no row has lies between cuts this close, or beyond a cut this far.
-_CLOSE, _FAR = 1e-9, 1e3
-
-
-class Free(NamedTuple):
-    """A field of the likelihood, as the function fixed + exp(θ)·moves of some coordinates."""
-
-    name: str
-    fixed: np.ndarray
-    moves: np.ndarray
-    start: np.ndarray
-
-    def at(self, theta: np.ndarray) -> np.ndarray:
-        return np.asarray(self.fixed + np.exp(theta) @ self.moves)
-
-
-def _free_cuts(cuts: np.ndarray, targets: np.ndarray) -> Free:
-    """The gaps between the classes that occur. The first cut is 0, as the intercept is free."""
-    present, places = np.unique(targets), np.arange(len(cuts))
-    if len(present) < 2:
-        raise ValueError("The targets hold only one class, so no cut can be chosen.")
-    below = np.searchsorted(present, places, side="right")
-    fixed = _CLOSE * places + np.select([below == 0, below == len(present)], [-_FAR, _FAR])
-    moves = 1.0 * (below[None] > np.arange(1, len(present) - 1)[:, None])
-    return Free("cuts", fixed, moves, np.full(len(moves), math.log(3 / len(present))))
-
-
-def _free(name: str, likelihood: Likelihood, design: DesignMatrix) -> Free:
-    value: Any = getattr(likelihood, name, None)
-    if name == "cuts" and value is not None and design.constant is not None:
-        return _free_cuts(value, design.data.outcomes.targets)
-    if design.data.outcomes.targets is None or not (
-        eqx.is_array(value) and value.ndim == 0 and value > 0
-    ):
-        raise ValueError(
-            f"{name!r} of {likelihood!r} cannot be chosen. choose takes a positive number of a "
-            'channel, such as "noise", or with an intercept the "cuts".'
-        )
-    start = design.unit / 2 if name == "noise" and design.additive else value
-    return Free(name, np.zeros(()), np.ones(1), np.log([start]))
+# The search for the scale runs over the prior's standard deviation of a field, in the design's
+# unit. It starts at the first of these values, and the second is the half-Cauchy's width.
+_FIRST_FIELD_SD, _HALF_CAUCHY_WIDTH = 1.0, 10.0
+# Above a standard deviation of 50 the likelihood of a label is nearly a step, on which HMC fails.
+_MOST_FIELD_SD = 50.0
+# An additive channel has a higher limit, since collinear columns need large coefficients.
+_MOST_ADDITIVE_FIELD_SD = 1e4
+# No hyperparameter moves from its start by more than this factor, which is as much as float32
+# weights resolve.
+_MOST_FACTOR = 1e4
+# A class that no row has lies between two cuts this close, or beyond a cut this far away.
+_EMPTY_CLASS_GAP, _EMPTY_CLASS_CUT = 1e-9, 1e3
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """What was chosen, and what the scorer says there.
+    """The hyperparameters that maximize the evidence, and the approximate posterior there.
 
     Attributes:
-        scale: in the units of the field.
-        degrees: the degrees of freedom of a noise that was chosen at a given scale; else None.
-        at_limit: the names of those that stopped at an end of their range.
-        intercept: the mean and the deviation of the field at the centre of the table.
-        shifts: (k, N), how the mean weights follow each of k independent errors of the choice.
-        left_out: (M,), the log probability of each row given the others.
-        cavity: (M,), the mean of its stability given the others.
+        scale: the prior's scale, in the units of the field.
+        likelihood: the likelihood with its chosen parameters.
+        converged: whether both the search and the approximation at its end have converged.
+        at_limit: the names of the hyperparameters that stopped at an end of their range.
+        intercept: the mean and the standard deviation of the field at the centre of the table.
+        shifts: the change of the mean weights under each of k independent errors of the
+            hyperparameters, with shape (k, N).
+        left_out: the log probability of each row given the other rows, with shape (M,).
+        cavity: the mean of each row's stability given the other rows, with shape (M,).
+        degrees: the degrees of freedom of a noise that was chosen at a given scale, or else None.
     """
 
     scale: float
@@ -93,91 +67,154 @@ class Choice:
     degrees: float | None
 
 
-@dataclasses.dataclass(frozen=True)
-class _Search:
-    """θ has the log of the spread first, and then the coordinates of each free field."""
+class _FreeParameter(NamedTuple):
+    """A parameter of the likelihood, written as base + exp(θ)·directions with unconstrained θ.
 
+    That form keeps a noise positive and keeps cuts in order. `start` is the first value of θ.
+    """
+
+    name: str
+    base: np.ndarray
+    directions: np.ndarray
+    start: np.ndarray
+
+    def value(self, theta: np.ndarray) -> np.ndarray:
+        return np.asarray(self.base + np.exp(theta) @ self.directions)
+
+
+def _free_cuts(cuts: np.ndarray, targets: np.ndarray) -> _FreeParameter:
+    """Parametrize the cuts by the log widths of the inner classes that occur.
+
+    The first cut between two such classes is fixed at 0, since the intercept is free.
+    """
+    present, places = np.unique(targets), np.arange(len(cuts))
+    if len(present) < 2:
+        raise ValueError("The targets hold only one class, so no cut can be chosen.")
+    below = np.searchsorted(present, places, side="right")
+    outer = np.select([below == 0, below == len(present)], [-_EMPTY_CLASS_CUT, _EMPTY_CLASS_CUT])
+    directions = (below[None] > np.arange(1, len(present) - 1)[:, None]).astype(float)
+    start = np.full(len(directions), math.log(3 / len(present)))
+    return _FreeParameter("cuts", _EMPTY_CLASS_GAP * places + outer, directions, start)
+
+
+def _free_parameter(name: str, likelihood: Likelihood, design: DesignMatrix) -> _FreeParameter:
+    """Parametrize the likelihood's attribute `name`, or refuse it if it cannot be chosen."""
+    value, targets = getattr(likelihood, name, None), design.data.outcomes.targets
+    if name == "cuts" and value is not None and design.constant is not None:
+        return _free_cuts(value, targets)
+    positive = value is not None and eqx.is_array(value) and value.ndim == 0 and value > 0
+    if targets is None or not positive:
+        raise ValueError(
+            f"{name!r} of {likelihood!r} cannot be chosen. choose takes a positive number of a "
+            'channel, such as "noise", or with an intercept the "cuts".'
+        )
+    start = design.unit / 2 if name == "noise" and design.additive else value
+    return _FreeParameter(name, np.zeros(()), np.ones(1), np.log(np.array([start])))
+
+
+@dataclasses.dataclass(frozen=True)
+class _LogPosterior:
+    """The log of the evidence times the hyperprior, as a function of the coordinates θ.
+
+    θ[0] is the log of the prior's standard deviation of a field, in the design's unit. The
+    coordinates of each free parameter of the likelihood follow.
+
+    Attributes:
+        unit_scale: the scale at θ[0] = 0.
+        given_scale: the scale if it is not to be chosen, or else None.
+        flat_in_log: marks the coordinates whose hyperprior is flat in θ, and not in exp(θ).
+    """
+
+    evidence: ApproximateEvidence
     likelihood: Likelihood
-    free: list[Free]
-    per_spread: float
-    scorer: Scorer
-    scale: float | None
+    free: list[_FreeParameter]
+    unit_scale: float
+    given_scale: float | None
     flat_in_log: np.ndarray
 
-    def parts(self, theta: np.ndarray) -> list[np.ndarray]:
-        return np.split(theta, np.cumsum([1, *(len(x.start) for x in self.free)]))[1:-1]
+    def _split(self, theta: np.ndarray) -> list[tuple[_FreeParameter, np.ndarray]]:
+        """Pair each free parameter with its own coordinates."""
+        parts = np.split(theta, np.cumsum([1, *(len(x.start) for x in self.free)]))[1:-1]
+        return list(zip(self.free, parts, strict=True))
 
-    def at(self, theta: np.ndarray) -> tuple[Likelihood, float]:
-        values = [x.at(part) for x, part in zip(self.free, self.parts(theta), strict=True)]
+    def hyperparameters(self, theta: np.ndarray) -> tuple[Likelihood, float]:
+        """Return the likelihood and the scale at θ."""
         likelihood = self.likelihood
-        if values:
-            likelihood = eqx.tree_at(
-                lambda tree: [getattr(tree, x.name) for x in self.free], likelihood, values
-            )
-        return likelihood, self.scale or self.per_spread * math.exp(theta[0])
+        for parameter, part in self._split(theta):
+            likelihood = eqx.tree_at(attrgetter(parameter.name), likelihood, parameter.value(part))
+        return likelihood, self.given_scale or self.unit_scale * math.exp(theta[0])
 
-    def gradient(self, theta: np.ndarray) -> tuple[np.ndarray, Score]:
-        found = self.scorer.score(*self.at(theta))
-        slopes = [found.scale_slope - 2 / (1 + _USUAL_SPREAD**2 * math.exp(-2 * theta[0]))]
-        for x, part in zip(self.free, self.parts(theta), strict=True):
-            slopes += [np.exp(part) * np.dot(x.moves, getattr(found.slopes, x.name))]
-        return ~self.flat_in_log + np.hstack(slopes), found
+    def gradient(self, theta: np.ndarray) -> tuple[np.ndarray, Evaluation]:
+        """Return the gradient at θ, and the evaluation of the evidence that it comes from."""
+        found = self.evidence.evaluate(*self.hyperparameters(theta))
+        half_cauchy = -2 / (1 + _HALF_CAUCHY_WIDTH**2 * math.exp(-2 * theta[0]))
+        gradients = [found.scale_gradient + half_cauchy]
+        for parameter, part in self._split(theta):
+            in_the_value = getattr(found.likelihood_gradient, parameter.name)
+            gradients.append(np.exp(part) * np.dot(parameter.directions, in_the_value))
+        # A density in exp(θ) has the Jacobian exp(θ), whose log adds 1 to the gradient.
+        return ~self.flat_in_log + np.hstack(gradients), found
 
 
-def _shifts(top: Top, scaled: np.ndarray) -> np.ndarray:
-    """How the mean follows the errors of what was chosen (Kass and Steffey, JASA 84, 717)."""
-    means = np.reshape([x.mean for x in top.beside], (-1, len(scaled)))
-    if top.moved[0]:  # the same weight is then a larger coefficient
-        means[0, scaled] *= math.exp(top.step)
-    values, axes = np.linalg.eigh(top.curvature)
-    # The slope is not followed beyond a factor of e, however flat the top.
-    return np.asarray((axes / np.maximum(values, 1) ** 0.5).T @ (means - top.extra.mean) / top.step)
+def _mean_shifts(top: Top, evidence: ApproximateEvidence) -> np.ndarray:
+    """Return the change of the mean weights under each independent error of the hyperparameters.
+
+    The errors are one standard deviation along each principal axis of the curvature at the maximum,
+    and the change is taken to first order (Kass and Steffey, JASA 84, 717).
+    """
+    means = np.reshape([x.mean for x in top.beside], (-1, len(evidence.scaled)))
+    if top.moved[0]:  # At a larger scale, the same weight stands for a larger coefficient.
+        means[0, evidence.scaled] *= math.exp(top.step)
+    curvatures, axes = np.linalg.eigh(top.curvature)
+    # However flat the maximum is, the extrapolation stops at a factor of e.
+    shifts = (axes / np.maximum(curvatures, 1) ** 0.5).T @ (means - top.extra.mean) / top.step
+    if (basis := evidence.basis) is None:
+        return shifts
+    return np.c_[shifts[:, : basis.shape[1]] @ basis.T, shifts[:, basis.shape[1] :]]
 
 
 def choose(
     design: DesignMatrix,
-    scorer: Scorer,
+    evidence: ApproximateEvidence,
     likelihood: Likelihood,
     scale: float | None,
     names: Sequence[str],
 ) -> Choice:
-    """Choose the scale unless it is given, and the fields of the likelihood with these names."""
-    free = [_free(name, likelihood, design) for name in names]
-    per_spread = design.unit / math.sqrt(max(design.columns, 1) * usual_square(scorer.prior))
-    spread = _FIRST_SPREAD if scale is None else scale / per_spread
-    start = np.hstack([math.log(spread), *(x.start for x in free)])
-    lower, upper = start - math.log(RANGE), start + math.log(RANGE)
-    upper[0] = math.log(_MOST_ADDITIVE_SPREAD if design.additive else MOST_SPREAD)
+    """Maximize the evidence over the likelihood's parameters `names`, and over a scale of None."""
+    free = [_free_parameter(name, likelihood, design) for name in names]
+    unit_scale = design.unit / math.sqrt(max(design.columns, 1) * usual_square(evidence.prior))
+    field_sd = _FIRST_FIELD_SD if scale is None else scale / unit_scale
+    start = np.hstack([math.log(field_sd), *(x.start for x in free)])
+    lower, upper = start - math.log(_MOST_FACTOR), start + math.log(_MOST_FACTOR)
+    upper[0] = math.log(_MOST_ADDITIVE_FIELD_SD if design.additive else _MOST_FIELD_SD)
     if scale is not None:
         lower[0] = upper[0] = start[0]
-    owners = np.array(["scale", *(x.name for x in free for _ in x.start)])
+    coordinate_names = np.array(["scale", *(x.name for x in free for _ in x.start)])
     determined = scale is not None and design.additive and design.data.size > design.used
-    classical = (owners == "noise") & determined
-    search = _Search(likelihood, free, per_spread, scorer, scale, classical)
-    # The heaviest mode depends on what is chosen, so it is looked for again at the top.
-    for _ in range(2):
-        several = scorer.look_for_modes(*search.at(start))
-        top = ascend(search.gradient, start, lower, upper, scorer.tolerance)
-        start = top.point
-        if not several:
-            break
-    (likelihood, chosen), found = search.at(top.point), top.extra
+    flat_in_log = (coordinate_names == "noise") & determined
+    objective = _LogPosterior(evidence, likelihood, free, unit_scale, scale, flat_in_log)
 
-    shifts = _shifts(top, scorer.scaled)
-    if (basis := scorer.basis) is not None:
-        shifts = np.c_[shifts[:, : basis.shape[1]] @ basis.T, shifts[:, basis.shape[1] :]]
-    # The log of a noise with ν degrees of freedom has the curvature 2ν.
-    curvatures = np.diag(top.curvature)[classical[top.moved]]
+    # The heaviest mode depends on the hyperparameters, so it is looked for again at the maximum.
+    for _ in range(2):
+        multimodal = evidence.find_heaviest_mode(*objective.hyperparameters(start))
+        top = ascend(objective.gradient, start, lower, upper, evidence.tolerance)
+        start = top.point
+        if not multimodal:
+            break
+
+    (likelihood, scale), found = objective.hyperparameters(top.point), top.extra
+    at_limit = (lower < upper) & ((top.point <= lower) | (top.point >= upper))
     constant = design.constant or 0.0
-    stopped = (lower < upper) & ((top.point <= lower) | (top.point >= upper))
+    # The log of a noise with ν degrees of freedom has the curvature 2ν.
+    curvatures = np.diag(top.curvature)[flat_in_log[top.moved]]
     return Choice(
-        chosen,
+        scale,
         likelihood,
         top.converged and bool(found.converged),
-        tuple(dict.fromkeys(owners[stopped].tolist())),
+        tuple(dict.fromkeys(coordinate_names[at_limit].tolist())),
         float(found.log_z),
         (design.origin + constant * found.mean[-1], constant * found.variance[-1] ** 0.5),
-        shifts,
-        *scorer.left_out(likelihood, chosen, found),
+        _mean_shifts(top, evidence),
+        *evidence.leave_one_out(likelihood, scale, found),
         max(float(curvatures[0]) / 2, 1.0) if curvatures.size else None,
     )

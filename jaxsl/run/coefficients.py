@@ -1,4 +1,4 @@
-"""Samples of the weights as the named coefficients of a table, in its own units."""
+"""Convert samples of the weights to the named coefficients of a table, in the table's own units."""
 
 import itertools
 from typing import TYPE_CHECKING
@@ -14,21 +14,26 @@ if TYPE_CHECKING:
 
 
 def sources_of(layout: Layout | None, features: int) -> list[tuple[str, str]]:
-    """Return the name of each slope, and that of its column. With no header, that is its index."""
+    """Return a pair for each slope: its own name, and the name of the column it comes from.
+
+    The two differ only for a category, which has a slope `column=level` for each level but its
+    first. In a table with no header, a column is named by its index.
+    """
     layout = layout or Layout()
     taken = {*layout.dropped, *([layout.label_column] if layout.first_index is None else [])}
     places = (k + (layout.first_index or 0) for k in itertools.count() if k not in taken)
     levels = layout.levels or (None,) * features
     columns = layout.columns or ("",) * len(levels)
     sources = []
-    for column, place, own in zip(columns, places, levels, strict=False):
+    for column, place, column_levels in zip(columns, places, levels, strict=False):
         name = column or str(place)
-        sources += [(name, name)] if own is None else [(f"{name}={x}", name) for x in own[1:]]
+        slopes = [name] if column_levels is None else [f"{name}={x}" for x in column_levels[1:]]
+        sources += [(slope, name) for slope in slopes]
     return sources
 
 
 def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np.ndarray]:
-    """The names and the values of β in z = x·β, for the rows as they were given.
+    """Return the names and the values of β in z = x·β, where x is a row as it was given.
 
     The weights are along the last axis. If the table was centred or has a bias, the last of the
     coefficients is the intercept.
@@ -37,10 +42,8 @@ def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np
     if layout.normalize:
         raise ValueError("The rows were normalized, so no coefficient has the table's units.")
     features, values = instance.n - layout.bias, weights.astype(float) / instance.n**0.5
-    names, slopes = (
-        [name for name, _ in sources_of(layout, features)],
-        values[..., :features] / np.array(layout.scale or 1.0),
-    )
+    names = [name for name, _ in sources_of(layout, features)]
+    slopes = values[..., :features] / np.array(layout.scale or 1.0)
     if not layout.bias and layout.center is None:
         return names, slopes
     intercept = layout.origin + layout.constant * values[..., features:].sum(axis=-1)
@@ -50,13 +53,17 @@ def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np
 
 
 def summarized(names: list[str], values: np.ndarray, level: float, sparse: bool) -> "pd.DataFrame":
-    """A row for each name, from a row for each sample."""
+    """Return the mean, standard deviation and central interval of each coefficient, one to a row.
+
+    `values` has the shape (samples, coefficients), and the interval holds the probability `level`.
+    If the prior is `sparse`, a further column `on` has the fraction of the samples that are not 0.
+    """
     import pandas as pd
 
     tail = tail_share(level)
     if len(values) < 2:
         raise ValueError("Coefficients need at least two samples that are ok.")
-    # With these plotting positions, the interval holds a further sample with just that probability.
+    # With Weibull's plotting positions, a further sample falls inside with the probability `level`.
     low, high = np.quantile(values, [tail, 1 - tail], axis=0, method="weibull")
     columns = {
         "mean": values.mean(axis=0),
@@ -64,5 +71,6 @@ def summarized(names: list[str], values: np.ndarray, level: float, sparse: bool)
         "low": low,
         "high": high,
     }
-    columns |= {"on": np.mean(values != 0, axis=0)} if sparse else {}
+    if sparse:
+        columns["on"] = np.mean(values != 0, axis=0)
     return pd.DataFrame(columns, pd.Index(names, name="name"))

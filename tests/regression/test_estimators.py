@@ -1,3 +1,5 @@
+"""The estimators against scikit-learn's own, and the predictions of a run."""
+
 import dataclasses
 import warnings
 
@@ -73,7 +75,10 @@ def test_the_log_loss_beside_cross_validated_logistic_regression_and_leave_one_o
 
 
 def refitted_log_loss(whole):
-    """By a new run of HMC without each row that matters. Importance sampling does the others."""
+    """Return the leave-one-out log-loss by importance sampling.
+
+    The rows whose importance weights vary most are instead left out of a new run of HMC.
+    """
     rows = whole.instance.patterns * whole.instance.labels[:, None] / whole.instance.n**0.5
     s = whole.draws.reshape(-1, whole.instance.n) @ rows.T
     odds = 1 + np.exp(-s)

@@ -15,7 +15,7 @@ UNITS, ORIGINS = np.array([1.0, 1e-3, 250.0, 7.0]), np.array([0.0, 5.0, -2000.0,
 
 
 def table(seed=0, m=500):
-    """Four correlated columns in their own units, and a field."""
+    """Return four correlated columns in their own units, their true field, and the generator."""
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(m, 4)) + 0.7 * rng.normal(size=(m, 1))
     return x * UNITS + ORIGINS, x @ [0.8, -0.5, 0.0, 0.3] - 0.4, rng
