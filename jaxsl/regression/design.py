@@ -1,4 +1,4 @@
-"""From a user's table to the design matrix of a regression.
+"""Turn a user's table into the design matrix of a regression.
 
 `read_data` reads the table with its offsets and its weights, and checks that there is something to
 fit. `DesignMatrix` then centres and standardizes the columns, adds an intercept with a wide prior,
