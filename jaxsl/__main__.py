@@ -1,4 +1,4 @@
-"""`python -m jaxsl` is the `jaxsl` command."""
+"""Run the `jaxsl` command as `python -m jaxsl`."""
 
 from jaxsl.cli.app import main
 

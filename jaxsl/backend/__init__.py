@@ -1,1 +1,1 @@
-"""Every call that depends on JAX's version or on the hardware."""
+"""The calls that depend on JAX's version or on the hardware: compiling, caching and padding."""

@@ -1,15 +1,16 @@
-"""The one driver of fixed-point iterations.
+"""Loops and branches, in the form that suits where they run.
 
-Loops and branches that are JAX's under a trace, and Python's outside one.
+`iterate` is the driver of every fixed-point iteration.
 
-Outside, the host reads one flag at each turn. So it can show progress and notice Ctrl-C, and a
-branch that is not taken is not compiled.
+`repeat` and `when` are JAX's control flow under a trace, and Python's outside one. Outside, the
+host reads one flag at each turn. So it can show progress and notice Ctrl-C, and a branch that is
+not taken is not compiled.
 
-Loops and branches that have one form for a CPU, and another for an accelerator.
-
-A GPU stops at every test of a `while` and at every `cond`, until the host has read the flag. It
-does not stop in a loop whose length is known when it is compiled. A CPU never waits, and would only
-lose by the spare work that avoids those stops. The two forms give the same result, up to rounding.
+`only_if`, `counted`, `summed` and `in_blocks` have one form for a CPU and another for an
+accelerator. A GPU stops at every test of a `while` and at every `cond`, until the host has read the
+flag. It does not stop in a loop whose length is known when it is compiled. A CPU never waits, and
+would only lose by the spare work that avoids those stops. The two forms give the same result, up to
+rounding.
 """
 
 import functools
@@ -21,13 +22,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Int
 
-from jaxsl.backend.compiling import being_compiled, flattened, is_traced
+from jaxsl.backend.compiling import flattened, is_traced, runs_eagerly
 
 State = TypeVar("State")
 
+# `in_blocks` takes this many steps between two tests, by platform.
+_BLOCKS = {"cpu": 1, "default": 16}
+
 
 class Iterated(NamedTuple, Generic[State]):
-    """Where an iteration stopped, and whether it had finished."""
+    """The last state of an iteration, the number of steps, and whether it met its criterion."""
 
     state: State
     iterations: Int[Array, ""]
@@ -52,23 +56,22 @@ def iterate(
 
 
 def repeat(going: Callable[[State], Array], step: Callable[[State], State], state: State) -> State:
-    """Apply `step` while `going`."""
-    if is_traced(state) or being_compiled():
-        template, arrays = flattened(state)
-        return template.filled(
-            jax.lax.while_loop(
-                lambda now: going(template.filled(now)),
-                lambda now: flattened(step(template.filled(now)))[1],
-                arrays,
-            )
-        )
-    while going(state):
-        state = step(state)
-    return state
+    """Apply `step` while `going(state)`. The state may have leaves that are not arrays."""
+    if runs_eagerly(state):
+        while going(state):
+            state = step(state)
+        return state
+    template, arrays = flattened(state)
+    arrays = jax.lax.while_loop(
+        lambda now: going(template.filled(now)),
+        lambda now: flattened(step(template.filled(now)))[1],
+        arrays,
+    )
+    return template.filled(arrays)
 
 
 def when(condition: Array, change: Callable[[State], State], state: State) -> State:
-    """Apply `change` if the condition holds."""
+    """Apply `change` if the condition holds. The state may have leaves that are not arrays."""
     if is_traced(condition):
         template, arrays = flattened(state)
         changed = jax.lax.cond(condition, lambda: flattened(change(state))[1], lambda: arrays)
@@ -76,23 +79,24 @@ def when(condition: Array, change: Callable[[State], State], state: State) -> St
     return change(state) if condition else state
 
 
-# The steps that `in_blocks` takes between two tests.
-BLOCKS = {"cpu": 1, "default": 16}
+def select(condition: ArrayLike, if_true: State, if_false: State) -> State:
+    """Return `jnp.where` of two trees, leaf by leaf."""
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
 def only_if(needed: Bool[Array, ""], change: Callable[[State], State], state: State) -> State:
     """Apply `change` if it is needed. An accelerator always computes it, and then chooses."""
-    change = jax.jit(change)  # which is then traced once
+    change = jax.jit(change)  # so that both forms share one trace
     return jax.lax.platform_dependent(
         state,
         cpu=lambda old: jax.lax.cond(needed, change, lambda same: same, old),
-        default=lambda old: jax.tree.map(functools.partial(jnp.where, needed), change(old), old),
+        default=lambda old: select(needed, change(old), old),
     )
 
 
 @jax.custom_batching.custom_vmap
 def _shared(count: Int[Array, ""]) -> Int[Array, ""]:
-    """Return the count, or under `vmap` the greatest. A mapped switch would take every branch."""
+    """Return the count, or under `vmap` the greatest, since a mapped switch runs all branches."""
     return count
 
 
@@ -105,7 +109,7 @@ def counted(
     state: State,
     lengths: Sequence[int],
 ) -> State:
-    """Apply `step(True, state)` so many times, with one wait for the host.
+    """Apply `step(True, state)` `count` times, and wait for the host only once.
 
     An accelerator has a loop for each of the `lengths`, and takes the shortest that is long enough.
     Its spare turns call `step(False, state)`, which must leave the state as it is.
@@ -123,10 +127,10 @@ def counted(
 
 
 def summed(terms: Callable[[Array], State], nodes: Array) -> State:
-    """Return the sums over the nodes of a few arrays.
+    """Return Σ terms(node) over the nodes, for each of the few arrays that `terms` gives.
 
-    An accelerator fuses them into one kernel. A CPU would hold every term in memory, and is several
-    times faster with a loop.
+    An accelerator fuses the terms into one kernel. A CPU would hold every term in memory, and is
+    several times faster with a loop.
     """
     terms = jax.jit(terms)
 
@@ -146,9 +150,10 @@ def summed(terms: Callable[[Array], State], nodes: Array) -> State:
 def in_blocks(
     step: Callable[[State], State], going: Callable[[State], Array], state: State, most: int
 ) -> State:
-    """Apply `step` while `going`, at most `most` times, testing that once for each block of steps.
+    """Apply `step` while `going(state)`, at most `most` times.
 
-    So `step` must leave alone a state that has stopped.
+    An accelerator tests `going` only once for each block of steps, so `step` must leave alone a
+    state that has stopped.
     """
     step = jax.jit(step)
 
@@ -159,5 +164,5 @@ def in_blocks(
         return iterate(block, lambda now, _: ~going(now), state, most // size).state
 
     return jax.lax.platform_dependent(
-        state, **{name: functools.partial(run, size) for name, size in BLOCKS.items()}
+        state, **{name: functools.partial(run, size) for name, size in _BLOCKS.items()}
     )

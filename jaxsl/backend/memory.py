@@ -1,4 +1,4 @@
-"""Refusing at once what cannot fit, rather than being killed half way."""
+"""Limits on memory, so that a job that cannot fit is refused at once and not killed half way."""
 
 import contextlib
 import functools
@@ -6,20 +6,24 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-# The files of a control group's limit, in the two versions.
-_GROUPS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-# The patterns may fill this share of an accelerator. The rest is for their copies and the chains.
-_PATTERN_SHARE = 0.4
+import jax
+
+# A control group's limit is in one of these files, by controller: version 2, and then version 1.
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+# The patterns may fill this fraction of an accelerator. Their copies and the chains need the rest.
+_PATTERN_FRACTION = 0.4
 
 
 def _group_limits(root: Path) -> Iterator[int]:
-    """Those of this process's control group and of all above it. Slurm nests a job's."""
+    """Yield the limits in bytes of this process's control group and of all groups above it.
+
+    Slurm nests the groups of a job, so the limit may be set on any of them.
+    """
     own = []
     with contextlib.suppress(OSError):
         own = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
-    for controller, name in _GROUPS.items():
+    for controller, name in _LIMIT_FILES.items():
         group = Path(next((x[2] for x in own if controller in x[1].split(",")), "/").lstrip("/"))
         for folder in (group, *group.parents):
             with contextlib.suppress(ValueError, OSError):
@@ -28,12 +32,12 @@ def _group_limits(root: Path) -> Iterator[int]:
 
 @functools.cache
 def _group_limit(root: Path) -> float:
-    """It is set before a job starts, so its files are read once."""
+    """Return the least limit of the control groups. It is fixed for a job, so it is read once."""
     return min(_group_limits(root), default=math.inf)
 
 
-def _address_room(root: Path) -> Iterator[int]:
-    """What `ulimit -v` and `ulimit -d` leave, beside what JAX and the rest have mapped."""
+def _address_limits(root: Path) -> Iterator[int]:
+    """Yield the limits of `ulimit -v` and `ulimit -d`, and the bytes of each that are unmapped."""
     with contextlib.suppress(ImportError, OSError):
         import resource
 
@@ -45,21 +49,21 @@ def _address_room(root: Path) -> Iterator[int]:
 
 
 def total_memory(root: Path = Path("/")) -> float:
-    """The bytes that this process could have; infinity where the system does not say."""
-    limits = [_group_limit(root), *_address_room(root)]
+    """Return the bytes that this process could have, or infinity if the system does not say."""
+    limits = [_group_limit(root), *_address_limits(root)]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     return min(limits)
 
 
-def room_on(device: Any) -> float:
-    """The bytes of a device; infinity if it uses the host's memory."""
+def room_on(device: jax.Device) -> float:
+    """Return the bytes of a device's memory, or infinity if it uses the host's."""
     return float((device.memory_stats() or {}).get("bytes_limit", math.inf))
 
 
-def room_for_patterns(device: Any) -> float:
-    """The bytes of patterns that a device can take."""
-    return _PATTERN_SHARE * room_on(device)
+def room_for_patterns(device: jax.Device) -> float:
+    """Return the bytes of patterns that a device can take."""
+    return _PATTERN_FRACTION * room_on(device)
 
 
 @contextlib.contextmanager
@@ -75,7 +79,7 @@ def device_memory() -> Iterator[None]:
         ) from error
 
 
-def require_memory(size: float, what: str, device: Any = None) -> None:
+def require_memory(size: float, what: str, device: jax.Device | None = None) -> None:
     """Raise MemoryError if `size` bytes cannot fit on this device, or by default on the host."""
     room, holder = total_memory(), "this process"
     if device is not None and device.platform != "cpu":

@@ -1,1 +1,1 @@
-"""Quadrature, Gaussian tails and iteration drivers. Nothing here knows about perceptrons."""
+"""Quadrature, Gaussian tails, grids, roots and derivatives. Nothing here knows of perceptrons."""

@@ -1,14 +1,14 @@
-"""Gaussian averages of functions with thin layers, differentiable in the mean and the variance.
+"""Gaussian averages of functions with boundary layers, differentiable in the mean and variance.
 
 Three rules share the work:
 
-- Without layers, Gauss–Hermite.
-- With layers, Gauss–Legendre panels that start at each layer, graded from its width up to the
-  Gaussian's. Gauss–Hermite would need nodes as dense as the layer everywhere.
-- At a variance near 0, fixed Gauss–Hermite nodes whose weights are polynomial in the variance.
+- A function without layers gets Gauss–Hermite nodes.
+- A function with layers gets Gauss–Legendre panels that start at each layer, graded from its width
+  up to the Gaussian's. Gauss–Hermite would need nodes as dense as the layer everywhere.
+- A variance near 0 gets fixed Gauss–Hermite nodes whose weights are polynomial in the variance.
   Nodes that move as its square root have no derivative at 0.
 
-Where the nodes lie is a constant under differentiation, in units of the standard deviation.
+In units of the standard deviation, the nodes are constants under differentiation.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,34 +24,40 @@ from jaxsl.numerics import quadrature
 from jaxsl.numerics.quadrature import ZOOMS, window
 from jaxsl.numerics.tails import log_pdf
 
-# A point where a function changes fast, and the width over which it does.
+# A boundary layer is a point at which a function changes fast, and the width over which it does.
 Layer = tuple[Array, Array]
 
-REACH = 9.0  # standard deviations: the mass beyond is 2e-19
-# Nodes in each panel of a Gaussian average. Doubling them moves thresholds by about 1e-8.
+# A Gaussian average reaches this many standard deviations. The mass beyond is 2e-19.
+REACH = 9.0
+# A panel of a Gaussian average has this many nodes. Doubling them moves thresholds by about 1e-8.
 PANEL_NODES = 48
+# A Gaussian is narrow when its standard deviation is under this fraction of the function's own
+# scale. Its rule then has `_NARROW_NODES` nodes.
+_NARROW_FRACTION = 0.04
 _NARROW_NODES = 16
-# A Gaussian is narrow when its deviation is under this share of the function's own scale.
-_NARROW_SHARE = 0.04
 # Nodes start out evenly spaced over this many widths of a layer.
 _LAYER_WIDTHS = 3.0
-# Deviations. No mass lies beyond a cut that is further out.
+# No mass lies beyond a cut that is more than this many standard deviations out.
 _FARTHEST_CUT = 40.0
 
 
 class Rule(NamedTuple):
-    """Σ weights·f(nodes) is the average of f. Weights may be negative."""
+    """A quadrature rule, for which Σ weights·f(nodes) is the average of f.
+
+    The weights may be negative.
+    """
 
     nodes: Float[Array, "*k"]
     weights: Float[Array, "*k"]
 
     def average(self, values: Float[Array, "*k"]) -> Float[Array, ""]:
+        """Return the average of a function that has these values at the nodes."""
         return jnp.sum(self.weights * values)
 
 
 @compiled
 def gauss_rule_in_log(measure: Rule, size: int) -> Rule:
-    """Return Gauss's rule in log x for a measure on positive nodes.
+    """Return Gauss's rule in log x with `size` nodes, for a measure on positive nodes.
 
     It comes from Lanczos's iteration (Golub and Welsch, Math. Comp. 23, 221).
     """
@@ -74,7 +80,11 @@ def node_count(usual: int, resolution: float) -> int:
 
 
 def graded_rule(lower: Array, upper: Array, layers: Sequence[Layer], nodes: int) -> Rule:
-    """The rule for ∫ f over an interval at whose ends f has decayed. `nodes` is for each panel."""
+    """Return the rule for ∫ f over an interval at whose ends f has decayed.
+
+    Each layer has a panel of this many `nodes` on either side of it. Without layers there is one
+    panel, of Gauss–Hermite nodes.
+    """
     lower, upper, layers = stop_gradient((lower, upper, layers))
     if not layers:
         x, w = quadrature.hermite_window(nodes)
@@ -106,9 +116,10 @@ def windowed_rule(
     sides: tuple[int, ...] = (-1, 1),
     zooms: int = ZOOMS,
 ) -> Rule:
-    """The rule for ∫ f over the window that holds its mass, which is searched for on the scale 1.
+    """Return the rule for ∫ f over the window that holds its mass.
 
-    With a `cut`, f may have a peak on each of these `sides` of it, and its layers lie at the cut.
+    The window is searched for on a length scale of 1, and refined `zooms` times. With a `cut`, f
+    may have a peak on each of these `sides` of it, and its layers lie at the cut.
     """
     unit, rolled = jnp.ones(()), zooms > ZOOMS
     if cut is None:
@@ -125,7 +136,10 @@ def windowed_rule(
 
 
 def _narrow_rule(variance: Array, unit: Array, size: int) -> Rule:
-    """The rule for N(0, variance) on nodes of spacing `unit`, padded to `size`."""
+    """Return the rule for N(0, variance) on the Gauss–Hermite nodes of N(0, unit²).
+
+    It is padded with zero weights to `size` nodes.
+    """
     excess = variance / unit**2 - 1
     # Rounding may leave a variance just below 0; any further, and the series means nothing.
     excess = jnp.where(excess < -3, jnp.nan, excess)
@@ -138,6 +152,7 @@ def _narrow_rule(variance: Array, unit: Array, size: int) -> Rule:
 
 
 def _standardized(layers: Sequence[Layer], centre: Array, deviation: Array) -> list[Layer]:
+    """Return the layers in the variable (x − centre)/deviation."""
     return [((position - centre) / deviation, width / deviation) for position, width in layers]
 
 
@@ -150,11 +165,11 @@ def gaussian_rule(
     reach: ArrayLike = REACH,
     even: bool = False,
 ) -> Rule:
-    """The rule for E f(x), x ~ N(mean, variance). f is smooth on the length `scale`.
+    """Return the rule for E f(x), x ~ N(mean, variance), where f is smooth on the length `scale`.
 
-    If f is `even` about the mean, with layers in increasing order, half the nodes suffice.
+    If f is `even` about the mean, and its layers are in increasing order, half the nodes suffice.
     """
-    unit = stop_gradient(_NARROW_SHARE * scale)
+    unit = stop_gradient(_NARROW_FRACTION * scale)
     narrow = variance < unit**2
     mean, reach = jnp.asarray(mean, variance.dtype), jnp.asarray(reach, variance.dtype)
     deviation = jnp.sqrt(jnp.where(narrow, unit**2, variance))
@@ -172,10 +187,10 @@ def gaussian_rule(
 
 
 class Tilted(NamedTuple):
-    """The measure N(x; mean, variance)·f(x)."""
+    """The log of the mass of N(x; mean, variance)·f(x), and the average of log f under it."""
 
     log_mass: Float[Array, ""]
-    mean_log: Float[Array, ""]  # the average of log f under it
+    mean_log: Float[Array, ""]
 
 
 def tilted_average(
@@ -188,14 +203,14 @@ def tilted_average(
     nodes: int,
     even: bool = False,
 ) -> Tilted:
-    """The mass of N(x; mean, variance)·f(x), and the average of log f under it.
+    """Return the log mass of N(x; mean, variance)·f(x), and the average of log f under it.
 
     `response` estimates the first two derivatives of the log mass in the mean. They place the
     nodes, which matters when f pulls x many standard deviations away. An `even` f may have a peak
     on each side of 0.
     """
     slope, curvature = stop_gradient(response)
-    unit = stop_gradient(_NARROW_SHARE * scale)
+    unit = stop_gradient(_NARROW_FRACTION * scale)
     narrow = variance < unit**2
     centre = mean + variance * slope
     wide = jnp.where(narrow, unit**2, variance)

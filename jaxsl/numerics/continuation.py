@@ -1,82 +1,104 @@
 """Pseudo-arclength continuation of n − 1 equations in n unknowns, the last of them a parameter.
 
-A set of curves that were followed, and their pieces between folds.
+`follow` walks along one curve of solutions, through its folds. `Curves` holds several such walks,
+and `cut_at_folds` cuts them into pieces that each have one solution for a value of the parameter.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxsl.backend.loops import iterate
+from jaxsl.backend.loops import iterate, select
 from jaxsl.numerics.roots import EXACT, Linearizer, Vector, by_differences, newton
 from jaxsl.status import Status, first_of
 
 # Newton's method gets this many steps from the caller's guess, and this many from a point nearby.
 _FIRST_STEPS, _NEWTON_STEPS = 30, 8
 _MOST_STEPS = 400
-# A step is refused if the corrector moves this fraction of its length, or the tangent turns so far.
+# A step is refused if the corrector moves by this fraction of its length, or if the cosine between
+# the old tangent and the new one is below this.
 _MOST_DRIFT, _LEAST_COSINE = 0.3, 0.85
-# The length of a step is adapted so that the corrector moves about this fraction of it.
+# The length of a step is adapted so that the corrector moves by about this fraction of it.
 _AIMED_DRIFT = 0.12
+# A point this close to a chord of a known curve lies on that curve, which itself strays at most
+# half as far from its chords.
+_SAME_CURVE = 0.2
+# Each segment of a curve is interpolated in this many parts.
+_SUBDIVISIONS = 4
+# The error of the interpolated parameter is below this margin. So a piece is tried this far beyond
+# its ends, from a guess this far inside them, which then lies on the piece's own side of a fold.
+MARGIN = 1e-2
+# A smaller change of the parameter between two points is rounding, and not a fold.
+_FLAT = 1e-5
 
 
 class Place(NamedTuple):
-    """What a walk needs to know at a point: the equations, whether it may go on, and an event.
+    """What the equations tell a walk at one point.
 
-    It is stuck if it needs a step from there that is shorter than `shortest`.
+    Attributes:
+        residual: the n − 1 values that are 0 on the curve.
+        allowed: whether the walk may go on from here.
+        event: a number whose change of sign can end the walk.
+        shortest: the walk is stuck if it needs a step shorter than this.
     """
 
     residual: Array
     allowed: Array
-    event: Any = 1.0
-    shortest: Any = 1e-5
+    event: ArrayLike = 1.0
+    shortest: ArrayLike = 1e-5
 
 
 class Walk(NamedTuple):
-    """The state of a walk along a curve. `point` is the last good one."""
+    """The state of a walk along a curve.
+
+    Attributes:
+        point: the last good point.
+        tangent: the unit tangent at that point.
+        value: the value of the event at that point.
+        step: the length of the next step.
+        bracket: the step lengths on either side of an event, each with the event's value, or NaN.
+        ending: a `Status`, which is `WALKING` until the walk ends.
+        taken: the number of good points so far.
+        points: the first good points, as many as there is room for.
+        tangents: the unit tangents at those points.
+    """
 
     point: Vector
-    tangent: Vector  # of unit length
-    value: Float[Array, ""]  # of the event
+    tangent: Vector
+    value: Float[Array, ""]
     step: Float[Array, ""]
-    bracket: Float[Array, "2 2"]  # the step lengths on either side of an event, with their values
-    ending: Int[Array, ""]  # a `Status`
-    taken: Int[Array, ""]  # good points so far
-    points: Float[Array, "room n"]  # the first of them, with their tangents
+    bracket: Float[Array, "2 2"]
+    ending: Int[Array, ""]
+    taken: Int[Array, ""]
+    points: Float[Array, "room n"]
     tangents: Float[Array, "room n"]
 
 
-def _choose(condition: Array, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
-
-
-def narrowed(bracket: Array, length: Array, value: Array) -> Array:
+def _narrowed(bracket: Array, length: Array, value: Array) -> Array:
     """Return the bracket after one step of the Illinois method. The newest point is the second."""
     older, newer = bracket
     kept = jnp.where(value * newer[1] < 0, newer, older * jnp.array([1.0, 0.5]))
     return jnp.stack([kept, jnp.stack([length, value])])
 
 
-def _passes(walk: Walk, point: Vector) -> Array:
-    """Return whether the step to this point runs over the first point again, in the same
-    direction."""
+def _closes_loop(walk: Walk, point: Vector) -> Array:
+    """Return whether the step to `point` passes the walk's first point, in the same direction."""
     chord, back = point - walk.point, walk.points[0] - walk.point
     fraction = (chord @ back) / (chord @ chord)
     near = jnp.linalg.norm(back - fraction * chord) < _MOST_DRIFT / 2 * jnp.linalg.norm(chord)
     return near & (fraction > 0) & (fraction <= 1) & (chord @ walk.tangents[0] > 0)
 
 
-def hermite(points: Array, tangents: Array, fractions: Any) -> Float[Array, "segments k n"]:
-    """Return the cubic between each point of a walk and the next, at these fractions of the way."""
+def _hermite(points: Array, tangents: Array, fractions: np.ndarray) -> Float[Array, "segments k n"]:
+    """Return Hermite's cubic between each point and the next, at these fractions of the way."""
     s, chords = fractions[None, :, None], jnp.diff(points, axis=0)[:, None]
     length = jnp.linalg.norm(chords, axis=-1, keepdims=True)
-    bend = (1 - s) * (length * tangents[:-1, None] - chords) - s * (
-        length * tangents[1:, None] - chords
-    )
+    leaving, arriving = (length * x[:, None] - chords for x in (tangents[:-1], tangents[1:]))
+    bend = (1 - s) * leaving - s * arriving
     return points[:-1, None] + s * chords + s * (1 - s) * bend
 
 
@@ -96,12 +118,15 @@ def follow(
     """Follow a curve through its turning points, until its parameter is `target`.
 
     Args:
+        equations: the function that gives the `Place` at a point.
         start: a guess. The first point lies in the plane through it that is normal to `heading`.
-        heading: the way to set out.
-        room: record this many points and then stop. With 1, only the latest is kept.
-        longest_step, longest_stride: the most that one step covers along the curve, and in the
-            parameter.
-        tolerance: Newton's, at every point.
+        heading: the direction in which to set out.
+        target: the value of the parameter at which to stop.
+        room: record this many points and then stop. With 1, no points are recorded but the first,
+            and their number has no such limit.
+        longest_step: the most that one step covers along the curve.
+        longest_stride: the most that one step changes the parameter.
+        tolerance: the tolerance of Newton's method at every point.
         event_tolerance: if it is given, the walk stops at the first change of sign of the event.
         linearize: the way to take Jacobians, which also give the tangents.
     """
@@ -109,6 +134,8 @@ def follow(
     side = jnp.where(target >= start[-1], 1.0, -1.0)
 
     def advance(walk: Walk) -> Walk:
+        # Predict: go along the tangent by a whole step, as far as the target, or, while an event
+        # is bracketed, to the zero of its secant.
         first, searching = walk.taken == 0, jnp.isfinite(walk.bracket[0, 0])
         (a, fa), (b, fb) = walk.bracket
         step = jnp.minimum(walk.step, longest_stride / jnp.abs(walk.tangent[-1]))
@@ -121,6 +148,7 @@ def follow(
         guess = walk.point + length * walk.tangent
         normal = jnp.where(landing, last, walk.tangent)
 
+        # Correct: solve the equations in the plane through the guess that has this normal.
         def in_plane(x: Vector) -> tuple[Vector, Place]:
             place = equations(x)
             return jnp.append(place.residual, jnp.sum(normal * (x - guess))), place
@@ -134,13 +162,14 @@ def follow(
         smooth = (drift < _MOST_DRIFT) & (tangent @ walk.tangent > _LEAST_COSINE)
         good = root.converged & jnp.isfinite(value) & (first | searching | smooth)
 
+        # Record a good point and adapt the step. After a bad one, stay and halve the step.
         index = walk.taken - (past & ~first).astype(jnp.int32)  # a landing replaces an overshoot
         longer = jnp.minimum(step * jnp.clip(_AIMED_DRIFT / drift, 0.7, 2), longest_step)
         ending = first_of(
             (searching, Status.EVENT),
             (landing, Status.ARRIVED),
             (~allowed, Status.LEFT),
-            ((walk.taken > 3) & _passes(walk, point), Status.CLOSED),
+            ((walk.taken > 3) & _closes_loop(walk, point), Status.CLOSED),
             otherwise=Status.WALKING,
         )
         recorded = walk.points.at[index].set(point), walk.tangents.at[index].set(tangent)
@@ -149,14 +178,16 @@ def follow(
         shorter = jnp.minimum(step, jnp.abs(length)) / 2
         stuck = first | searching | past | (shorter < shortest)
         why = first_of((stuck, Status.STUCK), otherwise=Status.WALKING)
-        after = _choose(good, moved, walk._replace(step=shorter, ending=why))
+        after = select(good, moved, walk._replace(step=shorter, ending=why))
         if event_tolerance is None:
             return after
+
+        # Where the event changes sign, stay and narrow its bracket until it is found.
         opened = jnp.array([[0.0, walk.value], [length, value]])
-        closing = jnp.where(searching, narrowed(walk.bracket, length, value), opened)
+        closing = jnp.where(searching, _narrowed(walk.bracket, length, value), opened)
         found = (jnp.abs(value) < event_tolerance) | (jnp.abs(length - b) < event_tolerance)
         hunting = good & jnp.where(searching, ~found, ~first & (value * walk.value < 0))
-        return _choose(hunting, walk._replace(bracket=closing), after)
+        return select(hunting, walk._replace(bracket=closing), after)
 
     def finished(walk: Walk, _: Array) -> Array:
         return (walk.ending != int(Status.WALKING)) | ((room > 1) & (walk.taken >= room))
@@ -165,18 +196,6 @@ def follow(
     step, walking = jnp.minimum(longest_step, 1.0), first_of(otherwise=Status.WALKING)
     walk = Walk(start, heading, jnp.ones(()), step, bracket, walking, jnp.int32(0), blank, blank)
     return iterate(advance, finished, walk, _MOST_STEPS).state
-
-
-# A point this close to a chord of a known curve lies on it. The curve strays half as far from a
-# chord.
-_SAME_CURVE = 0.2
-# Each segment of a curve is interpolated at this many points.
-_SUBDIVISIONS = 4
-# The interpolation is better than this in the parameter. A piece is tried so far
-# beyond its ends, and from a guess so far inside them, which lies on its own side of a fold.
-MARGIN = 1e-2
-# A smaller change of the parameter between two points is rounding, and not a fold.
-_FLAT = 1e-5
 
 
 class Curves(NamedTuple):
@@ -210,13 +229,14 @@ def joined(curves: Curves) -> Bool[Array, " segments"]:
 
 
 class Pieces(NamedTuple):
-    """The curves, interpolated, and cut at their folds into pieces on which the parameter is
-    monotone.
+    """The curves, interpolated and cut at their folds, so that the parameter is monotone on each.
 
     Attributes:
+        points: the interpolated points, in order.
         piece: the number of each point's piece, or −1.
         is_vertex: whether each point was solved for, and not interpolated.
-        lowest: the least parameter on each piece, and likewise `highest`.
+        lowest: the least parameter on each piece.
+        highest: the greatest parameter on each piece.
         from_origin: whether each piece belongs to the curve that starts where the parameter is 0.
     """
 
@@ -229,8 +249,8 @@ class Pieces(NamedTuple):
 
 
 def cut_at_folds(curves: Curves) -> Pieces:
-    """Return the pieces of the curves."""
-    dense = hermite(curves.points, curves.tangents, np.linspace(0, 1, _SUBDIVISIONS + 1))
+    """Interpolate the curves, and cut them wherever the parameter turns back."""
+    dense = _hermite(curves.points, curves.tangents, np.linspace(0, 1, _SUBDIVISIONS + 1))
     points = dense.reshape(-1, dense.shape[-1])
     curve = jnp.repeat(jnp.where(joined(curves), curves.curve[1:], -1), _SUBDIVISIONS + 1)
     rise, place = jnp.diff(points[:, -1], prepend=points[:1, -1]), jnp.arange(len(points))
@@ -248,7 +268,10 @@ def cut_at_folds(curves: Curves) -> Pieces:
 
 
 def crossing(pieces: Pieces, piece: Array, gaps: Array) -> Vector:
-    """Return the point of a piece at which `gaps`, one for each point, pass 0, or NaN."""
+    """Return the point of a piece at which `gaps` change sign, or NaN if they do not.
+
+    `gaps` has a number for each of `pieces.points`, and is interpolated linearly.
+    """
     crosses = (pieces.piece[1:] == piece) & (gaps[:-1] * gaps[1:] <= 0)
     k = jnp.argmax(crosses)
     fraction = jnp.where(crosses[k], gaps[k] / (gaps[k] - gaps[k + 1] + 1e-300), jnp.nan)

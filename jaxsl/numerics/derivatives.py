@@ -1,34 +1,44 @@
-"""Derivatives of elementwise functions.
+"""Derivatives that JAX's own rules give badly or not at all.
 
-Derivatives, forward and in reverse, of loops that stop when they have converged.
-
-JAX cannot reverse such a loop. So it is run on constants, and these functions give its result the
-derivative afterwards. Without a derivative they cost nothing.
-
-Reverse derivatives in a few numbers, by forward mode, which keeps nothing of a long path.
+The first functions differentiate an elementwise function. The others serve loops that stop when
+they have converged, which JAX cannot reverse. Such a loop is run on `constant` arguments, and then
+`iterated` or `settled` gives its result a derivative. These cost nothing unless a derivative is
+taken.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxsl.backend.compiling import is_traced
 from jaxsl.backend.loops import iterate
 
+Tree = TypeVar("Tree")
+# A step maps the parameters and a state to the next state.
+Step = Callable[[PyTree, PyTree], PyTree]
+LinearMap = Callable[[PyTree], PyTree]
+
+# A reverse derivative keeps this many states of a loop, and recomputes the others from them.
+_CHECKPOINTS = 8
+# The derivative of a fixed point is iterated to this relative change in mean square.
+_TOLERANCES, _MOST_ITERATIONS = {"float32": 1e-9, "float64": 1e-16}, 2000
+# In forward mode each number costs about one more run. Past this many, reverse mode is faster.
+_MOST_FORWARD = 2
+
 
 def slope(f: Callable[[Array], Array], x: Array) -> Array:
-    """f′(x), for an f that acts on each element of x alone."""
+    """Return f′(x), for an f that acts on each element of x alone."""
     return jax.jvp(f, (x,), (jnp.ones_like(x),))[1]
 
 
 def slope_and_curvature(f: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """f′(x) and f″(x), for an f that acts on each element of x alone."""
+    """Return f′(x) and f″(x), for an f that acts on each element of x alone."""
     return jax.jvp(lambda x: slope(f, x), (x,), (jnp.ones_like(x),))
 
 
@@ -41,7 +51,7 @@ def value_and_slopes(f: Callable[[Array], Array], x: Array) -> tuple[Array, Arra
 
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
-    """log(1 + eˣ). Unlike that of `jax.nn.softplus`, its slope does not need its value."""
+    """Return log(1 + eˣ). Unlike in `jax.nn.softplus`, its derivative does not need its value."""
     if x.dtype != jnp.float32:
         return jax.nn.softplus(x)
     # log(1 + e) = 2 atanh(e/(2 + e)). This series is as accurate as XLA's log1p, and twice as fast.
@@ -55,40 +65,41 @@ def softplus(x: Array) -> Array:
 softplus.defjvps(lambda tangent, _, x: jax.nn.sigmoid(x) * tangent)
 
 
-Tree = TypeVar("Tree")
-Step = Callable[[Any, Any], Any]  # from the parameters and a state to the next state
-# A reverse derivative keeps so many states of a loop, and retraces the others from them.
-_KEPT = 8
-# The derivative of a fixed point is iterated to this relative change in mean square.
-_TOLERANCES, _MOST_ITERATIONS = {"float32": 1e-9, "float64": 1e-16}, 2000
-
-
 def constant(tree: Tree) -> Tree:
-    """The tree with no derivatives."""
+    """Return the tree with its derivatives stopped.
+
+    Unlike `jax.lax.stop_gradient`, it leaves concrete leaves as they are, even under `jit`.
+    """
     return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if is_traced(x) else x, tree)
 
 
-@eqx.filter_custom_jvp
-def _refusing(tree: Any, *, why: str) -> Any:
-    return tree
+def _with_derivative(
+    function: Callable[..., Tree], jvp: Callable[[PyTree, PyTree], PyTree], *given: PyTree
+) -> Tree:
+    """Return `function(*given)`, with `jvp(given, tangents)` as its value and its tangent.
 
-
-@_refusing.def_jvp
-def _refuse(primals: Any, tangents: Any, *, why: str) -> Any:
-    if jax.tree.leaves(tangents):
-        raise TypeError(why)
-    return primals[0], tangents[0]
+    A leaf that is not differentiated has the tangent None.
+    """
+    if not is_traced(given):  # JAX would convert NumPy's arrays, and perhaps round them
+        return function(*given)
+    custom = eqx.filter_custom_jvp(function)
+    custom.def_jvp(jvp)
+    return custom(*given)
 
 
 def without_derivative(tree: Tree, why: str) -> Tree:
-    """The same tree. A derivative that is taken through it raises TypeError, with this message."""
-    return _refusing(tree, why=why) if is_traced(tree) else tree
+    """Return the tree as it is. A derivative that is taken through it raises TypeError(why)."""
+
+    def refuse(primals: tuple[Tree], tangents: tuple[Tree]) -> tuple[Tree, Tree]:
+        if jax.tree.leaves(tangents):
+            raise TypeError(why)
+        return primals[0], tangents[0]
+
+    return _with_derivative(lambda same: same, refuse, tree)
 
 
-def _linear(
-    forward: Callable[[Any], Any], backward: Callable[[Any], Any], x: Any, like: Any
-) -> Any:
-    """`forward(x)`, which is shaped `like` this, and has the transpose `backward`.
+def _linear(forward: LinearMap, backward: LinearMap, x: PyTree, like: Tree) -> Tree:
+    """Return `forward(x)`, which is shaped like `like`, as a map whose transpose is `backward`.
 
     JAX's one public way to give a transpose that also has a rule for `vmap` is a linear solve. That
     must be square, so it takes (x, 0) to (0, y).
@@ -101,104 +112,115 @@ def _linear(
     return jax.lax.custom_linear_solve(lambda b: b, given, solve, transposed)[1]
 
 
-class _Linearized:
-    """A step as a function of what has tangents: some of its parameters, and the state's floats."""
+class _Loop:
+    """A loop whose step is split for differentiation.
 
-    def __init__(self, step: Step, primals: Any, moves: Any) -> None:
+    The step becomes a function of the parameters that have tangents, and of the state's floats.
+
+    Attributes:
+        moving: the parameters that have tangents.
+        fixed: the other parameters.
+        start: the first state, or None for a fixed point.
+        end: the last state.
+        floats: the floating-point leaves of the last state.
+    """
+
+    def __init__(self, step: Step, primals: tuple[PyTree, PyTree, PyTree], moves: PyTree) -> None:
         why = "The sampler and message passing have first derivatives only."
         parameters, start, self.end = without_derivative(primals, why)
         moved = jax.tree.map(lambda _, move: move is not None, parameters, moves, is_leaf=_is_none)
         self.moving, self.fixed = eqx.partition(parameters, moved, is_leaf=_is_none)
         self.step, self.start, self.floats = step, start, eqx.filter(self.end, eqx.is_inexact_array)
 
-    def at(self, state: Any) -> tuple[Callable[[Any, Any], Any], tuple[Any, Any]]:
+    def at(self, state: PyTree) -> tuple[Step, tuple[PyTree, PyTree]]:
+        """Return the step from this state as a function of floats alone, and its arguments."""
         floats, rest = eqx.partition(state, eqx.is_inexact_array)
 
-        def function(moving: Any, floats: Any) -> Any:
+        def function(moving: PyTree, floats: PyTree) -> PyTree:
             new = self.step(eqx.combine(moving, self.fixed), eqx.combine(floats, rest))
             return eqx.filter(new, eqx.is_inexact_array)
 
         return function, (self.moving, floats)
 
-    def advanced(self, state: Any, steps: Array | int) -> Any:
-        """Return the state after so many further steps."""
+    def advanced(self, state: Tree, steps: Array | int) -> Tree:
+        """Return the state after this many further steps."""
         parameters = eqx.combine(self.moving, self.fixed)
         return jax.lax.fori_loop(0, steps, lambda _, x: self.step(parameters, x), state)
 
-    def retracer(self, count: Array) -> Callable[[Array], Any]:
-        """Return a function from each of `count` iterations to the state that it started from."""
-        stride = jnp.maximum(-(-count // _KEPT), 1)
+    def checkpointed(self, count: Array) -> Callable[[Array], PyTree]:
+        """Return a function that recomputes the state before any of the first `count` steps."""
+        stride = jnp.maximum(-(-count // _CHECKPOINTS), 1)
 
-        def keep(slot: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        def keep(slot: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
             state = self.advanced(carry[0], stride)
             return state, jax.tree.map(lambda kept, x: kept.at[slot].set(x), carry[1], state)
 
-        first = jax.tree.map(lambda x: jnp.broadcast_to(x, (_KEPT, *jnp.shape(x))), self.start)
+        first = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (_CHECKPOINTS, *jnp.shape(x))), self.start
+        )
         kept = jax.lax.fori_loop(1, -(-count // stride), keep, (self.start, first))[1]
         return lambda index: self.advanced(
             jax.tree.map(lambda x: x[index // stride], kept), index % stride
         )
 
 
-def _is_none(x: Any) -> bool:
+def _is_none(x: object) -> bool:
     return x is None
 
 
-def _added(a: Any, b: Any) -> Any:
+def _added(a: Tree, b: Tree) -> Tree:
     return jax.tree.map(jnp.add, a, b)
 
 
-@eqx.filter_custom_jvp
-def _iterated(given: tuple[Any, Any, Any], count: Array, *, step: Step) -> Any:
-    return given[2]
-
-
-@_iterated.def_jvp
-def _iterated_jvp(primals: Any, tangents: Any, *, step: Step) -> Any:
+def _iterated_jvp(step: Step, primals: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    """Return the last state of a loop and its tangent, by the chain rule through every step."""
     (given, count), ((moves, first, _), _) = primals, tangents
-    line = _Linearized(step, given, moves)
-    first = eqx.combine(first, jax.tree.map(jnp.zeros_like, line.floats))
+    loop = _Loop(step, given, moves)
+    first = eqx.combine(first, jax.tree.map(jnp.zeros_like, loop.floats))
 
-    def forward(x: Any) -> Any:
-        def one(_: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-            change = jax.jvp(*line.at(carry[0]), (x[0], carry[1]))[1]
-            return line.advanced(carry[0], 1), change
+    def forward(x: PyTree) -> PyTree:
+        def push(_: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            change = jax.jvp(*loop.at(carry[0]), (x[0], carry[1]))[1]
+            return loop.advanced(carry[0], 1), change
 
-        return jax.lax.fori_loop(0, count, one, (line.start, x[1]))[1]
+        return jax.lax.fori_loop(0, count, push, (loop.start, x[1]))[1]
 
-    def backward(weights: Any) -> Any:
-        before = line.retracer(count)
+    def backward(cotangent: PyTree) -> PyTree:
+        before = loop.checkpointed(count)
 
-        def one(index: Array, carry: Any) -> Any:
-            function, point = line.at(before(count - 1 - index))
+        def pull(index: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+            function, point = loop.at(before(count - 1 - index))
             own, earlier = jax.vjp(function, *point)[1](carry[1])
             return _added(carry[0], own), earlier
 
-        return jax.lax.fori_loop(
-            0, count, one, (jax.tree.map(jnp.zeros_like, line.moving), weights)
-        )
+        zeros = jax.tree.map(jnp.zeros_like, loop.moving)
+        return jax.lax.fori_loop(0, count, pull, (zeros, cotangent))
 
-    return given[2], _linear(forward, backward, (moves, first), line.floats)
-
-
-def iterated(step: Step, parameters: Any, start: Tree, count: Array, end: Tree) -> Tree:
-    """`end`, which `count` steps made of `start`. `step` must not close over traced values."""
-    return _iterated((parameters, start, end), count, step=step)
+    return given[2], _linear(forward, backward, (moves, first), loop.floats)
 
 
-def _series(term: Callable[[Any], Any], first: Any) -> Any:
+def iterated(step: Step, parameters: PyTree, start: Tree, count: Array, end: Tree) -> Tree:
+    """Return `end`, which `count` steps have made of `start`, with the derivative of those steps.
+
+    `step` must not close over traced values.
+    """
+    jvp = functools.partial(_iterated_jvp, step)
+    return _with_derivative(lambda given, _: given[2], jvp, (parameters, start, end), count)
+
+
+def _series(term: LinearMap, first: Tree) -> Tree:
     """Return first + term(first) + term(term(first)) + ..., or NaN if that does not converge."""
     largest = jnp.max(jnp.stack([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(first)]))
     unit = jnp.where(largest > 0, largest, 1)  # or the squares could leave float32's range
 
-    def size(tree: Any) -> Array:
+    def size(tree: Tree) -> Array:
         return jnp.sum(jnp.stack([jnp.sum((x / unit) ** 2) for x in jax.tree.leaves(tree)]))
 
-    def more(carry: Any) -> Any:
+    def more(carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
         latest = term(carry[1])
         return _added(carry[0], latest), latest
 
-    def enough(carry: Any, _: Array) -> Array:
+    def enough(carry: tuple[Tree, Tree], _: Array) -> Array:
         total = size(carry[0])
         return ~(size(carry[1]) > _TOLERANCES[total.dtype.name] * total)
 
@@ -206,26 +228,23 @@ def _series(term: Callable[[Any], Any], first: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(finished & (size(total) < jnp.inf), x, jnp.nan), total)
 
 
-@eqx.filter_custom_jvp
-def _settled(given: tuple[Any, Any, Any], *, step: Step) -> Any:
-    return given[2]
+def settled(step: Step, parameters: PyTree, point: Tree) -> Tree:
+    """Return a stable fixed point x of `step`, with its implicit derivative in the parameters θ.
 
+    That is dx = Σₖ Jᵏ (∂step/∂θ) dθ with J = ∂step/∂x, or NaN if the series does not converge.
+    """
 
-@_settled.def_jvp
-def _settled_jvp(primals: Any, tangents: Any, *, step: Step) -> Any:
-    (given,), ((moves, _, _),) = primals, tangents
-    line = _Linearized(step, given, moves)
-    function, (moving, floats) = line.at(line.end)
-    push = jax.jvp(lambda moving: function(moving, floats), (moving,), (moves,))[1]
-    term = jax.linearize(lambda floats: function(moving, floats), floats)[1]
-    back = jax.linear_transpose(term, floats)
-    forward, backward = lambda x: _series(term, x), lambda y: _series(lambda z: back(z)[0], y)
-    return given[2], _linear(forward, backward, push, floats)
+    def jvp(primals: PyTree, tangents: PyTree) -> tuple[Tree, Tree]:
+        (given,), ((moves, _, _),) = primals, tangents
+        loop = _Loop(step, given, moves)
+        function, (moving, floats) = loop.at(loop.end)
+        push = jax.jvp(lambda moving: function(moving, floats), (moving,), (moves,))[1]
+        term = jax.linearize(lambda floats: function(moving, floats), floats)[1]
+        back = jax.linear_transpose(term, floats)
+        forward, backward = lambda x: _series(term, x), lambda y: _series(lambda z: back(z)[0], y)
+        return given[2], _linear(forward, backward, push, floats)
 
-
-def settled(step: Step, parameters: Any, point: Tree) -> Tree:
-    """A stable fixed point of `step`, with its implicit derivative in the parameters."""
-    return _settled((parameters, None, point), step=step)
+    return _with_derivative(lambda given: given[2], jvp, (parameters, None, point))
 
 
 @jax.custom_jvp
@@ -238,7 +257,7 @@ def derivative_only_if(converged: Array, value: Array) -> Array:
 
 
 @derivative_only_if.defjvp
-def _derivative_only_if_jvp(primals: Any, tangents: Any) -> Any:
+def _derivative_only_if_jvp(primals: PyTree, tangents: PyTree) -> tuple[Array, Array]:
     (converged, value), (_, change) = primals, tangents
     good = converged.reshape(converged.shape + (1,) * (value.ndim - converged.ndim))
     forward, backward = (
@@ -248,27 +267,21 @@ def _derivative_only_if_jvp(primals: Any, tangents: Any) -> Any:
     return value, _linear(forward, backward, change, value)
 
 
-# Each number costs about one more run. Past so many, going back along the path is faster.
-_FEW = 2
+def applied(function: Callable[..., Tree], *given: PyTree) -> Tree:
+    """Return `function(*given)`, whose derivative in one or two numbers is always taken forwards.
 
+    Unlike reverse mode, that keeps nothing of a long computation. `function` must not close over
+    traced values.
+    """
 
-@eqx.filter_custom_jvp
-def _applied(given: tuple[Any, ...], *, function: Callable[..., Any]) -> Any:
-    return function(*given)
+    def jvp(primals: PyTree, tangents: PyTree) -> tuple[Tree, Tree]:
+        pushed = functools.partial(eqx.filter_jvp, function, primals)
+        if sum(jnp.size(x) for x in jax.tree.leaves(tangents)) > _MOST_FORWARD:
+            return pushed(tangents)
+        flat, unravel = ravel_pytree(tangents)
+        units = jnp.eye(flat.size, dtype=flat.dtype)
+        value, slopes = jax.vmap(lambda unit: pushed(unravel(unit)), out_axes=(None, -1))(units)
+        along = functools.partial(jnp.matmul, precision="highest")
+        return value, jax.tree.map(lambda x: along(x, flat.astype(x.dtype)), slopes)
 
-
-@_applied.def_jvp
-def _applied_jvp(primals: Any, tangents: Any, *, function: Callable[..., Any]) -> Any:
-    pushed = functools.partial(eqx.filter_jvp, lambda given: function(*given), primals)
-    if sum(jnp.size(x) for x in jax.tree.leaves(tangents)) > _FEW:
-        return pushed(tangents)
-    flat, unravel = ravel_pytree(tangents)
-    units = jnp.eye(flat.size, dtype=flat.dtype)
-    value, slopes = jax.vmap(lambda unit: pushed(unravel(unit)), out_axes=(None, -1))(units)
-    along = functools.partial(jnp.matmul, precision="highest")
-    return value, jax.tree.map(lambda x: along(x, flat.astype(x.dtype)), slopes)
-
-
-def applied(function: Callable[..., Any], *given: Any) -> Any:
-    """`function(*given)`. It must not close over traced values."""
-    return _applied(given, function=function) if is_traced(given) else function(*given)
+    return _with_derivative(function, jvp, *given)

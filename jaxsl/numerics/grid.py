@@ -1,9 +1,6 @@
-"""Grids for tabulating a function that has thin layers at known points.
+"""Functions that are tabulated on a grid: their interpolation, and their Gaussian convolution.
 
-The step f → log E exp f(x + √Δ z), for a function on a graded grid.
-
-Each average has nodes of its own, in the window that holds its mass. So Δ may be far below the
-grid's spacing, or far above a layer's width. The nodes are constants under differentiation.
+A `GradedGrid` resolves boundary layers at known points with few nodes.
 """
 
 from collections.abc import Sequence
@@ -19,8 +16,10 @@ from jaxsl.numerics.averages import Layer, graded_rule
 from jaxsl.numerics.roots import bisect
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 
-# Halvings that place a grid point to float64 rounding, inside a layer 1e-6 wide.
+# This many halvings place a grid point to float64 rounding, even inside a layer 1e-6 wide.
 _BISECTIONS = 72
+# A window ends where the log of the integrand is this far below its peak.
+_DEPTH = 30.0
 
 
 def asinh(u: Array) -> Array:
@@ -30,7 +29,10 @@ def asinh(u: Array) -> Array:
 
 
 def _lagrange(size: int) -> np.ndarray:
-    """From the values on a stencil to the coefficients of their polynomial, about its middle."""
+    """Return the matrix from the values on a stencil to the coefficients of their polynomial.
+
+    The polynomial is in the offset from the stencil's middle, with the highest power first.
+    """
     offsets = np.arange(size) - (size - 1) / 2
     others = [np.delete(offsets, k) for k in range(size)]
     return np.stack(
@@ -39,10 +41,11 @@ def _lagrange(size: int) -> np.ndarray:
 
 
 class GradedGrid(eqx.Module):
-    """`size` points on [−reach, reach], evenly spaced in x/scale + Σ asinh((x − position)/width).
+    """A grid on [−reach, reach] that is even in x/scale + Σ asinh((x − position)/width).
 
-    The spacing is a fixed share of its width at each layer, and of `scale` far from them. Where the
-    points lie is a constant under differentiation.
+    The sum is over the layers. So the spacing at a layer is a fixed fraction of its width, and far
+    from the layers it is a fixed fraction of `scale`. The points are constants under
+    differentiation.
     """
 
     layers: tuple[Layer, ...]
@@ -57,19 +60,21 @@ class GradedGrid(eqx.Module):
         self.points = bisect(lambda x: self._stretch(x) < wanted, -ends, ends, _BISECTIONS)
 
     def _stretch(self, x: Array) -> Array:
+        """Return the coordinate in which the points are evenly spaced."""
         return sum((asinh((x - place) / width) for place, width in self.layers), x / self.scale)
 
     def position(self, x: Array) -> Array:
-        """Where x lies, from 0 at the first point to size − 1 at the last."""
+        """Return the fractional index of x, from 0 at the first point to size − 1 at the last."""
         first, last = self._stretch(-self.reach), self._stretch(self.reach)
         return (self._stretch(x) - first) * ((self.points.size - 1) / (last - first))
 
     def at(self, values: Float[Array, " size"], x: Array, stencil: int = 10) -> Array:
-        """The piecewise polynomial through these values, at any x. It is constant past the ends."""
-        cells, place = (
-            values.size - stencil + 1,
-            self.position(jnp.clip(x, -self.reach, self.reach)),
-        )
+        """Interpolate these values at any x, by a polynomial through `stencil` points around it.
+
+        The result is constant past the ends of the grid.
+        """
+        cells = values.size - stencil + 1
+        place = self.position(jnp.clip(x, -self.reach, self.reach))
         start = jax.lax.stop_gradient(jnp.clip(jnp.floor(place) - (stencil // 2 - 1), 0, cells - 1))
         stencils = jnp.stack([values[k : cells + k] for k in range(stencil)], 1)
         rows = (stencils @ _lagrange(stencil)).at[start.astype(jnp.int32)].get(mode="clip")
@@ -77,8 +82,16 @@ class GradedGrid(eqx.Module):
         return jnp.sum(rows * jnp.stack([t**k for k in range(stencil - 1, -1, -1)], -1), -1)
 
 
+def grid_around(layers: Sequence[Layer], bulk: Array, reach: Array, size: int) -> GradedGrid:
+    """Return a grid that is dense at the layers and within ±bulk, and geometric far out.
+
+    The bulk gets as many points as two layers.
+    """
+    return GradedGrid([*[(0 * bulk, bulk)] * 2, *layers], jnp.full_like(bulk, jnp.inf), reach, size)
+
+
 def bilinear(table: Float[Array, "rows columns"], row: Array, column: Array) -> Array:
-    """The table at fractional indices, which broadcast. Beyond its edges it is extrapolated."""
+    """Interpolate a table at fractional indices, which broadcast. Past its edges, extrapolate."""
     rows, columns = table.shape
     row, column = jnp.broadcast_arrays(row, column)
     top = jnp.clip(row.astype(jnp.int32), 0, rows - 2)
@@ -94,22 +107,13 @@ def bilinear(table: Float[Array, "rows columns"], row: Array, column: Array) -> 
     return upper + (row - top.astype(row.dtype)) * (lower - upper)
 
 
-# A window ends where the log of the integrand is this far below its peak.
-_DEPTH = 30.0
-
-
-def grid_around(layers: Sequence[Layer], bulk: Array, reach: Array, size: int) -> GradedGrid:
-    """It also crowds within ±bulk, which counts as two layers, and is geometric far out."""
-    return GradedGrid([*[(0 * bulk, bulk)] * 2, *layers], jnp.full_like(bulk, jnp.inf), reach, size)
-
-
 def _window(y: Array, logs: Float[Array, " n"], variance: Array, x: Array) -> tuple[Array, Array]:
-    """Where N(y; x, variance)·exp(logs) has its mass."""
+    """Return the interval of the points y in which N(y; x, variance)·exp(logs) has its mass."""
     size = y.size
     exponent = logs - (y - x) ** 2 / (2 * variance)
     near = jnp.clip(jnp.argmax(exponent), 1, size - 2) + jnp.arange(-1, 2)
     (a, b, c), (left, middle, right) = y[near], exponent[near]
-    # A peak that is narrower than the spacing is the parabola through three points.
+    # A peak that is narrower than the spacing is taken as the parabola through three points.
     rise, fall = (middle - left) / (b - a), (right - middle) / (c - b)
     bend = 2 * (rise - fall) / (c - a)
     narrow = bend * (c - a) ** 2 > 4
@@ -118,7 +122,7 @@ def _window(y: Array, logs: Float[Array, " n"], variance: Array, x: Array) -> tu
     peak = middle + jnp.where(narrow, bend * (centre - b) ** 2 / 2, 0)
     half = jnp.sqrt(2 * _DEPTH / bend)
     held = exponent > peak - _DEPTH
-    # A point that holds mass takes the window on to its neighbours.
+    # A point that holds mass extends the window to its neighbours.
     step = jnp.where(narrow, jnp.sqrt(variance), jnp.inf)
     below = jnp.maximum(jnp.append(y[:1], y[:-1]), y - step)
     above = jnp.minimum(jnp.append(y[1:], y[-1:]), y + step)
@@ -137,9 +141,11 @@ def log_average(
     bends: Sequence[Layer],
     nodes: int,
 ) -> Array:
-    """log E exp f(x + √variance·z) at each x, for the f whose values on the points are `logs`.
+    """Return log E exp f(x + √variance·z) at each x, where f has the values `logs` on the grid.
 
-    Each of f's `bends` takes two panels of this many nodes.
+    z is standard normal. Each average has nodes of its own, in the window that holds its mass. So
+    the variance may be far below the grid's spacing, or far above a layer's width. Each of f's
+    `bends` takes two panels of this many `nodes`, which are constants under differentiation.
     """
     fixed = stop_gradient((logs, variance))
     lower, upper = jax.vmap(lambda x: _window(grid.points, *fixed, x))(stop_gradient(x))

@@ -1,13 +1,8 @@
-"""The minimum over some coordinates of a function that is stationary in the others.
+"""Searches for an extremum of a function that is costly to evaluate.
 
-Newton's steps are kept in a trust region, and taken downhill along negative curvature too. So they
-end in a minimum, where a root finder would as soon end in a saddle. The loop runs on the host.
-
-The maximum, within a box, of a function of a few coordinates whose gradient is costly.
-
-Only the gradient is used, so it may be an approximate one. The loop runs on the host.
-
-The maximum of an expensive smooth function that may have several almost equal peaks.
+`descend` minimizes over some coordinates a function that is stationary in the others. `ascend`
+maximizes in a box, given only a gradient. Both run on the host, and each says why SciPy does not
+serve. `highest_peak` runs under `jit`, for a function of one variable with several peaks.
 """
 
 from collections.abc import Callable
@@ -18,17 +13,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-# The value, the gradient, and the first rows of the Hessian, as many as are asked for.
+# Such a function takes a point and a number of rows. It returns the value, the gradient, and that
+# many first rows of the Hessian.
 Derivatives = Callable[[np.ndarray, int], tuple[float, np.ndarray, np.ndarray]]
-# Coordinates are logarithms or log-odds. At this size they have reached the end of their range.
+
+# The coordinates of a descent are logarithms or log-odds. At this size they are at the end of their
+# range.
 FARTHEST = 16.0
-# Changes below this share of the value are read off the gradients, which rounding disturbs less.
+# A change below this fraction of the value is read off the gradients, which rounding disturbs less.
 _SLIGHT = 1e-7
+# A descent's trust radius stays between these.
 _LONGEST_STEP, _SHORTEST_STEP = 2.0, 1e-6
+# An ascent takes its curvature from differences over this step.
+_DIFFERENCE = 0.02
+_LONGEST_ASCENT_STEP, _MOST_ASCENT_STEPS = 1.5, 40
+# `highest_peak` refines this many peaks. Each round fits a parabola around each of them, on points
+# that are `_NARROWING` times closer than in the round before.
+_PEAKS, _ROUNDS, _NARROWING = 5, 2, 8.0
 
 
 class Minimum(NamedTuple):
-    """Where a descent stopped."""
+    """The point at which a descent stopped, the value there, and whether it converged."""
 
     point: np.ndarray
     value: float
@@ -36,7 +41,7 @@ class Minimum(NamedTuple):
 
 
 class _Reduced(NamedTuple):
-    """A point, with the value and the gradient once the stationary coordinates have followed."""
+    """A point that is stationary in the inner coordinates, with its value and outer gradient."""
 
     point: np.ndarray
     value: float
@@ -44,14 +49,20 @@ class _Reduced(NamedTuple):
 
 
 def _solved(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """With rows and columns balanced, as they differ by many orders of magnitude."""
+    """Return the least-squares solution of matrix · x = right.
+
+    The rows and columns are balanced first, since they differ by many orders of magnitude.
+    """
     scale = 1 / np.sqrt(np.abs(matrix).max(axis=1) + 1e-300)
     balanced = matrix * np.outer(scale, scale)
     return (scale * np.linalg.lstsq(balanced, (scale * right.T).T, rcond=1e-14)[0].T).T
 
 
 def last_curvature(hessian: np.ndarray) -> float:
-    """That along the last coordinate, when the others stay stationary. NaN if there is none."""
+    """Return the curvature along the last coordinate, while the others stay stationary.
+
+    It is the Schur complement of the others' block, or NaN if the Hessian is not finite.
+    """
     if not np.isfinite(hessian).all():
         return np.nan
     return float(hessian[-1, -1] - hessian[-1, :-1] @ _solved(hessian[:-1, :-1], hessian[:-1, -1]))
@@ -60,10 +71,14 @@ def last_curvature(hessian: np.ndarray) -> float:
 def settle(
     f: Derivatives, x: np.ndarray, logs: np.ndarray, rows: np.ndarray | None = None
 ) -> _Reduced | None:
-    """Make f stationary in its first coordinates, of which `logs` marks those that are logarithms.
+    """Make f stationary in its inner coordinates by Newton's method, or return None if that fails.
 
-    Those are stepped in their exponentials, since a logarithm has a false root at −∞. `rows` of
-    the Hessian from a point nearby are used for as long as they serve.
+    Args:
+        f: the function, with its derivatives.
+        x: the point from which to start. The inner coordinates come first.
+        logs: whether each inner coordinate is a logarithm. Such a coordinate is stepped in its
+            exponential, since the logarithm has a false root at −∞.
+        rows: the Hessian's first rows at a point nearby. They are used while the steps shrink fast.
     """
     inner, x, last = len(logs), x.copy(), np.inf
     for _ in range(25):
@@ -84,8 +99,11 @@ def settle(
     return None
 
 
-def _within(curvature: np.ndarray, slope: np.ndarray, radius: float) -> np.ndarray:
-    """The step of that length or less, with every curvature taken as positive."""
+def _step_within(curvature: np.ndarray, slope: np.ndarray, radius: float) -> np.ndarray:
+    """Return Newton's step, damped until no coordinate moves by more than `radius`.
+
+    Every eigenvalue of the curvature is taken as positive, so the step always goes downhill.
+    """
     values, vectors = np.linalg.eigh(curvature)
     parts, shift = vectors.T @ slope, 1e-300
     while np.abs(step := -vectors @ (parts / (np.abs(values) + shift))).max() > radius:
@@ -94,6 +112,7 @@ def _within(curvature: np.ndarray, slope: np.ndarray, radius: float) -> np.ndarr
 
 
 def _change(old: _Reduced, new: _Reduced | None) -> float:
+    """Return the change of the value between two points, or infinity if the second is None."""
     if new is None:
         return np.inf
     by_slopes = (old.slope + new.slope) @ (new.point - old.point)[-len(old.slope) :] / 2
@@ -109,9 +128,22 @@ def descend(
     tolerance: float = 1e-13,
     give_up: Callable[[np.ndarray], bool] = lambda _: False,
 ) -> Minimum:
-    """Descend from `start`, with its first coordinates as for `settle`, and the last `held`.
+    """Minimize f over its outer coordinates, while it stays stationary in the inner ones.
 
-    It ends once the gain that is left is within `tolerance`, as a share of the value.
+    Newton's steps are kept in a trust region, and go downhill along negative curvature too. So they
+    end in a minimum, where a root finder would as soon end in a saddle.
+
+    SciPy's trust regions do not serve. They judge a step by the change of the value, which near the
+    minimum is lost in rounding, and here is read off the gradients. They also know nothing of the
+    inner coordinates, whose response is predicted here from the Hessian at hand.
+
+    Args:
+        f: the function, with its derivatives.
+        start: the point from which to start. The inner coordinates come first.
+        logs: whether each inner coordinate is a logarithm, as for `settle`.
+        held: the number of last coordinates that do not move.
+        tolerance: the descent ends once the gain that is left is below this fraction of the value.
+        give_up: the descent also ends at a point for which this is true.
     """
     inner, here, radius = len(logs), settle(f, start, logs), 1.0
     if here is None:
@@ -121,6 +153,7 @@ def descend(
         _, slope, hessian = f(here.point, len(start) - held)
         if not np.isfinite(hessian).all():
             break
+        # Eliminate the inner coordinates: `follow` is their response to the outer ones.
         hessian[:inner, :inner] -= np.diag(logs * slope[:inner])
         follow = -_solved(hessian[:inner, :inner], hessian[:inner, inner:])
         outer = here.point[inner:]
@@ -131,19 +164,19 @@ def descend(
         curvature = (curvature + curvature.T) / 2
 
         def tried(old: _Reduced, radius: float) -> _Reduced | None:
-            step = _within(curvature, old.slope[free], radius)  # noqa: B023
+            step = _step_within(curvature, old.slope[free], radius)  # noqa: B023
             x = old.point.copy()
             x[inner + free] += step  # noqa: B023
             x[:inner] += np.clip(follow[:, free] @ step, -1, 1)  # noqa: B023
             return settle(f, x, logs, hessian[:inner])  # noqa: B023
 
-        whole = _within(curvature, here.slope[free], _LONGEST_STEP)
+        whole = _step_within(curvature, here.slope[free], _LONGEST_STEP)
         left = abs(whole @ here.slope[free]) / (1 + abs(here.value))
         if left < tolerance or np.abs(whole).max() < _SHORTEST_STEP or give_up(here.point):
             break
         while radius > _SHORTEST_STEP:
             new = tried(here, radius)
-            # A valley bends, and a second step with the same curvature leads back into it.
+            # Where a valley bends, a second step with the same curvature leads back into it.
             if new is not None and _change(new, again := tried(new, radius / 2)) < 0:
                 new = again
             if new is not None and _change(here, new) < 0:
@@ -155,18 +188,14 @@ def descend(
     return Minimum(here.point, here.value, bool(left < max(1e-9, tolerance)))
 
 
-# The step of the differences that give the curvature, and the longest of Newton's.
-_DIFFERENCE, _LONGEST, _MOST_STEPS = 0.02, 1.5, 40
-
-
 class Top(NamedTuple):
-    """Where an ascent stopped.
+    """The point at which an ascent stopped, and what is known there.
 
     Attributes:
         extra: what the function returned there beside its gradient.
         moved: which coordinates were free to move.
-        curvature: minus the Hessian, among those.
-        beside: the extras one `step` further along each of those.
+        curvature: minus the Hessian, among the free coordinates.
+        beside: the extras one `step` further along each free coordinate.
     """
 
     point: np.ndarray
@@ -179,19 +208,23 @@ class Top(NamedTuple):
 
 
 def ascend(
-    gradient: Callable[[np.ndarray], tuple[np.ndarray, Any]],
+    gradient: Callable[[np.ndarray], tuple[np.ndarray, object]],
     start: np.ndarray,
     lower: np.ndarray,
     upper: np.ndarray,
     tolerance: float = 0.05,
 ) -> Top:
-    """Climb to a function's maximum between bounds by Newton's method, given its gradient.
+    """Climb to a function's maximum between bounds by Newton's method, given only its gradient.
 
     Each step goes uphill whatever the curvature, and is cut short if it reverses the last. The
     climb stops when the next step is within `tolerance` standard deviations, by that curvature.
+
+    SciPy does not serve, because the gradient may be approximate and need not belong to any value.
+    Its minimizers test each step against the value, and its root finders would as soon end in a
+    minimum. The caller also needs the differences that give the last curvature.
     """
-    point, last, reach = start, 0 * start, _LONGEST
-    for _ in range(_MOST_STEPS):
+    point, last, reach = start, 0 * start, _LONGEST_ASCENT_STEP
+    for _ in range(_MOST_ASCENT_STEPS):
         slope, extra = gradient(point)
         moved = ~(((point <= lower) & ~(slope > 0)) | ((point >= upper) & ~(slope < 0)))
         near = [gradient(point + _DIFFERENCE * axis) for axis in np.eye(len(point))[moved]]
@@ -204,21 +237,19 @@ def ascend(
         step[moved] = axes @ (slope[moved] @ axes / np.maximum(np.abs(values), 1e-6))
         if step[moved] @ slope[moved] < tolerance**2:
             return top._replace(converged=True)
-        reach = np.abs(last).max() / 2 if step @ last < 0 else min(2 * reach, _LONGEST)
+        reach = np.abs(last).max() / 2 if step @ last < 0 else min(2 * reach, _LONGEST_ASCENT_STEP)
         last = step * min(1, reach / np.abs(step).max())
         point = np.clip(point + last, lower, upper)
     return top
 
 
-_PEAKS = 5
-# Each round fits a parabola around each peak, this much narrower than the one before.
-_ROUNDS, _NARROWING = 2, 8.0
-
-
 def _vertex(
     x: Float[Array, "peaks 3"], y: Float[Array, "peaks 3"], bounds: Array
 ) -> tuple[Array, Array]:
-    """The highest point, between the bounds, of the parabola through each row of three points."""
+    """Return the place and the height of the top of the parabola through each row of 3 points.
+
+    The place is clipped to that row's `bounds`.
+    """
     slopes = jnp.diff(y) / jnp.diff(x)
     bend = jnp.minimum((slopes[:, 1] - slopes[:, 0]) / (x[:, 2] - x[:, 0]), -1e-300)
     top = jnp.clip((x[:, 0] + x[:, 1] - slopes[:, 0] / bend) / 2, bounds[:, 0], bounds[:, 1])
@@ -228,10 +259,11 @@ def _vertex(
 def highest_peak(
     f: Callable[[Array], Array], grid: Float[Array, " points"], first: Array, contender: float
 ) -> tuple[Array, Array]:
-    """The greatest value of f over the range of the grid, and where it is. NaN if f gives one.
+    """Return the maximum of a smooth f over the range of the grid, and its place.
 
-    `first` is f at the first point, where f itself is not called. Only peaks of the grid above
-    `contender` are refined. f is traced once, since it is long to compile.
+    Peaks of almost equal height are told apart, since each peak of the grid above `contender` is
+    refined. `first` is the value at the first point, where f is not called. The maximum is NaN if f
+    gives one. f is traced only once, since it is long to compile.
     """
 
     def evaluate(stage: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:

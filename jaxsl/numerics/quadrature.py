@@ -1,6 +1,7 @@
-"""Cached quadrature tables, in float64. The sampler and the theory read the same ones.
+"""Quadrature tables, and the Gaussian convolution of a function that is known through its log.
 
-The Gaussian convolution of a function known only through its log, by adaptive quadrature.
+The tables are cached in float64, and the sampler and the theory read the same ones. The convolution
+lays them over the `window` that holds the integrand's mass.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,36 +18,48 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxsl.numerics.tails import log_pdf
 
+# An integrand is cut off where its log is this far below its peak, which is a ratio of 1e-14.
+DEPTH = 32.0
+# With this many nodes in each panel, the convolution of a built-in factor is good to about 1e-10.
+# tests/numerics/test_convolution.py checks that.
+NODES = 64
+# The search for a window first probes these multiples of its unit, which are dense near 0 and reach
+# ±1000. Each zoom then probes the window so far at evenly spaced points.
+_FIRST_PROBES = np.sinh(np.linspace(-7.6, 7.6, 33))
+_ZOOM_PROBES = np.linspace(0.0, 1.0, 17)
+ZOOMS = 2
+
 
 class Nodes(NamedTuple):
-    """Nodes and weights of a rule: Σ weights·f(nodes) approximates an integral of f."""
+    """A table of nodes and weights, for which Σ weights·f(nodes) approximates an integral of f."""
 
     nodes: np.ndarray
     weights: np.ndarray
 
 
 def _frozen(nodes: np.ndarray, weights: np.ndarray) -> Nodes:
+    """Return a read-only table, since every caller shares the cached arrays."""
     nodes.flags.writeable = weights.flags.writeable = False
     return Nodes(nodes, weights)
 
 
 @cache
 def gauss_hermite(count: int) -> Nodes:
-    """The rule for E f(z), z standard normal. Exact below degree 2·count."""
+    """Return the rule for E f(z), z standard normal. It is exact below degree 2·count."""
     nodes, weights = scipy.special.roots_hermitenorm(count)
     return _frozen(nodes, weights / weights.sum())
 
 
 @cache
 def gauss_legendre(count: int) -> Nodes:
-    """The rule for ∫₀¹ f(x) dx. Exact below degree 2·count."""
+    """Return the rule for ∫₀¹ f(x) dx. It is exact below degree 2·count."""
     nodes, weights = scipy.special.roots_legendre(count)
     return _frozen((nodes + 1) / 2, weights / 2)
 
 
 @cache
 def hermite_window(count: int) -> Nodes:
-    """Gauss–Hermite scaled onto (0, 1), for a smooth f that has decayed at both ends."""
+    """Return Gauss–Hermite nodes scaled onto (0, 1), for a smooth f that decays at both ends."""
     nodes, weights = gauss_hermite(count)
     span = 2 * nodes[-1]
     weights = np.exp(np.log(weights) + nodes**2 / 2) * np.sqrt(2 * np.pi)
@@ -55,14 +68,14 @@ def hermite_window(count: int) -> Nodes:
 
 @cache
 def clustered(count: int) -> Nodes:
-    """Gauss–Legendre through x²(3 − 2x), for an f that may go as a power at either end."""
+    """Return Gauss–Legendre nodes mapped by x²(3 − 2x), for an f with a power law at either end."""
     x, weights = gauss_legendre(count)
     return _frozen(x**2 * (3 - 2 * x), weights * 6 * x * (1 - x))
 
 
 @cache
 def hermite_variance_series(count: int) -> np.ndarray:
-    """Rows c_j such that Σ_j (τ − 1)^j c_j are weights on the Gauss–Hermite nodes for N(0, τ).
+    """Return rows c_j such that Σ_j (τ − 1)^j c_j are weights for N(0, τ) on Gauss–Hermite nodes.
 
     The rule is exact below degree `count` for every τ, and polynomial in τ through 0.
     """
@@ -74,18 +87,8 @@ def hermite_variance_series(count: int) -> np.ndarray:
     return _frozen(nodes, series * weights).weights
 
 
-# The integrand is cut where it is this many e-folds under its peak: 1e-14.
-DEPTH = 32.0
-# Nodes a panel. Gives about 1e-10 for the built-in factors; see tests/numerics/test_convolution.py.
-NODES = 64
-# The first search for the peak, in standard deviations: dense near 0, and out to ±1000.
-_FIRST_PROBES = np.sinh(np.linspace(-7.6, 7.6, 33))
-_ZOOM_PROBES = np.linspace(0.0, 1.0, 17)
-ZOOMS = 2
-
-
 def _bracket(log_f: Callable[[Array], Array], probes: Array) -> tuple[Array, Array]:
-    """The probes just outside those where `log_f` is within `DEPTH` of its largest value."""
+    """Return the two probes just outside those where `log_f` is within `DEPTH` of its maximum."""
     values = stop_gradient(log_f(probes))
     values = jnp.where(jnp.isfinite(values), values, -jnp.inf)
     high = values >= values.max() - DEPTH
@@ -102,10 +105,10 @@ def window(
     zooms: int = ZOOMS,
     rolled: bool = False,
 ) -> tuple[Array, Array]:
-    """The interval that holds the mass of f, searched for within 1000 `unit`s of 0.
+    """Return the interval between the bounds that holds the mass of f.
 
-    It is a constant under differentiation. A `rolled` search is one loop, which is a little slower,
-    and compiles `log_f` only once.
+    It is searched for within 1000 `unit`s of 0, and is a constant under differentiation. A `rolled`
+    search is one loop, which is a little slower, but compiles `log_f` only once.
     """
     probes = stop_gradient(jnp.clip(jnp.asarray(_FIRST_PROBES, unit.dtype) * unit, lower, upper))
     if rolled:
@@ -131,7 +134,7 @@ def _log_panel(
     mean: Float[Array, ""],
     deviation: Float[Array, ""],
 ) -> Array:
-    """log ∫ N(s; mean, deviation²) f(s) ds between two bounds, where f is smooth."""
+    """Return log ∫ N(s; mean, deviation²) f(s) ds between two bounds, where f is smooth."""
     dtype = mean.dtype
     # Nodes are s = anchor + deviation·z, about the point of the panel nearest to the mean. Taking
     # the Gaussian's value there out of the sum keeps the precision when the mean is far outside.
@@ -158,18 +161,25 @@ def _log_panel(
 
 
 def _clearance(bound: Array) -> Array:
+    """Return the least distance from a bound that rounding cannot undo."""
     eps = float(jnp.finfo(bound.dtype).eps)
     return stop_gradient(eps * (jnp.abs(bound) + eps))
 
 
 def clear_of(x: Array, lower: Array | None, upper: Array | None) -> Array:
-    """Strictly between the bounds. A node that rounds onto one would meet the pole of a barrier."""
+    """Return x clipped to lie strictly between the bounds, of which None is infinite.
+
+    A node that rounds onto a bound would meet the pole of a barrier.
+    """
     x = x if lower is None else jnp.maximum(x, lower + _clearance(lower))
     return x if upper is None else jnp.minimum(x, upper - _clearance(upper))
 
 
 def tied(start: Array, stop: Array, lower: ArrayLike, upper: ArrayLike) -> tuple[Array, Array]:
-    """A window whose ends, where they lie on a bound, move with it under differentiation."""
+    """Return the window with each end that lies on a bound replaced by that bound.
+
+    The end then moves with the bound under differentiation.
+    """
     start = jnp.where(jnp.abs(start - lower) < 1e-3 * (stop - start), lower, start)
     return start, jnp.where(jnp.abs(stop - upper) < 1e-3 * (stop - start), upper, stop)
 
@@ -182,12 +192,13 @@ def log_convolution(
     nodes: int = NODES,
     rolled: bool = False,
 ) -> Array:
-    """log ∫ N(s; mean, variance) f(s) ds, elementwise in `mean` and `variance`.
+    """Return log ∫ N(s; mean, variance) f(s) ds, elementwise in `mean` and `variance`.
 
     `bounds` increase from the start to the end of the range (None for infinity), and f is smooth
     between neighbours. Each panel is searched for the window that holds its mass, so f may be far
     narrower than the Gaussian, or pull it far off its mean. The whole line takes Gauss–Hermite
-    nodes. A panel with an end takes Gauss–Legendre nodes, clustered at the ends.
+    nodes. A panel with an end takes Gauss–Legendre nodes, clustered at the ends. `rolled` is as for
+    `window`.
     """
     mean, deviation = jnp.broadcast_arrays(mean, jnp.sqrt(variance))
     ends = [None if bound is None else jnp.asarray(bound, mean.dtype) for bound in bounds]

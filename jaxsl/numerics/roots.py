@@ -1,19 +1,13 @@
-"""Bisection with a fixed number of steps, elementwise.
+"""Roots of equations under `jit`: finding them, their derivatives, and their stability.
 
-The one Newton driver, and the safeguards that keep its steps sound.
-
-Derivatives of a root, by the implicit function theorem.
-
-The rule belongs to a primitive of its own. JAX drops a `custom_jvp` when it hoists constants out of
-a `scan`, and a second derivative through that loop is then silently wrong.
-
-The linear stability of a fixed point, from a small Jacobian.
+`drive` is the package's one Newton loop on the device. `newton` runs it for a square system, and
+`rising_root` for one variable in a bracket. `bisect` needs no derivative. JAX cannot reverse these
+loops, so `implicit` gives a root its derivatives afterwards.
 """
 
-import abc
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -22,14 +16,41 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.flatten_util import ravel_pytree
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, PyTree
 
-from jaxsl.backend.compiling import compiled, flattened, is_traced
-from jaxsl.backend.loops import iterate
+from jaxsl.backend.compiling import compiled, flattened
+from jaxsl.backend.loops import iterate, select
+
+Vector = Float[Array, " n"]
+# Equations map a point to the residual and to any other tree, which `Linearized.extra` keeps.
+Equations = Callable[[Vector], tuple[Array, PyTree]]
+Linearizer = Callable[[Equations, Vector], "Linearized"]
+# A residual maps the parameters and a point to a vector that is 0 at the root.
+Residual = Callable[[PyTree, Vector], Vector]
+# A slope maps a root, its parameters and their tangents (None for 0) to the tangent of the root.
+Slope = Callable[[Array, list[Array], list[Array | None]], Array]
+Safeguard = TypeVar("Safeguard", "Halving", "Bracket")
+
+# This is the tolerance on Newton's last step for a root that is reported. The error that is left
+# is about its square.
+EXACT = 1e-7
+# By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
+_LONGEST_STEP = 2.0
+# Each order of finite difference has the step at which rounding is as large as the error of
+# truncation, and the weights of the changes over one step and two.
+_DIFFERENCES = {1: (1e-6, (1.0,)), 2: (1e-5, (2.0, -0.5))}
+# For up to this many parameters, the Jacobian of an implicit root is taken in forward mode.
+_MOST_FORWARD = 16
+# A rate of growth below this is rounding, and not an instability.
+_NEUTRAL = 1e-6
 
 
 def bisect(below: Callable[[Array], Array], lower: Array, upper: Array, steps: int) -> Array:
-    """Where `below` turns false, elementwise, to (upper − lower)/2^steps; or the nearer end."""
+    """Return the point at which `below` turns false, elementwise, by a fixed number of halvings.
+
+    The error is at most (upper − lower)/2^steps. If `below` does not change between the bounds, the
+    result is the nearer bound.
+    """
 
     def halve(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         x, move = carry
@@ -39,101 +60,86 @@ def bisect(below: Callable[[Array], Array], lower: Array, upper: Array, steps: i
     return jax.lax.fori_loop(0, steps, halve, ((lower + upper) / 2, (upper - lower) / 4))[0]
 
 
-Vector = Float[Array, " n"]
-# By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
-_LONGEST_STEP = 2.0
-# For each order of difference: the step at which rounding is as large as its error, and its
-# weights.
-_DIFFERENCES = {1: (1e-6, (1.0,)), 2: (1e-5, (2.0, -0.5))}
-# Newton's last step at a root that is reported. The error left is about its square.
-EXACT = 1e-7
-
-
 class Linearized(NamedTuple):
-    """The equations at a point, and anything else that came with their derivatives."""
+    """The residual and the Jacobian at a point, and whatever else the equations gave there."""
 
     residual: Array
     jacobian: Array
-    extra: Any = None
-
-
-# From a point to the residual, and anything else, which a search keeps in `Linearized.extra`.
-Equations = Callable[[Vector], tuple[Array, Any]]
-Linearizer = Callable[[Equations, Vector], Linearized]
+    extra: PyTree = None
 
 
 def _size(x: Array) -> Array:
+    """Return the maximum norm of x."""
     return jnp.max(jnp.abs(x))
 
 
-class Safeguard(eqx.Module):
-    """What a search remembers, and how it turns Newton's step into the step to take."""
-
-    @property
-    @abc.abstractmethod
-    def size(self) -> Array:
-        """Of the latest step. The tolerance applies to it."""
-
-    @abc.abstractmethod
-    def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
-        """The next point to try."""
-
-
-class Halving(Safeguard):
-    """Steps are halved while they land on NaN, or further from the root.
+class Halving(eqx.Module):
+    """A safeguard that halves Newton's step while it lands on NaN, or further from the root.
 
     Distance is measured by the old Jacobian's next step (Deuflhard's natural monotonicity test),
     which unlike the residual does not depend on how the equations are scaled.
+
+    Attributes:
+        base: the last point that was an improvement.
+        jacobian: the Jacobian at `base`.
+        direction: the full Newton step from `base`.
+        fraction: the fraction of that step that is being tried.
+        longest: the most by which one step may change a coordinate.
     """
 
-    base: Vector  # the last point that was an improvement
+    base: Vector
     jacobian: Float[Array, "n n"]
-    direction: Vector  # the full Newton step from there
-    share: Float[Array, ""]  # of that step, now being tried
+    direction: Vector
+    fraction: Float[Array, ""]
     longest: float = eqx.field(static=True)
 
     @classmethod
     def at(cls, guess: Vector, longest: float = _LONGEST_STEP) -> Self:
+        """Return the safeguard with which a search from `guess` starts."""
         identity, unknown = jnp.eye(guess.size, dtype=guess.dtype), jnp.full_like(guess, jnp.inf)
         return cls(guess, identity, unknown, jnp.ones((), guess.dtype), longest)
 
     @property
     def size(self) -> Array:
+        """The length of the full Newton step, to which the tolerance applies."""
         return _size(self.direction)
 
     def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        """Return the next point to try and the new safeguard, given the equations at x."""
         jacobians, residuals = jnp.stack([here.jacobian, self.jacobian]), jnp.stack([here[0]] * 2)
         new, old = -jnp.linalg.solve(jacobians, residuals[..., None])[..., 0]
         better = jnp.isfinite(new).all() & (_size(old) < self.size)
-        share = jnp.minimum(1, self.longest / _size(new))
-        accepted = type(self)(x, here.jacobian, new, share, self.longest)
-        shortened = eqx.tree_at(lambda guard: guard.share, self, self.share / 2)
-        guard = jax.tree.map(lambda a, b: jnp.where(better, a, b), accepted, shortened)
-        return guard.base + guard.share * guard.direction, guard
+        fraction = jnp.minimum(1, self.longest / _size(new))
+        accepted = type(self)(x, here.jacobian, new, fraction, self.longest)
+        shortened = eqx.tree_at(lambda guard: guard.fraction, self, self.fraction / 2)
+        guard = select(better, accepted, shortened)
+        return guard.base + guard.fraction * guard.direction, guard
 
 
-class Bracket(Safeguard):
-    """For a rising function of one variable: bisect if a step leaves the bracket or is too long."""
+class Bracket(eqx.Module):
+    """A safeguard for a rising function of one variable, whose root lies between two bounds.
+
+    It bisects if Newton's step leaves the bracket, or is not clearly shorter than the step before.
+    `size` is the length of the latest step.
+    """
 
     lower: Float[Array, ""]
     upper: Float[Array, ""]
-    last: Float[Array, ""]  # the length of the latest step
-
-    @property
-    def size(self) -> Array:
-        return self.last
+    size: Float[Array, ""]
 
     def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        """Return the next point to try and the new bracket, given the function at x."""
         below = here.residual < 0
         lower, upper = jnp.where(below, x, self.lower), jnp.where(below, self.upper, x)
         new = x - here.residual / here.jacobian
         trusted = (new >= lower) & (new <= upper) & (jnp.abs(new - x) < 0.8 * self.size)
         new = jnp.where(trusted, new, (lower + upper) / 2)
+        # The product with 0 passes a NaN on to the size, which stops the search.
         return new, type(self)(lower, upper, jnp.abs(new - x) + 0 * here.residual)
 
 
 class Root(NamedTuple):
-    """Where Newton's method stopped, and the equations at the point before."""
+    """The point at which Newton's method stopped. `last` has the equations one step before it."""
 
     value: Array
     last: Linearized
@@ -147,19 +153,21 @@ def drive(
     tolerance: ArrayLike,
     max_steps: ArrayLike,
 ) -> Root:
-    """Newton's method. It converges when a step is within `tolerance`.
+    """Run Newton's method from `guess`, with each step corrected by the safeguard.
 
-    That step is still taken, so the error left is about its square.
+    It has converged when a step is shorter than `tolerance`. That step is still taken, so the error
+    that is left is about its square.
     """
 
     def step(state: tuple[Array, Safeguard, Linearized]) -> tuple[Array, Safeguard, Linearized]:
-        here = linearize(state[0])
-        return *state[1].step(state[0], here), here
+        x, guard, _ = state
+        here: Linearized = linearize(x)
+        return *guard.step(x, here), here
 
     def finished(state: tuple[Array, Safeguard, Linearized], _: Array) -> Array:
         return ~((state[1].size >= tolerance) & jnp.isfinite(state[0]).all())
 
-    linearize = jax.jit(linearize)  # which is then traced once
+    linearize = jax.jit(linearize)  # so that `eval_shape` and the loop share one trace
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(linearize, guess))
     value, safeguard, last = iterate(step, finished, (guess, safeguard, blank), max_steps).state
     return Root(value, last, safeguard.size < tolerance)
@@ -181,8 +189,8 @@ def by_differences(equations: Equations, x: Vector, order: int = 2) -> Linearize
     moves = np.vstack([np.zeros(x.size), *(k * step * np.eye(x.size) for k in range(1, order + 1))])
     values, extra = jax.vmap(equations)(x[None] + moves)
     changes = jnp.split(values[1:] - values[:1], order)
-    jacobian: Any = sum(weight / step * one for weight, one in zip(weights, changes, strict=True))
-    return Linearized(values[0], jacobian.T, jax.tree.map(lambda y: y[0], extra))
+    jacobian = sum(weight / step * one for weight, one in zip(weights, changes, strict=True))
+    return Linearized(values[0], jnp.transpose(jacobian), jax.tree.map(lambda y: y[0], extra))
 
 
 def newton(
@@ -205,7 +213,10 @@ def rising_root(
     tolerance: float = 1e-8,
     wanted: ArrayLike = True,
 ) -> Root:
-    """The zero of a rising f, or the nearer end if f keeps its sign. If not `wanted`, the guess."""
+    """Return the zero of a rising f between two bounds, or the nearer bound if there is none.
+
+    If the root is not `wanted`, no step is taken and the result is the guess.
+    """
     size = jnp.where(wanted, jnp.inf, 0)
     bracket = Bracket(*(jnp.asarray(x, guess.dtype) for x in (lower, upper, size)))
     return drive(
@@ -213,19 +224,18 @@ def rising_root(
     )
 
 
-Residual = Callable[[Any, Vector], Vector]
-# From a root, the parameters, and their tangents (None for 0), to the tangent of the root.
-Slope = Callable[[Array, list[Array], list[Any]], Array]
-# For up to this many parameters, one forward pass gives the whole Jacobian.
-_MOST_FORWARD = 16
-
+# The derivative of a root belongs to a primitive of its own. JAX drops a `custom_jvp` when it
+# hoists constants out of a `scan`, and a second derivative through that loop is then wrong,
+# with no error.
 _root = Primitive("implicit_root")
 _root.def_impl(lambda root, *_, slope: root)
 _root.def_abstract_eval(lambda root, *_, slope: root)
 mlir.register_lowering(_root, lambda _, root, *leaves, slope: [root])
 
 
-def _jvp(primals: Any, tangents: Any, *, slope: Slope) -> tuple[Array, Array]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, slope: Slope
+) -> tuple[Array, Array]:
     root = _root.bind(*primals, slope=slope)
     moves = [None if isinstance(one, ad.Zero) else one for one in tangents[1:]]
     if all(move is None for move in moves):
@@ -233,7 +243,9 @@ def _jvp(primals: Any, tangents: Any, *, slope: Slope) -> tuple[Array, Array]:
     return root, slope(root, list(primals[1:]), moves)
 
 
-def _batch(arguments: Any, axes: Any, *, slope: Slope) -> tuple[Array, int]:
+def _batch(
+    arguments: Sequence[Array], axes: Sequence[int | None], *, slope: Slope
+) -> tuple[Array, int]:
     size = next(x.shape[axis] for x, axis in zip(arguments, axes, strict=True) if axis is not None)
     mapped = [batching.bdim_at_front(*pair, size) for pair in zip(arguments, axes, strict=True)]
     return _root.bind(*mapped, slope=jax.vmap(slope)), 0
@@ -244,57 +256,51 @@ batching.primitive_batchers[_root] = _batch
 
 
 @compiled
-def _sensitivity(residual: Residual, moving: Any, fixed: Any, root: Vector) -> Array:
-    """Return the derivatives of a root in the numbers of `moving`, which `fixed` completes."""
+def _sensitivity(residual: Residual, moving: PyTree, fixed: PyTree, root: Vector) -> Array:
+    """Return the Jacobian of a root in the parameters `moving`, with those in `fixed` held."""
     flat, unravel = ravel_pytree(moving)
 
     def at(x: Array) -> Array:
-        return residual(
-            eqx.combine(unravel(x[root.size :].astype(flat.dtype)), fixed), x[: root.size]
-        )
+        parameters = eqx.combine(unravel(x[root.size :].astype(flat.dtype)), fixed)
+        return residual(parameters, x[: root.size])
 
     jacobian = jax.jacfwd if flat.size <= _MOST_FORWARD else jax.jacrev
     rows = jacobian(at)(jnp.concatenate([root, flat.astype(root.dtype)]))
     return -jnp.linalg.solve(rows[:, : root.size], rows[:, root.size :])
 
 
-def implicit(residual: Residual, parameters: Any, root: Vector) -> Vector:
-    """Return a known root of `residual(parameters, ·)`, with its derivatives of any order.
+def implicit(residual: Residual, parameters: PyTree, root: Vector) -> Vector:
+    """Return a known root x of F = `residual(parameters, x)`, with its derivatives of any order.
 
-    `residual` must not close over traced values. It is only traced if a derivative is asked for.
+    By the implicit function theorem, dx = −(∂F/∂x)⁻¹ (∂F/∂parameters) d(parameters). `residual`
+    must not close over traced values. It is only traced if a derivative is asked for.
     """
     template, arrays = flattened(parameters)
 
-    def slope(root: Array, leaves: list[Array], moves: list[Any]) -> Array:
+    def slope(root: Array, leaves: list[Array], moves: list[Array | None]) -> Array:
         flags = template.filled([move is not None for move in moves])
         whole = template.filled(list(map(jnp.asarray, leaves)))
         flags = jax.tree.map(lambda x, flag: eqx.is_array(x) and flag, whole, flags)
-        change = jnp.concatenate(
-            [move.ravel().astype(root.dtype) for move in moves if move is not None]
-        )
-        return jnp.matmul(
-            _sensitivity(residual, *eqx.partition(whole, flags), root), change, precision="highest"
-        )
+        changes = [move.ravel().astype(root.dtype) for move in moves if move is not None]
+        sensitivity = _sensitivity(residual, *eqx.partition(whole, flags), root)
+        return jnp.matmul(sensitivity, jnp.concatenate(changes), precision="highest")
 
-    if not is_traced(arrays):
-        return jax.lax.stop_gradient(root)
     return _root.bind(jax.lax.stop_gradient(root), *arrays, slope=slope)
 
 
-# A rate of growth below this is rounding, and not an instability.
-_NEUTRAL = 1e-6
-
-
 def without_last(jacobian: Array) -> Array:
-    """Return the Jacobian of the other unknowns, when the last one follows them at once."""
+    """Return the Jacobian of the other unknowns, when the last one always solves its equation.
+
+    It is the Schur complement of the last diagonal entry.
+    """
     return jacobian[:-1, :-1] - jacobian[:-1, -1:] * jacobian[-1:, :-1] / jacobian[-1, -1]
 
 
 def is_stable(jacobian: Array) -> Array:
     """Return whether no small deviation grows under dx/dt = residual, which has this Jacobian.
 
-    If every coefficient of the characteristic polynomial is positive, no eigenvalue is. They come
-    from the recursion of Faddeev and LeVerrier.
+    The test is that every coefficient of the characteristic polynomial is positive, so that no real
+    eigenvalue is. The coefficients come from the recursion of Faddeev and LeVerrier.
     """
     identity = jnp.eye(len(jacobian))
     matrix, product, stable = jacobian - _NEUTRAL * identity, identity, jnp.array(True)
@@ -306,8 +312,7 @@ def is_stable(jacobian: Array) -> Array:
 
 
 def eigenvalues_of_two(matrix: Array) -> Array:
-    """Return a 2 × 2 matrix's eigenvalues in increasing order. A complex pair gives its real
-    part."""
+    """Return the real parts of a 2 × 2 matrix's eigenvalues, in increasing order."""
     (a, b), (c, d) = matrix
     square = (a - d) ** 2 / 4 + b * c
     half_gap = jnp.where(square > 0, jnp.sqrt(jnp.where(square > 0, square, 1)), 0)

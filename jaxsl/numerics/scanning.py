@@ -1,6 +1,6 @@
-"""Scans of a function on the whole line, in NumPy, for its jumps and its peaks.
+"""Scans of a function on the whole line, for the places at which it jumps, peaks or bends.
 
-Where a rising function bends most, such as the mean of a weight as its field grows.
+`jumps` and `peaks` run in NumPy on the host, and `sharpest_bends` runs under `jit`.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,12 +15,15 @@ Function = Callable[[np.ndarray], np.ndarray]
 
 # A scan looks at these distances from each of its centres. They lie 1.2% apart.
 _DISTANCES = np.logspace(-12, 12, 4801)
-# So many places are looked at more closely. Each zoom cuts a place into this many parts.
+# This many cells of a scan are looked at more closely. Each zoom cuts a cell into `_PARTS` parts.
 _SUSPECTS, _PARTS = 64, 16
-# Zooming ends with a place as narrow as this, beside its distance from 0.
+# A cell is no longer narrowed once its width is this fraction of its distance from 0.
 _NARROWEST = 1e-11
 # A jump or a peak counts if it is at least this high. The function is the log of a weight.
 _LEAST_HEIGHT = 1e-3
+# `sharpest_bends` makes `_SCANS` scans, with `_POINTS` points for each bend. Each scan but the
+# first narrows a bracket 8-fold.
+_POINTS, _SCANS = 33, 6
 
 
 def grid_around(centres: Iterable[float], lower: float, upper: float) -> np.ndarray:
@@ -92,27 +95,25 @@ def peaks(function: Function, grid: np.ndarray) -> np.ndarray:
     return points[:, _PARTS // 2][np.argsort(-values[:, _PARTS // 2])]
 
 
-# Each scan has this many points for each bend, and each but the first narrows a bracket 8-fold.
-_POINTS, _SCANS = 33, 6
-
-
-def _changes(x: Array, y: Array) -> Array:
-    """Of the slope, at each inner point."""
+def _slope_changes(x: Array, y: Array) -> Array:
+    """Return the size of the change of slope at each inner point."""
     return jnp.nan_to_num(jnp.abs(jnp.diff(jnp.diff(y) / jnp.diff(x))), posinf=0)
 
 
 def sharpest_bends(
     f: Callable[[Array], Array], unit: Array, lower: Array, upper: Array, count: int
 ) -> tuple[Float[Array, " count"], Float[Array, " count"]]:
-    """The places, in increasing order, and the slope of f at each. Both are constants.
+    """Return the `count` places where a rising f bends most, in order, and its slopes there.
 
-    The first scan is even within `unit` of 0, and geometric beyond. f is traced once, since it may
-    be long to compile. If it has fewer bends, the others are wherever rounding puts them.
+    One such f is the mean of a weight as its field grows. The first scan is even within `unit` of
+    0, and geometric beyond. If f has fewer bends, the other places are wherever rounding puts them.
+    Both results are constants under differentiation. f is traced only once, since it may be long to
+    compile.
     """
-    rows, shares = jnp.arange(count), jnp.linspace(0, 1, _POINTS, dtype=unit.dtype)
+    rows, fractions = jnp.arange(count), jnp.linspace(0, 1, _POINTS, dtype=unit.dtype)
 
     def separate(x: Array, y: Array) -> Array:
-        changes, found = _changes(x, y), []
+        changes, found = _slope_changes(x, y), []
         for _ in range(count):
             found.append(jnp.argmax(changes))
             changes = jnp.where(jnp.abs(jnp.arange(changes.size) - found[-1]) > 2, changes, -1)
@@ -121,13 +122,13 @@ def sharpest_bends(
     def scan(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         x = state[0]
         flat, y = x.ravel(), f(x.ravel())
-        own = jnp.argmax(_changes(x, y.reshape(x.shape)), axis=1) + 1
+        own = jnp.argmax(_slope_changes(x, y.reshape(x.shape)), axis=1) + 1
         best = jnp.where(index == 0, separate(flat, y), rows * _POINTS + own)
         slopes = (y[best + 1] - y[best - 1]) / (flat[best + 1] - flat[best - 1])
         reach = flat[best + 1] - flat[best - 1]
-        # Finer than a share of the bend's own width, the changes would be lost in rounding.
+        # Finer than a fraction of the bend's own width, the changes would be lost in rounding.
         reach = jnp.maximum(reach, jnp.minimum(jax.lax.rsqrt(jnp.abs(slopes)), 8 * reach))
-        return flat[best, None] + reach[:, None] * (2 * shares[None] - 1), slopes
+        return flat[best, None] + reach[:, None] * (2 * fractions[None] - 1), slopes
 
     ends = jnp.arcsinh(lower / unit), jnp.arcsinh(upper / unit)
     first = unit * jnp.sinh(jnp.linspace(*ends, count * _POINTS)).reshape(count, _POINTS)

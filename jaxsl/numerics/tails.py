@@ -1,5 +1,6 @@
-"""Gaussian tails whose values and derivatives hold in float32 and float64.
+"""The standard normal on a half-line or an interval: its mass, its moments and its quantiles.
 
+The values and their derivatives hold far into the tails, in float32 and in float64.
 `jax.scipy.special` is avoided on purpose: `erfcx` returns 0 on a short interval, and the second
 derivative of `log_ndtr` has the wrong sign far in the tail.
 
@@ -9,11 +10,9 @@ Everything follows from the remainder e(u) of Laplace's continued fraction,
 
 in which the mean and the variance of a truncated Gaussian need no subtraction of close numbers.
 
-A standard normal between two limits: its mass, its quantiles and its moments.
-
-They hold in either tail and for thin intervals. The limits are finite, and `far` stands for ∞.
-JAX drops custom rules from a loop at second order, so each function can also be differentiated as
-it is written.
+`log_mass`, `quantile` and `moments` also hold for thin intervals. Their limits are finite, and
+`far` stands for ∞. JAX drops custom rules from a loop at second order, so each of them can also be
+differentiated as it is written.
 """
 
 import math
@@ -44,17 +43,27 @@ _DOUBLE = (
 # fmt: on
 # Past these points e(u) = 2/u to rounding, and the polynomials would soon overflow.
 _SINGLE_REACH, _DOUBLE_REACH = 1e5, 1e20
+# An interval with less than this fraction of the mass of its tail has the moments of a uniform.
+_FLAT = 0.1
+_ROOT_HALF = 0x3FE6A09E667F3BCD  # the bits of √½ in float64
 
 
 class Truncated(NamedTuple):
-    """Moments of a standard normal z, given z > −x."""
+    """The moments of a standard normal z, given z > −x.
 
-    mean: Array  # the inverse Mills ratio N(x)/Φ(x), and the derivative of log Φ(x)
-    excess: Array  # mean + x
-    variance: Array  # 1 − mean·excess
+    Attributes:
+        mean: the inverse Mills ratio N(x)/Φ(x), which is the derivative of log Φ(x).
+        excess: mean + x, which is the mean distance from the limit.
+        variance: 1 − mean·excess.
+    """
+
+    mean: Array
+    excess: Array
+    variance: Array
 
 
 def _horner(coefficients: tuple[float, ...], u: Array) -> Array:
+    """Return the polynomial with these coefficients, highest power first, at u."""
     total = coefficients[0] * u + coefficients[1]
     for coefficient in coefficients[2:]:
         total = total * u + coefficient
@@ -62,7 +71,10 @@ def _horner(coefficients: tuple[float, ...], u: Array) -> Array:
 
 
 def _polynomials(u: Array) -> tuple[Array, Array, Array, Array]:
-    """The numerator and the denominator of e, the u that they are taken at, and if u is beyond."""
+    """Return the numerator and denominator of e, their argument, and whether u was too large.
+
+    The argument is u, clipped to the reach of the fit.
+    """
     double = u.dtype == jnp.float64
     numerator, denominator = _DOUBLE if double else _SINGLE
     reach = _DOUBLE_REACH if double else _SINGLE_REACH
@@ -71,13 +83,13 @@ def _polynomials(u: Array) -> tuple[Array, Array, Array, Array]:
 
 
 def log_pdf(x: Array) -> Array:
-    """The log density of a standard normal."""
+    """Return the log density of a standard normal."""
     return -0.5 * x * x - LOG_SQRT_2PI
 
 
 @jax.custom_jvp
 def truncated(x: Array) -> Truncated:
-    """The moments of a standard normal restricted to the half-line of mass Φ(x)."""
+    """Return the moments of a standard normal z given z > −x, a half-line of mass Φ(x)."""
     u, tail = jnp.abs(x), x < 0
     p, q, near, far = _polynomials(u)
     d = near * q + p  # 1/(u + e) = q/d
@@ -104,14 +116,14 @@ def _truncated_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Trunc
 
 
 def hazard(u: Array) -> Array:
-    """N(u)/Φ(−u), for u ≥ 0."""
+    """Return the hazard rate N(u)/Φ(−u), for u ≥ 0."""
     p, q, near, _ = _polynomials(u)
     return u + q / (near * q + p)
 
 
 @jax.custom_jvp
 def log_cdf(x: Array) -> Array:
-    """log Φ(x)."""
+    """Return log Φ(x)."""
     u = jnp.abs(x)
     ratio, log_density = hazard(u), log_pdf(u)
     return jnp.where(x < 0, log_density - jnp.log(ratio), jnp.log1p(-jnp.exp(log_density) / ratio))
@@ -123,12 +135,23 @@ def _log_cdf_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
     return log_cdf(x), truncated(x).mean * dx
 
 
+def _mirrored(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
+    """Return whether an interval's middle is above 0, and its limits, reflected if it is.
+
+    In the left tail, Φ keeps its relative accuracy.
+    """
+    flipped = lower + upper > 0
+    return flipped, jnp.where(flipped, -upper, lower), jnp.where(flipped, -lower, upper)
+
+
 def log_interval(lower: ArrayLike, upper: ArrayLike) -> Array:
-    """log(Φ(upper) − Φ(lower)), for an interval in either tail."""
-    a, b = jnp.asarray(lower), jnp.asarray(upper)
-    # Reflect into the left tail, where Φ keeps its relative accuracy.
-    reflect = a + b > 0
-    large, small = log_cdf(jnp.where(reflect, -a, b)), log_cdf(jnp.where(reflect, -b, a))
+    """Return log(Φ(upper) − Φ(lower)), for an interval in either tail.
+
+    Unlike `log_mass`, it keeps its relative accuracy where the mass is nearly 1, as a factor's
+    small derivatives need. It loses digits for a thin interval, which `log_mass` does not.
+    """
+    _, a, b = _mirrored(jnp.asarray(lower), jnp.asarray(upper))
+    large, small = log_cdf(b), log_cdf(a)
     gap = small - large
     wide = gap < -1  # each form is accurate on its own side only
     return large + jnp.where(
@@ -138,23 +161,21 @@ def log_interval(lower: ArrayLike, upper: ArrayLike) -> Array:
     )
 
 
-# An interval with less than this share of the tail that it starts has the moments of a uniform.
-_FLAT = 0.1
-_ROOT_HALF = 0x3FE6A09E667F3BCD  # the bits of √½
-
-
 def far(like: Array) -> float:
-    """A limit that cuts nothing off, and can still be scaled and squared in this precision."""
+    """Return a limit that cuts nothing off, but can be scaled and squared in this precision."""
     return float(jnp.finfo(like.dtype).max ** 0.25)
 
 
 def thinnest(like: Array) -> float:
-    """The width below which a trapezoid is more accurate than a difference of two tails."""
+    """Return the width below which a trapezoid is more accurate than a difference of two tails."""
     return float((12 * jnp.finfo(like.dtype).eps) ** (1 / 3))
 
 
 def _log(x: Array) -> Array:
-    """Of a positive number. XLA's float64 log is a call that keeps a CPU's whole loop scalar."""
+    """Return the log of a positive number, in float64 by a series that XLA can vectorize.
+
+    XLA's own float64 log is a call that keeps a CPU's whole loop scalar.
+    """
     if x.dtype != jnp.float64:
         return jnp.log(x)
     exponent = (x.view(jnp.int64) - _ROOT_HALF) >> 52
@@ -165,18 +186,20 @@ def _log(x: Array) -> Array:
     return z * series + exponent.astype(jnp.int32).astype(x.dtype) * math.log(2)
 
 
-def _mirrored(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
-    """Whether the middle is above 0, and the limits with their middle below it."""
-    flipped = lower + upper > 0
-    return flipped, jnp.where(flipped, -upper, lower), jnp.where(flipped, -lower, upper)
-
-
 class _Masses(NamedTuple):
-    """Of a mirrored interval [a, b], in units of the density at its peak, min(b, 0)."""
+    """The masses around a mirrored interval [a, b], in units of the density at its peak.
+
+    Attributes:
+        peak: the point of the highest density, min(b, 0).
+        below: the mass below a.
+        beyond: the mass above |b|.
+        inside: the mass between a and b.
+        thin: whether the interval is so thin that `inside` is a trapezoid.
+    """
 
     peak: Array
-    below: Array  # a
-    beyond: Array  # |b|
+    below: Array
+    beyond: Array
     inside: Array
     thin: Array
 
@@ -193,7 +216,10 @@ def _masses(a: Array, b: Array) -> _Masses:
 
 @jax.custom_jvp
 def log_mass(lower: Array, upper: Array) -> Array:
-    """log(Φ(upper) − Φ(lower)). Near 0 it has only an absolute accuracy."""
+    """Return log(Φ(upper) − Φ(lower)) for finite limits, however thin the interval.
+
+    Where the mass is nearly 1 it has only an absolute accuracy, unlike `log_interval`.
+    """
     masses = _masses(*_mirrored(lower, upper)[1:])
     return _log(masses.inside) + log_pdf(masses.peak)
 
@@ -206,7 +232,10 @@ def _log_mass_jvp(limits: tuple[Array, ...], tangents: tuple[Array, ...]) -> tup
 
 
 def _tail_point(mass: Array, peak: Array) -> Array:
-    """The t ≥ 0 with Φ(−t) = mass·N(peak): Abramowitz and Stegun's 26.2.23, and a Halley step."""
+    """Return the t ≥ 0 with Φ(−t) = mass·N(peak).
+
+    It starts from Abramowitz and Stegun's formula 26.2.23, and takes one step of Halley's method.
+    """
     s = jnp.sqrt(peak**2 - 2 * (_log(mass) - LOG_SQRT_2PI))
     above = 2.515517 + s * (0.802853 + s * 0.010328)
     t = jnp.maximum(s - above / (1 + s * (1.432788 + s * (0.189269 + s * 0.001308))), 0)
@@ -217,10 +246,10 @@ def _tail_point(mass: Array, peak: Array) -> Array:
 
 @jax.custom_jvp
 def quantile(lower: Array, upper: Array, share: Array) -> Array:
-    """The point that cuts off a share of the interval's mass.
+    """Return the point that cuts off the fraction `share` of the interval's mass.
 
-    A positive share is counted from below, and a negative one from above, so both ends keep their
-    digits. There is no derivative in it.
+    A positive fraction is counted from below, and a negative one from above, so both ends keep
+    their digits. The result has derivatives in the limits, but none in the fraction.
     """
     flipped, a, b = _mirrored(lower, upper)
     masses, share = _masses(a, b), jnp.where(flipped, -share, share)
@@ -234,7 +263,7 @@ def quantile(lower: Array, upper: Array, share: Array) -> Array:
 
 
 def quantile_slopes(lower: Array, upper: Array, share: Array, z: Array) -> tuple[Array, Array]:
-    """The derivatives of the quantile z in the two limits."""
+    """Return the derivatives of the quantile z in the lower and the upper limit."""
     by_lower, by_upper = (
         jnp.where(x > 0, x, 1 + x) * jnp.exp((z - limit) * (z + limit) / 2)
         for x, limit in ((-share, lower), (share, upper))
@@ -250,7 +279,10 @@ def _quantile_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tu
 
 
 def moments(lower: Array, upper: Array) -> tuple[Array, Array]:
-    """The mean and the variance, as those of one tail less a further one."""
+    """Return the mean and the variance of a standard normal between two limits.
+
+    They are worked out from those of the tail below b, less the tail below a.
+    """
     flipped, a, b = _mirrored(*(jnp.clip(x, -far(x), far(x)) for x in (lower, upper)))
     whole, cut, width = truncated(b), truncated(a), b - a
     share = jnp.exp(log_cdf(a) - log_cdf(b))

@@ -1,13 +1,9 @@
-"""A weight on the line, tilted by exp(Bw − Aw²/2), as a finite sum over nodes.
+"""Integrals of a density on the line that is tilted by exp(Bw − Aw²/2), as finite sums.
 
-Unlike a convolution it allows A = 0, and its nodes stay where they are under differentiation in A
-and B. So moments of any order are those of the sum, and keep their digits in float32.
-
-The integral of exp(bw − Aw²/2 − h·w^p) over w > 0, for 0 < p ≤ 2.
-
-The integrand has a cusp at 0, a peak that may lie thousands of widths away, and for p < 1 both at
-once. So it is split in two panels, each placed by bisection. The upper one has Gauss–Legendre
-nodes in w. The lower one has them in a root of w, which smooths the cusp.
+A is the precision and B is the field. Unlike a convolution, these rules allow A = 0, and their
+nodes stay where they are under differentiation in A and B. So moments of any order are those of the
+sum, and keep their digits in float32. `tilted_terms` serves any density, and `half_line_rule`
+serves exp(−h·w^p).
 """
 
 from collections.abc import Callable, Sequence
@@ -31,24 +27,27 @@ from jaxsl.numerics.quadrature import (
 )
 from jaxsl.numerics.roots import bisect
 
-# Nodes a panel. Each zoom narrows the search for the mass by up to 8.
+# A panel has this many nodes. Each zoom narrows the search for its mass by a factor of up to 8.
 NODES, _ZOOMS = 96, 4
-# The distances at which a density's mass is looked for.
+# `unit_of` looks for a density's mass at these distances.
 _RADII = np.logspace(-9, 12, 169)
+# `half_line_rule` bisects within this range of log w.
+_LOG_RANGE = (-45.0, 30.0)
 
 
 class Terms(NamedTuple):
-    """The integral is exp(constant)·Σ exp(exponents)."""
+    """An integral as the sum exp(constant)·Σ exp(exponents), with one term at each of `points`."""
 
     points: Float[Array, " k"]
     exponents: Float[Array, " k"]
     constant: Float[Array, ""]
 
     def log_mass(self) -> Float[Array, ""]:
+        """Return the log of the integral."""
         return self.constant + jax.nn.logsumexp(self.exponents)
 
     def moments(self) -> tuple[Array, Array]:
-        """The mean and the variance."""
+        """Return the mean and the variance of the normalized measure."""
         masses = jax.nn.softmax(self.exponents)
         mean = jnp.sum(masses * self.points)
         return mean, jnp.sum(masses * (self.points - mean) ** 2)
@@ -57,9 +56,10 @@ class Terms(NamedTuple):
 def unit_of(
     log_f: Callable[[Array], Array], bounds: Sequence[ArrayLike | None], dtype: DTypeLike
 ) -> Float[Array, ""]:
-    """The length nearest to 1 that is within a factor of ten of a density's median distance from 0.
+    """Return the length scale of a density.
 
-    If 0 lies outside the bounds, the distance is from the nearer.
+    It is the length nearest to 1 that is within a factor of ten of the density's median distance
+    from 0. If 0 lies outside the bounds, the distance is taken from the nearer bound.
     """
     lower, upper = (None if x is None else jnp.asarray(x, dtype) for x in (bounds[0], bounds[-1]))
     radii = jnp.asarray(_RADII, dtype)
@@ -81,16 +81,22 @@ def tilted_terms(
     field: Float[Array, ""],
     nodes: int = NODES,
 ) -> Terms:
-    """For a density that is smooth between `bounds`, and atoms with the logs of their masses.
+    """Return the terms of ∫ f(w) exp(field·w − precision·w²/2) dw, for scalar arguments.
 
-    None is an infinite bound. The density is taken to have this `width`, within a factor of
-    a hundred, or to have breaks that show where it is.
+    Args:
+        log_f: the log of a density that is smooth between neighbouring bounds.
+        bounds: the increasing ends of the panels. None is an infinite bound.
+        atoms: the places of point masses and the logs of their masses, or None.
+        width: the density's width within a factor of a hundred, unless the bounds show where it is.
+        precision: A, which may be 0.
+        field: B.
+        nodes: the number of nodes in each panel.
     """
     dtype = field.dtype
     ends = [None if bound is None else jnp.asarray(bound, dtype) for bound in bounds]
-    stiffness = jax.lax.stop_gradient(jnp.maximum(precision, 0) + width**-2)
-    unit, centre = jax.lax.rsqrt(stiffness), jnp.clip(field / stiffness, ends[0], ends[-1])
-    centre = jax.lax.stop_gradient(centre)
+    total_precision = jax.lax.stop_gradient(jnp.maximum(precision, 0) + width**-2)
+    unit = jax.lax.rsqrt(total_precision)
+    centre = jax.lax.stop_gradient(jnp.clip(field / total_precision, ends[0], ends[-1]))
 
     def tilt(w: Array) -> Array:
         return (w - centre) * (field - precision * (w + centre) / 2)
@@ -110,8 +116,8 @@ def tilted_terms(
         found = tied(*window(log_integrand, unit, *limits, _ZOOMS), *limits)
         start, stop = (jnp.arcsinh(end / (2 * unit)) for end in found)
         even = Nodes((np.arange(nodes) + 0.5) / nodes, np.full(nodes, 1 / nodes))
-        shares, weights = even if lower is None and upper is None else clustered(nodes)
-        u = start + (stop - start) * jnp.asarray(shares, dtype)
+        fractions, weights = even if lower is None and upper is None else clustered(nodes)
+        u = start + (stop - start) * jnp.asarray(fractions, dtype)
         lengths = 2 * unit * jnp.cosh(u) * (stop - start) * jnp.asarray(weights, dtype)
         x = 2 * unit * jnp.sinh(u)
         return anchor + x, log_integrand(x) + jnp.log(jnp.maximum(lengths, 1e-30))
@@ -123,11 +129,8 @@ def tilted_terms(
     return Terms(points, exponents, centre * (field - precision * centre / 2))
 
 
-_LOG_RANGE = (-45.0, 30.0)  # of w
-
-
 def _panels(a: Array, b: Array, h: Array, p: Array) -> tuple[Array, Array, Array]:
-    """The end of the lower panel, and the start and the end of the upper one."""
+    """Return the end of `half_line_rule`'s lower panel, and the start and end of its upper one."""
 
     def log_f(w: Array) -> Array:
         return b * w - a * w * w / 2 - h * w**p
@@ -163,7 +166,15 @@ def _panels(a: Array, b: Array, h: Array, p: Array) -> tuple[Array, Array, Array
 def half_line_rule(
     precision: Array, field: Array, h: Array, p: Array, nodes: int
 ) -> tuple[Float[Array, " k"], Float[Array, " k"]]:
-    """log w at the nodes, and the log weights, for scalar arguments. Both are constants."""
+    """Return log w at the nodes, and the log weights, for ∫₀^∞ exp(Bw − Aw²/2 − h·w^p) dw.
+
+    The arguments are scalars, with 0 < p ≤ 2. The weights leave out the integrand, and both results
+    are constants under differentiation.
+
+    The integrand has a cusp at 0, a peak that may lie thousands of widths away, and for p < 1 both
+    at once. So it is split in two panels, each placed by bisection. The upper one has
+    Gauss–Legendre nodes in w. The lower one has them in a root of w, which smooths the cusp.
+    """
     precision, field, h, p = jax.lax.stop_gradient((precision, field, h, p))
     stop, start, end = _panels(precision, field, h, p)
     x, w = (jnp.asarray(column, field.dtype) for column in gauss_legendre(nodes))
