@@ -7,7 +7,7 @@ loops, so `implicit` gives a root its derivatives afterwards.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -29,7 +29,6 @@ Linearizer = Callable[[Equations, Vector], "Linearized"]
 Residual = Callable[[PyTree, Vector], Vector]
 # A slope maps a root, its parameters and their tangents (None for 0) to the tangent of the root.
 Slope = Callable[[Array, list[Array], list[Array | None]], Array]
-Safeguard = TypeVar("Safeguard", "Halving", "Bracket")
 
 # This is the tolerance on Newton's last step for a root that is reported. The error that is left
 # is about its square.
@@ -138,6 +137,10 @@ class Bracket(eqx.Module):
         return new, type(self)(lower, upper, jnp.abs(new - x) + 0 * here.residual)
 
 
+# A safeguard remembers the search so far, and turns Newton's step into the step to take.
+Safeguard = Halving | Bracket
+
+
 class Root(NamedTuple):
     """The point at which Newton's method stopped. `last` has the equations one step before it."""
 
@@ -161,8 +164,9 @@ def drive(
 
     def step(state: tuple[Array, Safeguard, Linearized]) -> tuple[Array, Safeguard, Linearized]:
         x, guard, _ = state
-        here: Linearized = linearize(x)
-        return *guard.step(x, here), here
+        here = linearize(x)
+        x, guard = guard.step(x, here)
+        return x, guard, here
 
     def finished(state: tuple[Array, Safeguard, Linearized], _: Array) -> Array:
         return ~((state[1].size >= tolerance) & jnp.isfinite(state[0]).all())
