@@ -1,1 +1,5 @@
-"""Markov chains that leave the measure invariant, and tests of how well they mix."""
+"""Markov chain Monte Carlo: the kernels, the loop that tunes them, and convergence diagnostics.
+
+`kernel` defines the interface. The kernels are `whitened` and `sphere` (Hamiltonian Monte Carlo)
+for continuous weights, and `single`, `slab` and `gibbs` for priors with atoms.
+"""

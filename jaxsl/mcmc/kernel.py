@@ -1,11 +1,16 @@
-"""What a kernel is: a module with `init` and `step`, for a whole batch of chains.
+"""The interface of an MCMC kernel, and the building blocks that the kernels share.
 
-`init(target, positions)` gives a named tuple whose arrays have a row a chain, among them `position`
-and `valid`. `step(target, keys, chains, tuning)` gives the next one, and an `Info`.
+A kernel is a module with two pure functions, which act on a whole batch of chains:
 
-The leapfrog integrator, for any exact flow between its kicks.
+    chains = init(target, positions)
+    chains, info = step(target, keys, chains, tuning)
 
-One sweep over the weights of one chain, under any energy of the stabilities.
+`chains` is a named tuple whose arrays have one row for each chain, and it includes `position` and
+`valid`. One call of `step` is called a move. It leaves the target measure invariant.
+
+The building blocks are the Metropolis test, the adaptation of the step size, the leapfrog
+integrator of Hamiltonian Monte Carlo (HMC; Neal, arXiv 1206.1901), and a sweep of single-site
+updates.
 """
 
 import abc
@@ -23,28 +28,41 @@ from jaxsl.models.model import is_mirrored
 from jaxsl.patterns.linear_map import Patterns, product
 from jaxsl.stage import Target
 
+# Each kernel has its own named tuples. A state has a `position` and a `valid` for each chain, and a
+# motion has a `position` and a `velocity`.
 State = TypeVar("State", bound=Any)
-# The time of a trajectory, in which a free chain covers as many deviations, and how much it varies.
-# All chains take the same, because a batch waits for its slowest.
+Motion = TypeVar("Motion", bound=Any)
+
+# These are HMC's integration time in whitened units, and its relative jitter. All chains use the
+# same time, because a batch waits for its slowest chain.
 # Fitted: `python -m benchmarks.constants whitened-moves`.
 DURATION, _JITTER = 2.0, 0.35
-MOST_STEPS = 300  # of a trajectory
+# The jitter is a cosine whose phase advances by this angle in each move, so it never repeats.
 _GOLDEN_ANGLE = 2.39996
+# A trajectory has at most this many leapfrog steps.
+MOST_STEPS = 300
+# An accelerator compiles one loop for each of these numbers of steps. Most moves take 2 to 9.
+_LENGTHS = 2, 3, 4, 6, 9, 14, 24, 48, 120, MOST_STEPS
+# A trajectory has diverged once a kick raises its mean square velocity to this value. It is
+# stopped, since its many bounces would hold up the batch.
+_DIVERGENT = 100.0
 
 
 class Chains(NamedTuple):
-    """The least state of a batch. Chains that are not `valid` are still looking for a solution."""
+    """The minimal state of a batch. A chain that is not `valid` has not yet found a solution."""
 
     position: Float[Array, "chains n"]
     valid: Bool[Array, " chains"]
 
 
 class Tuning(NamedTuple):
-    """What the loop has chosen for one move. Lengths are in deviations of the target.
+    """The parameters that the loop chooses for one move.
 
     Attributes:
-        move: the number of moves before it.
-        adapting: the step size is still being tuned.
+        step_size: the size of a step, in standard deviations of the target.
+        duration: HMC's integration time, in the same units.
+        move: the number of moves that were made before this one.
+        adapting: whether the step size is still being tuned.
     """
 
     step_size: Float[Array, ""]
@@ -54,11 +72,15 @@ class Tuning(NamedTuple):
 
 
 class Info(NamedTuple):
-    """How a move went. The step size is tuned until a share `aim` of the chains has `passed`.
+    """What a kernel reports about one move.
 
     Attributes:
-        log_weight: what moving walls did to each chain, if the kernel lets them move.
-        diffusive: a move covers one step, and not a whole `duration`. SMC then repeats it.
+        accepted: whether each chain took its proposal.
+        passed: whether each proposal passed the test that depends on the step size.
+        aim: the fraction of chains that should pass. The step size is tuned towards it.
+        log_weight: each chain's log importance weight, if the kernel moved the walls for SMC.
+        diffusive: whether a move covers only one step, and not a whole `duration`. SMC repeats such
+            moves.
     """
 
     accepted: Bool[Array, " chains"]
@@ -69,26 +91,33 @@ class Info(NamedTuple):
 
 
 class ChainTarget(Target):
-    """A measure, in the coordinates that the chains move in. Every array has a row a chain."""
+    """A measure, expressed in the coordinates that the chains move in.
+
+    The methods take and return arrays with one row for each chain.
+    """
 
     @abc.abstractmethod
     def start(self, keys: PRNGKeyArray, weights: Array | None) -> Float[Array, "chains n"]:
-        """A position for each key, from the weights of an earlier sampler where those will do."""
+        """Return a starting position for each key, using an earlier sampler's weights if usable."""
 
     @abc.abstractmethod
     def allows(self, positions: Array) -> Bool[Array, " chains"]:
-        """Which meet every hard constraint."""
+        """Return whether each position meets every hard constraint."""
 
     def weights(self, positions: Array) -> Float[Array, "chains n"]:
-        """Those that the positions stand for."""
+        """Return the weights that these positions stand for."""
         return positions
 
     def positions(self, weights: Array) -> Float[Array, "chains n"]:
-        """And back."""
+        """Return the positions that stand for these weights."""
         return weights
 
     def for_diagnostics(self, draws: Array) -> Float[Array, "chains draws n"]:
-        """The draws as R-hat is to see them. Mirror states would hide how they differ otherwise."""
+        """Return the draws on which R-hat and the ESS are computed.
+
+        If w and −w are equally likely, all draws are flipped to the side of the first. The
+        difference between the two mirror states would otherwise hide all other differences.
+        """
         if not is_mirrored(self.model, self.patterns.offsets):
             return draws
         sides = jnp.sum(draws * jnp.nan_to_num(draws[:1, :1]), axis=2, keepdims=True)
@@ -96,7 +125,7 @@ class ChainTarget(Target):
 
 
 class Kernel(Protocol):
-    """A module in `KERNELS`."""
+    """The two functions that each module listed in `catalog.KERNELS` defines."""
 
     def init(self, target: ChainTarget, positions: Array) -> Any: ...
 
@@ -106,21 +135,25 @@ class Kernel(Protocol):
 
 
 def kernel_named(name: str) -> Kernel:
+    """Import and return the module of the kernel with this name."""
     return importlib.import_module(KERNELS[name])
 
 
 def folded(keys: PRNGKeyArray, label: Array | int) -> PRNGKeyArray:
-    """Another key for each chain."""
+    """Return a new key for each chain, by folding the label into its key."""
     return jax.vmap(lambda key: jax.random.fold_in(key, label))(keys)
 
 
 def normals(keys: PRNGKeyArray, n: int) -> Float[Array, "chains n"]:
-    """Standard normal noise from each chain's key."""
+    """Draw n standard normal numbers from each chain's key."""
     return jax.vmap(lambda key: jax.random.normal(key, (n,), jnp.float32))(keys)
 
 
 def metropolis(keys: PRNGKeyArray, rise: Float[Array, " chains"]) -> Bool[Array, " chains"]:
-    """Whether each chain passes the test, for this rise of its energy. NaN does not."""
+    """Return whether each chain passes the Metropolis test for this rise ΔE of its energy.
+
+    A chain passes with the probability min(1, exp(−ΔE)), and never if ΔE is NaN.
+    """
     exponential = jax.vmap(lambda key: jax.random.exponential(key, (), jnp.float32))
     return rise < exponential(folded(keys, 2**31))
 
@@ -128,9 +161,10 @@ def metropolis(keys: PRNGKeyArray, rise: Float[Array, " chains"]) -> Bool[Array,
 def moved(
     target: ChainTarget, chains: State, proposals: Array, passed: Array
 ) -> tuple[State, Bool[Array, " chains"]]:
-    """The chains at those proposals that have passed and are allowed, and which those are.
+    """Accept the proposals that passed their test and meet the constraints.
 
-    A chain that is not valid takes its proposal, wherever that leads.
+    A chain that is not yet valid takes any finite proposal, so that it goes on searching for a
+    solution. Return the new state, and which of the valid chains accepted.
     """
     allowed = target.allows(proposals)
     accepted = chains.valid & passed & allowed
@@ -140,37 +174,46 @@ def moved(
 
 
 def first_step_size(n: int) -> Float[Array, ""]:
-    """For N weights. That of HMC falls as N^(−1/4)."""
+    """Return the initial step size for N weights. It falls as N^(−1/4), as HMC's best one does."""
     return jnp.float32(DURATION / (4 + 2 * n**0.25))
 
 
 def jittered(step_size: Array, duration: ArrayLike, index: Array, adapting: Array) -> Tuning:
-    """Stretched by a factor that never repeats, against resonance."""
+    """Return the tuning of move `index`, with the step size and the duration jittered together.
+
+    The jitter prevents resonance between the integration time and a period of the motion.
+    """
     stretch = 1 + _JITTER * jnp.cos(_GOLDEN_ANGLE * index.astype(jnp.float32))
     return Tuning(stretch * step_size, stretch * duration, index, adapting)
 
 
 def adapted(step_size: Array, info: Info, valid: Array) -> Float[Array, ""]:
-    """One chain's worth of the aim keeps the step size as it is while none is valid."""
+    """Return the step size after one update towards the acceptance rate `info.aim`.
+
+    Only valid chains count. One fictitious chain with exactly that rate is added, so the step size
+    stays as it is while no chain is valid.
+    """
     passed, tried = (jnp.sum(x, dtype=jnp.float32) for x in (valid & info.passed, valid))
     surplus = (passed + info.aim) / (tried + 1) - info.aim
     return jnp.minimum(step_size * jnp.exp(1.5 * surplus), DURATION / 2)
 
 
-# A named tuple with a `position` and a `velocity` for each chain.
-Motion = TypeVar("Motion", bound=Any)
-# After a kick to this mean square speed a move is lost, and its bounces would hold up the batch.
-_LOST = 100.0
-# An accelerator compiles a loop for each of these numbers of steps. Most moves take from 2 to 9.
-_LENGTHS = 2, 3, 4, 6, 9, 14, 24, 48, 120, MOST_STEPS
+class PhasePoint(NamedTuple):
+    """A point in phase space for each chain."""
+
+    position: Float[Array, "chains n"]
+    velocity: Float[Array, "chains n"]
 
 
 class Endpoint(NamedTuple):
-    """The end of each chain's trajectory.
+    """The end of each chain's leapfrog trajectory.
 
     Attributes:
-        kinetic: the kinetic energy that it has gained.
-        work: the part of that which came from the flow: from jumps, or from moving walls.
+        kinetic: the kinetic energy that the chain has gained.
+        work: the part of that gain which came from the flow, through refraction at finite jumps of
+            the energy or through bounces off moving walls.
+        arrived: whether the trajectory was completed.
+        gradient: the gradient of the energy at the final position.
     """
 
     position: Float[Array, "chains n"]
@@ -181,13 +224,22 @@ class Endpoint(NamedTuple):
 
 
 def steps_of(tuning: Tuning) -> tuple[Int[Array, ""], Float[Array, ""]]:
-    """The number of steps, and their size. Very small steps shorten the trajectory."""
+    """Return the number of leapfrog steps, and their size.
+
+    The number is capped at `MOST_STEPS`, so a very small step size shortens the trajectory.
+    """
     steps = jnp.clip(jnp.ceil(tuning.duration / tuning.step_size - 1e-3), 2, MOST_STEPS)
     return steps.astype(jnp.int32), jnp.minimum(tuning.duration / steps, tuning.step_size)
 
 
-def _gain(before: Array, after: Array) -> Float[Array, " chains"]:
+def _kinetic_gain(before: Array, after: Array) -> Float[Array, " chains"]:
     return jnp.sum(after**2 - before**2, axis=1) / 2
+
+
+def free_flight(motion: Motion, times: Array) -> tuple[Motion, Array]:
+    """Move each chain in a straight line for its own time. This is the flow of ordinary HMC."""
+    position = motion.position + times[:, None] * motion.velocity
+    return motion._replace(position=position), times >= 0
 
 
 def leapfrog(
@@ -199,10 +251,18 @@ def leapfrog(
     step_size: Float[Array, ""],
     bounces: bool = False,
 ) -> Endpoint:
-    """Alternate kicks from the gradient with the flow, for this many steps.
+    """Integrate Hamilton's equations by alternating kicks from the gradient with an exact flow.
 
-    `flow` moves each chain for its own time, and says which got that far. If it `bounces` off
-    walls, it waits for the host in every step anyway, and one plain loop serves on every device.
+    With the step size ε and the energy E, each step is
+
+        v ← v − (ε/2)·∇E(x),    (x, v) ← flow(x, v, ε),    v ← v − (ε/2)·∇E(x).
+
+    Args:
+        flow: moves each chain for its own time, and says which chains got that far.
+        gradient: returns ∇E for a batch of positions.
+        first_gradient: ∇E at the start.
+        bounces: whether the flow bounces off walls. An accelerator then waits for the host in every
+            step anyway, so one plain loop serves on every device.
     """
 
     def one(
@@ -211,9 +271,9 @@ def leapfrog(
         motion, slope, work, going = carry
         size = jnp.where(active, step_size, 0)
         kicked = motion.velocity - size / 2 * slope
-        going &= (jnp.mean(kicked**2, axis=1) < _LOST) | jnp.logical_not(active)
+        going &= (jnp.mean(kicked**2, axis=1) < _DIVERGENT) | jnp.logical_not(active)
         motion, arrived = flow(motion._replace(velocity=kicked), jnp.where(going, size, 0))
-        work, slope = work + _gain(kicked, motion.velocity), gradient(motion.position)
+        work, slope = work + _kinetic_gain(kicked, motion.velocity), gradient(motion.position)
         motion = motion._replace(velocity=motion.velocity - size / 2 * slope)
         return motion, slope, work, going & arrived
 
@@ -223,15 +283,14 @@ def leapfrog(
         end, slope, work, arrived = jax.lax.fori_loop(0, steps, lambda _, x: one(True, x), carry)
     else:
         end, slope, work, arrived = counted(one, steps, carry, _LENGTHS)
-    return Endpoint(end.position, _gain(start.velocity, end.velocity), work, arrived, slope)
-
-
-# w·columns, its energy, and the weights that may still be set to 0.
-_Sums = tuple[Array, Array, Array]
+    return Endpoint(end.position, _kinetic_gain(start.velocity, end.velocity), work, arrived, slope)
 
 
 def signed_columns(patterns: Patterns) -> Float[Array, "n m"]:
-    """Of the patterns times their labels. Not divided by √N, sums of whole numbers stay exact."""
+    """Return the transpose of the patterns times their labels.
+
+    The entries are not divided by √N, so that sums of whole numbers stay exact.
+    """
     return (jnp.sign(patterns.signs)[:, None] * patterns.matrix).T
 
 
@@ -244,12 +303,19 @@ def sweep(
     off_zero: ArrayLike = False,
     backwards: bool = False,
 ) -> Float[Array, " n"]:
-    """Give each weight in turn its new value, if the energy rises by less than its threshold.
+    """Offer each weight of one chain its new value in turn, and return the resulting weights.
 
-    `energy` takes w·columns. With `off_zero`, the last weight that is not 0 stays so.
+    A weight takes its new value if the energy rises by less than its threshold. With exponential
+    thresholds, this is the single-site Metropolis algorithm.
+
+    Args:
+        energy: a function of w·columns.
+        off_zero: whether to refuse a change that would make every weight 0.
+        backwards: whether to visit the weights in reverse order.
     """
 
-    def update(state: _Sums, site: tuple[Array, ...]) -> tuple[_Sums, Array]:
+    def update(state: tuple[Array, ...], site: tuple[Array, ...]) -> tuple[tuple, Array]:
+        # The state is w·columns, its energy, and how many more weights may be set to 0.
         (sums, now, spare), (column, change, switch, threshold) = state, site
         then = energy(sums + change * column)
         taken = (then - now < threshold) & (spare + switch >= 0)

@@ -1,12 +1,19 @@
-"""New values for the weights, from kernels that are reversible under the prior alone.
+"""Single-site Metropolis updates, for priors with atoms.
 
-A model with atoms, and two updates that leave it invariant: sweeps and jumps.
+The measure is prior(w)·exp(−E), with the energy E = −Σ_μ log ψ(s_μ). Each weight in turn is offered
+a new value by a proposal that is reversible under the prior alone. So the prior drops out of the
+Metropolis test (Metropolis et al., J. Chem. Phys. 21, 1087), and the new value is accepted with the
+probability
 
-One move: a sweep over the weights and back, and a few jumps of many weights at once.
+    min(1, exp(−ΔE)).
 
-Solutions may lie apart, so some sweeps soften the walls. A sweep and its reverse are reversible
-under the softened measure, which is the true one on the solutions. So a move that is undone unless
-it ends at a solution leaves the true measure exactly invariant.
+One move is a sweep over the weights, a sweep back, and a few jumps that redraw many weights at
+once.
+
+Solutions may lie far apart, so some sweeps soften the walls: a broken constraint then costs only a
+finite energy. A sweep and its reverse are together reversible under the softened measure, which
+equals the true one on the solutions. So a move that is undone unless it ends at a solution leaves
+the true measure exactly invariant.
 """
 
 import math
@@ -27,9 +34,28 @@ from jaxsl.models.prior import Prior
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_pdf
 from jaxsl.patterns.linear_map import Patterns, product
 
+# A broken constraint costs this energy when the walls are hard.
+HARD = 1e5
+# The energy of one soft factor is capped at this value, so that sums stay finite.
+_STEEPEST = 1e15
+# Discrete weights can lie exactly on a wall. A stability counts as on the wall within these
+# fractions of its typical size. The first holds during a sweep, where rounding errors add up, and
+# the second at the end of a move.
+_SLACK, _FINAL_SLACK = 1e-5, 5e-7
+# Chains that all hold a weight at one atom agree on it, but would have an infinite R-hat. So each
+# draw is first blurred by this fraction of the weight's narrowest proposal width.
+_DITHER = 0.1
 
-def _pick(key: PRNGKeyArray, values: Array, log_masses: Array) -> Array:
-    """One value from each column."""
+# Half of the moves soften the walls, to a height that is log-uniform in this range.
+_SOFT = 0.3, 6.0
+# A chain without a solution is annealed through this range of heights, once in `CYCLE` moves.
+_SEARCHING, CYCLE = (0.5, 30.0), 16
+# Each move ends with this many jumps.
+_JUMPS = 6
+
+
+def _categorical(key: PRNGKeyArray, values: Array, log_masses: Array) -> Array:
+    """Draw one value from each column, with probabilities proportional to these masses."""
     masses = jnp.cumsum(jnp.exp(log_masses - log_masses.max(axis=0, keepdims=True)), axis=0)
     level = masses[-1:] * jax.random.uniform(key, (1, masses.shape[1]), masses.dtype)
     index = jnp.sum(masses[:-1] <= level, axis=0, keepdims=True)
@@ -37,11 +63,14 @@ def _pick(key: PRNGKeyArray, values: Array, log_masses: Array) -> Array:
 
 
 class Proposals(eqx.Module):
-    """A prior's atoms, and a Gaussian that is like the rest of it, the slab.
+    """Proposals of new weights under a prior with atoms.
+
+    The continuous part of the prior, its slab, is approximated by the Gaussian with the same mass,
+    mean and variance.
 
     Attributes:
-        widest: the variance of the whole prior, or of its slab if that is more.
-        slab: the log of its mass, its mean and its deviation. None for a discrete prior.
+        widest: the variance of the whole prior, or of its slab if that is larger.
+        slab: the slab's log mass, mean and standard deviation. It is None for a discrete prior.
     """
 
     prior: Prior
@@ -55,36 +84,40 @@ class Proposals(eqx.Module):
         self.prior, self.atoms, self.widest, self.slab = prior, atoms, variance, None
         if not prior.discrete:
             total = prior.log_partition(zero, zero)[0]
-            shares = jnp.exp(atoms.log_masses - total)
-            share = jnp.maximum(1 - shares.sum(), 1e-6)
-            centre = (mean - jnp.sum(shares * atoms.values)) / share
-            rest = variance + (mean - centre) ** 2 - jnp.sum(shares * (atoms.values - centre) ** 2)
-            spread = jnp.maximum(rest / share, 1e-4 * variance)
+            fractions = jnp.exp(atoms.log_masses - total)
+            slab_fraction = jnp.maximum(1 - fractions.sum(), 1e-6)
+            centre = (mean - jnp.sum(fractions * atoms.values)) / slab_fraction
+            rest = (
+                variance + (mean - centre) ** 2 - jnp.sum(fractions * (atoms.values - centre) ** 2)
+            )
+            spread = jnp.maximum(rest / slab_fraction, 1e-4 * variance)
             self.widest = jnp.maximum(variance, spread)
-            self.slab = jnp.stack([total + jnp.log(share), centre, jnp.sqrt(spread)])
+            self.slab = jnp.stack([total + jnp.log(slab_fraction), centre, jnp.sqrt(spread)])
 
     def _on_atom(self, w: Array) -> Bool[Array, " n"]:
         return self.atoms.nearest(w) == w
 
     def _log_density(self, w: Array) -> Array:
+        """Return the log density of the slab, which is −∞ outside the prior's bounds."""
         held = jnp.clip(w, *bounds(self.prior))
         return jnp.where(held == w, self.prior.log_weight(held), -jnp.inf)
 
     def _columns(self, n: int) -> list[Array]:
+        """Return the atoms' values and log masses, repeated in a column for each weight."""
         return [jnp.repeat(x[:, None], n, axis=1) for x in self.atoms]
 
     def fresh(self, key: PRNGKeyArray, n: int) -> Float[Array, " n"]:
-        """Independent draws of the atoms and the Gaussian."""
+        """Draw n independent weights from the atoms and the Gaussian approximation of the slab."""
         (values, log_masses), keys = self._columns(n), jax.random.split(key)
         if self.slab is not None:
             log_mass, mean, deviation = self.slab
             drawn = mean + deviation * jax.random.normal(keys[1], (1, n), jnp.float32)
             values = jnp.vstack([values, drawn])
             log_masses = jnp.vstack([log_masses, jnp.full((1, n), log_mass)])
-        return _pick(keys[0], values, log_masses)
+        return _categorical(keys[0], values, log_masses)
 
     def log_ratio(self, w: Float[Array, " n"]) -> Float[Array, " n"]:
-        """Of the prior to the law of `fresh`."""
+        """Return for each weight the log of the prior's density over that of `fresh`."""
         if self.slab is None:
             return jnp.zeros_like(w)
         log_mass, mean, deviation = self.slab
@@ -92,10 +125,12 @@ class Proposals(eqx.Module):
         return jnp.where(self._on_atom(w), 0, self._log_density(w) - stand_in)
 
     def nearby(self, key: PRNGKeyArray, w: Float[Array, " n"], reach: Array) -> Float[Array, " n"]:
-        """Blur each weight by its `reach`, and draw it again from the prior given the blur.
+        """Propose new weights near w, by a step that is reversible under the prior.
 
-        Two points stand for the slab, and one of them is the weight itself if it is there. That
-        keeps the draw exact (Andrieu, Doucet and Holenstein, J. R. Stat. Soc. B 72, 269).
+        Each weight gets Gaussian noise with the standard deviation `reach`, and is then drawn again
+        from the prior, given that noisy value. Two importance samples stand for the slab, and one
+        of them is the weight itself if it lies in the slab. That keeps the draw exact (Andrieu,
+        Doucet and Holenstein, J. R. Stat. Soc. B 72, 269).
         """
         (values, log_masses), keys = self._columns(w.size), jax.random.split(key)
         noise = jax.random.normal(keys[1], (1 if self.slab is None else 3, w.size), w.dtype)
@@ -106,29 +141,18 @@ class Proposals(eqx.Module):
             points = points.at[0].set(jnp.where(self._on_atom(w), points[0], w))
             own = self._log_density(points) + jnp.log(reach)[None] + LOG_SQRT_2PI - math.log(2)
             values, log_masses = jnp.vstack([values, points]), jnp.vstack([log_masses, own])
-        return _pick(keys[0], values, log_masses)
-
-
-# The energy of a broken constraint, where the walls are hard.
-HARD = 1e5
-# And the most that a soft factor can cost, so that sums stay finite.
-_STEEPEST = 1e15
-# Discrete weights can lie exactly on a wall. A stability counts as on it within these shares of its
-# usual size: in a sweep, where rounding adds up, and at the end of a move.
-_SLACK, _FINAL_SLACK = 1e-5, 5e-7
-# Chains that all hold a weight at one atom agree on it. So each draw is blurred by this share of
-# the weight's least reach before R-hat sees it.
-_DITHER = 0.1
+        return _categorical(keys[0], values, log_masses)
 
 
 class SingleTarget(ChainTarget):
-    """The positions are the weights.
+    """A measure whose prior has atoms. The chains' positions are the weights themselves.
 
     Attributes:
-        sizes: the usual size of each stability.
-        reaches: the least and the greatest that each weight is moved by.
-        off_zero: the point w = 0 is left out of the measure.
-        squeeze: A, in a further weight exp(−A‖w‖²/2).
+        columns: the patterns, as `signed_columns` gives them.
+        sizes: the typical size of each stability under the prior.
+        reaches: the narrowest and the widest proposal width of each weight.
+        off_zero: whether the point w = 0 is left out of the measure.
+        squeeze: the precision A of an extra factor exp(−A‖w‖²/2), which SMC uses.
     """
 
     proposals: Proposals
@@ -156,37 +180,43 @@ class SingleTarget(ChainTarget):
 
 
 @compiled
-def _survey(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, Array]:
+def _target_arrays(model: Model, patterns: Patterns) -> tuple[Proposals, Array, Array, Array]:
+    """Return the proposals, the columns, the sizes and the reaches of a `SingleTarget`."""
     proposals, n = Proposals(model.prior), patterns.shape[1]
     m = jnp.sum(patterns.given, dtype=jnp.float32)
     columns = signed_columns(patterns)
     widest = jnp.full(n, 2 * jnp.sqrt(proposals.widest))
     if model.prior.discrete:
-        least = jnp.full(n, 2 * jnp.sqrt(proposals.atoms.grain))
-    else:  # a weight has less room between the nearest of M walls than under M slopes
-        stiffness = (m if is_hard(model.factor) else 1) * jnp.sum(columns**2, axis=1) / n
-        stiffness /= 1 if model.factor.finest is None else model.factor.finest**2
-        least = jax.lax.rsqrt(widest**-2 + stiffness)
+        narrowest = jnp.full(n, 2 * jnp.sqrt(proposals.atoms.grain))
+    else:
+        # The nearest of M hard walls confine a weight more tightly than M smooth factors do.
+        precision = (m if is_hard(model.factor) else 1) * jnp.sum(columns**2, axis=1) / n
+        precision /= 1 if model.factor.finest is None else model.factor.finest**2
+        narrowest = jax.lax.rsqrt(widest**-2 + precision)
     sizes = jnp.sqrt(patterns.norms * mean_square(model.prior, jnp.float32))
-    return proposals, columns, sizes, jnp.stack([least, jnp.maximum(widest, least)])
+    return proposals, columns, sizes, jnp.stack([narrowest, jnp.maximum(widest, narrowest)])
 
 
 def single_target(model: Model, patterns: Patterns, off_zero: bool) -> SingleTarget:
-    """With no squeeze."""
+    """Return the target of this model and these patterns, with a squeeze of 0."""
     plain = np.array(off_zero), np.zeros((), np.float32)
-    return SingleTarget(model, patterns, *_survey(model, patterns), *plain)
+    return SingleTarget(model, patterns, *_target_arrays(model, patterns), *plain)
 
 
-def _depths(target: SingleTarget, sums: Array) -> tuple[Array, Array]:
-    """The stabilities, and how far each is beyond a wall, over its usual size."""
+def _violations(target: SingleTarget, sums: Array) -> tuple[Array, Array]:
+    """Return the stabilities, and how far each lies beyond a wall in units of its typical size."""
     s = target.patterns.shifted(sums / len(target.columns) ** 0.5)
     return s, jnp.abs(s - nearest_allowed(target.model.factor, s)) * (1 / target.sizes)
 
 
 def energy(target: SingleTarget, height: Array, sums: Array) -> Float[Array, ""]:
-    """−Σ log ψ, with walls that have this height."""
-    factor, (s, depths) = target.model.factor, _depths(target, sums)
-    s += _SLACK * target.sizes if factor.piecewise_constant else 0  # a break belongs above
+    """Return −Σ log ψ for one chain, given its sums w·columns.
+
+    A broken constraint costs `height` at the wall, and more in proportion to its violation.
+    """
+    factor, (s, violations) = target.model.factor, _violations(target, sums)
+    # A stability that lies on a break of the factor belongs to the piece above it.
+    s += _SLACK * target.sizes if factor.piecewise_constant else 0
     terms = -factor.log_weight(nearest_allowed(factor, s))
     terms = jnp.minimum(terms, HARD if is_hard(factor) else _STEEPEST)
     if is_hard(factor):
@@ -194,24 +224,23 @@ def energy(target: SingleTarget, height: Array, sums: Array) -> Float[Array, ""]
         # ψ may vanish at its wall, so the energy beyond starts from that of one step inside.
         step = jnp.minimum(target.sizes / root, (upper - lower) / 2)
         base = -factor.log_weight(jnp.where(jnp.isfinite(lower), lower + step, upper - step))
-        terms = jnp.where(depths > _SLACK, base + height * (1 + root / 2 * depths), terms)
+        terms = jnp.where(violations > _SLACK, base + height * (1 + root / 2 * violations), terms)
     return jnp.sum(terms, where=target.patterns.present)
 
 
 def is_valid(target: SingleTarget, w: Float[Array, " n"]) -> Bool[Array, ""]:
-    """Whether these weights are a solution."""
-    sums, prior = product(w, target.columns), target.model.prior
-    inside = _depths(target, sums)[1] <= _FINAL_SLACK * prior.discrete
-    weighty = (
-        energy(target, jnp.float32(0), sums) < HARD / 2 if is_hard(target.model.factor) else True
-    )
+    """Return whether one chain's weights are a solution."""
+    sums, prior, factor = product(w, target.columns), target.model.prior, target.model.factor
+    inside = _violations(target, sums)[1] <= _FINAL_SLACK * prior.discrete
+    # ψ may be 0 on a wall itself, which shows only in the energy.
+    positive = energy(target, jnp.float32(0), sums) < HARD / 2 if is_hard(factor) else True
     held = prior.contains(w) & (jnp.any(w != 0) | ~target.off_zero)
-    return jnp.all(inside, where=target.patterns.present) & held & weighty
+    return jnp.all(inside, where=target.patterns.present) & held & positive
 
 
-def between(ends: Array, shares: Array) -> Array:
-    """That far from one end to the other, in the log."""
-    return ends[0] * (ends[1] / ends[0]) ** shares
+def _log_interpolate(ends: Array, fractions: Array) -> Array:
+    """Interpolate geometrically between two ends, which have the fractions 0 and 1."""
+    return ends[0] * (ends[1] / ends[0]) ** fractions
 
 
 def swept(
@@ -222,11 +251,15 @@ def swept(
     back: bool,
     power: ArrayLike = 1,
 ) -> Array:
-    """Update each weight in turn, under this power of the factors with walls of this height."""
+    """Return one chain's weights after a Metropolis sweep, in reverse order if `back` is set.
+
+    The walls have this height, and the factors are raised to this power. Each proposal's width is
+    log-uniform between the weight's two `reaches`.
+    """
     keys = jax.random.split(key)
-    shares = jax.random.uniform(keys[0], (2, w.size), jnp.float32)
-    new = target.proposals.nearby(keys[1], w, between(target.reaches, shares[0]))
-    thresholds = -jnp.log1p(-shares[1]) - target.squeeze * (new - w) * (new + w) / 2
+    uniforms = jax.random.uniform(keys[0], (2, w.size), jnp.float32)
+    new = target.proposals.nearby(keys[1], w, _log_interpolate(target.reaches, uniforms[0]))
+    thresholds = -jnp.log1p(-uniforms[1]) - target.squeeze * (new - w) * (new + w) / 2
     given = target.columns, w, new, thresholds, target.off_zero, back
     return sweep(lambda sums: energy(target, height, sums) * power, *given)
 
@@ -234,33 +267,34 @@ def swept(
 def jump(
     target: SingleTarget, key: PRNGKeyArray, w: Array, power: ArrayLike, height: Array
 ) -> Array:
-    """Draw some of the weights anew, or all. At small N this passes between distant solutions."""
+    """Propose fresh values for a random subset of one chain's weights, with a Metropolis test.
+
+    The subset ranges from about two weights to all of them. At small N, such jumps pass between
+    distant solutions.
+    """
     keys, n = jax.random.split(key), w.size
-    shares = jax.random.uniform(keys[0], (n + 2,), jnp.float32)
-    share = between(jnp.array([min(2 / n, 1), 2], jnp.float32), shares[n])
-    new = jnp.where(shares[:n] < share, target.proposals.fresh(keys[1], n), w)
+    uniforms = jax.random.uniform(keys[0], (n + 2,), jnp.float32)
+    fraction = _log_interpolate(jnp.array([min(2 / n, 1), 2], jnp.float32), uniforms[n])
+    new = jnp.where(uniforms[:n] < fraction, target.proposals.fresh(keys[1], n), w)
     first, last = (energy(target, height, product(x, target.columns)) for x in (w, new))
     ratios = target.proposals.log_ratio(w) - target.proposals.log_ratio(new)
     ratios += target.squeeze * (new - w) * (new + w) / 2
-    passed = power * (last - first) + jnp.sum(ratios) < -jnp.log1p(-shares[-1])
+    passed = power * (last - first) + jnp.sum(ratios) < -jnp.log1p(-uniforms[-1])
     return jnp.where(passed & (jnp.any(new != 0) | ~target.off_zero), new, w)
 
 
-# The range of the energy of a broken constraint in a soft sweep. Half of the sweeps are soft.
-_SOFT = 0.3, 6.0
-# A chain without a solution is annealed over this range of that energy, once in so many moves.
-_SEARCHING, CYCLE = (0.5, 30.0), 16
-_JUMPS = 6
-
-
 def init(target: SingleTarget, positions: Float[Array, "chains n"]) -> Chains:
+    """Return the state of chains at these positions. Those at a solution are valid."""
     return Chains(positions, target.allows(positions))
 
 
 def step(
     target: SingleTarget, keys: PRNGKeyArray, chains: Chains, tuning: Tuning
 ) -> tuple[Chains, Info]:
-    """A move counts as accepted if it changed a weight. It has no step size to tune."""
+    """Sweep forwards and back, and try a few jumps.
+
+    A move counts as accepted if it changed any weight. There is no step size to tune.
+    """
     phase = (tuning.move % CYCLE).astype(jnp.float32) / (CYCLE - 1)
 
     def jump_to_a_solution(w: Array, key: PRNGKeyArray) -> tuple[Array, None]:
@@ -269,9 +303,11 @@ def step(
 
     def one(key: PRNGKeyArray, w: Array, valid: Array) -> Array:
         keys = jax.random.split(key, 3 + _JUMPS)
-        share = 2 * jax.random.uniform(keys[0], (), jnp.float32)
-        height = jnp.where(share < 1, between(jnp.array(_SOFT, jnp.float32), share), HARD)
-        height = jnp.where(valid, height, between(jnp.array(_SEARCHING, jnp.float32), phase))
+        level = 2 * jax.random.uniform(keys[0], (), jnp.float32)
+        height = jnp.where(level < 1, _log_interpolate(jnp.array(_SOFT, jnp.float32), level), HARD)
+        height = jnp.where(
+            valid, height, _log_interpolate(jnp.array(_SEARCHING, jnp.float32), phase)
+        )
         new = swept(target, height, keys[2], swept(target, height, keys[1], w, False), True)
         new = jnp.where(valid & ~is_valid(target, new), w, new)
         return jax.lax.scan(jump_to_a_solution, new, keys[3:])[0]

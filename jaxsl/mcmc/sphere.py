@@ -1,16 +1,19 @@
-"""Orbit along great circles of the sphere, with exact bounces off the constraints.
+"""Geodesic Hamiltonian Monte Carlo on the sphere ‖w‖² = N, with exact bounces off the walls.
 
-This is the exact Hamiltonian flow of Pakman and Paninski (arXiv 1208.4118), on the sphere. At a
-finite jump of the factor the motion refracts, if it has the energy.
+Leapfrog kicks from the gradient alternate with motion along a great circle (Byrne and Girolami,
+arXiv 1301.6064). For a velocity v ⊥ w that is scaled to ‖v‖² = N, that motion is
 
-Turning mixes the position with the velocity, and a bounce adds a pattern to the velocity. So the
+    w(θ) = w cos θ + v sin θ.
+
+Each stability is then a sinusoid in θ, so the first wall that is met is known in closed form (see
+`collision`), and the velocity is reflected there. This billiard is the exact flow of Pakman and
+Paninski (arXiv 1208.4118), on the sphere. At a finite jump of the factor the motion refracts, if it
+has the energy. A flat measure needs no kicks, and every move is accepted.
+
+A rotation mixes the position with the velocity, and a bounce adds a pattern to the velocity. So the
 pair is kept as a 2 × 2 frame times two vectors, and the vectors as their start plus a sum of
-patterns. A bounce then passes twice over the M stabilities, and never over the N weights.
-
-HMC on the sphere (Byrne and Girolami, arXiv 1301.6064).
-
-Motion along great circles alternates with kicks from the gradient. A flat measure needs no kicks,
-and every move is accepted.
+patterns. A bounce then passes twice over the M stabilities, and never over the N weights. The
+billiard of `whitened` has no such shortcut, but it also serves correlated patterns.
 """
 
 import math
@@ -27,10 +30,11 @@ from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import on_one_cpu
 from jaxsl.backend.loops import in_blocks, iterate, only_if
 from jaxsl.backend.padding import padded_rows
-from jaxsl.mcmc.collision import Where, barrier, cells_of, inverse_hitting_time, soonest
+from jaxsl.mcmc.collision import Where, barrier, cells_of, inverse_hitting_time, refracted, soonest
 from jaxsl.mcmc.kernel import (
     ChainTarget,
     Info,
+    PhasePoint,
     Tuning,
     leapfrog,
     metropolis,
@@ -41,21 +45,32 @@ from jaxsl.mcmc.kernel import (
 from jaxsl.models.factor import Factor, allows, is_stepwise, log_weight_in_hull
 from jaxsl.patterns.linear_map import Patterns, product
 
-# The Gram matrix turns a bounce from O(MN) into O(M). It is kept if it has at most this many
-# entries, which is 2 GB, at one of the sizes that rows are padded to.
+# The Gram matrix cuts the cost of a bounce from O(MN) to O(M). It is stored if it has at most this
+# many entries, which take 2 GB. The limit is one of the sizes that rows are padded to.
 GRAM_ENTRIES = padded_rows(22_500) ** 2
 # On a CPU, chains bounce in groups with about this many stabilities in all.
 # Fitted: `python -m benchmarks.constants cached-entries`.
 _CACHED_ENTRIES = 330_000
-# One step turns through at most this angle. Walls are only looked for up to π.
+# One step turns through at most this angle, since walls are only looked for up to π.
 _LONGEST_TURN = 3.0
-# A frame magnifies rounding, so it is multiplied out after this many steps. A chain whose frame
-# has an entry past this size waits for that.
+# A frame magnifies rounding errors, so it is multiplied out after this many steps. A chain whose
+# frame has an entry past this size waits until then.
 _FRAME_STEPS, _FRAME_SIZE = 128, 2.0
+
+# The unit of length is this many times the spread √(1 − q) of the samples, up to a limit.
+# Fitted: `python -m benchmarks.constants reach`.
+_REACH, _WIDEST = 1.0, 0.75
+# A move is rejected if it needs more than this many times M + N bounces between two kicks.
+_MOST_BOUNCES = 50
+# The step size is tuned to this acceptance rate.
+_ACCEPTANCE = 0.7
+# A move has to end this far inside the constraints, in units of the row's length, so that the
+# sample is still inside when it is checked in float64.
+_GUARD = 2e-6
 
 
 class Gram(eqx.Module):
-    """The products of the signed patterns with each other, which are stored if they fit."""
+    """The Gram matrix of the signed patterns. It is stored if it fits, and else recomputed."""
 
     matrix: Float[Array, "m m"] | None
 
@@ -64,11 +79,11 @@ class Gram(eqx.Module):
 
     @staticmethod
     def memory(m: int, n: int) -> int:
-        """The bytes that it takes to make the Gram matrix."""
+        """Return the bytes that it takes to compute and store the Gram matrix."""
         return 4 * m * (m + n) if m**2 <= GRAM_ENTRIES else 0
 
     def row(self, patterns: Patterns, index: Array) -> Float[Array, " m"]:
-        """Of one signed pattern with all of them."""
+        """Return the products of one signed pattern with all of them."""
         if self.matrix is not None:
             return self.matrix[index]
         return patterns.forward(patterns.signs[index] * patterns.matrix[index])
@@ -81,32 +96,43 @@ def _gram(patterns: Patterns) -> Float[Array, "m m"]:
 
 
 class Orbit(NamedTuple):
-    """One chain in motion: (w, v) = frame·(base + Xᵀ kicks), with ‖w‖² = ‖v‖² = N and w ⊥ v."""
+    """One chain in motion: (w, v) = frame·(base + Xᵀ kicks), with ‖w‖² = ‖v‖² = N and w ⊥ v.
+
+    Attributes:
+        stabilities: X·(base + Xᵀ kicks).
+        cells: the piece of the factor that each stability lies in, as `cells_of` gives it.
+        speed: the angular velocity dθ/dt.
+        remaining: the time that is left to travel.
+        bounces: how many more bounces the chain may make.
+    """
 
     frame: Float[Array, "2 2"]
     base: Float[Array, "2 n"]
     kicks: Float[Array, "2 m"]
-    stabilities: Float[Array, "2 m"]  # X (base + Xᵀ kicks)
-    cells: Array  # see `cells_of`
-    speed: Float[Array, ""]  # dθ/dt
-    remaining: Float[Array, ""]  # time
-    bounces: Int[Array, ""]  # that it may still make
+    stabilities: Float[Array, "2 m"]
+    cells: Array
+    speed: Float[Array, ""]
+    remaining: Float[Array, ""]
+    bounces: Int[Array, ""]
 
     @property
     def moving(self) -> Array:
+        """Whether the chain has both time and bounces left."""
         return (self.remaining > 0) & (self.bounces > 0)
 
     @property
     def ready(self) -> Array:
+        """Whether the chain is moving, and its frame is small enough for another step."""
         return self.moving & (jnp.max(jnp.abs(self.frame), axis=(-2, -1)) < _FRAME_SIZE)
 
 
 def _mix(row: Array, pair: Array) -> Array:
+    """Return the linear combination of a pair of vectors, with the two coefficients in `row`."""
     return row[0] * pair[0] + row[1] * pair[1]
 
 
 def _multiplied_out(motion: Orbit) -> Orbit:
-    """The same motion of one chain, in the unit frame."""
+    """Return the same motion of one chain, with the identity as its frame."""
     pairs = motion.base, motion.kicks, motion.stabilities
     base, kicks, stabilities = (_mix(motion.frame.T[..., None], pair[:, None]) for pair in pairs)
     frame = jnp.eye(2, dtype=base.dtype)
@@ -114,14 +140,12 @@ def _multiplied_out(motion: Orbit) -> Orbit:
 
 
 def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Orbit) -> Orbit:
-    """Move one chain to its next edge and turn it there, or to the end of its time."""
+    """Move one chain to its next wall and reflect or refract it, or to the end of its time."""
     (m, n), (w, v), cells = patterns.shape, motion.frame, motion.cells
 
     def inverse_time_at(where: Where) -> Array:
-        pair = motion.stabilities[:, where]
-        return inverse_hitting_time(
-            factor, _mix(w, pair), _mix(v, pair), cells[where] if cells.ndim else cells
-        )
+        pair, own = motion.stabilities[:, where], cells[where] if cells.ndim else cells
+        return inverse_hitting_time(factor, _mix(w, pair), _mix(v, pair), own)
 
     index, most = soonest(inverse_time_at, m)
     angle, left = 2 * jnp.arctan2(1.0, most), motion.remaining * motion.speed
@@ -134,9 +158,8 @@ def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Orbit) -> Or
     normal = jnp.maximum(patterns.norms[index] - here**2 / n, 1e-30)  # ‖X_μ − (s/N)·w‖²
     new_rate, growth = -rate, jnp.ones_like(rate)
     if cells.ndim:
-        square = rate**2 - 2 * barrier(factor, cells[index], rate > 0) * normal / motion.speed**2
-        crosses = hit & (square > 0)
-        new_rate = jnp.where(crosses, jnp.sign(rate) * jnp.sqrt(jnp.maximum(square, 0)), -rate)
+        cost = 2 * barrier(factor, cells[index], rate > 0) * normal / motion.speed**2
+        new_rate, crosses = refracted(rate, cost, hit)
         cells = cells.at[index].add(jnp.where(crosses, jnp.sign(rate), 0).astype(cells.dtype))
         growth = jnp.where(crosses, jnp.sqrt(1 + (new_rate**2 - rate**2) / (normal * n)), 1)
     kick = jnp.where(hit, (new_rate - rate) / normal, 0)
@@ -155,7 +178,7 @@ def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Orbit) -> Or
 
 
 def _in_groups(move: Callable[[Orbit], Orbit], motion: Orbit, gram: Gram) -> Orbit:
-    """`move`, on as many chains at a time as stay in a CPU's cache. It changes no result."""
+    """Apply `move` to as many chains at a time as fit in a CPU's cache. No result changes."""
     chains = len(motion.frame)
     groups = min(chains, round(chains * motion.kicks.shape[2] / _CACHED_ENTRIES))
     if groups < 2 or gram.matrix is None or not on_one_cpu():
@@ -175,7 +198,10 @@ def billiard(
     times: Float[Array, " chains"],
     most_bounces: int,
 ) -> tuple[Float[Array, "chains n"], Float[Array, "chains n"], Bool[Array, " chains"]]:
-    """The weights and the velocities after the given times, and which chains got that far."""
+    """Move each chain along great circles for its own time, bouncing off the factor's walls.
+
+    Return the weights, the velocities, and which chains got that far within `most_bounces`.
+    """
 
     def launch(w: Array, velocity: Array, time: Array) -> Orbit:
         speed = jnp.sqrt(jnp.mean(velocity**2)) + 1e-30
@@ -198,21 +224,14 @@ def billiard(
     return pairs[:, 0], pairs[:, 1] * end.speed[:, None], end.remaining == 0
 
 
-# The unit of length is this many times the spread √(1 − q) of the samples, up to a limit.
-# Fitted: `python -m benchmarks.constants reach`.
-_REACH, _WIDEST = 1.0, 0.75
-# Bounces between two kicks, in units of M + N. A move that needs more is refused.
-_MOST_BOUNCES = 50
-_ACCEPTANCE = 0.7
-# A move has to end this far inside the constraints, in units of the row's length, so that the
-# sample is still inside when it is checked in float64.
-_GUARD = 2e-6
-
-
 class SphereTarget(ChainTarget):
-    """The positions are the weights."""
+    """A measure on the sphere. The chains' positions are the weights themselves.
 
-    gram: Gram | None  # None if the factor has no walls to bounce off
+    Attributes:
+        gram: the patterns' Gram matrix, or None if the factor has no walls to bounce off.
+    """
+
+    gram: Gram | None
 
     def start(self, keys: PRNGKeyArray, weights: Array | None) -> Array:
         assert weights is not None
@@ -229,43 +248,39 @@ class SphereTarget(ChainTarget):
         return jax.vmap(one)(positions)
 
     def energy(self, w: Float[Array, " n"]) -> Float[Array, ""]:
-        """Of the sloping parts only: the billiard pays for the jumps of a flat factor by itself."""
+        """Return the smooth part of the energy. The billiard handles a stepwise factor's jumps."""
         energy = -jnp.sum(self.model.prior.log_weight(w))
         if not is_stepwise(self.model.factor):
             # log ψ may have no slope at a row of zeros, and the inner choice keeps that NaN out.
             present = self.patterns.present
-            terms = log_weight_in_hull(
-                self.model.factor, jnp.where(present, self.patterns.forward(w), 0)
-            )
-            energy -= jnp.sum(terms, where=present)
+            s = jnp.where(present, self.patterns.forward(w), 0)
+            energy -= jnp.sum(log_weight_in_hull(self.model.factor, s), where=present)
         return energy
 
 
 class SphereChains(NamedTuple):
+    """The state of a batch. Its `unit` is the length scale of a move, the same for all chains."""
+
     position: Float[Array, "chains n"]
     valid: Bool[Array, " chains"]
-    unit: Float[Array, " chains"]  # of length, which is the same for all
-
-
-class _Motion(NamedTuple):
-    position: Float[Array, "chains n"]
-    velocity: Float[Array, "chains n"]
+    unit: Float[Array, " chains"]
 
 
 def _tangent(w: Array, x: Array) -> Array:
+    """Project x on the tangent space of the sphere at w."""
     return x - w * jnp.mean(w * x, axis=-1, keepdims=True)
 
 
-def _along_great_circle(motion: _Motion, times: Float[Array, " chains"]) -> _Motion:
-    """Move each chain freely for its time."""
+def _along_great_circle(motion: PhasePoint, times: Float[Array, " chains"]) -> PhasePoint:
+    """Move each chain along its great circle for its own time, with no walls."""
     w, velocity = motion
     speed = jnp.sqrt(jnp.mean(velocity**2, axis=1, keepdims=True)) + 1e-30
     cos, sin = jnp.cos(speed * times[:, None]), jnp.sin(speed * times[:, None])
-    return _Motion(cos * w + sin / speed * velocity, cos * velocity - sin * speed * w)
+    return PhasePoint(cos * w + sin / speed * velocity, cos * velocity - sin * speed * w)
 
 
 def init(target: SphereTarget, positions: Float[Array, "chains n"]) -> SphereChains:
-    """The spread of the starts sets the length of a move."""
+    """Return the state of chains at these positions, whose spread sets the length of a move."""
     valid = target.allows(positions, guard=0.0)
     count = jnp.sum(valid, dtype=jnp.float32)
     centre = jnp.sum(positions, axis=0, where=valid[:, None]) / jnp.maximum(count, 1)
@@ -278,10 +293,10 @@ def init(target: SphereTarget, positions: Float[Array, "chains n"]) -> SphereCha
 def step(
     target: SphereTarget, keys: PRNGKeyArray, chains: SphereChains, tuning: Tuning
 ) -> tuple[SphereChains, Info]:
-    """One trajectory. Chains that are not valid stay where they are."""
+    """Follow one trajectory from a fresh velocity, and test it. Invalid chains stay put."""
     model, (m, n), w = target.model, target.patterns.shape, chains.position
 
-    def flow(motion: _Motion, times: Array) -> tuple[_Motion, Array]:
+    def flow(motion: PhasePoint, times: Array) -> tuple[PhasePoint, Array]:
         times = jnp.where(chains.valid, times, 0)
         if target.gram is None:
             (w, velocity), arrived = _along_great_circle(motion, times), times >= 0
@@ -289,14 +304,14 @@ def step(
             given = model.factor, target.patterns, target.gram, *motion, times
             w, velocity, arrived = billiard(*given, _MOST_BOUNCES * (m + n))
         w /= jnp.sqrt(jnp.mean(w**2, axis=1, keepdims=True))
-        return _Motion(w, _tangent(w, velocity)), arrived
+        return PhasePoint(w, _tangent(w, velocity)), arrived
 
     def gradient(w: Array) -> Array:
         return _tangent(w, jax.vmap(jax.grad(target.energy))(w))
 
     flat = is_stepwise(model.factor) and model.prior.uniform_on_support
     steps, step_size = (1, tuning.duration) if flat else steps_of(tuning)
-    start = _Motion(w, _tangent(w, normals(keys, n)))
+    start = PhasePoint(w, _tangent(w, normals(keys, n)))
     size, bounces = chains.unit[0] * step_size, target.gram is not None
     end = leapfrog(flow, gradient, start, gradient(w), steps, size, bounces)
     rise = jax.vmap(target.energy)(end.position) - jax.vmap(target.energy)(w)

@@ -1,13 +1,24 @@
-"""Straight motion in the whitened coordinates, with exact bounces off the walls.
+"""Preconditioned Hamiltonian Monte Carlo, with exact bounces off the walls.
+
+The chains move in the whitened coordinates u of `whitening`, under the Hamiltonian
+
+    H(u, p) = E(u) + ‖p‖²/2.
+
+Leapfrog kicks from ∇E alternate with straight motion (Neal, arXiv 1206.1901). At a wall with the
+unit normal n, the velocity is reflected, p ← p − 2(p·n)n, or refracted if the jump is finite (see
+`collision`). One move has these parts:
+
+1. If the measure has several known modes, propose a hop to another.
+2. Draw a fresh velocity, and on the sphere a fresh radius.
+3. Follow the trajectory, and accept its end with the probability min(1, exp(−ΔH)).
+4. If there may be other modes, try −w, draws from the prior, or leaps between the prior's peaks.
 
 On the sphere, an edge κ of the factor is the cone x·v = κ‖v‖/√N. A straight line projects to a
-great circle, so the cone is met where `collision` says. At κ = 0, and off the sphere, it is a
+great circle, so the cone is met where `collision` says. At κ = 0, and off the sphere, the wall is a
 plane, and a bounce costs O(M + N).
 
-Hard walls have one side. A chain that is beyond one is turned whenever it moves further out, so it
-finds its way to a solution.
-
-One move of whitened HMC: a fresh radius, a trajectory, and jumps to distant modes.
+A hard wall acts from one side only. A chain that is beyond one is reflected whenever it moves
+further out, and so finds its way to a solution.
 """
 
 import functools
@@ -18,36 +29,64 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.backend.loops import in_blocks, only_if
-from jaxsl.mcmc.collision import Walls, Where, falling_to, soonest
-from jaxsl.mcmc.kernel import Info, Tuning, folded, leapfrog, metropolis, moved, normals, steps_of
+from jaxsl.mcmc.collision import Walls, Where, falling_to, refracted, soonest
+from jaxsl.mcmc.kernel import (
+    Info,
+    Tuning,
+    folded,
+    free_flight,
+    leapfrog,
+    metropolis,
+    moved,
+    normals,
+    steps_of,
+)
 from jaxsl.mcmc.preconditioner import Preconditioner
 from jaxsl.mcmc.whitening import WhitenedTarget
 from jaxsl.models.inferred import mean_square
 
 _TINY = 1e-30
-# A move that needs more bounces than this many for each weight and wall to cross is refused.
+# A move is rejected if it needs more than this many bounces for each weight and each passable wall.
 _MOST_BOUNCES = 20
 
+# The step size is tuned to the first acceptance rate. Rounding errors can lower it to the second.
+# Fitted: `python -m benchmarks.constants whitened-moves`.
+_ACCEPTANCE, _LEAST_ACCEPTANCE = 0.85, 0.3
+# A chain would never jump to −w if that raised its energy by this much.
+_HOPELESS = 30.0
+# In one move, a chain may jump to one of this many draws from a Gaussian like the prior.
+_CANDIDATES = 64
+# One move offers this many leaps of single weights between the peaks of the prior.
+_LEAPS = 32
 
-class Motion(NamedTuple):
-    """One chain in motion."""
+
+class _Motion(NamedTuple):
+    """One chain in motion.
+
+    Attributes:
+        heights: rows·position, less the walls' levels if the walls are flat.
+        rates: rows·velocity.
+        sides: +1 above each wall and −1 below it, or None if no wall can be crossed.
+        remaining: the time that is left to travel.
+        bounces: how many more bounces the chain may make.
+    """
 
     position: Float[Array, " n"]
     velocity: Float[Array, " n"]
-    heights: Float[Array, " walls"]  # rows·position, over the levels if the walls are flat
-    rates: Float[Array, " walls"]  # rows·velocity
-    sides: Float[Array, " walls"] | None  # +1 above a wall and −1 below, if some can be crossed
-    remaining: Float[Array, ""]  # time
-    bounces: Int[Array, ""]  # that it may still make
+    heights: Float[Array, " walls"]
+    rates: Float[Array, " walls"]
+    sides: Float[Array, " walls"] | None
+    remaining: Float[Array, ""]
+    bounces: Int[Array, ""]
 
 
-def launch(
+def _launch(
     preconditioner: Preconditioner,
     walls: Walls | None,
     u: Float[Array, " n"],
     velocity: Float[Array, " n"],
-) -> Motion:
-    """A chain that is about to move."""
+) -> _Motion:
+    """Return the motion of one chain at the start of its trajectory."""
     heights, sides = u[:0], None
     if walls is not None:
         heights = walls.forward(u)
@@ -56,15 +95,16 @@ def launch(
         if walls.jumps is not None:
             sides = jnp.where((gaps >= 0) | jnp.isinf(walls.jumps), 1, -jnp.ones_like(gaps))
     bounces = jnp.int32(_MOST_BOUNCES * (u.size + (10 if sides is None else sides.size)))
-    return Motion(u, velocity, heights, heights, sides, jnp.float32(0), bounces)
+    return _Motion(u, velocity, heights, heights, sides, jnp.float32(0), bounces)
 
 
-def _side(motion: Motion, where: Where) -> Array | int:
+def _side(motion: _Motion, where: Where) -> Array | int:
+    """Return which side of these walls the chain is on, as ±1."""
     return 1 if motion.sides is None else motion.sides[where]
 
 
-def _next_plane(motion: Motion) -> tuple[Array, Array]:
-    """The wall that is met first, and when."""
+def _next_plane(motion: _Motion) -> tuple[Array, Array]:
+    """Return the index of the flat wall that the chain meets first, and the time until then."""
 
     def inverse_time_at(where: Where) -> Array:
         side = _side(motion, where)
@@ -74,7 +114,10 @@ def _next_plane(motion: Motion) -> tuple[Array, Array]:
     return index, jnp.where(most > 0, 1 / most, jnp.inf)
 
 
-def _next_cone(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> tuple[Array, Array]:
+def _next_cone(
+    preconditioner: Preconditioner, walls: Walls, motion: _Motion
+) -> tuple[Array, Array]:
+    """Return the index of the curved wall that the chain meets first, and the time until then."""
     u = motion.position
     square = preconditioner.dot(u, u)
     growth = preconditioner.dot(u, motion.velocity) / square
@@ -92,8 +135,8 @@ def _next_cone(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> 
     return index, jnp.where((most > 0) & (inverse > 0), 1 / inverse, jnp.inf)
 
 
-def _bounce(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> Motion:
-    """Move one chain to its next wall and turn it there, or to the end of its time."""
+def _bounce(preconditioner: Preconditioner, walls: Walls, motion: _Motion) -> _Motion:
+    """Move one chain to its next wall and reflect or refract it, or to the end of its time."""
     index, time = _next_plane(motion) if walls.flat else _next_cone(preconditioner, walls, motion)
     limit = jnp.where(motion.bounces > 0, motion.remaining, 0)
     hit, time = time < limit, jnp.minimum(time, limit)
@@ -105,13 +148,11 @@ def _bounce(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> Mot
         rate = jnp.sum(normal * motion.velocity)
     size, new_rate = jnp.sum(normal**2) + _TINY, -rate
     if sides is not None and walls.jumps is not None:
-        square = rate**2 - 2 * sides[index] * walls.jumps[index] * size
-        crosses = hit & (square > 0)
-        new_rate = jnp.where(crosses, jnp.sign(rate) * jnp.sqrt(jnp.maximum(square, 0)), -rate)
+        new_rate, crosses = refracted(rate, 2 * sides[index] * walls.jumps[index] * size, hit)
         sides = sides.at[index].set(jnp.where(crosses, -sides[index], sides[index]))
     kick = jnp.where(hit, (new_rate - rate) / size, 0)
     velocity = motion.velocity + kick * normal
-    return Motion(
+    return _Motion(
         u,
         velocity,
         motion.heights + time * motion.rates,
@@ -122,21 +163,19 @@ def _bounce(preconditioner: Preconditioner, walls: Walls, motion: Motion) -> Mot
     )
 
 
-def flow(
+def _billiard(
     preconditioner: Preconditioner,
     walls: Walls | None,
     closing: Array | float,
-    motion: Motion,
+    motion: _Motion,
     times: Array,
-) -> tuple[Motion, Bool[Array, " chains"]]:
-    """Move each chain for its time, and say which got that far before their bounces ran out.
+) -> tuple[_Motion, Bool[Array, " chains"]]:
+    """Move each chain for its own time, and say which got that far before their bounces ran out.
 
     Flat walls may move inwards, each at its speed in `closing`.
     """
     if walls is None:
-        return motion._replace(
-            position=motion.position + times[:, None] * motion.velocity
-        ), times >= 0
+        return free_flight(motion, times)
     rates = jax.vmap(lambda v: walls.forward(v) - closing)(motion.velocity)
     end = in_blocks(
         jax.vmap(lambda one: _bounce(preconditioner, walls, one)),
@@ -147,36 +186,36 @@ def flow(
     return end, end.remaining == 0
 
 
-# Fitted: `python -m benchmarks.constants whitened-moves`.
-_ACCEPTANCE, _LEAST_ACCEPTANCE = 0.85, 0.3
-# A rise of the energy at which a chain would never turn to its mirror image.
-_HOPELESS = 30.0
-# The draws from a Gaussian like the prior that a chain may jump to, in one move.
-_CANDIDATES = 64
-# The leaps of single weights between the peaks of a prior, in one move.
-_LEAPS = 32
-
-
 class WhitenedChains(NamedTuple):
+    """The state of a batch.
+
+    Attributes:
+        turning: whether −w has been likely enough to be worth trying after the tuning moves too.
+        gradient: the gradient of the energy at each position.
+    """
+
     position: Float[Array, "chains n"]
     valid: Bool[Array, " chains"]
-    turning: Bool[Array, " chains"]  # its mirror image is worth trying after the tuning moves too
+    turning: Bool[Array, " chains"]
     gradient: Float[Array, "chains n"]
 
 
 def init(target: WhitenedTarget, positions: Float[Array, "chains n"]) -> WhitenedChains:
+    """Return the state of chains at these positions. Those at a solution are valid."""
     valid = target.allows(positions)
-    return WhitenedChains(
-        positions, valid, jnp.zeros_like(valid), target.gradient(positions, valid)
-    )
+    gradient = target.gradient(positions, valid)
+    return WhitenedChains(positions, valid, jnp.zeros_like(valid), gradient)
 
 
 def _jumped(target: WhitenedTarget, chains: WhitenedChains, positions: Array) -> WhitenedChains:
+    """Return the chains at new positions, with their gradients computed again."""
     return chains._replace(position=positions, gradient=target.gradient(positions, chains.valid))
 
 
-def _mirrored(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
-    """Choose between w and −w by their weights."""
+def _flip_sign(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains
+) -> WhitenedChains:
+    """Choose between w and −w in proportion to their probabilities."""
     u, rise = chains.position, target.rise(chains.position, -chains.position)
     noise = jax.vmap(lambda key: jax.random.logistic(key, (), jnp.float32))(keys)
     turns = chains.valid & (rise < noise) & target.allows(-u)
@@ -184,8 +223,13 @@ def _mirrored(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains
     return _jumped(target, chains, jnp.where(turns[:, None], -u, u))
 
 
-def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
-    """Choose among each chain's position and blind draws, by their importance."""
+def _redraw_from_prior(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains
+) -> WhitenedChains:
+    """Resample among each chain's position and draws from a Gaussian, by importance weights.
+
+    The Gaussian has the prior's mean square. As the old position is a candidate, this is exact.
+    """
     preconditioner, n = target.preconditioner, chains.position.shape[1]
     widths = jnp.sqrt(mean_square(target.model.prior, jnp.float32)) / preconditioner.scales[None]
 
@@ -201,7 +245,9 @@ def _redrawn(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains)
     return _jumped(target, chains, jnp.where(chains.valid[:, None], drawn, chains.position))
 
 
-def _leapt(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+def _leap_between_peaks(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains
+) -> WhitenedChains:
     """Offer single weights a leap into another peak of the prior, with a Metropolis test.
 
     A leap is the difference of two numbers among the prior's breaks and the chain's other weights.
@@ -225,7 +271,9 @@ def _leapt(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -
     return _jumped(target, chains, jax.lax.fori_loop(0, _LEAPS, leap, chains.position))
 
 
-def _hopped(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) -> WhitenedChains:
+def _hop_between_modes(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains
+) -> WhitenedChains:
     """Propose to carry each chain into another of the mixture's modes, and test that."""
     mixture, u = target.mixture, chains.position
     assert mixture is not None
@@ -236,9 +284,9 @@ def _hopped(target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains) 
 
 
 def _aim(target: WhitenedTarget) -> Float[Array, ""] | float:
-    """Return the share of moves that are to pass.
+    """Return the acceptance rate that the step size is tuned to.
 
-    With very little noise, rounding alone turns some down, and no shorter step would mend that.
+    With very little noise, rounding errors alone reject some moves, and no shorter step would help.
     """
     if target.walls is not None:
         return _ACCEPTANCE
@@ -246,49 +294,56 @@ def _aim(target: WhitenedTarget) -> Float[Array, ""] | float:
     return jnp.maximum(_ACCEPTANCE * jnp.exp(-rounding / 2), _LEAST_ACCEPTANCE)
 
 
-def step(
+def _with_fresh_radius(
+    preconditioner: Preconditioner, chains: WhitenedChains, noise: Array
+) -> tuple[Array, Array]:
+    """Return the positions and gradients after ‖v‖ is redrawn as the length of a normal vector.
+
+    Apart from ‖v‖²/2, the energy depends only on the direction. So the gradient is rescaled, and
+    need not be computed again.
+    """
+    u = chains.position
+    ratios = jnp.sqrt(jnp.mean(noise**2, axis=1)) / jax.vmap(preconditioner.radius)(u)
+    radial, ratios = preconditioner.scales[None] ** 2 * u, ratios[:, None]
+    return u * ratios, (chains.gradient - radial) / ratios + radial * ratios
+
+
+def _trajectory(
     target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains, tuning: Tuning
 ) -> tuple[WhitenedChains, Info]:
-    """Walls that close in do so like pistons. The move then has no test, and gives a weight."""
-    preconditioner, walls, tempering = (
-        target.preconditioner,
-        target.tempered_walls(),
-        target.tempering,
-    )
-    if target.mixture is not None:
-        chains = _hopped(target, folded(keys, 3), chains)
+    """Follow one HMC trajectory from a fresh velocity, and accept or reject its end.
+
+    On SMC's path, flat walls may close in during the trajectory, like pistons. The move then has
+    no Metropolis test, and gives the importance weight exp(−ΔH) instead.
+    """
+    preconditioner, tempering = target.preconditioner, target.tempering
+    walls = target.tempered_walls()
     u, slope, n = chains.position, chains.gradient, chains.position.shape[1]
     lifted = preconditioner.on_sphere and tempering is None
     noise = normals(keys, 2 * n if lifted else n)
     if lifted:
-        radii = jnp.sqrt(jnp.mean(noise[:, n:] ** 2, axis=1)) / jax.vmap(preconditioner.radius)(u)
-        pull, radii = preconditioner.scales[None] ** 2 * u, radii[:, None]
-        u, slope = u * radii, (slope - pull) / radii + pull * radii  # the rest sees only directions
+        u, slope = _with_fresh_radius(preconditioner, chains, noise[:, n:])
     (steps, step_size), closing = steps_of(tuning), jnp.float32(0)
     push = None
     if tempering is not None and walls is not None and walls.flat:
         push = tempering.closing
         closing = jnp.where(walls.hard, push / (steps.astype(u.dtype) * step_size), 0)
 
-    start = jax.vmap(functools.partial(launch, preconditioner, walls))(u, noise[:, :n])
+    start = jax.vmap(functools.partial(_launch, preconditioner, walls))(u, noise[:, :n])
+    flow = functools.partial(_billiard, preconditioner, walls, closing)
     gradient = functools.partial(target.gradient, valid=chains.valid)
-    slope = slope if tempering is None else gradient(u)  # SMC says itself which are valid
-    end = leapfrog(
-        functools.partial(flow, preconditioner, walls, closing),
-        gradient,
-        start,
-        slope,
-        steps,
-        step_size,
-        bounces=walls is not None,
-    )
+    # SMC overwrites `valid` after `init`, so the stored gradient does not hold for it.
+    slope = slope if tempering is None else gradient(u)
+    end = leapfrog(flow, gradient, start, slope, steps, step_size, bounces=walls is not None)
     rise = target.smooth_rise(u, end.position) + end.kinetic
     passed = end.arrived & metropolis(keys, rise - end.work)
-    # A fresh radius would round the weights anew, so a chain that stays keeps its old one.
+
+    # A fresh radius would round the weights anew, so a chain that stays keeps its old radius.
     before, (chains, accepted) = chains, moved(target, chains, end.position, passed)
     taken = jnp.any(chains.position != before.position, axis=1, keepdims=True)
     chains = chains._replace(gradient=jnp.where(taken, end.gradient, chains.gradient))
-    if walls is not None:  # a chain that has come inside them feels the whole gradient from now on
+    if walls is not None:
+        # A chain that has just become valid feels the whole gradient from now on.
         entered = jnp.any(chains.valid != before.valid)
         chains = only_if(entered, lambda now: _jumped(target, now, now.position), chains)
     log_weight = None
@@ -296,12 +351,21 @@ def step(
         pushed = push > 0
         chains = chains._replace(position=jnp.where(pushed, end.position, chains.position))
         log_weight = jnp.where(pushed, jnp.where(end.arrived, -rise, -jnp.inf), 0)
+    return chains, Info(accepted, passed, _aim(target), log_weight, diffusive=False)
 
+
+def step(
+    target: WhitenedTarget, keys: PRNGKeyArray, chains: WhitenedChains, tuning: Tuning
+) -> tuple[WhitenedChains, Info]:
+    """Make one move: a trajectory, and the jumps between modes that the target may need."""
+    if target.mixture is not None:
+        chains = _hop_between_modes(target, folded(keys, 3), chains)
+    chains, info = _trajectory(target, keys, chains, tuning)
     if target.shape.two_sided:
         tried = tuning.adapting | chains.turning.any()
-        chains = only_if(tried, functools.partial(_mirrored, target, folded(keys, 1)), chains)
-    if target.shape.scattered and tempering is None:
-        chains = _redrawn(target, folded(keys, 2), chains)
+        chains = only_if(tried, functools.partial(_flip_sign, target, folded(keys, 1)), chains)
+    if target.shape.scattered and target.tempering is None:
+        chains = _redraw_from_prior(target, folded(keys, 2), chains)
     if target.shape.peaked:
-        chains = _leapt(target, folded(keys, 4), chains)
-    return chains, Info(accepted, passed, _aim(target), log_weight, diffusive=False)
+        chains = _leap_between_peaks(target, folded(keys, 4), chains)
+    return chains, info

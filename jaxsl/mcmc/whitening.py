@@ -1,6 +1,16 @@
-"""A model with a density as the chains see it: whitened, and in float32.
+"""The target of whitened HMC: a model with a density, in coordinates that make it nearly round.
 
-From a problem to its whitened target. Only this step needs float64.
+`set_up` runs expectation propagation (EP; Minka, arXiv 1301.2294), and expresses the energy and the
+walls in the coordinates u that whiten EP's Gaussian (see `preconditioner`). On the support,
+
+    E(u) = λ‖v‖²/2 − Σᵢ log prior(wᵢ) − Σ_μ log ψ(s_μ).
+
+The first term comes from the lift of the sphere, or takes the place of the second for a Gaussian
+prior. `refitted` whitens the problem again if the chains' draws show that EP was far off. Only
+these two steps need float64, and the chains move in float32.
+
+For SMC, a target may also carry a `Tempering`, which places it on a path from the Gaussian to the
+model.
 """
 
 import dataclasses
@@ -39,22 +49,41 @@ from jaxsl.numerics.derivatives import softplus
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Driver, Source, Target, Trajectory
 
+# Past this `coarseness` of a target, the guards cut off a noticeable fraction of the measure.
+COARSE = 0.03
+# A move has to end several rounding errors inside the constraints, so that the sample is still
+# inside when it is checked in float64. This is the relative error of one term in a stability.
+_ROUNDING = float(np.finfo(np.float32).eps)
+_MOST_EP_ITERATIONS = 120
+
+# The chains get the first number of moves to find a solution, or the second if EP collapsed.
+_SEARCH, _HOPELESS_SEARCH = 24, 2
+# Up to this many weights, draws from the prior can hit a mode that no trajectory would reach.
+FEW_WEIGHTS = 8
+
 
 class Tempering(NamedTuple):
-    """A point on SMC's path from the preconditioner's Gaussian to the model."""
+    """A point on SMC's path from the preconditioner's Gaussian to the model.
 
-    shift: Float[Array, ""]  # how far out the hard walls are, in deviations
-    closing: Float[Array, ""]  # and how far they may come in during a move
-    share: Float[Array, ""]  # of the model in the energy, the rest being the Gaussian's
+    Attributes:
+        shift: how far the hard walls are moved outwards, in standard deviations.
+        closing: how far they may move back in during one move.
+        share: the fraction of the model in the energy. The rest is the Gaussian's.
+    """
+
+    shift: Float[Array, ""]
+    closing: Float[Array, ""]
+    share: Float[Array, ""]
 
 
 class Shape(NamedTuple):
-    """What a program is specific to.
+    """The properties of a target that decide which code is compiled.
 
     Attributes:
         flat: every wall is a plane.
         two_sided: a stability may have either sign, so −w may be a mode too.
-        scattered: there may be further modes, and so few weights that blind draws can hit them.
+        scattered: there may be further modes, and the weights are so few that draws from the prior
+            can hit them.
         peaked: the prior has several peaks, between which single weights leap.
         one_state: of two mirror states, only the one at the preconditioner's centre is kept, with
             twice its weight. That leaves Z as it is, and SMC then has no second mode to miss.
@@ -68,17 +97,19 @@ class Shape(NamedTuple):
 
 
 class WhitenedTarget(ChainTarget):
-    """A position is nearly standard normal about `preconditioner.centre`.
+    """A measure whose positions u are nearly standard normal about `preconditioner.centre`.
 
     Attributes:
-        rows: row·u/radius − offset is a stability. None for a factor that has no slope.
-        present: which of those count.
-        stiffness: v has the weight exp(−stiffness·‖v‖²/2), from the lift or a Gaussian prior.
-        limits: the bounds of a weight.
-        guards: how far inside each constraint a move has to end, for the patterns.
-        coarseness: the largest guard over the deviation of its stability.
-        mixture: the measure's modes, if it has several. The chains then start from it, and so does
-            SMC's path.
+        rows: the patterns in u, so that a stability is row·u/radius − offset. They are None for a
+            stepwise factor, which has no gradient.
+        present: which rows count.
+        walls: the walls that trajectories bounce off or refract at.
+        stiffness: the precision λ in the factor exp(−λ‖v‖²/2), from the lift or a Gaussian prior.
+        limits: the lower and the upper bound of a weight.
+        guards: how far inside each pattern's constraint a move has to end, to allow for rounding.
+        coarseness: the largest ratio of a guard to the standard deviation of its stability.
+        mixture: the measure's modes, if it has several. The chains then start from this mixture,
+            and so does SMC's path.
     """
 
     preconditioner: Preconditioner
@@ -96,7 +127,7 @@ class WhitenedTarget(ChainTarget):
 
     @property
     def weighed(self) -> bool:
-        """Whether the prior has a slope beyond the stiffness."""
+        """Whether the prior adds a term to the energy, beyond λ‖v‖²/2."""
         prior = self.model.prior
         return not prior.uniform_on_support and prior.gaussian_scale is None
 
@@ -111,23 +142,20 @@ class WhitenedTarget(ChainTarget):
         noise = normals(keys, centre.size)
         drawn = centre[None] + noise
         if (mixture := self.mixture) is not None:
-            drawn = jnp.where(
-                mixture.several, jax.vmap(mixture.placed)(folded(keys, 1), noise), drawn
-            )
+            placed = jax.vmap(mixture.placed)(folded(keys, 1), noise)
+            drawn = jnp.where(mixture.several, placed, drawn)
         if weights is None:
             return drawn
         given, rows = self.positions(weights), slice(len(weights))
         return drawn.at[rows].set(jnp.where(self.allows(given)[:, None], given, drawn[rows]))
 
-    # Hard constraints.
-
     def _gaps(self, walls: Walls, u: Float[Array, " n"]) -> Float[Array, " walls"]:
-        return (
-            walls.forward(u) / (1 if walls.flat else self.preconditioner.radius(u)) - walls.levels
-        )
+        """Return how far one position lies above each wall."""
+        radius = 1 if walls.flat else self.preconditioner.radius(u)
+        return walls.forward(u) / radius - walls.levels
 
     def depths(self, positions: Array) -> Float[Array, " chains"]:
-        """How far each is beyond the worst of the near hard walls."""
+        """Return how far each position lies beyond the most violated of the near hard walls."""
         if (walls := self.walls) is None:
             return jnp.full(len(positions), -jnp.inf, jnp.float32)
         gaps = jax.vmap(lambda u: self._gaps(walls, u))(positions)
@@ -149,7 +177,7 @@ class WhitenedTarget(ChainTarget):
         return jax.vmap(one)(self.weights(positions))
 
     def tempered_walls(self) -> Walls | None:
-        """Where they stand, and how high the jumps are, at this point of the path."""
+        """Return the walls, with their levels and jumps at this point of SMC's path."""
         if (walls := self.walls) is None or self.tempering is None:
             return walls
         shift, _, share = self.tempering
@@ -157,10 +185,8 @@ class WhitenedTarget(ChainTarget):
         levels = walls.levels - jnp.where(walls.hard, shift, 0)
         return dataclasses.replace(walls, levels=levels, jumps=jumps)
 
-    # The energy, which is minus the log density on the support.
-
-    def _slopes(self, u: Float[Array, " n"]) -> Array:
-        """One chain's terms beyond the stiffness and the jumps."""
+    def _smooth_terms(self, u: Float[Array, " n"]) -> Array:
+        """Return the terms of one chain's energy, apart from λ‖v‖²/2 and the factor's jumps."""
         terms = [u[:0]]
         if self.weighed:
             w = jnp.clip(self.preconditioner.weights(u), *self.limits)
@@ -170,26 +196,29 @@ class WhitenedTarget(ChainTarget):
             # log ψ may have no slope at a row of zeros, and the inner choice keeps that NaN out.
             s = jnp.where(self.present, product(direction, self.rows.T) - self.offsets, 0)
             terms += [jnp.where(self.present, log_weight_in_hull(self.model.factor, s), 0)]
-        if self.shape.one_state:  # its share of the Gaussian and the mirror image of that
+        if self.shape.one_state:
+            # The weight is twice the Gaussian's responsibility for u, against its mirror image.
             terms += [math.log(2) - softplus(-2 * product(u, self.preconditioner.centre))[None]]
         return -jnp.concatenate(terms)
 
     def _jumps(self, positions: Array) -> Float[Array, " chains"]:
+        """Return each chain's energy from the finite jumps of a stepwise factor."""
         if (walls := self.walls) is None or walls.jumps is None:
             return jnp.zeros(len(positions), jnp.float32)
         below = jax.vmap(lambda u: self._gaps(walls, u))(positions) < 0
         return jnp.sum(jnp.where(below & ~walls.hard[None], walls.jumps[None], 0), axis=1)
 
     def _tempered(self, models: Array, gaussians: Array) -> Array:
+        """Interpolate between a quantity of the model and the same quantity of the Gaussian."""
         if self.tempering is None:
             return models
-        share = self.tempering.share  # at 0 the chains may be where the model gives NaN
+        share = self.tempering.share  # At 0, the chains may be where the model gives NaN.
         return jnp.where(share > 0, share * models, 0) + (1 - share) * gaussians
 
     def energy(self, positions: Array) -> Float[Array, " chains"]:
-        """The model's own."""
+        """Return the model's untempered energy, which is minus its log density on the support."""
         squares = self.stiffness * (self.preconditioner.scales[None] * positions) ** 2
-        slopes = jnp.sum(jax.vmap(self._slopes)(positions), axis=1)
+        slopes = jnp.sum(jax.vmap(self._smooth_terms)(positions), axis=1)
         return jnp.sum(squares, axis=1) / 2 + slopes + self._jumps(positions)
 
     def excess(self, positions: Array) -> Float[Array, " chains"]:
@@ -200,9 +229,12 @@ class WhitenedTarget(ChainTarget):
         return self.energy(positions) - jnp.sum(squares, axis=1) / 2
 
     def smooth_rise(self, first: Array, last: Array) -> Float[Array, " chains"]:
-        """`rise` without the jumps. It goes term by term, as sums may be too large for float32."""
+        """Return the `rise` of the energy, without the factor's jumps.
+
+        The difference is taken term by term, since the sums may be too large for float32.
+        """
         scales, centre = self.preconditioner.scales[None], self.preconditioner.centre[None]
-        slopes = jax.vmap(self._slopes)(last) - jax.vmap(self._slopes)(first)
+        slopes = jax.vmap(self._smooth_terms)(last) - jax.vmap(self._smooth_terms)(first)
         squares = self.stiffness * scales**2 * (last - first) * (last + first)
         gaussians = jnp.sum((last - first) * (last + first - 2 * centre), axis=1) / 2
         if self.mixture is not None:
@@ -210,34 +242,29 @@ class WhitenedTarget(ChainTarget):
         return self._tempered(jnp.sum(squares, axis=1) / 2 + jnp.sum(slopes, axis=1), gaussians)
 
     def rise(self, first: Array, last: Array) -> Float[Array, " chains"]:
-        """The energy at the last positions less that at the first."""
+        """Return the tempered energy at the last positions, less that at the first."""
         jumps = self._jumps(last) - self._jumps(first)
         return self.smooth_rise(first, last) + self._tempered(jumps, 0 * jumps)
 
     def gradient(self, positions: Array, valid: Array) -> Float[Array, "chains n"]:
-        """Of the energy. Chains that are not valid feel only the stiffness."""
+        """Return the gradient of the tempered energy. Invalid chains feel only λ‖v‖²/2 of E."""
         scales, centre = self.preconditioner.scales[None], self.preconditioner.centre[None]
-        slopes = jax.vmap(jax.grad(lambda u: jnp.sum(self._slopes(u))))(positions)
+        slopes = jax.vmap(jax.grad(lambda u: jnp.sum(self._smooth_terms(u))))(positions)
         models = jnp.where(valid[:, None], slopes, 0) + self.stiffness * scales**2 * positions
         if self.mixture is not None and self.tempering is not None:
             return self._tempered(models, jax.vmap(jax.grad(self.mixture.energy))(positions))
         return self._tempered(models, positions - centre)
 
 
-# Past this `coarseness` of a target, the guards cut a share of the measure that could be seen.
-COARSE = 0.03
-# A move has to end several rounding errors inside the constraints, so that the sample is still
-# inside when it is checked in float64. This is that of one term in a stability.
-_ROUNDING = float(np.finfo(np.float32).eps)
-_MOST_EP_ITERATIONS = 120
-# How many moves the chains get to find a solution: usually, and after EP collapsed.
-_SEARCH, _HOPELESS_SEARCH = 24, 2
-# Up to this many weights, draws from the prior can hit a mode that no trajectory would get to.
-FEW_WEIGHTS = 8
-
-
 class Setup(NamedTuple):
-    """What all batches start from. The trajectory is EP's estimate, which stays at t = 0."""
+    """EP's result and the whitened target, which all batches start from.
+
+    Attributes:
+        table: the problem as EP takes it.
+        modes: the modes that were found, or None if no search was needed.
+        trajectory: EP's estimate of the overlap and its convergence, as one point at t = 0.
+        patience: the most moves that the chains get to find a solution.
+    """
 
     table: EpProblem
     modes: FoundModes | None
@@ -248,15 +275,21 @@ class Setup(NamedTuple):
 
 
 def _shape(model: Model, instance: Instance) -> Shape:
-    """What a trace hides is taken to be the general case."""
+    """Return the `Shape` of a problem.
+
+    Where a trace hides the walls, they are taken to be the general case. A traced prior is not
+    searched for peaks.
+    """
     multimodal = not is_convex(model, instance)
     scattered = multimodal and instance.n <= FEW_WEIGHTS
     peaked = not (model.prior.on_sphere or is_traced(model.prior)) and has_peaks(model.prior)
     ends, support = limits(model.prior), hull(model.factor)
-    # With data for each row, each may have walls of its own.
+    # A factor with data for each row may have different walls in each row.
     if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
         return Shape(not model.prior.on_sphere, multimodal, scattered, peaked)
-    zero = -offsets_of(instance)[np.isfinite(offsets_of(instance))]  # the stabilities of w = 0
+    zero = -offsets_of(instance)[
+        np.isfinite(offsets_of(instance))
+    ]  # These are the stabilities at 0.
     curved = is_curved(model.factor) or zero.any() or any(0 < abs(end) < np.inf for end in ends)
     two_sided = ends[0] < 0 and np.all((float(support[0]) < zero) & (zero < float(support[1])))
     flat = not (model.prior.on_sphere and curved)
@@ -265,85 +298,98 @@ def _shape(model: Model, instance: Instance) -> Shape:
 
 @compiled
 def _whitened(
-    shape: Shape, table: EpProblem, covariance: Covariance
+    shape: Shape, problem: EpProblem, covariance: Covariance
 ) -> tuple[WhitenedTarget, Array]:
-    """With all its walls, and how many of them are near. `_completed` adds the problem."""
-    prior, root = table.model.prior, covariance.axes * covariance.scales[None]
-    rows, centre = product(table.rows, root), product(covariance.mean, covariance.axes)
-    squares = table.to_weights(covariance.mean) ** 2
-    squares += table.variances(root, covariance.free_scale**2)
-    terms = jnp.sum(table.to_weights(table.rows) ** 2 * squares[None], axis=1) + table.offsets**2
-    rounding = _ROUNDING * (2 + table.n**0.5 / 2)
-    held, errors = rows, rounding * jnp.sqrt(terms)
-    if any(end is not None for end in table.limits):
-        held, errors = jnp.vstack([rows, root]), jnp.append(errors, rounding * jnp.sqrt(squares))
-    walls, near, count = all_walls(table, held, centre / covariance.scales, shape.flat)
-    # Away from the walls only the rounding itself matters, which is far less than a guard.
-    lengths = jnp.linalg.norm(held, axis=1)
-    shares = jnp.where(near, 1, 0.1) * jnp.where(lengths == 0, 0, errors / lengths)
-    ends = [far if x is None else x for x, far in zip(table.limits, (-np.inf, np.inf), strict=True)]
-    stiffness = fixed_stiffness(table)
+    """Return the target that this Gaussian whitens, with all its walls, and how many are near.
+
+    The target lacks its model and its patterns, which a compiled program would copy in order to
+    return them. `_completed` adds them.
+    """
+    prior, root = problem.model.prior, covariance.axes * covariance.scales[None]
+    rows, centre = product(problem.rows, root), product(covariance.mean, covariance.axes)
+    squares = problem.to_weights(covariance.mean) ** 2
+    squares += problem.variances(root, covariance.free_scale**2)
+    terms = (
+        jnp.sum(problem.to_weights(problem.rows) ** 2 * squares[None], axis=1) + problem.offsets**2
+    )
+    rounding = _ROUNDING * (2 + problem.n**0.5 / 2)
+    constrained, errors = rows, rounding * jnp.sqrt(terms)
+    if any(end is not None for end in problem.limits):
+        constrained, errors = (
+            jnp.vstack([rows, root]),
+            jnp.append(errors, rounding * jnp.sqrt(squares)),
+        )
+    walls, near, count = all_walls(problem, constrained, centre / covariance.scales, shape.flat)
+    # Far from a wall, only the rounding error itself matters, which is far smaller than a guard.
+    lengths = jnp.linalg.norm(constrained, axis=1)
+    relative = jnp.where(near, 1, 0.1) * jnp.where(lengths == 0, 0, errors / lengths)
+    lower, upper = problem.limits
+    ends = [-np.inf if lower is None else lower, np.inf if upper is None else upper]
+    precision = fixed_stiffness(problem)
     if prior.gaussian_scale is None:
-        stiffness = jnp.full_like(stiffness, prior.on_sphere)
+        precision = jnp.full_like(precision, prior.on_sphere)
     target = WhitenedTarget(
         None,  # type: ignore[arg-type]
         None,  # type: ignore[arg-type]
-        preconditioner_of(table, covariance),
-        None if is_stepwise(table.model.factor) else rows,
-        table.offsets,
-        table.present,
+        preconditioner_of(problem, covariance),
+        None if is_stepwise(problem.model.factor) else rows,
+        problem.offsets,
+        problem.present,
         walls,
-        stiffness,
+        precision,
         jnp.array(ends),
         errors[: len(rows)],
-        jnp.max(shares),
+        jnp.max(relative),
         shape,
     )
     return cast(target, jnp.float32), count
 
 
-def _completed(problem: Target, target: WhitenedTarget, near: Array, least: int) -> WhitenedTarget:
-    """With at least this many walls. A program would have copied the patterns to return them."""
+def _completed(base: Target, target: WhitenedTarget, near: Array, least: int) -> WhitenedTarget:
+    """Give a target the model and patterns of `base`, and keep its `nearest` walls."""
     walls = None if target.walls is None else nearest(target.walls, near, least)
-    return dataclasses.replace(target, model=problem.model, patterns=problem.patterns, walls=walls)
+    return dataclasses.replace(target, model=base.model, patterns=base.patterns, walls=walls)
 
 
 @compiled
 def _from_ep(
-    shape: Shape, table: EpProblem, found: Approximation, modes: FoundModes | None, mirrored: bool
+    shape: Shape, problem: EpProblem, found: Approximation, modes: FoundModes | None, mirrored: bool
 ) -> tuple[tuple[WhitenedTarget, Array], Trajectory, Array]:
-    zero, overlap = jnp.float32(0), jnp.float32(jnp.sum(found.normal.mean**2) / table.n)
+    """Return `_whitened` for EP's Gaussian, and the trajectory and the patience of a `Setup`."""
+    zero, overlap = jnp.float32(0), jnp.float32(jnp.sum(found.normal.mean**2) / problem.n)
     figures = zero, overlap, zero, found.iterations, found.converged
     patience = jnp.where(found.collapsed, jnp.int32(_HOPELESS_SEARCH), _SEARCH)
-    covariance = covariances.from_ep(table, found.normal)
-    target, near = _whitened(shape, table, covariance)
+    covariance = covariances.from_ep(problem, found.normal)
+    target, near = _whitened(shape, problem, covariance)
     if modes is not None:
-        target = dataclasses.replace(target, mixture=mixture_of(table, modes, covariance, mirrored))
+        target = dataclasses.replace(
+            target, mixture=mixture_of(problem, modes, covariance, mirrored)
+        )
     return (target, near), Trajectory._make(x[None] for x in figures), patience
 
 
 def set_up(source: Source, tolerance: float) -> Setup:
-    """Run EP at the heaviest mode that can be found, and whiten the problem by it.
+    """Run EP at the heaviest mode that can be found, and whiten the problem by its Gaussian.
 
-    Under a trace without x64, that is in float32.
+    This runs in float64, except under a trace without x64.
     """
     model, instance = source.model, source.instance
-    problem = Target(source.rounded_model, source.patterns)
+    base = Target(source.rounded_model, source.patterns)
     mirrored = is_mirrored(model, instance.offsets)
     with float64(not source.traced):
-        table = ep_problem(model, instance, source.patterns.shape[0])
-        modes = search(table, mirrored) if needs_search(model) else None
+        problem = ep_problem(model, instance, source.patterns.shape[0])
+        modes = search(problem, mirrored) if needs_search(model) else None
         limits = np.array(tolerance), np.int32(_MOST_EP_ITERATIONS)
-        found = propagate(table, *limits, None if modes is None else modes.heaviest)
-        whitened, *others = _from_ep(_shape(model, instance), table, found, modes, mirrored)
+        found = propagate(problem, *limits, None if modes is None else modes.heaviest)
+        whitened, *others = _from_ep(_shape(model, instance), problem, found, modes, mirrored)
     (target, near), others = brought_here((whitened, others))
     if not (source.traced or target.mixture is None or target.mixture.several):
         target = dataclasses.replace(target, mixture=None)
-    return Setup(table, modes, found, _completed(problem, target, near, 0), *others)  # type: ignore[arg-type]
+    return Setup(problem, modes, found, _completed(base, target, near, 0), *others)  # type: ignore[arg-type]
 
 
 def at_the_prior(setup: Setup, width: float = 1.0) -> WhitenedTarget:
-    """Return the target with every wall, and a Gaussian about 0 in the place of EP's.
+    """Return the target with every wall, whitened by a Gaussian about 0 instead of EP's.
 
     That Gaussian is `width` times as wide as the prior.
     """
@@ -355,29 +401,28 @@ def at_the_prior(setup: Setup, width: float = 1.0) -> WhitenedTarget:
 
 @compiled
 def _unless(flag: Array, exception: Array) -> Array:
+    """Return whether the flag holds and the exception does not."""
     return flag & ~exception
 
 
 def refitted(
-    table: EpProblem, driver: Driver, target: WhitenedTarget, draws: Array
+    problem: EpProblem, driver: Driver, target: WhitenedTarget, draws: Array
 ) -> tuple[WhitenedTarget, ArrayLike]:
     """Return the target whose preconditioner fits these draws, and whether that is a new one.
 
     Chains that hop between modes keep theirs, since a fit to all modes would suit none.
     """
-
-    wide = table.rows.dtype == jnp.float64
+    wide = problem.rows.dtype == jnp.float64
 
     def whitened(old: WhitenedTarget) -> WhitenedTarget:
         with float64(wide):
-            new = _whitened(old.shape, table, covariance)
+            new = _whitened(old.shape, problem, covariance)
         walls = 0 if old.walls is None else len(old.walls.rows)
         return dataclasses.replace(_completed(old, *brought_here(new), walls), mixture=old.mixture)
 
     with float64(wide):
-        covariance, misfit = driver.call(
-            covariances.from_draws, table, target.preconditioner, draws
-        )
+        old = target.preconditioner
+        covariance, misfit = driver.call(covariances.from_draws, problem, old, draws)
     if target.mixture is not None:
         misfit = driver.call(_unless, brought_here(misfit), target.mixture.hops)
     return when(driver.read(misfit), whitened, target), misfit

@@ -1,52 +1,75 @@
-"""Drawing a box's variables in turn, for many points at once (Genz's method).
+"""Genz's method: the mass of a box, by drawing its variables in turn for many points at once.
 
-The derivative is a second pass, which is linear and whose coefficients are found for all rows at
-once. That takes half the time of differentiating the first.
+In a triangular `Box`, variable k lies between limits aₖ and bₖ that depend on the earlier ones. If
+each is drawn from a standard normal between its limits, then (Genz, J. Comput. Graph. Stat. 1, 141)
 
-A ratio of two averages over scrambled Sobol points, with the scatter between scramblings.
+    P = E[ Πₖ (Φ(bₖ) − Φ(aₖ)) ].
 
-The mass inside a box, with each variable drawn between its own walls.
+`sweep` makes such draws from any Gaussian proposal, which is called a guide. The expectation is an
+average over scrambled Sobol points, and its error is the scatter between the scramblings.
 
-EP's sites stand in for the walls to come (Lindsten, Helske and Vihola, arXiv 1901.02374). That
-leaves nearly equal weights, but too few draws in the tails. So a quarter of the points see only the
-sites' slopes, as in minimax tilting (Botev, arXiv 1603.04166). Dividing by the mean share of the
-first guide in the mixture takes out the noise that those would add.
+`mass_inside` estimates P. In its guide, EP's sites stand in for the limits of later variables
+(Lindsten, Helske and Vihola, arXiv 1901.02374). That leaves nearly equal weights, but too few draws
+in the tails. So a quarter of the points follow a wider guide that uses only the sites' slopes, as
+in minimax tilting (Botev, arXiv 1603.04166).
 
-The mass outside a box, which keeps its relative accuracy however small it is.
+`mass_outside` estimates 1 − P, and keeps its relative accuracy however small that is:
 
-It is the sum over the walls of the mass beyond each, times the chance that no earlier row is then
-broken. A point picks a wall and a value beyond it. The earlier variables are drawn given that
-value, each between its own walls.
+    1 − P = Σ over the walls of P(beyond the wall)·P(no earlier row is broken | beyond it).
+
+Each point picks a wall and a value beyond it. The earlier variables are drawn given that value,
+each between its own limits.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.lax import stop_gradient
 from jax.scipy.linalg import cho_solve, solve_triangular
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from jaxsl.normal.box import Box, Ordered, coarse
+from jaxsl.normal.problem import Box, OrderedBox, floored
 from jaxsl.numerics import hashing as sobol
 from jaxsl.numerics.tails import far, log_cdf, log_mass, quantile, quantile_slopes
 from jaxsl.patterns.linear_map import product
 
-_BLOCK = 16
 Limits = tuple[Array, Array]
+
+# A sweep takes the rows in blocks of up to this many.
+_BLOCK = 16
+
+# The points are this many independent scramblings of one Sobol net.
+REPLICATES = 16
+# The error is widened by this fraction, divided by the number of points that make the scatter.
+_HEAVY_TAIL = 4
+# To bound the memory, the scramblings go in groups with at most this many draws of a variable.
+_DRAWS_AT_ONCE = 2**19
+
+# This fraction of the points follow the wide guide.
+_WIDE = 0.25
+# The points are crowded towards the ends of their intervals in this many dimensions or fewer.
+_MOST_CROWDED = 3
+
+# In float64 there is no mass beyond this many standard deviations.
+_FARTHEST = 40.0
 
 
 class Guide(NamedTuple):
-    """A variable is normal about centre + gain·shift, and is cut at the share of its limits.
+    """A proposal: each variable is normal about centre + gain·shift, cut off at its limits.
 
-    Each has a row for each row of the box but the last, and a column for each point.
+    Each array has a row for each row of the box but the last, and a column for each point. The
+    shift is linear in the earlier variables, and is given by either `slopes` or `entries`.
 
     Attributes:
-        slopes: the shift is these times the earlier variables. They have a column for each.
-        entries: or it is the sum of these times the earlier draws.
+        share: the uniform number that picks the draw, in the form that `tails.quantile` takes.
+        width: the standard deviation before the cut.
+        slopes: the shift's coefficients, if all points share them. They have a column for each
+            variable.
+        entries: each point's own coefficient of a row's draw in all later shifts.
     """
 
     share: Array
@@ -58,11 +81,13 @@ class Guide(NamedTuple):
 
 
 class Path(NamedTuple):
-    """For each row but the last, and each point.
+    """The result of a sweep, for each row of the box but the last, and for each point.
 
     Attributes:
         low: the lower limit of the row's variable, from the rows so far.
-        drawn: the variable, at the last of its rows, and 0 at the others.
+        high: its upper limit.
+        shift: the guide's shift.
+        drawn: the variable at the last of its rows, and 0 at its other rows.
     """
 
     low: Array
@@ -72,7 +97,11 @@ class Path(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """`linear` has each row over its own entry, and then any slopes of its variable."""
+    """The rows of a box but the last, each divided by its own entry.
+
+    Attributes:
+        linear: (rows, 1 or 2, r), each row followed by any slopes of its variable's guide.
+    """
 
     linear: Array
     variable: Array
@@ -82,21 +111,23 @@ class _Rows(NamedTuple):
 
 
 def with_room(low: Array, high: Array) -> Limits:
-    """The limits, or ±1 where they leave no room. Such a point must get no weight."""
+    """Return the limits, or ±1 where their interval is empty. Such a point must get no weight."""
     return jnp.where(low < high, low, -1), jnp.where(low < high, high, 1)
 
 
 def _in_turn(
-    rows: _Rows, step: Callable[..., Path], free: Limits, entries: Array | None, given: Any
+    rows: _Rows, step: Callable[..., Path], free: Limits, entries: Array | None, given: PyTree
 ) -> Path:
-    """`step` takes a row's part of `given`, the limits so far, its sum and its shift.
+    """Run `step` over the rows in order, and collect the path.
 
-    What the earlier variables add to a block of rows is one matrix product.
+    `step` takes a row's part of `given`, its variable's limits so far, the sum of the earlier
+    variables' terms in the row, and the guide's shift. A variable's limits start as `free`. What
+    the earlier variables add to a whole block of rows is one matrix product.
     """
     (m, _, r), zero = rows.linear.shape, jnp.zeros_like(free[0])
     blocks = -(-m // _BLOCK)
 
-    def within(carry: Any, each: Any) -> tuple[Any, Any]:
+    def within(carry: PyTree, each: PyTree) -> tuple[PyTree, tuple[Array, ...]]:
         (earlier, running, drawn), (place, before, couplings, closes, entry, given) = carry, each
         sums = before + product(couplings, drawn)
         path = step(given, earlier, sums[0], sums[1] if len(sums) > 1 else running)
@@ -105,7 +136,7 @@ def _in_turn(
         running = running if entry is None else running + entry * u
         return (earlier, running, jax.lax.dynamic_update_index_in_dim(drawn, u, place, 0)), path[:3]
 
-    def block(carry: Any, each: Any) -> tuple[Any, Path]:
+    def block(carry: PyTree, each: PyTree) -> tuple[PyTree, Path]:
         (earlier, running, u), (linear, variable, *others) = carry, each
         before = product(linear, u) if blocks > 1 else jnp.zeros(len(linear), u.dtype)
         each = jnp.arange(len(linear)), before, linear[:, :, variable], *others
@@ -123,22 +154,26 @@ def _in_turn(
 
 
 def _standardized(guide: Guide, low: Array, high: Array, shift: Array) -> tuple[Array, ...]:
-    """The centre, and the limits in widths from it."""
+    """Return the guide's mean, and the two limits in standard deviations from it."""
     centre, scale = guide.centre + guide.gain * shift, 1 / guide.width
     return centre, *((x - centre) * scale for x in with_room(low, high))
 
 
 def _free(like: Array) -> Limits:
+    """Return limits that cut nothing off."""
     return jnp.full_like(like, -2 * far(like)), jnp.full_like(like, 2 * far(like))
 
 
 def _variables(rows: _Rows, drawn: Array) -> Array:
+    """Return the draws with a row for each variable, instead of one for each row of the box."""
     return jax.ops.segment_sum(drawn, rows.variable, rows.linear.shape[2], indices_are_sorted=True)
 
 
 @jax.custom_jvp
 def _path(rows: _Rows, guide: Guide) -> Path:
-    def step(given: Any, earlier: Limits, total: Array, shift: Array) -> Path:
+    """Draw each variable in turn from its guide, between its limits."""
+
+    def step(given: PyTree, earlier: Limits, total: Array, shift: Array) -> Path:
         lower, upper, own = given
         low, high = jnp.maximum(earlier[0], lower - total), jnp.minimum(earlier[1], upper - total)
         centre, a, b = _standardized(own, low, high, shift)
@@ -150,16 +185,21 @@ def _path(rows: _Rows, guide: Guide) -> Path:
 
 @_path.defjvp
 def _path_jvp(primals: tuple[_Rows, Guide], tangents: tuple[_Rows, Guide]) -> tuple[Path, Path]:
+    """Differentiate `_path` by a second pass over the rows.
+
+    That pass is linear, and its coefficients are computed for all rows at once. It takes half the
+    time of differentiating the first pass automatically.
+    """
     (rows, guide), (d_rows, d_guide), path = primals, tangents, _path(*primals)
     centre, a, b = _standardized(guide, *path[:3])
     z = jnp.where(rows.closes[:, None], (path.drawn - centre) / guide.width, jnp.clip(0, a, b))
     by_low, by_high = quantile_slopes(a, b, guide.share, z)
     by_centre = 1 - by_low - by_high
-    # Whether a limit is that of an earlier row with the same variable.
+    # A limit may have been kept from an earlier row with the same variable.
     continued = ~jnp.roll(rows.closes, 1).at[0].set(True)[:, None]
     kept = [continued & (x == jnp.roll(x, 1, axis=0)) for x in (path.low, path.high)]
 
-    # The changes that come straight from the arguments, and not through earlier draws.
+    # These changes come straight from the arguments, and not through earlier draws.
     sums = product(d_rows.linear, _variables(rows, path.drawn))
     shifted = sums[:, 1] if sums.shape[1] > 1 else jnp.zeros_like(z)
     if d_guide.entries is not None:
@@ -168,7 +208,7 @@ def _path_jvp(primals: tuple[_Rows, Guide], tangents: tuple[_Rows, Guide]) -> tu
     moved += (z - by_low * a - by_high * b) * d_guide.width
     direct = d_rows.lower, d_rows.upper, sums[:, 0], shifted, moved
 
-    def step(given: Any, earlier: Limits, total: Array, shift: Array) -> Path:
+    def step(given: PyTree, earlier: Limits, total: Array, shift: Array) -> Path:
         (lower, upper, more, shifted, moved), kept, by = given
         low = jnp.where(kept[0], earlier[0], lower - (total + more))
         high = jnp.where(kept[1], earlier[1], upper - (total + more))
@@ -180,7 +220,7 @@ def _path_jvp(primals: tuple[_Rows, Guide], tangents: tuple[_Rows, Guide]) -> tu
 
 
 def sweep(box: Box, guide: Guide) -> tuple[Path, Limits]:
-    """The path, and the limits of the last variable, which is not drawn."""
+    """Draw all variables but the last. Return their path, and the limits of the last variable."""
     own, reach = box.own, far(box.own)
     linear = (box.rows / own[:, None])[:, None]
     lower, upper = (jnp.clip(x / own, -reach, reach) for x in (box.lower, box.upper))
@@ -192,21 +232,14 @@ def sweep(box: Box, guide: Guide) -> tuple[Path, Limits]:
         return Path(*[guide.share] * 4), (lower + none, upper + none)
     path = _path(rows, guide._replace(slopes=None))
     total = product(linear[-1, 0, rows.variable], path.drawn)
-    low, high = (
-        jnp.where(rows.closes[-1], x, y[-1]) for x, y in zip(_free(total), path, strict=False)
-    )
+    free = _free(total)
+    low = jnp.where(rows.closes[-1], free[0], path.low[-1])
+    high = jnp.where(rows.closes[-1], free[1], path.high[-1])
     return path, (jnp.maximum(low, lower[-1] - total), jnp.minimum(high, upper[-1] - total))
 
 
-REPLICATES = 16
-# The error is wider by this, over the number of points that make the scatter.
-_HEAVY_TAIL = 4
-# The scramblings are taken in groups of at most so many draws of a variable, to bound the memory.
-_DRAWS_AT_ONCE = 2**19
-
-
-class Points(NamedTuple):
-    """Some scramblings of one net, side by side.
+class _Points(NamedTuple):
+    """Several scramblings of one Sobol net, side by side.
 
     Attributes:
         net: (dimensions, size).
@@ -221,31 +254,32 @@ class Points(NamedTuple):
         return self.net.shape[1] * self.seeds.shape[2]
 
     def shares(self, dimensions: Array, like: Array) -> Array:
-        """These coordinates of each point, as `interval.quantile` takes them."""
+        """Return these coordinates of each point, in the form that `tails.quantile` takes."""
         first, second = jnp.moveaxis(self.seeds[dimensions], 1, 0)[..., None]
         words = sobol.scramble(self.net[dimensions][:, None], first, second)
         return sobol.as_share(words.reshape(len(dimensions), self.size), like.dtype)
 
 
-def crowded(shares: Array) -> tuple[Array, Array]:
-    """Shares that are moved towards both ends, and the weights that undo it.
+def _crowded(shares: Array) -> tuple[Array, Array]:
+    """Move uniform numbers towards both ends, and return them with the Jacobian of that map.
 
-    That smooths the integrand there. In few dimensions the error then falls faster, and the points
-    find what only a tail holds.
+    The map x → 3x² − 2x³ smooths the integrand at the ends. In few dimensions the error then falls
+    faster, and the points find mass that lies only in a tail.
     """
     end = jnp.abs(shares)
     return shares * end * (3 - 2 * end), 6 * end * (1 - end)
 
 
-# From what has derivatives, and the points, to each point's log numerator and its denominator.
-Weigh = Callable[[Any, Points], tuple[Array, Array]]
+# Such a function takes the arrays that have derivatives, and the points. It returns for each point
+# the log of its term in the numerator, and its term in the denominator.
+_Weigh = Callable[[PyTree, _Points], tuple[Array, Array]]
 
 
 class Average(NamedTuple):
-    """The mean and its standard error are in units of exp(log_scale).
+    """An average over the points. The mean and its standard error are in units of exp(log_scale).
 
     Attributes:
-        effective: how many equal weights the numerators are worth.
+        effective: the effective sample size of the numerator's weights.
     """
 
     log_scale: Array
@@ -255,7 +289,13 @@ class Average(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    """Of each scrambling. `second` and `fourth` sum those powers of the points' residuals."""
+    """Sums over the points of each scrambling, with the numerator in units of exp(log_scale).
+
+    Attributes:
+        above: the sum of the numerator's terms, and `squares` that of their squares.
+        below: the sum of the denominator's terms.
+        second: the sum of the squared residuals, and `fourth` that of their fourth powers.
+    """
 
     log_scale: Array
     above: Array
@@ -265,7 +305,8 @@ class _Sums(NamedTuple):
     fourth: Array
 
 
-def _ratio(weigh: Weigh, given: Any, points: Points) -> tuple[Array, _Sums]:
+def _ratio(weigh: _Weigh, given: PyTree, points: _Points) -> tuple[Array, _Sums]:
+    """Return the ratio of the two sums over these points, and the sums that give its error."""
     logs, below = (x.reshape(points.seeds.shape[2], -1) for x in weigh(given, points))
     top = jnp.maximum(stop_gradient(logs).max(), jnp.finfo(logs.dtype).min)
     above = jnp.exp(logs - top)
@@ -279,8 +320,8 @@ _lean_ratio = jax.custom_jvp(_ratio, nondiff_argnums=(0,))
 
 
 @_lean_ratio.defjvp
-def _lean_ratio_jvp(weigh: Weigh, primals: Any, tangents: Any) -> Any:
-    """The gradient is taken at once, so that the backward pass keeps it and not the points."""
+def _lean_ratio_jvp(weigh: _Weigh, primals: PyTree, tangents: PyTree) -> PyTree:
+    """Take the gradient at once, so that the backward pass stores it instead of all the points."""
     ratio = functools.partial(_ratio, weigh)
     (value, sums), slopes = jax.value_and_grad(ratio, has_aux=True, allow_int=True)(*primals)
     pairs = zip(jax.tree.leaves(slopes), jax.tree.leaves(tangents[0]), strict=True)
@@ -288,13 +329,16 @@ def _lean_ratio_jvp(weigh: Weigh, primals: Any, tangents: Any) -> Any:
     return (value, sums), (change, jax.tree.map(jnp.zeros_like, sums))
 
 
-def average(weigh: Weigh, given: Any, key: PRNGKeyArray, net: Array, rows: int) -> Average:
-    """Over `REPLICATES` scramblings of the net, for a sweep of so many rows."""
+def _average(weigh: _Weigh, given: PyTree, key: PRNGKeyArray, net: Array, rows: int) -> Average:
+    """Estimate a ratio of two averages from `REPLICATES` scramblings of the net.
+
+    `rows` is the number of rows in a sweep, which sets how many scramblings fit in memory at once.
+    """
     groups = 1
     while groups < REPLICATES and rows * net.shape[1] * REPLICATES > groups * _DRAWS_AT_ONCE:
         groups *= 2
     seeds = jax.random.bits(key, (groups, len(net), 2, REPLICATES // groups), jnp.uint32)
-    ratios, sums = jax.lax.map(lambda x: _lean_ratio(weigh, given, Points(net, x)), seeds)
+    ratios, sums = jax.lax.map(lambda x: _lean_ratio(weigh, given, _Points(net, x)), seeds)
     top = sums.log_scale.max()
     scales = jnp.exp(sums.log_scale - top)
     above, mean = scales[:, None] * sums.above, jnp.mean(scales * ratios)
@@ -303,19 +347,18 @@ def average(weigh: Weigh, given: Any, key: PRNGKeyArray, net: Array, rows: int) 
         jnp.sum(scales[:, None] ** power * x)
         for x, power in ((sums.squares, 2), (sums.second, 2), (sums.fourth, 4))
     )
-    # Where a few points make most of the scatter, there are larger ones that were not met.
+    # If a few points make most of the scatter, there are larger weights that no point has met.
     few = fourth / jnp.maximum(second**2, jnp.finfo(second.dtype).tiny)
     error = misses.std(ddof=1) / REPLICATES**0.5 * (1 + _HEAVY_TAIL * few)
     return Average(top, mean, error, above.sum() ** 2 / jnp.maximum(squares, 1))
 
 
-_WIDE = 0.25
-# The points are crowded in so many dimensions or fewer.
-_MOST_CROWDED = 3
+class _Guides(NamedTuple):
+    """The two guides of `mass_inside`.
 
-
-class Guides(NamedTuple):
-    """Variable k is normal about near[k] + slopes[k]·u with a width, or about wide[k] with 1."""
+    Under the narrow guide, variable k has the mean near[k] + slopes[k]·u and the standard deviation
+    width[k]. Under the wide guide, it has the mean wide[k] and the standard deviation 1.
+    """
 
     near: Array
     slopes: Array
@@ -331,45 +374,51 @@ def _triangle(tall: Array) -> Array:
 
 @_triangle.defjvp
 def _triangle_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """dR·R⁻¹ is upper triangular, and differs from Qᵀ·dA·R⁻¹ by an antisymmetric matrix."""
+    """Solve for dR·R⁻¹, the upper triangle that differs from Qᵀ·dA·R⁻¹ by a skew matrix."""
     upper = _triangle(primals[0])
     q, moved = (solve_triangular(upper, x.T, trans=1) for x in (*primals, *tangents))
     turned = product(q, moved.T)
     return upper, product(jnp.triu(turned) + jnp.tril(turned, -1).T, upper)
 
 
-def _guides(found: Ordered) -> Guides:
-    """EP's Gaussian for each variable given the earlier ones, less the sites of its own rows."""
-    box, sites, own, r = found.box, found.sites, found.box.own, len(found.mean)
-    stacked = jnp.vstack(
-        [jnp.sqrt(sites.precision)[:, None] * box.rows, jnp.eye(r, dtype=own.dtype)]
-    )
-    upper = _triangle(stacked[:, ::-1])
+def _guides(ordered: OrderedBox) -> _Guides:
+    """Return the two guides, from EP's Gaussian for each variable given the earlier ones.
+
+    The sites of a variable's own rows are taken out, since its limits are imposed exactly.
+    """
+    box, sites, own, r = ordered.box, ordered.sites, ordered.box.own, len(ordered.mean)
+    weighted = jnp.sqrt(sites.precision)[:, None] * box.rows
+    upper = _triangle(jnp.vstack([weighted, jnp.eye(r, dtype=own.dtype)])[:, ::-1])
     # This Newton step is nearly 0. It gives the mean its derivative.
-    residual = product(sites.slope(product(box.rows, found.mean)), box.rows) - found.mean
-    mean = found.mean + cho_solve((upper, False), residual[::-1])[::-1]
+    residual = product(sites.slope(product(box.rows, ordered.mean)), box.rows) - ordered.mean
+    mean = ordered.mean + cho_solve((upper, False), residual[::-1])[::-1]
 
     def of_own_rows(x: Array) -> Array:
         return jax.ops.segment_sum(x, box.variable, r, indices_are_sorted=True)
 
     root = upper[::-1, ::-1]
-    precision = jnp.diag(root)[:, None] * root - of_own_rows(
-        (sites.precision * own)[:, None] * box.rows
-    )
-    pull = of_own_rows(own * sites.slope(product(box.rows, mean)))
+    own_sites = of_own_rows((sites.precision * own)[:, None] * box.rows)
+    precision = jnp.diag(root)[:, None] * root - own_sites
+    force = of_own_rows(own * sites.slope(product(box.rows, mean)))
     variance = 1 / jnp.maximum(jnp.diag(precision), 1)
     slopes = -variance[:, None] * jnp.tril(precision, -1)
-    near = mean - product(slopes, mean) - variance * pull
-    return Guides(near, slopes, jnp.sqrt(variance), mean - pull)
+    near = mean - product(slopes, mean) - variance * force
+    return _Guides(near, slopes, jnp.sqrt(variance), mean - force)
 
 
-def _weigh(given: tuple[Box, Guides], points: Points) -> tuple[Array, Array]:
+def _weigh_inside(given: tuple[Box, _Guides], points: _Points) -> tuple[Array, Array]:
+    """Return each point's log importance weight under the mixture of the two guides.
+
+    The denominator's term is the narrow guide's responsibility for the point, and the numerator's
+    has that factor too. Dividing by its mean takes out the noise that the wide guide's points would
+    add.
+    """
     (box, guides), size = given, points.net.shape[1]
     is_wide = jnp.arange(points.size) % size >= round((1 - _WIDE) * size)
     k, closes = box.variable[:-1], box.closes[:-1]
     shares, volume = points.shares(k, box.rows), jnp.ones(points.size, box.rows.dtype)
     if len(guides.near) - 1 <= _MOST_CROWDED:
-        shares, weights = crowded(shares)
+        shares, weights = _crowded(shares)
         volume = jnp.prod(weights, axis=0, where=closes[:, None])
     near, wide, width = (x[k, None] for x in (guides.near, guides.wide, guides.width))
     pairs = (wide, near), (1, width), (0, jnp.ones_like(width))
@@ -377,34 +426,35 @@ def _weigh(given: tuple[Box, Guides], points: Points) -> tuple[Array, Array]:
     path, last = sweep(box, Guide(shares, centres, widths, gains, guides.slopes[k]))
 
     def log_weight(centre: Array, width: Array) -> Array:
-        """Of the prior over a guide, for all variables but the last."""
+        """Return the log of the standard normal's density over a guide's, for the path."""
         a, b, z = ((x - centre) * (1 / width) for x in (*with_room(*path[:2]), path.drawn))
         terms = log_mass(a, b) + jnp.log(width) + (z - path.drawn) * (z + path.drawn) / 2
         return product(closes.astype(terms.dtype), terms)
 
     logs = log_weight(near + path.shift, width), log_weight(wide, jnp.ones_like(width))
-    share = jax.nn.log_sigmoid(logs[1] - logs[0] + math.log(1 / _WIDE - 1)) + jnp.log(volume)
+    log_share = jax.nn.log_sigmoid(logs[1] - logs[0] + math.log(1 / _WIDE - 1)) + jnp.log(volume)
     alive = jnp.all(path.low < path.high, axis=0) & (last[0] < last[1])
-    return jnp.where(alive, logs[0] + log_mass(*with_room(*last)) + share, -jnp.inf), jnp.exp(share)
+    return jnp.where(alive, logs[0] + log_mass(*with_room(*last)) + log_share, -jnp.inf), jnp.exp(
+        log_share
+    )
 
 
-def mass_inside(found: Ordered, key: PRNGKeyArray, net: Array) -> Average:
-    """The probability of the box."""
-    return average(_weigh, (found.box, _guides(found)), key, net, len(found.order))
-
-
-# No wall that is further than this many deviations has any mass in float64.
-_FARTHEST = 40.0
+def mass_inside(ordered: OrderedBox, key: PRNGKeyArray, net: Array) -> Average:
+    """Estimate the probability of the box."""
+    return _average(_weigh_inside, (ordered.box, _guides(ordered)), key, net, len(ordered.order))
 
 
 def distances(lower: Array, upper: Array) -> Array:
-    """Of the lower walls and then the upper ones, counted outwards."""
+    """Return the signed distances of the lower walls and then the upper ones, counted outwards."""
     return jnp.minimum(jnp.concatenate([-lower, upper], axis=-1), _FARTHEST)
 
 
-def _pick(logs: Array, share: Array) -> tuple[Array, Array]:
-    """A wall for each point, and its weight. Light walls get more than their share of points."""
-    chances = jax.nn.softmax(coarse(logs, 1) / 2)
+def _pick_wall(logs: Array, share: Array) -> tuple[Array, Array]:
+    """Pick a wall for each point, given the log mass beyond each, and return it with its weight.
+
+    The chances go roughly as the roots of the masses, so light walls get extra points.
+    """
+    chances = jax.nn.softmax(floored(logs, 1) / 2)
     ends = jnp.cumsum(chances)
     x = jnp.minimum(share + 0.5, 1 - jnp.finfo(share.dtype).eps)
     wall = jnp.searchsorted(ends / ends[-1], x, side="right")
@@ -412,34 +462,35 @@ def _pick(logs: Array, share: Array) -> tuple[Array, Array]:
 
 
 def _bridge(box: Box, row: Array, beyond: Array, shares: Array) -> tuple[Guide, Array, Array]:
-    """The law of each variable given that a point's row has this value.
+    """Return the guide that conditions each variable on a point's row having the value `beyond`.
 
-    With the row's entries, and which of the variables come before its own.
+    Also return that row's entries, and which variables come before the row's own.
     """
     k, columns = box.variable[:-1], box.rows.T
     after = jnp.pad(jnp.cumsum(columns[:0:-1] ** 2, axis=0)[::-1], ((0, 1), (0, 0)))[k][:, row]
     earlier = box.closes[:-1, None] & (k[:, None] < box.variable[row][None]) & (after > 0)
     entries, after = jnp.where(earlier, columns[k][:, row], 0), jnp.where(earlier, after, 1)
     gain, width = (x / (after + entries**2) for x in (entries, after))
-    return (
-        Guide(shares, gain * beyond[None], jnp.sqrt(width), -gain, entries=entries),
-        entries,
-        earlier,
-    )
+    guide = Guide(shares, gain * beyond[None], jnp.sqrt(width), -gain, entries=entries)
+    return guide, entries, earlier
 
 
 def _limits_before(box: Box, path: Path, row: Array) -> tuple[Array, Array]:
-    """Of the variable of each point's row, from the earlier rows that share it."""
+    """Return the limits that earlier rows put on the variable of each point's row."""
     rows, reach = jnp.arange(len(path.low), dtype=row.dtype), far(path.low)
     shared = ~box.closes[:-1, None] & (rows[:, None] + 1 == row[None])
     low, high = (jnp.sum(x, axis=0, where=shared) for x in path[:2])
     return jnp.where(shared.any(axis=0), low, -reach), jnp.where(shared.any(axis=0), high, reach)
 
 
-def _weigh_outside(given: tuple[Box, Array], points: Points) -> tuple[Array, Array]:
+def _weigh_outside(given: tuple[Box, Array], points: _Points) -> tuple[Array, Array]:
+    """Return each point's log weighted chance that no row before its wall is broken.
+
+    The denominator's term is the weight alone, whose mean is 1.
+    """
     (box, logs), m = given, len(given[0].lower)
     shares = points.shares(jnp.concatenate([jnp.int32([0, 1]), box.variable[:-1] + 2]), logs)
-    (wall, weight), (share, volume) = _pick(logs, shares[0]), crowded(shares[1])
+    (wall, weight), (share, volume) = _pick_wall(logs, shares[0]), _crowded(shares[1])
     row, side = (wall % m).astype(jnp.int32), jnp.where(wall < m, -1, 1).astype(logs.dtype)
     distance, reach = distances(box.lower, box.upper)[wall], jnp.full_like(side, far(side))
     guide, entries, earlier = _bridge(box, row, side * quantile(distance, reach, share), shares[2:])
@@ -459,10 +510,13 @@ def _weigh_outside(given: tuple[Box, Array], points: Points) -> tuple[Array, Arr
 
 
 def mass_outside(box: Box, key: PRNGKeyArray, net: Array) -> tuple[Array, Array, Array]:
-    """The mass, its standard error, and the mass beyond the walls that were sampled."""
+    """Estimate the mass outside the box.
+
+    Return it with its standard error, and the sum of the masses beyond the walls that were sampled.
+    """
     m, logs = len(box.lower), log_cdf(-distances(box.lower, box.upper))
-    first = jnp.arange(2 * m) % m == 0  # it has no earlier row
-    found = average(_weigh_outside, (box, jnp.where(first, -(_FARTHEST**2), logs)), key, net, m)
+    first = jnp.arange(2 * m) % m == 0  # The first row's walls are exact, with no earlier row.
+    found = _average(_weigh_outside, (box, jnp.where(first, -(_FARTHEST**2), logs)), key, net, m)
     sampled = jnp.sum(jnp.exp(logs), where=~first)
     scale = sampled * jnp.exp(found.log_scale)
     return jnp.sum(jnp.exp(logs), where=first) + scale * found.mean, scale * found.error, sampled

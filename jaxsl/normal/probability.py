@@ -1,11 +1,13 @@
-"""The errors that the scatter between scramblings cannot show.
+"""`log_probability`: the normal probability of a rectangle or a polytope, with its error.
 
-`log_probability`: of a rectangle or a polytope, with its error.
+One row has a closed form. Otherwise `genz` estimates the mass inside, or near P = 1 the mass
+outside. The scatter between its scramblings cannot show every error, so this module adds two more:
+the mass that a sharp wall may cut off between the points, and the effect of rounding.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,43 +15,55 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxsl.backend.compiling import compiled, concrete, is_traced
+from jaxsl.backend.compiling import compiled, concrete
 from jaxsl.keys import as_key
 from jaxsl.models.parameters import count
-from jaxsl.normal.box import Ordered, ordered
 from jaxsl.normal.genz import REPLICATES, distances, mass_inside, mass_outside
 from jaxsl.normal.problem import (
     Fault,
-    Problem,
-    Walls,
+    OrderedBox,
+    StandardWalls,
+    TruncatedNormal,
     centred,
     checked,
     deviations,
-    flat,
+    epsilon,
     in_chunks,
+    on_host,
+    ordered_box,
     refuse,
-    rounding,
-    walls_of,
+    standard_walls,
 )
 from jaxsl.numerics import hashing as sobol
 from jaxsl.numerics.tails import log_cdf, log_mass, thinnest
 from jaxsl.patterns.linear_map import product
 
-# A wall that no point met may have so many points' share. Fitted to the tests' random cases.
+# A wall that no point met may cut off the mass of `_UNSEEN` points, and `_STEEPNESS` is the
+# exponent in `_sharpness`. Both were fitted to the tests' random cases.
 _UNSEEN, _STEEPNESS = 1.0, 8
 
+# The argument `points` has to lie in this range.
+LEAST_POINTS, _MOST_POINTS = 64, 2**24
+# The complement is measured if the masses beyond the walls add up to less than this.
+_NEARLY_ALL = 0.1
+# The weights are trusted if their effective sample size exceeds this number, or this fraction of
+# the points.
+_LEAST_EFFECTIVE, _LEAST_FRACTION = 200, 1 / 8
+# The quantiles are accurate only to this level.
+_FINEST = 1e-10
 
-def sharpness(found: Ordered) -> Array:
-    """1 for a row that cuts the earlier variables like a step, and 0 if it leaves them alone."""
-    box = found.box
-    is_pivot = jnp.zeros(len(box.lower), bool).at[found.pivots].set(True, mode="drop")
-    own_share = jnp.where(is_pivot, jnp.minimum(box.own**2 / found.sites.cavity, 1), 0)
-    return jnp.where(box.variable > 0, (1 - own_share) ** _STEEPNESS, 0)
+
+def _sharpness(ordered: OrderedBox) -> Array:
+    """Return how sharply each row cuts the earlier variables, from 0 to 1 for a step."""
+    box = ordered.box
+    is_pivot = jnp.zeros(len(box.lower), bool).at[ordered.pivots].set(True, mode="drop")
+    own_fraction = jnp.where(is_pivot, jnp.minimum(box.own**2 / ordered.sites.cavity, 1), 0)
+    return jnp.where(box.variable > 0, (1 - own_fraction) ** _STEEPNESS, 0)
 
 
-def unseen(found: Ordered, log_p: Array, points: int) -> Array:
-    """The share of the mass that sharp walls may cut off between the points."""
-    box, sites = found.box, found.sites
+def _unseen_error(ordered: OrderedBox, log_p: Array, points: int) -> Array:
+    """Return the fraction of the mass that sharp walls may cut off between the points."""
+    box, sites = ordered.box, ordered.sites
     deviation = jnp.sqrt(sites.cavity / (1 + sites.odds))
     # A log-concave density has an exponential tail, and no wall cuts off more than lies beyond it.
     chances = sum(
@@ -57,42 +71,35 @@ def unseen(found: Ordered, log_p: Array, points: int) -> Array:
         for x, side in ((box.lower, -1), (box.upper, 1))
     )
     most = _UNSEEN / points
-    return jnp.minimum(jnp.linalg.norm(sharpness(found) * jnp.minimum(chances, most)), most)
+    return jnp.minimum(jnp.linalg.norm(_sharpness(ordered) * jnp.minimum(chances, most)), most)
 
 
-def from_rounding(walls: Walls, found: Ordered) -> Array:
-    """What the last digits of the limits and the correlations do to log P, by EP's slopes."""
-    box, sites, eps = found.box, found.sites, rounding(walls.a)
-    scaled = found.signs[:, None] * walls.a[found.order] * deviations(walls.cov)[None]
+def rounding_error(walls: StandardWalls, ordered: OrderedBox) -> Array:
+    """Estimate how much the rounding of the limits and the correlations changes log P.
+
+    The sensitivities to them come from EP's sites.
+    """
+    box, sites, eps = ordered.box, ordered.sites, epsilon(walls.a)
+    scaled = ordered.signs[:, None] * walls.a[ordered.order] * deviations(walls.cov)[None]
     binding, width = sites.odds / (1 + sites.odds), box.upper - box.lower
     gain = jnp.sum(scaled**2, axis=1)
-    curvature = jnp.sum(product(sites.force, scaled) ** 2) + jnp.linalg.norm(
-        gain * binding / sites.cavity
-    )
-    size = walls.offsets[found.order] + jnp.abs(sites.point) + jnp.sqrt(jnp.abs(1 - box.own**2))
+    spread = jnp.linalg.norm(gain * binding / sites.cavity)
+    curvature = jnp.sum(product(sites.force, scaled) ** 2) + spread
+    size = walls.offsets[ordered.order] + jnp.abs(sites.point) + jnp.sqrt(jnp.abs(1 - box.own**2))
     thin = binding * (size / width + 1 / (width + thinnest(width)))
     by_limits = jnp.sum(size * jnp.abs(sites.force) + thin)
     slopes = jnp.abs(sites.force) + binding / jnp.sqrt(sites.cavity)
-    lost = jnp.linalg.norm((found.dropped + found.root.dropped * jnp.sqrt(gain)) * slopes)
-    return eps * (jnp.sqrt(found.root.largest) * curvature + by_limits) + lost
-
-
-LEAST_POINTS, _MOST_POINTS = 64, 2**24
-# The complement is measured while the masses beyond the walls add up to less than this.
-_NEARLY_ALL = 0.1
-# The weights are trusted if they are worth so many equal ones, or this share of the points.
-_LEAST_EFFECTIVE, _LEAST_SHARE = 200, 1 / 8
-# The quantiles are only so accurate.
-_FINEST = 1e-10
+    lost = jnp.linalg.norm((ordered.dropped + ordered.root.dropped * jnp.sqrt(gain)) * slopes)
+    return eps * (jnp.sqrt(ordered.root.largest) * curvature + by_limits) + lost
 
 
 class Probability(NamedTuple):
-    """Each field has the shape of the batch.
+    """The result of `log_probability`. Each field has the shape of the batch.
 
     Attributes:
         value: log P. It is −∞ if the region is empty, or if no point of it was found.
-        error: its standard error, with that of rounding. It has no derivative.
-        converged: whether the two can be trusted.
+        error: the standard error of the value, including rounding. It has no derivative.
+        converged: whether the value and its error can be trusted.
     """
 
     value: Array
@@ -101,7 +108,10 @@ class Probability(NamedTuple):
 
 
 def _nets(m: int, n: int, points: int | None) -> list[np.ndarray]:
-    """For the inside and for the complement, whose points are shared out among the walls."""
+    """Return the Sobol nets for the mass inside and for the mass outside.
+
+    By default the second is larger, since its points are shared out among the walls.
+    """
     if points is None:
         usual = 1024 if m <= 3 else 2048 if m <= 10 else 16384
         sizes = usual, 4 * usual
@@ -112,23 +122,25 @@ def _nets(m: int, n: int, points: int | None) -> list[np.ndarray]:
     return [sobol.net(min(m, n) + 2, size // REPLICATES) for size in sizes]
 
 
-def _from_inside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
-    inside, points = mass_inside(found, key, net), REPLICATES * net.shape[1]
+def _from_inside(ordered: OrderedBox, key: PRNGKeyArray, net: Array) -> Probability:
+    """Estimate log P from the mass inside the box."""
+    inside, points = mass_inside(ordered, key, net), REPLICATES * net.shape[1]
     met = inside.mean > 0
     value = jnp.where(met, inside.log_scale + jnp.log(jnp.where(met, inside.mean, 1)), -jnp.inf)
-    error = jnp.hypot(inside.error / inside.mean, unseen(found, value, points))
-    even = inside.effective > min(_LEAST_EFFECTIVE, _LEAST_SHARE * points)
+    error = jnp.hypot(inside.error / inside.mean, _unseen_error(ordered, value, points))
+    even = inside.effective > min(_LEAST_EFFECTIVE, _LEAST_FRACTION * points)
     return Probability(jnp.minimum(value, 0), jnp.where(met, error, jnp.inf), even)
 
 
-def _from_outside(found: Ordered, key: PRNGKeyArray, net: Array) -> Probability:
-    mass, error, sampled = mass_outside(found.box, key, net)
-    unseen = sampled * sharpness(found).max() / (REPLICATES * net.shape[1])
-    return Probability(jnp.log1p(-mass), jnp.hypot(error, unseen) / (1 - mass), mass < 1)
+def _from_outside(ordered: OrderedBox, key: PRNGKeyArray, net: Array) -> Probability:
+    """Estimate log P from the mass outside the box."""
+    mass, error, sampled = mass_outside(ordered.box, key, net)
+    missed = sampled * _sharpness(ordered).max() / (REPLICATES * net.shape[1])
+    return Probability(jnp.log1p(-mass), jnp.hypot(error, missed) / (1 - mass), mass < 1)
 
 
-def _only_where(wanted: Array, tree: Any) -> Any:
-    """The same numbers. No derivative passes where they are not wanted, not even a NaN."""
+def _only_where(wanted: Array, tree: OrderedBox) -> OrderedBox:
+    """Return the same batch, with no derivative, not even a NaN, where it is not wanted."""
 
     def gate(x: Array) -> Array:
         mask = wanted.reshape(wanted.shape + (1,) * (x.ndim - 1))
@@ -137,18 +149,19 @@ def _only_where(wanted: Array, tree: Any) -> Any:
     return jax.tree.map(gate, tree)
 
 
-def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
-    """With the error of rounding, and the answers that need no points."""
-    box, (value, error, converged) = found.box, measured
-    rounded = from_rounding(walls, found) + 4 * rounding(value) * jnp.abs(value)
+def _final_answer(walls: StandardWalls, ordered: OrderedBox, measured: Probability) -> Probability:
+    """Add the rounding error to an estimate, and replace it for an empty region or bad input."""
+    box, (value, error, converged) = ordered.box, measured
+    rounded = rounding_error(walls, ordered) + 4 * epsilon(value) * jnp.abs(value)
     rounded += _FINEST * jnp.minimum(jnp.abs(value), 1) if len(box.lower) > 1 else 0
     error = jnp.where(value > -jnp.inf, jnp.hypot(error, rounded), jnp.inf)
     first, own = box.variable == 0, box.own
     low = jnp.max(box.lower / own, where=first, initial=-jnp.inf)
-    # Limits or coordinates that only rounding has made equal prove nothing.
+    # The region is empty if the rows of the first variable contradict each other. But limits or
+    # coordinates that only rounding has made equal prove nothing.
     parted = jnp.any(first & (box.upper / own <= low)) & jnp.all(box.lower < box.upper)
-    parted &= found.root.dropped < _FINEST**0.5
-    empty, bad = (found.fault == Fault.EMPTY.value) | parted, found.fault > Fault.EMPTY.value
+    parted &= ordered.root.dropped < _FINEST**0.5
+    empty, bad = (ordered.fault == Fault.EMPTY.value) | parted, ordered.fault > Fault.EMPTY.value
     lost = jnp.where(bad, jnp.nan, 1).astype(value.dtype)
     return Probability(
         jnp.where(empty, -jnp.inf, value) * lost,
@@ -157,8 +170,9 @@ def _judged(walls: Walls, found: Ordered, measured: Probability) -> Probability:
     )
 
 
-def _in_one_dimension(found: Ordered, *_: Any) -> Probability:
-    lower, upper = found.box.lower[0], found.box.upper[0]
+def _in_one_dimension(ordered: OrderedBox) -> Probability:
+    """Return the exact log P of a box with one row."""
+    lower, upper = ordered.box.lower[0], ordered.box.upper[0]
     outside = jnp.exp(log_cdf(lower)) + jnp.exp(log_cdf(-upper))
     near_one = jnp.log1p(-jnp.minimum(outside, _NEARLY_ALL))
     value = jnp.where(outside < _NEARLY_ALL, near_one, log_mass(lower, upper))
@@ -166,45 +180,54 @@ def _in_one_dimension(found: Ordered, *_: Any) -> Probability:
 
 
 @compiled
-def _surveyed(problem: Problem, batch: tuple[int, ...]) -> tuple[Walls, Array]:
-    """The walls, and which of them hold nearly all the mass."""
-    walls = jax.vmap(walls_of)(flat(problem, batch))
+def _standardized(problem: TruncatedNormal, batch: tuple[int, ...]) -> tuple[StandardWalls, Array]:
+    """Return the walls of the batch, and which of its problems hold nearly all the mass."""
+    walls = standard_walls(problem, batch)
     beyond = jnp.exp(log_cdf(-distances(walls.lower, walls.upper))).sum(axis=1)
     return walls, beyond < _NEARLY_ALL
 
 
 def _measured(
-    key: PRNGKeyArray, walls: Walls, nearly_all: Array | None, nets: Any, batch: tuple[int, ...]
+    key: PRNGKeyArray,
+    walls: StandardWalls,
+    nearly_all: Array | None,
+    nets: list,
+    batch: tuple[int, ...],
 ) -> tuple[Probability, Array]:
-    """`nearly_all` is None if it is known that none is, and that branch is then not compiled."""
+    """Return the probability and the fault of each problem in the batch.
 
-    def chunk(given: tuple[Walls, PRNGKeyArray, Array | None]) -> tuple[Probability, Array]:
+    `nearly_all` says which problems are measured from outside. It is None if it is known that none
+    is, and that branch is then not compiled.
+    """
+
+    def chunk(given: tuple[StandardWalls, PRNGKeyArray, Array | None]) -> tuple[Probability, Array]:
         walls, keys, nearly_all = given
-        found, none = jax.vmap(ordered)(walls), jnp.zeros_like(walls.lower[:, 0])
+        ordered, none = jax.vmap(ordered_box)(walls), jnp.zeros_like(walls.lower[:, 0])
 
-        def by(method: Callable[..., Probability], found: Ordered) -> Probability:
-            return jax.vmap(method, (0, 0, None))(found, keys, nets[method is _from_outside])
+        def by(method: Callable[..., Probability], net: Array, ordered: OrderedBox) -> Probability:
+            return jax.vmap(method, (0, 0, None))(ordered, keys, net)
 
-        def where(wanted: Array, method: Callable[..., Probability]) -> Probability:
+        def where(wanted: Array, method: Callable[..., Probability], net: Array) -> Probability:
             unused = Probability(none, none, wanted)
             return jax.lax.cond(
-                wanted.any(), lambda: by(method, _only_where(wanted, found)), lambda: unused
+                wanted.any(), lambda: by(method, net, _only_where(wanted, ordered)), lambda: unused
             )
 
         if walls.lower.shape[1] == 1:
-            measured = by(_in_one_dimension, found)
+            measured = jax.vmap(_in_one_dimension)(ordered)
         elif nearly_all is None:
-            measured = by(_from_inside, found)
+            measured = by(_from_inside, nets[0], ordered)
         else:
-            both = where(nearly_all, _from_outside), where(~nearly_all, _from_inside)
-            measured = jax.tree.map(lambda x, y: jnp.where(nearly_all, x, y), *both)
-        return jax.vmap(_judged)(*stop_gradient((walls, found)), measured), found.fault
+            outside = where(nearly_all, _from_outside, nets[1])
+            inside = where(~nearly_all, _from_inside, nets[0])
+            measured = jax.tree.map(lambda x, y: jnp.where(nearly_all, x, y), outside, inside)
+        return jax.vmap(_final_answer)(*stop_gradient((walls, ordered)), measured), ordered.fault
 
     size, n = walls.cov.shape[:2]
     order = jnp.arange(size) if nearly_all is None else jnp.argsort(nearly_all)
     given = walls, jax.random.split(key, size), nearly_all
-    found, faults = in_chunks(chunk, given, order, max(REPLICATES * nets[0].shape[1], n**2))
-    return jax.tree.map(lambda x: x.reshape(batch), found), faults
+    measured, faults = in_chunks(chunk, given, order, max(REPLICATES * nets[0].shape[1], n**2))
+    return jax.tree.map(lambda x: x.reshape(batch), measured), faults
 
 
 def log_probability(
@@ -217,27 +240,30 @@ def log_probability(
     a: ArrayLike | None = None,
     points: int | None = None,
 ) -> Probability:
-    """log P(lower ≤ z ≤ upper) for a normal z, with a standard error and derivatives.
+    """Return log P(lower ≤ z ≤ upper) for a normal z, with a standard error and derivatives.
 
-    Leading axes are a batch, whose entries have independent errors. Bad numbers raise ValueError,
-    or under `jit` and `vmap` give NaN with `converged` false.
+    The estimate comes from Genz's method on scrambled Sobol points, guided by expectation
+    propagation. Leading axes are a batch, whose entries have independent errors. Bad numbers raise
+    ValueError. Under `jit` and `vmap` they give NaN instead, with `converged` false.
 
     Args:
-        lower: (..., m), or one number. It may be −∞, and `upper` may be ∞.
+        key: the random key, which scrambles the points.
+        lower: (..., m), or one number. It may be −∞.
+        upper: (..., m), or one number. It may be ∞.
         mean: (..., n), or one number.
         cov: (..., n, n), symmetric and positive semidefinite.
         a: (..., m, n), for lower ≤ a·z ≤ upper. Without it, m is n.
-        points: for each probability, rounded up to a power of two, and at least 64. By default
-            1,024 for up to three rows, 2,048 for up to ten, and 16,384 for more. Near P = 1
-            it is four times that.
+        points: the number of points for each probability. It has to be at least 64, and is rounded
+            up to a power of two. The default is 1,024 for up to three rows, 2,048 for up to ten,
+            and 16,384 for more, and four times as many near P = 1.
     """
     problem, batch = checked(lower, upper, mean, cov, a)
-    m, n = (problem.cov if a is None else problem.a).shape[-2:]
+    m, n = (problem.cov if problem.a is None else problem.a).shape[-2:]
     nets = _nets(m, n, points)
-    key, (walls, nearly_all) = as_key(key), _surveyed(centred(problem), batch)
+    key, (walls, nearly_all) = as_key(key), _standardized(centred(problem), batch)
     refuse(walls.fault, batch, Fault.LIMITS)
-    needed = is_traced(known := concrete(nearly_all)) or np.asarray(known).any()
-    flags = nearly_all if needed else None
-    found, faults = compiled(_measured, hot=True)(key, walls, flags, nets, batch)
+    known = on_host(concrete(nearly_all))
+    flags = None if isinstance(known, np.ndarray) and not known.any() else nearly_all
+    probability, faults = compiled(_measured, hot=True)(key, walls, flags, nets, batch)
     refuse(faults, batch, Fault.LIMITS)
-    return found
+    return probability

@@ -1,13 +1,17 @@
-"""The weights of a population of particles, its resampling, and the variance of its log Z.
+"""The bookkeeping of sequential Monte Carlo: resampling, log Z, and its error.
 
-This is sequential Monte Carlo (Del Moral, Doucet and Jasra, J. R. Stat. Soc. B 68, 411). The
-variance follows each particle's descendants over some steps, so it sees weights that stay
-correlated because the moves mix slowly.
+A population of particles follows an annealing path from a measure whose normalization is known (Del
+Moral, Doucet and Jasra, J. R. Stat. Soc. B 68, 411). At each step t the particles get importance
+weights Wₜ and are resampled, and
 
-One log Z from many populations, on routes that start from different measures.
+    log Z = Σₜ log mean(Wₜ).
 
-Populations that share a start miss the same modes, and then agree. So each route is judged by
-itself, and the routes are then set against each other.
+The variance of log Z is estimated by following each particle's descendants over several steps. So
+it notices weights that stay correlated because the moves mix slowly.
+
+A `Route` averages independent populations on one path. Populations that share a start miss the same
+modes, and then agree with each other. So each path is judged by itself, and `reconciled` then
+compares paths that start from different measures.
 """
 
 import dataclasses
@@ -27,28 +31,46 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxsl.numerics.roots import bisect
 from jaxsl.patterns.linear_map import Patterns
 
-# A step is as long as leaves its weights this variance, over their mean squared.
+State = TypeVar("State")
+
+# Each step is chosen so that its weights have this variance, relative to their squared mean.
 STEP_VARIANCE = 0.4
+# The estimate of the variance follows a particle's descendants over this many steps.
 _LAG = 12
 # A path may have this many steps, and one more for each pattern and each weight.
 _SPARE_STEPS = 200
 
-State = TypeVar("State")
+# At effort 1, a path runs at most so many populations, or the second number if they are in doubt.
+_MOST_RUNS, _MOST_STUCK_RUNS = 32, 4
+# Moves count as stuck if they leave this many times the variance that perfect ones would.
+_SLOW = 8.0
+# Two paths disagree if their estimates differ by more than this many standard errors.
+_DISAGREE = 3.0
+# An estimate of Z is unbiased. So by Markov's inequality it is this many nats too high at most once
+# in 150 times, however badly its moves have mixed.
+_MARKOV = 5.0
+# An estimate that has been cross-checked keeps at least this fraction of the check's error.
+_HIDDEN = 0.3
 
 
 class ExtinctError(Exception):
-    """No particle has any weight, or the path would not end. log Z is at `most` about this."""
+    """No particle has any weight left, or the path has too many steps.
+
+    Attributes:
+        most: an approximate upper bound on log Z.
+    """
 
     def __init__(self, most: float = np.inf) -> None:
         self.most = most
 
 
 class Tally(NamedTuple):
-    """What one population found.
+    """The estimate from one population.
 
     Attributes:
-        ideal: the variance of log Z that perfect moves would have left.
-        acceptance: that of its moves, over what they were tuned to.
+        variance: the estimated variance of log Z.
+        ideal: the variance that moves with perfect mixing would have left.
+        acceptance: the acceptance rate of the moves, over the rate that they were tuned to.
     """
 
     log_z: float
@@ -58,13 +80,16 @@ class Tally(NamedTuple):
 
 
 class Population(eqx.Module):
-    """The particles themselves are the caller's.
+    """The weights and the genealogy of a population. The caller keeps the particles themselves.
 
     Attributes:
         increments: what each step has added to log Z.
-        ancestors: of each particle, from 0 up to `_LAG` − 1 steps ago.
-        credits: the excess weight that the descendants of each of those have had since.
+        extinct: whether all weights have vanished, or the path has run out of steps.
+        ancestors: each particle's ancestors, from 0 up to `_LAG` − 1 steps ago.
+        credits: for each particle of those generations, the sum of its descendants' normalized
+            weights in excess of 1/size.
         lagged: the variance of log Z from the steps that are older than that.
+        ideal: the variance of log Z that moves with perfect mixing would leave.
     """
 
     increments: Float[Array, " most"]
@@ -76,22 +101,24 @@ class Population(eqx.Module):
     ideal: Float[Array, ""]
 
     def reweighed(self, keys: PRNGKeyArray, log_weights: Array) -> tuple["Population", Array]:
-        """With these weights taken into log Z, and the parent of each new particle."""
-        size, log_weights = (
-            len(log_weights),
-            jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights),
-        )
-        weights, peak = jnp.exp(log_weights - log_weights.max()), log_weights.max()
+        """Add a step with these weights to log Z, and resample systematically.
+
+        Return the new population, and the index of each new particle's parent. A NaN counts as a
+        weight of 0.
+        """
+        size = len(log_weights)
+        log_weights = jnp.where(jnp.isnan(log_weights), -jnp.inf, log_weights)
+        peak = log_weights.max()
+        weights = jnp.exp(log_weights - peak)
         totals, places = jnp.cumsum(weights), jnp.arange(size, dtype=jnp.int32)
         offset = jax.random.uniform(jax.random.fold_in(keys[0], ~jnp.uint32(self.steps)), (), "f4")
         levels = totals[-1] * (places.astype(jnp.float32) + offset) / size
-        last = jnp.max(jnp.where(weights > 0, places, 0))  # which rounding could carry a level past
+        # Rounding could carry a level past the last particle that has any weight.
+        last = jnp.max(jnp.where(weights > 0, places, 0))
         parents = jnp.minimum(jnp.searchsorted(totals, levels, side="right"), last)
 
-        excess, ancestors = (
-            weights / totals[-1] - 1 / size,
-            jnp.vstack([places, self.ancestors[:-1]]),
-        )
+        excess = weights / totals[-1] - 1 / size
+        ancestors = jnp.vstack([places, self.ancestors[:-1]])
         credits = jnp.vstack([jnp.zeros_like(excess), self.credits[:-1]])
         credits = jax.vmap(lambda credit, who: credit.at[who].add(excess))(credits, ancestors)
         population = Population(
@@ -106,7 +133,7 @@ class Population(eqx.Module):
         return population, parents
 
     def tally(self) -> Tally:
-        """On the host, once the path has ended. It may raise ExtinctError."""
+        """Return the estimate so far, on the host. Raise ExtinctError if the population died."""
         if self.extinct:
             raise ExtinctError
         variance = float(self.lagged) + float(np.sum(np.asarray(self.credits)[-2] ** 2))
@@ -115,12 +142,12 @@ class Population(eqx.Module):
 
 
 def lingered(move: Callable[[Array, State], State], state: State, moves: int) -> State:
-    """After all but the last of a step's moves. One alone compiles no loop."""
+    """Make all but the last of a step's moves. If there is only one, no loop is compiled."""
     return state if moves == 1 else jax.lax.fori_loop(jnp.uint32(1), jnp.uint32(moves), move, state)
 
 
 def new_population(size: int, patterns: Patterns) -> Population:
-    """One that has made no step."""
+    """Return a population of this size that has made no step."""
     increments, zero = jnp.zeros(_SPARE_STEPS + sum(patterns.shape), jnp.float32), jnp.float32(0)
     ancestors = jnp.tile(jnp.arange(size, dtype=jnp.int32), (_LAG, 1))
     credits = jnp.zeros(ancestors.shape, jnp.float32)
@@ -128,9 +155,9 @@ def new_population(size: int, patterns: Patterns) -> Population:
 
 
 def longest_step(costs: Float[Array, " size"], most: Array) -> Float[Array, ""]:
-    """The step, up to `most`, at which the weights exp(−step·costs) have the `STEP_VARIANCE`.
+    """Return the step, up to `most`, whose weights exp(−step·costs) have the `STEP_VARIANCE`.
 
-    The particles have to move before they are weighed, or log Z would be biased by this choice.
+    The particles have to move between this choice and their weighing, or log Z would be biased.
     """
     finite = jnp.isfinite(costs)
     costs -= jnp.min(costs, where=finite, initial=jnp.inf)
@@ -143,26 +170,23 @@ def longest_step(costs: Float[Array, " size"], most: Array) -> Float[Array, ""]:
     return jnp.where(short(top), most, jnp.exp(bisect(short, top - 25, top, 16)))
 
 
-_MOST_RUNS, _MOST_STUCK_RUNS = 32, 4
-# Moves count as stuck if they leave this many times the variance that perfect ones would.
-_SLOW = 8.0
-# Two routes disagree beyond this many errors.
-_DISAGREE = 3.0
-# An estimate of Z has no bias, so by Markov's inequality it is this many nats too high only once in
-# 150 times, however badly its moves have mixed.
-_MARKOV = 5.0
-# A count that has been cross-checked keeps at least this share of the check's error.
-_HIDDEN = 0.3
-
-
 class Doubt(enum.Enum):
-    """A sign that the moves did not mix or could not, or that a mode may have been missed."""
+    """A diagnostic that speaks against an estimate of log Z.
+
+    Attributes:
+        SCATTERED: the populations differ by far more than their estimated variances allow.
+        CORRELATED: the variance is large, since the particles stay correlated.
+        REJECTED: the moves were accepted far less often than they were tuned to be.
+        THIN: the measure is too thin for float32.
+        UNCHECKED: no path from another start finished, so a missed mode cannot be ruled out.
+        DISPUTED: paths from different starts disagree.
+    """
 
     SCATTERED, CORRELATED, REJECTED, THIN, UNCHECKED, DISPUTED = range(6)
 
 
 class Count(NamedTuple):
-    """log Z, its error, any reason to doubt it, and the number of populations behind it."""
+    """An estimate of log Z, with its standard error, any doubt, and its number of populations."""
 
     log_z: float
     error: float
@@ -171,32 +195,43 @@ class Count(NamedTuple):
 
 
 def _combined(runs: list[Tally], size: int) -> Count:
+    """Return the estimate from independent populations of this size, on one path.
+
+    The error comes from their own variances, unless a χ² test shows that they scatter more.
+    """
     logs, count = np.array([run.log_z for run in runs]), len(runs)
     variance, ideal = np.mean([(run.variance, run.ideal) for run in runs], axis=0)
-    variance += size**-2  # a share of the measure that no particle met
+    variance += size**-2  # This allows for a fraction of the measure that no particle met.
     scatter, doubt = logs.var(ddof=1), None
-    chance = scipy.special.chdtrc(count - 1, (count - 1) * scatter / variance)
-    if chance < 1e-4 and scatter > 4 * variance:
+    p_value = scipy.special.chdtrc(count - 1, (count - 1) * scatter / variance)
+    if p_value < 1e-4 and scatter > 4 * variance:
         doubt = Doubt.SCATTERED
     elif variance > max(_SLOW * ideal, 0.01) or variance > 5:
         doubt = Doubt.CORRELATED
     elif np.mean([run.acceptance for run in runs]) < 0.35:
         doubt = Doubt.REJECTED
-    error = math.sqrt((max(variance, scatter) if chance < 0.02 else variance) / count)
-    # The mean of Z has no bias, so its log falls short by half its variance.
+    error = math.sqrt((max(variance, scatter) if p_value < 0.02 else variance) / count)
+    # The mean of Z is unbiased, so its log falls short by half its variance.
     log_z = scipy.special.logsumexp(logs) - math.log(count) + min(error**2 / 2, error)
     return Count(float(log_z), error, doubt, count)
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """Populations of one size on one path. `lead` takes the one of this number along it."""
+    """An annealing path, with the size of its populations.
+
+    Attributes:
+        lead: runs the population with the given index along the path.
+    """
 
     lead: Callable[[int], Tally]
     size: int
 
     def count(self, enough: Callable[[Count], bool], effort: float) -> Count:
-        """Run two or more populations, until their count is `enough`. It may raise ExtinctError."""
+        """Run populations until their estimate is good `enough`, or the effort runs out.
+
+        At least two are run. This may raise ExtinctError.
+        """
         runs: list[Tally] = []
         while True:
             runs.append(self.lead(len(runs)))
@@ -208,9 +243,10 @@ class Route:
 
 
 def exceeds(first: Count, second: Count) -> bool:
-    """Return whether the first count has found mass that the second lacks.
+    """Return whether the first estimate has found mass that the second lacks.
 
-    A wide error of the first does not excuse a wide gap, since a count can only fall far short.
+    A large error of the first does not excuse a wide gap, since an estimate can be far too low but
+    not far too high.
     """
     gap = first.log_z - second.log_z
     unbiased_gap = gap - min(first.error**2 / 2, first.error)
@@ -219,21 +255,22 @@ def exceeds(first: Count, second: Count) -> bool:
 
 
 def _pooled(first: Count, second: Count) -> Count:
-    """Return the mean of two counts that agree. One that is in doubt is left out."""
+    """Return the precision-weighted mean of two estimates that agree, leaving out one in doubt."""
     if first.doubt or second.doubt:
         return first if second.doubt else second
-    share = first.error**2 / (first.error**2 + second.error**2)
-    # A mode that is too light for the second route to show could still hide from the first.
-    error = max(second.error * max(share**0.5, _HIDDEN), abs(second.log_z - first.log_z) / 2)
-    log_z = first.log_z + share * (second.log_z - first.log_z)
+    fraction = first.error**2 / (first.error**2 + second.error**2)
+    # A mode that is too light for the second path to show could still hide from the first.
+    error = max(second.error * max(fraction**0.5, _HIDDEN), abs(second.log_z - first.log_z) / 2)
+    log_z = first.log_z + fraction * (second.log_z - first.log_z)
     return Count(log_z, error, None, first.populations + second.populations)
 
 
 def reconciled(counts: Sequence[Count]) -> Count:
-    """Return one count from those of routes with different starts.
+    """Return one estimate from those of paths with different starts.
 
-    A route that misses a mode falls short, so the highest count is the best. It is disputed unless
-    another agrees with it. One that falls short may have found other modes, whose mass would add.
+    A path that misses a mode falls short, so the highest estimate is the best. It is disputed
+    unless another agrees with it. Its error then grows, since a lower estimate may have found other
+    modes, whose mass would add to its own.
     """
     leading = [x for x in counts if not any(exceeds(other, x) for other in counts)]
     found = functools.reduce(_pooled, leading)

@@ -49,9 +49,9 @@ def test_draws_are_those_of_plain_rejection(shape, x64):
 
 @slow
 def test_a_bound_that_is_too_low_fails(monkeypatch, x64):
-    lowest = rejection._lowest
+    lowest = rejection._minimax_tilt
     monkeypatch.setattr(
-        rejection, "_lowest", lambda x: (y := lowest(x))._replace(bound=y.bound - 3)
+        rejection, "_minimax_tilt", lambda x: (y := lowest(x))._replace(bound=y.bound - 3)
     )
     given, exact = polytope(6, 6, 6)
     assert least_p(np.asarray(sample(KEY, **given, draws=20_001).draws), exact, given["a"]) < 1e-4
