@@ -290,6 +290,10 @@ def test_float32_keeps_the_distance_of_a_limit_from_a_large_mean():
         right = pytest.approx(3 * np.log(0.682689492), abs=1e-4)
         assert value(np.full(3, 1e8)) == right
         assert jax.jit(value)(np.full(3, 1e8, np.float32)) == right
+        # A JAX array that the function closes over is not traced, although the limits are.
+        mean = jax.numpy.full(3, 1e4)
+        closed = jax.jit(lambda x: log_probability(KEY, x, x + 2, mean, cov=np.eye(3)).value)
+        assert closed(np.full(3, 1e4 - 1, np.float32)) == right
         with pytest.raises(ValueError, match="float32 cannot tell them apart"):
             value(np.zeros(3))
         drawn = sample(KEY, 1e8 - 1, 1e8 + 1, 1e8, cov=np.eye(3), draws=10)
