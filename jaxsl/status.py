@@ -1,4 +1,8 @@
-"""How any solver says what happened: a walk along a curve, AMP, or a function of the theory."""
+"""The outcomes that solvers report: those of the theory, of AMP, and of a walk along a curve.
+
+A status is an integer, so that it can pass through `jit` and `vmap`. The numbers are stored in
+files, and must not change.
+"""
 
 from enum import IntEnum
 from typing import Any, TypeVar
@@ -6,9 +10,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, ArrayLike, Int
 
 Tree = TypeVar("Tree")
+# A `Status`, or an array of their numbers.
+Code = Array | np.ndarray | np.integer | int
 MISAPPLIED = (
     "the patterns are correlated and AMP assumes independent entries, so the values may be far "
     'off. Use method="ep" or "vamp", and jaxsl.evidence for log Z.'
@@ -16,7 +22,7 @@ MISAPPLIED = (
 
 
 class Status(IntEnum):
-    """An outcome, with its reason in words. Those below `FAILED` have a value."""
+    """A solver's outcome, with its `reason` in words. Those below `FAILED` have a result."""
 
     reason: str
 
@@ -147,26 +153,26 @@ class Status(IntEnum):
     # fmt: on
 
 
-def words(status: Any) -> Any:
-    """The reason for a status, or nested lists of them for an array."""
+def words(status: Code) -> Any:
+    """Return the reason for a status, or nested lists of reasons for an array of statuses."""
     return np.vectorize(lambda code: Status(code).reason, otypes=[object])(status).tolist()
 
 
-def first_of(*cases: tuple[Any, Any], otherwise: Any = Status.CONVERGED) -> Int[Array, ""]:
-    """The status of the first case whose condition holds."""
+def first_of(*cases: tuple[ArrayLike, Code], otherwise: Code = Status.CONVERGED) -> Int[Array, ""]:
+    """Return the status of the first (condition, status) pair whose condition holds."""
     status = jnp.asarray(otherwise, jnp.int32)
     for condition, code in reversed(cases):
         status = jnp.where(condition, jnp.asarray(code, jnp.int32), status)
     return status
 
 
-def succeeded(status: Any) -> Any:
-    """Whether there is a value."""
+def succeeded(status: Code) -> Any:
+    """Return whether the solver has a result, elementwise."""
     return status < int(Status.FAILED)
 
 
-def gave_up(status: Any) -> bool:
-    """Whether the solver failed, as against finding that there is no solution."""
+def gave_up(status: Code) -> bool:
+    """Return whether the solver failed, as opposed to finding that there is no solution."""
     return int(status) in (
         Status.FAILED,
         Status.QUADRATURE,
@@ -175,7 +181,10 @@ def gave_up(status: Any) -> bool:
     )
 
 
-def or_nan(status: Array, values: Tree) -> Tree:
-    """The values, or NaN after a failure. It is a product, so that derivatives are NaN too."""
+def or_nan(status: Code, values: Tree) -> Tree:
+    """Return the values after a success, and NaN in place of each float after a failure.
+
+    The NaN is multiplied in, so that the derivatives are NaN too.
+    """
     mask = jnp.where(succeeded(status), 1.0, jnp.nan)
     return jax.tree.map(lambda x: x * mask if jnp.result_type(x).kind == "f" else x, values)

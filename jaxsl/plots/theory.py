@@ -1,10 +1,8 @@
-"""A figure of every branch of the replica-symmetric solution.
+"""Figures of the replica theory's predictions.
 
-Figures of replica symmetry breaking.
-
-Figures of the theory of stochastic localization.
-
-Figures 2 to 5 of Lage-Castellanos et al., arXiv 1209.5941, and AMP beside them.
+They show the replica-symmetric branches, replica symmetry breaking, and the tilted free entropy of
+stochastic localization. The last four functions draw figures 2 to 5 of Lage-Castellanos et al.,
+arXiv 1209.5941, with AMP beside them.
 """
 
 import math
@@ -30,9 +28,34 @@ from jaxsl.theory.broken.search import Breaking
 from jaxsl.theory.dilution import DilutionBoundary
 from jaxsl.theory.landscape import phases as sl_phases
 from jaxsl.theory.solution import STABILITIES, along_loads
+from jaxsl.theory.symmetric.saddle import SaddlePoint
 from jaxsl.theory.thresholds.boundary import Boundary
 
+# Dominant, metastable and unstable branches are drawn in these styles.
 _DASHES: tuple[Literal["-", "--", ":"], ...] = "-", "--", ":"
+# `phases` shades its regions in these colours, from the lowest load to the highest.
+_SHADES = {
+    "replica symmetric": "#CFE8F7",
+    "clustered": "#BFE3D0",
+    "one step": "#F0E442",
+    "full breaking": "#F2A477",
+    "no solutions": "#DDDDDD",
+}
+# `phases` draws the lines of these kinds of threshold.
+_LINES = "sl", "dat", "gardner", "capacity"
+# `time_diagram` colours the plane by the maxima of φ_t.
+_PHASES = {
+    "one maximum": "#CFE8F7",
+    "two, and AMP's is the higher": "#F0E442",
+    "two, and AMP's is the lower": "#D55E00",
+}
+# A legend names a kind of threshold by its key, unless it is one of these.
+_NAMES = {"sl": "SL", "dat": "dAT", "kauzmann": "Kauzmann", "gardner": "Gardner"}
+_LABELS = {
+    "overlap": "overlap $q$",
+    "replicon": r"replicon $1 - \gamma_1\gamma_2$",
+    "nonzero_fraction": "share of non-zero weights",
+}
 
 
 def branches(
@@ -73,31 +96,20 @@ def branches(
     return panels
 
 
-_SHADES = {
-    "replica symmetric": "#CFE8F7",
-    "clustered": "#BFE3D0",
-    "one step": "#F0E442",
-    "full breaking": "#F2A477",
-    "no solutions": "#DDDDDD",
-}
-_LINES = {"sl": "SL", "dat": "dAT", "gardner": "Gardner", "capacity": "capacity"}
-
-
-def overlap_function(points: Mapping[str, Any], ax: Axes | None = None) -> Axes:
-    """Parisi's q(x) of results from `theory.solve`, by name: P(overlap ≤ q(x)) = x."""
+def overlap_function(points: Mapping[str, SaddlePoint], ax: Axes | None = None) -> Axes:
+    """Draw Parisi's q(x) for named results of `theory.solve`, where P(overlap ≤ q(x)) = x."""
     ax = axes(ax, "$x$", "overlap $q(x)$")
     for k, (name, point) in enumerate(points.items()):
-        if not point.converged:
+        if not point.converged or point.overlaps is None or point.sizes is None:
             raise ValueError(f"{name} has no overlaps: {point.reason}.")
-        ax.stairs(
-            point.overlaps, [0, *point.sizes, 1], baseline=None, label=name, lw=1.5, **line(k)
-        )
+        edges = [0, *point.sizes, 1]
+        ax.stairs(point.overlaps, edges, baseline=None, label=name, lw=1.5, **line(k))
     ax.legend()
     return ax
 
 
 def _along(found: Boundary, grid: np.ndarray) -> np.ndarray:
-    """A line on the grid, and NaN where it does not exist."""
+    """Return a line's α on a grid, interpolated in log α, and NaN where the line does not exist."""
     order = np.argsort(found.parameter)
     if order.size < 2:
         return np.full(grid.shape, np.nan)
@@ -116,10 +128,10 @@ def phases(
     points: int = 20,
     relative: bool = False,
 ) -> Axes:
-    """The plane of a parameter and α for random labels, with each phase shaded and named.
+    """Draw the plane of a parameter and α for random labels, with each phase shaded and named.
 
-    `rsb` is that of the capacity, which two steps give to about 0.2%. With `relative`, α is divided
-    by the capacity, which opens up the narrow phases.
+    `rsb` is the number of steps for the capacity, which two steps give to about 0.2%. With
+    `relative`, α is divided by the capacity, which opens up the narrow phases.
     """
     grid, at = np.linspace(min(start, stop), max(start, stop), 400), {}
     for kind in ("sl", "dynamical", "kauzmann", "dat", "gardner", "capacity"):
@@ -129,39 +141,26 @@ def phases(
     if np.isnan(top := at["capacity"]).all():
         raise ValueError(f"There is no capacity to bound the phases: {found.reason}.")
     onset = np.fmin(np.fmin(at["kauzmann"], at["dat"]), top)
-    at["dat"] = np.where(at["dat"] <= onset, at["dat"], np.nan)  # above it, it means nothing
+    # The dAT line has no meaning once the symmetric phase has ended in another way.
+    at["dat"] = np.where(at["dat"] <= onset, at["dat"], np.nan)
     floor, ceiling = 0.5 * np.nanmin(onset / top) * top, 1.15 * top
     if not relative:
         floor, ceiling = 0 * top + np.nanmin(onset) / 2, 0 * top + 2 * np.nanmax(top)
-    edges = (
-        floor,
-        np.fmin(at["dynamical"], onset),
-        onset,
-        np.fmax(at["gardner"], onset),
-        top,
-        ceiling,
-    )
+    clustered, full = np.fmin(at["dynamical"], onset), np.fmax(at["gardner"], onset)
+    edges = floor, clustered, onset, full, top, ceiling
     unit = top if relative else 1.0
-    ax = axes(ax, parameter, r"load $\alpha$" + ", over the capacity" * relative)
+    ax = axes(ax, parameter, r"load $\alpha$, over the capacity" if relative else r"load $\alpha$")
     for (name, colour), low, high in zip(_SHADES.items(), edges, edges[1:], strict=False):
         if np.any(high > low):
             ax.fill_between(grid, low / unit, high / unit, color=colour, lw=0, label=name)
-    for k, (kind, name) in enumerate(_LINES.items()):
+    for k, kind in enumerate(_LINES):
         if not np.isnan(at[kind]).all():
-            ax.plot(grid, at[kind] / unit, label=name, lw=1, **line(k))
+            ax.plot(grid, at[kind] / unit, label=_NAMES.get(kind, kind), lw=1, **line(k))
     ax.margins(0)
     if not relative:
         logarithmic(ax, "y")
     ax.legend(ncols=2, fontsize="small")
     return ax
-
-
-_PHASES = {
-    "one maximum": "#CFE8F7",
-    "two, and AMP's is the higher": "#F0E442",
-    "two, and AMP's is the lower": "#D55E00",
-}
-_NAMES = {"sl": "SL", "dat": "dAT", "kauzmann": "Kauzmann", "gardner": "Gardner"}
 
 
 def free_entropy(
@@ -171,9 +170,9 @@ def free_entropy(
     ax: Axes | None = None,
     *,
     teacher: Teacher | None = None,
-    covariance: Any = None,
+    covariance: Covariance = None,
 ) -> Axes:
-    """φ_t(q) at each time, with its maxima marked."""
+    """Draw the tilted free entropy φ_t(q) at each time, with its maxima marked."""
     found = theory.sl_landscape(
         model, alpha, np.asarray(times, float), teacher, covariance=covariance
     )
@@ -182,10 +181,8 @@ def free_entropy(
             f"There is no φ_t at α = {alpha}: {found.reason[np.argmin(found.converged)]}."
         )
     ax = axes(ax, "overlap $q$", r"$\varphi_t(q) - \varphi_t(r)$")
-    point, last = (
-        theory.solve(model, alpha, teacher, covariance=covariance),
-        np.nanmax(found.overlaps),
-    )
+    point = theory.solve(model, alpha, teacher, covariance=covariance)
+    last = np.nanmax(found.overlaps)
     start, square = float(point.overlap), float(point.self_overlap)
     stop = square if model.prior.discrete else last + 0.45 * (square - last)
     q = start + (stop - start) * np.sin(np.linspace(0, np.pi / 2, 80))
@@ -205,9 +202,9 @@ def time_diagram(
     ax: Axes | None = None,
     *,
     teacher: Teacher | None = None,
-    covariance: Any = None,
+    covariance: Covariance = None,
 ) -> Axes:
-    """The (α, t) plane, coloured by the maxima of φ_t. It is blank where there is no φ_t."""
+    """Draw the (α, t) plane, coloured by the maxima of φ_t. It is blank where there is no φ_t."""
     ax = axes(ax, r"load $\alpha$", "time $t$")
     regions = np.array(
         [sl_phases(model, alpha, np.asarray(times, float), teacher, covariance) for alpha in alphas]
@@ -225,7 +222,7 @@ def phase_diagram(
     *,
     relative: bool = False,
 ) -> Axes:
-    """Lines from `theory.phase_boundary`, by name. A dot marks where each begins and ends.
+    """Draw named lines from `theory.phase_boundary`. A dot marks where each begins and ends.
 
     With `relative`, each is divided by the first, which tells apart lines that are close. If there
     are both an "sl" and a "spinodal" line, the window between them, in which SL fails, is shaded.
@@ -252,6 +249,7 @@ def phase_diagram(
 
 
 def _shade_window(ax: Axes, first: Boundary, last: Boundary) -> None:
+    """Shade the region above the first line and below the last, in which SL fails."""
     places = np.union1d(first.parameter, last.parameter)
     if min(first.alpha.size, last.alpha.size) > 1:
         lower, upper = _load_at(first, places), _load_at(last, places)
@@ -259,17 +257,10 @@ def _shade_window(ax: Axes, first: Boundary, last: Boundary) -> None:
 
 
 def _load_at(boundary: Boundary, parameter: np.ndarray) -> np.ndarray:
-    """A line that does not turn back, interpolated with its slopes. NaN beyond its ends."""
+    """Interpolate α on a line that does not turn back, using its slopes. It is NaN off the ends."""
     points, order = np.unique(boundary.parameter, return_index=True)
     values, slopes = boundary.alpha[order], boundary.slope[order]
     return CubicHermiteSpline(points, values, slopes, extrapolate=False)(parameter)
-
-
-_LABELS = {
-    "overlap": "overlap $q$",
-    "replicon": r"replicon $1 - \gamma_1\gamma_2$",
-    "nonzero_fraction": "share of non-zero weights",
-}
 
 
 def against_load(
@@ -279,21 +270,17 @@ def against_load(
     teachers: Mapping[str, Teacher | None],
     ax: Axes | None = None,
 ) -> Axes:
-    """A field of `theory.solve` against α, for each named source of labels.
+    """Draw a field of `theory.solve` against α, for each named source of labels.
 
-    The paper's figures 2 and 3 are of the replicon, with the opposite sign.
+    Figures 2 and 3 of Lage-Castellanos et al. show the replicon, with the opposite sign.
     """
     ax = axes(ax, r"load $\alpha$", _LABELS[quantity])
     for k, (name, teacher) in enumerate(teachers.items()):
         values = getattr(theory.solve(model, np.asarray(alphas, float), teacher), quantity)
         if values is None:
             raise ValueError(f"{model!r} has no {quantity}.")
-        ax.plot(
-            alphas,
-            values,
-            label=name + (r" ($-\infty$)" if np.isinf(values).any() else ""),
-            **line(k),
-        )
+        label = rf"{name} ($-\infty$)" if np.isinf(values).any() else name
+        ax.plot(alphas, values, label=label, **line(k))
     if quantity == "replicon":
         ax.axhline(0, color="grey", lw=0.5)
     ax.legend()
@@ -301,7 +288,7 @@ def against_load(
 
 
 def critical_dilution(boundaries: Mapping[str, DilutionBoundary], ax: Axes | None = None) -> Axes:
-    """Lines from `theory.dilution_boundary`, by name. Replica symmetry is stable below each."""
+    """Draw named lines from `theory.dilution_boundary`. Replica symmetry is stable below each."""
     ax = axes(ax, r"load $\alpha$", "dilution $h$")
     for k, (name, found) in enumerate(boundaries.items()):
         ax.plot(found.alpha, found.h, label=f"$h_c$, {name}", **line(k))
@@ -313,14 +300,12 @@ def critical_dilution(boundaries: Mapping[str, DilutionBoundary], ax: Axes | Non
 def generalization(
     p: float, alphas: Sequence[float], teacher: Teacher, ax: Axes | None = None
 ) -> Axes:
-    """The generalization error at h = 0, h_c and ∞. For p < 1, the last is that of p = 0.
+    """Draw the generalization error at h = 0, h_c and ∞. For p < 1, the last is that of p = 0.
 
-    `Sparse` with the teacher's density stands beside them. It is the teacher's own posterior.
+    A further curve shows `Sparse` with the teacher's density, which is the teacher's own posterior.
     """
-    ax, loads = (
-        axes(ax, r"load $\alpha$", r"generalization error $\varepsilon$"),
-        np.asarray(alphas, float),
-    )
+    ax = axes(ax, r"load $\alpha$", r"generalization error $\varepsilon$")
+    loads = np.asarray(alphas, float)
     curves = {
         "$h = 0$": theory.solve(Model(Diluted(0, p), Margin(0)), loads, teacher),
         f"$h = h_c$, $p = {p:g}$": theory.critical_dilution(p, loads, teacher),
@@ -342,7 +327,10 @@ def convergence(
     boundary: DilutionBoundary,
     ax: Axes | None = None,
 ) -> Axes:
-    """The share of AMP runs that converged, of shape (alphas, fields), with h_c(α) on top."""
+    """Draw the fractions `shares` of AMP runs that converged, with the line h_c(α) on top.
+
+    `shares` has a row for each of the `alphas`, and a column for each dilution h in `fields`.
+    """
     ax = axes(ax, r"load $\alpha$", "dilution $h$")
     loads, heights = np.meshgrid(alphas, fields, indexing="ij")
     dots = ax.scatter(loads, heights, c=shares, s=160, marker="s", cmap="cividis", vmin=0, vmax=1)

@@ -1,6 +1,6 @@
 """Replica predictions for the same models that the sampler takes.
 
-Everything is computed in float64, and is differentiable unless it says otherwise. Called eagerly
+Every function computes in float64, and is differentiable unless it says otherwise. Called eagerly
 or under `vmap`, a function turns float64 on for itself; `jit` and `grad` need `jax_enable_x64`.
 """
 

@@ -1,27 +1,28 @@
-"""A smooth stand-in for the SL threshold, with its implicit derivative in a potential's parameters.
+"""`design_potential`: potentials that are trained by gradient ascent on the SL threshold.
 
 A good potential makes the SL ratio almost 1 at several depths, so the threshold has a kink wherever
-two of them tie. The stand-in is the α at which a soft maximum over the depths reaches 1.
-
-Potentials designed by gradient ascent on the SL threshold.
+two of them tie. The training therefore raises a soft threshold, which is the α at which a soft
+maximum over the depths reaches 1. Its gradient in the potential's parameters is implicit, and the
+soft maximum is sharpened in stages.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+import scipy
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxsl.backend.compiling import being_compiled, compiled, is_traced
+from jaxsl.backend.compiling import compiled
 from jaxsl.models.designed import SCALES, ShapedBarrier
 from jaxsl.models.factors import Potential
 from jaxsl.models.model import Model
@@ -29,28 +30,50 @@ from jaxsl.models.parameters import count, parameter
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.roots import Halving, Linearized, Root, Vector, drive
 from jaxsl.status import Status, succeeded, words
-from jaxsl.theory.problem import Problem, State, in_float64, make_problem
+from jaxsl.theory.problem import Problem, State, in_float64, make_problem, refuse_tracing
 from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, Sl, greatest_depth
-from jaxsl.theory.tilted import Curve
+from jaxsl.theory.thresholds.kind import Threshold
+from jaxsl.theory.tilted import StationaryCurve
 from jaxsl.theory.weights_side import unstretch
 
 Parameters = Float[Array, " parameters"]
-# Shares of the greatest depth.
+# The soft maximum runs over these fractions of the greatest depth.
 _DEPTHS = np.linspace(0, 1, 32)
-# The deepest ratio is held this much under 1, so that the threshold is not set out of sight.
+# The deepest ratio is held this much under 1, so that no greater depth sets the true threshold.
 _CLEARANCE = 0.03
 # With k = N(1 − q) weights undecided, the ratio is multiplied by 1 + _CAUTION/(k + _FEWEST).
 # Fitted: `python -m benchmarks.constants caution`.
 _CAUTION, _FEWEST = 3.0, 0.25
-# For a finite N, the share of the depths that is looked at. It ends near 1 − q = 1e-5. Ten times
-# deeper, the ratio's derivative in the overlap is lost in the quadrature.
+# For a finite N, only this fraction of the depths counts. It ends near 1 − q = 1e-5. Ten times
+# deeper, the ratio's derivative in the overlap is lost in the quadrature's error.
 _FINITE_DEPTH = 0.85
-# Newton's last step, whose square is about the error left, and its longest.
+# Newton's method stops at a step as short as the first number, whose square is about the error
+# left. No step is longer than the second.
 _TOLERANCE, _LONGEST_STEP = 1e-3, 0.3
+# The soft threshold is sharpened in these stages.
+_SOFTNESS = (2e-2, 6e-3, 2e-3, 6e-4)
+# Below this resolution the deepest ratios are wrong by tens of percent.
+_TRAINING_RESOLUTION = 0.8
+# The soft threshold gets this many Newton steps at the start of a stage, and after a move.
+_FIRST_STEPS, _LATER_STEPS = 30, 3
+# A move is halved at most ten times. It changes the logs of the ratios by at most 0.15, in root
+# mean square.
+_HALVINGS, _LONGEST_MOVE = 10, 0.15
+# A direction that moves the ratios by less than this fraction of the strongest is stretched no
+# more.
+_LEAST_EFFECT = 1e-2
+# L-BFGS remembers this many steps.
+_MEMORY = 30
+_LOST = "the softened threshold was lost"
 
 
 class Objective(NamedTuple):
-    """Whose threshold is softened, by how much, and for how many weights, which may be ∞."""
+    """The soft threshold of a problem.
+
+    Attributes:
+        softness: the temperature of the soft maximum over the logs of the ratios.
+        n: the number of weights that the potential is meant for, which may be ∞.
+    """
 
     problem: Problem
     softness: Array
@@ -58,42 +81,46 @@ class Objective(NamedTuple):
 
 
 class Iterate(NamedTuple):
-    """Parameters, with the root (the unknowns, `stretch(α)`) of their soft threshold."""
+    """A potential's parameters, with their soft threshold.
+
+    Attributes:
+        root: the unknowns of the saddle point, and then `stretch(α)`.
+        sensitivity: the Jacobian of the root in the parameters.
+        effects: the Jacobian of the log of each ratio in the parameters, as the root follows them.
+    """
 
     parameters: Parameters
     root: Vector
-    sensitivity: Array  # of the root to the parameters
-    effects: Array  # of the parameters on the log of each ratio, as the root follows them
+    sensitivity: Array
+    effects: Array
 
 
-def parameters_of(problem: Problem) -> Parameters:
-    """The trainable numbers of the problem's `Potential`."""
-    potential: Any = problem.factor
-    return ravel_pytree(eqx.filter(potential.fn, eqx.is_inexact_array))[0]
+def _function(problem: Problem) -> PyTree:
+    """Return the function of the problem's `Potential`, whose arrays are the parameters."""
+    return problem.patterns.factor.fn  # type: ignore[attr-defined]
 
 
-def with_parameters(problem: Problem, parameters: Parameters) -> Problem:
-    """The problem with these in place of `parameters_of(problem)`."""
-    potential: Any = problem.factor
-    trainable, rest = eqx.partition(potential.fn, eqx.is_inexact_array)
+def _with_parameters(problem: Problem, parameters: Parameters) -> Problem:
+    """Return the problem with these numbers in the arrays of its potential."""
+    trainable, rest = eqx.partition(_function(problem), eqx.is_inexact_array)
     fn = eqx.combine(ravel_pytree(trainable)[1](parameters), rest)
-    return eqx.tree_at(lambda p: p.patterns.factor.fn, problem, fn)
+    return eqx.tree_at(_function, problem, fn)
 
 
 def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Linearized:
-    """The equations of the soft threshold, with the sensitivity and the effects of `Iterate`.
+    """Return the soft threshold's equations and Jacobian, with the sensitivity and the effects.
 
-    One reverse pass through each costly ratio serves all three.
+    One reverse pass through each costly ratio serves all three derivatives.
     """
 
     def split(x: Vector) -> tuple[Problem, Array, State]:
-        here = with_parameters(objective.problem, x[root.size :])
+        here = _with_parameters(objective.problem, x[root.size :])
         alpha = unstretch(x[root.size - 1])
         return here, alpha, here.state(alpha, x)
 
     def log_ratio(x: Vector, depth: Array) -> Array:
         here, alpha, state = split(x)
-        curve = Curve(here, alpha, state.order)
+        curve = StationaryCurve(here, alpha, state.order)
         ratio, point = curve.rise(depth)
         undecided = 1 - point.overlap / curve.order.square + _FEWEST / objective.n
         caution = _CAUTION / objective.n / undecided
@@ -118,42 +145,30 @@ def _linearize(objective: Objective, parameters: Parameters, root: Vector) -> Li
 
 @compiled
 def _search(objective: Objective, parameters: Parameters, guess: Vector, steps: Array) -> Root:
+    """Run Newton's method on the soft threshold's equations, for at most `steps` steps."""
     linearize = functools.partial(_linearize, objective, parameters)
     return drive(linearize, guess, Halving.at(guess, _LONGEST_STEP), _TOLERANCE, steps)
 
 
-def settle(
+def _soft_threshold(
     objective: Objective, parameters: Parameters, root: Vector, steps: int
 ) -> Iterate | None:
-    """The soft threshold, by at most this many Newton steps from a guess, or else None."""
+    """Return the soft threshold, or None if this many Newton steps from `root` do not reach it."""
     found = _search(objective, parameters, root, jnp.int32(steps))
     return Iterate(parameters, found.value, *found.last.extra) if found.converged else None
 
 
-# The soft threshold is sharpened in these stages.
-_SOFTNESS = (2e-2, 6e-3, 2e-3, 6e-4)
-# Below this resolution the deepest ratios are wrong by tens of percent.
-_TRAINING_RESOLUTION = 0.8
-# Newton steps for the soft threshold at the start of a stage, and after a move.
-_FIRST_STEPS, _LATER_STEPS = 30, 3
-# A move changes the logs of the ratios by at most this much, in root mean square.
-_HALVINGS, _LONGEST_MOVE = 10, 0.15
-# A direction that moves the ratios by less than this share of the strongest is stretched no more.
-_LEAST_EFFECT = 1e-2
-_LOST = "the softened threshold was lost"
-
-
 @dataclasses.dataclass(frozen=True)
 class Design:
-    """A designed potential.
+    """A potential that was trained to raise the SL threshold.
 
     Attributes:
         factor: the potential, ready for `sample`.
         threshold: its SL threshold, from `theory.threshold`.
-        initial_threshold: that of the start.
+        initial_threshold: the SL threshold of the potential that the training started from.
         history: the training's softened threshold after each step.
-        converged: the training kept hold of its objective, and `threshold` is a solution. `reason`
-            also says why the training stopped.
+        converged: whether the training never lost its objective, and `threshold` is a solution.
+        reason: why the training stopped, and what the search for `threshold` found.
     """
 
     factor: Potential
@@ -165,7 +180,7 @@ class Design:
 
 
 def _whitening(effects: Array) -> Array:
-    """A basis of the parameters in which each unit step changes the ratios alike.
+    """Return a basis of the parameters in which each unit step changes the ratios alike.
 
     The terms of a potential nearly cancel, so in its own parameters the ascent would crawl.
     """
@@ -174,12 +189,14 @@ def _whitening(effects: Array) -> Array:
 
 
 def _ascend(objective: Objective, now: Iterate, move: Parameters) -> Iterate | None:
-    """The first of the move and its halves that raises the soft threshold."""
+    """Halve the move until it raises the soft threshold. Return the result, or None."""
     move *= jnp.minimum(1, _LONGEST_MOVE / jnp.sqrt(jnp.mean((now.effects @ move) ** 2)))
     for _ in range(_HALVINGS):
         parameters = now.parameters + move
-        if not Sl().vanishes(with_parameters(objective.problem, parameters)):
-            new = settle(objective, parameters, now.root + now.sensitivity @ move, _LATER_STEPS)
+        if not Sl().vanishes(_with_parameters(objective.problem, parameters)):
+            new = _soft_threshold(
+                objective, parameters, now.root + now.sensitivity @ move, _LATER_STEPS
+            )
             if new is not None and new.root[-1] > now.root[-1]:
                 return new
         move /= 2
@@ -187,29 +204,37 @@ def _ascend(objective: Objective, now: Iterate, move: Parameters) -> Iterate | N
 
 
 def _climb(objective: Objective, now: Iterate) -> Iterator[Iterate]:
-    """Steps of L-BFGS, for as long as they gain."""
-    optimizer = optax.chain(optax.scale_by_lbfgs(memory_size=30), optax.scale(-1.0))
-    basis, update = _whitening(now.effects), eqx.filter_jit(optimizer.update)
-    state = optimizer.init(now.parameters)
-    while True:
-        position = jnp.linalg.solve(basis, now.parameters)
-        with jax.numpy_dtype_promotion("standard"):  # optax mixes 32- and 64-bit counters
-            move, state = update(-now.sensitivity[-1] @ basis, state, position)
-        new = _ascend(objective, now, basis @ move)
-        if new is None:
-            return
-        yield (now := new)
+    """Yield steps of L-BFGS in the whitened basis, for as long as they gain.
+
+    SciPy gives the directions, but `_ascend` takes the steps. A long move can lose the threshold
+    altogether, so that a line search would have no value to work with.
+    """
+    basis = np.asarray(_whitening(now.effects))
+    slope = np.asarray(now.sensitivity)[-1] @ basis
+    move = slope / max(1.0, float(np.linalg.norm(slope)))
+    history: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=_MEMORY)
+    while (new := _ascend(objective, now, jnp.asarray(basis @ move))) is not None:
+        yield new
+        step = np.linalg.solve(basis, new.parameters - now.parameters)
+        previous, slope = slope, np.asarray(new.sensitivity)[-1] @ basis
+        change = previous - slope
+        history.append((step, change))
+        steps, changes = np.stack(history, axis=1)
+        # The recursion starts from `scale` times the identity, and SciPy's from the identity.
+        scale = step @ change / (change @ change)
+        move = scale * scipy.optimize.LbfgsInvHessProduct(steps / scale, changes).matvec(slope)
+        now = new
 
 
 def _train(
     problem: Problem, n: float, root: Vector, steps: int, report: Callable[[float], None]
 ) -> tuple[list[Iterate], str]:
-    """The iterate after each step, and why there are no more."""
-    parameters = parameters_of(problem)
+    """Return the iterate after each step of the training, and the reason that it stopped."""
+    parameters = ravel_pytree(eqx.filter(_function(problem), eqx.is_inexact_array))[0]
     trail: list[Iterate] = []
     for stage, softness in enumerate(_SOFTNESS, 1):
         objective = Objective(problem, jnp.float64(softness), jnp.float64(n))
-        start = settle(objective, parameters, root, _FIRST_STEPS)
+        start = _soft_threshold(objective, parameters, root, _FIRST_STEPS)
         if start is None:
             return trail, _LOST
         allowed = steps * stage // len(_SOFTNESS) - len(trail)
@@ -220,14 +245,14 @@ def _train(
     return trail, "no step gained any more" if len(trail) < steps else f"it took all {steps} steps"
 
 
-def _confirmed(problem: Problem, trail: list[Iterate]) -> tuple[Problem, Any, int]:
-    """The problem at a late step whose true threshold can be found, that threshold, and the step.
+def _confirmed(problem: Problem, trail: list[Iterate]) -> tuple[Problem, Threshold, int]:
+    """Return the problem at a late step whose true threshold is found, that result, and the step.
 
-    Training can run on to potentials so steep that the threshold's own search cannot follow.
+    Training can run on to potentials so steep that the threshold's own search fails.
     """
     step = len(trail)
     while True:
-        trained = with_parameters(problem, trail[step - 1].parameters) if step else problem
+        trained = _with_parameters(problem, trail[step - 1].parameters) if step else problem
         found = Sl().find(trained)
         if found.converged or not step:
             return trained, found, step
@@ -235,7 +260,7 @@ def _confirmed(problem: Problem, trail: list[Iterate]) -> tuple[Problem, Any, in
 
 
 def _first_potential(prior: Prior, kappa: float) -> Potential:
-    """A plain barrier. With discrete weights its power has to stay above 1."""
+    """Return a plain barrier to start from. With discrete weights its power must stay above 1."""
     least, power = (1.0, 1.5) if prior.discrete else (0.0, 0.2)
     coefficients = [np.log(power - least), 0.0, *[0.0] * len(SCALES)]
     return Potential(ShapedBarrier(coefficients, SCALES, least, kappa), kappa=kappa)
@@ -251,20 +276,20 @@ def design_potential(
     steps: int = 120,
     report: Callable[[float], None] = lambda _: None,
 ) -> Design:
-    """Train a potential to raise the SL threshold, by optax's L-BFGS on implicit gradients.
+    """Train a potential to raise the SL threshold, by L-BFGS on implicit gradients.
 
     Args:
         kappa: the hard margin that every sample has to meet.
-        n: the number of binary weights that it is meant for. AMP is then kept well away from
-            unstable while the last few are decided. That lowers the threshold, which is for
+        n: the number of binary weights that the potential is meant for. AMP is then kept well away
+            from instability while the last few are decided. That lowers the threshold, which is for
             N → ∞, and solves more chains at this N.
         start: a `Potential` whose `fn` has array leaves, to train those in place of the built-in
             family. It keeps its own margin.
         steps: the most steps to take.
-        report: called after each step, with the share of the steps done.
+        report: is called after each step, with the fraction of the steps that are done.
     """
-    if is_traced(prior, kappa, start) or being_compiled():
-        raise TypeError("design_potential runs a training loop, so it cannot be traced.")
+    message = "design_potential runs a training loop, so it cannot be traced."
+    refuse_tracing((prior, kappa, start), message)
     start = _first_potential(prior, float(parameter("kappa", kappa))) if start is None else start
     if not (
         isinstance(start, Potential) and any(map(eqx.is_inexact_array, jax.tree.leaves(start.fn)))
@@ -276,16 +301,15 @@ def design_potential(
         raise ValueError("n is for binary weights. On the sphere, leave it out.")
     size = math.inf if n is None else count("n", n)
     steps, problem = count("steps", steps), make_problem(Model(prior, start), None, 1.0)
-    found = None if Sl().vanishes(problem) else Sl().locate(problem)
-    if found is None or not succeeded(found.status):
-        status = Status.ALWAYS_PEAKED if found is None else found.status
-        why = words(status).removeprefix("converged: ")
+    found = Sl().locate(problem)
+    if int(found.status) == Status.ALWAYS_PEAKED or not succeeded(found.status):
+        why = words(found.status).removeprefix("converged: ")
         return Design(start, np.nan, np.nan, np.empty(0), False, f"no SL threshold to raise: {why}")
 
     root, initial = jnp.delete(found.root, found.root.size - 2), found.value
     trail, why = _train(problem.scaled(_TRAINING_RESOLUTION), size, root, steps, report)
     trained, final, step = _confirmed(problem, trail)
-    factor: Any = jax.tree.map(lambda x: np.asarray(x) if eqx.is_array(x) else x, trained.factor)
+    factor = jax.tree.map(lambda x: np.asarray(x) if eqx.is_array(x) else x, trained.factor)
     reason = f"training stopped because {why}; the threshold {words(np.asarray(final._status))}"
     if step < len(trail):
         reason += f" at step {step}, which is kept, and not at step {len(trail)}"

@@ -1,6 +1,10 @@
-"""The limit h = ∞ of the diluted prior under hard constraints, for p = 1 and p = 0.
+"""The diluted prior of Lage-Castellanos et al., arXiv 1209.5941: its limit h = ∞, and h_c.
 
-There q → 1, and each weight is a thresholded field, w = f(b)/R with b = m̃w₀ + √q̃ z:
+The critical dilution h_c is where replica symmetry breaks. It is found by following the plain
+sphere's saddle point as h grows, until the replicon vanishes.
+
+The limit h = ∞ is taken under hard constraints, for p = 1 and p = 0. There q → 1, and each weight
+is a thresholded field, w = f(b)/R with b = m̃w₀ + √q̃ z:
 
     f(b) = sign(b) max(|b| − τ, 0) for p = 1,       f(b) = b Θ(|b| − τ) for p = 0.
 
@@ -8,13 +12,10 @@ With Ψ = E ∫₀ᵇ f, and e(m) = −E[2Φ(u) d²]/2 for the distance d from �
 
     q̃ = −2αe,     m̃ = α e′(m),     R = 2 ∂Ψ/∂q̃,     E f² = R²,     m = (∂Ψ/∂m̃)/R.
 
-These saddle points are unstable, so they are estimates.
-
-The dilution h_c at which replica symmetry breaks (Lage-Castellanos et al., arXiv 1209.5941).
+These saddle points are unstable, so they are only estimates.
 """
 
 import dataclasses
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -36,9 +37,11 @@ from jaxsl.numerics.roots import EXACT, Vector, bisect, implicit, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.problem import (
+    Fields,
     Problem,
     Solved,
     State,
+    Values,
     as_float64,
     elementwise,
     in_float64,
@@ -55,33 +58,37 @@ from jaxsl.theory.symmetric.saddle import (
 from jaxsl.theory.symmetric.selection import why_ended
 from jaxsl.theory.thresholds.along_branch import on_branch
 from jaxsl.theory.thresholds.boundary import Line, trace
-from jaxsl.theory.thresholds.kind import Located
+from jaxsl.theory.thresholds.kind import Located, ThresholdKind
 from jaxsl.theory.weights_side import Overlaps, stretch, unstretch
 
 # τ/√q̃ is looked for up to this.
 _GREATEST_THRESHOLD = 1e9
+# At h = ∞, smaller loads are raised to this one.
 _LEAST_ALPHA = 1e-12
+# h_c is looked for up to here.
+_GREATEST_DILUTION = 1e7
 
 
 def _jump(problem: Problem) -> float:
+    """Return the jump of f at its threshold, in units of τ: 1 for p = 0, and 0 for p = 1."""
     return problem.prior.threshold_jump or 0.0
 
 
 def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tuple[Array, Array]:
-    """Ψ, and the share ρ of non-zero weights."""
+    """Return Ψ, and the fraction ρ of non-zero weights."""
     parts = problem.weights.field_mixture(variance, signal)
-    potential = share = jnp.zeros(())
-    for weight, mean, spread in parts:  # b is symmetric, so b > τ counts twice
+    potential = fraction = jnp.zeros(())
+    for weight, mean, spread in parts:  # b is symmetric, so b > τ counts twice.
         x = (mean - tau) / jnp.sqrt(spread)
         mass, tail = 2 * weight * jnp.exp(log_cdf(x)), truncated(x)
         above = spread * (tail.variance + tail.excess**2) / 2
         above += _jump(problem) * tau * jnp.sqrt(spread) * tail.excess
-        potential, share = potential + mass * above, share + mass
-    return potential, share
+        potential, fraction = potential + mass * above, fraction + mass
+    return potential, fraction
 
 
 def _conjugates(problem: Problem, alpha: Array, x: Array) -> tuple[Array, Array]:
-    """q̃ and m̃ at m = tanh x."""
+    """Return q̃ and m̃ at m = tanh x."""
     value, slope = jax.jvp(lambda x: problem.patterns.hard_limit(x)[0], (x,), (jnp.ones_like(x),))
     return alpha * value, -alpha * slope * jnp.cosh(x) ** 2 / 2
 
@@ -89,21 +96,22 @@ def _conjugates(problem: Problem, alpha: Array, x: Array) -> tuple[Array, Array]
 def _gaps(
     problem: Problem, conjugates: tuple[Array, Array], log_threshold: Array
 ) -> tuple[Array, Array, Array]:
-    """log(E f²/R²), which rises with τ; the m that the weights have; and ρ."""
+    """Return log(E f²/R²), which rises with τ, the m that the weights have, and ρ."""
     tau = jnp.exp(log_threshold) * jnp.sqrt(conjugates[0])
     moments = jax.value_and_grad(_moments, (2, 3), has_aux=True)
-    (potential, share), (response, overlap) = moments(problem, tau, *conjugates)
-    squares = 2 * potential + (_jump(problem) * tau) ** 2 * share
-    return jnp.log(squares) - 2 * jnp.log(2 * response), overlap / jnp.sqrt(squares), share
+    (potential, fraction), (response, overlap) = moments(problem, tau, *conjugates)
+    squares = 2 * potential + (_jump(problem) * tau) ** 2 * fraction
+    return jnp.log(squares) - 2 * jnp.log(2 * response), overlap / jnp.sqrt(squares), fraction
 
 
 def _equations(parameters: tuple[Problem, Array], root: Vector) -> Vector:
+    """Return the equations at h = ∞, for the root (atanh m, log(τ/√q̃))."""
     norm, overlap, _ = _gaps(parameters[0], _conjugates(*parameters, root[0]), root[1])
     return jnp.stack([norm, overlap - jnp.tanh(root[0])])
 
 
 def _guess(problem: Problem, alpha: Array) -> Vector:
-    """The first m that reproduces itself, with the τ that puts the weights on the sphere."""
+    """Return the first m that reproduces itself, with the τ that puts the weights on the sphere."""
 
     def at(x: Array) -> tuple[Array, Array]:
         conjugates = _conjugates(problem, alpha, x)
@@ -118,22 +126,23 @@ def _guess(problem: Problem, alpha: Array) -> Vector:
 
 
 def _solve_one(problem: Problem, alpha: Array) -> SaddlePoint:
+    """Return the saddle point at h = ∞ and one load, with its derivatives."""
     alpha = alpha + jax.lax.stop_gradient(jnp.maximum(_LEAST_ALPHA - alpha, 0))
     fixed = constant((problem, alpha))
     guess = _guess(*fixed)
     found = newton(lambda root: (_equations(fixed, root), None), guess, EXACT, 30)
     x, threshold = implicit(_equations, (problem, alpha), found.value)
-    share = _gaps(problem, _conjugates(problem, alpha, x), threshold)[2]
+    fraction = _gaps(problem, _conjugates(problem, alpha, x), threshold)[2]
     first = alpha * problem.patterns.hard_limit(x)[1]
     # γ₂ = E f′²/R², and for p = 0 it squares the jump of f.
     infinite = _jump(problem) > 0
     overlaps = Overlaps(jnp.ones(()), jnp.zeros(()), jnp.tanh(x))
-    values = overlap_fields(problem, overlaps, overlaps) | {
+    values: Fields = overlap_fields(problem, overlaps, overlaps) | {
         "free_entropy": jnp.array(-jnp.inf),
-        "replicon": jnp.array(-jnp.inf) if infinite else 1 - first / share,
+        "replicon": jnp.array(-jnp.inf) if infinite else 1 - first / fraction,
         "gamma_1": first,
-        "gamma_2": jnp.array(jnp.inf) if infinite else 1 / share,
-        "nonzero_fraction": share,
+        "gamma_2": jnp.array(jnp.inf) if infinite else 1 / fraction,
+        "nonzero_fraction": fraction,
     }
     status = first_of(
         (~found.converged & (guess[1] < -11), Status.NO_ROOM),
@@ -145,24 +154,20 @@ def _solve_one(problem: Problem, alpha: Array) -> SaddlePoint:
 
 @compiled
 def solve_limit(problem: Problem, alpha: Array) -> SaddlePoint:
-    """Return the saddle point at each load. Its γ₁ and γ₂ are scaled by (1 − q)^±2."""
+    """Return the saddle point at h = ∞ for each load. Its γ₁ and γ₂ are scaled by (1 − q)^±2."""
     refuse_channel(problem, "h = inf")
     if not is_hard(problem.factor):
         raise ValueError(f"h = inf needs hard constraints, such as Margin, not {problem.factor!r}.")
     return elementwise(lambda alpha: _solve_one(problem, alpha), alpha)
 
 
-# h_c is looked for up to here.
-_GREATEST_DILUTION = 1e7
-
-
 class CriticalDilution(Solved):
     """The least h at which the replicon vanishes, with the overlaps and the error there."""
 
-    h: Any
-    overlap: Any
-    teacher_overlap: Any
-    generalization_error: Any
+    h: Values
+    overlap: Values
+    teacher_overlap: Values | None
+    generalization_error: Values | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,58 +181,65 @@ class DilutionBoundary:
     reason: str
 
 
-def _at(problem: Problem, alpha: Array, root: Vector) -> tuple[Problem, Place, State]:
-    """Return the problem at the h of a root, which ends with `stretch(h)`, and its equations."""
-    problem = eqx.tree_at(lambda one: one.prior.h, problem, unstretch(root[-1]))
-    place, state = on_branch(problem, alpha, root, jnp.array(False))
-    return problem, place._replace(event=state.replicon), state
+class _Critical(ThresholdKind):
+    """The threshold in h at a fixed load. A root holds the unknowns, and then `stretch(h)`."""
 
+    alpha: Array
 
-def _critical_equations(parameters: tuple[Problem, Array], root: Vector) -> Vector:
-    place = _at(*parameters, root)[1]
-    return jnp.append(place.residual, place.event)
+    def _at(self, problem: Problem, root: Vector) -> tuple[Problem, Place, State]:
+        """Return the problem at the root's h, its equations with the replicon, and its state."""
+        problem = eqx.tree_at(lambda one: one.prior.h, problem, unstretch(root[-1]))
+        place, state = on_branch(problem, self.alpha, root, jnp.array(False))
+        return problem, place._replace(event=state.replicon), state
 
+    @compiled
+    def _too_coarse(self, problem: Problem, root: Vector) -> Array:
+        """Return whether the quadrature fails its check at this root."""
+        problem, _, state = self._at(problem, root)
+        return quadrature_fails(problem, self.alpha, root, state)
 
-@compiled
-def _too_coarse(problem: Problem, alpha: Array, root: Vector) -> Array:
-    problem, _, state = _at(problem, alpha, root)
-    return quadrature_fails(problem, alpha, root, state)
+    @compiled
+    def locate(self, problem: Problem) -> Located:
+        """Follow the plain sphere's saddle point as h grows, until its replicon vanishes."""
+        sphere = problem.with_model(Model(Spherical(), problem.factor))
+        chosen, found = find_saddles(sphere, self.alpha, None)
+        start = jnp.append(chosen.coordinates, 0)
+        heading, last = jnp.zeros_like(start).at[-1].set(1), stretch(_GREATEST_DILUTION)
+        walk = follow(
+            lambda x: self._at(problem, x)[1], start, heading, last, event_tolerance=1e-10
+        )
+        ended = why_ended(self._at(problem, walk.point)[0], walk.point)
+        status = first_of(
+            (~succeeded(chosen.status), chosen.status),
+            (found.states.replicon[found.reached] < 0, Status.UNSTABLE_UNDILUTED),
+            (walk.ending == int(Status.ARRIVED), Status.NEVER),
+            (walk.ending != int(Status.EVENT), ended),
+        )
+        coarse = is_suspect(problem, status) & self._too_coarse(problem, walk.point)
+        return Located(walk.point, jnp.where(coarse, int(Status.QUADRATURE), status))
 
+    def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
+        residual, allowed, replicon, _ = self._at(problem, root)[1]
+        return Place(jnp.append(residual, replicon), allowed & (root[-1] > 0))
 
-@compiled
-def _locate(problem: Problem, alpha: Array) -> Located:
-    """Follow the plain sphere's saddle point as h grows, until its replicon vanishes."""
-    sphere = problem.with_model(Model(Spherical(), problem.factor))
-    chosen, found = find_saddles(sphere, alpha, None)
-    start = jnp.append(chosen.coordinates, 0)
-    heading, last = jnp.zeros_like(start).at[-1].set(1), stretch(_GREATEST_DILUTION)
-    walk = follow(lambda x: _at(problem, alpha, x)[1], start, heading, last, event_tolerance=1e-10)
-    status = first_of(
-        (~succeeded(chosen.status), chosen.status),
-        (found.states.replicon[found.reached] < 0, Status.UNSTABLE_UNDILUTED),
-        (walk.ending == int(Status.ARRIVED), Status.NEVER),
-        (
-            walk.ending != int(Status.EVENT),
-            why_ended(_at(problem, alpha, walk.point)[0], walk.point),
-        ),
-    )
-    coarse = is_suspect(problem, status) & _too_coarse(problem, alpha, walk.point)
-    return Located(walk.point, jnp.where(coarse, int(Status.QUADRATURE), status))
+    def confirms(self, problem: Problem, root: np.ndarray) -> bool:
+        return not self._too_coarse(problem, jnp.asarray(root))
 
-
-@compiled
-def _with_derivatives(problem: Problem, alpha: Array, found: Located) -> CriticalDilution:
-    root = implicit(_critical_equations, (problem, alpha), found.root)
-    overlaps = _at(problem, alpha, root)[2].order.overlaps
-    m = None if problem.teacher is None else overlaps.teacher_overlap
-    error = problem.patterns.generalization_error(overlaps)
-    values = unstretch(root[-1]), overlaps.overlap, m, error
-    return CriticalDilution(found.status, *or_nan(found.status, values))
+    @compiled
+    def measured(self, problem: Problem, found: Located) -> CriticalDilution:
+        """Return the result at a root that `locate` found, with its derivatives."""
+        root = self.implicit_root(problem, found)
+        overlaps = self._at(problem, root)[2].order.overlaps
+        m = None if problem.teacher is None else overlaps.teacher_overlap
+        error = problem.patterns.generalization_error(overlaps)
+        values = unstretch(root[-1]), overlaps.overlap, m, error
+        return CriticalDilution(found.status, *or_nan(found.status, values))
 
 
 def _problem(
     p: ArrayLike, teacher: Teacher | None, factor: Factor | None, resolution: float
 ) -> Problem:
+    """Return the problem of the diluted prior at h = 0."""
     return make_problem(Model(Diluted(0.0, p), factor or Margin(0.0)), teacher, resolution)
 
 
@@ -240,29 +252,26 @@ def critical_dilution(
     factor: Factor | None = None,
     resolution: float = 1.0,
 ) -> CriticalDilution:
-    """The h at which `Diluted(h, p)` breaks replica symmetry, at the load α or an array of them.
+    """Return the h at which `Diluted(h, p)` breaks replica symmetry, at one load α or an array.
 
     It is differentiable in p, α, the teacher and the factor, which is `Margin(0)` by default.
     """
     problem = _problem(p, teacher, factor, resolution)
-    return elementwise(
-        lambda alpha: _with_derivatives(problem, alpha, _locate(*constant((problem, alpha)))),
-        as_float64("alpha", alpha, 0),
-    )
+
+    def at(alpha: Array) -> CriticalDilution:
+        found = _Critical(constant(alpha)).locate(constant(problem))
+        return _Critical(alpha).measured(problem, found)
+
+    return elementwise(at, as_float64("alpha", alpha))
 
 
 class _DilutionLine(Line):
+    """The line of h_c, whose parameter is the load."""
+
     problem: Problem
 
-    def locate(self, parameter: float) -> Located:
-        return _locate(self.problem, jnp.float64(parameter))
-
-    def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
-        residual, allowed, replicon, _ = _at(self.problem, parameter, root)[1]
-        return Place(jnp.append(residual, replicon), allowed & (root[-1] > 0))
-
-    def confirms(self, parameter: float, root: np.ndarray) -> bool:
-        return not _too_coarse(self.problem, jnp.float64(parameter), jnp.asarray(root))
+    def at(self, parameter: Array | float) -> tuple[ThresholdKind, Problem]:
+        return _Critical(jnp.float64(parameter)), self.problem
 
 
 @in_float64
@@ -278,5 +287,5 @@ def dilution_boundary(
 ) -> DilutionBoundary:
     """Trace h_c as α goes from `start` to `stop`, as `phase_boundary` traces a threshold."""
     ends = float(positive("start", start)), float(positive("stop", stop))
-    line = _DilutionLine(_problem(p, teacher, factor, resolution))
-    return DilutionBoundary(*trace(line, *ends, points))
+    line = trace(_DilutionLine(_problem(p, teacher, factor, resolution)), *ends, points)
+    return DilutionBoundary(*dataclasses.astuple(line))

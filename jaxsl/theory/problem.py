@@ -1,8 +1,11 @@
-"""The arguments and results of the theory, which are in float64.
+"""The saddle-point problem of a model, and what the theory's public functions have in common.
 
-What every result of the theory has: whether it converged, and why.
+A `Problem` joins the two sides of the free entropy φ = G_S + α·G_E, and `Problem.state` evaluates
+its saddle-point equations. Each public function is wrapped by `in_float64`, turns its arguments
+into a problem with `make_problem`, and returns a `Solved`.
 
-A model with its source of labels, as the theory's pure functions take it.
+Every search runs without derivatives. They are attached to its root afterwards, by the implicit
+function theorem.
 """
 
 import dataclasses
@@ -14,7 +17,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PyTree
 
 from jaxsl.backend.compiling import (
     Arguments,
@@ -27,6 +30,7 @@ from jaxsl.backend.compiling import (
 )
 from jaxsl.backend.hardware import brought_here, float64_on_host
 from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
+from jaxsl.models.covariance import Covariance, checked_covariance, eigenvalues
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import Factor, panels
 from jaxsl.models.inferred import atoms_of, is_log_concave
@@ -36,31 +40,45 @@ from jaxsl.models.parameters import cast, parameter
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.roots import Linearizer, Vector, by_autodiff, by_differences
-from jaxsl.status import succeeded, words
+from jaxsl.status import Code, succeeded, words
 from jaxsl.theory.patterns_side import (
-    Patterns,
     PatternsResponse,
-    TeacherLabels,
+    PatternsSide,
+    TargetLaw,
     TeacherTargets,
-    check_draws,
-    targets_of,
+    patterns_side,
 )
 from jaxsl.theory.weights_side import (
     Conjugates,
     FullOrder,
     Overlaps,
-    Weights,
     WeightsResponse,
-    spectrum_of,
+    WeightsSide,
     weights_side,
+    why_uncovered,
 )
 
-# Each value takes a solve of its own, so more would run for hours.
+# Each value of an argument takes a solve of its own, so more than this many would run for hours.
 _MOST_VALUES = 10**6
+# A walk gives up where 1 − q/Q falls under this: float64 can no longer tell the equations apart.
+LEAST_VARIANCE = 1e-8
+# The work grows as the square or the cube of the resolution, and at 4 the error is float64's.
+_GREATEST_RESOLUTION = 8
+_NO_SHIFT = np.zeros(2)
+# A public result holds NumPy arrays after an eager call, and JAX arrays under a transformation.
+Values = Array | np.ndarray
+# The fields of a result are gathered by name, so that a failure can turn them all into NaN.
+Fields = dict[str, PyTree]
 
 
-def _to_numpy(leaf: Any) -> Any:
-    return np.asarray(leaf)[()] if isinstance(leaf, jax.Array) and not is_traced(leaf) else leaf
+def _to_numpy(tree: Value) -> Value:
+    """Return the tree with NumPy arrays and scalars in place of all but its traced arrays."""
+    return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, jax.device_get(tree))
+
+
+def _is_eager(tree: PyTree) -> bool:
+    """Return whether a call with these arguments runs outside `jit`, `grad` and `vmap`."""
+    return not (is_traced(tree) or being_compiled())
 
 
 def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
@@ -68,33 +86,63 @@ def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
 
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        leaves = jax.tree.leaves((args, kwargs))
-        require_float64(f"theory.{function.__name__}", leaves)
-        # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
-        if is_traced(leaves) or being_compiled():
+        require_float64(f"theory.{function.__name__}", args, kwargs)
+        if not _is_eager((args, kwargs)):
             with jax.enable_x64(True):
-                return jax.tree.map(_to_numpy, function(*args, **kwargs))
+                return _to_numpy(function(*args, **kwargs))
+        # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
         with float64_on_host():
             args, kwargs = brought_here((args, kwargs))
-            return jax.tree.map(_to_numpy, function(*args, **kwargs))
+            return _to_numpy(function(*args, **kwargs))
 
     return wrapped
 
 
-def as_float64(name: str, value: ArrayLike, least: float = -np.inf) -> Array:
-    """An argument as a float64 array. Where its numbers are known, they are checked."""
-    if not is_traced(value):
-        if (size := np.size(value)) > _MOST_VALUES:
-            raise ValueError(f"{name} has {size:,} values, and the limit is {_MOST_VALUES:,}.")
-        value = np.asarray(value, np.float64)
-        bad = ~((value >= least) & (value < np.inf))
-        if bad.any():
-            limit = "" if least == -np.inf else f" and at least {least:g}"
-            raise ValueError(f"{name} must be finite{limit}, not {value[bad].flat[0]}.")
-    return jnp.asarray(value, jnp.float64)
+def refuse_tracing(tree: PyTree, message: str) -> None:
+    """Raise a TypeError under a transformation, for a function that loops on the host."""
+    if not _is_eager(tree):
+        raise TypeError(message)
 
 
-def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None = None) -> Value:
+def numbers_of(tree: Value, what: str) -> Value:
+    """Return the tree's concrete values, for a search on the host that `what` names.
+
+    Under `grad` the values are known, and the caller attaches the derivatives afterwards.
+    """
+    tree = concrete(tree)
+    refuse_tracing(
+        tree,
+        f"{what} runs a search of its own, so it cannot be traced under jit or vmap. jax.grad and "
+        "jax.jvp work.",
+    )
+    return tree
+
+
+def _inspect(function: Callable[..., Value], *inputs: PyTree) -> Value | None:
+    """Apply a function that reads the numbers of a user's inputs, or return None if traced."""
+    return None if is_traced(inputs) else function(*inputs)
+
+
+def _checked_values(name: str, value: ArrayLike, least: float) -> np.ndarray:
+    """Return an argument as a NumPy array, or refuse it if it is too long or out of range."""
+    if (size := np.size(value)) > _MOST_VALUES:
+        raise ValueError(f"{name} has {size:,} values, and the limit is {_MOST_VALUES:,}.")
+    values = np.asarray(value, np.float64)
+    bad = ~((values >= least) & (values < np.inf))
+    if bad.any():
+        raise ValueError(
+            f"{name} must be finite and at least {least:g}, not {values[bad].flat[0]}."
+        )
+    return values
+
+
+def as_float64(name: str, value: ArrayLike, least: float = 0) -> Array:
+    """Return an argument as a float64 array. Its numbers are checked if they are known."""
+    known = _inspect(_checked_values, name, value, least)
+    return jnp.asarray(value if known is None else known, jnp.float64)
+
+
+def elementwise(function: Callable[..., Value], *trees: PyTree, batch: int | None = None) -> Value:
     """Apply a function of scalars to trees of arrays that broadcast, `batch` elements at a time."""
     shape = jnp.broadcast_shapes(*(jnp.shape(x) for x in jax.tree.leaves(trees)))
     if not shape:
@@ -104,29 +152,19 @@ def elementwise(function: Callable[..., Value], *trees: Any, batch: int | None =
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), mapped)
 
 
-def numbers_of(tree: Value, what: str) -> Value:
-    """The tree with its actual numbers, for a search on the host. Gradients are restored later."""
-    if not (being_compiled() or is_traced(tree := concrete(tree))):
-        return tree
-    raise TypeError(
-        f"{what} runs a search of its own, so it cannot be traced under jit or vmap. jax.grad and "
-        "jax.jvp work."
-    )
-
-
 class Solved(eqx.Module):
-    """The base of every solver's result. Where there is no solution, its values are NaN."""
+    """The base class of the theory's results. Where there is no solution, the values are NaN."""
 
-    _status: Any = eqx.field(repr=False)
+    _status: Code = eqx.field(repr=False)
 
     @property
     def converged(self) -> Any:
-        """Whether the values are a solution."""
+        """Return whether the values are a solution."""
         return succeeded(self._status)
 
     @property
     def reason(self) -> Any:
-        """What happened, in words; a list for a batch. Not available under a transformation."""
+        """Return the outcome in words, or a list for a batch. It cannot be read under a trace."""
         return words(self._status)
 
     def __repr__(self) -> str:
@@ -137,23 +175,21 @@ class Solved(eqx.Module):
         rows = "".join(f"  {name}={value},\n" for name, value in shown.items() if value is not None)
         return f"{type(self).__name__}(\n{rows})"
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         cls.__repr__ = Solved.__repr__  # type: ignore[method-assign]
 
 
-# A walk gives up where 1 − q/Q falls under this: float64 can no longer tell the equations apart.
-LEAST_VARIANCE = 1e-8
-# The work grows as the square or the cube of the resolution, and at 4 the error is float64's.
-_GREATEST_RESOLUTION = 8
-_NO_SHIFT = np.zeros(2)
-
-
 class State(NamedTuple):
-    """The two sides, applied in turn to a vector of unknowns. `residual` is 0 at a saddle point.
+    """The result of applying the two sides in turn to a vector of unknowns.
 
     Attributes:
-        gammas: γ₁ and γ₂.
+        residual: the saddle-point equations, which are 0 at a saddle point.
+        order: the given conjugates, and the overlaps that the weights have there.
+        weights: the averages over the weights.
+        patterns: the averages over the patterns.
+        free_entropy: φ.
+        gammas: γ₁ and γ₂, whose product is 1 on the line of de Almeida and Thouless (dAT).
     """
 
     residual: Vector
@@ -178,11 +214,11 @@ class Problem(eqx.Module):
     """The two sides of the free entropy φ = G_S + α·G_E, in float64.
 
     Attributes:
-        one_branch: the symmetric solution is known to be unique, so that no scan is needed.
+        one_branch: whether the symmetric solution is known to be unique, so that no scan is needed.
     """
 
-    weights: Weights
-    patterns: Patterns
+    weights: WeightsSide
+    patterns: PatternsSide
     one_branch: bool = eqx.field(static=True, default=False)
 
     @property
@@ -214,9 +250,10 @@ class Problem(eqx.Module):
         return _assembled(model, self.teacher, self.weights.spectrum, self.resolution)
 
     def linearizer(self, order: int = 2) -> Linearizer:
-        """Return the way to take Jacobians of its equations: by differences, if they can serve.
+        """Return the way to take the equations' Jacobians: by differences, or else by autodiff.
 
-        Targets with little noise pin m̂/A to within the noise, which a difference would step over.
+        Differences compile faster. But targets with little noise pin m̂/A to within the noise,
+        which a difference would step over.
         """
         taught = isinstance(self.patterns, TeacherTargets)
         return by_autodiff if taught else functools.partial(by_differences, order=order)
@@ -230,15 +267,16 @@ class Problem(eqx.Module):
         """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""
         return x[: 2 if self.patterns.mirrored else 1].min() > -slack
 
-    def state(self, alpha: Array, x: Vector, shift: Any = _NO_SHIFT) -> State:
+    def state(self, alpha: Array, x: Vector, shift: Values = _NO_SHIFT) -> State:
         """Apply the weights' side to the unknowns that x starts with, and then the patterns' side.
 
         In between, q/Q and m/√Q are moved by `shift`, to probe the stability of a saddle point.
         """
         return self._state(alpha, x[: len(self.weights.unknowns)], shift)
 
-    @compiled  # so that it is traced once, for all the programs that hold it
-    def _state(self, alpha: Array, x: Vector, shift: Array) -> State:
+    @compiled
+    def _state(self, alpha: Array, x: Vector, shift: Values) -> State:
+        """Evaluate `state`. Being compiled, this is traced once for all programs that hold it."""
         given = self.weights.conjugates(x)
         weights = self.weights.respond(given)
         (q, variance, m), square = weights.overlaps, weights.overlaps.square
@@ -255,27 +293,35 @@ class Problem(eqx.Module):
 def _assembled(
     model: Model, teacher: Teacher | None, spectrum: Rule | None, resolution: float
 ) -> Problem:
+    """Return the problem of a model and a teacher that are already in float64."""
     weights = weights_side(model.prior, teacher, spectrum, resolution)
-    common = model.factor, weights.power, weights.unit, 1.0
-    patterns = Patterns(*common)
-    if teacher is not None:
-        patterns = TeacherLabels(*common, teacher.noise)
-    if model.channel is not None:
-        targets = targets_of(model.channel, teacher)
-        patterns = TeacherTargets(*common, teacher.noise, teacher.channel, targets)  # type: ignore[union-attr,arg-type]
-    return Problem(weights, patterns.scaled(resolution))
+    return Problem(weights, patterns_side(model, weights).scaled(resolution))
+
+
+def _spectrum(covariance: Covariance, prior: Prior) -> Rule | None:
+    """Return the eigenvalues of a covariance, with the fraction of the modes that each holds."""
+    if (checked := checked_covariance(covariance)) is None:
+        return None
+    if why := why_uncovered(prior, checked):
+        raise ValueError(why)
+    values = eigenvalues(checked)
+    # Each mode costs a quadrature, so eigenvalues that are known to be equal are merged.
+    merged = _inspect(functools.partial(np.unique, return_counts=True), values)
+    values, counts = merged or (values, np.ones(len(values)))
+    return Rule(jnp.asarray(values, jnp.float64), jnp.asarray(counts / counts.sum()))
 
 
 @compiled
 def _has_layers(prior: Prior) -> bool:
+    """Return whether log ζ has boundary layers, without computing where they are."""
     return bool(prior.layers(jnp.ones(())))
 
 
 def _has_one_branch(model: Model, spectrum: Rule | None) -> bool:
     """Return whether log ζ is quadratic and log ψ concave, with nothing else to break convexity.
 
-    On the sphere the norm can move to the modes of small variance all at once, and a factor that
-    holds the stabilities from both sides has a branch q = 0 beside another.
+    On the sphere two things can break it. The norm can move to the modes of small variance all at
+    once, and a factor that bounds the stabilities on both sides has a branch q = 0 beside another.
     """
     prior, factor = model.prior, model.factor
     if not defines(type(prior), "layers") or _has_layers(prior):
@@ -288,7 +334,7 @@ def _has_one_branch(model: Model, spectrum: Rule | None) -> bool:
 
 
 def refuse_channel(problem: Problem, what: str) -> None:
-    """Raise an error for a part of the theory that covers labels alone."""
+    """Refuse a model with a channel, in the part `what` of the theory that covers only labels."""
     if (channel := problem.model.channel) is not None:
         raise ValueError(f"{what} is for factors, and does not cover {channel!r}.")
 
@@ -297,10 +343,13 @@ def make_problem(
     model: Model,
     teacher: Teacher | None,
     resolution: float,
-    covariance: Any = None,
+    covariance: Covariance = None,
     limit: bool = False,
 ) -> Problem:
-    """Check the arguments of a public function, and convert them. `limit` admits h = ∞."""
+    """Check the arguments of a public function, and return their problem in float64.
+
+    With `limit`, a diluted prior may have h = ∞.
+    """
     check_model(model)
     if teacher is not None and not isinstance(teacher, Teacher):
         raise TypeError(f"teacher must be a jaxsl.Teacher or None, not {teacher!r}.")
@@ -320,12 +369,14 @@ def make_problem(
             raise ValueError(
                 "The theory cannot take a factor with data for each row. Use a Channel."
             )
-        if not (is_traced(model.factor) or model.factor.closed_form):
-            check_factor(model.factor)
+        if not model.factor.closed_form:
+            _inspect(check_factor, model.factor)
     if model.prior.threshold_jump is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
-    wide, spectrum = cast(model, jnp.float64), spectrum_of(covariance, model.prior)
+    wide, spectrum = cast(model, jnp.float64), _spectrum(covariance, model.prior)
     problem = _assembled(wide, cast(teacher, jnp.float64), spectrum, resolution)
-    if isinstance(problem.patterns, TeacherTargets):
-        check_draws(problem.patterns.source, problem.patterns.targets)
+    if isinstance(side := problem.patterns, TeacherTargets):
+        for factor in side.examples():
+            _inspect(check_factor, factor)
+        _inspect(TargetLaw.check_draws, side.law, side.teacher_variance, side.targets)
     return dataclasses.replace(problem, one_branch=_has_one_branch(wide, spectrum))

@@ -1,13 +1,10 @@
-"""The distribution of the stabilities.
+"""The typical solutions at a given load: `solve`, `branches` and `stability_density`.
 
-The distribution of the stabilities, with replica symmetry broken.
-
-Every branch as a result of its own: at one load, or along all loads for a plot.
-
-`solve`, `branches` and `stability_density`: the typical solutions at one load.
+These functions check their arguments, and hand the work to `symmetric`, to `broken`, or for h = ∞
+to `dilution`. The densities of the stabilities are computed here.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +19,12 @@ from jaxsl.models.model import Model
 from jaxsl.numerics.averages import node_count, tilted_average
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.grid import grid_around, log_average
+from jaxsl.numerics.roots import Vector
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.status import Status, gave_up
-from jaxsl.theory.broken import saddle as frozen
 from jaxsl.theory.broken.free_entropy import Levels, stability_side
-from jaxsl.theory.broken.saddle import broken_saddle, check_covered, stacked
-from jaxsl.theory.broken.search import Breaking, checked
+from jaxsl.theory.broken.saddle import broken_saddle, check_covered, powered, stacked
+from jaxsl.theory.broken.search import Breaking, checked_rsb
 from jaxsl.theory.dilution import solve_limit
 from jaxsl.theory.problem import (
     Problem,
@@ -38,19 +35,27 @@ from jaxsl.theory.problem import (
     numbers_of,
     refuse_channel,
 )
-from jaxsl.theory.symmetric.free_entropy import as_order, starting_point
+from jaxsl.theory.symmetric.free_entropy import (
+    split_order,
+    unknowns_near,
+    unknowns_of,
+)
 from jaxsl.theory.symmetric.saddle import SaddlePoint, choose, find_saddles, measure, solve_problem
 from jaxsl.theory.symmetric.selection import zero_alone
 from jaxsl.theory.weights_side import Order, Overlaps
 
 # Stabilities are handled this many at a time, which bounds the memory of a nested quadrature.
 _BATCH = 32
-# The density is 0 in float64 beyond this, times the norm of the weights.
+# The density is 0 in float64 beyond this multiple of the weights' norm.
 _FARTHEST = 100.0
+STABILITIES = "dominant", "metastable", "unstable"
 
 
 def _density(problem: Problem, order: Overlaps, s: Array) -> Array:
-    """ψ(s) N(s; 0, Q) E[2Φ(u)/Z(ω, V)], over the ω ~ N(qs/Q, qV/Q) that go with s."""
+    """Return the replica-symmetric density of the stability s.
+
+    P(s) = ψ(s) N(s; 0, Q) E[2Φ(u)/Z(ω, V)],      ω ~ N(qs/Q, qV/Q)
+    """
     factor, q, variance = problem.factor, order.overlap / order.square, order.variance
     norm, patterns = jnp.sqrt(order.square), problem.patterns
     layers, gain = patterns.layers(variance), patterns.label_gain(order)
@@ -72,20 +77,21 @@ def _density(problem: Problem, order: Overlaps, s: Array) -> Array:
 
 @compiled
 def densities(problem: Problem, order: Overlaps, s: Array) -> Array:
-    """At these stabilities, which broadcast with the overlaps."""
+    """Return the replica-symmetric density at these stabilities, which broadcast with `order`."""
     return elementwise(lambda *row: _density(problem, *row), order, s, batch=_BATCH)
 
 
 @compiled
 def broken_densities(problem: Problem, levels: Levels, s: Array) -> Array:
-    """The law of the field is carried outwards through the levels, by the step that made the f_l.
+    """Return the density at these stabilities, with replica symmetry broken.
 
-    A level takes P to P′(y) = exp(m f′(y)) E[P exp(−m f)](y + √Δ z). The stability is one more
-    level, with m = 1, f′ = log ψ and Δ = V.
+    The law of the field is carried from the outermost level to the innermost. A level takes P to
+    P′(y) = exp(m f′(y)) E[P exp(−m f)](y + √Δ z), where f and f′ are the functions f_l before and
+    after it. The stability is one more level, with m = 1, f′ = log ψ and Δ = V.
     """
     side, gain = stability_side(problem, levels), problem.patterns.label_gain(levels.overlaps)
     first, reach = levels.steps[0] + 1e-9 * levels.square, side.grid.points[-1]
-    # The outermost field bends at 0, by its label or by its own narrowness.
+    # The law of the outermost field has a kink at 0, from its label or from its small variance.
     bends = [*side.bends, (0 * first, jax.lax.rsqrt(1 / first + (0 if gain is None else gain**2)))]
     points = side.grid.points.size + node_count(120, problem.resolution)
     grid = grid_around(bends, 2 * jnp.sqrt(levels.square), reach, points)
@@ -108,11 +114,8 @@ def broken_densities(problem: Problem, levels: Levels, s: Array) -> Array:
     return jnp.where(present, jnp.exp(factor.log_weight(safe) + logs), absent).reshape(s.shape)
 
 
-STABILITIES = "dominant", "metastable", "unstable"
-
-
-class Sampled(NamedTuple):
-    """Every saddle point at each of some loads, with a row for each piece of the curves.
+class BranchTable(NamedTuple):
+    """Every saddle point at a list of loads, with a row for each monotone piece of the curves.
 
     `stability` indexes `STABILITIES`. Where a piece has no point, it is −1 and the rest is NaN.
     """
@@ -124,42 +127,46 @@ class Sampled(NamedTuple):
 
 @in_float64
 def along_loads(
-    model: Model, loads: np.ndarray, teacher: Teacher | None, covariance: Any
-) -> Sampled:
+    model: Model, loads: np.ndarray, teacher: Teacher | None, covariance: Covariance
+) -> BranchTable:
     """Return every branch at these loads, for a figure. The quadrature is not checked."""
     problem = make_problem(model, teacher, 1.0, covariance)
-    found = jax.device_get(find_saddles(problem, as_float64("alpha", loads, 0), None)[1])
+    found = jax.device_get(find_saddles(problem, as_float64("alpha", loads), None)[1])
     at, place = np.nonzero(np.isfinite(found.free_entropy))
     pieces, row = np.unique(found.piece[at, place], return_inverse=True)
     kinds = np.where(place == found.dominant[at], 0, np.where(found.stable[at, place], 1, 2))
     table = np.full((3, len(pieces), len(loads)), np.nan)
     table[:, row, at] = found.overlaps.overlap[at, place], found.free_entropy[at, place], kinds
-    return Sampled(table[0], table[1], np.nan_to_num(table[2], nan=-1).astype(int))
+    return BranchTable(table[0], table[1], np.nan_to_num(table[2], nan=-1).astype(int))
 
 
 def _zero(problem: Problem, alpha: Array) -> SaddlePoint:
-    """Return the single point w = 0 as a result. Its sign is a coin toss on a fresh pattern."""
+    """Return the single point w = 0 as a result. Its label for a fresh pattern is a coin toss."""
     zero, taught = jnp.zeros(()), problem.teacher is not None
-    order = {"overlap": zero, "self_overlap": zero, "teacher_overlap": zero if taught else None}
-    stability = {"replicon": zero + 1, "gamma_1": zero + jnp.nan, "gamma_2": zero}
-    values = {"free_entropy": zero_alone(problem, alpha), **order, **stability}
-    error, entropy = zero + 0.5 if taught else None, zero if problem.prior.discrete else None
-    status = jnp.int32(Status.ZERO_ALONE)
-    return SaddlePoint(status, **values, generalization_error=error, entropy=entropy)
+    return SaddlePoint(
+        jnp.int32(Status.ZERO_ALONE),
+        overlap=zero,
+        self_overlap=zero,
+        free_entropy=zero_alone(problem, alpha),
+        entropy=zero if problem.prior.discrete else None,
+        replicon=zero + 1,
+        gamma_1=zero + jnp.nan,
+        gamma_2=zero,
+        teacher_overlap=zero if taught else None,
+        generalization_error=zero + 0.5 if taught else None,
+    )
 
 
-def list_branches(problem: Problem, alpha: Array, fixed: Problem, load: Array) -> list[SaddlePoint]:
-    """Return the results of `branches`. `fixed` and `load` are the first two, without
-    derivatives."""
-    chosen, found = find_saddles(fixed, load, None)
-    failure = chosen.status, jnp.append(chosen.coordinates, 0)
-    phi, stable = np.asarray(found.free_entropy), np.asarray(found.stable)
-    places = np.lexsort((-phi, ~stable, np.arange(len(phi)) != int(found.dominant)))
-    places = places[np.isfinite(phi[places])]
-    points = [measure(problem, alpha, choose(found, jnp.asarray(k), failure)) for k in places]
-    if gave_up(chosen.status) and not points:  # an empty list would pass for "beyond capacity"
-        points = [measure(problem, alpha, chosen)]
-    return points + ([_zero(problem, alpha)] if zero_alone(fixed, load) > -np.inf else [])
+def _starting_point(
+    problem: Problem, alpha: Array, start: SaddlePoint | Order | ArrayLike | None
+) -> Vector | None:
+    """Return the unknowns that the argument `start` of `solve` stands for, without derivatives."""
+    given = start.order if isinstance(start, SaddlePoint) else start
+    if given is None:
+        return None
+    if isinstance(given, Order):
+        return unknowns_of(*constant((problem.weights, split_order(problem, given)[2])))
+    return unknowns_near(*constant((problem, alpha, as_float64("start", given))))
 
 
 @in_float64
@@ -173,32 +180,30 @@ def solve(
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> SaddlePoint:
-    """The saddle point at the load α, which may be an array.
+    """Return the saddle point of the free entropy at the load α, which may be an array.
 
-    It is differentiable in α and in every numeric parameter of the model and the teacher.
+    The result is differentiable in α and in every numeric parameter of the model and the teacher.
 
     Args:
-        teacher: the source of the labels; None for random ones. A channel needs one with a channel.
-        start: where two symmetric branches exist, an earlier symmetric result, its `.order`, or a
-            q/Q to start from. By default the branch is the dominant one; with a teacher it is
-            the one connected to α = 0, which message passing reaches.
-        covariance: of the patterns: a matrix, or a vector of variances in equal shares. A prior
-            other than `Spherical` or `Gaussian` needs a diagonal one.
+        teacher: the source of the labels, or None for random labels. A model with a channel needs a
+            teacher with a channel.
+        start: chooses among symmetric branches. It is an earlier symmetric result, its `.order`, or
+            a q/Q to start from. By default the branch is the dominant one. With a teacher it is the
+            one connected to α = 0, which message passing reaches.
+        covariance: the patterns' covariance, as a matrix or as a vector of variances that hold
+            equal fractions of the entries. A prior other than `Spherical` or `Gaussian` needs a
+            diagonal one.
         resolution: multiplies the number of quadrature nodes.
-        rsb: the steps of replica symmetry breaking, or "full" for as many as move the answer.
-            Steps that gain nothing repeat the last overlap, and have size 1. With breaking it can
-            be differentiated, but not traced by `jit` or `vmap`.
+        rsb: the steps of replica symmetry breaking, or "full" for as many as change the answer.
+            Steps that gain nothing repeat the last overlap, and have size 1. With breaking, the
+            result can be differentiated, but not traced by `jit` or `vmap`.
     """
-    problem = make_problem(model, teacher, resolution, covariance, True)
-    load = as_float64("alpha", alpha, 0)
-    guess: Any = start.order if isinstance(start, SaddlePoint) else start
-    if problem.prior.threshold_jump is not None and not checked(rsb):
+    problem = make_problem(model, teacher, resolution, covariance, limit=True)
+    load, rsb = as_float64("alpha", alpha), checked_rsb(rsb)
+    if problem.prior.threshold_jump is not None and not rsb:
         return solve_limit(problem, load)
-    if guess is not None:
-        given = isinstance(guess, Order)
-        guess = as_order(problem, guess) if given else as_float64("start", guess, 0)
-        guess = starting_point(*constant((problem, load, guess)))
-    if not (rsb := checked(rsb)):
+    guess = _starting_point(problem, load, start)
+    if not rsb:
         return solve_problem(problem, load, guess)
     check_covered(problem)
     points = [broken_saddle(problem, one, rsb, guess) for one in load.ravel()]
@@ -223,19 +228,30 @@ def branches(
     The results have derivatives. Their number varies, so `jit` and `vmap` are refused.
     """
     problem = make_problem(model, teacher, resolution, covariance)
-    load = as_float64("alpha", alpha, 0)
+    load = as_float64("alpha", alpha)
     if load.ndim:
         raise ValueError(
             "branches takes one load, since their number depends on it. Loop over them."
         )
-    return list_branches(problem, load, *numbers_of((problem, load), "theory.branches"))
+    fixed = numbers_of((problem, load), "theory.branches")
+    chosen, found = find_saddles(*fixed, None)
+    phi, stable = np.asarray(found.free_entropy), np.asarray(found.stable)
+    places = np.lexsort((-phi, ~stable, np.arange(len(phi)) != int(found.dominant)))
+    places = places[np.isfinite(phi[places])]
+    failure = chosen.status, chosen.coordinates
+    points = [measure(problem, load, choose(found, jnp.asarray(k), failure)) for k in places]
+    if gave_up(chosen.status) and not points:  # An empty list would mean "beyond capacity".
+        points = [measure(problem, load, chosen)]
+    return points + ([_zero(problem, load)] if zero_alone(*fixed) > -np.inf else [])
 
 
 def _broken_density(problem: Problem, alpha: Array, s: Array, rsb: Breaking) -> Array:
+    """Return the density at one load, whether its solution is broken, frozen or symmetric."""
     point = broken_saddle(problem, alpha, rsb, None)
     if point._levels is not None:
         return broken_densities(problem, point._levels, s)
-    problem = frozen.powered(problem, point.sizes[0]) if point.sizes.size else problem
+    if point.sizes is not None and point.sizes.size:
+        problem = powered(problem, point.sizes[0])
     return densities(problem, point._order.overlaps, s)
 
 
@@ -250,15 +266,15 @@ def stability_density(
     resolution: float = 1.0,
     rsb: Breaking = 0,
 ) -> Array:
-    """The density of the stabilities of a sample. α and s broadcast.
+    """Return the density of a sample's stabilities at s. The load α and s broadcast.
 
     It is 0 off the factor's support, and NaN if there is no saddle point. `rsb` is as for `solve`.
     """
     problem = make_problem(model, teacher, resolution, covariance)
-    load = as_float64("alpha", alpha, 0)
+    load = as_float64("alpha", alpha)
     refuse_channel(problem, "stability_density")
     places = jnp.asarray(s, jnp.float64)
-    if not (rsb := checked(rsb)):
+    if not (rsb := checked_rsb(rsb)):
         return densities(problem, solve_problem(problem, load)._order.overlaps, places)
     check_covered(problem)
     rows = jnp.stack([_broken_density(problem, one, places.ravel(), rsb) for one in load.ravel()])

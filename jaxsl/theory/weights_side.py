@@ -1,30 +1,29 @@
-"""The replica-symmetric order parameters.
-
-The eigenvalues of the patterns' covariance, and the rule for a mean over them.
-
-The weights' side of the free entropy, for any prior, teacher and covariance.
+"""The weights' side of the replica-symmetric free entropy, for any prior, teacher and covariance.
 
     G_S = AQ/2 + μ/2 − q̂V/2 − m m̂ + E log ζ(A, B),      B = m̂w₀ + √q̂ z
 
-Its stationary points have q = E η², V = E ∂η/∂B and m = E w₀η, where η = ∂ log ζ/∂B is the mean of
-a weight in the field B. On the sphere, ½ log 2πe is taken off.
+Here ζ(A, B) is the prior's average of exp(Bw − Aw²/2), w₀ is a weight of the teacher, and z is
+standard normal. The stationary points have q = E η², V = E ∂η/∂B and m = E w₀η, where η = ∂ log
+ζ/∂B is the mean of a weight in the field B. On the sphere, ½ log 2πe is subtracted.
 
 With a covariance, Q, q and m are measured through it. A mode with the eigenvalue λ then has the
 precision λA + μ, and the field √(λq̂) z + λm̂w₀. Independent entries are a single mode with λ = 1.
+
+This module also defines the order parameters that the two sides exchange.
 """
 
 import dataclasses
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
-from jaxsl.backend.compiling import compiled, is_traced
-from jaxsl.models.covariance import checked_covariance, eigenvalues
+from jaxsl.backend.compiling import compiled
 from jaxsl.models.declared import defines
 from jaxsl.models.inferred import is_rotation_invariant, mean_square
 from jaxsl.models.instance import Teacher
@@ -42,39 +41,65 @@ from jaxsl.numerics.averages import (
 )
 from jaxsl.numerics.roots import Vector
 
-# The law of the field on a weight or on a stability, and the log partition function of that field.
+# A site is the law of the field on one weight or one stability, with the log partition function of
+# that field.
 Site = tuple[Rule, Callable[[Array], Array]]
+# A prior with boundary layers needs a quadrature in each mode. So a spectrum with more than twice
+# this many modes is replaced by a Gauss rule with this many.
+_MODE_NODES = 12
+Value = TypeVar("Value")
+# JAX takes a NumPy scalar for an array, and creating one compiles nothing.
+_ONE: Any = np.float64(1)
+# A prior without boundary layers has a polynomial log ζ, and takes this many Gauss–Hermite nodes.
+_SMOOTH_PRIOR_NODES = 32
+# With this many boundary layers the panels between them are short, and take fewer nodes.
+_MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
+# A coordinate is linear in its parameter up to this size, and logarithmic beyond it. The choice
+# affects only how many steps a walk takes.
+LINEAR_RANGE = 0.1
+# The search for branches scans the coordinate of A, from a prior that is pushed outwards to one
+# with 1e-7 of its variance. On the sphere it scans the log of the multiplier, from a norm that is
+# about to condense to the end of float64's digits. Both scans step by an e-fold where the norm has
+# its usual size.
+_PRECISIONS = np.r_[-6, -4, -2.5, np.arange(-1.5, 9), 10, 12, 14, 17]
+_MULTIPLIERS = np.r_[-12.0, -8, -5, np.arange(-3, 9), 10, 12, 15, 19, 24]
+# The scan of A gets two more rows for each of the first seven e-folds by which Q falls, and has 32
+# rows in all.
+_ROWS_AN_E_FOLD, _NORM_RANGE, _NORM_ROWS = 2.0, 7.0, 32
+# Below this multiplier of the sphere, float64 can no longer tell the equations apart.
+LEAST_PRECISION = 1e-13
 
 
 class Order(NamedTuple):
-    """The order parameters. Those that a problem does not have are None.
+    """The replica-symmetric order parameters. A problem leaves those that it lacks as None.
+
+    With a covariance Σ, q and m are measured through Σ, and A does not include the multiplier.
 
     Attributes:
-        overlap: q.
-        conjugate: q̂.
-        precision: A, with the sphere's multiplier in it. For `Binary` it drops out.
-        teacher_overlap: m.
-        teacher_conjugate: m̂.
-
-    With a covariance Σ, q and m are measured through it, and A has no multiplier in it.
+        overlap: q, the overlap of two samples.
+        conjugate: q̂, the conjugate of q.
+        precision: A, which includes the sphere's multiplier. For `Binary` it drops out.
+        teacher_overlap: m, the overlap of a sample with the teacher.
+        teacher_conjugate: m̂, the conjugate of m.
     """
 
-    overlap: Any
-    conjugate: Any
-    precision: Any = None
-    teacher_overlap: Any = None
-    teacher_conjugate: Any = None
+    overlap: ArrayLike
+    conjugate: ArrayLike
+    precision: ArrayLike | None = None
+    teacher_overlap: ArrayLike | None = None
+    teacher_conjugate: ArrayLike | None = None
 
 
 class Overlaps(NamedTuple):
-    """What the weights give to the patterns: q, the variance V = Q − q, and m.
+    """The order parameters that the weights give to the patterns: q, V = Q − q, and m.
 
-    V is kept apart from Q, because it may be far smaller than the rounding error of q.
+    The variance V is stored in place of Q, because it may be far smaller than the rounding error of
+    q.
     """
 
     overlap: Array
     variance: Array
-    teacher_overlap: Any = 0.0
+    teacher_overlap: Array
 
     @property
     def square(self) -> Array:
@@ -86,33 +111,31 @@ class Overlaps(NamedTuple):
         return Overlaps(self[0] / square, self[1] / square, self[2] / square**0.5)
 
     def summary(self) -> Array:
-        """Return q/Q, m/√Q and log Q along a last axis. Distances between branches are taken in
-        these."""
+        """Return q/Q, m/√Q and log Q on a last axis, to measure distances between branches."""
         return jnp.stack([*self.over(self.square)[::2], jnp.log(self.square)], axis=-1)
 
 
 class Conjugates(NamedTuple):
-    """What the patterns give to the weights: q̂, A and m̂. The multiplier μ holds a sphere."""
+    """The order parameters that the patterns give to the weights: q̂, A and m̂.
 
-    conjugate: Any = 0.0
-    precision: Any = 0.0
-    teacher_conjugate: Any = 0.0
-    multiplier: Any = 0.0
+    The Lagrange multiplier μ holds the weights on the sphere, and is 0 for other priors.
+    """
+
+    conjugate: Array
+    precision: Array
+    teacher_conjugate: Array
+    multiplier: Array | float = 0.0
 
 
 class FullOrder(NamedTuple):
-    """Every order parameter of a problem. Those that it does not have are 0."""
+    """Every order parameter of a problem, with 0 for those that it lacks."""
 
     overlaps: Overlaps
     conjugates: Conjugates
 
 
-# A prior with layers needs a quadrature in each mode. More modes than this are replaced by so many.
-_NODES = 12
-
-
-def why_uncovered(prior: Prior, covariance: Any) -> str | None:
-    """Why the theory cannot take this checked covariance, if it cannot."""
+def why_uncovered(prior: Prior, covariance: Array | np.ndarray | None) -> str | None:
+    """Return why the theory cannot take this checked covariance, or None if it can."""
     if covariance is None:
         return None
     if covariance.ndim == 2 and not is_rotation_invariant(prior):
@@ -125,63 +148,31 @@ def why_uncovered(prior: Prior, covariance: Any) -> str | None:
     return None
 
 
-def spectrum_of(covariance: Any, prior: Prior) -> Rule | None:
-    """Each distinct eigenvalue, with its share."""
-    if (covariance := checked_covariance(covariance)) is None:
-        return None
-    if why := why_uncovered(prior, covariance):
-        raise ValueError(why)
-    values = eigenvalues(covariance)
-    counts: Any = np.ones(len(values))
-    if not is_traced(values):
-        values, counts = np.unique(values, return_counts=True)
-    return Rule(jnp.asarray(values, jnp.float64), jnp.asarray(counts / counts.sum()))
-
-
 def modes_of(spectrum: Rule, prior: Prior, resolution: float) -> Rule:
-    """The spectrum itself, unless that would cost too much."""
-    size = round(_NODES * resolution)
+    """Return the rule for a mean over the modes: the spectrum, or a Gauss rule if it is long."""
+    size = round(_MODE_NODES * resolution)
     if is_rotation_invariant(prior) or len(spectrum.nodes) <= 2 * size:
         return spectrum
     return gauss_rule_in_log(spectrum, size)
 
 
-Value = TypeVar("Value")
-# Gauss–Hermite nodes for a prior without layers, whose log ζ is a polynomial.
-_SMOOTH_PRIOR_NODES = 32
-# With this many layers the panels between them are short, and take fewer nodes.
-_MANY_LAYERS, _SHORT_PANEL_NODES = 4, 32
-# A coordinate is linear in its parameter up to this size, and logarithmic beyond it. The choice
-# affects only how many steps a walk takes.
-LINEAR_RANGE = 0.1
-# The scan of A runs from a prior that is pushed outwards to one with 1e-7 of its variance, and that
-# of the sphere's log multiplier from a norm about to condense to the end of float64's digits. Both
-# are an e-fold apart where the norm is of its usual size.
-_PRECISIONS = np.r_[-6, -4, -2.5, np.arange(-1.5, 9), 10, 12, 14, 17]
-_MULTIPLIERS = np.r_[-12.0, -8, -5, np.arange(-3, 9), 10, 12, 15, 19, 24]
-# The scan of A has further rows for each of the first e-folds by which Q falls, and so many in all.
-_ROWS_AN_E_FOLD, _NORM_RANGE, _NORM_ROWS = 2.0, 7.0, 32
-# Below this multiplier of the sphere, float64 can no longer tell the equations apart.
-LEAST_PRECISION = 1e-13
-
-
-def stretch(x: Any, numbers: Any = jnp) -> Any:
+def stretch(x: ArrayLike, numbers: ModuleType = jnp) -> Any:
     """Return a coordinate for x that is linear through 0, and logarithmic far from it."""
     return numbers.arcsinh(x / LINEAR_RANGE)
 
 
-def unstretch(x: Any, numbers: Any = jnp) -> Any:
-    """Return the number whose `stretch` is x. On the host, `numbers` is NumPy."""
+def unstretch(x: ArrayLike, numbers: ModuleType = jnp) -> Any:
+    """Return the number whose `stretch` is x. Code on the host passes NumPy as `numbers`."""
     return LINEAR_RANGE * numbers.sinh(x)
 
 
 class WeightsResponse(NamedTuple):
-    """What the weights do in given fields.
+    """The averages over the weights at given conjugates.
 
     Attributes:
-        overlaps: as the patterns see them, through their covariance.
-        plain: the same as w·w′/N.
-        square: ‖w‖²/N in these fields, before the overlaps are scaled to a norm that is fixed.
+        overlaps: the overlaps as the patterns see them, through their covariance.
+        plain: the overlaps without the covariance, as w·w′/N.
+        square: ‖w‖²/N at these conjugates, before the overlaps are scaled to a fixed norm.
         log_partition: E log ζ.
         gamma: γ₂ = E (∂η/∂B)², the weights' factor of the replicon.
     """
@@ -193,16 +184,18 @@ class WeightsResponse(NamedTuple):
     gamma: Array
 
 
-class Weights(eqx.Module):
+class WeightsSide(eqx.Module):
     """The weights' side for a prior with a fixed norm, such as `Binary`, whose A drops out.
 
-    Each subclass is another way to set the norm, and names the further unknowns that it needs.
+    Each subclass sets the norm in another way, and names the further unknowns that it needs.
 
     Attributes:
         spectrum: the eigenvalues of the patterns' covariance, or None for independent entries.
-        modes: the rule for a mean over them.
-        unit: the usual size of Q. It only scales the coordinates.
+        modes: the rule for a mean over those eigenvalues.
+        unit: the usual size of Q, which only scales the coordinates.
+        resolution: a factor on the number of quadrature nodes.
         norm_unknowns: the unknowns that set the norm. The last of them is scanned for branches.
+        free_norm: whether Q, as the patterns see it, is an unknown.
     """
 
     prior: Prior
@@ -221,9 +214,9 @@ class Weights(eqx.Module):
         return "conjugate", *taught, *self.norm_unknowns
 
     @property
-    def power(self) -> Any:
+    def power(self) -> Array:
         """Return ⟨λ⟩, the mean square of an entry of the patterns."""
-        return np.float64(1) if self.spectrum is None else self.modes.average(self.modes.nodes)
+        return _ONE if self.spectrum is None else self.modes.average(self.modes.nodes)
 
     def scaled(self, factor: float) -> Self:
         """Return the same side with `factor` times the quadrature nodes."""
@@ -235,17 +228,20 @@ class Weights(eqx.Module):
     # The coordinates of the unknowns, and their equations.
 
     def _stretched(self, given: Conjugates) -> dict[str, Array]:
+        """Return the default coordinates of q̂, A and m̂, by name."""
         units = self.unit, self.unit, (self.unit * self.power) ** 0.5
         return {name: stretch(given[k] * units[k]) for k, name in enumerate(given._fields[:3])}
 
     def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
+        """Return the coordinates of the norm's unknowns, where they differ from the default."""
         return {}
 
     def _norm_conjugates(self, x: dict[str, Array]) -> dict[str, Array]:
+        """Return the conjugates that set the norm, given every unknown's coordinate by name."""
         return {}
 
     def coordinates(self, given: Conjugates) -> Vector:
-        """Return the vector of the unknowns, in which every real number is in range."""
+        """Return the vector of the unknowns. Every real vector stands for conjugates in range."""
         named = self._stretched(given) | self._norm_coordinates(given)
         return jnp.stack([named[name] for name in self.unknowns])
 
@@ -257,18 +253,22 @@ class Weights(eqx.Module):
         return found._replace(**self._norm_conjugates(named))
 
     def residual(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Vector:
-        """Return for each unknown how far it has to rise to what the patterns or the norm ask."""
+        """Return the saddle-point equations, with one entry for each unknown.
+
+        An entry is the coordinate that the patterns ask for, minus the given one. The entry of the
+        sphere's multiplier is log ‖w‖²/N.
+        """
         before, after = self._stretched(given), self._stretched(asked)
         gaps = {name: after[name] - before[name] for name in before}
         gaps["multiplier"] = jnp.log(response.square)
         return jnp.stack([gaps[name] for name in self.unknowns])
 
-    def scan(self) -> Any:
+    def scan(self) -> Array | np.ndarray:
         """Return the coordinates at which the last unknown of the norm is scanned."""
         return np.zeros(1)
 
     def implied_load(self, given: Conjugates, asked: Conjugates) -> Array:
-        """Return the α at which patterns that ask for these conjugates per unit load give q̂."""
+        """Return the α at which the q̂ that is `asked` per unit load equals the given q̂."""
         return given.conjugate / asked.conjugate
 
     def norm_gap(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Array:
@@ -302,8 +302,7 @@ class Weights(eqx.Module):
         return over_nodes(tilting.Terms.moments, self.prior, precision, field, nodes)
 
     def layers(self, precision: Array) -> tuple[list[Layer], Array, int]:
-        """Return the layers of log ζ(A, ·), the length on which it is smooth, and a panel's
-        nodes."""
+        """Return the boundary layers of log ζ(A, ·), its length scale, and the nodes per panel."""
         layers = list(self.prior.layers(precision))
         if not layers:
             scale = jnp.sqrt(jnp.maximum(precision, 1))
@@ -313,8 +312,8 @@ class Weights(eqx.Module):
         return layers, scale, node_count(nodes, self.resolution)
 
     def field_mixture(
-        self, variance: Any, signal: Any, fold: bool = False
-    ) -> list[tuple[Any, ...]]:
+        self, variance: ArrayLike, signal: ArrayLike, fold: bool = False
+    ) -> list[tuple[Any, Any, Any]]:
         """Return the fraction, mean and variance of each Gaussian in signal·w₀ + √variance·z.
 
         With `fold`, one Gaussian stands for a pair that mirror each other.
@@ -328,11 +327,15 @@ class Weights(eqx.Module):
         return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
 
     def fields(self, mode: Conjugates) -> tuple[Rule, Array, Array]:
-        """Return the law of B in one mode, and the a and b at its nodes in E w₀η = E[aη + bη′]."""
+        """Return the law of B in one mode, with two coefficients a and b at each of its nodes.
+
+        They integrate out the teacher's weight, by Stein's lemma: E w₀η = E[aη + b ∂η/∂B].
+        """
         layers, scale, nodes = self.layers(mode.precision)
         mirrored, signal = self.prior.mirror_symmetric, mode.teacher_conjugate
 
-        def component(fraction: Any, own: Any, spread: Any) -> tuple[Array, ...]:
+        def component(fraction: Array, own: Array, spread: Array) -> tuple[Array, ...]:
+            """Return the rule where w₀ is Gaussian, of mean `own` and variance `spread`."""
             mean, variance = signal * own, mode.conjugate + signal**2 * spread
             # A few weights beyond a distant layer can carry the norm, so the rule reaches past it.
             far = [(place - mean) ** 2 / jnp.maximum(variance, 1e-30) for place, _ in layers]
@@ -359,7 +362,7 @@ class Weights(eqx.Module):
         return jax.vmap(function)(self.of_modes(given))
 
     def site(self, given: Conjugates) -> Site:
-        """Return the law of the field on √λ·w over all modes, and the log partition in it."""
+        """Return the law of the field on √λ·w over all modes, and its log partition function."""
         precisions, roots = self.of_modes(given).precision, jnp.sqrt(self.modes.nodes)[:, None]
         nodes, weights = self.each_mode(lambda mode: self.fields(mode)[0], given)
 
@@ -370,7 +373,7 @@ class Weights(eqx.Module):
         return Rule((nodes / roots).ravel(), weights.ravel()), log_partition
 
     def respond(self, given: Conjugates) -> WeightsResponse:
-        """Return the overlaps that the weights have in these fields."""
+        """Return the averages over the weights at these conjugates."""
 
         def averages(mode: Conjugates) -> Array:
             rule, a, b = self.fields(mode)
@@ -401,20 +404,23 @@ class Weights(eqx.Module):
         return value - LOG_SPHERE_AREA if self.prior.on_sphere else value
 
 
-class FreeWeights(Weights):
+class FreeWeights(WeightsSide):
     """The weights' side where the patterns set the norm, through the precision A."""
 
     norm_unknowns: ClassVar[tuple[str, ...]] = ("precision",)
     free_norm: ClassVar[bool] = True
 
     def scan(self) -> Array:
-        """Space them evenly in a sum of log A and log Q, since discrete weights lose Q abruptly."""
-        cells: Any = np.linspace(0, len(_PRECISIONS) - 1, 8 * len(_PRECISIONS))
+        """Return coordinates of A that are evenly spaced in a sum of log A and log Q.
+
+        Discrete weights lose their norm abruptly as A grows, which a scan of A alone would miss.
+        """
+        cells = np.linspace(0, len(_PRECISIONS) - 1, 8 * len(_PRECISIONS))
         x: Any = np.interp(cells, np.arange(len(_PRECISIONS)), _PRECISIONS)
         precisions = self._norm_conjugates({"precision": x})["precision"] * self.power
         mean, variance = self.moments(precisions, jnp.zeros_like(precisions))
         logs = jnp.nan_to_num(jnp.log((mean**2 + variance) * self.power / self.unit))
-        lengths = jax.lax.cummax(cells - _ROWS_AN_E_FOLD * jnp.clip(logs, -_NORM_RANGE, 1))
+        lengths = jax.lax.cummax(-_ROWS_AN_E_FOLD * jnp.clip(logs, -_NORM_RANGE, 1) + cells)
         return jnp.interp(jnp.linspace(lengths[0], lengths[-1], _NORM_ROWS), lengths, x)
 
     def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
@@ -428,24 +434,25 @@ class FreeWeights(Weights):
         return {"precision": inverse(x["precision"]) / self.unit}
 
     def implied_load(self, given: Conjugates, asked: Conjugates) -> Array:
-        """Use A too, since q̂ is 0 at every load under a symmetry."""
+        """Return the load from both q̂ and A, since a symmetry holds q̂ at 0 at every load."""
         return (given.conjugate + abs(given.precision)) / (asked.conjugate + abs(asked.precision))
 
     def norm_gap(self, given: Conjugates, asked: Conjugates, response: WeightsResponse) -> Array:
+        """Compare the ratios A/q̂ that are asked for and given, from which the load cancels."""
         ratios = [one.precision / (one.conjugate + 1e-100) for one in (asked, given)]
         return jnp.arcsinh(ratios[0]) - jnp.arcsinh(ratios[1])
 
 
-class SphereWeights(Weights):
+class SphereWeights(WeightsSide):
     """The weights' side on the sphere, where the multiplier μ absorbs A."""
 
     norm_unknowns: ClassVar[tuple[str, ...]] = ("multiplier",)
 
-    def scan(self) -> Any:
+    def scan(self) -> np.ndarray:
         return _MULTIPLIERS
 
     def _norm_coordinates(self, given: Conjugates) -> dict[str, Array]:
-        """The coordinate is the log of the least precision of any mode."""
+        """Take the log of the least precision of any mode as the multiplier's coordinate."""
         return {"multiplier": jnp.log(self.of_modes(given).precision.min())}
 
     def _norm_conjugates(self, x: dict[str, Array]) -> dict[str, Array]:
@@ -458,19 +465,23 @@ class SphereWeights(Weights):
 
 
 class CorrelatedSphereWeights(SphereWeights):
-    """The sphere beside a covariance. The norm can move between the modes, so Q is free too."""
+    """The weights' side on the sphere, for patterns with a covariance.
+
+    The norm can move between the modes, so Q, which is measured through the covariance, is free.
+    """
 
     norm_unknowns: ClassVar[tuple[str, ...]] = "precision", "multiplier"
     free_norm: ClassVar[bool] = True
 
 
-def _tail_precision(prior: Prior) -> Any:
+def _tail_precision(prior: Prior) -> ArrayLike | None:
     """Return 1/σ² if the prior's tails are known to be those of N(0, σ²), and otherwise None."""
     return prior.slab_precision if prior.gaussian_scale is None else prior.gaussian_scale**-2
 
 
 @compiled
 def _unit(prior: Prior, modes: Rule) -> Array:
+    """Return the usual size of Q under this prior, measured through the covariance."""
     if (precision := _tail_precision(prior)) is not None:
         return modes.nodes.max() / precision
     # `mean_square` has no derivatives, and a line along a parameter needs those of its coordinates.
@@ -481,11 +492,11 @@ def _unit(prior: Prior, modes: Rule) -> Array:
 
 def weights_side(
     prior: Prior, teacher: Teacher | None, spectrum: Rule | None, resolution: float
-) -> Weights:
+) -> WeightsSide:
     """Return the kind of side that suits this prior and covariance."""
-    kind: type[Weights] = Weights if prior.fixed_square else FreeWeights
+    kind: type[WeightsSide] = WeightsSide if prior.fixed_square else FreeWeights
     if prior.on_sphere:
         kind = SphereWeights if spectrum is None else CorrelatedSphereWeights
-    modes: Any = spectrum or Rule(np.ones(1), np.ones(1))  # type: ignore[arg-type]
-    unit: Any = _unit(prior, modes) if spectrum or kind.free_norm else np.float64(1)
+    modes = spectrum or Rule(_ONE[None], _ONE[None])
+    unit = _unit(prior, modes) if spectrum or kind.free_norm else _ONE
     return kind(prior, teacher, spectrum, modes, unit, 1.0).scaled(resolution)

@@ -1,13 +1,13 @@
-"""An ansatz: its order parameters, their coordinates, and the function that they minimise.
+"""The ansatz with k steps of breaking: its coordinates, and the function that they minimize.
 
-The ansatz at capacity, for weights on the sphere.
-
-There q_k → 1, with m_l = μ_l V. Then Vφ is the same function of scaled order parameters, once V is
-set to 1 and each integral is replaced by its largest term. The capacity is the least α at which it
-can vanish.
+`Steps` is the ansatz at a given load, and `Jammed` is the ansatz at capacity for weights on the
+sphere. There q_k → 1, with m_l = μ_l V. Then Vφ is the same function of scaled order parameters,
+once V is set to 1 and each integral is replaced by its largest term. The capacity is the least α at
+which Vφ can vanish.
 """
 
-from typing import Any, ClassVar, NamedTuple
+import functools
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -26,8 +26,13 @@ from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.optimization import Derivatives
 from jaxsl.numerics.roots import Vector, implicit
-from jaxsl.theory.broken.free_entropy import Levels, energy, entropy_and_energy
+from jaxsl.theory.broken.free_entropy import Levels, energy, entropy_and_energy, mean_at_last_level
 from jaxsl.theory.problem import Problem
+
+# The two ends of a support, with None for an end at infinity.
+Ends = tuple[Array | None, ...]
+# Contacts are counted with a smoothed step, of this width in units of the last level's.
+_BLUR = 0.15
 
 
 class Profile(NamedTuple):
@@ -47,105 +52,112 @@ class Profile(NamedTuple):
 
 
 class Steps(eqx.Module):
-    """k steps of breaking at the load α. φ is stationary in the first coordinates, and a minimum
-    in the rest.
+    """The ansatz with k steps of breaking at the load α.
 
-    The first are the conjugates, and then whichever of A, Q, m and m̂ the problem has. They are
-    taken in units that make them 0 on the plain sphere, and so barely move with the others. The
-    rest are the log-odds of each step's share of what is left to Q, and of each m_l/m_{l+1}.
+    φ is stationary in the first coordinates, and a minimum in the rest. The first are the
+    conjugates, and then whichever of A, Q, m and m̂ the problem has. They are taken in units that
+    make them 0 on the plain sphere, and so barely move with the others. The rest are the log-odds
+    of the fraction of Q − q_{l−1} that each step covers, and of each m_l/m_{l+1}.
+
+    Attributes:
+        jammed: whether the last overlap is Q itself.
     """
 
     problem: Problem
     alpha: Array
     k: int = eqx.field(static=True)
-    jammed: ClassVar[bool] = False  # the last overlap is Q itself
+    jammed: ClassVar[bool] = False
 
-    def with_steps(self, k: int) -> Any:
-        """The same ansatz with another k."""
+    def with_steps(self, k: int) -> Self:
+        """Return the same ansatz with k steps."""
         return type(self)(self.problem, self.alpha, k)
 
     @property
     def logs(self) -> np.ndarray:
-        """Which of the stationary coordinates are logarithms."""
-        problem = self.problem
-        others = [True] * problem.prior.on_sphere + [False, True] * problem.weights.free_norm
-        others += [False] * 2 * (problem.teacher is not None)
-        return np.array([True] * (self.k + 1) + others)
+        """Return for each stationary coordinate whether it is a logarithm."""
+        logs = [True] * (self.k + 1)
+        if self.problem.prior.on_sphere:
+            logs += [True]  # A
+        if self.problem.weights.free_norm:
+            logs += [False, True]  # A and Q
+        if self.problem.teacher is not None:
+            logs += [False, False]  # m and m̂
+        return np.array(logs)
 
-    def _shape(self, odds: Vector, square: Any) -> tuple[Array, Array, Array]:
-        """The steps of q, the sizes, and V."""
-        shares, ratios = odds[: self.k + 1], odds[self.k + 1 :]
-        gaps = square * jnp.exp(jnp.cumsum(jax.nn.log_sigmoid(-shares)))
+    def _shape(self, odds: Vector, square: Array) -> tuple[Array, Array, Array]:
+        """Return the steps of q, the sizes and V, from the coordinates that are minimized."""
+        fractions, ratios = odds[: self.k + 1], odds[self.k + 1 :]
+        gaps = square * jnp.exp(jnp.cumsum(jax.nn.log_sigmoid(-fractions)))
         sizes = jnp.exp(jnp.cumsum(jax.nn.log_sigmoid(ratios)[::-1])[::-1])
-        return jnp.append(square, gaps[:-1]) * jax.nn.sigmoid(shares), sizes, gaps[-1]
+        return jnp.append(square, gaps[:-1]) * jax.nn.sigmoid(fractions), sizes, gaps[-1]
 
     def levels(self, x: Vector) -> Levels:
-        """The order parameters at these coordinates."""
+        """Return the order parameters at these coordinates."""
         problem, others = self.problem, x[self.k + 1 : len(self.logs)]
         square = jnp.exp(others[1]) if problem.weights.free_norm else jnp.ones(())
         steps, sizes, variance = self._shape(x[len(self.logs) :], square)
         responses = variance + jnp.append(jnp.cumsum((sizes * steps[1:])[::-1])[::-1], 0)
-        first, own, taught = responses[0], jnp.ones(()), (None, None)
+        first, own, zero = responses[0], jnp.ones(()), jnp.zeros(())
+        taught, precision = (zero, zero), zero
         if problem.teacher is not None:
             overlap, own = jnp.sqrt(steps[0]) * jnp.tanh(others[-2]), jnp.cosh(others[-2]) ** -2
-            taught = overlap, jnp.sinh(others[-1]) * jnp.sqrt(square) / first  # type: ignore[assignment]
+            taught = overlap, jnp.sinh(others[-1]) * jnp.sqrt(square) / first
         conjugates = jnp.exp(x[: self.k + 1]) * steps.at[0].multiply(own)
         conjugates /= responses * jnp.append(first, responses[:-1])
-        # Below this sum, the averages diverge for a prior with Gaussian tails.
-        precision: Any = sizes @ conjugates[1:]
-        if problem.prior.fixed_square:
-            precision = None
-        else:
+        if not problem.prior.fixed_square:
+            # Below this sum, the averages diverge for a prior with Gaussian tails.
+            precision = sizes @ conjugates[1:]
             precision += (jnp.sinh if problem.weights.free_norm else jnp.exp)(others[0]) / first
-        return Levels(steps, conjugates, sizes, variance, square, precision, *taught)
+        return Levels(steps, conjugates, sizes, variance, square, precision, *taught, self.jammed)
 
     def value(self, x: Vector) -> Float[Array, ""]:
-        """φ."""
+        """Return the function that is minimized, which is φ."""
         entropy, energy = entropy_and_energy(self.problem, self.levels(x))
         return entropy + self.alpha * energy
 
     def finer_value(self, x: Vector) -> Float[Array, ""]:
-        """The value with half as many nodes again, as a check."""
+        """Return `value` with 1.5 times the quadrature nodes and no derivatives, as a check."""
         finer = type(self)(self.problem.scaled(1.5), self.alpha, self.k)
         return constant(finer).value(constant(x))
 
     def profile(self, x: np.ndarray) -> Profile:
-        """The coordinates, taken apart."""
+        """Return the coordinates taken apart, as overlaps, sizes and conjugates."""
         conjugates, others, odds = np.split(x, [self.k + 1, len(self.logs)])
         gaps = np.cumprod(scipy.special.expit(-odds[: self.k + 1]))
         sizes = np.cumprod(scipy.special.expit(odds[: self.k : -1]))[::-1]
         return Profile(gaps, sizes, conjugates, others)
 
     def coordinates(self, profile: Profile) -> np.ndarray:
-        """The inverse of `profile`."""
-        shares = -scipy.special.logit(profile.gaps / np.append(1, profile.gaps[:-1]))
+        """Return the coordinates of a profile. This is the inverse of `profile`."""
+        fractions = -scipy.special.logit(profile.gaps / np.append(1, profile.gaps[:-1]))
         ratios = scipy.special.logit(profile.sizes / np.append(profile.sizes[1:], 1))
-        return np.concatenate([profile.conjugates, profile.others, shares, ratios])
+        return np.concatenate([profile.conjugates, profile.others, fractions, ratios])
 
-    def stationary(self, root: Any) -> Vector:
-        """Coordinates at which the gradient vanishes, with their derivatives in the problem."""
-        return implicit(gradient, self, jnp.asarray(root))
+    def stationary(self, root: Vector) -> Vector:
+        """Return a known zero of the gradient, with its derivatives in the problem and the load."""
+        return implicit(gradient, self, root)
 
     def derivatives(self) -> Derivatives:
-        """Those of `value`, for a search on the host."""
-        leaves, structure = jax.tree.flatten(self)
+        """Return a NumPy function for `value`, its gradient and the first rows of its Hessian."""
 
         def at(x: np.ndarray, rows: int) -> tuple[float, np.ndarray, np.ndarray]:
-            ansatz = jax.tree.unflatten(structure, leaves)
-            value, slope, hessian = map(np.array, _derivatives(ansatz, x, np.int32(rows)))
+            value, slope, hessian = map(np.array, _derivatives(self, x, np.int32(rows)))
             return float(value), slope, hessian[:rows]
 
         return at
 
 
 def gradient(ansatz: Steps, x: Vector) -> Vector:
-    """The saddle-point equations."""
+    """Return the saddle-point equations, which are the gradient of the ansatz's value."""
     return jax.grad(ansatz.value)(x)
 
 
 @compiled
-def _derivatives(ansatz: Steps, x: Any, rows: Any) -> tuple[Array, Array, Array]:
-    """One program serves for any number of the Hessian's rows."""
+def _derivatives(ansatz: Steps, x: np.ndarray, rows: np.int32) -> tuple[Array, Array, Array]:
+    """Return the value, the gradient, and the Hessian with only its first `rows` rows filled in.
+
+    The number of rows is traced, so one program serves for any number of them.
+    """
     (value, slope), change = jax.linearize(jax.value_and_grad(ansatz.value), x)
     identity = jnp.eye(x.size)
 
@@ -155,12 +167,8 @@ def _derivatives(ansatz: Steps, x: Any, rows: Any) -> tuple[Array, Array, Array]
     return value, slope, jax.lax.fori_loop(0, rows, fill, identity)
 
 
-Ends = tuple[Any, Any]  # None where it is open
-_BLUR = 0.15
-
-
 class _Nearest(Factor):
-    """V log Z tends to minus half the square distance from ω to the support."""
+    """The factor at capacity: V log Z tends to minus half the squared distance to the support."""
 
     ends: Ends
 
@@ -175,7 +183,7 @@ class _Nearest(Factor):
 
 
 class _Likeliest(Prior):
-    """V log ζ tends to the greatest Bw − Aw²/2 on the support."""
+    """The prior at capacity, where V log ζ tends to the greatest Bw − Aw²/2 on the support."""
 
     ends: Ends
     on_sphere: ClassVar[bool] = True
@@ -189,52 +197,51 @@ class _Likeliest(Prior):
 
 
 def open_ends(problem: Problem) -> tuple[bool, ...]:
-    """Which ends of the prior's support are at infinity. The problem must have its numbers."""
+    """Return which ends of the prior's support are at infinity. The problem must be concrete."""
     return tuple(bool(jnp.isinf(end)) for end in hull_of(problem.prior)[:2])
 
 
 def at_capacity(problem: Problem, unbounded: tuple[bool, ...]) -> Problem:
-    """The problem of which `Jammed` is an ansatz."""
+    """Return the problem that `Jammed` takes, given the `open_ends` of the prior."""
     lower, *_, upper = (x if x is None else jnp.asarray(x) for x in panels(problem.factor))
     hull = hull_of(problem.prior)[:2]
-    ends: Any = tuple(None if skip else end for end, skip in zip(hull, unbounded, strict=True))
-    model = Model(_Likeliest(ends), _Nearest((lower, upper)))
-    return problem.with_model(model)
+    ends = tuple(None if skip else end for end, skip in zip(hull, unbounded, strict=True))
+    return problem.with_model(Model(_Likeliest(ends), _Nearest((lower, upper))))
 
 
 class Jammed(Steps):
-    """k steps with q_k = 1. Its sizes are the μ_l, and its `alpha` only has to be of order 1."""
+    """The ansatz with k steps at capacity, where q_k = 1.
+
+    Its sizes are the scaled μ_l = m_l/V, and its `alpha` only has to be of order 1.
+    """
 
     k: int = eqx.field(static=True)
     jammed: ClassVar[bool] = True
 
-    def _shape(self, odds: Vector, square: Any) -> tuple[Array, Array, Array]:
-        shares, ratios = odds[: self.k], odds[self.k : -1]
-        gaps = jnp.exp(jnp.append(0, jnp.cumsum(jax.nn.log_sigmoid(-shares))))
+    def _shape(self, odds: Vector, square: Array) -> tuple[Array, Array, Array]:
+        fractions, ratios = odds[: self.k], odds[self.k : -1]
+        gaps = jnp.exp(jnp.append(0, jnp.cumsum(jax.nn.log_sigmoid(-fractions))))
         logs = jnp.cumsum(jnp.append(jax.nn.log_sigmoid(ratios), odds[-1])[::-1])[::-1]
-        return gaps * jnp.append(jax.nn.sigmoid(shares), 1), jnp.exp(logs), jnp.ones(())
+        return gaps * jnp.append(jax.nn.sigmoid(fractions), 1), jnp.exp(logs), jnp.ones(())
 
     def value(self, x: Vector) -> Float[Array, ""]:
-        """log α."""
-        entropy, cost = entropy_and_energy(self.problem, self.levels(x), jammed=True)
+        """Return the function that is minimized, which is log α at Vφ = 0."""
+        entropy, cost = entropy_and_energy(self.problem, self.levels(x))
         return jnp.log(entropy / -cost)
 
     def contacts(self, x: Vector) -> Float[Array, ""]:
-        """The share of the patterns that touch their wall."""
-        levels = self.levels(x)
-        # The grid cannot hold a jump. This smooth one differs from it by the cube of its width.
+        """Return the fraction of the patterns whose constraint holds with equality."""
+        problem, levels = self.problem, self.levels(x)
+        # The grid cannot hold a jump. This smooth step differs from it by the cube of its width.
         width = _BLUR * jax.lax.rsqrt(1 / levels.steps[-1] + levels.sizes[-1])
 
-        def changed(size: Array) -> Array:
-            def last(omega: Array) -> Array:
-                ends = zip((1, -1), self.problem.factor.ends, strict=True)  # type: ignore[attr-defined]
-                past = [s * (end - omega) / width for s, end in ends if end is not None]
-                touching = sum(norm.cdf(u) + u * norm.pdf(u) / 2 for u in past)
-                return self.problem.patterns.log_z(omega, levels.variance) + size * touching
+        def touching(omega: Array) -> Array:
+            ends = zip((1, -1), problem.factor.ends, strict=True)  # type: ignore[attr-defined]
+            past = [s * (end - omega) / width for s, end in ends if end is not None]
+            return jnp.asarray(sum(norm.cdf(u) + u * norm.pdf(u) / 2 for u in past))
 
-            return energy(self.problem, levels, last, jammed=True)
-
-        return jax.jvp(changed, (jnp.zeros(()),), (jnp.ones(()),))[1]
+        last = functools.partial(problem.patterns.log_z, variance=levels.variance)
+        return mean_at_last_level(lambda f: energy(problem, levels, f), last, touching)
 
     def profile(self, x: np.ndarray) -> Profile:
         conjugates, others, odds = np.split(x, [self.k + 1, len(self.logs)])

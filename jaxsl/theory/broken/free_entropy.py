@@ -2,68 +2,78 @@
 
     φ = AQ/2 − q̂_k V/2 − ½ Σ m_l (q_l q̂_l − q_{l−1} q̂_{l−1}) − m m̂ + G_S + α G_E
 
-G_E is log Z(ω, V), taken through f → (1/m_l) log E exp(m_l f(ω + √(q_l − q_{l−1}) z)) from l = k
-down to 1, and then averaged as in the symmetric theory with q₀. G_S is the same of log ζ(A, B),
-with the conjugates. Each level is one step on one grid, so the cost is linear in k.
+G_E starts from f_k = log Z(ω, V), and follows Parisi's recursion from l = k down to 1:
+
+    f_{l−1}(ω) = (1/m_l) log E exp(m_l f_l(ω + √(q_l − q_{l−1}) z))
+
+Then f₀ is averaged as in the symmetric theory, with q₀. G_S is the same construction on log ζ(A,
+B), with the conjugates. Each level is one step on one grid, so the cost is linear in k.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.averages import Layer, node_count
-from jaxsl.numerics.derivatives import slope_and_curvature
+from jaxsl.numerics.derivatives import slope, slope_and_curvature
 from jaxsl.numerics.grid import GradedGrid, grid_around, log_average
-from jaxsl.theory.problem import Problem
+from jaxsl.theory.problem import Fields, Problem
 from jaxsl.theory.weights_side import Conjugates, Overlaps
 
-# Points of the grid for each layer and once more, and nodes in a panel.
+# The grid has 96 points, and 96 more for each boundary layer. A panel of a quadrature has 32 nodes.
 _POINTS, _NODES = 96, 32
-# The grid covers this many deviations of a field. Its far ends are wrong, but hold no weight.
+# The grid covers this many standard deviations of a field. Its far ends are wrong, but have no
+# mass.
 _REACH = 16.0
+# A result is refused if a finer grid moves its value by this fraction.
+_QUADRATURE_TOLERANCE = 3e-6
 Function = Callable[[Array], Array]
 
 
-class Levels(NamedTuple):
-    """The order parameters of k steps.
+class Levels(eqx.Module):
+    """The order parameters of k steps of breaking, with 0 for those that a problem lacks.
 
     Attributes:
         steps: q₀, and each q_l − q_{l−1}.
-        conjugate_steps: the same of q̂.
-        sizes: m₁ to m_k.
+        conjugate_steps: q̂₀, and each q̂_l − q̂_{l−1}.
+        sizes: Parisi's parameters m₁ to m_k.
         variance: V = Q − q_k.
+        square: Q.
+        precision: A.
+        teacher_overlap: m.
+        teacher_conjugate: m̂.
+        jammed: whether they are the scaled order parameters at capacity, where V is set to 1.
     """
 
     steps: Float[Array, " levels"]
     conjugate_steps: Float[Array, " levels"]
     sizes: Float[Array, " k"]
-    variance: Any
-    square: Any
-    precision: Any
-    teacher_overlap: Any
-    teacher_conjugate: Any
+    variance: Array
+    square: Array
+    precision: Array
+    teacher_overlap: Array
+    teacher_conjugate: Array
+    jammed: bool = eqx.field(static=True)
 
     @property
     def overlaps(self) -> Overlaps:
         """Return the overlaps of the outermost average."""
-        m = 0.0 if self.teacher_overlap is None else self.teacher_overlap
-        return Overlaps(self.steps[0], self.square - self.steps[0], m)
+        return Overlaps(self.steps[0], self.square - self.steps[0], self.teacher_overlap)
 
-    @property
-    def conjugates(self) -> Conjugates:
-        """Return the conjugates of the outermost average."""
-        own = self.precision, self.teacher_conjugate
-        return Conjugates(
-            self.conjugate_steps[0], *(0 * self.square if x is None else x for x in own)
-        )
+    def fields(self) -> Fields:
+        """Return the fields of a result that describe the levels: the mean q, each q_l and m_l."""
+        overlaps = jnp.cumsum(self.steps)
+        mean = overlaps[-1] - self.sizes @ self.steps[1:]
+        return {"overlap": mean, "overlaps": overlaps, "sizes": self.sizes}
 
 
-class Side(NamedTuple):
-    """The recursion on the stabilities, or on the weights."""
+class Recursion(NamedTuple):
+    """Parisi's recursion on a grid of fields, for the stabilities or for the weights."""
 
     grid: GradedGrid
     bends: Sequence[Layer]
@@ -72,7 +82,7 @@ class Side(NamedTuple):
     nodes: int
 
     def inward(self, last: Float[Array, " n"]) -> tuple[Array, Array]:
-        """From f_k on the grid: f₀, and the rows f₁ to f_k."""
+        """Return f₀ and the rows f₁ to f_k on the grid, given f_k there."""
 
         def level(f: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
             (variance, m), x = step, self.grid.points
@@ -81,45 +91,40 @@ class Side(NamedTuple):
         return jax.lax.scan(level, last, (self.steps, self.sizes), reverse=True)
 
     def smoothed(self, last: Function, x: Array) -> Array:
-        """f₀(x), from the function f_k."""
+        """Return f₀(x), given the function f_k."""
         return self.grid.at(self.inward(last(self.grid.points))[0], x)
 
 
-def _side(
-    problem: Problem, bends: Sequence[Layer], spread: Array, steps: Array, sizes: Array, fine: Any
-) -> Side:
+def _recursion(
+    problem: Problem, levels: Levels, layers: Sequence[Layer], spread: Array, steps: Array
+) -> Recursion:
+    """Return the recursion with these steps, for fields of the standard deviation `spread`."""
+    bends, fine = list(layers), 1.0
+    if levels.jammed:
+        # At capacity a kink has no width. The least step gives it one, and the grid is finer still.
+        bends, fine = [(position, jnp.sqrt(jnp.min(steps[1:]))) for position, _ in layers], 0.05
     reach = _REACH * spread + 2 * jnp.max(jnp.abs(jnp.stack([position for position, _ in bends])))
     layers = [(position, fine * width) for position, width in bends]
     points = node_count(_POINTS * (1 + len(bends)), problem.resolution)
     grid = grid_around(layers, 2 * spread, reach, points)
-    return Side(grid, bends, steps[1:], sizes, node_count(_NODES, problem.resolution))
+    return Recursion(grid, bends, steps[1:], levels.sizes, node_count(_NODES, problem.resolution))
 
 
-def _bends(layers: Sequence[Layer], steps: Array, jammed: bool) -> tuple[list[Layer], float]:
-    """At capacity a bend has no width. The least step gives it one, and the grid resolves less."""
-    if not jammed:
-        return list(layers), 1.0
-    return [(position, jnp.sqrt(jnp.min(steps[1:]))) for position, _ in layers], 0.05
-
-
-def stability_side(problem: Problem, levels: Levels, jammed: bool = False) -> Side:
-    """The recursion for G_E."""
+def stability_side(problem: Problem, levels: Levels) -> Recursion:
+    """Return the recursion for G_E."""
     norm = jnp.sqrt(levels.square)
     layers = problem.patterns.layers(levels.variance) or [(0 * norm, jnp.sqrt(levels.variance))]
-    bends, fine = _bends(layers, levels.steps, jammed)
-    return _side(problem, bends, norm, levels.steps, levels.sizes, fine)
+    return _recursion(problem, levels, layers, norm, levels.steps)
 
 
-def energy(
-    problem: Problem, levels: Levels, last: Function, jammed: bool = False
-) -> Float[Array, ""]:
-    """G_E, for this f_k."""
+def energy(problem: Problem, levels: Levels, last: Function) -> Float[Array, ""]:
+    """Return G_E, given the function f_k."""
     means = problem.patterns.cavity(levels.overlaps)[0]
-    return means.average(stability_side(problem, levels, jammed).smoothed(last, means.nodes))
+    return means.average(stability_side(problem, levels).smoothed(last, means.nodes))
 
 
 def _gaussian_smoothed(last: Function, levels: Levels, x: Array) -> Array:
-    """f₀(x) for a quadratic f_k, which every step leaves quadratic."""
+    """Return f₀(x) in closed form for a quadratic f_k, which every step leaves quadratic."""
     zero, m, steps = jnp.zeros(1), levels.sizes, levels.conjugate_steps[1:]
     mean, variance = slope_and_curvature(last, zero)
     after = 1 - variance * jnp.append(jnp.cumsum((m * steps)[::-1])[::-1], 0)
@@ -128,60 +133,64 @@ def _gaussian_smoothed(last: Function, levels: Levels, x: Array) -> Array:
     return last(zero) + constant + completed / (2 * variance)
 
 
-def weight_entropy(
-    problem: Problem, levels: Levels, last: Function, jammed: bool = False
-) -> Float[Array, ""]:
-    """G_S, for this f_k."""
-    order, steps = levels.conjugates, levels.conjugate_steps
-    fields, layers = problem.weights.fields(order)[0], problem.prior.layers(order.precision)
+def weight_entropy(problem: Problem, levels: Levels, last: Function) -> Float[Array, ""]:
+    """Return G_S, given the function f_k."""
+    steps, layers = levels.conjugate_steps, problem.prior.layers(levels.precision)
+    outermost = Conjugates(steps[0], levels.precision, levels.teacher_conjugate)
+    fields = problem.weights.fields(outermost)[0]
     if not layers:
         return fields.average(_gaussian_smoothed(last, levels, fields.nodes))
-    signal = order.teacher_conjugate**2 / (problem.teacher.density if problem.teacher else 1)
-    # The tilts pull a field outwards, by this much for each unit of its weight.
+    signal = levels.teacher_conjugate**2 / (problem.teacher.density if problem.teacher else 1)
+    # The levels' tilts move a field outwards, by Σ m_l (q̂_l − q̂_{l−1}) times its weight.
     spread = jnp.sqrt(steps.sum() + signal) + jnp.sqrt(levels.square) * (levels.sizes @ steps[1:])
-    bends, fine = _bends(layers, steps, jammed)
-    side = _side(problem, bends, spread, steps, levels.sizes, fine)
-    return fields.average(side.smoothed(last, fields.nodes))
+    recursion = _recursion(problem, levels, layers, spread, steps)
+    return fields.average(recursion.smoothed(last, fields.nodes))
 
 
-def last_functions(problem: Problem, levels: Levels) -> tuple[Function, Function]:
-    """f_k of a stability and of a weight."""
-    precision = levels.conjugates.precision
+def _last_functions(problem: Problem, levels: Levels) -> tuple[Function, Function]:
+    """Return the functions f_k of a stability and of a weight."""
     log_z, log_zeta = problem.patterns.log_z, problem.weights.log_zeta
-    return lambda x: log_z(x, levels.variance), lambda x: log_zeta(precision, x)
+    return lambda x: log_z(x, levels.variance), lambda x: log_zeta(levels.precision, x)
 
 
-def entropy_and_energy(
-    problem: Problem, levels: Levels, jammed: bool = False
-) -> tuple[Array, Array]:
-    """The two terms of φ = entropy + α·energy."""
-    of_stability, of_weight = last_functions(problem, levels)
+def entropy_and_energy(problem: Problem, levels: Levels) -> tuple[Array, Array]:
+    """Return the two terms of φ = entropy + α·energy."""
+    of_stability, of_weight = _last_functions(problem, levels)
     q, conjugates = jnp.cumsum(levels.steps), jnp.cumsum(levels.conjugate_steps)
     products = levels.steps[1:] * conjugates[1:] + q[:-1] * levels.conjugate_steps[1:]
-    coupling = levels.conjugates.precision * levels.square
+    coupling = levels.precision * levels.square
     coupling -= conjugates[-1] * levels.variance + levels.sizes @ products
-    total = coupling / 2 + weight_entropy(problem, levels, of_weight, jammed)
+    total = coupling / 2 + weight_entropy(problem, levels, of_weight)
     if problem.teacher is not None:
         total -= levels.teacher_overlap * levels.teacher_conjugate
-    if problem.prior.on_sphere and not jammed:
+    if problem.prior.on_sphere and not levels.jammed:
         total -= LOG_SPHERE_AREA
-    return total, energy(problem, levels, of_stability, jammed)
+    return total, energy(problem, levels, of_stability)
+
+
+def mean_at_last_level(
+    term: Callable[[Function], Array], last: Function, observable: Function
+) -> Array:
+    """Return the mean of a function of the innermost field, tilted by every level.
+
+    It is the response of `term`, which is G_E or G_S, to adding that function to f_k = `last`.
+    """
+    return slope(lambda size: term(lambda x: last(x) + size * observable(x)), jnp.zeros(()))
+
+
+def is_resolved(value: float, finer: Array) -> Array:
+    """Return whether a value of φ, or of log α at capacity, agrees with that of a finer grid."""
+    return abs(finer - value) < _QUADRATURE_TOLERANCE * (1 + abs(value))
 
 
 def gammas(problem: Problem, alpha: Array, levels: Levels) -> tuple[Array, Array]:
-    """α⟨f_k″²⟩ and its like for the weights, with the averages tilted by every level.
+    """Return the last level's γ₁ = α⟨f_k″²⟩ of a stability, and γ₂ = ⟨f_k″²⟩ of a weight."""
 
-    Such an average is the response of G to a change of f_k.
-    """
+    def mean_square_curvature(term: Callable[[Function], Array], last: Function) -> Array:
+        return mean_at_last_level(term, last, lambda x: slope_and_curvature(last, x)[1] ** 2)
 
-    def tilted(average: Callable[[Function], Array], last: Function) -> Array:
-        def changed(size: Array) -> Array:
-            return average(lambda x: last(x) + size * slope_and_curvature(last, x)[1] ** 2)
-
-        return jax.jvp(changed, (jnp.zeros(()),), (jnp.ones(()),))[1]
-
-    of_stability, of_weight = last_functions(problem, levels)
-    first = alpha * tilted(lambda f: energy(problem, levels, f), of_stability)
-    if not problem.prior.layers(levels.conjugates.precision):
+    of_stability, of_weight = _last_functions(problem, levels)
+    first = alpha * mean_square_curvature(lambda f: energy(problem, levels, f), of_stability)
+    if not problem.prior.layers(levels.precision):
         return first, slope_and_curvature(of_weight, jnp.zeros(1))[1][0] ** 2
-    return first, tilted(lambda f: weight_entropy(problem, levels, f), of_weight)
+    return first, mean_square_curvature(lambda f: weight_entropy(problem, levels, f), of_weight)

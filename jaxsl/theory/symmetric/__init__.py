@@ -1,1 +1,1 @@
-"""The replica-symmetric free entropy, its saddle points, their stability and their densities."""
+"""The replica-symmetric saddle points: their curves, the choice among them, and their stability."""

@@ -8,7 +8,6 @@ that are known, another is traced. So the grid only has to meet a curve somewher
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,43 +24,45 @@ from jaxsl.theory.weights_side import Conjugates, stretch, unstretch
 
 # Curves are traced up to this load.
 GREATEST_ALPHA = 1e15
-# The coordinates of q̂ in the scan. They are half an e-fold apart while q/Q is moderate, and reach
-# the q̂ at which 1 − q/Q is `LEAST_VARIANCE` on the sphere.
+# The scan takes these coordinates of q̂. They are half an e-fold apart while q/Q is moderate, and
+# reach the q̂ at which 1 − q/Q is `LEAST_VARIANCE` on the sphere.
 _COLUMNS = 2 * np.sinh(np.linspace(0, np.arcsinh(20), 16))
 # The scan only has to get signs right, and the walks only give guesses. So they take these
-# fractions of the patterns' quadrature nodes, the walks only if log Z is itself a quadrature.
+# fractions of the patterns' quadrature nodes. The walks do so only if log Z is itself a quadrature.
 _SCAN_RESOLUTION, _WALK_RESOLUTION = 0.35, 0.6
-# The unknowns that are not scanned are iterated until they move by less than this, a small part of
-# a cell, and at most so many times.
+# The unknowns that are not scanned are iterated until they move by less than 0.1, which is a small
+# part of a cell, and at most six times.
 _SETTLED, _SWEEPS = 0.1, 6
-# There is room for this many points on all curves, and on each side of a seed. Most curves need 30.
+# The arrays hold this many points of all curves, and of each side of a seed. Most curves need 30.
 _ROOM, _HALF_ROOM = 512, 128
-# A curve crosses about 30 edges of the scan, so this many are enough for eight.
+# A curve crosses about 30 edges of the scan's grid, so this many seeds are enough for eight curves.
 _MOST_SEEDS = 256
-# Newton's last step at a point of a curve. Points that are reported are solved again.
+# Newton's method stops at a step this short on a curve. Points that are reported are solved again.
 _TOLERANCE = 1e-3
-# The first curve starts where the coordinates of α and q̂ add up to this, and all is still linear.
-# The others end at a tenth of it.
+# The first curve starts where the coordinates of α and q̂ add up to this, and the equations are
+# still linear. The other curves end at a tenth of it.
 _START = 2e-3
 # Below this 1 − q/Q, or beyond this coordinate, the curves are nearly straight. A walk that needs
 # short steps there has met rounding error, and ends.
 _NOISY_VARIANCE, _NOISY_SIZE = 1e-5, 18.0
 # No coordinate goes beyond this. It is the log of the greatest ratio that a prior's units may have.
 _FARTHEST = 70.0
-# The stages of a seed: it is tried for a new curve, which is then followed behind and ahead of it.
+# A seed passes through three stages. It is tried for a new curve, which is then followed behind it
+# and ahead of it.
 _TRIAL, _BEHIND, _AHEAD = range(3)
 
 
 def _seeds(problem: Problem) -> tuple[Array, Array]:
-    """Return a guess at a saddle point on each edge of the scan, or NaN, and the edge's normal."""
+    """Return a guess at a saddle point on each edge of the scan's grid, or NaN, and its normal."""
     problem = Problem(problem.weights, problem.patterns.scaled(_SCAN_RESOLUTION))
     weights, size = problem.weights, len(problem.weights.unknowns)
     rows, columns, axes = weights.scan(), _COLUMNS, np.eye(size + 1)
-    if problem.patterns.quadratures > 1:  # the whole grid would take a minute
+    if problem.patterns.quadratures > 1:  # The whole grid would take a minute.
         rows, columns = rows[::3], columns[::2]
     scanned = axes[0, :-1] + (axes[-2, :-1] if weights.norm_unknowns else 0) > 0
 
     def sweep(point: tuple[Vector, Array, Array]) -> tuple[Vector, Array, Array]:
+        """Update the load and the unscanned unknowns. Return them, the gap and their change."""
         state = problem.state(jnp.ones(()), point[0])
         given, asked = state.order.conjugates, state.patterns.conjugates
         alpha = weights.implied_load(given, asked)
@@ -73,6 +74,7 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
         return jnp.append(new, stretch(alpha)), gap, change
 
     def settled(x: Vector) -> tuple[Vector, Array]:
+        """Return a point of the grid after its sweeps, and the gap there."""
         if problem.teacher is not None:
             # A student like its teacher has m̂ = q̂. Any other has m̂ ≲ √q̂ + A, since m is of order 1.
             q, precision, _, multiplier = (weights.unit * y for y in weights.conjugates(x))
@@ -101,8 +103,7 @@ def _seeds(problem: Problem) -> tuple[Array, Array]:
 
 
 def _origin(problem: Problem) -> tuple[Vector, Vector]:
-    """Return a guess near α = 0, and a normal that keeps α and q̂ both small, whatever their
-    ratio."""
+    """Return a guess near α = 0, and a normal that keeps α and q̂ both small at any ratio."""
     names = problem.weights.unknowns
     guess = np.array([0.0 if name == "multiplier" else _START for name in names] + [0.0])
     return jnp.asarray(guess), jnp.asarray(np.r_[1, np.zeros(len(names) - 1), 1] / 2**0.5)
@@ -110,7 +111,11 @@ def _origin(problem: Problem) -> tuple[Vector, Vector]:
 
 @compiled
 def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
-    """Return every curve, without derivatives. A unique one is cut off after the loads `alpha`."""
+    """Return every curve of saddle points, without derivatives.
+
+    A point is the vector of the unknowns, followed by `stretch(α)`. A curve that is known to be the
+    only one is cut off after the greatest of the loads `alpha`.
+    """
     limit = stretch(jnp.max(alpha, initial=0.0) if problem.one_branch else GREATEST_ALPHA)
     room = _HALF_ROOM if problem.one_branch else _ROOM
     seeds, normals = (x[None] for x in _origin(problem))
@@ -124,8 +129,10 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
         problem = dataclasses.replace(problem, patterns=problem.patterns.scaled(_WALK_RESOLUTION))
 
     def walk(state: tuple[Curves, Array, Array]) -> tuple[Curves, Array, Array]:
-        """Take the next stage from the first waiting seed. The half behind it is stored
-        reversed."""
+        """Take the first waiting seed through its next stage.
+
+        The half of a curve that lies behind its seed is stored in reverse.
+        """
         curves, waiting, stage = state
         seed, filled, backwards = jnp.argmax(waiting), jnp.sum(curves.curve >= 0), stage == _BEHIND
 
@@ -134,7 +141,8 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
             allowed = (here.free_fraction > LEAST_VARIANCE) & ~problem.weights.condensing(x)
             allowed &= (x[-1] < limit + 2 * _START) & (jnp.abs(x).max() < _FARTHEST)
             allowed &= problem.is_physical(x, _TOLERANCE / 10)
-            if problem.patterns.quadratures:  # whose curvature is rounding error at so small a V
+            # Once the norm has collapsed, the curvature of a numerical log Z is rounding error.
+            if problem.patterns.quadratures:
                 allowed &= ~problem.has_collapsed(here.order.overlaps)
             allowed &= (seed == 0) | (x[-1] > _START / 10)
             noisy = (here.free_fraction < _NOISY_VARIANCE) | (jnp.abs(x).max() > _NOISY_SIZE)
@@ -142,9 +150,9 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
             return Place(here.residual, allowed & (stage != _TRIAL), shortest=shortest)
 
         way = jnp.where(backwards, -1.0, 1.0)
-        options: Any = {"tolerance": _TOLERANCE, "linearize": problem.linearizer(1)}
-        half = follow(equations, seeds[seed], way * normals[seed], room=_HALF_ROOM, **options)
-        # A curve may end on a bifurcation, where it has no tangent. That of a parabola stands in.
+        start, linearize = (seeds[seed], way * normals[seed]), problem.linearizer(1)
+        half = follow(equations, *start, room=_HALF_ROOM, tolerance=_TOLERANCE, linearize=linearize)
+        # A curve may end on a bifurcation, where it has no tangent. A parabola's stands in.
         chord = half.point - half.points[half.taken - 2]
         last = 2 * chord / jnp.linalg.norm(chord) - half.tangents[half.taken - 2]
         last = jnp.where(half.taken > 1, last, half.tangent)
@@ -165,7 +173,7 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
         fresh = (half.taken > 0) & (half.point[-1] > 0) & ~is_known(curves, half.point)
         goes_on = (backwards & (half.ending != int(Status.CLOSED))) | ((stage == _TRIAL) & fresh)
         spent = jax.vmap(lambda point: is_known(curves, point))(seeds).at[seed].set(True)
-        # Seeds out in the rounding error are a last resort.
+        # Seeds so far out that rounding error dominates are tried only if no curve was found.
         spent |= joined(curves).any() & (jnp.abs(seeds).max(axis=1) > _NOISY_SIZE)
         return curves, waiting & (goes_on | ~spent), jnp.where(goes_on, stage + 1, _TRIAL)
 

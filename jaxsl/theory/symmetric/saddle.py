@@ -1,4 +1,9 @@
-"""The replica-symmetric saddle point at one load, checked, and with its derivatives."""
+"""The replica-symmetric saddle point at a given load, checked, and with its derivatives.
+
+`solve_problem` works in three compiled steps. `trace_curves` follows every branch along α,
+`choose_all` solves for the points at the given loads and picks one, and `measure` computes the
+results. Only the last step has derivatives.
+"""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.models.declared import defines, is_described
@@ -14,7 +19,7 @@ from jaxsl.numerics.continuation import Curves, cut_at_folds
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import Vector, by_autodiff, eigenvalues_of_two, implicit
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.problem import Problem, Solved, State, elementwise
+from jaxsl.theory.problem import Fields, Problem, Solved, State, Values, elementwise
 from jaxsl.theory.symmetric.curves import trace_curves
 from jaxsl.theory.symmetric.selection import (
     MOST_BRANCHES,
@@ -28,24 +33,25 @@ from jaxsl.theory.symmetric.selection import (
     why_none,
     zero_alone,
 )
-from jaxsl.theory.weights_side import FullOrder, Overlaps
+from jaxsl.theory.weights_side import FullOrder, Order, Overlaps
 
-# A result is refused if finer quadrature moves φ, γ₁ or γ₂ by these fractions of their size.
+# A result is refused if a finer quadrature moves φ, γ₁ or γ₂ by these fractions of their sizes.
 _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
-# With a free norm, A is 0 at α = 0, and a user's log ζ may divide by it. Smaller loads count as
-# this.
+# With a free norm, A is 0 at α = 0, and a user's log ζ may divide by it. So smaller loads are
+# raised to this one.
 _LEAST_ALPHA = 1e-9
 
 
 class Rival(NamedTuple):
-    """Another symmetric branch at the same load, or the teacher alone. NaN where there is none."""
+    """A competing saddle point at the same load, or the teacher alone. NaN if there is none."""
 
-    overlap: Any
-    self_overlap: Any
-    free_entropy: Any
+    overlap: Values
+    self_overlap: Values
+    free_entropy: Values
 
 
 def _reason(status: int, phi: float, zero: float, *rival: float) -> str:
+    """Return a status in words, with the competing saddle point or w = 0 if either dominates."""
     words = Status(status).reason
     if status == Status.METASTABLE and not np.isnan(rival).any():
         words += ": q = {:.6g}, Q = {:.6g}, φ = {:.6g}".format(*rival)
@@ -55,61 +61,66 @@ def _reason(status: int, phi: float, zero: float, *rival: float) -> str:
 
 
 class SaddlePoint(Solved):
-    """A saddle point. The teacher's fields are None for random labels.
+    """A saddle point of the free entropy. The teacher's fields are None for random labels.
 
     Attributes:
-        overlap: q = w·w′/N, of two samples, on average.
+        overlap: q = w·w′/N, the mean overlap of two samples.
         self_overlap: Q = ‖w‖²/N.
         free_entropy: φ, per weight.
-        entropy: for discrete weights, the log of the number that share the measure, per weight.
-        replicon: 1 − γ₁γ₂, positive where replica symmetry is stable.
+        entropy: for discrete weights, the log of the number of configurations that share the
+            measure, per weight.
+        replicon: 1 − γ₁γ₂, which is positive where replica symmetry is stable.
+        gamma_1: γ₁, the patterns' factor of the replicon.
+        gamma_2: γ₂, the weights' factor of the replicon.
         longitudinal: the eigenvalues of the map (q, m) → (q, m), in increasing order. The branch is
-            lost where one reaches +1; below −1, plain iteration oscillates.
-        teacher_overlap: m, of a sample with the teacher.
-        generalization_error: of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π. With a
-            channel, it is the mean square error of its field on a fresh pattern, Q − 2m + 1.
-        mean_squared_error: with a channel, ‖⟨w⟩ − w₀‖²/N of the posterior mean, q − 2m + 1.
+            lost where one reaches +1. Below −1, plain iteration oscillates.
+        teacher_overlap: m, the overlap of a sample with the teacher.
+        generalization_error: the error of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π.
+            With a channel, it is the mean square error of the sample's field on a fresh pattern, Q
+            − 2m + 1.
+        mean_squared_error: with a channel, the error ‖⟨w⟩ − w₀‖²/N = q − 2m + 1 of the posterior
+            mean.
         order: all the order parameters, as `free_entropy` takes them.
-        nonzero_fraction: the share of non-zero weights at h = ∞; None otherwise. In that limit
-            there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
+        nonzero_fraction: the fraction of non-zero weights at h = ∞, and otherwise None. In that
+            limit there is no `order` or `longitudinal`, and γ₁ and γ₂ are scaled by (1 − q)^±2.
         overlaps: q₀ to q_k, with k steps of breaking. The replicon is then the last level's, and
             there is no `entropy`, `order` or `longitudinal`.
         sizes: m₁ to m_k. Two samples have the overlap q_l with probability m_{l+1} − m_l.
         error: for rsb="full", an estimate of how far more steps would lower φ.
-        rival: the dominant branch if this is not it, and else the best other stable one, with
-            its `overlap`, `self_overlap` and `free_entropy`. It has no derivatives.
+        rival: the competing saddle point, with its `overlap`, `self_overlap` and `free_entropy`. It
+            is the dominant branch if this one is not, and else the best other stable branch. It has
+            no derivatives.
     """
 
-    overlap: Any
-    free_entropy: Any
-    replicon: Any
-    gamma_1: Any
-    gamma_2: Any
-    teacher_overlap: Any
-    generalization_error: Any
-    longitudinal: Any = None
-    order: Any = None
-    nonzero_fraction: Any = None
-    self_overlap: Any = None
-    entropy: Any = None
-    overlaps: Any = None
-    sizes: Any = None
-    error: Any = None
-    _order: Any = eqx.field(default=None, repr=False)
-    _levels: Any = eqx.field(default=None, repr=False)
-    rival: Any = None
-    _zero: Any = eqx.field(default=None, repr=False)  # φ of w = 0 alone
-    mean_squared_error: Any = None
+    overlap: Values
+    free_entropy: Values
+    replicon: Values
+    gamma_1: Values
+    gamma_2: Values
+    teacher_overlap: Values | None
+    generalization_error: Values | None
+    longitudinal: Values | None = None
+    order: Order | None = None
+    nonzero_fraction: Values | None = None
+    self_overlap: Values = eqx.field(kw_only=True)
+    entropy: Values | None = None
+    overlaps: Values | None = None
+    sizes: Values | None = None
+    error: Values | None = None
+    _order: FullOrder = eqx.field(default=None, repr=False)  # Only symmetric solves set it.
+    _levels: PyTree = eqx.field(default=None, repr=False)  # With breaking, it is the `Levels`.
+    rival: Rival | None = None
+    _zero: Values = eqx.field(default=None, repr=False)  # It is φ of w = 0, set with `rival`.
+    mean_squared_error: Values | None = None
 
     @property
-    def is_exact(self) -> Any:
-        """Return whether nothing speaks against it as the measure: no instability, and no other
-        branch."""
+    def is_exact(self) -> np.ndarray:
+        """Return whether this is the measure as far as is known: stable, and not outweighed."""
         exact = Status.CONVERGED, Status.TEACHER_ALONE, Status.SYMMETRIC, Status.FROZEN
         return np.isin(self._status, exact)
 
     @property
-    def stability(self) -> Any:
+    def stability(self) -> str | list:
         """Return "dominant", "metastable" or "unstable", or "none" where there is no solution."""
         names = {Status.METASTABLE: "metastable", Status.ZERO_ALONE: "metastable"}
         names[Status.REPELLING] = "unstable"
@@ -128,7 +139,7 @@ class SaddlePoint(Solved):
 def quadrature_fails(problem: Problem, alpha: Array, x: Vector, state: State) -> Array:
     """Return whether φ, γ₁ or γ₂ changes on a finer rule, as at a kink that the model did not list.
 
-    Each γ squares a second derivative, so it feels a thin layer long before φ does.
+    Each γ squares a second derivative, so it shows a thin boundary layer long before φ does.
     """
     finer = constant(problem).scaled(1.5).state(*constant((alpha, x)))
     coarse, fine = (jnp.append(one.free_entropy, one.gammas) for one in (state, finer))
@@ -149,15 +160,15 @@ def is_suspect(problem: Problem, status: Array) -> Array:
 def longitudinal(problem: Problem, alpha: Array, x: Vector) -> tuple[Array, State]:
     """Return the eigenvalues of the map (q, m) → (q, m) that the two sides make, and the state.
 
-    A free norm follows at once, and the overlaps are taken in its units.
+    A free norm is taken to adjust at once, and the overlaps are measured in its units.
     """
 
     def equations(z: Vector) -> tuple[Array, State]:
         state = problem.state(alpha, z, z[-2:])
         return jnp.append(state.residual, state.order.overlaps.summary()[:2] + z[-2:]), state
 
-    # The unknowns follow a change of the overlaps that the patterns see. The shift makes up the
-    # rest.
+    # Change the overlaps that the patterns see. The weights' overlaps respond through the unknowns,
+    # and the shift supplies the rest. So the shift's block of the inverse is 1 minus the map.
     _, jacobian, state = by_autodiff(equations, jnp.append(x, jnp.zeros(2)))
     matrix = jnp.eye(2) - jnp.linalg.inv(jacobian)[-2:, -2:]
     return matrix[0, :1] if problem.teacher is None else eigenvalues_of_two(matrix), state
@@ -167,8 +178,10 @@ class Chosen(NamedTuple):
     """One of the saddle points at a load, before its derivatives are known.
 
     Attributes:
-        coordinates: its unknowns. After a failure, they are those of the place that shows why.
+        coordinates: its unknowns. After a failure, they are those of the end of the nearest curve.
+        status: its standing among the saddle points, or why there is none.
         alone: whether it is the teacher alone.
+        rival: the saddle point that competes with it.
     """
 
     coordinates: Vector
@@ -177,8 +190,11 @@ class Chosen(NamedTuple):
     rival: Rival
 
 
-def choose(found: Saddles, place: Array, failure: tuple[Array, Vector]) -> Chosen:
-    """Return the saddle point in this place, with how it stands among the others."""
+def choose(found: Saddles, place: Array | int, failure: tuple[Array, Vector]) -> Chosen:
+    """Return the saddle point at the index `place`, with its standing among the others.
+
+    If there is none, the status and the unknowns in `failure` are returned in its place.
+    """
     phi, places = found.free_entropy, np.arange(MOST_BRANCHES + 1)
     exists = (place >= 0) & jnp.isfinite(phi[place])
     others = found.stable & (places != place)
@@ -192,7 +208,7 @@ def choose(found: Saddles, place: Array, failure: tuple[Array, Vector]) -> Chose
         (found.dominant != place, Status.METASTABLE),
         (place == MOST_BRANCHES, Status.TEACHER_ALONE),
     )
-    x = jnp.where(exists, found.coordinates[place], failure[1][:-1])
+    x = jnp.where(exists, found.coordinates[place], failure[1])
     rival = Rival(*(jnp.where(others.any(), y, jnp.nan) for y in rival))
     return Chosen(x, status, exists & (place == MOST_BRANCHES), rival)
 
@@ -216,7 +232,8 @@ def choose_all(
         found = found._replace(complete=found.complete & curves.complete)
         place = found.dominant if problem.teacher is None else found.reached
         place = place if start is None else jnp.where(jnp.isfinite(found.free_entropy[0]), 0, place)
-        return choose(found, place, why_none(problem, curves, alpha)), found
+        status, end = why_none(problem, curves, alpha)
+        return choose(found, place, (status, end[:-1])), found
 
     return elementwise(at, solvable(problem, alpha))
 
@@ -226,7 +243,7 @@ def saddle_equations(parameters: tuple[Problem, Array], x: Vector) -> Vector:
     return parameters[0].state(parameters[1], x).residual
 
 
-def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> dict[str, Any]:
+def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> Fields:
     """Return the fields of a `SaddlePoint` that follow from its overlaps."""
     error = plain.overlap - 2 * plain.teacher_overlap + 1
     # Under a symmetry, rounding may leave q just below 0.
@@ -242,8 +259,8 @@ def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> dic
     }
 
 
-def _or_teacher(problem: Problem, alpha: Array, alone: Array, values: dict[str, Any]) -> Any:
-    """Return these fields, or those of the teacher alone, where no weight is free to vary."""
+def _or_teacher(problem: Problem, alpha: Array, alone: Array, values: Fields) -> Fields:
+    """Return these fields, or if `alone` those of the teacher alone, where no weight can vary."""
     phi, plain = teacher_alone(problem, alpha)
     overlaps, zero = copy_of_teacher(problem, plain.teacher_overlap), jnp.zeros(())
     order = FullOrder(overlaps, jax.tree.map(lambda _: zero + jnp.inf, values["_order"].conjugates))
@@ -255,10 +272,11 @@ def _or_teacher(problem: Problem, alpha: Array, alone: Array, values: dict[str, 
 
 
 def _measured(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
+    """Return the result at one load, with its derivatives, after checking the quadrature."""
     x = implicit(saddle_equations, (problem, alpha), chosen.coordinates)
     eigenvalues, state = longitudinal(problem, alpha, x)
     count = entropy(problem, alpha, state) if problem.prior.discrete else None
-    values = overlap_fields(problem, state.order.overlaps, state.weights.plain) | {
+    values: Fields = overlap_fields(problem, state.order.overlaps, state.weights.plain) | {
         "free_entropy": state.free_entropy,
         "entropy": count,
         "replicon": state.replicon,
@@ -274,7 +292,7 @@ def _measured(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
     status = first_of(
         (suspect & quadrature_fails(problem, alpha, x, state), Status.QUADRATURE),
         (chosen.status != int(Status.CONVERGED), chosen.status),
-        # A count that is exactly 0, as beside the teacher, comes out as rounding of either sign.
+        # An entropy of exactly 0, as beside the teacher, comes out as rounding of either sign.
         (count is not None and count < -TIE, Status.NEGATIVE_ENTROPY),
         (state.replicon < 0, Status.UNSTABLE),
     )
@@ -295,11 +313,11 @@ def measure(problem: Problem, alpha: Array, chosen: Chosen) -> SaddlePoint:
 
 
 def find_saddles(problem: Problem, alpha: Array, start: Vector | None) -> tuple[Chosen, Saddles]:
-    """Return `choose_all` for a problem whose curves are still to be traced."""
+    """Trace the curves, and return the chosen point and all others at each load, as constants."""
     problem, alpha, start = constant((problem, alpha, start))
     return choose_all(problem, trace_curves(problem, alpha), alpha, start)
 
 
 def solve_problem(problem: Problem, alpha: Array, start: Vector | None = None) -> SaddlePoint:
-    """Return what `solve` does, for a problem that is already checked."""
+    """Return the replica-symmetric result of `solve`, for a problem that is already checked."""
     return measure(problem, alpha, find_saddles(problem, alpha, start)[0])

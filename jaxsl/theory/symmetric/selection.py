@@ -1,15 +1,17 @@
-"""Whether a saddle point is the measure: its entropy, and the single points that may outweigh
-it.
+"""Every replica-symmetric saddle point at one load, and the choice among them.
 
-Every saddle point at one load, which of them dominates, and which message passing reaches.
+`saddles` solves for a point on each piece of the curves that crosses the load. It marks the one
+that dominates the measure, and the one that message passing reaches. Two single configurations may
+also carry mass: a copy of a binary teacher, and w = 0. For discrete weights, a negative `entropy`
+shows that a saddle point is not the measure.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxsl.models.declared import has_atoms
 from jaxsl.models.factor import allows, holes, inner_point, integrate, is_hard, only_walls, panels
@@ -21,18 +23,26 @@ from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.quadrature import NODES
 from jaxsl.numerics.roots import EXACT, Vector, is_stable, newton, without_last
 from jaxsl.status import Status, first_of
-from jaxsl.theory.patterns_side import Patterns
+from jaxsl.theory.patterns_side import PatternsSide
 from jaxsl.theory.problem import LEAST_VARIANCE, Problem, State
 from jaxsl.theory.weights_side import Conjugates, Overlaps, stretch
 
 # A copy of the teacher is given this variance, in units of Q. It moves φ by about 1e-10.
 _COPY_VARIANCE = 1e-20
-# A wall that cuts through its fields then costs far more than this for each pattern.
+# If a wall cuts through the fields of such a copy, its G_E is far below this.
 _FORBIDDEN = -1e8
+# The arrays hold this many saddle points at one load, and one more place for the teacher alone.
+MOST_BRANCHES = 12
+# Free entropies this close are equal.
+TIE = 1e-9
+# Newton's method may need this many steps beside a fold, where it converges slowly.
+_NEWTON_STEPS = 40
+# Two solutions are one if their coordinates are this close.
+_SAME_POINT = 1e-5
 
 
 def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
-    """Return the entropy of discrete weights: φ, less the mean logs of ψ and of the prior.
+    """Return the entropy of discrete weights: φ, minus the mean logs of ψ and of the prior.
 
     It is NaN if the prior's atoms are unknown.
     """
@@ -44,7 +54,7 @@ def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
         masses = jax.nn.softmax(atoms.exponents(mode.precision, fields.nodes), axis=0)
         return fields.average(jnp.where(jnp.isinf(atoms.log_masses), 0, atoms.log_masses) @ masses)
 
-    def mean_log_factor(one: Patterns, omega: Array) -> Array:
+    def mean_log_factor(one: PatternsSide, omega: Array) -> Array:
         if only_walls(one.factor):
             return one.factor.log_weight(0 * omega + inner_point(one.factor))
         given = one.factor, omega, overlaps.variance, node_count(NODES, one.resolution), True
@@ -57,7 +67,7 @@ def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
 
 
 def _copies(problem: Problem) -> tuple[Array, Array]:
-    """Return the norm of the copy of a binary teacher that each atom makes, and its log prior."""
+    """Return the norm and the log prior of the copy of a binary teacher that each atom makes."""
     assert problem.teacher is not None
     (values, log_masses), density = atoms_of(problem.prior, jnp.float64), problem.teacher.density
 
@@ -112,7 +122,8 @@ def teacher_alone(problem: Problem, alpha: Array) -> tuple[Array, Overlaps]:
     if not has_copies(problem):
         return -jnp.inf * one, Overlaps(one, 0 * one, one)
 
-    # Its layer is so much thinner than any other that the usual rule is 2% off between the two.
+    # A copy's boundary layer is so much thinner than any other that the usual rule is 2% off
+    # between the two.
     patterns = problem.patterns.scaled(4 if problem.model.channel is None else 1)
 
     def energy(norm: Array) -> Array:
@@ -140,43 +151,35 @@ def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:
     return jnp.where(allows(factor, zero), own + alpha * factor.log_weight(zero), -jnp.inf)[0]
 
 
-# There is room for this many saddle points at one load. One more place is the teacher's own.
-MOST_BRANCHES = 12
-# Free entropies this close are equal.
-TIE = 1e-9
-# Newton's method may need this many steps beside a fold, where it converges slowly.
-_NEWTON_STEPS = 40
-# Two solutions are one if their coordinates are this close.
-_SAME_POINT = 1e-5
-
-
 def _guess(pieces: Pieces, piece: Array, load: Array) -> Vector:
-    """Return the point of a piece at this coordinate of α, or the nearest that is clear of its
-    ends."""
+    """Return the unknowns on a piece where `stretch(α)` is `load`, kept clear of its ends."""
     lowest, highest = pieces.lowest[piece], pieces.highest[piece]
     inset = jnp.minimum(MARGIN, (highest - lowest) / 4)
 
     guess = crossing(
         pieces, piece, pieces.points[:, -1] - jnp.clip(load, lowest + inset, highest - inset)
     )
-    # Beside a bifurcation from the line q = 0, the guess keeps as clear of that line.
+    # Beside a bifurcation from the line q = 0, the guess keeps the same margin from that line.
     clear = crossing(pieces, piece, pieces.points[:, 0] - MARGIN)
     beside = (guess[0] < MARGIN) & (jnp.abs(clear[-1] - load) < 10 * MARGIN)
     return jnp.where(beside, clear, guess)[:-1]
 
 
 class Saddles(NamedTuple):
-    """The saddle points at one load. The last place holds the teacher alone. φ is NaN if one is
-    empty.
+    """The saddle points at one load, in arrays of a fixed length.
+
+    The last place holds the teacher alone. An empty place has a free entropy of NaN.
 
     Attributes:
-        overlaps: as w·w′/N.
-        states: all that the two sides give there.
-        stable: whether message passing can stay there.
+        coordinates: the unknowns of each.
+        free_entropy: the φ of each.
+        overlaps: the overlaps of each, as w·w′/N.
+        stable: whether message passing can stay at each.
         piece: the piece of the curves that each lies on.
+        states: the averages of the two sides at each.
         dominant: the place of the one that holds the measure, or −1.
         reached: the place of the one that message passing reaches from no information, or −1.
-        complete: whether there was room for all of them.
+        complete: whether the arrays had room for all of them.
     """
 
     coordinates: Float[Array, "places n"]
@@ -185,18 +188,18 @@ class Saddles(NamedTuple):
     stable: Bool[Array, " places"]
     piece: Int[Array, " places"]
     states: State
-    dominant: Any = -1
-    reached: Any = -1
-    complete: Any = True
+    dominant: Array | int = -1
+    reached: Array | int = -1
+    complete: Array | bool = True
 
 
 def _dominant(problem: Problem, found: Saddles) -> Array:
     """Return the place with the greatest φ over Q and m, and the least over q.
 
     Two stable points may differ mainly in q, by more than twice as much as in m, with an unstable
-    one between them. If its φ is above both of theirs, then φ is to be a minimum along that way,
+    one between them. If its φ is above both of theirs, then φ must be minimized in that direction,
     and the higher of the two is no candidate. If an unstable point has nothing but q = Q beyond it,
-    φ falls to −∞ there: the load is beyond the capacity.
+    φ falls to −∞ there, and the load is beyond the capacity.
     """
     phi, places = found.free_entropy, found.overlaps.summary()
     traced = jnp.isfinite(phi).at[-1].set(False)
@@ -232,12 +235,13 @@ def saddles(problem: Problem, pieces: Pieces, alpha: Array, start: Vector | None
         state = problem.state(alpha, x)
         return state.residual, state
 
-    def solve(k: Array, places: Any) -> Any:
+    def solve(k: Array, places: PyTree) -> PyTree:
+        """Solve for the point on the k-th piece that is crossed, and store it if it is new."""
         found = Saddles(*places)
         guess = _guess(pieces, numbers[k], load)
         guess = guess if start is None else jnp.where(k == 0, start, guess)
         x, last, converged = newton(equations, guess, EXACT, _NEWTON_STEPS, problem.linearizer())
-        # The sphere's multiplier is a constraint, and follows at once.
+        # The sphere's multiplier enforces a constraint, so it adjusts at once.
         jacobian = without_last(last.jacobian) if problem.prior.on_sphere else last.jacobian
         state, stable = last.extra, is_stable(jacobian)
         # Just past a bifurcation, the stable point is this close to the unstable one that it left.
@@ -278,8 +282,8 @@ def why_none(problem: Problem, curves: Curves, alpha: Array) -> tuple[Array, Vec
     return why_ended(problem, curves.points[end], curves.tangents[end, -1]), curves.points[end]
 
 
-def why_ended(problem: Problem, x: Vector, rise: Any = 0.0) -> Array:
-    """Return why a walk ended at these coordinates, where that of α had the slope `rise`."""
+def why_ended(problem: Problem, x: Vector, rise: Array | float = 0.0) -> Array:
+    """Return why a walk ended at x, where the coordinate of α had the slope `rise` along it."""
     overlaps = problem.weights.respond(problem.weights.conjugates(x)).overlaps
     # A walk may get stuck a little before the limits at which it would have stopped.
     frozen = overlaps.variance < 1e4 * LEAST_VARIANCE * overlaps.square

@@ -1,1 +1,1 @@
-"""One object for each kind of threshold, and the lines that they trace."""
+"""The thresholds in α, with one class for each kind, and their lines along a parameter."""

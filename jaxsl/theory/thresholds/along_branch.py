@@ -1,17 +1,13 @@
-"""The search along α for the first zero of a function of the saddle point, or for the first jump.
+"""Thresholds at which a function of the saddle point changes sign, or the solution jumps.
 
-At each load that is tried, the saddle point is chosen among all branches as `solve` chooses it. The
-loads are those of the traced curves, until the function changes sign or the choice moves to another
-piece of the curves. The first is then narrowed down by secants, and the second by bisection.
-
-Thresholds at which a function of the untilted saddle point changes sign, or the solution
-jumps.
+The search goes along α. At each load that it tries, the saddle point is chosen among all branches
+as `solve` chooses it. The loads are those of the traced curves, until the function changes sign or
+the choice moves to another piece of the curves. A change of sign is then narrowed down by secants,
+and a change of piece by bisection.
 """
 
-import abc
-from collections.abc import Callable
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,10 +27,8 @@ from jaxsl.theory.symmetric.selection import MOST_BRANCHES, saddles, teacher_alo
 from jaxsl.theory.thresholds.kind import Located, Threshold, ThresholdKind, either
 from jaxsl.theory.weights_side import stretch, unstretch
 
-# From the load and the state to the function whose zero is sought, and a number to keep with it.
-Excess = Callable[[Array, State], tuple[Array, Array]]
-# A change of branch is bracketed to this in the coordinate of α, and the end of all branches to
-# this.
+# In the coordinate of α, a change of branch is bracketed to the first width, and the end of all
+# branches to the second.
 _SWITCH_WIDTH, _END_WIDTH = 1e-5, 1e-3
 # A bracket is never made narrower than this.
 _LEAST_WIDTH = 1e-10
@@ -43,73 +37,85 @@ _ZERO_AT_A_FOLD = 1e-4
 # A change of branch is a jump if q/Q, m/√Q or log Q moves by this much across its bracket.
 _LEAST_JUMP = 1e-2
 # Below this q/Q, a point may be too close to a bifurcation for the function to have a clear sign.
-# It counts as rising from there if its slope is above the second number.
+# The function counts as rising from there if its slope is above the second number.
 _NEAR_SYMMETRY, _LEAST_RISE = 1e-3, 1e-2
-# Below this 1 − q/Q, rounding alone tells two rules of quadrature apart.
+# Below this 1 − q/Q, two quadrature rules differ by rounding alone, so they are not compared.
 _DEEPEST_CHECK = 1e-5
+# A coordinate of q̂ below this is the rounding error of a solution with q = 0.
+_SYMMETRIC = 1e-7
+# A replicon that is 0 by definition comes out within this.
+_MARGINAL = 1e-4
+# Two branches count as one when their coordinates of q̂ are this close.
+_MERGED = 0.05
 
 
 class Probe(NamedTuple):
-    """The chosen saddle point at one load. Its piece is −1 if there is none."""
+    """The chosen saddle point at one load.
+
+    Attributes:
+        load: `stretch(α)`.
+        piece: the piece of the curves that it lies on, or −1 if there is no saddle point.
+        summary: q/Q, m/√Q and log Q.
+        value: the function whose zero is sought.
+        extra: the number that `BranchKind.watched` keeps beside the value.
+        alone: whether it is the teacher alone.
+        outweighed: whether another branch dominates the measure.
+    """
 
     load: Array
     piece: Array
     coordinates: Vector
     state: State
-    summary: Vector  # q/Q, m/√Q and log Q
+    summary: Vector
     value: Array
     extra: Array
-    alone: Array  # whether it is the teacher alone
-    outweighed: Array
-
-
-class Rules(NamedTuple):
-    """How a kind of threshold is searched for.
-
-    Attributes:
-        dominant: whether the dominant branch is followed, or the one that message passing reaches.
-        stops_at_jump: whether any jump ends the search, or only one that changes the sign.
-        least_variance: a saddle point with a smaller 1 − q/Q counts as none.
-    """
-
-    dominant: bool
-    stops_at_jump: bool
-    least_variance: float
+    alone: Array | bool
+    outweighed: Array | bool
 
 
 class _Bracket(NamedTuple):
-    low: Probe  # the last load before the threshold
-    high: Probe  # the first load that is known to be past it, or ∞
-    values: Array  # of those two, as Illinois's method has scaled them
-    raised: Array  # whether the latest probe replaced `low`
+    """The state of the search.
+
+    Attributes:
+        low: the last probe before the threshold.
+        high: the first probe that is known to be past it. Until there is one, its load is ∞.
+        values: the values of those two, as the Illinois method has scaled them.
+        raised: whether the latest probe replaced `low`.
+    """
+
+    low: Probe
+    high: Probe
+    values: Array
+    raised: Array
     status: Array
 
 
-def search(
-    problem: Problem, curves: Curves, excess: Excess, rules: Rules, near: Array
+def _bracket_threshold(
+    kind: "BranchKind", problem: Problem, curves: Curves, near: Array | float
 ) -> tuple[Probe, Probe, Array]:
-    """Return the probes on both sides of the threshold, of which the first is on it, and a status.
+    """Return the probe on the threshold, the probe just past it, and a status.
 
-    If the load `near` is finite, only that is tried, to confirm a root that is known to 1e-6.
+    If the load `near` is finite, only that load is tried, to confirm a root that is known to 1e-6.
     """
     pieces, confirming = cut_at_folds(curves), jnp.isfinite(near)
     vertices = jnp.where(pieces.is_vertex & (pieces.piece >= 0), pieces.points[:, -1], jnp.inf)
 
-    @jax.jit  # which is then traced once
+    @jax.jit  # The loop and `eval_shape` then share one trace.
     def probe(load: Array) -> Probe:
         found = saddles(problem, pieces, unstretch(load))
-        place = found.dominant if rules.dominant else found.reached
+        place = found.dominant if kind.follows_the_measure(problem) else found.reached
         x, state, plain = jax.tree.map(lambda y: y[place], (found[0], found.states, found.overlaps))
         alone, outweighed = place == MOST_BRANCHES, found.dominant != place
-        # As weights collapse onto 0, their entropy only tends to 0, and must not pass for it.
-        resolved = (state.free_fraction > rules.least_variance) & ~problem.has_collapsed(plain)
+        # As weights collapse onto 0, their entropy tends to 0, which is not a threshold.
+        resolved = (state.free_fraction > kind.least_variance) & ~problem.has_collapsed(plain)
         exists = alone | ((place >= 0) & resolved)
-        ways = excess, lambda *_: (jnp.ones(()), jnp.zeros(()))
+        ways = partial(kind.watched, problem), lambda *_: (jnp.ones(()), jnp.zeros(()))
         value, extra = jax.lax.cond(exists & ~alone, *ways, unstretch(load), state)
         piece = jnp.where(exists, found.piece[place], -1)
         return Probe(load, piece, x, state, plain.summary(), value, extra, alone, outweighed)
 
     def next_load(bracket: _Bracket) -> Array:
+        """Return the next traced load until there is a bracket, and then a load inside it."""
         (low, high, (below, above)), on_piece = bracket[:3], pieces.piece == bracket.low.piece
         least = low.load + jnp.where(low.summary[0] < _NEAR_SYMMETRY, MARGIN, _SWITCH_WIDTH)
         ahead = (vertices > least) & (on_piece | (low.piece < 0))
@@ -121,6 +127,7 @@ def search(
         return jnp.where(confirming, near, jnp.where(jnp.isfinite(high.load), inner, vertex))
 
     def step(old: _Bracket) -> _Bracket:
+        """Probe one more load, update the bracket, and decide whether the search has ended."""
         new = probe(next_load(old))
         # Where q leaves 0 continuously, the function may only touch 0, and rise on the new branch.
         rises = old.high.value > _LEAST_RISE * (old.high.load - new.load)
@@ -149,9 +156,10 @@ def search(
             (low.alone | (low.load > stretch(GREATEST_ALPHA)), Status.NEVER),
             (~tight, Status.WALKING),
             ((jnp.abs(low.value) < _ZERO_AT_A_FOLD) | (crosses & ~jumps), Status.CONVERGED),
-            (jumps & (crosses | rules.stops_at_jump), Status.JUMPS),
+            (jumps & (crosses | kind.stops_at_jump), Status.JUMPS),
             otherwise=Status.WALKING,
         )
+        # A change of piece that is not a threshold is stepped over, and the search goes on.
         onwards = tight & (status == int(Status.WALKING))
         low, high = _choose(onwards, (high, high._replace(load=jnp.inf * width)), (low, high))
         return _Bracket(low, high, jnp.where(onwards, low.value, values), raised, status)
@@ -182,16 +190,13 @@ def _choose(condition: Array, *options: tuple[Probe, Probe]) -> tuple[Probe, Pro
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), *options)
 
 
-# A coordinate of q̂ below this is the rounding error of a solution with q = 0.
-_SYMMETRIC = 1e-7
-# A replicon that is 0 by definition comes out within this.
-_MARGINAL = 1e-4
-# Two branches count as one when their coordinates of q̂ are this close.
-_MERGED = 0.05
+def on_branch(
+    problem: Problem, alpha: Array, x: Vector, symmetric: Array | bool
+) -> tuple[Place, State]:
+    """Return the saddle-point equations at the unknowns that x starts with, and the state there.
 
-
-def on_branch(problem: Problem, alpha: Array, x: Vector, symmetric: Array) -> tuple[Place, State]:
-    """Return the saddle-point equations at the unknowns that x starts with, and the state there."""
+    If `symmetric`, the equations for q̂ and m̂ are replaced by q̂ = m̂ = 0.
+    """
     state, names = problem.state(alpha, x), problem.weights.unknowns
     held = symmetric & np.array([name.endswith("conjugate") for name in names])
     allowed = (state.free_fraction > LEAST_VARIANCE) & ~problem.weights.condensing(x)
@@ -202,20 +207,20 @@ class BranchKind(ThresholdKind):
     """The first zero of `excess` as α grows, on the branch that `solve` gives.
 
     Attributes:
-        stops_at_jump: a jump of that branch to another is the threshold, if it comes first.
-        least_variance: it is not looked for where 1 − q/Q is below this.
+        stops_at_jump: whether any jump to another branch is the threshold, if it comes first.
+            Otherwise a jump counts only if it changes the sign of `excess`.
+        least_variance: the search ends where 1 − q/Q falls below this.
     """
 
     stops_at_jump: ClassVar[bool] = False
     least_variance: ClassVar[float] = 0.0
 
-    @abc.abstractmethod
     def excess(self, problem: Problem, alpha: Array, state: State) -> Array:
-        """Return a number that is positive below the threshold."""
+        """Return a number that is positive below the threshold. By default it has no zero."""
+        return jnp.ones(())
 
     def follows_the_measure(self, problem: Problem) -> bool:
-        """Return whether the dominant branch counts, and not the one that message passing
-        reaches."""
+        """Return whether to follow the dominant branch, or else that of message passing."""
         return problem.teacher is None
 
     def watched(self, problem: Problem, alpha: Array, state: State) -> tuple[Array, Array]:
@@ -223,8 +228,7 @@ class BranchKind(ThresholdKind):
         return self.excess(problem, alpha, state), jnp.zeros(())
 
     def checked(self, problem: Problem, found: Located, low: Probe, high: Probe) -> Located:
-        """Return what the search found between these two probes, with the status that it
-        deserves."""
+        """Return what the search found between these two probes, with its final status."""
         fine = found.status == int(Status.CONVERGED)
         status = first_of(
             (fine & low.outweighed, Status.METASTABLE),
@@ -234,9 +238,8 @@ class BranchKind(ThresholdKind):
         return found._replace(status=status)
 
     @compiled
-    def _search(self, problem: Problem, curves: Curves, near: Any) -> Located:
-        rules = Rules(self.follows_the_measure(problem), self.stops_at_jump, self.least_variance)
-        low, high, status = search(problem, curves, partial(self.watched, problem), rules, near)
+    def _search(self, problem: Problem, curves: Curves, near: Array | float) -> Located:
+        low, high, status = _bracket_threshold(self, problem, curves, near)
         symmetric = jnp.abs(low.coordinates[0]) < _SYMMETRIC
         other = None if problem.one_branch else jnp.where(high.alone, jnp.nan, high.coordinates)
         root = jnp.append(low.coordinates, low.load)
@@ -258,8 +261,7 @@ class BranchKind(ThresholdKind):
         return self.from_search(problem, self.locate(constant(problem)))
 
     def from_search(self, problem: Problem, found: Located) -> Threshold:
-        """Return the threshold with its derivatives, which are those of a jump if it lies on
-        one."""
+        """Return the threshold with its derivatives. On a jump, they are those of the jump."""
         if found.other is None:
             return self.with_derivatives(problem, found)
         jump = Recovery() if self.follows_the_measure(problem) else Spinodal()
@@ -272,20 +274,20 @@ class BranchKind(ThresholdKind):
 
 
 class Dat(BranchKind):
-    """The line of de Almeida and Thouless, where the replicon changes sign."""
+    """The line of de Almeida and Thouless (dAT), where the replicon changes sign."""
 
     def excess(self, problem: Problem, alpha: Array, state: State) -> Array:
         return state.replicon
 
 
 class Spinodal(BranchKind):
-    """The branch that message passing reaches turns back: a longitudinal eigenvalue reaches 1."""
+    """The load at which message passing's branch turns back: a longitudinal eigenvalue is 1.
+
+    Only a jump ends its search, and Newton's method then finds the jump's exact place.
+    """
 
     needs_teacher: ClassVar[bool] = True
     stops_at_jump: ClassVar[bool] = True
-
-    def excess(self, problem: Problem, alpha: Array, state: State) -> Array:
-        return jnp.ones(())  # so that only a jump ends the search
 
     def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
         place, _ = on_branch(problem, alpha := unstretch(root[-1]), root, found.symmetric)
@@ -303,7 +305,7 @@ class Spinodal(BranchKind):
         jumps, found = found.status == int(Status.JUMPS), self.guess(found._replace(root=plain))
         steps = 10 * EXACT, jnp.where(jumps, 20, 0), problem.linearizer()
         root, _, converged = newton(
-            lambda x: self.equations(problem, x, found)[:2], found.root, *steps
+            lambda x: self.equations(problem, x, found)[:2], jnp.asarray(found.root), *steps
         )
         absent = (Status.NEVER, Status.NOT_BEFORE_CAPACITY, Status.CONDENSED)
         status = first_of(
@@ -322,9 +324,9 @@ class Spinodal(BranchKind):
 
 
 class Recovery(Spinodal):
-    """Another branch, or the teacher alone, has the same free entropy as the dominant one.
+    """The load at which another branch, or the teacher alone, ties with the dominant branch in φ.
 
-    A root has the unknowns of both. Those of the teacher alone are held at 0.
+    A root holds the unknowns of both. Those of the teacher alone are held at 0.
     """
 
     def follows_the_measure(self, problem: Problem) -> bool:

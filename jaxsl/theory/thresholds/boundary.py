@@ -1,6 +1,8 @@
-"""Tracing a line of thresholds through a plane, and saying where and why it ends.
+"""`phase_boundary`: the line that a threshold traces along a parameter, and why it ends.
 
-`phase_boundary`: a threshold along a parameter.
+A `Line` gives the threshold's kind and problem at each value of the parameter. `trace` locates the
+threshold somewhere in the range, and follows it to both ends by pseudo-arclength continuation. With
+broken symmetry there are no equations to continue, so the threshold is searched for at each point.
 """
 
 import abc
@@ -14,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.backend.compiling import being_compiled, compiled, is_traced
-from jaxsl.models.covariance import checked_covariance
+from jaxsl.backend.compiling import Value, compiled
+from jaxsl.models.covariance import Covariance, checked_covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, parameter
@@ -23,59 +25,54 @@ from jaxsl.numerics.continuation import Place, Walk, follow
 from jaxsl.numerics.roots import Vector, by_autodiff
 from jaxsl.status import Status, gave_up, succeeded, words
 from jaxsl.theory.broken.search import Breaking
-from jaxsl.theory.problem import Problem, in_float64, make_problem
-from jaxsl.theory.thresholds.kind import Located, ThresholdKind, kind_named
+from jaxsl.theory.problem import Problem, Values, in_float64, make_problem, refuse_tracing
+from jaxsl.theory.thresholds.kind import BrokenKind, Located, ThresholdKind, kind_named
 from jaxsl.theory.weights_side import LINEAR_RANGE, unstretch
 
 # The range of the parameter has this length along the curve, like the range of a logarithm.
 _LENGTH = 4.0
-# Points traced between two checks that the root being followed is still the threshold.
+# This many points are traced between two checks that the root being followed is still the
+# threshold.
 _CHUNK = 8
 # If there is no threshold at either end of the range, this many points inside it are tried.
 _PROBES = 7
-# Newton's last step at each point. What is left after it is about its square.
+# Newton's method stops at a step this short. The error that is left is about its square.
 _TOLERANCE = 1e-4
-# The end of a line that is not smooth is placed by this many bisections.
+# The end of a line with broken symmetry is placed by this many bisections.
 _BISECTIONS = 3
-_MOST_POINTS = 20  # times the number asked for; a closed line would otherwise never end
+# A line gets at most this many times the points asked for, since a closed one would never end.
+_MOST_POINTS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Boundary:
+    """A line in the plane of a parameter and α, with its points in order along the line.
+
+    Attributes:
+        parameter: the parameter at each point.
+        alpha: the threshold at each point.
+        slope: dα/d(parameter) at each point, by autodiff.
+        converged: whether every point is a threshold, and the line ends only where it should.
+        reason: where and why the line ends.
+    """
+
+    parameter: np.ndarray
+    alpha: np.ndarray
+    slope: np.ndarray
+    converged: bool
+    reason: str
 
 
 class Line(eqx.Module):
-    """Thresholds along a parameter. A root ends with the `stretch` of the threshold."""
+    """A family of thresholds along a parameter."""
 
     @abc.abstractmethod
-    def locate(self, parameter: float) -> Located:
-        """The threshold at one value, with no guess."""
-
-    @abc.abstractmethod
-    def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
-        """Return the equations, in the form that `found` has. The event is 0 where the line
-        ends."""
-
-    @property
-    def smooth(self) -> bool:
-        """Whether `equations` can continue it. If not, it has to give `relocate` and `slope`."""
-        return True
-
-    def relocate(self, parameter: float, near: Located) -> Located:
-        """The threshold at one value, helped by one nearby."""
-        raise NotImplementedError
-
-    def slope(self, parameter: float, found: Located) -> float:
-        """That of the line, at a threshold that was located."""
-        raise NotImplementedError
-
-    def confirms(self, parameter: float, root: np.ndarray) -> bool:
-        """Whether `locate` would give this root too."""
-        return True
-
-    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
-        """Once the event is 0, how far along the tangent the line ends; None if it goes on."""
-        return None
+    def at(self, parameter: Array | float) -> tuple[ThresholdKind, Problem]:
+        """Return the kind of threshold and its problem at this value, which may be traced."""
 
 
 class Node(NamedTuple):
-    """A point of a line."""
+    """A point of a line: the parameter, the threshold there, and the line's slope."""
 
     parameter: float
     value: float
@@ -83,38 +80,60 @@ class Node(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Tracer:
-    """A line over a range. Positions in the range run from 0 to `_LENGTH`."""
+class _Follower:
+    """The state of the host's loop along a line. Positions in the range run from 0 to `_LENGTH`.
+
+    Attributes:
+        kind: the kind of threshold at the start. Its class is the same all along the line.
+        points: no step covers more than 1/(points − 1) of the range.
+        ending: why the latest run stopped short of its target, if it did.
+        failed: whether a solver gave up anywhere, so that the line may be incomplete.
+        unsure: the parameters at which a search with broken symmetry was unsure of its minimum.
+    """
 
     line: Line
+    kind: ThresholdKind
     start: float
     stop: float
     points: int
-    ending: str = ""  # why the latest run stopped short, if it did
+    ending: str = ""
     failed: bool = False
     unsure: list[float] = dataclasses.field(default_factory=list)
 
     @property
     def unit(self) -> float:
+        """Return the change of the parameter per unit of position."""
         return (self.stop - self.start) / _LENGTH
 
     @property
     def stride(self) -> float:
+        """Return the greatest change of position in one step."""
         return _LENGTH / (self.points - 1)
 
     def parameter(self, position: float) -> float:
+        """Return the parameter at this position."""
         return self.stop if abs(position - _LENGTH) < 1e-12 else self.start + self.unit * position
 
     def node(self, point: np.ndarray, tangent: np.ndarray) -> Node:
+        """Return the node at a point of a walk, which holds a root and then its position."""
         value, rate = unstretch(point[-2], np), np.hypot(unstretch(point[-2], np), LINEAR_RANGE)
         slope = rate * tangent[-2] / (tangent[-1] * self.unit)
         return Node(self.parameter(point[-1]), value, slope)
 
+    def locate(self, position: float) -> Located:
+        """Return the threshold at this position. A jump to another branch ends the line."""
+        kind, problem = self.line.at(self.parameter(position))
+        found = kind.locate(problem)
+        jumps = int(found.status) == Status.JUMPS and found.other is not None
+        return found._replace(status=np.int32(Status.OUTWEIGHED)) if jumps else found
+
     def confirms(self, point: np.ndarray) -> bool:
-        return self.line.confirms(self.parameter(point[-1]), point[:-1])
+        """Return whether the root at a point of a walk is still the threshold."""
+        kind, problem = self.line.at(self.parameter(point[-1]))
+        return kind.confirms(problem, point[:-1])
 
     def run(self, position: float, found: Located, target: float) -> Iterator[Node]:
-        """The nodes from a known threshold towards one end of the range."""
+        """Yield the nodes from a known threshold towards the end `target` of the range."""
         self.ending = ""
         for _ in range(_MOST_POINTS * self.points):
             if not succeeded(found.status):
@@ -126,28 +145,38 @@ class _Tracer:
                 yield Node(self.parameter(position), 0.0, 0.0)
                 ahead = self._towards(position, target, self.stride)
                 resume = None if position == target else ahead
-            elif self.line.smooth:
-                resume = yield from self._follow(position, found, target)
-            else:
-                yield from self._step(position, found, target)
+            elif isinstance(self.kind, BrokenKind):
+                yield from self._search_each(self.kind, position, found, target)
                 return
+            else:
+                resume = yield from self._follow(position, found, target)
             if resume is None:
                 return
-            position, found = resume, self.line.locate(self.parameter(resume))
+            position, found = resume, self.locate(resume)
         self.failed, self.ending = True, "it kept changing from one root to another"
 
     def _towards(self, position: float, target: float, step: float) -> float:
+        """Return the position one step nearer to the target, or the target if it is that near."""
         left = target - position
         return target if abs(left) < 1.001 * step else position + np.sign(left) * step
 
-    def _step(self, position: float, found: Located, target: float) -> Iterator[Node]:
-        """The nodes of a line that is searched for anew at each of its evenly spaced points."""
+    def _search_each(
+        self, kind: BrokenKind, position: float, found: Located, target: float
+    ) -> Iterator[Node]:
+        """Yield the nodes of a line with broken symmetry, by a search at evenly spaced points."""
+
+        def locate(position: float, near: Located | None) -> Located:
+            return kind.locate(self.line.at(self.parameter(position))[1], near)
+
+        def load(parameter: Array, found: Located) -> Values:
+            return kind.load(self.line.at(parameter)[1], found)
+
         known, beyond, halvings = {position: found}, None, 0
         while position != target and halvings < _BISECTIONS:
             halvings += beyond is not None
             ahead = self._towards(position, target, self.stride)
             ahead = ahead if beyond is None else (position + beyond) / 2
-            tried = self.line.relocate(self.parameter(ahead), known[position])
+            tried = locate(ahead, known[position])
             if succeeded(tried.status):
                 known[position := ahead] = tried
                 continue
@@ -156,35 +185,35 @@ class _Tracer:
                 self.ending = f"beyond it, {words(tried.status)}"
             beyond = ahead
         # A minimum that is followed may be overtaken by another, so the far end starts afresh.
-        rival = None
+        other = None
         for place in reversed(known) if beyond is None else ():
-            value = self.parameter(place)
-            rival = self.line.locate(value) if rival is None else self.line.relocate(value, rival)
-            if not rival.value < known[place].value * (1 - 1e-5):
+            other = locate(place, other)
+            if not other.value < known[place].value * (1 - 1e-5):
                 break
-            known[place] = rival
+            known[place] = other
         for place, found in known.items():
-            value = self.parameter(place)
-            self.unsure += [value] * (int(found.status) == Status.UNSURE)
-            yield Node(value, found.value, self.line.slope(value, found))
+            parameter = self.parameter(place)
+            if int(found.status) == Status.UNSURE:
+                self.unsure.append(parameter)
+            yield Node(parameter, found.value, float(jax.jacfwd(load)(parameter, found)))
 
     def _follow(
         self, position: float, found: Located, target: float
     ) -> Generator[Node, None, float | None]:
-        """The nodes of one smooth piece. Returns where to look for the next piece, if anywhere."""
-        point: Any = np.append(found.root, position)
-        heading: Any = np.append(np.zeros(found.root.shape), 1.0 if target > 0 else -1.0)
-        frame: Any = np.array([self.start, self.unit, target, self.stride])
+        """Yield the nodes of one smooth piece. Return where to look for the next, or None."""
+        point = np.append(found.root, position)
+        heading = np.append(np.zeros(found.root.shape), 1.0 if target > 0 else -1.0)
+        frame = np.array([self.start, self.unit, target, self.stride])
         for chunk in range(_MOST_POINTS * self.points // _CHUNK):
             walk = _walk(self.line, frame, point, heading, found)
             size, ending = int(walk.taken), int(walk.ending)
             points, tangents = np.asarray(walk.points)[:size], np.asarray(walk.tangents)[:size]
             if ending == Status.WALKING and not -1e-12 <= points[-1, -1] <= _LENGTH + 1e-12:
-                size -= 1  # a step past the end, which the next chunk takes again
+                size -= 1  # The last step went past the end, and the next chunk takes it again.
                 points, tangents = points[:size], tangents[:size]
             firsts = (self.confirms(p) for p in points[::-1])
             kept = size - next((k for k, first in enumerate(firsts) if first), size)
-            kept = max(kept, min(size, 1))  # the first point is known to be good
+            kept = max(kept, min(size, 1))  # The first point is known to be good.
             yield from map(self.node, points[chunk > 0 : kept], tangents[chunk > 0 : kept])
             if kept < size:
                 return float(points[kept, -1])
@@ -196,8 +225,9 @@ class _Tracer:
         return None
 
     def _end(
-        self, ending: int, point: Any, tangent: Any, target: float
+        self, ending: int, point: np.ndarray, tangent: np.ndarray, target: float
     ) -> Generator[Node, None, float | None]:
+        """Finish a piece whose walk has ended. Return where to look for the next, or None."""
         if ending == Status.ARRIVED:
             return None
         if abs(point[-1] - target) > _LENGTH - 1e-6:
@@ -205,8 +235,8 @@ class _Tracer:
             return None
         distance = None
         if ending == Status.EVENT:
-            distance = self.line.meeting(point[:-1], tangent[:-1])
-        if distance is None or distance < 0:  # look further on, for another root or the reason
+            distance = self.kind.meeting(point[:-1], tangent[:-1])
+        if distance is None or distance < 0:  # Look further on, for another root or the reason.
             return self._towards(point[-1], target, self.stride / 2)
         last = point + float(distance) * tangent
         if not 0 <= last[-1] <= _LENGTH:
@@ -219,117 +249,86 @@ class _Tracer:
 
 
 @compiled
-def _walk(line: Line, frame: Array, point: Vector, heading: Vector, found: Located) -> Walk:
+def _walk(line: Line, frame: Values, point: Values, heading: Values, found: Located) -> Walk:
+    """Continue the line for `_CHUNK` points. `frame` holds its start, unit, target and stride."""
     start, unit, target, stride = frame
 
     def equations(x: Vector) -> Place:
-        place = line.equations(start + unit * x[-1], x[:-1], found)
+        kind, problem = line.at(start + unit * x[-1])
+        place = kind.equations(problem, x[:-1], found)
         room_behind = _LENGTH + 1e-9 - jnp.abs(x[-1] - target)
         return place._replace(event=jnp.minimum(place.event, room_behind))
 
-    steps = {"longest_step": 1.0, "longest_stride": stride}
-    tolerances = {"tolerance": _TOLERANCE, "event_tolerance": 1e-7, "linearize": by_autodiff}
-    return follow(equations, point, heading, target, room=_CHUNK, **steps, **tolerances)  # type: ignore[arg-type]
+    return follow(
+        equations,
+        jnp.asarray(point),
+        jnp.asarray(heading),
+        target,
+        room=_CHUNK,
+        longest_step=1.0,
+        longest_stride=stride,
+        tolerance=_TOLERANCE,
+        event_tolerance=1e-7,
+        linearize=by_autodiff,
+    )
 
 
-def trace(line: Line, start: float, stop: float, points: int) -> tuple[Any, ...]:
-    """Trace a line between two values of its parameter, with at least about `points` points.
-
-    Returns the parameter, the value and the slope at each, whether it converged, and why it ends.
-    """
-    if is_traced(line, start, stop) or being_compiled():
-        raise TypeError(
-            "A boundary has as many points as it needs, so it cannot be traced under jit, vmap or "
-            "grad. Use its `.slope`, or transform the threshold itself."
-        )
+def trace(line: Line, start: float, stop: float, points: int) -> Boundary:
+    """Trace a line between two values of its parameter, with at least about `points` points."""
+    refuse_tracing(
+        (line, start, stop),
+        "A boundary has as many points as it needs, so it cannot be traced under jit, vmap or "
+        "grad. Use its `.slope`, or transform the threshold itself.",
+    )
     start, stop = float(parameter("start", start)), float(parameter("stop", stop))
     if start == stop:
         raise ValueError(f"start and stop must differ, but both are {start}.")
-    tracer = _Tracer(line, start, stop, count("points", points, least=2))
+    follower = _Follower(line, line.at(start)[0], start, stop, count("points", points, least=2))
     probes = np.linspace(0, _LENGTH, _PROBES + 2)[1:-1]
-    if not line.smooth:
-        probes = tracer.stride * np.unique(np.round(probes / tracer.stride))
+    if isinstance(follower.kind, BrokenKind):
+        probes = follower.stride * np.unique(np.round(probes / follower.stride))
     for position in (0.0, _LENGTH, *probes.tolist()):
-        found = line.locate(tracer.parameter(position))
+        found = follower.locate(position)
         if succeeded(found.status):
             break
     else:
         reason = f"no line between {start:g} and {stop:g}: {words(found.status)}"
-        return *np.empty((3, 0)), False, reason
+        return Boundary(np.empty(0), np.empty(0), np.empty(0), False, reason)
 
     nodes: list[Node] = []
     endings = []
     for target, verb in ((0.0, "begins"), (_LENGTH, "ends")):
         if position != target:
-            run = list(tracer.run(position, found, target))
+            run = list(follower.run(position, found, target))
             nodes = run[::-1] if target == 0 else nodes[:-1] + run
-            if tracer.ending:
+            if follower.ending:
                 where = f" at {run[-1].parameter:.5g}" if run else ""
-                endings.append(f"the line {verb}{where}: {tracer.ending}")
-    if unsure := tracer.unsure:
+                endings.append(f"the line {verb}{where}: {follower.ending}")
+    if unsure := follower.unsure:
         endings.append(f"from {min(unsure):.4g} to {max(unsure):.4g} it {Status.UNSURE.reason}")
     reason = "; ".join(endings) or f"converged: traced from {start:g} to {stop:g}"
-    columns = np.array(nodes, np.float64).reshape(-1, 3).T
-    return *columns, bool(nodes) and not tracer.failed, reason
+    parameters, values, slopes = np.array(nodes, np.float64).reshape(-1, 3).T
+    return Boundary(parameters, values, slopes, bool(nodes) and not follower.failed, reason)
 
 
-@dataclasses.dataclass(frozen=True)
-class Boundary:
-    """A line in the plane of a parameter and α, in order along the line.
-
-    Attributes:
-        slope: dα/d(parameter), from the autodiff tangent.
-        converged: every point is a threshold, and the line ends only where it should.
-        reason: where and why the line ends.
-    """
-
-    parameter: np.ndarray
-    alpha: np.ndarray
-    slope: np.ndarray
-    converged: bool
-    reason: str
-
-
-def _at(given: Any, parameter: Any) -> Any:
-    """A teacher or a covariance, which may be a function of the parameter."""
+def _at(given: Callable[..., Value] | Value, parameter: Array | float) -> Value:
+    """Return a teacher or a covariance that may be given as a function of the parameter."""
     return given(parameter) if callable(given) else given
 
 
 class _ThresholdLine(Line):
-    model_of: Callable[[Any], Model]
-    teacher_of: Callable[[Any], Teacher] | Teacher | None
-    covariance_of: Any
+    """The line of `phase_boundary`, whose model, teacher and covariance follow the parameter."""
+
+    model_of: Callable[..., Model]
+    teacher_of: Callable[..., Teacher] | Teacher | None
+    covariance_of: Callable[..., ArrayLike] | Covariance
     kind: ThresholdKind
     resolution: float = eqx.field(static=True)
 
-    def _problem(self, parameter: Any) -> Problem:
+    def at(self, parameter: Array | float) -> tuple[ThresholdKind, Problem]:
         model, teacher = self.model_of(parameter), _at(self.teacher_of, parameter)
         covariance = _at(self.covariance_of, parameter)
-        return self.kind.restated(make_problem(model, teacher, self.resolution, covariance))
-
-    def locate(self, parameter: float) -> Located:
-        found = self.kind.locate(self._problem(parameter))
-        jumps = int(found.status) == Status.JUMPS and found.other is not None
-        return found._replace(status=np.int32(Status.OUTWEIGHED)) if jumps else found
-
-    @property
-    def smooth(self) -> bool:
-        return self.kind.smooth
-
-    def relocate(self, parameter: float, near: Located) -> Located:
-        return self.kind.relocate(self._problem(parameter), near)  # type: ignore[attr-defined]
-
-    def slope(self, parameter: float, found: Located) -> float:
-        return float(jax.jacfwd(lambda x: self.kind.load(self._problem(x), found))(parameter))
-
-    def equations(self, parameter: Array, root: Vector, found: Located) -> Place:
-        return self.kind.equations(self._problem(parameter), root, found)
-
-    def confirms(self, parameter: float, root: np.ndarray) -> bool:
-        return self.kind.confirms(self._problem(parameter), root)
-
-    def meeting(self, root: np.ndarray, tangent: np.ndarray) -> float | None:
-        return self.kind.meeting(root, tangent)
+        return self.kind.posed(make_problem(model, teacher, self.resolution, covariance))
 
 
 @in_float64
@@ -352,20 +351,22 @@ def phase_boundary(
 
     Args:
         model_of: builds the model from the parameter, in JAX operations. Each new function object
-            compiles anew.
-        kind: as for `threshold`, and so is `rsb`.
-        teacher: one for the whole line, or a function of the parameter like `model_of`.
-        covariance: as for `solve`, or a function of the parameter.
+            is compiled again.
+        kind: the kind of threshold, as for `threshold`.
+        teacher: one teacher for the whole line, or a function of the parameter like `model_of`.
+        covariance: the patterns' covariance as for `solve`, or a function of the parameter.
         points: no step covers more than 1/(points − 1) of the range.
+        rsb: the steps of replica symmetry breaking, as for `threshold`.
     """
     if not callable(model_of):
         raise TypeError(
             "model_of must be a function, such as lambda k: Model(Spherical(), Margin(k))."
         )
     first = make_problem(model_of(start), _at(teacher, start), resolution, _at(covariance, start))
-    make_problem(model_of(stop), _at(teacher, stop), resolution, _at(covariance, stop))  # a check
+    # Inside the range the parameter is traced, so the far end is checked here too.
+    make_problem(model_of(stop), _at(teacher, stop), resolution, _at(covariance, stop))
     teacher = teacher if callable(teacher) else first.teacher
     covariance = covariance if callable(covariance) else checked_covariance(covariance)
     named = kind_named(kind, first, rsb)
     line = _ThresholdLine(model_of, teacher, covariance, named, first.resolution)
-    return Boundary(*trace(line, start, stop, points))
+    return trace(line, start, stop, points)

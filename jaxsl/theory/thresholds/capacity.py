@@ -1,6 +1,10 @@
-"""The capacity: the load beyond which there is no solution. It depends on the prior's support."""
+"""The replica-symmetric capacity: the load beyond which there is no solution.
 
-from typing import Any, NamedTuple
+It depends only on the prior's support. For discrete weights it is where the entropy reaches 0, and
+for weights that fill an interval it is where q reaches Q.
+"""
+
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +15,11 @@ from jaxsl.backend.compiling import compiled
 from jaxsl.models.factor import holes, intervals, is_hard, panels
 from jaxsl.models.inferred import Hull, atoms_of, hull_of
 from jaxsl.models.model import Model
-from jaxsl.models.prior import Prior
 from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.roots import EXACT, Vector, bisect, newton
 from jaxsl.numerics.tails import log_cdf, truncated
 from jaxsl.status import Status, first_of
+from jaxsl.theory.broken.saddle import WeightedAtoms
 from jaxsl.theory.problem import Problem, State
 from jaxsl.theory.symmetric.curves import GREATEST_ALPHA
 from jaxsl.theory.symmetric.selection import entropy, teacher_is_a_solution
@@ -23,18 +27,22 @@ from jaxsl.theory.thresholds.along_branch import BranchKind, Probe
 from jaxsl.theory.thresholds.kind import Located, ThresholdKind
 from jaxsl.theory.weights_side import CorrelatedSphereWeights, stretch, unstretch
 
-# log a is looked for within ± this. A best value at either end means a norm of 0 or ∞.
+# The log of the precision a is looked for within ± this. A best value at either end means a norm of
+# 0 or ∞.
 _WIDEST = 18.0
 
 
-def _zero_is_a_solution(problem: Problem) -> Any:
-    """With room to spare. At κ = 0 it is the one trivial solution, which does not count."""
+def _zero_is_a_solution(problem: Problem) -> Array:
+    """Return whether the factor allows every w near 0, and the prior is not held to the sphere.
+
+    At κ = 0 the point w = 0 is an isolated, trivial solution, which does not count.
+    """
     around = [jnp.logical_and(lower < 0, upper > 0) for lower, upper in intervals(problem.factor)]
     return jnp.array(around).any() & (not problem.prior.on_sphere)
 
 
 class Frozen(BranchKind):
-    """The entropy of discrete weights reaches 0."""
+    """The load at which the entropy of discrete weights reaches 0."""
 
     def excess(self, problem: Problem, alpha: Array, state: State) -> Array:
         return entropy(problem, alpha, state)
@@ -53,41 +61,28 @@ class Frozen(BranchKind):
         return found._replace(status=status)
 
 
-class _Counting(Prior):
-    """The atoms of a prior, each with the weight 1."""
-
-    atoms: Array
-    masses: Array
-
-    def __init__(self, prior: Prior) -> None:
-        self.atoms, log_masses = atoms_of(prior, jnp.float64)
-        self.masses = jnp.where(jnp.isinf(log_masses), log_masses, 0)
-
-    def atom_log_weights(self, atoms: Array) -> Array:
-        return self.masses
-
-
 class Capacity(Frozen):
-    """For discrete weights: the entropy reaches 0, with every value counted alike."""
+    """The capacity. For discrete weights, the entropy reaches 0 with every value counted alike."""
 
-    def suited_to(self, problem: Problem) -> ThresholdKind:
-        if problem.prior.discrete:
-            return self
-        correlated = isinstance(problem.weights, CorrelatedSphereWeights)
-        return SphereCapacity() if correlated else IntervalCapacity()
-
-    def restated(self, problem: Problem) -> Problem:
+    def posed(self, problem: Problem) -> tuple[ThresholdKind, Problem]:
         prior = problem.prior
+        if not prior.discrete:
+            correlated = isinstance(problem.weights, CorrelatedSphereWeights)
+            return SphereCapacity() if correlated else IntervalCapacity(), problem
         if prior.fixed_square or prior.on_sphere:
-            return problem
-        return problem.with_model(Model(_Counting(prior), problem.factor))
+            return self, problem
+        atoms, log_masses = atoms_of(prior, jnp.float64)
+        counting = WeightedAtoms(atoms, jnp.where(jnp.isinf(log_masses), log_masses, 0))
+        return self, problem.with_model(Model(counting, problem.factor))
 
 
 def _gain_of_mode(
     problem: Problem, hull: Hull, precision: Array, signal: Array, noise: Array
 ) -> Array:
-    """Return E max (bw − aw²/2) over the interval, for b = signal·w₀ + √noise·z and the
-    precision a."""
+    """Return E max (bw − aw²/2) over w in the interval, with b = signal·w₀ + √noise·z.
+
+    The precision is a. The derivatives of this average give those of `_HardWeights`.
+    """
     total = (noise + signal**2) / 2
     for fraction, mean, variance in problem.weights.field_mixture(noise, signal):
         for side, end in ((-1, hull.lower), (1, hull.upper)):
@@ -99,8 +94,16 @@ def _gain_of_mode(
     return total / precision
 
 
-class _Hard(NamedTuple):
-    """Weights at capacity: E[√λ zw], Q and m through the covariance, ‖w‖²/N, and γ₂V²."""
+class _HardWeights(NamedTuple):
+    """The averages over the weights at capacity.
+
+    Attributes:
+        response: E[√λ zw].
+        square: Q, through the covariance.
+        overlap: m, through the covariance.
+        plain_square: ‖w‖²/N.
+        gamma: γ₂V².
+    """
 
     response: Array
     square: Array
@@ -111,24 +114,25 @@ class _Hard(NamedTuple):
 
 def _hard_weights(
     problem: Problem, hull: Hull, precision: Array, signal: Array, held: Array
-) -> _Hard:
-    """Return those with w = clip((√λ z + λ·signal·w₀)/(λ·precision + held)), in the mode λ."""
+) -> _HardWeights:
+    """Return the averages for w = clip((√λ z + λ·signal·w₀)/(λ·precision + held)) in the mode λ."""
     modes, slopes = problem.weights.modes, jax.grad(_gain_of_mode, (2, 3, 4))
     own = modes.nodes * precision + held, modes.nodes * signal, modes.nodes
     by_precision, overlap, by_noise = jax.vmap(lambda *row: slopes(problem, hull, *row))(*own)
     square, response = -2 * by_precision, 2 * by_noise
     through = [modes.average(modes.nodes * x) for x in (response, square, overlap)]
     gamma = modes.average(modes.nodes**2 * response / own[0]) / through[0] ** 2
-    return _Hard(through[0], through[1], through[2], modes.average(square), gamma)
+    return _HardWeights(through[0], through[1], through[2], modes.average(square), gamma)
 
 
 def _hard_limit(problem: Problem, square: Array, overlap: Array) -> tuple[Array, Array]:
+    """Return the patterns' `hard_limit` at Q = square and m = overlap."""
     angle = jnp.arctanh(overlap / jnp.sqrt(square * problem.weights.power))
     return problem.patterns.hard_limit(angle, jnp.sqrt(square))
 
 
 def _log_distance(problem: Problem, square: Array, overlap: Array) -> Array:
-    """log Q E[2Φ(u) d²]."""
+    """Return log(Q E[2Φ(u) d²]), the log of the fields' mean squared distance to the support."""
     return jnp.log(square * _hard_limit(problem, square, overlap)[0])
 
 
@@ -141,20 +145,20 @@ class IntervalCapacity(ThresholdKind):
     log Q, `stretch(α)`), with μ = 0 for random labels.
     """
 
-    def _weights(self, problem: Problem, hull: Hull, root: Vector) -> _Hard:
-        """Return those at μ = sinh x and a = √(1 + μ²)·exp u, where the root starts with x and
-        u."""
+    def _weights(self, problem: Problem, hull: Hull, root: Vector) -> _HardWeights:
+        """Return the averages at μ = sinh x and a = √(1 + μ²)·eᵘ, where `root` starts (x, u)."""
         x, u = root[0], root[1]
-        pull, unit = jnp.sinh(x) if problem.teacher else 0 * x, problem.weights.power**-0.5
-        stiffness = jnp.sqrt(1 + pull**2) * jnp.exp(u)
-        return _hard_weights(problem, hull, unit * stiffness, unit * pull, 0 * u)
+        signal, unit = jnp.sinh(x) if problem.teacher else 0 * x, problem.weights.power**-0.5
+        precision = jnp.sqrt(1 + signal**2) * jnp.exp(u)
+        return _hard_weights(problem, hull, unit * precision, unit * signal, 0 * u)
 
     def _logs(self, problem: Problem, hull: Hull, x: Array, u: Array) -> tuple[Array, Array]:
-        """log α and log Q."""
+        """Return the log of the α at which Vφ vanishes for these weights, and log Q."""
         response, square, overlap, *_ = self._weights(problem, hull, jnp.stack([x, u]))
         return 2 * jnp.log(response) - _log_distance(problem, square, overlap), jnp.log(square)
 
     def residual(self, problem: Problem, root: Vector) -> Vector:
+        """Return the equations: α is stationary in μ and a, and the root holds that α and Q."""
         hull, (x, u, log_square, log_load) = hull_of(problem.prior), root
         load, square = self._logs(problem, hull, x, u)
         along_x, along_u = zip(*jax.jacfwd(self._logs, (2, 3))(problem, hull, x, u), strict=True)
@@ -167,6 +171,8 @@ class IntervalCapacity(ThresholdKind):
         return jnp.stack([first, second, square - log_square, load - jnp.log(unstretch(log_load))])
 
     def _guess(self, problem: Problem, hull: Hull) -> Vector:
+        """Return the root with the greatest α on a scan of μ and a."""
+
         def row(x: Array) -> Vector:
             def logs(u: Array) -> tuple[Array, Array]:
                 return self._logs(problem, hull, x, u)
@@ -194,7 +200,7 @@ class IntervalCapacity(ThresholdKind):
         convex = (lower is None or lower >= 0) if upper is None else lower is None and upper <= 0
         ends = jnp.abs(jnp.stack([hull.lower, hull.upper]))
         convex &= jnp.all((ends < 1e-6) | jnp.isinf(ends)) & (not holes(problem.factor))
-        # A norm that can grow without end leaves a hole behind, if the factor has no other wall.
+        # If the factor rules out only a hole, a norm that grows without end escapes it.
         outgrown = lower is None and upper is None and not prior.on_sphere and jnp.isinf(ends).any()
         zero = _zero_is_a_solution(problem) & (hull.lower < 1e-6) & (hull.upper > -1e-6)
         status = first_of(
@@ -215,7 +221,7 @@ class IntervalCapacity(ThresholdKind):
         return Place(self.residual(problem, root), root[-1] < stretch(GREATEST_ALPHA))
 
     def overlap(self, problem: Problem, root: Vector) -> Array:
-        """Q; or NaN, if the norm is free to shrink or has to grow without end."""
+        """Return Q, or NaN if the norm is free to shrink or has to grow without end."""
         if problem.prior.on_sphere:
             return jnp.ones(())
         square = self._weights(problem, hull_of(problem.prior), root).plain_square
@@ -223,13 +229,13 @@ class IntervalCapacity(ThresholdKind):
 
 
 class SphereCapacity(IntervalCapacity):
-    """On the sphere with a covariance, where Q is free and a multiplier holds ‖w‖.
+    """The capacity on the sphere with a covariance, where Q is free and a multiplier holds ‖w‖.
 
-    The root is (asinh μ, a, the log of the weakest mode's stiffness, `stretch(α)`). Its μ and a are
+    The root is (asinh μ, a, the log of the weakest mode's precision, `stretch(α)`). Its μ and a are
     those that the patterns ask for, which makes α stationary.
     """
 
-    def _weights(self, problem: Problem, hull: Hull, root: Vector) -> _Hard:
+    def _weights(self, problem: Problem, hull: Hull, root: Vector) -> _HardWeights:
         held = jnp.exp(root[2]) - problem.weights.modes.nodes.min() * root[1]
         return _hard_weights(problem, hull, root[1], jnp.sinh(root[0]), held)
 
@@ -237,16 +243,16 @@ class SphereCapacity(IntervalCapacity):
         """Return asinh μ and a as the patterns ask for them, log ‖w‖²/N, and log α."""
         found = self._weights(problem, hull, root)
         distance, slopes = jax.value_and_grad(_log_distance, (1, 2))(problem, *found[1:3])
-        pull = 0 * distance if problem.teacher is None else -found.response * slopes[1] / 2
+        signal = 0 * distance if problem.teacher is None else -found.response * slopes[1] / 2
         load = 2 * jnp.log(found.response) - distance
-        return jnp.arcsinh(pull), found.response * slopes[0], jnp.log(found.plain_square), load
+        return jnp.arcsinh(signal), found.response * slopes[0], jnp.log(found.plain_square), load
 
     def residual(self, problem: Problem, root: Vector) -> Vector:
         x, a, square, load = self._at(problem, hull_of(problem.prior), root)
         return jnp.stack([x - root[0], a - root[1], square, load - jnp.log(unstretch(root[3]))])
 
     def _guess(self, problem: Problem, hull: Hull) -> Vector:
-        """The best of a scan of μ, and of the ratio of the outermost modes' stiffnesses."""
+        """Return the best root on a scan of μ, and of the ratio of the extreme precisions."""
         spread = jnp.ptp(problem.weights.modes.nodes)
         flat = spread < 1e-6 * problem.weights.power
 
@@ -262,7 +268,7 @@ class SphereCapacity(IntervalCapacity):
             load = jnp.where(jnp.isfinite(load), load, -jnp.inf)
             return jnp.stack([x, jnp.where(flat, a, point(u)[1]), u, stretch(jnp.exp(load))])
 
-        pulls = np.zeros(1) if problem.teacher is None else np.linspace(0, 8, 33)
-        grid = np.reshape(np.meshgrid(pulls, np.linspace(-6, 14, 41)), (2, -1)).T
+        signals = np.zeros(1) if problem.teacher is None else np.linspace(0, 8, 33)
+        grid = np.reshape(np.meshgrid(signals, np.linspace(-6, 14, 41)), (2, -1)).T
         rows = jax.lax.map(row, grid)
         return rows[jnp.argmax(rows[:, -1])]
