@@ -175,10 +175,6 @@ class Solved(eqx.Module):
         rows = "".join(f"  {name}={value},\n" for name, value in shown.items() if value is not None)
         return f"{type(self).__name__}(\n{rows})"
 
-    def __init_subclass__(cls, **options: object) -> None:
-        super().__init_subclass__(**options)
-        cls.__repr__ = Solved.__repr__  # type: ignore[method-assign]
-
 
 class State(NamedTuple):
     """The result of applying the two sides in turn to a vector of unknowns.
