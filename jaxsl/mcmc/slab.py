@@ -51,8 +51,8 @@ from jaxsl.models.priors import Gaussian
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Source
 
-# A block costs the cube of its size for each chain. Up to the first N all weights form one block,
-# and beyond it the blocks have the second size.
+# A block costs the cube of its size for each chain. So only up to `_MOST_WHOLE` weights form a
+# single block, and more are cut into blocks of `_BLOCK`.
 _MOST_WHOLE, _BLOCK = 160, 96
 # Up to this many offers share one update of the swept matrix. From 12 to 30 are about as fast.
 _PANEL = 12

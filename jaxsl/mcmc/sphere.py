@@ -155,7 +155,8 @@ def _bounce(factor: Factor, patterns: Patterns, gram: Gram, motion: Orbit) -> Or
     w, v = cos * w + sin * v, cos * v - sin * w
 
     here, rate = (_mix(row, motion.stabilities[:, index]) for row in (w, v))
-    normal = jnp.maximum(patterns.norms[index] - here**2 / n, 1e-30)  # ‖X_μ − (s/N)·w‖²
+    # This is ‖X_μ − (s/N)·w‖², the squared length of the wall's normal within the sphere.
+    normal = jnp.maximum(patterns.norms[index] - here**2 / n, 1e-30)
     new_rate, growth = -rate, jnp.ones_like(rate)
     if cells.ndim:
         cost = 2 * barrier(factor, cells[index], rate > 0) * normal / motion.speed**2

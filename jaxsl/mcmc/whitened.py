@@ -45,6 +45,7 @@ from jaxsl.mcmc.preconditioner import Preconditioner
 from jaxsl.mcmc.whitening import WhitenedTarget
 from jaxsl.models.inferred import mean_square
 
+# This keeps denominators away from 0.
 _TINY = 1e-30
 # A move is rejected if it needs more than this many bounces for each weight and each passable wall.
 _MOST_BOUNCES = 20

@@ -287,9 +287,8 @@ def _shape(model: Model, instance: Instance) -> Shape:
     # A factor with data for each row may have different walls in each row.
     if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
         return Shape(not model.prior.on_sphere, multimodal, scattered, peaked)
-    zero = -offsets_of(instance)[
-        np.isfinite(offsets_of(instance))
-    ]  # These are the stabilities at 0.
+    offsets = offsets_of(instance)
+    zero = -offsets[np.isfinite(offsets)]  # These are the stabilities of w = 0.
     curved = is_curved(model.factor) or zero.any() or any(0 < abs(end) < np.inf for end in ends)
     two_sided = ends[0] < 0 and np.all((float(support[0]) < zero) & (zero < float(support[1])))
     flat = not (model.prior.on_sphere and curved)
