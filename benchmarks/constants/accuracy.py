@@ -56,7 +56,7 @@ def lag_credit() -> Rows:
     """The error of the overlap at N = 1001, with the iterations in brackets."""
     cases = [_random(*point) for point in _POINTS]
     yield "", *_HEADS
-    for label in values_of(schedule_module, "_LAG_CREDIT", 0.0, 1.0, 2.5):
+    for label in values_of(schedule_module, "_DELAY_FACTOR", 0.0, 1.0, 2.5):
         yield label, *(case.cell() for case in cases)
 
 

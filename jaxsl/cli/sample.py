@@ -1,12 +1,11 @@
-"""`jaxsl sample`.
+"""The commands `jaxsl sample`, `jaxsl evidence` and `jaxsl checkup`.
 
-`jaxsl evidence`.
-
-`jaxsl checkup`.
+They import JAX only once they run, so that `--help` is quick.
 """
 
 import platform
 import sys
+import typing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
@@ -26,6 +25,9 @@ from jaxsl.cli.options import (
 )
 from jaxsl.cli.output import finish, refuse_overwriting
 
+if typing.TYPE_CHECKING:
+    from jaxsl.run.report.summary import Summary
+
 Method: TypeAlias = choices("Method", ["auto", *METHODS])  # type: ignore[valid-type]
 ScheduleName = StrEnum("ScheduleName", ["tuned", "uniform"])
 Precision = StrEnum("Precision", ["auto", "float32", "bfloat16"])
@@ -34,7 +36,7 @@ VarianceKind = StrEnum("VarianceKind", ["scalar", "site"])
 
 
 def _save(result: "jaxsl.Result", out: Path, checkpoint: Path) -> str | None:
-    """Write the result. If that fails, return why and how to recover, for after the summary."""
+    """Write the result. If that fails, return why and how to recover, to follow the summary."""
     try:
         result.save(out)
     except OSError as error:
@@ -47,7 +49,7 @@ def _save(result: "jaxsl.Result", out: Path, checkpoint: Path) -> str | None:
     return None
 
 
-def _succeeded(result: "jaxsl.Result", summary: Any) -> bool:
+def _succeeded(result: "jaxsl.Result", summary: "Summary") -> bool:
     """Return whether the run has fair samples, or else solutions with discrete weights from SL.
 
     To find those at all is a result, since SL does so past the load where its samples are fair.
@@ -75,25 +77,33 @@ def sample(
     refine: Annotated[int | None, option("Run", "The least exact moves; 0 for none.")] = None,
     draws: Annotated[int | None, option("Run", "Exact moves to keep.")] = None,
     budget: Annotated[int | None, option("Run", "The most exact moves, to mix in.")] = None,
-    geometry: Annotated[Geometry | None, option("Run", "Of those; by default the fastest.")] = None,
+    geometry: Annotated[
+        Geometry | None, option("Run", "The kind of exact moves; by default the fastest.")
+    ] = None,
     batch: Annotated[int | None, option("Run", "Chains that run together.")] = None,
     schedule: Annotated[
-        ScheduleName, option("Run", "uniform is the paper's.")
+        ScheduleName, option("Run", "SL's time grid; uniform is the paper's.")
     ] = ScheduleName.tuned,
-    variances: Annotated[VarianceKind, option("Run", "site is the paper's.")] = VarianceKind.scalar,
-    precision: Annotated[Precision, option("Run", "Of AMP's products.")] = Precision.auto,
+    variances: Annotated[
+        VarianceKind, option("Run", "AMP's variances; site is the paper's.")
+    ] = VarianceKind.scalar,
+    precision: Annotated[
+        Precision, option("Run", "The precision of AMP's products.")
+    ] = Precision.auto,
     where: DeviceFlags,
     theory: Annotated[bool, option("Output", "Compare with the replica prediction.")] = True,
     out: Annotated[Path | None, option("Output", "Save the run to this NPZ file.")] = None,
     resume: Annotated[bool, option("Output", "Continue from OUT.checkpoint.", "--resume")] = False,
     as_json: AsJson = False,
-    progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
+    progress: Annotated[
+        bool | None, option("Output", "Show a bar; by default for long runs.")
+    ] = None,
 ) -> None:
     """Draw independent samples of the weights, and say whether to trust them."""
     from jaxsl.run.report.expectation import foresee
     from jaxsl.run.report.summary import summarize
 
-    draw = jaxsl.sample  # imported now, since that is slow beside a thread that traces
+    draw = jaxsl.sample  # Import it now, since that is slow beside a thread that traces.
     leads = where.join()
     if resume and out is None:
         raise ValueError("--resume needs the --out of the run to continue.")
@@ -129,7 +139,7 @@ def sample(
         return
     unsaved = None if out is None or checkpoint is None else _save(result, out, checkpoint)
     early = [] if as_json or not theory else str(summarize(result._view, None)).splitlines()
-    if early:  # the samples need not wait for the theory, but the verdict does
+    if early:  # The samples need not wait for the theory, but the verdict does.
         early = [line for line in early if not line.startswith("converged")]
         print("\n".join(early), flush=True)
     if ahead:
@@ -139,7 +149,7 @@ def sample(
         for warning in summary.warnings:
             print(f"warning: {warning}", file=sys.stderr)
     given = {"seed": seed, "out": None if out is None else str(out)}
-    fields = summary.as_dict() | given if as_json else {}  # which solves for the SL threshold
+    fields = summary.as_dict() | given if as_json else {}  # This solves for the SL threshold.
     rest = [line for line in str(summary).splitlines() if line not in early]
     finish("\n".join(rest), fields, as_json, _succeeded(result, summary), unsaved)
 
@@ -173,8 +183,10 @@ def evidence(
 
 
 def checkup(
-    n: Annotated[int, option("Run", "Weights.")] = 1001,
-    chains: Annotated[list[int] | None, option("Run", "Sizes to time. Repeat it.")] = None,
+    n: Annotated[int, option("Run", "The number of weights.")] = 1001,
+    chains: Annotated[
+        list[int] | None, option("Run", "A number of chains to time. Repeat it.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Check the accuracy of this machine's accelerator, and time it beside the CPU."""

@@ -1,8 +1,9 @@
-"""`jaxsl study`."""
+"""The command `jaxsl study`."""
 
 import contextlib
+import typing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -23,18 +24,23 @@ from jaxsl.cli.plot import figure_file
 from jaxsl.cli.sample import Method
 from jaxsl.cli.theory import Varied
 
+if typing.TYPE_CHECKING:
+    import pandas as pd
+
+# The printed table has the means of these columns.
 _MEANS = "solved_share", "overlap", "generalization_error"
 
 
-def _sizes(texts: list[str]) -> list[Any]:
+def _sizes(texts: list[str]) -> list[float]:
+    """Return the sizes in the texts of `--n`. `study` refuses any that is not whole."""
     return [int(x) if x.is_integer() else x for x in numbers_in("n", " ".join(texts))]
 
 
-def _text(frame: Any, axes: list[str]) -> str:
-    """The means over the instances of each point, and how many of those are in doubt."""
+def _text(frame: "pd.DataFrame", axes: list[str]) -> str:
+    """Return a table of the means at each point, with the counts of warnings and failures."""
     names = [x for name in _MEANS for x in (name, f"predicted_{name}") if x in frame]
-    doubts = frame.assign(warned=frame.warnings != "", failed=frame.error != "")
-    points = doubts.groupby(axes)
+    flagged = frame.assign(warned=frame.warnings != "", failed=frame.error != "")
+    points = flagged.groupby(axes)
     table = (
         points[names]
         .mean()
@@ -59,7 +65,7 @@ def study(
         Varied | None, option("Grid", "A number of the model to sweep too.")
     ] = None,
     at: Annotated[list[str] | None, option("Grid", "Its values, with commas between.")] = None,
-    instances: Annotated[int, option("Grid", "At each point.")] = 8,
+    instances: Annotated[int, option("Grid", "The number of instances at each point.")] = 8,
     labels: TeacherFlags,
     entries: Annotated[Entries, option("Random instance", "Gaussian, or ±1.")] = Entries.gaussian,
     variance: Covariance = None,
@@ -75,9 +81,11 @@ def study(
     ] = None,
     csv: Annotated[Path | None, option("Output", "Write the rows as a table.")] = None,
     plot: Annotated[Path | None, option("Output", "Draw a column into this image.")] = None,
-    column: Annotated[str, option("Output", "The one that is drawn.")] = "overlap",
+    column: Annotated[str, option("Output", "The column that is drawn.")] = "overlap",
     as_json: AsJson = False,
-    progress: Annotated[bool | None, option("Output", "By default, for long runs.")] = None,
+    progress: Annotated[
+        bool | None, option("Output", "Show a bar; by default for long runs.")
+    ] = None,
 ) -> None:
     """Sample random instances over sizes and loads, beside the theory."""
     from jaxsl.io.archive import replacing, reserved
@@ -89,9 +97,8 @@ def study(
         raise ValueError(
             "A study gives each device whole instances, so it has no --pattern-shards."
         )
-    if len({x.expanduser().resolve() for x in (out, csv, plot) if x}) < sum(
-        map(bool, (out, csv, plot))
-    ):
+    files = [x.expanduser().resolve() for x in (out, csv, plot) if x]
+    if len(set(files)) < len(files):
         raise ValueError("Two of --out, --csv and --plot are the same file.")
     if column not in COLUMNS:
         raise ValueError(f"--column must be one of {', '.join(COLUMNS)}, not {column!r}.")

@@ -1,4 +1,4 @@
-"""Annealed single-flip MCMC for binary weights: the baseline that SL is measured against."""
+"""Annealed single-flip MCMC for binary weights, the baseline that SL is measured against."""
 
 import functools
 from typing import ClassVar, NamedTuple, Self
@@ -21,27 +21,42 @@ from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Driver, Options, Outcome, Source, Stage, Target, Trajectory
 
-# Sweeps at effort 1: this many, or as many as make this many flips, since small N is cheap.
+# At the effort 1 there are this many sweeps, or as many as make this many flips if that is more,
+# since a small N is cheap.
 _SWEEPS, _FLIPS = 200, 40_000
-# τ falls linearly from 1 to 0 over this share of the sweeps. The rest are at the target.
-_ANNEALED_SHARE = 0.75
-# The chains count as mixed if, over the sweeps at the target, each forgets all but this share of
-# what it had in common with itself beyond what it has with the others.
+# The walls soften with a temperature τ, which falls linearly from 1 to 0 over this fraction of the
+# sweeps. The other sweeps are at the target measure.
+_ANNEALED_FRACTION = 0.75
+# A chain has a greater overlap with its own past than with other chains. The chains count as mixed
+# if the sweeps at the target leave at most this fraction of that excess.
 _MEMORY = 0.1
 
 
 class _State(NamedTuple):
-    """The state of a batch."""
+    """The state of a batch.
+
+    Attributes:
+        annealed: the weights at the sweep when τ reached 0.
+        overlaps: the mean overlap of neighbouring chains after each sweep.
+        errors: the standard errors of those overlaps.
+    """
 
     weights: Float[Array, "chains n"]
-    annealed: Float[Array, "chains n"]  # the weights when τ reached 0
-    overlaps: Float[Array, " sweeps"]  # between neighbouring chains, after each sweep
+    annealed: Float[Array, "chains n"]
+    overlaps: Float[Array, " sweeps"]
     errors: Float[Array, " sweeps"]
 
 
 class _Target(Target):
+    """What all batches share.
+
+    Attributes:
+        columns: the columns of the patterns times their labels.
+        log_odds: the prior's log odds of +1 against −1, or NaN if it has other values.
+    """
+
     columns: Float[Array, "n m"]
-    log_odds: Float[Array, ""]  # of +1 against −1, in the prior. NaN if it has other values.
+    log_odds: Float[Array, ""]
 
 
 @compiled
@@ -49,13 +64,13 @@ def _log_odds(prior: Prior) -> Float[Array, ""]:
     return jnp.diff(prior.spin_log_weights(jnp.float32))[0]
 
 
-def _signs(key: PRNGKeyArray, n: int, share: Array | float) -> Float[Array, " n"]:
-    """−1 with probability `share`, and else +1."""
-    return 1 - 2 * (jax.random.uniform(key, (n,), jnp.float32) < share).astype(jnp.float32)
+def _signs(key: PRNGKeyArray, n: int, probability: Array | float) -> Float[Array, " n"]:
+    """Return N signs, each of which is −1 with this probability."""
+    return 1 - 2 * (jax.random.uniform(key, (n,), jnp.float32) < probability).astype(jnp.float32)
 
 
 def _sweep(target: _Target, tau: Array, key: PRNGKeyArray, w: Float[Array, " n"]) -> Array:
-    """One chain: a heat-bath update of each weight in turn, then one of many at once."""
+    """Update each weight of one chain in turn by a heat bath, and then try to flip many at once."""
     n, columns, factor = len(w), target.columns, target.model.factor
 
     def energy(sums: Array) -> Array:
@@ -75,17 +90,20 @@ def _sweep(target: _Target, tau: Array, key: PRNGKeyArray, w: Float[Array, " n"]
 
 
 def _neighbour_overlaps(first: Array, second: Array) -> Array:
+    """Return the overlap of each chain of `first` with the chain before it in `second`."""
     return jnp.mean(first * jnp.roll(second, 1, axis=0), axis=1)
 
 
 @compiled
 def _begin(keys: PRNGKeyArray, n: int, sweeps: int) -> _State:
+    """Return a batch of uniformly random weights."""
     weights = jax.vmap(lambda key: _signs(jax.random.fold_in(key, sweeps), n, 0.5))(keys)
     return _State(weights, weights, *jnp.zeros((2, sweeps), jnp.float32))
 
 
 def _step(target: _Target, keys: PRNGKeyArray, index: Array, state: _State) -> _State:
-    annealed_sweeps = _ANNEALED_SHARE * len(state.overlaps)
+    """Make one sweep of every chain, and record the overlap."""
+    annealed_sweeps = _ANNEALED_FRACTION * len(state.overlaps)
     tau = jnp.maximum(1 - index.astype(jnp.float32) / annealed_sweeps, 0)
     weights = jax.vmap(lambda key, w: _sweep(target, tau, jax.random.fold_in(key, index), w))(
         keys, state.weights
@@ -109,7 +127,7 @@ def _advance(
 
 @compiled
 def _finish(target: _Target, state: _State) -> Outcome:
-    """Time is counted in sweeps, and the chains converged if they still mix."""
+    """Return the outcome. Its time is in sweeps, and its chains converged if they still mix."""
     chains, sweeps = len(state.weights), len(state.overlaps)
     own = jnp.mean(state.weights * state.annealed, axis=1)
     others = _neighbour_overlaps(state.weights, state.annealed)
@@ -127,7 +145,7 @@ def _finish(target: _Target, state: _State) -> Outcome:
 
 
 class Annealing(Stage):
-    """Annealing, with one step for each sweep over the weights."""
+    """Annealing as a stage of a run. The `effort` multiplies its sweeps."""
 
     effort: float = eqx.field(static=True)
     family: ClassVar[str] = "anneal"
@@ -166,7 +184,7 @@ class Annealing(Stage):
 def anneal(
     key: PRNGKeyArray, model: Model, instance: Instance, chains: int = 128, *, effort: float = 1.0
 ) -> Samples:
-    """Annealed MCMC for weights of ±1, as a pure function of `key`, `model` and `instance`."""
+    """Sample ±1 weights by annealed MCMC, as a pure function of `key`, `model` and `instance`."""
     model = checked_problem(model, instance)
     why = "Samples of binary weights jump, so they have no derivative. The results of amp have."
     model, instance = without_derivative((model, instance), why)

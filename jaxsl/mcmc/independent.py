@@ -8,7 +8,7 @@ their importance weights are bounded. One long chain runs through them, and is c
 
 import dataclasses
 import functools
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,34 +27,37 @@ from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
 from jaxsl.numerics.tails import LOG_SQRT_2PI
-from jaxsl.stage import Driver, Outcome, Source, Trajectory
+from jaxsl.stage import Arrays, Driver, Outcome, Source, Trajectory
 
 # The likelihood is summed over tiles of so many proposals and rows, which one program serves.
 _TILE = 256, 1024
 # There are at least so many proposals, and at most so many times more than the draws.
 _LEAST_PROPOSALS, _MOST_THINNING = 2048, 16
-# They have passed if they are worth this share of the draws, and none has more of all the weight.
-_WORTH, _HEAVIEST = 0.5, 0.01
-# If skewness moves a weight's mean by more standard deviations, a tail could hide from them.
+# The proposals pass if their effective sample size is this fraction of the draws, and none of them
+# has more than the second fraction of the total weight.
+_LEAST_ESS, _HEAVIEST = 0.5, 0.01
+# If skewness moves a weight's mean by more than so many standard deviations, the proposals could
+# miss a tail.
 _MOST_SKEW = 1.0
-# The root mean square of the relative error that rounding to float32 makes.
+# This is the root mean square of the relative error of rounding to float32.
 _ROUNDING = 2.5e-8
 
 
 class WeightedPoints(NamedTuple):
-    """Points, with the log of each one's importance weight. Those weights have the mean Z."""
+    """Proposals, with the logs of their importance weights. Those weights have the mean Z."""
 
     points: np.ndarray
     logs: np.ndarray
 
     @property
-    def shares(self) -> np.ndarray:
+    def fractions(self) -> np.ndarray:
+        """The fraction of the total weight that each point has."""
         return np.asarray(scipy.special.softmax(self.logs))
 
     @property
-    def worth(self) -> float:
-        """The number of exact draws that they are worth, by Kish's formula."""
-        return float(1 / np.sum(self.shares**2))
+    def ess(self) -> float:
+        """The effective sample size, by Kish's formula."""
+        return float(1 / np.sum(self.fractions**2))
 
 
 @functools.partial(compiled, hot=True)
@@ -87,9 +90,9 @@ def _log_likelihoods(peak: Peak, steps: np.ndarray) -> np.ndarray:
 
 
 def _proposed(peak: Peak, rng: np.random.Generator, count: int) -> WeightedPoints:
-    """Return at least so many proposals."""
+    """Return at least so many proposals, from Student's law around the peak."""
     n = len(peak.mode)
-    df = 4 + 4 * n**0.5  # so that the tails cost about as much in any dimension
+    df = 4 + 4 * n**0.5  # The tails then cost about as much in any dimension.
     noise, width = rng.standard_t(df, (count + -count % _TILE[0], n)), (1 - 1 / df) ** 0.5
     points = peak.mean + width * noise @ peak.root.T
     top = scipy.special.gammaln((df + 1) / 2) - scipy.special.gammaln(df / 2)
@@ -109,8 +112,8 @@ def _enough_proposals(
     found, skew = _proposed(peak, rng, count), np.abs(peak.mean - peak.mode)
     if not (peak.converged and (skew < _MOST_SKEW * np.linalg.norm(peak.root, axis=1)).all()):
         return found, False
-    while not (found.worth >= _WORTH * count and found.shares.max() < _HEAVIEST):
-        hopeless = not found.worth / len(found.logs) > _WORTH / _MOST_THINNING
+    while not (found.ess >= _LEAST_ESS * count and found.fractions.max() < _HEAVIEST):
+        hopeless = not found.ess / len(found.logs) > _LEAST_ESS / _MOST_THINNING
         if hopeless or 2 * len(found.logs) > _MOST_THINNING * count + _TILE[0]:
             return found, False
         more = _proposed(peak, rng, len(found.logs))
@@ -133,14 +136,18 @@ def _chain(proposals: WeightedPoints, rng: np.random.Generator) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Posterior:
-    """A peak. With fewer rows than weights, it lies in their span, which has this basis."""
+    """The peak of a posterior, from which independent draws are made.
+
+    With fewer rows than weights, the peak is found in the span of the rows, which has this `basis`.
+    In the other directions the weights follow their prior.
+    """
 
     peak: Peak
     basis: np.ndarray | None = None
 
     @classmethod
     def of(cls, model: Model, regression: Regression) -> "Posterior":
-        """Return that of a model which `has_one_peak`."""
+        """Return the posterior of a model for which `has_one_peak` holds."""
         basis, (m, n) = None, regression.patterns.shape
         if m < n:
             basis, triangle = np.linalg.qr(regression.patterns.T)
@@ -149,6 +156,7 @@ class Posterior:
         return cls(find_peak(regression, jax.device_get(model.factor), deviations), basis)
 
     def _as_weights(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """Return weights from points in the rows' span, with the rest drawn from the prior."""
         if self.basis is None:
             return points
         free = self.peak.deviations[0] * rng.standard_normal((len(points), len(self.basis)))
@@ -163,36 +171,32 @@ class Posterior:
         """Return chains that each keep so many draws, and the log evidence."""
         rng, peak = np.random.default_rng(np.asarray(jax.random.key_data(key))), self.peak
         count = chains * max(draws, 1)
-        figures: dict[str, Any] = {"ess": count, "acceptance": 1.0, "moves": count}
         if peak.factor.gaussian_noise is not None:
             points = peak.mode + rng.standard_normal((count, len(peak.mode))) @ peak.root.T
-            passed, log_z = True, peak.log_z
+            passed, log_z, ess, acceptance, moves = True, peak.log_z, float(count), 1.0, count
         else:
             proposals, passed = _enough_proposals(peak, rng, count)
             path = _chain(proposals, rng)
-            kept = path[:: len(path) // count][:count]
-            points, log_z = (
-                proposals.points[kept],
-                scipy.special.logsumexp(proposals.logs, b=1 / len(path)),
-            )
-            figures["ess"] = count**2 / np.sum(np.bincount(kept) ** 2)
-            figures |= {"acceptance": np.mean(np.diff(path) != 0), "moves": len(path)}
+            kept, moves = path[:: len(path) // count][:count], len(path)
+            points = proposals.points[kept]
+            log_z = scipy.special.logsumexp(proposals.logs, b=1 / moves)
+            ess, acceptance = count**2 / np.sum(np.bincount(kept) ** 2), np.mean(np.diff(path) != 0)
         weights = self._as_weights(points, rng)
-        figures |= {"ess": figures["ess"] / chains, "moves": -(-figures["moves"] // chains)}
-        figures |= {"coarseness": self._coarseness(weights), "repaired": False}
         by_chain = weights.astype(np.float32).reshape(chains, -1, weights.shape[1])
-        records: dict[str, Any] = {name: np.full(chains, x) for name, x in figures.items()}
-        records |= {"draws": by_chain} if draws else {}
-        converged: Any = np.full(chains, passed and figures["coarseness"] < COARSE)
+        figures = {"ess": ess / chains, "acceptance": acceptance, "moves": -(-moves // chains)}
+        figures |= {"coarseness": self._coarseness(weights), "repaired": False}
+        records: Arrays = {name: np.full(chains, x) for name, x in figures.items()}
+        if draws:
+            records["draws"] = by_chain
+        converged = np.full(chains, passed and figures["coarseness"] < COARSE)
         overlap = np.sum(peak.mean**2) / weights.shape[1]
-        at_zero: Any = (
-            np.array([x]) for x in (*np.array([0, overlap, 0], "f4"), np.int32(0), passed)
-        )
-        return Outcome(by_chain[:, -1], converged, Trajectory(*at_zero), records), float(log_z)  # type: ignore[arg-type]
+        at_zero = *np.array([0, overlap, 0], np.float32), np.int32(0), passed
+        trajectory = Trajectory._make(np.array([x]) for x in at_zero)
+        return Outcome._make((by_chain[:, -1], converged, trajectory, records)), float(log_z)
 
 
 class Independent(ExactMoves):
-    """The stage of those draws. It runs on the host, and needs no start."""
+    """The stage of independent draws. It runs on the host, and needs no start."""
 
     family: ClassVar[str] = "independent"
 

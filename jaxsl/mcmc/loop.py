@@ -1,4 +1,4 @@
-"""The one loop that adapts, lengthens and stops any kernel.
+"""The one loop that adapts, lengthens and stops the chains of any kernel.
 
 The chains move in blocks. They search for solutions, warm up, and fill a window of draws that R-hat
 judges. While it fails, the window is doubled. Then they make the draws that were asked for.
@@ -23,28 +23,32 @@ from jaxsl.mcmc.kernel import DURATION, MOST_STEPS, ChainTarget, folded, kernel_
 from jaxsl.stage import Driver, Outcome
 
 _SEARCH, _WARM_UP, _WINDOW, _DRAWS, _UNMIXED, _DONE = range(6)
-# The thinning of a block that keeps no draw.
+# A block with this thinning keeps no draw.
 _NEVER = 2**30
-# Draws that follow a mixed window may be this much worse by chance.
+# The R-hat of draws that follow a mixed window may be this much higher by chance.
 _RHAT_SLACK = 0.1
-# From a target and the window's draws to a target that fits them, and whether that is a new one.
+# A refit takes a target and the window's draws. It returns a target that fits those draws, and
+# whether that is a new one.
 Fitted = TypeVar("Fitted", bound=ChainTarget)
 Refit = Callable[[Fitted, Array], tuple[Fitted, ArrayLike]]
 
 
 class Rules(NamedTuple):
-    """How a kind of chains is treated.
+    """The rules by which the loop treats the chains of one kernel.
 
     Attributes:
-        rhat: they have mixed below this, with what chance would add in `rhat_draws` draws.
-        least_accepted: and once each has accepted so many moves of the window's last block.
+        rhat: the chains have mixed once R-hat is below this, plus what chance would add to it.
+        rhat_draws: the number of draws for which that chance is reckoned.
+        least_accepted: to count as mixed, each chain must also have accepted so many moves of the
+            window's last block.
         least_valid: R-hat needs this many chains with a solution.
-        least_chains: a smaller batch is filled up, for R-hat's sake.
-        search_block: the moves between two looks at the search. 0 if the kernel cannot search.
-        enough: the share of chains with a solution at which the search ends.
-        restart_share: if this share has one, the others take theirs.
-        restarts_stuck: so do those that accepted no move of the warm-up.
-        window_tuning: the first moves of each block of the window, which tune the step size.
+        least_chains: a smaller batch is filled up to this size, for R-hat's sake.
+        search_block: the moves between two checks of the search, or 0 if the kernel cannot search.
+        enough: the search ends once this fraction of the chains has a solution.
+        restart_fraction: if this fraction of the chains has a solution, the others restart from
+            them.
+        restarts_stuck: whether chains that accepted no move of the warm-up restart too.
+        window_tuning: so many moves at the start of each block of the window tune the step size.
     """
 
     rhat: float
@@ -54,19 +58,19 @@ class Rules(NamedTuple):
     least_chains: int = 1
     search_block: int = 0
     enough: float = 0.0
-    restart_share: float = 0.5
+    restart_fraction: float = 0.5
     restarts_stuck: bool = False
     window_tuning: int = 0
 
 
 class Block(NamedTuple):
-    """Moves between two looks at the chains.
+    """The moves between two reviews of the chains.
 
     Attributes:
-        first: the moves before it.
-        tuning: its first moves, which tune the step size.
-        thinning: it keeps one move in this many.
-        slot: where the first of those goes, among a chain's draws.
+        first: the number of moves before the block.
+        tuning: so many of its first moves tune the step size.
+        thinning: it keeps one move in this many as a draw.
+        slot: the index of its first draw among the draws of a chain.
     """
 
     phase: Int[Array, ""]
@@ -78,16 +82,22 @@ class Block(NamedTuple):
 
     @property
     def end(self) -> Int[Array, ""]:
+        """The number of moves so far, once the block is done."""
         return self.first + self.moves
 
 
 class LoopState(NamedTuple):
-    """Everything that changes as a batch goes on. `chains` is the kernel's own state."""
+    """Everything that changes as a batch goes on.
+
+    Attributes:
+        chains: the kernel's own state.
+        accepted: the number of moves of the current block that each chain has accepted.
+    """
 
     chains: PyTree
     weights: Float[Array, "chains n"]
     draws: Float[Array, "chains draws n"]
-    accepted: Float[Array, " chains"]  # moves of this block
+    accepted: Float[Array, " chains"]
     restarted: Bool[Array, " chains"]
     step_size: Float[Array, ""]
     block: Block
@@ -102,17 +112,17 @@ class LoopState(NamedTuple):
         thinning: ArrayLike = _NEVER,
         slot: int = 0,
     ) -> "LoopState":
-        """With its next block."""
+        """Return the state with its next block."""
         block = Block(*map(jnp.int32, (phase, self.block.end, moves, tuning, thinning, slot)))
         return self._replace(block=block, accepted=jnp.zeros_like(self.accepted))
 
     def now(self, phase: int) -> "LoopState":
-        """In a phase that makes no moves."""
+        """Return the state in a phase that makes no moves."""
         return self._replace(block=self.block._replace(phase=jnp.int32(phase)))
 
 
 def _chosen(condition: Array, first: PyTree, second: PyTree) -> PyTree:
-    """One of two trees, for all chains or for each."""
+    """Return the first tree where the condition holds, which may be for all chains or for each."""
 
     def choose(a: Array, b: Array) -> Array:
         return jnp.where(
@@ -123,12 +133,12 @@ def _chosen(condition: Array, first: PyTree, second: PyTree) -> PyTree:
 
 
 class Loop(eqx.Module):
-    """A kernel with its rules. The counts are arrays, so that one program serves them all.
+    """A kernel with its rules. The counts are arrays, so that one program serves all values.
 
     Attributes:
-        window: the draws that R-hat judges.
-        draws: further ones that follow the window.
-        judged: R-hat is computed at all.
+        window: the number of draws that R-hat judges.
+        draws: the number of further draws that follow the window.
+        judged: whether R-hat is computed at all.
         patience: the most moves of the search.
         warm_up: the moves before the window, the search's included, and the least after the search.
         budget: the window is lengthened up to this many moves in all.
@@ -144,6 +154,7 @@ class Loop(eqx.Module):
     budget: ArrayLike
 
     def _filled_up(self, keys: PRNGKeyArray) -> PRNGKeyArray:
+        """Return the keys, with further ones if the batch is too small for R-hat."""
         missing = self.rules.least_chains - len(keys)
         if missing <= 0:
             return keys
@@ -152,6 +163,7 @@ class Loop(eqx.Module):
         )
 
     def begin(self, target: ChainTarget, keys: PRNGKeyArray, start: Array | None) -> LoopState:
+        """Return the first state of a batch, from the weights of an earlier stage if given."""
         positions = target.start(folded(self._filled_up(keys), MCMC_START), start)
         count, n = positions.shape
         run = LoopState(
@@ -170,12 +182,12 @@ class Loop(eqx.Module):
     def step(
         self, target: ChainTarget, keys: PRNGKeyArray, index: Array, run: LoopState
     ) -> LoopState:
-        """One move of every chain. Those without a solution wait while draws are kept."""
+        """Move every chain once. A chain without a solution waits while draws are being kept."""
         block, valid, index = run.block, run.chains.valid, index.astype(jnp.int32)
         tuning = kernels.jittered(
             run.step_size, DURATION, block.first + index, index < block.tuning
         )
-        # SL counts its steps up from 0, so the moves count down.
+        # SL counts its steps up from 0, so the moves count down, and no key is used twice.
         own = folded(self._filled_up(keys), ~tuning.move.astype(jnp.uint32))
         chains, info = kernel_named(self.kernel).step(target, own, run.chains, tuning)
         chains = _chosen(valid | (block.thinning == _NEVER), chains, run.chains)
@@ -190,16 +202,16 @@ class Loop(eqx.Module):
         )
 
     def _restarted(self, run: LoopState) -> LoopState:
-        """With the chains that have no solution at those of the others.
+        """Restart infeasible chains from feasible ones, if enough of them are feasible.
 
-        Copies of a few could pass for chains that agree, so it takes a share of the rules'.
+        Copies of only a few chains would make R-hat look good.
         """
         good = run.chains.valid
-        if self.rules.restarts_stuck:  # as one is that entered right at a steep wall
+        if self.rules.restarts_stuck:  # A chain that entered right at a steep wall is stuck.
             moving = good & (run.accepted > 0)
             good = jnp.where(2 * moving.sum() > good.sum(), moving, good)
         count = good.sum()
-        restarted = ~good & (count >= max(int(np.ceil(self.rules.restart_share * len(good))), 1))
+        restarted = ~good & (count >= max(int(np.ceil(self.rules.restart_fraction * len(good))), 1))
         donors = jnp.argsort(~good, stable=True)[
             (jnp.cumsum(restarted) - 1) % jnp.maximum(count, 1)
         ]
@@ -208,28 +220,31 @@ class Loop(eqx.Module):
         return run._replace(chains=chains, weights=weights, restarted=run.restarted | restarted)
 
     def _after_search(self, run: LoopState) -> LoopState:
-        share, done = jnp.mean(run.chains.valid.astype(jnp.float32)), run.block.end
-        searching = ((share == 0) | (share < self.rules.enough)) & (done < self.patience)
+        """Go on with the search, start the warm-up, or stop if no chain has found a solution."""
+        solved, done = jnp.mean(run.chains.valid.astype(jnp.float32)), run.block.end
+        searching = ((solved == 0) | (solved < self.rules.enough)) & (done < self.patience)
         moves = jnp.maximum(self.warm_up[0] - done, self.warm_up[1])
-        ended = _chosen(share > 0, run.then(_WARM_UP, moves, moves), run.now(_DONE))
+        ended = _chosen(solved > 0, run.then(_WARM_UP, moves, moves), run.now(_DONE))
         return _chosen(searching, run.then(_SEARCH, self.rules.search_block), ended)
 
     def _with_window(self, run: LoopState, thinning: ArrayLike, kept: int = 0) -> LoopState:
-        """With the block that fills the window from this slot on."""
+        """Start the block that fills the window, of which the first `kept` draws are there."""
         moves = (self.window - kept) * thinning
         return run.then(_WINDOW, moves, self.rules.window_tuning, thinning, kept)
 
     def _judge(self, target: ChainTarget, run: LoopState, draws: int) -> tuple[Mixing, Array]:
-        """The figures of the first draws, and the R-hat that they have to stay below."""
+        """Return R-hat and the ESS of the first so many draws, and the limit on that R-hat."""
         valid, rules = run.chains.valid, self.rules
         counted = valid & (valid.sum() >= rules.least_valid)
         limit = greatest_rhat(valid.sum(), rules.rhat_draws, rules.rhat)
         return mixing(target.for_diagnostics(run.draws[:, :draws]), counted), limit
 
     def _longer_thinning(self, run: LoopState) -> Array:
+        """Return a thinning that spreads a new window over a quarter of the past moves or more."""
         return jnp.maximum(run.block.thinning, run.block.end // (4 * self.window))
 
     def _after_window(self, target: ChainTarget, run: LoopState) -> LoopState:
+        """Judge the window, and lengthen it if it has not mixed and the budget allows."""
         if not self.judged:
             return run.now(_DONE)
         found, limit = self._judge(target, run, self.window)
@@ -240,7 +255,7 @@ class Loop(eqx.Module):
         return _chosen(going, run.now(_UNMIXED), self._with_draws(run))
 
     def _with_draws(self, run: LoopState) -> LoopState:
-        """With the block of the further draws, which together span as many moves as the window."""
+        """Start the block of the further draws, which together span as many moves as the window."""
         if not self.draws:
             return run.now(_DONE)
         span = jnp.where(run.mixed, self.window * run.block.thinning, 1)
@@ -251,7 +266,7 @@ class Loop(eqx.Module):
         )
 
     def review(self, target: ChainTarget, run: LoopState) -> LoopState:
-        """Look at the chains after a block, and choose the next."""
+        """Look at the chains after a block, and choose the next block."""
         after = {
             _SEARCH: lambda: self._after_search(run),
             _WARM_UP: lambda: self._with_window(self._restarted(run), 1),
@@ -261,7 +276,7 @@ class Loop(eqx.Module):
         return jax.lax.switch(run.block.phase, list(after.values()))
 
     def lengthened(self, target: ChainTarget, run: LoopState, new_target: Array) -> LoopState:
-        """With a window of twice the span, or with an empty one if the target is new."""
+        """Double the span of the window, or start an empty window if the target is new."""
         kept = self.window // 2
         spaced = run.draws[:, self.window + 1 - 2 * kept : self.window : 2]
         doubled = run._replace(draws=run.draws.at[:, :kept].set(spaced))
@@ -271,7 +286,7 @@ class Loop(eqx.Module):
         return _chosen(new_target, self._with_window(anew, self._longer_thinning(run)), doubled)
 
     def finish(self, target: ChainTarget, run: LoopState) -> Outcome:
-        """With a row for each chain, those that filled up the batch included."""
+        """Return the outcome, with rows also for the chains that filled up the batch."""
         valid, found, mixed = run.chains.valid, run.mixing, run.mixed
         if self.draws:
             found, limit = self._judge(target, run, run.draws.shape[1])
@@ -298,13 +313,14 @@ def _advance(
 
 @compiled
 def _window(loop: Loop, run: LoopState) -> Float[Array, "chains draws n"]:
+    """Return the draws that R-hat has judged."""
     return run.draws[:, : loop.window]
 
 
 def run_chains(
     loop: Loop, target: Fitted, driver: Driver, refit: Refit[Fitted] = lambda x, _: (x, np.False_)
 ) -> tuple[Fitted, Outcome]:
-    """One batch, with the target that it ended in."""
+    """Run one batch to its end, and return the last target with the outcome."""
 
     def lengthen(state: tuple[Fitted, LoopState]) -> tuple[Fitted, LoopState]:
         target, new = refit(state[0], driver.call(_window, loop, state[1]))

@@ -1,6 +1,6 @@
-"""Exact moves as stages of a run: the target, the rules and the memory of each geometry.
+"""The stages of exact moves, one for each geometry, and the pure function `hmc`.
 
-The exact sampler as a pure function.
+A stage gives its kernel a target, the `Rules` by which `loop.py` runs it, and a size in memory.
 """
 
 import dataclasses
@@ -38,13 +38,15 @@ from jaxsl.models.zero import log_mass_of_zero
 from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.stage import Arrays, Driver, Figures, Options, Outcome, Source, Stage
 
-# By default: the moves before any is kept, and the draws that are kept.
+# By default, a chain makes so many moves before any is kept, and then keeps so many draws.
 REFINE, DRAWS = 20, 40
-# The draws of a chain that R-hat judges, and the chains that it needs, unless they start from SL.
+# R-hat judges so many draws of each chain, and needs so many chains. HMC on the sphere, which
+# starts from SL, has rules of its own.
 WINDOW, _LEAST_CHAINS = 32, 32
-# A target that is so many times too coarse stays so when its preconditioner is fitted anew.
+# The coarseness of a target is the size of float32's rounding in its whitened coordinates. If that
+# is so many times too large, it stays too large when the preconditioner is fitted anew.
 _HOPELESS = 2.0
-# How a figure of the run follows from those of its chains.
+# Each figure of a run is made from those of its chains by one of these functions.
 _GATHERED: dict[str, Callable[[np.ndarray], np.generic]] = {
     "moves": np.max,
     "coarseness": np.max,
@@ -54,8 +56,8 @@ _GATHERED: dict[str, Callable[[np.ndarray], np.generic]] = {
 }
 
 
-def _has_stand_in(model: Model, instance: Instance) -> bool:
-    """Whether the slab is Gaussian, and one Gaussian can stand in for the factors."""
+def _suits_slab(model: Model, instance: Instance) -> bool:
+    """Return whether the prior has a Gaussian slab, and one Gaussian approximates the factors."""
     factor = model.factor
     if model.prior.slab_precision is None or is_hard(factor) or factor.piecewise_constant:
         return False
@@ -65,12 +67,12 @@ def _has_stand_in(model: Model, instance: Instance) -> bool:
 
 
 def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
-    """Those of the exact moves that can sample this problem. The first serves any patterns."""
+    """Return the exact moves that can sample this problem. The first of them suits any patterns."""
     prior = model.prior
     if has_atoms(prior):
         if prior.on_sphere:
             return ()
-        found = ("slab", "single") if _has_stand_in(model, instance) else ("single",)
+        found = ("slab", "single") if _suits_slab(model, instance) else ("single",)
         known = prior.discrete or prior.slab_precision is not None
         return (*found, "gibbs") if known and model.factor.gaussian_noise is not None else found
     if not has_density(prior) or (prior.on_sphere and instance.n < 2):
@@ -81,7 +83,7 @@ def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
 
 @compiled
 def _trimmed(outcome: Outcome, chains: int, draws: int, trusted: jax.Array | bool) -> Outcome:
-    """With the chains and the draws that were asked for."""
+    """Return only the chains and draws that were asked for. None converged unless `trusted`."""
     records = dict(outcome.records or {})
     kept = records.pop("draws")
     records |= {"draws": kept[:, -draws:]} if draws else {}
@@ -90,16 +92,20 @@ def _trimmed(outcome: Outcome, chains: int, draws: int, trusted: jax.Array | boo
 
 
 def _ep_memory(m: int, n: int, span: int) -> int:
-    """Return the bytes that EP takes for a table that it keeps in this many coordinates."""
+    """Return the bytes that EP needs for M × N patterns that it keeps in `span` coordinates."""
     return 8 * (3 * m + 9 * span) * n
 
 
 class ExactMoves(Stage):
-    """At least `refine` moves, more up to `budget` while the chains have not mixed, and `draws`.
+    """A stage of MCMC, whose stationary law is exactly the measure.
 
     Attributes:
         geometry: the name of the kernel.
-        family: the geometry whose target that kernel takes.
+        refine: the least number of moves before the draws.
+        draws: the number of further states that each chain keeps.
+        budget: the number of moves up to which the chains go on while they have not mixed.
+        family: the geometry whose target the kernel takes.
+        needs: a sentence for a refusal, which says what problems these moves can sample.
     """
 
     geometry: str = eqx.field(static=True)
@@ -107,7 +113,8 @@ class ExactMoves(Stage):
     draws: int = eqx.field(static=True)
     budget: int = eqx.field(static=True)
     needs: ClassVar[str]
-    # The default budget of moves is this work over MN, within these limits, times the effort.
+    # The default budget of moves is the first number over MN, kept between the other two, and then
+    # multiplied by the effort.
     usual_budget: ClassVar[tuple[float, int, int]] = 2e9, 200, 5000
 
     @classmethod
@@ -146,10 +153,11 @@ class ExactMoves(Stage):
         return cls(options.geometry or cls.family, refine, draws, budget)
 
     def host_memory(self, m: int, n: int, chains: int) -> int:
-        """The draws are held twice while the batches are joined."""
+        """Return the bytes of the draws, which are held twice while the batches are joined."""
         return 8 * chains * self.draws * n
 
     def _loop(self, rules: Rules, patience: int, warm_up: tuple[int, int]) -> Loop:
+        """Return the loop with this stage's kernel, draws and budget."""
         counts = jax.tree.map(np.int32, (patience, warm_up, min(self.budget, 2**30)))
         return Loop(self.geometry, rules, WINDOW, self.draws, True, *counts)
 
@@ -164,11 +172,11 @@ class ExactMoves(Stage):
 
 
 class Whitened(ExactMoves):
-    """In the coordinates that EP whitens. It needs no start, and takes any valid ones.
+    """Moves in the coordinates that EP whitens. They need no start, but use any valid one.
 
     Attributes:
-        span: how many of the coordinates it whitens.
-        tolerance: of EP. The moves are exact anyway, so more digits would buy nothing.
+        span: the number of coordinates that are whitened.
+        tolerance: that of EP. The moves are exact anyway, so more digits would buy nothing.
     """
 
     span: int = eqx.field(static=True, default=0)
@@ -180,7 +188,7 @@ class Whitened(ExactMoves):
         least_accepted=4,
         least_chains=_LEAST_CHAINS,
         search_block=2,
-        restart_share=0.0,
+        restart_fraction=0.0,
         restarts_stuck=True,
         window_tuning=8,
     )
@@ -216,24 +224,26 @@ class Whitened(ExactMoves):
 
 @compiled
 def _unless_too_thin(budget: jax.Array, coarseness: jax.Array) -> jax.Array:
-    """Return the budget of moves. No number of them would mend what float32 cannot hold."""
+    """Return the budget of moves, or 0 if float32 cannot resolve the measure however long."""
     return jnp.where(coarseness < _HOPELESS * COARSE, budget, 0)
 
 
 @compiled
 def _with_coarseness(outcome: Outcome, coarseness: jax.Array, chains: int, draws: int) -> Outcome:
+    """Trim an outcome and record its coarseness. If that is too large, no chain has converged."""
     records = (outcome.records or {}) | {"coarseness": jnp.full(len(outcome.weights), coarseness)}
     return _trimmed(outcome._replace(records=records), chains, draws, coarseness < COARSE)
 
 
 class OnSphere(ExactMoves):
-    """From SL's samples, with a velocity that is alike in all directions.
+    """HMC on the sphere, with a velocity that is alike in all directions.
 
-    They start near equilibrium, so the window is short, and is itself the draws. Draws that are
-    merely correlated over a few moves raise R-hat there, and so its limit is loose.
+    The chains start from SL's samples, near equilibrium. So the window that R-hat judges is short,
+    and is itself the draws. Draws that are merely correlated over a few moves raise R-hat in such a
+    window, and so its limit is loose.
 
     Attributes:
-        bare: it makes just the moves that are asked for, from the starts as they are.
+        bare: whether to make just the moves that are asked for, with no restart and no R-hat.
     """
 
     bare: bool = eqx.field(static=True, default=False)
@@ -241,12 +251,13 @@ class OnSphere(ExactMoves):
     needs: ClassVar[str] = "HMC needs a sphere there, with no bounds on its weights and no offsets."
     needs_start: ClassVar[bool] = True
     rhat: ClassVar[float] = 1.2
-    # A chain may start from another's sample only if it has this many moves to forget it in.
+    # A chain may restart from another's sample only if it has this many moves in which to forget
+    # it.
     moves_to_forget: ClassVar[int] = 10
 
     @property
     def _window(self) -> int:
-        """Without `draws` most moves are still kept, because R-hat needs some."""
+        """The draws that R-hat judges. If none were asked for, most moves are kept for it."""
         return self.draws or self.refine - self.refine // 5
 
     def memory(self, m: int, n: int, chains: int) -> int:
@@ -259,7 +270,9 @@ class OnSphere(ExactMoves):
     def run(self, target: SphereTarget, driver: Driver) -> Outcome:
         moves, window = self.refine + self.draws, self._window
         restarts = moves >= self.moves_to_forget and not self.bare
-        rules = Rules(self.rhat, window, least_accepted=1, restart_share=0.5 if restarts else 2.0)
+        rules = Rules(
+            self.rhat, window, least_accepted=1, restart_fraction=0.5 if restarts else 2.0
+        )
         judged = window >= LEAST_DRAWS and not self.bare
         loop = self._loop(rules, 0, (moves - window, 0))
         loop = dataclasses.replace(loop, window=window, draws=0, judged=judged)
@@ -268,10 +281,10 @@ class OnSphere(ExactMoves):
 
 
 class SingleWeights(ExactMoves):
-    """From SL's samples, and in search of a solution where they are none.
+    """Moves of single weights between atoms. They start from SL's samples.
 
-    A few chains may sit at a solution that is hard to leave. So R-hat is stricter than for HMC, and
-    small problems get a long warm-up.
+    A chain whose start is no solution first searches for one. A few chains may sit at a solution
+    that is hard to leave, so R-hat is stricter than for HMC, and small problems get a long warm-up.
     """
 
     family: ClassVar[str] = "single"
@@ -287,9 +300,10 @@ class SingleWeights(ExactMoves):
         search_block=CYCLE,
         enough=1.0,
     )
-    # The warm-up is this work over MN, up to a limit. The search may take a share of the budget.
+    # The warm-up has the first number over MN of moves, but at most the second. The search for a
+    # solution may take this fraction of the budget.
     warm_up_work: ClassVar[tuple[float, int]] = 4e4, 256
-    search_share: ClassVar[float] = 0.25
+    search_fraction: ClassVar[float] = 0.25
 
     def memory(self, m: int, n: int, chains: int) -> int:
         return 4 * m * n + 24 * max(chains, _LEAST_CHAINS) * max(WINDOW, self.draws) * n
@@ -298,7 +312,9 @@ class SingleWeights(ExactMoves):
         (work, most), instance = self.warm_up_work, source.instance
         first = int(min(work / (instance.m * instance.n), most, self.budget / 2))
         first = max(self.refine - WINDOW, first, 1)
-        loop = self._loop(self.rules, max(int(self.search_share * self.budget), first), (first, 0))
+        loop = self._loop(
+            self.rules, max(int(self.search_fraction * self.budget), first), (first, 0)
+        )
         off_zero = log_mass_of_zero(source.model, instance) > -np.inf
         return single_target(source.rounded_model, source.patterns, off_zero), loop
 
@@ -308,12 +324,13 @@ class SingleWeights(ExactMoves):
 
 
 class _InFloat64(SingleWeights):
-    """Moves of single weights under a smooth factor, which need float64 and no search."""
+    """The base of moves between atoms under a smooth factor, which need float64 and no search."""
 
     keeps_off_zero: ClassVar[bool] = False
     least_warm_up: ClassVar[int] = 32
 
     def _after_a_warm_up(self) -> Loop:
+        """Return a loop that starts with a warm-up, and has no search."""
         return self._loop(self.rules, 0, (max(self.refine - WINDOW, self.least_warm_up), 0))
 
     def run(self, prepared: tuple[SingleTarget, Loop], driver: Driver) -> Outcome:
@@ -322,7 +339,7 @@ class _InFloat64(SingleWeights):
 
 
 class Slab(_InFloat64):
-    """For a spike and a Gaussian slab under a smooth factor. It needs no start."""
+    """Moves for a spike and a Gaussian slab under a smooth factor. They need no start."""
 
     family: ClassVar[str] = "slab"
     needs: ClassVar[str] = "It takes Sparse weights, and a smooth factor with one peak."
@@ -352,20 +369,22 @@ class Gibbs(_InFloat64):
 
 
 class Draws(NamedTuple):
-    """The states of HMC chains after each kept move, and the share of moves that each accepted."""
+    """The states of HMC chains after each kept move, and the fraction of moves each accepted."""
 
     draws: Float[Array, "chains draws n"]
     acceptance: Float[Array, " chains"]
 
 
 class CheckedDraws(NamedTuple):
-    """`Draws`, with the verdict on them.
+    """The draws of HMC chains, with the diagnostics that say whether they have mixed.
 
     Attributes:
+        draws: the states after each kept move. A chain that found no solution has NaN.
+        acceptance: the fraction of its moves that each chain accepted.
         converged: whether a chain's draws can be trusted.
-        ess: the effective sample size of all the draws, in the worst direction. With fewer than
-            32 draws it also counts the moves just before them, and so does `rhat`.
-        rhat: the rank-normalised R-hat, likewise.
+        ess: the effective sample size of all the draws, in the worst direction. With fewer than 32
+            draws it also counts the moves just before them, and so does `rhat`.
+        rhat: the rank-normalised R-hat, also in the worst direction.
     """
 
     draws: Float[Array, "chains draws n"]
@@ -377,6 +396,7 @@ class CheckedDraws(NamedTuple):
 
 @compiled
 def _draws(outcome: Outcome) -> Draws | CheckedDraws:
+    """Return the draws of an outcome, with their diagnostics if it has any."""
     records = outcome.records or {}
     draws = jnp.where(records["valid"][:, None, None], records["draws"], jnp.nan)
     if outcome.converged is None:
@@ -397,18 +417,20 @@ def hmc(
     geometry: str | None = None,
     budget: int | None = None,
 ) -> Draws | CheckedDraws:
-    """Exact HMC, as a pure function of `key`, `model`, `instance` and `start`.
+    """Sample by exact HMC, as a pure function of `key`, `model`, `instance` and `start`.
 
     With no start it is the whole exact sampler of `sample`, for any patterns, offsets and bounds.
     It begins from EP, tunes itself, goes on until the chains have mixed, and returns
     `CheckedDraws`. A chain that found no solution gives NaN.
 
     Args:
-        start: (chains, N), which then sets the number of chains. On the plain sphere the chains
-            make just `warmup` and `draws` moves from it, and the result is `Draws`. One that does
-            not start at a solution gives NaN. Any other problem is sampled as with no start.
+        start: weights of shape (chains, N), which then set the number of chains. On the plain
+            sphere the chains make just `warmup` and `draws` moves from them, and the result is
+            `Draws`. A chain that does not start at a solution gives NaN. Every other problem is
+            sampled as with no start.
         warmup: the least number of moves before the draws.
-        geometry: as for `sample`, and so is `budget`.
+        geometry: the kind of HMC, as for `sample`.
+        budget: the number of moves up to which chains that have not mixed go on, as for `sample`.
     """
     model = checked_problem(model, instance)
     if start is not None and jnp.shape(start)[1:] != (instance.n,):
@@ -420,8 +442,8 @@ def hmc(
         geometry = "sphere" if plain else "whitened"
     if geometry in FOR_ATOMS:
         raise ValueError(f'The geometry "{geometry}" is not HMC. Use jaxsl.sample with refine=20.')
-    counts = {"refine": count("warmup", warmup, least=0), "draws": count("draws", draws)}
-    options = Options(geometry=geometry, budget=budget, **counts)  # type: ignore[arg-type]
+    warmup, draws = count("warmup", warmup, least=0), count("draws", draws)
+    options = Options(refine=warmup, draws=draws, geometry=geometry, budget=budget)
     stage: OnSphere | Whitened
     if geometry == "sphere":
         stage = dataclasses.replace(OnSphere.planned(model, instance, options), bare=True)

@@ -1,19 +1,19 @@
-"""The default prior of a fit, which is too wide to matter if the rows determine the slopes.
+"""`fit`, which fits a generalized linear model to a raw table.
 
-One run of a fit: the evidence chooses what is left open, and the posterior is sampled there.
-
-`fit`: a generalized linear model of a raw table.
+It reads the table into a standardized design, lets the evidence choose what is left open, and
+samples the posterior there. If the rows determine the slopes, the default prior is so wide that it
+does not matter. Otherwise the evidence chooses its scale.
 """
 
 import dataclasses
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 from threadpoolctl import ThreadpoolController
 
 from jaxsl.backend.memory import device_memory
@@ -38,8 +38,7 @@ from jaxsl.models.parameters import count, positive
 from jaxsl.models.prior import Prior
 from jaxsl.models.priors import Gaussian, Spherical
 from jaxsl.patterns.separation import separable
-from jaxsl.regression import report as model_checks
-from jaxsl.regression import report as words
+from jaxsl.regression import report
 from jaxsl.regression.design import WIDE, Data, DesignMatrix, read_data
 from jaxsl.regression.evidence import AtThePeak, ByEp, Likelihood, bound
 from jaxsl.regression.fitted import Fit
@@ -48,11 +47,14 @@ from jaxsl.run.coefficients import in_own_units, sources_of
 from jaxsl.run.plan import Plan
 from jaxsl.run.result import Result, result_of
 from jaxsl.run.sample import sample
+from jaxsl.stage import Settings
 
-# The wide prior on a standardized coefficient of numbers, in units of their spread.
+# If the targets are numbers, the wide prior on a standardized coefficient has this scale, in units
+# of their spread.
 _WIDE_FOR_NUMBERS = 100.0
-# That for the log-odds or the log of a mean is this many times the root of the rows of the rarer
-# label, within these limits. With few rows, a wider one would give the posterior long tails.
+# For log odds or the log of a mean, its scale is this many times the root of the number of rows
+# with the rarer label, within these limits. With few rows, a wider prior would give the posterior
+# long tails.
 _WIDE_OTHERWISE, _WIDE_LIMITS = 0.7, (2.5, 10.0)
 # Classes and counts determine the coefficients if each has so many rows, and one of each label.
 _ROWS_A_COEFFICIENT = 3
@@ -60,9 +62,15 @@ _ROWS_A_COEFFICIENT = 3
 _WIDEN_AT, _WIDEST = 0.2, 1e4
 # A combination of standardized columns is nearly collinear if its variance lies between these.
 _EXACT_REPEAT, _COLLINEAR = 1e-10, 0.01
-# The report names a slope that the wide prior moves by so many, or that keeps this fraction of the
-# prior's variance.
+# The report names a slope that the wide prior moves by so many standard deviations, or that keeps
+# this fraction of the prior's variance.
 _NOTED_SHIFT, _NOTED_VARIANCE = 0.4, 0.15
+
+# By default a fit has so many chains, and each keeps so many draws.
+CHAINS, DRAWS = 64, 32
+# A column of a table is given by its name or its index, or as a number for each row.
+Column = str | ArrayLike | Sequence[float] | None
+Scale = float | Literal["evidence"] | None
 
 
 def _rarest(data: Data) -> float:
@@ -71,7 +79,7 @@ def _rarest(data: Data) -> float:
     return min(positives, data.size - positives) if data.outcomes.targets is None else data.size
 
 
-def are_determined(design: DesignMatrix) -> bool:
+def _are_determined(design: DesignMatrix) -> bool:
     """Return whether there are enough rows to determine the coefficients without a prior."""
     size, used = design.data.size, design.used
     if design.additive:
@@ -79,7 +87,7 @@ def are_determined(design: DesignMatrix) -> bool:
     return bool(size >= _ROWS_A_COEFFICIENT * used and _rarest(design.data) >= used)
 
 
-def wide_scale(design: DesignMatrix) -> float:
+def _wide_scale(design: DesignMatrix) -> float:
     """Return the default scale of a standardized coefficient, where the rows determine it."""
     if design.additive:
         return _WIDE_FOR_NUMBERS
@@ -102,7 +110,7 @@ def _prior_effects(design: DesignMatrix, result: Result) -> tuple[np.ndarray, np
     return np.abs(shifts) / np.sqrt(variances + 1e-300), variances
 
 
-def wider_scale(design: DesignMatrix, result: Result) -> float | None:
+def _wider_scale(design: DesignMatrix, result: Result) -> float | None:
     """Return a wider scale if the wide prior has shrunk the slopes of nearly collinear columns.
 
     Their slopes must be large to move the field at all. At the new scale, the prior of the field is
@@ -113,27 +121,28 @@ def wider_scale(design: DesignMatrix, result: Result) -> float | None:
     columns = result.instance.patterns[:, : design.columns]
     variances = np.linalg.eigvalsh(gram := columns.T @ columns) / gram.diagonal().max()
     least = variances[variances > _EXACT_REPEAT].min()
-    return min(wide_scale(design) / least**0.5, _WIDEST) if least < _COLLINEAR else None
+    return min(_wide_scale(design) / least**0.5, _WIDEST) if least < _COLLINEAR else None
 
 
-def held_by_the_prior(design: DesignMatrix, result: Result) -> np.ndarray:
+def _held_by_the_prior(design: DesignMatrix, result: Result) -> np.ndarray:
     """Return the indices of the slopes that the rows alone do not determine."""
     shifts, variances = _prior_effects(design, result)
     return np.flatnonzero((shifts > _NOTED_SHIFT) | (variances > _NOTED_VARIANCE))
 
 
-def is_separable(instance: Instance) -> bool:
+def _is_separable(instance: Instance) -> bool:
     """Return whether some plane is proved to have each of two classes on its own side."""
     bare = Instance(instance.patterns, instance.labels)
     return instance.targets is None and bool(separable(Model(Spherical(), Margin(0.0)), bare))
 
 
 class FitRun(NamedTuple):
-    """Samples at what was chosen.
+    """The samples of a fit, at the values that the evidence chose.
 
     Attributes:
-        own: the choice was made under this very prior.
-        mode: the weights at the posterior's peak, if it is nearly Gaussian.
+        own: whether the choice was made under this very prior, and not under a Gaussian in its
+            place.
+        mode: the weights at the posterior's peak, if the posterior is nearly Gaussian.
     """
 
     design: DesignMatrix
@@ -158,12 +167,12 @@ def _drawn_directly(
     model: Model,
     scale: float | None,
     names: Sequence[str],
-    **options: Any,
+    options: Settings,
 ) -> FitRun | None:
     """Return a run that needs neither EP nor HMC, or None if too few of its proposals pass."""
     began, chains, draws = time.perf_counter(), options["chains"], options["draws"]
     stage = Independent("independent", 0, draws, 0)
-    plan = Plan("auto", {stage.geometry: stage}, chains, chains, words.DIRECT, False)
+    plan = Plan("auto", {stage.geometry: stage}, chains, chains, report.DIRECT, False)
     plan.check_host_memory(len(design.data.patterns), design.n)
     scorer = AtThePeak(design, model.prior, model.factor, scale)
     choice = choose(design, scorer, model.factor, scale, names)
@@ -187,20 +196,24 @@ def _drawn_directly(
 
 
 def _holds_an_intercept(prior: Prior) -> bool:
-    """Whether EP can take it, and one of its weights can be anything from 0 upwards."""
+    """Return whether EP can take the prior, and its weights can be anything from 0 upwards."""
     if prior.slab_precision is not None:
         return True
     return has_density(prior) and limits(prior)[0] <= 0 < limits(prior)[1]
 
 
-def _settle(
+def _choose_by_ep(
     design: DesignMatrix,
     prior: Prior,
     likelihood: Likelihood,
     scale: float | None,
     names: Sequence[str],
 ) -> tuple[DesignMatrix, Choice, bool]:
-    """The design with its intercept, the choice, and whether EP made that under this very prior."""
+    """Choose what is left open by EP's evidence.
+
+    It returns the design with its intercept, the choice, and whether that was made under this very
+    prior. Where EP cannot take the prior, a Gaussian of the same size stands in for it.
+    """
 
     def by_ep(design: DesignMatrix, prior: Prior) -> Choice:
         return choose(design, ByEp(design, prior, likelihood, scale), likelihood, scale, names)
@@ -217,55 +230,54 @@ def _settle(
     return design, by_ep(design, prior), True
 
 
-def _sampled(key: PRNGKeyArray, model: Model, instance: Instance, **options: Any) -> Result:
+def _sampled(key: PRNGKeyArray, model: Model, instance: Instance, options: Settings) -> Result:
     """Sample the posterior by exact moves, or by SL alone if the model has no such moves."""
     found = geometries(with_targets(model, instance), instance)
     if "whitened" in found:
         return sample(key, model, instance, method="hmc", geometry="whitened", **options)
-    options |= {"refine": REFINE} if found else {"draws": 0}
-    return sample(key, model, instance, **options)
+    if found:
+        return sample(key, model, instance, refine=REFINE, **options)
+    return sample(key, model, instance, **{**options, "draws": 0})
 
 
-def choose_and_sample(
+def _choose_and_sample(
     key: PRNGKeyArray,
     design: DesignMatrix,
     model: Model,
     scale: float | None,
     names: Sequence[str],
-    **options: Any,
+    options: Settings,
 ) -> FitRun:
     """Choose what is left open and sample, at a scale that is in the units of the field."""
     size, outcomes = math.sqrt(usual_square(model.prior)), design.data.outcomes
-    if design.constant is not None:  # a scale that is wider still asks for a flat prior
+    if design.constant is not None:  # A scale that is wider still asks for a flat prior.
         widest = max(design.constant, size * (scale or 0))
         design = dataclasses.replace(design, constant=widest / size)
     whole = with_targets(model, outcomes)
     direct = has_closed_form(whole, outcomes) or (
-        has_one_peak(whole, outcomes) and are_determined(design)
+        has_one_peak(whole, outcomes) and _are_determined(design)
     )
     if direct:
         # NumPy, SciPy and XLA take turns here, and the idle threads of one would spin while another
         # works. One thread takes less time on the clock too.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            if found := _drawn_directly(key, design, model, scale, names, **options):
+            if found := _drawn_directly(key, design, model, scale, names, options):
                 return found
     with device_memory():
-        design, choice, own = _settle(design, model.prior, model.factor, scale, names)
+        design, choice, own = _choose_by_ep(design, model.prior, model.factor, scale, names)
     instance = design.instance(choice.scale)
     factor, sampled_on = bound(choice.likelihood, instance, design.data.counts)
-    result = _sampled(key, Model(model.prior, factor), sampled_on, **options)
+    result = _sampled(key, Model(model.prior, factor), sampled_on, options)
     return FitRun(design, choice, instance, result, own)
 
 
-CHAINS, DRAWS = 64, 32
-Scale = float | Literal["evidence"] | None
-
-
 def _scores(design: DesignMatrix, prior: Prior, choice: Choice) -> tuple[float, float, float]:
-    """The log evidence, and the two scores of leaving one row out."""
+    """Return the log evidence, and the log loss and the error of leaving one row out."""
     targets, counts = design.data.outcomes.targets, design.data.counts
     log_evidence, error = choice.log_z - log_prior_mass(prior, design.n), math.nan
-    if design.constant is not None and prior.slab_precision is not None:  # the intercept is on
+    if (
+        design.constant is not None and prior.slab_precision is not None
+    ):  # The intercept is never 0.
         log_evidence -= math.log(prior.density)  # type: ignore[attr-defined]
     if targets is None:
         error = np.average(choice.cavity < 0, weights=counts)
@@ -277,7 +289,11 @@ def _scores(design: DesignMatrix, prior: Prior, choice: Choice) -> tuple[float, 
 
 
 def _shifts(design: DesignMatrix, instance: Instance, prior: Prior, choice: Choice) -> np.ndarray:
-    """Under a prior with atoms or walls, shifts of the slopes would leave its support."""
+    """Return how the coefficients follow each independent error in what was chosen.
+
+    Under a prior with atoms or walls the slopes are not shifted, since they would leave its
+    support.
+    """
     moved = choice.shifts if prior.gaussian_scale is not None else np.zeros((0, design.n))
     shifts = in_own_units(instance, moved)[1] - in_own_units(instance, 0 * moved)[1]
     if design.constant is None and design.centre is not None:
@@ -292,25 +308,26 @@ def _mean_stabilities(run: FitRun) -> np.ndarray:
 
 
 def _as_fit(
-    run: FitRun, prior: Prior, chosen: tuple[str, ...], shrunk: bool, held: Any = ()
+    run: FitRun, prior: Prior, chosen: tuple[str, ...], shrunk: bool, held: Iterable[int] = ()
 ) -> Fit:
     """Return the run with its scores, its notes, and what the checks of its model have found.
 
-    `held` are the indices of the slopes that even a wide prior matters to.
+    `held` has the indices of the slopes to which even a wide prior matters.
     """
     design, choice, instance, result, own, _ = run
     scores = _scores(design, prior, choice) if own and choice.converged else (math.nan,) * 3
     sources, counts = sources_of(instance.layout, design.columns), design.data.counts
     constant = [x[0] for x, size in zip(sources, design.deviation, strict=True) if math.isinf(size)]
     fixed_intercept = not own and design.centre is not None
-    misfits = [*model_checks.repeated_columns(instance.patterns, sources)]
+    misfits = [*report.repeated_columns(instance.patterns, sources)]
     if isinstance(channel := choice.likelihood, Channel) and result.ok.any():
         fields = _mean_stabilities(run)
-        misfits += model_checks.misfits(
-            channel, instance.targets, fields, counts, design.used, chosen
-        )
-    own_model: dict[str, Any] = {"model": Model(prior, choice.likelihood), "instance": instance}
-    own_model["_fingerprint"] = None
+        misfits += report.misfits(channel, instance.targets, fields, counts, design.used, chosen)
+    own_model: dict[str, Any] = {
+        "model": Model(prior, choice.likelihood),
+        "instance": instance,
+        "_fingerprint": None,
+    }
     return Fit(
         **vars(result) | own_model,
         scale=choice.scale / design.unit,
@@ -319,8 +336,8 @@ def _as_fit(
         leave_one_out=scores[1],
         leave_one_out_error=scores[2],
         settled=choice.converged or not chosen,
-        notes=words.fit_notes(constant, choice.at_limit, not own, fixed_intercept, shrunk)
-        + words.prior_notes([sources[k][0] for k in held]),
+        notes=report.fit_notes(constant, choice.at_limit, not own, fixed_intercept, shrunk)
+        + report.prior_notes([sources[k][0] for k in held]),
         misfits=tuple(misfits),
         row_weights=None if counts is None else tuple(counts.tolist()),
         _shifts=tuple(map(tuple, _shifts(design, instance, prior, choice).tolist())),
@@ -338,7 +355,7 @@ def fit_data(
     intercept: bool,
     **options: Any,
 ) -> Fit:
-    """`fit`, once the table is read. The options are those of `sample`."""
+    """Do the work of `fit` on a table that has been read. The options are those of `sample`."""
     if model.prior.weight_count or (model.channel is None and model.factor.per_row):
         raise ValueError("fit takes no prior with a scale a weight, and no factor with row data.")
     whole = checked_problem(model, data.outcomes)
@@ -352,21 +369,19 @@ def fit_data(
     design = DesignMatrix.of(data, model.factor, intercept)
 
     def run_at(scale: float | None) -> FitRun:
-        return choose_and_sample(
-            key, design, model, scale and scale * design.unit, names, **options
-        )
+        return _choose_and_sample(key, design, model, scale and scale * design.unit, names, options)
 
     if not (scale is None or isinstance(scale, str)):
         return _as_fit(run_at(float(positive("scale", scale))), model.prior, (*names,), False)
-    if design.used == (design.centre is not None):  # there is no slope for a scale to act on
+    if design.used == (design.centre is not None):  # There is no slope for a scale to act on.
         return _as_fit(run_at(1.0), model.prior, (*names,), False)
     gaussian = model.prior.gaussian_scale is not None and not is_hard(whole.factor)
-    if scale is None and gaussian and are_determined(design):
-        run = run_at(wide_scale(design))
-        if wider := wider_scale(design, run.result):
+    if scale is None and gaussian and _are_determined(design):
+        run = run_at(_wide_scale(design))
+        if wider := _wider_scale(design, run.result):
             run = run_at(wider)
-        held = held_by_the_prior(design, run.result)
-        if not (held.size and is_separable(run.instance)):
+        held = _held_by_the_prior(design, run.result)
+        if not (held.size and _is_separable(run.instance)):
             found = _as_fit(run, model.prior, (*names,), False, held)
             centre = None if run.mode is None else in_own_units(run.instance, run.mode)[1]
             return dataclasses.replace(
@@ -393,48 +408,49 @@ def ordinal_for(data: Data) -> Ordinal:
 
 def fit(
     key: PRNGKeyArray,
-    data: Any,
+    data: object,
     likelihood: Likelihood | None = None,
     *,
     prior: Prior | None = None,
     scale: Scale = None,
     choose: str | Sequence[str] = (),
     intercept: bool = True,
-    offset: Any = None,
-    exposure: Any = None,
-    weights: Any = None,
+    offset: Column = None,
+    exposure: Column = None,
+    weights: Column = None,
     chains: int = CHAINS,
     draws: int = DRAWS,
     budget: int | None = None,
     progress: bool | None = None,
     **reading: Any,
 ) -> Fit:
-    """Bayesian regression on a raw table, with exact samples behind its coefficients.
+    """Fit a Bayesian regression to a raw table, with exact samples behind its coefficients.
 
     The columns are centred and standardized, and the intercept gets a wide prior. Everything is
     reported in the table's own units.
 
     Args:
-        data: whatever `load_instance` takes, with its arguments as further keywords; or an
+        data: whatever `load_instance` takes, with its arguments as further keywords, or an
             `Instance` that is not prepared. `keep=[]` gives the model with only an intercept.
-        likelihood: a factor or a channel. By default `Logistic` for two classes, `Ordinal` for an
-            ordered category, and for numbers `Linear` with its noise chosen by the evidence.
-        prior: that of a weight; by default a standard `Gaussian`.
-        scale: a standardized coefficient is this times a weight, times the spread of the targets
-            if they are numbers. "evidence" lets the evidence choose it. By default a Gaussian prior
-            is wide, which gives the classical intervals, unless the rows do not determine the
+        likelihood: a factor or a channel. By default it is `Logistic` for two classes, `Ordinal`
+            for an ordered category, and for numbers `Linear` with its noise chosen by the evidence.
+        prior: the prior of a weight, by default a standard `Gaussian`.
+        scale: a standardized coefficient is this times a weight, times the spread of the targets if
+            they are numbers. "evidence" lets the evidence choose it. By default a Gaussian prior is
+            wide, which gives the classical intervals, unless the rows do not determine the
             coefficients. The evidence then chooses, as it does for any other prior.
         choose: the numbers of the channel that the evidence chooses: "noise", "dispersion", "cuts".
-        intercept: False for none. The columns are then not centred.
+        intercept: whether there is one. Without it, the columns are not centred.
         offset: a column that is added to the linear predictor, or its numbers.
-        exposure: likewise, one whose log is added.
-        weights: likewise, how many times each row counts. With a mean below 1 they are rescaled.
-        chains: of exact moves.
-        draws: that each keeps.
+        exposure: a column whose log is added to the linear predictor, or its numbers.
+        weights: a column that says how many times each row counts, or its numbers. If their mean is
+            below 1, they are rescaled.
+        chains: the number of chains of exact moves.
+        draws: the number of draws that each chain keeps.
         budget: the most exact moves, as for `sample`.
     """
     key = as_key(key)
-    known: dict[str, Any] = {"targets": None}
+    known: dict[str, bool | None] = {"targets": None}
     if likelihood is not None:
         channel = Model(Gaussian(), likelihood).channel
         known = {"targets": channel is not None, "ordinal": isinstance(channel, Ordinal)}

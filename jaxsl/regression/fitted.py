@@ -1,7 +1,4 @@
-"""The result of `fit`.
-
-`load_result`: a run or a fit from its file.
-"""
+"""`Fit`, the result of `fit`, and `load_result`, which reads a run or a fit from its file."""
 
 import dataclasses
 from typing import Any
@@ -32,18 +29,20 @@ class Fit(Result):
     """A `Result` that also knows what was chosen and how well it predicts. Print it.
 
     Attributes:
-        scale: what the prior's weight is multiplied by, to give a standardized coefficient. For
-            numbers it is in units of their spread.
-        chosen: the names of what the evidence chose. The likelihood's are in `.model.factor`.
-        log_evidence: at what was chosen. It is exact for linear regression, and else is that of the
-            independent proposals or of EP.
+        scale: the factor that turns a weight of the prior into a standardized coefficient. If the
+            targets are numbers, it is in units of their spread.
+        chosen: the names of the numbers that the evidence chose. The likelihood's values are in
+            `.model.factor`.
+        log_evidence: the log evidence at what was chosen. It is exact for linear regression, and
+            otherwise comes from the independent proposals or from EP.
         leave_one_out: the mean of −log p(a row's label or target | all the other rows).
-        leave_one_out_error: the share of labels that this gets wrong, or the root mean square
-            that it misses the targets by. These three are NaN where EP gives none.
+        leave_one_out_error: the fraction of labels that leaving one row out gets wrong, or the root
+            mean square by which it misses the targets. This field and the two before it are NaN
+            where EP gives none.
         settled: whether the search for what was chosen has converged.
-        notes: what the user should know of the prior and the columns.
+        notes: sentences on what the user should know of the prior and the columns.
         misfits: what the checks of the model against the table have found. They are warnings too.
-        row_weights: how many times each row of `instance` counts; None for once.
+        row_weights: how many times each row of `instance` counts, or None if each counts once.
     """
 
     scale: float
@@ -53,16 +52,17 @@ class Fit(Result):
     leave_one_out_error: float
     settled: bool
     notes: tuple[str, ...]
-    # How the coefficients follow each independent error of what was not sampled.
+    # Each row says how the coefficients follow one independent error in what was not sampled.
     _shifts: tuple[tuple[float, ...], ...]
     misfits: tuple[str, ...] = ()
     row_weights: tuple[float, ...] | None = None
-    # The unit of `scale`. In the files of format 3 it is that of the targets.
+    # This is the unit of `scale`. In the files of format 3 it is that of the targets.
     _unit: float = 1.0
-    # The degrees of freedom of a noise that was chosen, if they widen the intervals.
+    # These are the degrees of freedom of a noise that was chosen, if they widen the intervals.
     _degrees: float | None = None
-    # The mode, if the coefficients are to be moved there. Under a flat prior their mean lies beyond
-    # it, by as much again as the mode's own bias. To first order, Jeffreys' prior makes that move.
+    # This is the mode, if the coefficients are to be centred there. Under a flat prior their mean
+    # lies beyond it, by as much again as the mode's own bias. To first order, Jeffreys' prior makes
+    # the same move.
     _centre: tuple[float, ...] | None = None
 
     @property
@@ -73,6 +73,7 @@ class Fit(Result):
 
     @property
     def _coefficients(self) -> tuple[list[str], np.ndarray]:
+        """The names and the draws of the coefficients, widened by the errors of what was chosen."""
         names, values = super()._coefficients
         shifts = np.reshape(self._shifts, (-1, len(names)))
         random = np.random.default_rng(np.asarray(jax.random.key_data(self.key)))
@@ -88,7 +89,9 @@ class Fit(Result):
         errors = random.standard_normal((*values.shape[:2], len(shifts)))
         return names, values + (errors - errors.mean(axis=(0, 1))) @ shifts
 
-    def _forecast(self, patterns: np.ndarray, truth: Any, added: Any, level: float) -> Forecast:
+    def _forecast(
+        self, patterns: np.ndarray, truth: np.ndarray | None, added: np.ndarray, level: float
+    ) -> Forecast:
         channel = self.model.channel
         if (
             channel is None
@@ -100,11 +103,11 @@ class Fit(Result):
         return linear_forecast(draws, noise, self._degrees, patterns, truth, added, level)
 
     @property
-    def _own_record(self) -> dict[str, Any]:
+    def _own_record(self) -> dict[str, object]:
         return {"fit": {name: getattr(self, name) for name in Fit.__annotations__}}
 
     def summary(self, theory: bool = False) -> Summary:
-        """That of the run. It has not converged unless the choice of the scale has too."""
+        """Return the run's summary, which has converged only if the choice of the scale has."""
         found = super().summary(theory)
         return dataclasses.replace(
             found,
@@ -129,6 +132,7 @@ def load_result(path: PathLike, model: Model | None = None) -> Result:
 
 
 def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Model | None) -> Result:
+    """Return the result or the fit that an archive holds."""
     if model is None:
         try:
             model = records.from_record(header["model"])
@@ -136,19 +140,15 @@ def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Mode
             raise ValueError(f"{error}. Pass the model: load_result(path, model).") from None
     elif records.to_record(model) != header["model"]:
         raise ValueError(f"it was made with another model than {model!r}: {header['model']}")
-    instance, settings = (
-        records.unpack_instance(header["instance"], arrays),
-        completed(header["settings"]),
-    )
+    instance = records.unpack_instance(header["instance"], arrays)
+    settings = completed(header["settings"])
     shapes = [(settings["chains"], instance.n), *[(settings["chains"],)] * 3]
     if [arrays[name].shape for name in PER_CHAIN] != shapes or (
         settings.get("draws") and "draws" not in arrays
     ):
         raise ValueError("it is damaged: its arrays do not fit together.")
     log = header["report"]
-    own: dict[str, Any] = {
-        name: records.with_tuples(value) for name, value in header.get("fit", {}).items()
-    }
+    own = {name: records.with_tuples(value) for name, value in header.get("fit", {}).items()}
     own |= {name: arrays[name] for name in PER_CHAIN}
     return (Fit if "fit" in header else Result)(
         **own,

@@ -1,1 +1,1 @@
-"""A run: its plan, its execution on devices, its checkpoints and its result."""
+"""The host's side of a run: its plan, its batches, its checkpoints, its result and its report."""

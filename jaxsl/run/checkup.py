@@ -1,10 +1,9 @@
-"""Checks of accuracy and figures of speed for one device, which need only the package itself."""
+"""The checks of accuracy and the timings of `jaxsl checkup`, which need only the package."""
 
 import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +17,11 @@ from jaxsl.models.priors import Binary, Gaussian, Spherical
 from jaxsl.models.random import random_instance
 from jaxsl.patterns.linear_map import product
 from jaxsl.run.sample import sample
+from jaxsl.stage import Settings
 
 # A size is timed only if the one before suggests that a run takes less than this many seconds.
 _PATIENCE = 20.0
-Row = dict[str, Any]
+Row = dict[str, str | float]
 
 
 def _row(name: str, found: float, expected: float, allowed: float) -> Row:
@@ -30,7 +30,7 @@ def _row(name: str, found: float, expected: float, allowed: float) -> Row:
 
 
 def accuracy(n: int) -> Iterator[Row]:
-    """On the default device, against closed forms and float64."""
+    """Yield checks of the default device's samples, against closed forms, HMC and float64."""
     key, sphere = jax.random.key(0), Model(Spherical(), Margin(0))
     # With orthogonal rows, each stability is the size of one coordinate of the sphere.
     rows = np.linalg.qr(np.random.default_rng(0).standard_normal((n, n)))[0] * math.sqrt(n)
@@ -45,8 +45,8 @@ def accuracy(n: int) -> Iterator[Row]:
     instance = random_instance(key, n, 1.0)
     exact = sample(key, sphere, instance, 256, refine=20, progress=False)
     overlap, error = mean_overlap(exact.weights[exact.ok])
-    options: Any
-    for options in ({"precision": "float32"}, {"precision": "bfloat16"}, {"method": "vamp"}):
+    ways: list[Settings] = [{"precision": "float32"}, {"precision": "bfloat16"}, {"method": "vamp"}]
+    for options in ways:
         result = sample(key, sphere, instance, 256, refine=0, progress=False, **options)
         name = f"SL with {next(iter(options.values()))}"
         found = mean_overlap(result.weights[result.ok])[0]
@@ -58,8 +58,8 @@ def accuracy(n: int) -> Iterator[Row]:
     yield _row("SL on binary weights: share solved", result.solved.mean(), 1, 0.05)
 
 
-def _seconds(call: Callable[[], Any]) -> float:
-    """The least of two calls, after one that compiles."""
+def _seconds(call: Callable[[], object]) -> float:
+    """Return the shorter time of two calls, after one that compiles."""
     times = []
     for _ in range(3):
         began = time.perf_counter()
@@ -69,12 +69,16 @@ def _seconds(call: Callable[[], Any]) -> float:
 
 
 @jax.jit
-def _ten_pairs(patterns: Any, weights: Any) -> Any:
+def _ten_pairs(patterns: jax.Array, weights: jax.Array) -> jax.Array:
+    """Make ten pairs of bare matrix products, which are the main work of ten AMP iterations."""
     return jax.lax.fori_loop(0, 10, lambda _, w: product(product(w, patterns.T), patterns), weights)
 
 
 def speed(n: int, sizes: tuple[int, ...]) -> Iterator[Row]:
-    """A default sample at κ = −2.1 and α = 5, in time and in pairs of bare float32 products."""
+    """Yield the cost of a default sample at κ = −2.1 and α = 5, for each number of chains.
+
+    The cost is in milliseconds, and in pairs of bare float32 matrix products.
+    """
     key, model, each = jax.random.key(0), Model(Spherical(), Margin(-2.1)), 0.0
     instance = random_instance(key, n, 5.0)
     for chains in sizes:

@@ -1,6 +1,9 @@
-"""log Z of a Gaussian prior between hard walls, as a normal probability.
+"""`evidence`, which estimates log Z of one instance with a standard error.
 
-`evidence`: log Z of one instance, with its error.
+It takes the cheapest method that applies. Linear regression has a closed form. For a Gaussian prior
+between hard walls, Z is a normal probability. Every other model takes sequential Monte Carlo (SMC),
+along the annealing paths in `jaxsl/smc`. Where a mode could be missed, paths from other starts
+cross-check the first.
 """
 
 import dataclasses
@@ -45,22 +48,71 @@ from jaxsl.smc import from_ep, from_prior
 from jaxsl.smc.population import Count, Doubt, ExtinctError, Route, Tally, exceeds, reconciled
 from jaxsl.stage import Arrays, Driver, Options, Source, source_of
 
+# A normal probability takes so many points for each unit of effort, up to this effort.
 _POINTS, _MOST_EFFORT = 16384, 16
-# Directions are dependent within this share of the largest singular value.
+# Walls count as linearly dependent if a singular value is below this fraction of the largest.
 _DEPENDENT = 1e-6
-# If they are, at most this much of the mass may lie outside.
+# With dependent walls, a normal probability is trusted only if at most this much of the mass lies
+# outside them.
 _MOST_BEYOND = 0.1
+
+# The error of log Z is at least this fraction of it, since the energies are in float32.
+_ROUNDING = 2e-7
+# EP's tolerance is tighter than for sampling, since its own estimate is reported.
+_EP_TOLERANCE = 0.005
+# With fewer particles, a population cannot tell its own variance.
+_LEAST_PARTICLES = 64
+
+# At the effort 1, populations are run until the error is within this fraction of 0.1 + 0.001·|log
+# Z|.
+_AIM = 0.7
+# The number of particles in a population is this work over N(M + N), within these limits.
+_WORK, _SIZES = 3e7, (128, 1024)
+# A term whose log is this far below another's does not matter, however badly it is measured.
+_NEGLIGIBLE = 15.0
+# The two cross-checks of a prior with atoms start under exp(−A‖w‖²/2), with these values of A⟨w²⟩.
+# Those of a prior with a density start from Gaussians that are so many times as wide as the prior.
+_SQUEEZES, _WIDTHS = (300.0, 30.0), (1.0, 0.7)
+# A small problem whose particles stay correlated is run again, with so many moves a step.
+_MORE_MOVES = 8
+# An annealing path leads one population, with so many moves a step.
+AnnealingPath = Callable[[Driver, int], Tally]
+
+# The mass of w = 0 is measured at the effort 1 for so many chains. Its error then stays below the
+# chains' own sampling error.
+_CHAINS_AN_EFFORT = 256
+
+_OF_VOLUME = "converged: a normal probability, one wall at a time"
+_NO_SOLUTIONS = "there are no solutions, as a weighted sum of the constraints proves, so Z is 0"
+_NONE_FOUND = "did not converge: a population found no solutions. There may be none"
+_UNMIXED = "the moves did not mix"
+_DOUBTS = {
+    Doubt.SCATTERED: f"{_UNMIXED}: independent populations disagree far beyond their errors",
+    Doubt.CORRELATED: f"{_UNMIXED}: the particles keep their ancestors' weights for too long",
+    Doubt.REJECTED: f"{_UNMIXED}: few of them were accepted",
+    Doubt.UNCHECKED: (
+        "the cross-check, SMC from another start, did not finish, so a missed mode cannot be "
+        "ruled out"
+    ),
+    Doubt.DISPUTED: (
+        "SMC from other starts disagrees, so the measure has several modes. log Z is the highest "
+        "of the counts, and may still fall short"
+    ),
+    Doubt.THIN: (
+        "the measure is nearly as thin as float32 rounding. Centre and standardize the columns"
+    ),
+}
 
 
 class Volume(NamedTuple):
-    """log Z leaves out the rows that are all zero."""
+    """The log of a normal probability and its error. It leaves out the rows that are all zero."""
 
     log_z: float
     error: float
 
 
 def _merged(rows: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Rows that differ only in sign become one, with a lower and an upper limit."""
+    """Merge the rows that differ only in sign, and return the rows with their two limits."""
     images = np.einsum("mr,r->m", rows, np.random.default_rng(0).standard_normal(rows.shape[1]))
     _, first, group = np.unique(np.abs(images), return_index=True, return_inverse=True)
     ends = np.sort(np.where(images == images[first][group], limits, -limits), axis=0)
@@ -71,16 +123,19 @@ def _merged(rows: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 
 def _most_beyond(rows: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> float:
-    """The greatest mass beyond one wall."""
+    """Return the greatest mass of a standard normal that lies beyond any one wall."""
     return float(
         scipy.special.ndtr(np.max(np.maximum(lower, -upper) / np.linalg.norm(rows, axis=1)))
     )
 
 
-def volume_of(
+def _volume(
     key: PRNGKeyArray, table: EpProblem, instance: Instance, effort: float
 ) -> Volume | None:
-    """None if the model is of another kind, or if the probability cannot be trusted."""
+    """Return log Z of a Gaussian prior between hard walls, as a normal probability.
+
+    It is None if the model is of another kind, or if the probability cannot be trusted.
+    """
     factor, scale = jax.device_get(table.model.factor), table.model.prior.gaussian_scale
     if scale is None or not only_walls(factor):
         return None
@@ -114,26 +169,19 @@ def volume_of(
     return Volume(value + height, math.hypot(error, float(rounding) * (size + abs(height))))
 
 
-# log Z is not stated more finely than this share of it, since the energies are in float32.
-_ROUNDING = 2e-7
-# Tighter than for sampling, since EP's own estimate is reported.
-_EP_TOLERANCE = 0.005
-# With fewer particles, a population cannot tell its own variance.
-_LEAST_PARTICLES = 64
-
-
 @dataclasses.dataclass(frozen=True)
 class Evidence:
-    """log Z of one instance.
+    """An estimate of log Z for one instance.
 
     Attributes:
-        log_z: of the whole instance, not per weight. −∞ if it is proved to have no solution, and
-            NaN if none was found.
-        error: its standard error.
-        converged: whether the two can be trusted.
-        reason: why, in words.
-        estimate: log Z from message passing alone, which can be far off. NaN if that failed.
-        log_evidence: log Z under the normalized prior, with the same error. This compares models.
+        log_z: log Z of the whole instance, not per weight. It is −∞ if the instance is proved to
+            have no solution, and NaN if none was found.
+        error: the standard error of `log_z`.
+        converged: whether `log_z` and its error can be trusted.
+        reason: why they can or cannot, in words.
+        estimate: log Z from message passing alone, which can be far off, or NaN if that failed.
+        log_evidence: log Z under the normalized prior, with the same error. Use this to compare
+            models.
     """
 
     log_z: float
@@ -144,29 +192,15 @@ class Evidence:
     log_evidence: float = math.nan
 
 
-# Populations are run until the error is within this share of 0.1 + 0.001·|log Z|, at effort 1.
-_AIM = 0.7
-# A population has this work over N(M + N) particles, within these limits.
-_WORK, _SIZES = 3e7, (128, 1024)
-# A term that is this far below another, in the log, is not missed however badly it is measured.
-_NEGLIGIBLE = 15.0
-# The cross-checks of a prior with atoms start under exp(−A‖w‖²/2), with A⟨w²⟩ at these. Those of a
-# prior with a density start from Gaussians that are so many times as wide as it.
-_SQUEEZES, _WIDTHS = (300.0, 30.0), (1.0, 0.7)
-# A small problem whose particles stay correlated is counted again, with so many moves a step.
-_MORE_MOVES = 8
-Path = Callable[[Driver, int], Tally]
-
-
 def population_size(instance: Instance) -> int:
-    """The usual number of particles."""
+    """Return the default number of particles in a population."""
     m, n = padded_rows(instance.m, instance.n), instance.n
     return int(np.clip(2 ** np.floor(np.log2(_WORK / (n * (m + n)))), *_SIZES))
 
 
 @dataclasses.dataclass(frozen=True)
 class Smc:
-    """Each population is a batch of `size` chains. Its methods may raise ExtinctError."""
+    """SMC on one problem, in populations of `size` particles. A method may raise ExtinctError."""
 
     key: PRNGKeyArray
     source: Source
@@ -174,10 +208,17 @@ class Smc:
     size: int
 
     def aim(self, log_z: float) -> float:
-        """The error that is good enough."""
+        """Return the standard error that is good enough for this log Z."""
         return _AIM * (0.1 + 0.001 * abs(log_z)) / math.sqrt(self.effort)
 
-    def _count(self, path: Path, enough: Callable[[Count], bool], first_chain: int = 0) -> Count:
+    def _count(
+        self, path: AnnealingPath, enough: Callable[[Count], bool], first_chain: int = 0
+    ) -> Count:
+        """Run populations along one path until their estimate is `enough`.
+
+        The particles take the keys of the chains from `first_chain` on.
+        """
+
         def lead(first: int, moves: int, index: int) -> Tally:
             chains = first + index * self.size + np.arange(self.size, dtype=np.uint32)
             return path(
@@ -190,15 +231,18 @@ class Smc:
         again = functools.partial(lead, first_chain + SMC_REPEAT, _MORE_MOVES)
         return Route(again, self.size).count(enough, self.effort)
 
-    def _checked_by(self, checks: Callable[[int], Path], first: Count, lighter: bool) -> Count:
-        """Return a count, once routes from other starts have been set against it.
+    def _checked_by(
+        self, checks: Callable[[int], AnnealingPath], first: Count, lighter: bool
+    ) -> Count:
+        """Return the `first` estimate, reconciled with those of paths from other starts.
 
-        A second check is made if the first disputes it. `lighter` says that the first count has
-        all modes that matter, and that there are lighter ones in which a check may well end.
+        A second check is made if the first check disputes it. `lighter` says that the first
+        estimate has all modes that matter, and that there are lighter ones in which a check may
+        well end.
         """
 
         def enough(found: Count) -> bool:
-            """As a check it may be rougher than the answer, unless it has found more."""
+            """Allow a check to be rougher than the answer, unless it has found more mass."""
             leads = first.doubt or exceeds(found, first)
             return found.error <= self.aim(found.log_z) * (1 if leads else 3)
 
@@ -206,7 +250,7 @@ class Smc:
         for index, first_chain in enumerate(SMC_CROSS_CHECKS):
             try:
                 counts.append(self._count(checks(index), enough, first_chain))
-            except ExtinctError:  # its start is too far away for its path to end
+            except ExtinctError:  # Its start is too far away for its path to end.
                 continue
             found = reconciled(counts)
             if found.doubt != Doubt.DISPUTED:
@@ -216,21 +260,22 @@ class Smc:
         return found
 
     def with_density(self, kernel: str, setup: Setup) -> Count:
-        """From EP's Gaussian, and from the prior too if the measure may have several modes.
+        """Return log Z for a prior with a density, without the rows that are all zero.
 
-        It leaves out the rows that are all zero.
+        The path starts from EP's Gaussian. If the measure may have several modes, paths from the
+        prior check it.
         """
         path = functools.partial(from_ep.run, kernel, setup.target)
         found = self._count(path, lambda found: found.error <= self.aim(found.log_z))
         if not float(setup.target.coarseness) < COARSE:
             return found._replace(doubt=found.doubt or Doubt.THIN)
-        if not is_hard(self.source.model.factor):  # rounding shifts each row's stability a little
+        if not is_hard(self.source.model.factor):  # Rounding shifts each stability a little.
             rounding = float(setup.target.coarseness) * math.sqrt(self.source.instance.m) / 2
             found = found._replace(error=math.hypot(found.error, rounding))
         if is_convex(self.source.model, self.source.instance):
             return found
 
-        def from_the_prior(index: int) -> Path:
+        def from_the_prior(index: int) -> AnnealingPath:
             return functools.partial(from_ep.run, kernel, at_the_prior(setup, _WIDTHS[index]))
 
         modes = jax.device_get(setup.modes)
@@ -242,7 +287,7 @@ class Smc:
         return self._checked_by(from_the_prior, found, bool(lighter))
 
     def with_atoms(self, kernel: str = "single") -> Count:
-        """The whole of log Z, from the prior."""
+        """Return the whole of log Z for a prior with atoms, by a path from the prior."""
         source, model, instance = self.source, self.source.model, self.source.instance
         zero = log_mass_of_zero(model, instance)
         if zero > -math.inf and only_zero(model, instance):
@@ -256,13 +301,14 @@ class Smc:
         path = functools.partial(from_prior.run, target, zero - constant - _NEGLIGIBLE)
 
         def whole(rest: Count) -> Count:
+            """Add the mass of w = 0 and the all-zero rows, which the particles leave out."""
             log_rest = rest.log_z + constant
             log_z = float(np.logaddexp(zero, log_rest))
             matters = log_rest + 5 * rest.error > zero - _NEGLIGIBLE / 2
             # Where w = 0 has most of the mass, the error is the rest's at the top of its range.
-            share = math.exp(min(log_rest + 2 * rest.error - log_z, 0))
+            fraction = math.exp(min(log_rest + 2 * rest.error - log_z, 0))
             doubt = rest.doubt if matters else None
-            return rest._replace(log_z=log_z, error=share * rest.error, doubt=doubt)
+            return rest._replace(log_z=log_z, error=fraction * rest.error, doubt=doubt)
 
         def enough(rest: Count) -> bool:
             return whole(rest).error <= self.aim(whole(rest).log_z)
@@ -280,13 +326,11 @@ class Smc:
         return whole(found)
 
 
-# The mass of w = 0 is measured at the effort 1 for so many chains. Its error then stays below the
-# chains' own sampling error.
-_CHAINS_AN_EFFORT = 256
-
-
 def with_zero(key: PRNGKeyArray, source: Source, arrays: Arrays) -> Arrays:
-    """The judged arrays, with each chain put at 0 with the probability that the measure gives."""
+    """Give the point w = 0 its fraction of the samples, after moves that have kept off it.
+
+    Each chain is put at 0 with the probability that the measure gives that point, which SMC finds.
+    """
     log_mass, chains = log_mass_of_zero(source.model, source.instance), len(arrays["ok"])
     if log_mass == -math.inf:
         return arrays
@@ -294,12 +338,12 @@ def with_zero(key: PRNGKeyArray, source: Source, arrays: Arrays) -> Arrays:
     effort = max(1.0, chains / _CHAINS_AN_EFFORT)
     try:
         found = Smc(count_key, source, effort, population_size(source.instance)).with_atoms()
-        share, known = math.exp(log_mass - found.log_z), not found.doubt
-        known |= log_mass < found.log_z - 5 * found.error - 10  # a poor count only falls short
+        fraction, known = math.exp(log_mass - found.log_z), not found.doubt
+        known |= log_mass < found.log_z - 5 * found.error - 10  # A poor one only falls short.
     except ExtinctError:
-        share, known = 1.0, False
+        fraction, known = 1.0, False
     seed = np.asarray(jax.random.key_data(choice_key))
-    chosen = np.random.default_rng(seed).random(chains) < share
+    chosen = np.random.default_rng(seed).random(chains) < fraction
     errors = source.model.factor.is_error(-offsets_of(source.instance)).sum()
     values = {"weights": 0, "draws": 0, "ok": True, "errors": errors, "converged": True}
     changed = {name: arrays[name].copy() for name in values if name in arrays}
@@ -308,30 +352,8 @@ def with_zero(key: PRNGKeyArray, source: Source, arrays: Arrays) -> Arrays:
     return arrays | changed | {"converged": changed["converged"] & known}
 
 
-_OF_VOLUME = "converged: a normal probability, one wall at a time"
-_NO_SOLUTIONS = "there are no solutions, as a weighted sum of the constraints proves, so Z is 0"
-_NONE_FOUND = "did not converge: a population found no solutions. There may be none"
-_UNMIXED = "the moves did not mix"
-_DOUBTS = {
-    Doubt.SCATTERED: f"{_UNMIXED}: independent populations disagree far beyond their errors",
-    Doubt.CORRELATED: f"{_UNMIXED}: the particles keep their ancestors' weights for too long",
-    Doubt.REJECTED: f"{_UNMIXED}: few of them were accepted",
-    Doubt.UNCHECKED: (
-        "the cross-check, SMC from another start, did not finish, so a missed mode cannot be "
-        "ruled out"
-    ),
-    Doubt.DISPUTED: (
-        "SMC from other starts disagrees, so the measure has several modes. log Z is the highest "
-        "of the counts, and may still fall short"
-    ),
-    Doubt.THIN: (
-        "the measure is nearly as thin as float32 rounding. Centre and standardize the columns"
-    ),
-}
-
-
 def _population_reason(found: Count, size: int, rough: bool) -> str:
-    """`rough` says that the error is above what was aimed for."""
+    """Return whether SMC converged, in words. `rough` says that its error is above the aim."""
     if found.populations == 0:
         return "converged: w = 0 is the only solution"
     if found.doubt:
@@ -341,49 +363,54 @@ def _population_reason(found: Count, size: int, rough: bool) -> str:
 
 
 def _counted(smc: Smc, found: Count, estimate: float) -> Evidence:
+    """Return the evidence that SMC has found."""
     reason = _population_reason(found, smc.size, found.error > smc.aim(found.log_z))
     error = math.hypot(found.error, _ROUNDING * found.log_z)
     return Evidence(found.log_z, error, not found.doubt, reason, estimate)
 
 
-def _has_none(source: Source) -> bool:
+def _has_no_solution(source: Source) -> bool:
+    """Return whether the hard constraints are proved to have no solution."""
     return is_hard(source.model.factor) and separable(source.model, source.instance) is False
 
 
 def _extinct(proved: bool, estimate: float) -> Evidence:
+    """Return the evidence where no solution was found, and perhaps `proved` not to exist."""
     if proved:
         return Evidence(-math.inf, 0.0, False, _NO_SOLUTIONS, estimate)
     return Evidence(math.nan, math.nan, False, _NONE_FOUND, estimate)
 
 
 def _with_atoms(smc: Smc, kernel: str, independent: bool) -> Evidence:
+    """Return the evidence under a prior with atoms, with the estimate of AMP or VAMP."""
     model, instance = smc.source.model, smc.source.instance
     fixed_point = amp(model, instance, method="amp" if independent else "vamp")
     estimate = instance.n * float(fixed_point.free_entropy)
     beside_zero = log_mass_of_zero(model, instance) > -math.inf
-    if not (estimate > -math.inf or beside_zero) and _has_none(smc.source):
+    if not (estimate > -math.inf or beside_zero) and _has_no_solution(smc.source):
         return _extinct(True, estimate)
     try:
         return _counted(smc, smc.with_atoms(kernel), estimate)
     except ExtinctError:
-        return _extinct(not beside_zero and _has_none(smc.source), estimate)
+        return _extinct(not beside_zero and _has_no_solution(smc.source), estimate)
 
 
 def _with_density(smc: Smc, kernel: str) -> Evidence:
+    """Return the evidence under a prior with a density, with the estimate of EP."""
     setup, estimate = set_up(smc.source, _EP_TOLERANCE), math.nan
     settled, constant = bool(setup.approximation.converged), float(setup.table.constant)
     if settled:
         with float64():
             estimate = float(estimates(setup.table, setup.approximation).log_z)
-    volume = volume_of(smc.key, setup.table, smc.source.instance, smc.effort)
+    volume = _volume(smc.key, setup.table, smc.source.instance, smc.effort)
     if volume and volume.error <= smc.aim(volume.log_z):
         return Evidence(volume.log_z + constant, volume.error, True, _OF_VOLUME, estimate)
-    if not settled and _has_none(smc.source):
+    if not settled and _has_no_solution(smc.source):
         return _extinct(True, estimate)
     try:
         found = smc.with_density(kernel, setup)
     except ExtinctError:
-        return _extinct(_has_none(smc.source), estimate)
+        return _extinct(_has_no_solution(smc.source), estimate)
     return _counted(smc, found._replace(log_z=found.log_z + constant), estimate)
 
 
@@ -398,17 +425,20 @@ def evidence(
     devices: Devices = None,
     pattern_shards: int | None = None,
 ) -> Evidence:
-    """log Z = log ∫ prior(w) Π ψ(s), with a standard error, for any prior that has exact moves.
+    """Estimate log Z = log ∫ prior(w) Π ψ(s) dw and its error, for any prior with exact moves.
 
-    On the sphere, Z is a share of the whole sphere. For `Binary`, and `Discrete` without
+    On the sphere, Z is a fraction of the whole sphere. For `Binary`, and for `Discrete` without
     probabilities, it counts solutions. For `Gaussian` and `Margin`, it is the probability of a
-    polytope. With a channel, it is that of the targets.
-    To compare models with a likelihood for their factor, read `log_evidence`.
+    polytope. With a channel, it is the probability of the targets. To compare models whose factors
+    are likelihoods, read `log_evidence`.
 
     Args:
         effort: the error that it aims for is below (0.1 + 0.001·|log Z|)/√effort.
-        geometry: that of the moves, as for `sample`, and so are `devices` and `pattern_shards`.
-        batch: the particles of a population, at least 64. By default from 128 to 1,024.
+        geometry: the kind of moves, as for `sample`.
+        batch: the number of particles in a population, at least 64. By default it is from 128 to
+            1,024.
+        devices: the devices to use, as for `sample`.
+        pattern_shards: the blocks of rows to cut the patterns into, as for `sample`.
     """
     model = checked_problem(model, instance)
     if is_traced(key, model, instance):

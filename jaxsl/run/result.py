@@ -1,4 +1,4 @@
-"""The result of a run, and its file."""
+"""`Result`, which holds the samples of a run, and summarizes, predicts and saves."""
 
 import dataclasses
 import time
@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from jaxsl._version import __version__
 from jaxsl.io import records
@@ -32,34 +32,39 @@ from jaxsl.stage import Arrays, Figures, Trajectory
 if typing.TYPE_CHECKING:
     import pandas as pd
 
+# A file stores these fields, which have a row for each chain.
 PER_CHAIN = ("weights", "ok", "errors", "converged")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Result(RunRecord):
-    """One sample a chain, in NumPy arrays.
+    """The samples of a run, one for each chain, in NumPy arrays.
 
     `jaxsl.sample(r.key, r.model, r.instance, **r.settings)` repeats the run, but for the rounding
     of a GPU.
 
     Attributes:
-        weights: (chains, N), in float32. Use only the rows that are `ok`.
-        stabilities: (chains, M), made from the weights in float64, on first use. With a channel,
-            they are the fields z.
-        ok: (chains,) finite, on the prior's support, and every hard constraint met.
-        errors: (chains,) the number of patterns on the wrong side of the margin.
-        converged: (chains,) the sample can be taken to follow the measure. Either exact moves
-            have mixed, or SL converged all along and nothing shows it to be biased. After SL on a
-            measure that is not convex, the first use asks the theory, which takes some seconds.
-        draws: (chains, draws, N) from HMC, the last being `weights`; else None.
-        trajectory: `.times`; at each, the `.overlap` ‖m‖²/N with its `.error`, the `.iterations`
-            and whether they `.converged`. Without SL, it holds EP's estimate for t = 0.
+        weights: the samples, of shape (chains, N), in float32. Use only the rows that are `ok`.
+        stabilities: those of each sample, of shape (chains, M). They are computed from the weights
+            in float64 on first use. With a channel, they are the fields z.
+        ok: for each chain, whether its sample is finite, lies on the prior's support, and meets
+            every hard constraint.
+        errors: for each chain, the number of patterns on the wrong side of the margin.
+        converged: for each chain, whether its sample can be taken to follow the measure. Either
+            exact moves have mixed, or SL converged all along and nothing shows it to be biased.
+            After SL on a measure that is not convex, the first use asks the theory, which takes
+            some seconds.
+        draws: the states that exact moves kept, of shape (chains, draws, N), or None. The last of
+            them is `weights`.
+        trajectory: the course of the run. At each of its `.times` it has the `.overlap` ‖m‖²/N with
+            its `.error`, the `.iterations`, and whether they `.converged`. Without SL, it holds
+            EP's estimate for t = 0.
         settings: the keyword arguments of the run, with every default resolved.
     """
 
     @property
     def solved(self) -> np.ndarray:
-        """(chains,) `ok`, with no errors."""
+        """For each chain, whether it is `ok` and has no errors."""
         return self.ok & (self.errors == 0)
 
     @property
@@ -69,6 +74,7 @@ class Result(RunRecord):
 
     @property
     def _unchanged_instance(self) -> Instance:
+        """The instance, once its checksums show that it is still the one that was sampled."""
         if self._fingerprint not in (None, fingerprint(self.instance)):
             raise ValueError(
                 "The patterns were changed in place after the run, so these samples are not "
@@ -77,7 +83,7 @@ class Result(RunRecord):
         return self.instance
 
     def summary(self, theory: bool = True) -> Summary:
-        """The overlap with its error, the solved share, convergence, cost and warnings.
+        """Return the overlap and its error, the chains solved, convergence, cost and warnings.
 
         With `theory`, patterns that look random are also compared with the replica prediction.
         That compiles for some seconds, the first time for each kind of model. Without it, the
@@ -87,9 +93,9 @@ class Result(RunRecord):
 
     def predict(
         self,
-        patterns: Any,
+        patterns: object,
         *,
-        offsets: Any = None,
+        offsets: ArrayLike | Sequence[float] | None = None,
         offset: Any = None,
         exposure: Any = None,
         decimal: str | None = None,
@@ -140,7 +146,9 @@ class Result(RunRecord):
             return vote(self.model.factor, self._voters, self.instance, rows, truth, added)
         return with_class_names(self._forecast(rows, truth, added, level), layout.order or ())
 
-    def _added(self, roles: dict[str, np.ndarray], offsets: Any, truth: Any, m: int) -> np.ndarray:
+    def _added(
+        self, roles: dict[str, np.ndarray], offsets: Any, truth: np.ndarray | None, m: int
+    ) -> np.ndarray:
         """Return what is added to the field of each of m new rows."""
         origin, channel = (self.instance.layout or Layout()).origin, self.model.channel
         shifted = 0 if getattr(channel, "additive", False) else origin
@@ -166,26 +174,30 @@ class Result(RunRecord):
         signs = np.nan_to_num(truth, nan=1) if channel is None and truth is not None else 1
         return np.asarray(added - signs * taken)
 
-    def _forecast(self, patterns: np.ndarray, truth: Any, added: Any, level: float) -> Forecast:
+    def _forecast(
+        self, patterns: np.ndarray, truth: np.ndarray | None, added: np.ndarray, level: float
+    ) -> Forecast:
+        """Return the forecast of the targets of new rows, with `added` in their fields."""
         assert self.model.channel is not None
         return forecast(self.model.channel, self._voters, patterns, truth, added, level)
 
     @property
     def _voters(self) -> np.ndarray:
+        """The samples that a prediction averages over."""
         return self.weights[self.ok]
 
     @property
     def _by_chain(self) -> np.ndarray:
-        """(chains, draws, N) of the `ok` ones. Independent samples are the draws of one chain."""
+        """The `ok` samples, of shape (chains, draws, N). Without draws they form one chain."""
         return self.weights[self.ok][None] if self.draws is None else self.draws[self.ok]
 
     @property
     def _coefficients(self) -> tuple[list[str], np.ndarray]:
-        """Their names, and their values by chain and draw."""
+        """The names of the coefficients, and their values by chain and draw."""
         return in_own_units(self.instance, self._by_chain)
 
     def coefficients(self, level: float = 0.95) -> "pd.DataFrame":
-        """β in z = x·β, by name and in the units of the table as it was given.
+        """Return a frame of the β in z = x·β, by name and in the units of the table as given.
 
         It has the `mean`, the `sd`, and the `low` and `high` of the central interval that holds
         this `level`. If the prior has atoms, `on` is the probability of not being 0. A category has
@@ -195,7 +207,7 @@ class Result(RunRecord):
         return summarized(names, values.reshape(-1, len(names)), level, has_atoms(self.model.prior))
 
     def to_arviz(self) -> Any:
-        """The `ok` chains as ArviZ data: the `weights`, and the `coefficients` with their names.
+        """Return the `ok` chains as ArviZ data, with the `weights` and the named `coefficients`.
 
         Independent samples are the draws of a single chain.
         """
@@ -213,8 +225,8 @@ class Result(RunRecord):
         return convert({"posterior": posterior}, **axes)
 
     @property
-    def _own_record(self) -> dict[str, Any]:
-        """What a subclass adds to the file's header."""
+    def _own_record(self) -> dict[str, object]:
+        """The entries that a subclass adds to the file's header."""
         return {}
 
     def save(self, path: PathLike) -> None:
@@ -248,7 +260,7 @@ Result.converged = OnFirstUse(  # type: ignore[assignment]
 
 
 def _merged_trajectory(arrays: Arrays) -> Trajectory:
-    """One trajectory from those of the batches. The iterations are those of the slowest."""
+    """Return one trajectory from those of the batches, with the iterations of the slowest."""
     if "trajectory_times" not in arrays:
         return Trajectory._make(np.empty(0, kind) for kind in (float, float, float, int, bool))
     rows = Trajectory._make(arrays[f"trajectory_{name}"] for name in Trajectory._fields)

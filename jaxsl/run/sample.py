@@ -58,35 +58,39 @@ def sample(
     resume: bool = False,
     progress: bool | None = None,
 ) -> Result:
-    """Draw one independent sample a chain.
+    """Draw one independent sample of the weights for each chain, and return them in a `Result`.
 
     Args:
         key: a JAX random key. The same key and settings repeat a run, but for a GPU's rounding.
-        method: "auto" takes stochastic localization (SL) alone where that is known to be accurate,
-            and else exact moves: HMC, or those of single weights for a prior with atoms. "amp" and
-            "vamp" are SL with that drift. The first is the fastest, and needs patterns with
-            independent entries. "hmc" is HMC, and "anneal" is MCMC for binary weights.
-        effort: multiplies the steps of SL, whose bias falls about as 1/effort, and the `budget`.
-            From 0.001 to 1000.
-        refine: the least number of exact moves. 0 for none.
-        draws: further states of those moves, kept in `.draws`; 40 by default for "hmc".
-        budget: they go on until they have mixed, or would pass this many. By default 2·10⁹/MN, but
-            from 200 to 5,000; for single weights 3·10⁷/MN, from 64 to 3,000.
-        geometry: that of the moves. "whitened" HMC fits itself to the patterns. "sphere" treats
-            all directions alike, and starts from SL, as "single" does. "slab" switches
-            `Sparse` weights while the others make room. By default, the fastest.
-        drift: that of the SL run which starts "hmc". By default it suits the patterns.
+        method: "auto" takes stochastic localization (SL) alone where that is known to be accurate.
+            Elsewhere it takes exact moves, which are HMC, or moves of single weights for a prior
+            with atoms. "amp" and "vamp" are SL with that drift. The first is the fastest, and needs
+            patterns with independent entries. "hmc" is HMC, and "anneal" is MCMC for binary
+            weights.
+        effort: a factor from 0.001 to 1000 on the steps of SL and on the default `budget`. The bias
+            of SL falls about as 1/effort.
+        refine: the least number of exact moves, or 0 for none.
+        draws: the number of further states of those moves to keep in `.draws`. For "hmc" it is 40
+            by default.
+        budget: exact moves go on until they have mixed, or until they would pass this number. By
+            default it is 2·10⁹/MN, but from 200 to 5,000. For moves of single weights it is
+            3·10⁷/MN, but from 64 to 3,000.
+        geometry: the kind of exact moves, by default the fastest. "whitened" HMC fits itself to the
+            patterns. "sphere" treats all directions alike, and starts from SL, as "single" does.
+            "slab" switches `Sparse` weights on and off while the others make room.
+        drift: the drift of the SL run that starts "hmc". By default it suits the patterns.
         schedule: "tuned", the paper's "uniform", or a `TunedSchedule` or `UniformSchedule`.
         variances: "scalar", or "site" for the paper's AMP with a variance for each weight.
-        precision: of AMP's matrix products. "auto" takes bfloat16 only where it is faster, and the
-            samples are as accurate. A channel needs float32.
-        batch: chains that run together. They share a stopping rule, so this affects the samples.
-        devices: how many to spread each batch over, or a list of them; by default all, on every
-            host. This changes the samples only by rounding.
-        pattern_shards: blocks of rows to cut the patterns into; by default as few as fit.
+        precision: the precision of AMP's matrix products. "auto" takes bfloat16 only where that is
+            faster and the samples are as accurate. A channel needs float32.
+        batch: the number of chains that run together. They share a stopping rule, so this affects
+            the samples.
+        devices: the number of devices to spread each batch over, or a list of them. By default it
+            takes all, on every host. This changes the samples only by rounding.
+        pattern_shards: the blocks of rows to cut the patterns into, by default as few as fit.
         checkpoint: a file that is replaced after each batch. It is yours to delete afterwards.
-        resume: continue from that file, if it exists. The run goes on as if it were unbroken.
-        progress: whether to show a bar. By default, for a long run in a terminal or a notebook.
+        resume: whether to continue from that file if it exists, as if the run were unbroken.
+        progress: whether to show a bar. By default a long run in a terminal or a notebook has one.
     """
     # Check the input.
     began, model = time.perf_counter(), checked_problem(model, instance)
@@ -121,8 +125,8 @@ def refine(
 ) -> Result:
     """Continue the `ok` chains of an SL result by exact moves, which remove what bias they have.
 
-    `moves` is `refine` of `sample`, which also explains the others. A result that is already
-    refined is run again from its key, with `moves` more moves.
+    `moves` is the argument `refine` of `sample`, and the other arguments are as there. A result
+    that is already refined is run again from its key, with `moves` more moves.
     """
     began, instance = time.perf_counter(), result._unchanged_instance
     model = with_targets(result.model, instance)

@@ -1,15 +1,19 @@
-"""Time grids and integrators for dy = m(y, t) dt + dB."""
+"""The schedules of SL, which are time grids and integrators for dy = m(y, t) dt + dB.
+
+`UniformSchedule` is that of the paper. `TunedSchedule` is the default, and gets by with a few dozen
+steps, because its grid is geometric and it corrects each Euler step.
+"""
 
 import abc
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from jaxsl.backend.compiling import concrete, is_traced
 from jaxsl.catalog import check_choice
@@ -18,41 +22,53 @@ from jaxsl.models.inferred import usual_square
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.prior import Prior
+from jaxsl.stage import Settings
 
-# Mean square move of the mean in one iteration, over the variance, that counts as a fixed point.
+Given = TypeVar("Given")
+
+# The drift has reached a fixed point once an iteration's mean square move of the mean is below this
+# fraction of the variance.
 SETTLED = 1e-5
-# Iterations allowed for the fixed points at t = 0 and at the final time. Near a threshold the
-# first takes hundreds, but it is shared by all chains and so costs little.
+# The fixed points at t = 0 and at the final time may take so many iterations. Near a threshold the
+# first takes hundreds, but all chains share it, so it costs little.
 _FIRST_ITERATIONS, _LAST_ITERATIONS = 1000, 50
-# Damping at t = 0, where the iteration starts cold.
+# The iteration at t = 0 starts cold, and so has at least this damping.
 _FIRST_DAMPING = 0.2
-# The lag is measured on a step's noise, and misses the corrector's own push, which no iteration
-# follows. This factor makes up for that. Fitted: `python -m benchmarks.constants lag-credit`.
-_LAG_CREDIT = 1.75
+# The delay of the mean is measured on a step's noise. That misses the push of the correction
+# itself, which no iteration follows, and this factor makes up for it.
+# Fitted: `python -m benchmarks.constants lag-credit`.
+_DELAY_FACTOR = 1.75
 
 
 class TimeSteps(NamedTuple):
-    """Steps from `start` to `stop`, one an entry, each followed by iterations of the drift.
+    """One step of SL, or an array of steps. After each, the drift is iterated at the new y.
 
-    They iterate until the move of the mean, as `Belief.change` measures it, is within
-    `absolute` + `relative`·(the move that the step itself caused), averaged over the chains.
+    The iterations stop once the move of the mean, as `Belief.change` measures it, is within
+    `absolute` + `relative`·(the move that the step itself caused), on average over the chains.
+
+    Attributes:
+        start: the time before the step.
+        stop: the time after it.
+        damping: the weight of the old messages. It is None if the schedule has no damping, so that
+            the iterations need not compute any.
     """
 
-    start: Any
-    stop: Any
-    absolute: Any
-    relative: Any
-    min_iterations: Any
-    max_iterations: Any
-    damping: Any  # None if the schedule has none, so that its iterations need not read it
+    start: PyTree
+    stop: PyTree
+    absolute: PyTree
+    relative: PyTree
+    min_iterations: PyTree
+    max_iterations: PyTree
+    damping: PyTree
 
 
-def _static(default: Any = None) -> Any:
+def _static(default: float | None = None) -> Any:
+    """Return a field that is fixed when a program is compiled."""
     return eqx.field(static=True, default=default)
 
 
 class Schedule(eqx.Module):
-    """When the drift is computed, how well, and how y moves in between."""
+    """A rule for when the drift is computed, how accurately, and how y moves in between."""
 
     final_time: eqx.AbstractVar[float | None]
     tolerance: eqx.AbstractVar[float | None]
@@ -75,47 +91,54 @@ class Schedule(eqx.Module):
 
     @abc.abstractmethod
     def completed(self, method: str, discrete: bool, effort: float) -> Self:
-        """This schedule with no setting left open, and `effort` times as many steps."""
+        """Return this schedule with no setting left open, and with `effort` times the steps."""
 
     @abc.abstractmethod
     def steps_of(self) -> TimeSteps:
-        """The steps of a completed schedule."""
+        """Return the steps of a completed schedule."""
 
     def time_unit(self, variance: Array, discrete: bool) -> Array:
-        """The unit of the times, given the variance of a weight at t = 0."""
+        """Return the unit of the times, given the variance of a weight at t = 0."""
         return jnp.ones_like(variance)
 
     def between_atoms(self, time: Array, variance: Array, grain: Array) -> Array:
-        """A time, for a discrete prior with this variance and this `Atoms.grain`."""
+        """Return a time rescaled for a discrete prior with this variance and `Atoms.grain`."""
         return time
 
     def correction(
         self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
     ) -> Array | None:
-        """What to add to y after an Euler step, if anything.
+        """Return what to add to one chain's y after an Euler step, or None for nothing.
 
-        `means` are m before the step, after the prior's response to it, and after the iterations.
-        They are measured from the second, since only their differences are kept.
+        Args:
+            dt: the length of the step.
+            variance: that of a weight before the step, or that of each mode of the patterns.
+            lag: the mean age, in steps, of what the iterations have added to m.
+            means: m before the step, after the prior's response to it, and after the iterations.
+                They are measured from the second, since only their differences are kept.
         """
         return None
 
     def last_flips(self) -> int:
-        """How many flips may mend a binary sample."""
+        """Return the number of flips with which a binary sample may be repaired."""
         return 0
 
     def least_tolerance(self) -> float:
-        """About the smallest move that a step waits for. Its own move is near dt/(1 + t)."""
+        """Return about the smallest move that any step waits for.
+
+        The move that a step itself causes is taken to be dt/(1 + t).
+        """
         steps = self.steps_of()
         own_move = (steps.stop - steps.start) / (1 + steps.stop)
         return float(np.min(steps.absolute + steps.relative * own_move))
 
     def first_stage(self) -> TimeSteps:
-        """The iterations at t = 0."""
+        """Return the step of no length that finds the fixed point at t = 0."""
         damping = max(self.damping or 0.0, _FIRST_DAMPING)
         return _typed(TimeSteps(0.0, 0.0, SETTLED, 0.0, 1, _FIRST_ITERATIONS, damping))
 
     def stages(self) -> TimeSteps:
-        """The steps, and then iterations at the final y until every chain has settled."""
+        """Return the steps, and a last one of no length that lets every chain converge."""
         steps = self.steps_of()
         end = steps.stop[-1]
         last = TimeSteps(end, end, steps.absolute, 0.0, 1, _LAST_ITERATIONS, self.damping)
@@ -124,10 +147,10 @@ class Schedule(eqx.Module):
         return stages if self.damping else stages._replace(damping=None)
 
     def refreshes(self) -> np.ndarray:
-        """Mark the stages that start by removing the drift's rounding error.
+        """Return which steps begin by removing the rounding error that the drift has gathered.
 
         They are those that pass a power of ten in 1 + t, so that the variance has fallen tenfold,
-        and the last step, whose stabilities have to be the most accurate.
+        and the last step of y, whose stabilities have to be the most accurate.
         """
         stages = self.stages()
         first, last = np.floor(np.log10(1 + np.stack([stages.start, stages.stop])))
@@ -135,6 +158,7 @@ class Schedule(eqx.Module):
 
 
 def _typed(stages: TimeSteps) -> TimeSteps:
+    """Return the steps as arrays of float32 and int32."""
     kinds = {"min_iterations": np.int32, "max_iterations": np.int32}
     return TimeSteps(
         *(np.asarray(v, kinds.get(k, np.float32)) for k, v in stages._asdict().items())
@@ -147,10 +171,10 @@ _TUNED = {
     "amp": {"steps": 36, "tolerance": 1.0, "min_iterations": 1, "damping": 0.0},
     "vamp": {"steps": 40, "tolerance": 0.1, "min_iterations": 2, "damping": 0.3},
 }
-# VAMP's where the patterns are known to be independent.
+# VAMP needs no damping where the patterns are known to be independent.
 UNDAMPED_VAMP = {"steps": 36, "tolerance": 0.3, "min_iterations": 2, "damping": 0.0}
-# With a covariance, one iteration a step would leave the stiff modes too little variance. Each
-# mode's own lag credit mends that only for a Gaussian prior, and only if no mode is very stiff.
+# With a covariance, one iteration a step would leave the stiff modes too little variance. A delay
+# correction for each mode mends that only for a Gaussian prior, and only if no mode is very stiff.
 STIFF_MODES = {"min_iterations": 3}
 _CONTINUOUS = {
     "final_time": 1e5,
@@ -159,13 +183,15 @@ _CONTINUOUS = {
     "repairs": 0,
     "floor": SETTLED,
 }
-# Targets with little noise make AMP slow in a few directions. With the tolerance for labels, their
-# variance is 25% off, and a quarter too many sparse weights are on.
+# Targets with little noise make AMP slow in a few directions. With the tolerance that serves
+# labels, the variance there is 25% off, and a quarter too many sparse weights differ from 0.
 # Fitted: `python -m benchmarks.channels --parts schedule`.
 _TARGETS = {"steps": 60, "tolerance": 0.002, "damping": 0.15, "max_iterations": 200}
-# SL goes on until the variance is the noise's over this, or down to what float32 can hold.
+# With a channel, SL goes on until the variance is this many times smaller than the noise's, but for
+# at most so many decades of time, which is all that float32 can hold.
 _RESOLVED, _MOST_DECADES = 200.0, 11
-# With less damping, chains past the threshold are lost.
+# These are the defaults for discrete weights. With less damping, chains past the threshold are
+# lost.
 # Fitted: `python -m benchmarks.constants binary-schedule`.
 _DISCRETE = {
     "steps": 60, "final_time": 25.0, "curvature": 1.5, "max_iterations": 12,
@@ -174,21 +200,21 @@ _DISCRETE = {
 
 
 class TunedSchedule(Schedule):
-    """The default: a stretched geometric grid, with a corrector that costs no matrix product.
+    """The default schedule: a stretched geometric grid, with a corrector that needs no product.
 
     A setting left as None is chosen for the prior and the drift.
 
     Attributes:
-        steps: K in log(1 + t_k) ∝ exp(c·k/K) − 1.
-        final_time: t_K. For continuous weights, times are in units of one over their
+        steps: the number K in log(1 + t_k) ∝ exp(c·k/K) − 1.
+        final_time: the time t_K. For continuous weights, times are in units of one over their
             variance at t = 0. Hard constraints hold only once the variance, about 1/t, is tiny.
             For discrete weights the unit is 4/d², with d the least gap between two values.
-        curvature: c. A larger one puts more of the steps at early times.
+        curvature: the constant c. A larger one puts more of the steps at early times.
         tolerance: a step ends when an iteration moves the mean by less than this many times
             what the step itself did, in mean square.
-        floor: a move this small, over the variance, ends a step in any case.
+        floor: a mean square move below this fraction of the variance ends a step in any case.
         min_iterations: the fewest iterations in one step.
-        max_iterations: the most.
+        max_iterations: the most iterations in one step.
         damping: the weight of the old messages in each iteration.
         repairs: a chain of ±1 weights that ends with at most this many broken constraints is
             mended by at most this many flips, if it can be. 0 leaves SL's own result.
@@ -227,7 +253,7 @@ class TunedSchedule(Schedule):
         return jnp.ones_like(variance) if discrete else 1 / variance
 
     def between_atoms(self, time: Array, variance: Array, grain: Array) -> Array:
-        """The grid starts on the scale of the variance, and ends on that of the grain."""
+        """Stretch the grid to start on the scale of the variance, and end on that of the gaps."""
         assert self.final_time
         ratio = variance / grain
         power = jnp.log1p(self.final_time * ratio) / math.log1p(self.final_time)
@@ -236,20 +262,20 @@ class TunedSchedule(Schedule):
     def correction(
         self, dt: Array, variance: Array, lag: Array, means: tuple[Array, Array, Array]
     ) -> Float[Array, " n"]:
-        """θ·dt·(m′ − m), and the drift that earlier steps missed.
+        """Return θ·dt·(m′ − m), plus the drift that earlier steps have missed.
 
-        The exact increment of y has covariance dt + dt²·C, with C that of the tilted measure. The
-        response of m to the noise supplies C, and θ makes the step exact when C = v·I.
+        The exact increment of y has the covariance dt + dt²·C, with C that of the tilted measure.
+        The response of m to the noise supplies C, and θ makes the step exact when C = v·I.
 
-        A few iterations give only part of that response, and the rest arrives in later steps.
-        What they add to the mean is therefore `lag` steps old on average, and y has missed it
-        for that long. A stiff mode answers its own y less, so its credit is that much greater.
+        A few iterations give only part of that response, and the rest arrives in later steps. What
+        they add to the mean is therefore `lag` steps old on average, and y has missed it for that
+        long. A stiff mode responds less to its own y, so its delay correction is that much greater.
         """
         before, tilted, after = means
         growth = 1 + dt * variance
         theta = growth / (1 + jnp.sqrt(growth))
-        lag = lag * (jnp.mean(variance) / variance) if variance.ndim else lag
-        return dt * (theta * (after - before) + _LAG_CREDIT * lag * (after - tilted))
+        delay = lag * (jnp.mean(variance) / variance) if variance.ndim else lag
+        return dt * (theta * (after - before) + _DELAY_FACTOR * delay * (after - tilted))
 
 
 class UniformSchedule(Schedule):
@@ -259,7 +285,7 @@ class UniformSchedule(Schedule):
         step: the length δ of a step.
         final_time: where to stop. Samples keep a variance of about 1/final_time unresolved.
         tolerance: a step ends when an iteration's mean square move of the mean is within this
-            share of the variance.
+            fraction of the variance.
         max_iterations: the most iterations in one step.
         damping: the weight of the old messages in each iteration; by default the drift's own.
     """
@@ -284,19 +310,22 @@ class UniformSchedule(Schedule):
 SCHEDULES: dict[str, type[Schedule]] = {"tuned": TunedSchedule, "uniform": UniformSchedule}
 
 
-def with_defaults(schedule: Any, defaults: dict[str, Any], prior: Prior) -> Any:
-    """A tuned schedule for continuous weights, with these values where it has none."""
+def with_defaults(schedule: Given, defaults: Settings, prior: Prior) -> Given | TunedSchedule:
+    """Fill the open settings of a tuned schedule for continuous weights. Leave any other alone."""
     tuned = TunedSchedule() if isinstance(schedule, str) and schedule == "tuned" else schedule
     if prior.discrete or not isinstance(tuned, TunedSchedule):
         return schedule
     given = {name: value for name, value in vars(tuned).items() if value is not None}
     if given.get("max_iterations", math.inf) < defaults.get("min_iterations", 0):
-        defaults = defaults | {"min_iterations": given["max_iterations"]}
-    return type(tuned)(**defaults | given)
+        defaults = {**defaults, "min_iterations": given["max_iterations"]}
+    return type(tuned)(**{**defaults, **given})
 
 
-def for_targets(schedule: Any, drift: str, model: Model) -> Any:
-    """With a channel's defaults. They go on until the fields are resolved well below its noise."""
+def for_targets(schedule: Given, drift: str, model: Model) -> Given | TunedSchedule:
+    """Return the schedule with the defaults for a channel, if the model has one.
+
+    Those go on until the fields are resolved well below the channel's noise.
+    """
     if model.channel is None:
         return schedule
     defaults = _TARGETS | {"damping": max(_TARGETS["damping"], _TUNED[drift]["damping"])}
@@ -317,15 +346,15 @@ def _named(name: str, drift: str, discrete: bool, effort: float) -> Schedule:
     return SCHEDULES[name]().completed(drift, discrete, effort)  # type: ignore[call-arg]
 
 
-def make_schedule(schedule: Schedule | str, drift: str, prior: Prior, effort: float) -> Schedule:
-    """The schedule, or the one of that name, completed for this drift and prior."""
+def make_schedule(schedule: object, drift: str, prior: Prior, effort: float) -> Schedule:
+    """Return a schedule, or the one of that name, completed for this drift and prior."""
     if isinstance(schedule, Schedule):
         return schedule.completed(drift, prior.discrete, effort)
     check_choice("schedule", schedule, SCHEDULES)
-    return _named(schedule, drift, prior.discrete, effort)
+    return _named(str(schedule), drift, prior.discrete, effort)
 
 
 def fineness(schedule: Schedule, drift: str, prior: Prior) -> float:
-    """The steps of a completed schedule, over those of the default."""
+    """Return the number of steps of a completed schedule, as a fraction of the default's."""
     usual = TunedSchedule().completed(drift, prior.discrete, 1.0)
     return schedule.steps_of().stop.size / usual.steps_of().stop.size

@@ -209,7 +209,7 @@ def localize(
     variances: Variances = "scalar",
     precision: Literal["float32", "bfloat16"] = "float32",
 ) -> Samples:
-    """Stochastic localization as a pure function of `key`, `model` and `instance`.
+    """Sample by stochastic localization, as a pure function of `key`, `model` and `instance`.
 
     The other arguments are those of `sample`, and are static. This does not test the patterns
     for independence, so choose `method="vamp"` for real data.

@@ -1,25 +1,27 @@
-"""Where SL alone is known to be accurate, given patterns with independent entries.
+"""Checks of whether SL alone can be trusted, on patterns with independent entries.
 
-A sign that SL may have found only one of several modes: rows that its samples do not explain.
+**Size and capacity.** Message passing needs a large N, and fails close to capacity. `SMALL_N`,
+`weights_on` and `is_near_capacity` say where it is known to be accurate.
 
-A channel with heavy tails can set many rows aside as outliers. If there are far more of those than
-the channel itself would give, other weights may fit them, and that mode may be the heavier one.
+**Unexplained rows.** A channel with heavy tails can set many rows aside as outliers. If there are
+far more of those than the channel itself would give, other weights may fit them, and that mode may
+be the heavier one. SL may then have found only one of several modes.
 
-A test of samples against the model's own log density, by the balance of Metropolis moves.
+**Detailed balance.** At equilibrium, the moves from w to w′ that Metropolis would accept are as
+frequent as those back. So over proposals with the change Δ in log density, min(1, e^Δ)·f has the
+mean 0 for any f that changes its sign when the move is reversed. That needs only `log_weight` and
+the stabilities, and so shares no quadrature and no approximation with SL. `imbalance` takes two
+such sums:
 
-At equilibrium, the moves from w to w′ that Metropolis would accept are as frequent as those back.
-So over proposals with the change Δ in log density, min(1, e^Δ)·f has the mean 0 for any f that
-changes its sign when the move is reversed. That needs only `log_weight` and the stabilities, and so
-shares no quadrature and no approximation with SL. There are two such sums:
-
-- Steps of single weights, with f = sign Δ. They show samples that are too hot or too cold for the
+- Steps of single weights have f = sign Δ. They show samples that are too hot or too cold for the
   stiffest directions, and a jump of the factor that was ignored.
-- A stretch away from the other chains' mean and its inverse, with f = ±1. It shows an error in the
-  variance, averaged over all directions, and resolves far smaller ones.
+- A stretch away from the other chains' mean and its inverse have f = ±1. They show an error in the
+  variance, averaged over all directions, and resolve far smaller ones.
 
-Neither can see a mode that no chain is in.
+Neither sum can see a mode that no chain is in.
 """
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -46,60 +48,76 @@ from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.patterns.linear_map import Patterns
 from jaxsl.stage import Trajectory
 
-# Message passing is exact as N → ∞. Below this N its error in the overlap can pass 0.005, and
-# below the second 0.02. Fitted: `python -m benchmarks.constants small-n`.
+# Message passing is exact as N → ∞. Below the first N its error in the overlap can pass 0.005, and
+# below the second 0.02.
+# Fitted: `python -m benchmarks.constants small-n`.
 SMALL_N, TINY_N = 150, 50
 # Near capacity, or near the end of replica symmetry, a few patterns bind much harder than the rest,
-# and one variance no longer serves for all. The drift then takes long to settle at t = 0. These
-# are the most iterations that it may take, up to each overlap.
+# and one variance no longer serves for all. The drift then converges slowly at t = 0. Each pair is
+# an overlap, and the most iterations that the drift may take up to that overlap.
 # Fitted: `python -m benchmarks.constants near-capacity`.
-_ROOMY = (0.72, 30), (0.9, 18)
+_QUICK_CONVERGENCE = (0.72, 30), (0.9, 18)
 # A noisy channel takes more iterations than this only if some direction is barely pinned down, as
 # at α = 1 with little noise. SL can leave that direction half of its variance.
 _SLOW = 60
 
+# The test for outliers looks at so many rows, and simulates so many targets for each.
+_ROWS, _DRAWS = 512, 8
+# A row is unexplained if it is less likely than all but this fraction of the simulated ones.
+_RARE = 0.02
+# If more than this fraction of the rows is unexplained, there may be another mode.
+_MANY = 0.15
+
+# In the test of balance, a batch proposes about this many steps of single weights, and each chain
+# at least so many.
+_STEPS, _LEAST_STEPS = 4096, 16
+# A step is this many conditional standard deviations long. A stretch changes the log of the volume
+# by this many standard deviations of that log.
+_STEP, _STRETCH = 1.5, 0.3
+# The test fails at so many standard errors beyond the imbalance that SL is allowed. For steps that
+# is a fraction of the accepted moves, and for the stretch a relative error of the variance.
+# Fitted: `python -m benchmarks.constants balance`.
+_ERRORS, _STEP_SLACK, _VARIANCE_SLACK = 4.0, 0.04, 0.015
+
 
 def weights_on(prior: Prior, n: int) -> float:
-    """Return how many of N weights a prior leaves off its atom at 0. That is all without one."""
+    """Return how many of N weights are expected to differ from 0, which without atoms is all."""
     return n * (1 - share_at_zero(prior)) if has_atoms(prior) else n
 
 
 def is_near_capacity(model: Model, trajectory: Trajectory, overlap: float | None = None) -> bool:
-    """Whether the patterns leave continuous weights too little room, by the drift at t = 0.
+    """Return whether the drift at t = 0 shows that continuous weights have too little room.
 
-    With a covariance Σ, they feel the `overlap` wΣw′/wΣw. Weak modes would hide that in w·w′.
+    With a covariance Σ, give the `overlap` wΣw′/wΣw, which is what the patterns feel. The weak
+    modes would hide it in w·w′.
     """
     if (prior := model.prior).discrete or not len(trajectory.times):
         return False
-    if model.channel is not None and not is_hard(model.factor):  # noise always leaves some
+    if model.channel is not None and not is_hard(model.factor):  # Noise always leaves some room.
         slow = trajectory.iterations[0] > _SLOW and has_density(prior) and model.factor.log_concave
         return bool(slow or not trajectory.converged[0])
     if overlap is None:
         overlap = float(trajectory.overlap[0] / usual_square(prior))
     iterations = trajectory.iterations[0]
-    roomy = trajectory.converged[0] and any(overlap <= q and iterations <= k for q, k in _ROOMY)
-    return not roomy
-
-
-# So many rows are looked at, and so many targets are simulated for each.
-_ROWS, _DRAWS = 512, 8
-# A row is unexplained if it is less likely than all but this fraction of the simulated ones.
-_RARE = 0.02
-# The fraction of unexplained rows from which there may be another mode.
-_MANY = 0.15
+    quick = trajectory.converged[0] and any(
+        overlap <= q and iterations <= k for q, k in _QUICK_CONVERGENCE
+    )
+    return not quick
 
 
 @compiled
 def _log_weights(channel: Channel, z: np.ndarray, targets: np.ndarray) -> Array:
+    """Return the channel's log likelihood of each column of targets, in float64."""
     return jax.vmap(cast(channel, jnp.float64).log_weight, (None, 1), 1)(
         *map(jnp.asarray, (z, targets))
     )
 
 
 def leaves_many_rows_unexplained(model: Model, instance: Instance, weights: np.ndarray) -> bool:
-    """Return whether one sample does so, under a channel that may give the measure several modes.
+    """Return whether one sample treats far more rows as outliers than its channel would give.
 
-    A channel that cannot tell z from −z is left to the theory, which knows its branches.
+    This is asked only of a channel that may give the measure several modes. One that cannot tell z
+    from −z is left to the theory, which knows its branches.
     """
     channel = model.channel
     if channel is None or channel.log_concave or channel.target_shape:
@@ -115,34 +133,24 @@ def leaves_many_rows_unexplained(model: Model, instance: Instance, weights: np.n
     return bool(np.mean(logs[:, 0] < np.quantile(logs[:, 1:], _RARE)) > _MANY)
 
 
-# A batch proposes about this many steps of single weights, and each chain at least so many.
-_STEPS, _LEAST_STEPS = 4096, 16
-# A step is this many conditional standard deviations long. A stretch changes the log of the volume
-# by this many of its own.
-_STEP, _STRETCH = 1.5, 0.3
-# The test fails at so many standard errors beyond the imbalance that SL is allowed. For steps that
-# is a fraction of the accepted moves, and for the stretch a relative error of the variance.
-# Fitted: `python -m benchmarks.constants balance`.
-_ERRORS, _STEP_SLACK, _VARIANCE_SLACK = 4.0, 0.04, 0.015
-
-
 class Imbalance(NamedTuple):
-    """The result of the test: how far each sum exceeds what SL is allowed, in standard errors."""
+    """The amounts by which the two sums exceed what SL is allowed, in standard errors."""
 
     steps: Float[Array, ""]
     stretch: Float[Array, ""]
 
     @property
     def fails(self) -> Bool[Array, ""]:
+        """Whether either sum is too large for samples of the measure."""
         return jnp.maximum(self.steps, self.stretch) > _ERRORS
 
 
 class Balance(eqx.Module):
-    """The test for one model.
+    """The test of detailed balance for one model.
 
     Attributes:
-        smooth: the log density has no wall and no jump. SL leaves those blurred on the scale of a
-            stretch, which is therefore left out for them.
+        smooth: whether the log density has no wall and no jump. SL leaves those blurred on the
+            scale of a stretch, so the stretch is tested only on smooth models.
     """
 
     model: Model
@@ -164,16 +172,19 @@ class Balance(eqx.Module):
 
 
 def _log_factors(model: Model, patterns: Patterns, s: Float[Array, " m"]) -> Float[Array, " m"]:
+    """Return log ψ of each row, with −∞ for a broken constraint and 0 for an absent row."""
     logs = model.factor.log_weight(nearest_allowed(model.factor, s))
     return jnp.where(patterns.present, jnp.where(allows(model.factor, s), logs, -jnp.inf), 0)
 
 
 def _log_prior(model: Model, w: Array) -> Array:
+    """Return the log density of each weight, with −∞ outside the prior's bounds."""
     held = jnp.clip(w, *bounds(model.prior))
     return jnp.where(held == w, model.prior.log_weight(held), -jnp.inf)
 
 
 def _accepted(gain: Array) -> Array:
+    """Return the probability min(1, e^Δ) with which Metropolis accepts, and 0 for NaN."""
     return jnp.where(jnp.isnan(gain), 0, jnp.exp(jnp.minimum(gain, 0)))
 
 
@@ -191,10 +202,11 @@ def _excess(net: Array, variances: Array, allowed: Array, counted: Array) -> Flo
 
 
 def _step_length(model: Model, patterns: Patterns, s: Array, counted: Array) -> Float[Array, ""]:
-    """Return a length that suits a weight's conditional law.
+    """Return a length of steps that suits the conditional law of one weight.
 
-    At equilibrium the mean square of the forces equals the curvature, which misses any kink. But
-    the forces of samples that are far too wide would ask for steps too short to show it.
+    At equilibrium the mean square of the forces equals the curvature. The curvature misses any
+    kink, and the forces of samples that are far too wide would ask for steps too short to show
+    that. So this takes the forces, but at most twice the curvature.
     """
 
     def of_one(s: Array) -> Array:
@@ -203,14 +215,14 @@ def _step_length(model: Model, patterns: Patterns, s: Array, counted: Array) -> 
         squares, bends = jnp.sum(jnp.nan_to_num(both) * patterns.norms[None], axis=1)
         return jnp.where(bends > 0, jnp.minimum(squares, 2 * bends), squares)
 
-    stiffness = jnp.nanmedian(jnp.where(counted, jax.vmap(of_one)(s), jnp.nan)) / patterns.shape[1]
-    return _STEP * jax.lax.rsqrt(stiffness + 1 / mean_square(model.prior, jnp.float32))
+    precision = jnp.nanmedian(jnp.where(counted, jax.vmap(of_one)(s), jnp.nan)) / patterns.shape[1]
+    return _STEP * jax.lax.rsqrt(precision + 1 / mean_square(model.prior, jnp.float32))
 
 
-def _of_steps(
+def _step_imbalance(
     model: Model, patterns: Patterns, keys: PRNGKeyArray, weights: Array, s: Array, counted: Array
 ) -> Float[Array, ""]:
-    """Return the excess of the steps of single weights. On the sphere, a pair of them is turned."""
+    """Return the excess of the steps of single weights. On the sphere, a step rotates a pair."""
     prior, (chains, n) = model.prior, weights.shape
     count = min(max(_STEPS // chains, _LEAST_STEPS), n)
     length, moved = _step_length(model, patterns, s, counted), 2 if prior.on_sphere else 1
@@ -219,7 +231,7 @@ def _of_steps(
 
     def proposed(key: PRNGKeyArray, old: Float[Array, "count moved"]) -> tuple[Array, Array]:
         """Return the new values, and what the prior adds to Δ."""
-        if has_atoms(prior):  # these proposals are reversible under the prior
+        if has_atoms(prior):  # These proposals are reversible under the prior.
             proposals = Proposals(prior)
             reach = 2 * jnp.sqrt(proposals.atoms.grain) if prior.discrete else length
             new = proposals.nearby(key, old[:, 0], jnp.full(count, reach))
@@ -248,7 +260,7 @@ def _of_steps(
     return _excess(flows.sum(axis=1), jnp.sum(flows**2, axis=1), allowed, counted)
 
 
-def _of_stretch(
+def _stretch_imbalance(
     model: Model, patterns: Patterns, weights: Array, s: Array, counted: Array
 ) -> Float[Array, ""]:
     """Return the excess of the stretch. It leaves a weight that is on an atom where it is.
@@ -264,11 +276,8 @@ def _of_stretch(
         if has_atoms(prior):
             free = Proposals(prior).atoms.nearest(w) != w
         size = jnp.maximum(jnp.sum(free, dtype=jnp.float32), 1)
-        step, own, logs = (
-            _STRETCH / size**0.5,
-            _log_prior(model, w),
-            _log_factors(model, patterns, s),
-        )
+        step = _STRETCH / size**0.5
+        own, logs = _log_prior(model, w), _log_factors(model, patterns, s)
         if prior.on_sphere:
             towards = centre * jax.lax.rsqrt(jnp.mean(centre**2))
             cosine = jnp.mean(w * towards)
@@ -276,7 +285,7 @@ def _of_stretch(
         images, shift = patterns.forward(direction), s - patterns.shifted(0 * s)
 
         def accepted(step: Array) -> Array:
-            """The move is w′ = w + along·direction + growth·w."""
+            """Return the acceptance of the move w′ = w + along·direction + growth·w."""
             along, growth, log_volume = jnp.expm1(step), 0 * step, size * step
             if prior.on_sphere:
                 bend = 2 * jnp.sinh(step / 2) ** 2  # cosh − 1
@@ -296,18 +305,16 @@ def _of_stretch(
     return _excess(net, 0 * net, allowed, counted)
 
 
-def _imbalance(
+@functools.partial(compiled, hot=True)
+def imbalance(
     balance: Balance, patterns: Patterns, keys: PRNGKeyArray, weights: Array
 ) -> Imbalance:
+    """Test a batch for detailed balance, with a key for each chain. Invalid samples are skipped."""
     model, s = balance.model, jax.vmap(patterns.stabilities)(weights)
     totals = jax.vmap(lambda s: jnp.sum(_log_factors(model, patterns, s)))(s)
     counted = jnp.isfinite(totals) & model.prior.contains(weights)
     keys = jax.vmap(lambda key: jax.random.fold_in(key, BALANCE_TEST))(keys)
-    steps = _of_steps(model, patterns, keys, weights, s, counted)
+    steps = _step_imbalance(model, patterns, keys, weights, s, counted)
     if not balance.smooth or len(weights) < 2:
         return Imbalance(steps, jnp.zeros_like(steps))
-    return Imbalance(steps, _of_stretch(model, patterns, weights, s, counted))
-
-
-# The imbalance of a batch with a key a chain. Samples that are not valid are left out.
-imbalance = compiled(_imbalance, hot=True)
+    return Imbalance(steps, _stretch_imbalance(model, patterns, weights, s, counted))

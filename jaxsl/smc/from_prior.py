@@ -1,9 +1,9 @@
-"""The path from a prior with atoms to its model, by moves of single weights.
+"""SMC from a prior with atoms to its model, by moves of single weights.
 
 First the factors are faded in, with walls of height 1. Then the walls are raised.
 
-A measure may have a phase of far smaller norm, which that path would pass by. So a second one
-squeezes the weights towards 0 first, and lets them go at its end.
+A measure may have a phase of far smaller norm, which that annealing path would pass by. So a second
+path first squeezes the weights towards 0, and releases them at its end.
 """
 
 import dataclasses
@@ -33,17 +33,20 @@ from jaxsl.smc.population import (
 )
 from jaxsl.stage import Driver
 
-# The three numbers that a leg of the path can change.
+# These are the indices of the three numbers of the energy. Each leg of the path changes one.
 _SQUEEZE, _POWER, _HEIGHT = range(3)
 _SWEEPS = 3
-# A squeeze that is this small, times ⟨w²⟩, may be let go at once.
+# Once the squeeze times ⟨w²⟩ is this small, it may be released at once.
 _LAST_SQUEEZE = 0.02
-# Once this share of the particles are solutions, the walls are made hard at once.
+# Once this fraction of the particles are solutions, the walls are made hard at once.
 _MOSTLY_VALID = 0.6
 
 
 class _Particles(NamedTuple):
-    """The energy of each is squeeze·‖w‖²/2 + power·(base + height·broken)."""
+    """A population, in which a particle has the energy below.
+
+    squeeze·‖w‖²/2 + power·(base + height·broken)
+    """
 
     weights: Float[Array, "size n"]
     base: Float[Array, " size"]
@@ -51,12 +54,17 @@ class _Particles(NamedTuple):
     valid: Bool[Array, " size"]
 
     def slopes(self, which: ArrayLike) -> Float[Array, " size"]:
-        """Of that energy. The power changes at the height 1, and the height at the power 1."""
+        """Return the derivative of each energy in one of its three numbers.
+
+        The power changes only at the height 1, and the height only at the power 1.
+        """
         squares = jnp.sum(self.weights**2, axis=1) / 2
         return jnp.stack([squares, self.base + self.broken, self.broken])[which]
 
 
 class _Path(NamedTuple):
+    """A population on its annealing path, at the `point` (squeeze, power, height)."""
+
     particles: _Particles
     population: Population
     point: Float[Array, "3"]
@@ -64,6 +72,8 @@ class _Path(NamedTuple):
 
 
 def _particles(target: SingleTarget, weights: Array) -> _Particles:
+    """Return particles with these weights, and with the terms of their energies."""
+
     def one(w: Array) -> tuple[Array, ...]:
         sums = product(w, target.columns)
         base, raised = (energy(target, jnp.float32(height), sums) for height in (0, 1024))
@@ -74,6 +84,7 @@ def _particles(target: SingleTarget, weights: Array) -> _Particles:
 
 @compiled
 def _begin(target: SingleTarget, keys: PRNGKeyArray) -> _Path:
+    """Return a population drawn from the prior."""
     proposals, n, zero = target.proposals, len(target.columns), jnp.zeros(1, jnp.float32)
     weights = jax.vmap(lambda key: proposals.fresh(key, n))(folded(keys, 0))
     logs = jax.vmap(proposals.log_ratio)(weights).sum(axis=1)
@@ -85,14 +96,13 @@ def _begin(target: SingleTarget, keys: PRNGKeyArray) -> _Path:
 
 
 def _moved(target: SingleTarget, keys: PRNGKeyArray, path: _Path) -> _Particles:
+    """Return the particles after a few sweeps and a jump, at the current point of the path."""
     (squeeze, power, height), weights = path.point, path.particles.weights
     squeezed, sweeps = dataclasses.replace(target, squeeze=squeeze), _SWEEPS
     if isinstance(squeezed, SlabTarget):
         size, steps = first_step_size(weights.shape[1]) / 2, path.population.steps
-        tuning, chains = (
-            jittered(size, DURATION, steps, jnp.bool_(False)),
-            slab.init(squeezed, weights),
-        )
+        tuning = jittered(size, DURATION, steps, jnp.bool_(False))
+        chains = slab.init(squeezed, weights)
         weights, sweeps = slab.step(squeezed, folded(keys, 1), chains, tuning, power)[0].position, 1
 
     def again(w: Array, key: PRNGKeyArray) -> tuple[Array, None]:
@@ -113,10 +123,10 @@ def _step(
     stop: ArrayLike,
     moves: int,
 ) -> _Path:
-    """One step of the number `which` towards `stop`.
+    """Move the particles, take the number `which` one step towards `stop`, and resample.
 
-    The height at most doubles. The squeeze is let go as slowly, since particles that are all at 0
-    give no sign of the mass that it holds back.
+    The height at most doubles in a step. The squeeze is released as slowly, since particles that
+    are all at 0 give no sign of the mass that it holds back.
     """
     now, raising = path.point[which], which == _HEIGHT
     sign, left = jnp.sign(stop - now), jnp.abs(stop - now)
@@ -146,12 +156,15 @@ _stepped = compiled(_step, hot=True)
 def run(
     target: SingleTarget, least: float, squeeze: float, driver: Driver, moves: int = 1
 ) -> Tally:
-    """Lead one population, with so many moves a step. ExtinctError means log Z < `least`."""
+    """Lead one population along the path, with so many moves a step.
+
+    It raises ExtinctError if the population dies out, or once log Z is known to be below `least`.
+    """
 
     def leg(path: _Path, which: int, stop: float) -> _Path:
         def step(path: _Path) -> _Path:
             log_z = path.population.tally().log_z
-            if which == _HEIGHT and not squeeze and log_z < least:  # and it can only fall
+            if which == _HEIGHT and not squeeze and log_z < least:  # From here it can only fall.
                 raise ExtinctError(log_z)
             return driver.call(
                 _stepped, target, driver.keys, path, np.int32(which), np.float32(stop), moves

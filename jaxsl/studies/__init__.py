@@ -1,1 +1,1 @@
-"""Sweeps over sizes, loads and instances."""
+"""Studies, which sample random instances over a grid of sizes and loads, beside the theory."""

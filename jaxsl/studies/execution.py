@@ -1,8 +1,8 @@
-"""Instances of one point, whose SL runs as one program. Each is planned and judged alone.
+"""The execution of a study, from groups of instances to their rows.
 
-From a group of instances to their rows.
-
-Sharing a study's groups out among the devices and the hosts.
+The instances of one point form groups. Each instance is planned, finished and judged alone, as
+`sample` would do it, but a group runs its SL as one program under `vmap`. The groups are dealt out
+to the hosts, and on each host to its devices, with a thread for each.
 """
 
 import collections
@@ -14,7 +14,7 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, TypeVar
 
@@ -22,7 +22,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 from threadpoolctl import threadpool_limits
 
 from jaxsl.backend.compiling import compiled, flattened
@@ -41,97 +41,17 @@ from jaxsl.run.result import Result
 from jaxsl.stage import COPIES, Driver, Outcome, Stage, Tick, source_of
 from jaxsl.studies.grid import Point
 
-# The most instances of a group, and the most entries that it holds, on a CPU and elsewhere.
+# A group has at most so many instances, and holds at most so many array entries.
 _CPU, _ACCELERATOR = (4, 2**21), (64, 2**28)
-# The entries of a run that leaves a CPU's cores idle.
+# A run with at most this many array entries leaves a CPU's cores idle.
 _SMALL = 2**23
 _FACTORING = threading.Lock()
 
-
-def alone_on_a_cpu(needed: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """For work that may factor a batch of matrices, which SL never does.
-
-    In jaxlib that blocks a thread of XLA's pool until others have helped. With two cores, two such
-    programs wait for each other for ever.
-    """
-    return _FACTORING if needed and platform() == "cpu" else contextlib.nullcontext()
-
-
-def _entries(point: Point, chains: int) -> int:
-    """That a run on one instance holds."""
-    return 3 * point.rows * point.n + COPIES * chains * (point.rows + point.n)
-
-
-def width(point: Point, chains: int, instances: int) -> int:
-    """Return how many instances run as one program, out of this many at a point.
-
-    On a CPU the shape alone sets it, so no row depends on the others, even by rounding.
-    """
-    most, room = _CPU if platform() == "cpu" else _ACCELERATOR
-    most = max(1, min(most, room // _entries(point, chains)))
-    return most if platform() == "cpu" else math.ceil(instances / math.ceil(instances / most))
-
-
-def is_small(point: Point, chains: int) -> bool:
-    return _entries(point, chains) <= _SMALL
-
-
-def plan_instance(point: Point, seed: int, request: Request) -> Job:
-    """Draw one instance of a point, and plan its run on the default device."""
-    instance, key = point.draw(seed)
-    model, placement = checked_problem(point.model, instance), Placement((default_device(),))
-    source = source_of(model, instance, placement, point.rows)
-    return Job(key, source, request, make_plan(source, request, gather_facts(source, request)))
-
-
-@contextlib.contextmanager
-def _watched(tick: Tick, plan: Plan) -> Iterator[Tick]:
-    """Yield the tick of a plan. Any plan but SL alone has the CPU to itself."""
-    with alone_on_a_cpu(plan.samplers[-1].family != "localization"):
-        yield tick
-
-
-def _localized(stage: Stage, given: list[tuple[Any, PRNGKeyArray]], chains: int) -> list[Outcome]:
-    template = flattened(given[0])[0]
-    stacked = jax.tree.map(lambda *x: jnp.stack(x), *(flattened(x)[1] for x in given))
-
-    def one(arrays: list[Any]) -> Outcome:
-        target, key = template.filled(arrays)
-        return stage.run(target, Driver(chain_keys(key, np.arange(chains, dtype=np.uint32))))
-
-    found = jax.vmap(one)(stacked)
-    return [jax.tree.map(lambda x, k=k: x[k], found) for k in range(len(given))]
-
-
-def _alike(jobs: Sequence[Job]) -> Iterator[list[int]]:
-    """The places of those that start with one and the same SL, of a single batch."""
-    kinds = {
-        k: (job.plan.samplers[0], flattened(job.source.target(job.plan.samplers[0]))[0])
-        for k, job in enumerate(jobs)
-        if job.plan.samplers[0].family == "localization" and job.plan.batch == job.plan.chains
-    }
-    while kinds:
-        kind = next(iter(kinds.values()))
-        places = [k for k, x in kinds.items() if x[1] == kind[1] and eqx.tree_equal(x[0], kind[0])]
-        kinds = {k: x for k, x in kinds.items() if k not in places}
-        yield places
-
-
-def first_stages(jobs: Sequence[Job], size: int) -> dict[int, Outcome]:
-    """By their places, the outcomes of SL for those that can share it. A group is filled up."""
-    outcomes: dict[int, Outcome] = {}
-    for places in _alike(jobs) if size > 1 else ():
-        given = [(jobs[k].source.target(jobs[k].plan.samplers[0]), jobs[k].key) for k in places]
-        plan, given = jobs[places[0]].plan, given + given[-1:] * (size - len(given))
-        found = compiled(_localized)(plan.samplers[0], given, plan.chains)
-        outcomes |= zip(places, found, strict=False)
-    return outcomes
-
-
 Row = dict[str, Any]
-Group = tuple[Point, Sequence[int]]  # some instances of a point
-Measure = Callable[[Result], Mapping[str, Any]]
-# The fields of a summary that become columns, with their values in a row that failed.
+# A group is some of the instances of one point.
+Group = tuple[Point, Sequence[int]]
+Measure = Callable[[Result], Mapping[str, object]]
+# These fields of a summary become columns. A row that failed has the values given here.
 _FIELDS = {"method": "", "ok": 0, "solved": 0, "converged": False} | dict.fromkeys(
     (
         *("overlap", "overlap_error", "predicted_overlap"),
@@ -152,12 +72,98 @@ COLUMNS = (
     "warnings",
     "error",
 )
-# What a run may die of, without any fault in the study.
+# A run may raise these errors without any fault in the study.
 _FAILURES = ArithmeticError, MemoryError, RuntimeError, ValueError
+
+Found = TypeVar("Found")
+
+
+def alone_on_a_cpu(needed: bool = True) -> contextlib.AbstractContextManager[object]:
+    """Return a lock for work that may factor a batch of matrices on a CPU, which SL never does.
+
+    In jaxlib such work blocks a thread of XLA's pool until others have helped. With two cores, two
+    such programs wait for each other for ever.
+    """
+    return _FACTORING if needed and platform() == "cpu" else contextlib.nullcontext()
+
+
+def _entries(point: Point, chains: int) -> int:
+    """Return the number of array entries that a run on one instance holds."""
+    return 3 * point.rows * point.n + COPIES * chains * (point.rows + point.n)
+
+
+def group_size(point: Point, chains: int, instances: int) -> int:
+    """Return how many instances run as one program, out of this many at a point.
+
+    On a CPU only the shape sets it, so that no row depends on the others, even by rounding.
+    """
+    most, room = _CPU if platform() == "cpu" else _ACCELERATOR
+    most = max(1, min(most, room // _entries(point, chains)))
+    return most if platform() == "cpu" else math.ceil(instances / math.ceil(instances / most))
+
+
+def is_small(point: Point, chains: int) -> bool:
+    """Return whether a run at this point leaves a CPU's cores idle."""
+    return _entries(point, chains) <= _SMALL
+
+
+def plan_instance(point: Point, seed: int, request: Request) -> Job:
+    """Draw one instance of a point, and plan its run on the default device."""
+    instance, key = point.draw(seed)
+    model, placement = checked_problem(point.model, instance), Placement((default_device(),))
+    source = source_of(model, instance, placement, point.rows)
+    return Job(key, source, request, make_plan(source, request, gather_facts(source, request)))
+
+
+@contextlib.contextmanager
+def _watched(tick: Tick, plan: Plan) -> Iterator[Tick]:
+    """Yield the tick of a plan. A plan that does not end with SL has the CPU to itself."""
+    with alone_on_a_cpu(plan.samplers[-1].family != "localization"):
+        yield tick
+
+
+@compiled
+def _localized(
+    stage: Stage, given: list[tuple[PyTree, PRNGKeyArray]], chains: int
+) -> list[Outcome]:
+    """Run one stage under `vmap` on several targets, each with the key of its run."""
+    template = flattened(given[0])[0]
+    stacked = jax.tree.map(lambda *x: jnp.stack(x), *(flattened(x)[1] for x in given))
+
+    def one(arrays: list[jax.Array]) -> Outcome:
+        target, key = template.filled(arrays)
+        return stage.run(target, Driver(chain_keys(key, np.arange(chains, dtype=np.uint32))))
+
+    found = jax.vmap(one)(stacked)
+    return [jax.tree.map(lambda x, k=k: x[k], found) for k in range(len(given))]
+
+
+def first_stages(jobs: Sequence[Job], size: int) -> dict[int, Outcome]:
+    """Run SL as one program for the jobs that can share it, and return the outcomes by index.
+
+    Jobs can share it if they start with the same SL on targets of the same kind, in one batch. The
+    program is filled up to `size` instances with copies of the last, so that it is compiled once.
+    """
+    left = {
+        k: (job.plan.samplers[0], job.source.target(job.plan.samplers[0]))
+        for k, job in enumerate(jobs)
+        if job.plan.samplers[0].family == "localization" and job.plan.batch == job.plan.chains
+    }
+    outcomes: dict[int, Outcome] = {}
+    while left and size > 1:
+        stage, target = next(iter(left.values()))
+        kind = flattened(target)[0]
+        alike = [
+            k for k, x in left.items() if flattened(x[1])[0] == kind and eqx.tree_equal(x[0], stage)
+        ]
+        given = [(left.pop(k)[1], jobs[k].key) for k in alike]
+        given += given[-1:] * (size - len(given))
+        outcomes |= zip(alike, _localized(stage, given, jobs[alike[0]].plan.chains), strict=False)
+    return outcomes
 
 
 class GroupResults(NamedTuple):
-    """The rows of a group and their results, by their names."""
+    """The rows of a group and the results of its runs, by the names of the rows."""
 
     rows: dict[str, Row]
     results: dict[str, Result]
@@ -165,6 +171,7 @@ class GroupResults(NamedTuple):
 
 @contextlib.contextmanager
 def _noted_in(row: Row) -> Iterator[None]:
+    """Catch the failure of a run, and note it as the `error` of its row."""
     try:
         yield
     except _FAILURES as error:
@@ -172,11 +179,13 @@ def _noted_in(row: Row) -> Iterator[None]:
 
 
 def _predicted(model: Model, instance: Instance, *how: bool) -> Prediction:
+    """Return the theory's prediction, which may factor matrices and so has the CPU to itself."""
     with alone_on_a_cpu():
         return predict(model, instance, *how)
 
 
 def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
+    """Return the columns of the user's `measure`, checked. The names in `taken` are refused."""
     with alone_on_a_cpu():
         found = measure(result)
     if not isinstance(found, Mapping):
@@ -184,7 +193,7 @@ def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
     for name, value in found.items():
         if name in taken or not isinstance(name, str):
             raise ValueError(f"measure needs another name for its column {name!r}.")
-        if np.ndim(value) or np.asarray(value).dtype.kind not in "biufU":
+        if np.asarray(value).ndim or np.asarray(value).dtype.kind not in "biufU":
             raise TypeError(
                 f"measure must give a number or a text for {name!r}, not {value!r:.60}."
             )
@@ -193,25 +202,31 @@ def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
 
 @dataclasses.dataclass(frozen=True)
 class Worker:
-    """What all rows of a study share."""
+    """The maker of a study's rows, with the settings that they all share.
+
+    Attributes:
+        instances: the number of instances at each point.
+    """
 
     key: PRNGKeyArray
     request: Request
     theory: bool
     measure: Measure | None
-    instances: int  # at each point
-    _predictions: dict[Any, Prediction] = dataclasses.field(default_factory=dict)
+    instances: int
+    _predictions: dict[Hashable, Prediction] = dataclasses.field(default_factory=dict)
 
     def _measured(self, point: Point, result: Result) -> Row:
-        def once(model: Model, instance: Instance, *how: bool) -> Prediction:
+        """Return the columns that come from a run's summary. The theory is solved once a point."""
+
+        def predict_once(model: Model, instance: Instance, *how: bool) -> Prediction:
             ensemble = ensemble_of(model, instance)
-            if ensemble.guessed or ensemble.scale != 1:  # by chance, and unlike the point's others
+            if ensemble.guessed or ensemble.scale != 1:  # This instance is unlike the others.
                 return _predicted(model, instance, *how)
             if (point, how) not in self._predictions:
                 self._predictions[point, how] = _predicted(model, instance, *how)
             return self._predictions[point, how]
 
-        summary = summarize(result._view, self.theory, once)
+        summary = summarize(result._view, self.theory, predict_once)
         return {name: getattr(summary, name) for name in _FIELDS} | {
             "solved_share": summary.solved / summary.chains,
             "stages": stage_words(summary.stages),
@@ -219,6 +234,7 @@ class Worker:
         }
 
     def _blank(self, point: Point, instance: int) -> Row:
+        """Return the row of an instance before its run."""
         place = {"n": point.n, "alpha": point.alpha, **point.values, "instance": instance}
         place |= {"seed": point.seed(self.key, instance), "chains": self.request.chains}
         return (
@@ -226,17 +242,16 @@ class Worker:
         )
 
     def sampled(self, group: Group, tick: Tick) -> GroupResults:
-        """One that fails has the reason as its `error`, and no result."""
+        """Sample a group. An instance that fails has the reason as its `error`, and no result."""
         point, instances = group
         rows, jobs, results = {point.name(k): self._blank(point, k) for k in instances}, {}, {}
         for name, row in rows.items():
             with _noted_in(row):
                 jobs[name] = plan_instance(point, row["seed"], self.request)
+        size = group_size(point, self.request.chains, self.instances)
         try:
-            firsts = first_stages(
-                [*jobs.values()], width(point, self.request.chains, self.instances)
-            )
-        except _FAILURES:  # each then runs alone, and fails alone
+            firsts = first_stages([*jobs.values()], size)
+        except _FAILURES:  # Each job then runs alone, and fails alone.
             firsts = {}
         watch = functools.partial(_watched, tick)
         for k, (name, job) in enumerate(jobs.items()):
@@ -247,18 +262,15 @@ class Worker:
         return GroupResults(rows, results)
 
     def rows(self, sampled: GroupResults) -> dict[str, Row]:
-        """With the columns of the user's function, which thus runs in the caller's thread."""
+        """Return the rows with the columns of `measure`, which thus runs in the caller's thread."""
         if self.measure is not None:
             for name, result in sampled.results.items():
                 sampled.rows[name] |= _own_columns(self.measure, result, sampled.rows[name])
         return sampled.rows
 
 
-Found = TypeVar("Found")
-
-
-def from_every_host(value: Any) -> list[Any]:
-    """A JSON value from each process, in their order."""
+def from_every_host(value: PyTree) -> list[PyTree]:
+    """Return a JSON value from each process, in the order of the processes."""
     if jax.process_count() == 1:
         return [value]
     from jax.experimental.multihost_utils import process_allgather
@@ -272,8 +284,10 @@ def from_every_host(value: Any) -> list[Any]:
     ]
 
 
-def own_share(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[list[Group], list[Any]]:
-    """The groups and the devices of this process."""
+def own_share(
+    groups: Sequence[Group], devices: Sequence[jax.Device]
+) -> tuple[list[Group], list[jax.Device]]:
+    """Return the groups and the devices that belong to this process."""
     own = [device.process_index == jax.process_index() for device in devices]
     return (
         [group for k, group in enumerate(groups) if own[k % len(own)]],
@@ -284,21 +298,21 @@ def own_share(groups: Sequence[Group], devices: Sequence[Any]) -> tuple[list[Gro
 def _in_threads(
     work: Callable[[Group, Tick], Found],
     groups: Sequence[Group],
-    devices: Sequence[Any],
+    devices: Sequence[jax.Device],
 ) -> Generator[Found, None, None]:
-    """The work on each group, as it ends. Each entry of `devices` has a thread.
+    """Yield the work on each group as it ends. Each entry of `devices` has a thread.
 
-    The threads start from both ends of the list, so that one compiles a shape while another jobs.
-    Once this is closed, they stop at their next tick.
+    The threads start from both ends of the list, so that one compiles a shape while another runs.
+    Once this generator is closed, they stop at their next tick.
     """
     left, closed = collections.deque(groups), threading.Event()
     running: dict[Future[Found], int] = {}
 
-    def tick(share: float) -> None:
+    def tick(_: float) -> None:
         if closed.is_set():
             raise CancelledError
 
-    def on(device: Any, group: Group) -> Found:
+    def on(device: jax.Device, group: Group) -> Found:
         with working_on(device):
             return work(group, tick)
 
@@ -322,10 +336,10 @@ def _in_threads(
 def on_devices(
     work: Callable[[Group, Tick], Found],
     groups: Sequence[Group],
-    devices: Sequence[Any],
+    devices: Sequence[jax.Device],
     is_small: Callable[[Group], bool],
 ) -> Generator[Found, None, None]:
-    """The work on each group, as it ends. A CPU takes small ones first, and two at a time."""
+    """Yield the work on each group as it ends. A CPU takes the small ones first, two at a time."""
     if all(device.platform == "cpu" for device in devices):
         import scipy.linalg  # noqa: F401, since JAX uses its BLAS, and the limit must find that
 
@@ -337,6 +351,6 @@ def on_devices(
 
 
 def of_every_host(own: Iterator[dict[str, Row]]) -> Iterator[dict[str, Row]]:
-    """The rows of a group from each process at a time, until none has any left."""
+    """Yield the rows of one group from each process at a time, until none has any left."""
     while any(found := from_every_host(next(own, {}))):
         yield {name: row for rows in found for name, row in rows.items()}

@@ -1,23 +1,26 @@
-"""The points of a study, each with its model, and the seed of each instance."""
+"""The grid of a study: its points, each with its model, and the seed of each instance."""
 
 import dataclasses
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxsl.backend.padding import swept_rows
-from jaxsl.models.covariance import checked_covariance, for_size
+from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.random import check_kinds, draw_instance
 
+Number = TypeVar("Number", int, float)
+Numbers = ArrayLike | Sequence[float]
 Models = Model | Callable[..., Model]
 Teachers = Teacher | Callable[..., Teacher | None] | None
 _MOST_ROWS = 1_000_000
@@ -25,42 +28,47 @@ _MOST_ROWS = 1_000_000
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Point:
-    """One size, one load and one value of each swept parameter."""
+    """One point of the grid, with one size, one load and one value of each swept parameter."""
 
     n: int
     alpha: float
     values: dict[str, float]
     model: Model
     teacher: Teacher | None
-    covariance: Any
-    entries: Any
+    covariance: np.ndarray | None
+    entries: str
 
     @property
     def m(self) -> int:
+        """The number of patterns."""
         return round(self.alpha * self.n)
 
     @property
     def rows(self) -> int:
-        """With the padding."""
+        """The number of patterns with their padding, which neighbouring loads share."""
         return swept_rows(self.m, self.n)
 
     def name(self, instance: int) -> str:
-        """Of one of its rows, in a study's file."""
+        """Return the name under which a study's file stores the row of one instance."""
         return json.dumps([self.n, self.alpha, *self.values.values(), instance])
 
     def seed(self, key: PRNGKeyArray, instance: int) -> int:
-        """It leaves out the swept values, so that they are compared on the same instances."""
+        """Return the seed of one instance.
+
+        It does not depend on the swept values, so that those are compared on the same instances.
+        """
         given = [np.asarray(jax.random.key_data(key)).tolist(), self.n, self.m, instance]
         return int.from_bytes(hashlib.sha256(json.dumps(given).encode()).digest()[:4], "little")
 
     def draw(self, seed: int) -> tuple[Instance, PRNGKeyArray]:
-        """The instance and the key of its run, as `jaxsl sample --seed` has them."""
+        """Return an instance and the key of its run, as `jaxsl sample --seed` would make them."""
         first, second = jax.random.split(jax.random.key(seed))
         given = (self.m, self.n), self.rows, self.entries == "binary"
         return draw_instance(first, *given, self.teacher, self.covariance), second
 
 
-def _axis(name: str, given: Any, check: Callable[[str, Any], Any]) -> list[Any]:
+def _axis(name: str, given: Numbers, check: Callable[[str, float], Number]) -> list[Number]:
+    """Return the checked values of one axis of the grid, without repeats."""
     if isinstance(given, range) and given[_MOST_ROWS:]:
         raise ValueError(f"{name} has more values than the limit of {_MOST_ROWS:,} rows.")
     values = np.asarray(list(given) if isinstance(given, range) else given)
@@ -70,13 +78,16 @@ def _axis(name: str, given: Any, check: Callable[[str, Any], Any]) -> list[Any]:
 
 
 def _with_values(model: Models, values: dict[str, float]) -> Model:
-    """A function is called with them. In a model, each replaces the number of its name."""
+    """Return the model at these swept values.
+
+    A function is called with them. In a `Model`, each replaces the parameter of its name.
+    """
     if callable(model):
         model = model(**values)
         check_model(model)
         return model
     check_model(model)
-    parts: list[Any] = [model.prior, model.factor]
+    parts: list[PyTree] = [model.prior, model.factor]
     for name, value in values.items():
         owners = [k for k, part in enumerate(parts) if name in vars(part)]
         if len(owners) != 1:
@@ -92,20 +103,18 @@ def _with_values(model: Models, values: dict[str, float]) -> Model:
 
 def grid(
     model: Models,
-    n: Any,
-    alpha: Any,
-    sweep: Mapping[str, Any],
+    n: Numbers,
+    alpha: Numbers,
+    sweep: Mapping[str, Numbers],
     instances: int,
     teacher: Teachers,
-    covariance: Any,
+    covariance: Covariance | Callable[[int], Covariance],
     entries: str,
 ) -> list[Point]:
-    """Points of one shape follow each other."""
+    """Return the points of a study, in an order in which those of one shape follow each other."""
     sizes, loads = _axis("n", n, count), _axis("alpha", alpha, lambda *x: float(positive(*x)))
     axes = [_axis(name, values, lambda _, x: float(x)) for name, values in sweep.items()]
-    rows = count("instances", instances) * np.prod(
-        [len(x) for x in (sizes, loads, *axes)], dtype=float
-    )
+    rows = count("instances", instances) * len(sizes) * len(loads) * math.prod(map(len, axes))
     if rows > _MOST_ROWS:
         raise ValueError(f"This study has {rows:,.0f} rows, and the limit is {_MOST_ROWS:,}.")
     if round(min(loads) * min(sizes)) == 0:
@@ -117,12 +126,8 @@ def grid(
     ]
     for _, _, own_teacher in built:
         check_kinds(entries, own_teacher)
-    covariances = {
-        size: for_size(
-            checked_covariance(covariance(size) if callable(covariance) else covariance), size
-        )
-        for size in sizes
-    }
+    given = {size: covariance(size) if callable(covariance) else covariance for size in sizes}
+    covariances = {size: for_size(checked_covariance(x), size) for size, x in given.items()}
     return [
         Point(size, load, values, own_model, own_teacher, covariances[size], entries)
         for size, load, (values, own_model, own_teacher) in itertools.product(sizes, loads, built)

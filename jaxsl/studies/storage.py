@@ -1,13 +1,15 @@
-"""The file of a study's finished rows, and what makes two studies the same.
+"""The file that holds a study's finished rows, and the frame that is made of them.
 
-A study as a frame, which carries what a figure needs to solve the theory.
+Like a checkpoint, the file carries an identity, and resumes only the same study. The frame carries
+what a figure needs to solve the theory.
 """
 
 import dataclasses
 import hashlib
 import json
 import time
-from collections.abc import Iterable, Mapping, Sequence
+import typing
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,17 +18,24 @@ import numpy as np
 
 from jaxsl.io.archive import PathLike, opened_archive
 from jaxsl.io.records import code_of, draws_of, parts_of, to_record, values_of
-from jaxsl.models.covariance import eigenvalues
+from jaxsl.models.covariance import Covariance, eigenvalues
 from jaxsl.models.model import Model
 from jaxsl.run.checkpoint import Identity, differences, factor_values, save_progress
+from jaxsl.stage import Settings
 from jaxsl.studies.execution import Measure, Row, Worker
 from jaxsl.studies.grid import Point
 
-# The file is written after each group, unless that would take more than this share of the time.
+if typing.TYPE_CHECKING:
+    import pandas as pd
+
+# A description holds what a figure needs to solve the theory, as JSON values.
+Description = dict[str, dict[str, object]]
+# The file is written after each group, unless that would take more than this fraction of the time.
 _MOST_WRITING = 0.05
 
 
-def _digest(array: Any) -> str | None:
+def _digest(array: Covariance) -> str | None:
+    """Return the SHA-256 of an array's values, or None for None."""
     return None if array is None else hashlib.sha256(np.asarray(array, float).tobytes()).hexdigest()
 
 
@@ -47,10 +56,11 @@ def _own_values(point: Point) -> dict[str, str]:
     return found
 
 
-def identity(worker: Worker, points: Sequence[Point], given: Mapping[str, object]) -> Identity:
-    """As JSON values. A study with further points has further entries, and differs in none.
+def identity(worker: Worker, points: Sequence[Point], given: Settings) -> Identity:
+    """Return everything that decides a study's rows, as JSON values.
 
-    `given` has the model, the teacher and the covariance as the caller gave them.
+    A study with further points has further entries, and differs in none. `given` has the model, the
+    teacher and the covariance as the caller gave them.
     """
     request, covariance = worker.request, given["covariance"]
     found = {
@@ -74,7 +84,7 @@ def identity(worker: Worker, points: Sequence[Point], given: Mapping[str, object
     return dict(json.loads(json.dumps(found)))
 
 
-def read(path: PathLike) -> dict[str, Any]:
+def _read(path: PathLike) -> dict[str, dict[str, Any]]:
     """Return the `identity`, the digests of the `measure`, the `rows` and the `description`."""
     with opened_archive(path, "study") as (header, _):
         found = {name: dict(header[name]) for name in ("identity", "rows", "description")}
@@ -83,17 +93,17 @@ def read(path: PathLike) -> dict[str, Any]:
 
 @dataclasses.dataclass
 class StudyFile:
-    """The rows so far. Without a path it keeps them in memory alone.
+    """The rows of a study so far, and their file. Without a path they are kept only in memory.
 
     Attributes:
-        digests: of the code of the `measure`, and of the data that it refers to. Data that change
-            while the study runs, such as a list that it appends to, are its state and not its
-            settings. Their digests become None, and are not compared.
+        digests: hashes of the code of the `measure`, and of the data that it refers to. Data that
+            change while the study runs, such as a list that it appends to, are its state and not
+            its settings. Their digests become None, and are not compared.
     """
 
     path: PathLike | None
     identity: Identity
-    description: dict[str, Any]
+    description: Description
     measure: Measure | None
     rows: dict[str, Row] = dataclasses.field(default_factory=dict)
     digests: dict[str, str | None] = dataclasses.field(default_factory=dict)
@@ -107,7 +117,7 @@ class StudyFile:
         self.digests = dict(code_of(self.measure))
         if not Path(self.path).expanduser().exists():
             return
-        stored = read(self.path)
+        stored = _read(self.path)
         names = [name.partition(":")[0] for name in differences(self.identity, stored["identity"])]
         if any(stored["measure"].get(name) not in (None, x) for name, x in self.digests.items()):
             names.append("measure")
@@ -124,6 +134,7 @@ class StudyFile:
         self.rows = {name: row for name, row in stored["rows"].items() if not row["error"]}
 
     def add(self, rows: dict[str, Row]) -> None:
+        """Add finished rows, and save them unless the file was written too recently."""
         self.rows, self._unsaved = self.rows | rows, True
         if time.monotonic() >= self._due:
             self.save()
@@ -145,12 +156,10 @@ class StudyFile:
         self._due = began + (time.monotonic() - began) / _MOST_WRITING
 
 
-def description(points: Sequence[Point]) -> dict[str, Any]:
-    """As JSON values: the model and the teacher by the swept values, and the spectrum by N."""
-    models, covariances = (
-        {json.dumps(x.values): x for x in points},
-        {x.n: x.covariance for x in points},
-    )
+def description(points: Sequence[Point]) -> Description:
+    """Return the model and the teacher by their swept values, and the spectrum by N."""
+    models = {json.dumps(x.values): x for x in points}
+    covariances = {x.n: x.covariance for x in points}
     return {
         "models": {name: [to_record(x.model), to_record(x.teacher)] for name, x in models.items()},
         "spectra": {
@@ -159,17 +168,18 @@ def description(points: Sequence[Point]) -> dict[str, Any]:
     }
 
 
-def frame_of(rows: Iterable[Row], described: dict[str, Any]) -> Any:
+def frame_of(rows: Iterable[Row], described: Description) -> "pd.DataFrame":
+    """Return a frame of these rows, with the description among its `attrs`."""
     import pandas as pd
 
     frame = pd.DataFrame(list(rows))
-    frame.attrs["jaxsl"] = json.dumps(described)  # as text, since pandas copies it at every step
+    frame.attrs["jaxsl"] = json.dumps(described)  # It is text, since pandas copies it often.
     return frame
 
 
-def load_study(path: PathLike) -> Any:
-    """A frame of every row that the `out` of a study holds, whether or not that has finished."""
-    stored = read(path)
+def load_study(path: PathLike) -> "pd.DataFrame":
+    """Return a frame of every row in the `out` of a study, whether or not that has finished."""
+    stored = _read(path)
     return frame_of(
         (stored["rows"][name] for name in sorted(stored["rows"], key=json.loads)),
         stored["description"],

@@ -1,14 +1,15 @@
-"""`study`: a paper's experiment in one call."""
+"""`study`, which runs the experiment of a paper in one call."""
 
 import contextlib
 import dataclasses
 import hashlib
 import json
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from jaxsl.backend.hardware import working_on
 from jaxsl.backend.memory import device_memory, require_memory
@@ -25,22 +26,23 @@ from jaxsl.studies.execution import (
     Measure,
     Worker,
     from_every_host,
+    group_size,
     is_small,
     of_every_host,
     on_devices,
     own_share,
     plan_instance,
-    width,
 )
-from jaxsl.studies.grid import Models, Point, Teachers, grid
+from jaxsl.studies.grid import Models, Numbers, Point, Teachers, grid
 from jaxsl.studies.storage import StudyFile, description, frame_of, identity
 from jaxsl.theory.weights_side import why_uncovered
 
-Numbers = ArrayLike | Sequence[float]
+if typing.TYPE_CHECKING:
+    import pandas as pd
 
 
 def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
-    """What would fail in every row of a model, and a largest point that cannot fit."""
+    """Raise the errors that every row of a model would have, or if the largest point cannot fit."""
     largest = max(points, key=lambda x: x.m * x.n)
     require_memory(
         12 * largest.m * largest.n, f"An instance with N = {largest.n} and M = {largest.m}"
@@ -53,8 +55,8 @@ def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
         plan_instance(point, point.seed(worker.key, 0), worker.request)
 
 
-def _agree(file: StudyFile, names: list[str]) -> None:
-    """The first process reads the file, and all then have its rows or its refusal."""
+def _resume_on_all_hosts(file: StudyFile, names: list[str]) -> None:
+    """Read the file in the first process, and give all processes its rows or its refusal."""
     own, fault = hashlib.sha256(json.dumps([file.identity, names]).encode()).hexdigest(), None
     try:
         file.resume()
@@ -69,18 +71,23 @@ def _agree(file: StudyFile, names: list[str]) -> None:
 
 
 def _groups_left(file: StudyFile, points: list[Point], instances: int, chains: int) -> list[Group]:
+    """Return the instances that have no row yet, in the groups that run together."""
     groups: list[Group] = []
     for point in points:
-        size = width(point, chains, instances)
+        size = group_size(point, chains, instances)
         left = [k for k in range(instances) if point.name(k) not in file.rows]
         groups += [(point, left[k : k + size]) for k in range(0, len(left), size)]
     return groups
 
 
 def _run(
-    worker: Worker, groups: list[Group], devices: Sequence[Any], file: StudyFile, bar: bool | None
+    worker: Worker,
+    groups: list[Group],
+    devices: Sequence[jax.Device],
+    file: StudyFile,
+    bar: bool | None,
 ) -> None:
-    """Add their rows to the file, which is saved however this ends."""
+    """Sample the groups and add their rows to the file, which is saved however this ends."""
     points = [*dict.fromkeys(point for point, _ in groups)]
     own, local = own_share(groups, devices)
     _refuse_at_once(worker, points)
@@ -122,24 +129,25 @@ def study(
     method: str = "auto",
     batch: int | None = None,
     **options: Any,
-) -> Any:
+) -> "pd.DataFrame":
     """Sample random instances at every size and load, and set each beside the theory.
 
-    It returns a pandas frame with a row for each instance.
-    A row depends only on the key and its own point. Its instance and its run have the two keys
+    It returns a pandas frame with a row for each instance. A row depends only on the key and its
+    own point. Its instance and its run have the two keys
     `jax.random.split(jax.random.key(row.seed))`.
 
     Args:
         model: a `Model`, or a function that builds one from the swept values, by their names.
-        teacher: as for `random_instance`, or a function like that of the model.
-        covariance: as for `random_instance`, or a function of N.
-        sweep: further axes, such as {"kappa": [-1, 0]}. Each becomes a column.
-        measure: takes a `Result`, and returns a dict of further columns.
-        theory: whether to predict.
+        teacher: the teacher of `random_instance`, or a function like that of the model.
+        covariance: the covariance of `random_instance`, or a function that gives it for each N.
+        sweep: further axes of the grid, such as {"kappa": [-1, 0]}. Each becomes a column.
+        measure: a function that takes a `Result`, and returns a dict of further columns.
+        theory: whether to add the predictions of the replica theory.
         out: a file that gets the rows as they finish. The same call resumes from it, and so does
             one with further points.
-        devices: how many to use, or a list of them; by default all, on every host.
-        options: those of `sample` that choose the sampler, such as `effort` and `refine`.
+        devices: the number of devices to use, or a list of them. By default it takes all, on every
+            host.
+        options: the arguments of `sample` that choose the sampler, such as `effort` and `refine`.
     """
     if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
         name = min(unknown)
@@ -151,8 +159,7 @@ def study(
     if measure is not None and not callable(measure):
         raise TypeError(f"measure must be a function of a Result, not {measure!r}.")
     points = grid(model, n, alpha, sweep or {}, instances, teacher, covariance, entries)
-    settings = Options(**options)
-    request = Request(method, chains, batch, settings)
+    request = Request(method, chains, batch, Options(**options))
     worker = Worker(as_key(key), request, bool(theory), measure, instances)
     given = {"model": model, "teacher": teacher, "covariance": covariance}
     chosen, leads = chosen_devices(devices), jax.process_index() == 0
@@ -161,7 +168,7 @@ def study(
     names = [point.name(k) for point in points for k in range(instances)]
     home = next((x for x in chosen if x.process_index == jax.process_index()), None)
     with working_on(home), device_memory(), reserved(file.path):
-        _agree(file, names)
+        _resume_on_all_hosts(file, names)
         if groups := _groups_left(file, points, instances, chains):
             _run(worker, groups, chosen, file, leads and progress)
     return frame_of((file.rows[name] for name in names), file.description)

@@ -86,9 +86,9 @@ def test_data_for_each_row_under_a_cauchy_prior():
 
 
 @pytest.mark.slow
-def test_tails_that_no_pattern_holds_in_are_right_or_flagged():
+def test_tails_that_no_pattern_holds_in_are_sampled_until_they_mix():
     result = jaxsl.sample(
         key(0), jaxsl.Model(own_priors.Cauchy(1.0), jaxsl.Margin(0)), apart(4), 1024
     )
-    right = stats.kstest(result.weights, stats.halfcauchy.cdf).pvalue.min() > 1e-3
-    assert right or not result.converged.any()
+    assert result.converged.all()
+    assert stats.kstest(result.weights, stats.halfcauchy.cdf).pvalue.min() > 1e-3

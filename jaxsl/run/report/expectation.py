@@ -1,8 +1,7 @@
-"""What a summary asks of the theory, which is the overlap at a load, and if SL is safe.
+"""What the replica theory expects of a run, and whether it says that SL is safe there.
 
-The ensemble of the theory that an instance with independent patterns could have come from.
-
-What the replica theory expects of a run.
+`ensemble_of` finds the random ensemble that an instance with independent patterns could have come
+from. `predict` solves the theory for it at the instance's load, and words the warnings.
 """
 
 import contextlib
@@ -12,7 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,9 +20,9 @@ from jaxtyping import Array
 from jaxsl import theory
 from jaxsl.backend.compiling import compiled, remembered
 from jaxsl.models.checks import needs_ep
-from jaxsl.models.covariance import eigenvalues
+from jaxsl.models.covariance import Covariance, eigenvalues
 from jaxsl.models.declared import defines, has_atoms
-from jaxsl.models.factor import Factor, intervals, only_signs
+from jaxsl.models.factor import Factor, Support, intervals, only_signs
 from jaxsl.models.inferred import share_at_zero, usual_square
 from jaxsl.models.instance import Instance, Teacher, row_blocks
 from jaxsl.models.model import Model, is_convex, without_targets
@@ -35,44 +34,60 @@ from jaxsl.theory.thresholds.along_curve import Sl
 from jaxsl.theory.tilted import always_peaked, never_safe
 from jaxsl.theory.weights_side import why_uncovered
 
-# SL is safe while d pull/dλ stays under 1. From this value on, a scan could miss a peak that
-# reaches 1, and the threshold is near enough for a user to want it.
+# SL is safe while the tilt's shift of q̂ grows with a slope below 1 in λ, as `Sl.highest` finds it.
+# From this slope on, a scan could miss a peak that reaches 1, and the threshold is near enough for
+# a user to want it.
 _NEAR = 0.8
 
+# The theory is for entries of variance 1. A variance that differs by this much moves κ by 2%.
+_SCALE_SLACK = 0.04
 
-class Outlook(Solved):
-    """The symmetric saddle point, in brief.
+_UNKNOWN_WINDOW = (
+    "The samples are unchecked: SL fails on such a model in a window of α, and the theory can "
+    "place that only for patterns and weights of unit size, and a channel that can teach. For "
+    "exact moves, use refine=20 (--refine 20)."
+)
+_UNSCANNED = (
+    "The samples are unchecked: the theory could not tell whether SL fails on this model at this "
+    "α. For exact moves, use refine=20 (--refine 20)."
+)
+
+
+class BriefSaddle(Solved):
+    """The few values of the replica-symmetric saddle point that a summary needs.
 
     Attributes:
-        safe: t(q) increases, with room to spare. False if that was not asked, or is not known.
-        outweighed: the measure lies on another branch than the one that message passing reaches.
-        zero_dominates: the single point w = 0, which is left out, has the greater mass.
-        recovered: message passing reaches the teacher alone, which is the measure.
+        safe: whether t(q) increases, with room to spare, so that SL works. It is false if that was
+            not asked, or is not known.
+        outweighed: whether the measure lies on another branch than message passing reaches.
+        zero_dominates: whether the single point w = 0, which is left out, has the greater mass.
+        recovered: whether the teacher alone is the measure, and message passing reaches it.
         in_window: with a channel, whether t(q) is known to fall somewhere at this very load.
     """
 
-    overlap: Any
-    replicon: Any
-    safe: Any
-    outweighed: Any
-    zero_dominates: Any
-    recovered: Any
-    in_window: Any = None
-    mean_squared_error: Any = None
-    generalization_error: Any = None
+    overlap: Array
+    replicon: Array
+    safe: bool
+    outweighed: bool
+    zero_dominates: bool
+    recovered: bool
+    in_window: bool | None = None
+    mean_squared_error: Array | None = None
+    generalization_error: Array | None = None
 
 
 @functools.partial(compiled, once=True)
 def _steepest(problem: Problem, alpha: Array, point: SaddlePoint) -> Array:
+    """Return the greatest slope along the tilted measures. SL fails where it reaches 1."""
     return Sl().highest(problem, alpha, point._order, 1 - point.replicon)[0]
 
 
 @remembered
 @in_float64
-def outlook(
-    model: Model, alpha: float, teacher: Teacher | None, for_sl: bool, covariance: Any = None
-) -> Outlook:
-    """At one load α > 0. Only `for_sl` does it look at the tilted measures."""
+def brief_saddle(
+    model: Model, alpha: float, teacher: Teacher | None, for_sl: bool, covariance: Covariance = None
+) -> BriefSaddle:
+    """Return the saddle point at one load α > 0. Only `for_sl` are tilted measures examined."""
     problem, load = make_problem(model, teacher, 1.0, covariance), as_float64("alpha", alpha, 0)
     chosen, found = find_saddles(problem, load, None)
     point, taught = measure(problem, load, chosen), model.channel is not None
@@ -86,15 +101,11 @@ def outlook(
     flags = safe, outweighed, bool(point._zero > point.free_entropy), recovered
     errors = point.mean_squared_error, point.generalization_error
     in_window = steepest >= 1 if taught else None
-    return Outlook(point._status, point.overlap, point.replicon, *flags, in_window, *errors)
-
-
-# The theory is for entries of variance 1. This much of a departure moves κ by 2%.
-_SCALE_SLACK = 0.04
+    return BriefSaddle(point._status, point.overlap, point.replicon, *flags, in_window, *errors)
 
 
 class _Rescaled(Factor):
-    """ψ(scale·s), which does to patterns of unit size what ψ does to those of that scale."""
+    """The factor ψ(scale·s), which acts on unit patterns as ψ does on patterns of that scale."""
 
     factor: Factor
     scale: Parameter
@@ -103,7 +114,7 @@ class _Rescaled(Factor):
         return self.factor.log_weight(self.scale * s)
 
     @property
-    def support(self) -> Any:
+    def support(self) -> Support:
         return tuple(
             tuple(x if finite_or_none(x) is None else x / self.scale for x in interval)
             for interval in intervals(self.factor)
@@ -115,6 +126,8 @@ class _Rescaled(Factor):
 
 
 class _RescaledClosedForm(_Rescaled):
+    """A rescaled factor whose Gaussian convolution has a closed form."""
+
     def log_partition(self, omega: Array, variance: Array) -> Array:
         return self.factor.log_partition(self.scale * omega, self.scale**2 * variance)
 
@@ -124,22 +137,27 @@ class _RescaledClosedForm(_Rescaled):
 
 
 class Ensemble(NamedTuple):
-    """A model for patterns of unit size, and the source of the labels.
+    """A model for patterns of unit size, and the source of their labels.
 
     Attributes:
-        guessed: the labels are not random, and the teacher is the dense one that fits them.
-        scale: of the patterns' entries; exactly 1 if it is near that.
+        guessed: whether the teacher is a guess. For labels that are not random, the guess is the
+            dense teacher that fits them.
+        scale: the root mean square of the patterns' entries, or exactly 1 if it is near that.
     """
 
     model: Model
     teacher: Teacher | None
     guessed: bool
     scale: float
-    covariance: Any = None
+    covariance: Covariance = None
 
 
 def _of_targets(model: Model, instance: Instance, scale: float) -> Ensemble:
-    """Without a teacher, it is the one that is like the model. None if there is no such one."""
+    """Return the ensemble of an instance with targets.
+
+    If the instance has no teacher, this guesses one that is like the model. The ensemble's teacher
+    is None where there is no such one.
+    """
     prior, channel, teacher = model.prior, model.channel, instance.teacher
     if channel is None or channel.target_shape or scale != 1:
         return Ensemble(model, None, True, scale)
@@ -152,7 +170,7 @@ def _of_targets(model: Model, instance: Instance, scale: float) -> Ensemble:
 
 
 def ensemble_of(model: Model, instance: Instance) -> Ensemble:
-    """For an instance with no offsets."""
+    """Return the ensemble that an instance with no offsets could have come from."""
     if instance.covariance is not None:
         unknown = (model.channel is None) != (getattr(instance.teacher, "channel", None) is None)
         teacher = None if unknown else instance.teacher
@@ -179,29 +197,21 @@ def ensemble_of(model: Model, instance: Instance) -> Ensemble:
     return Ensemble(model, Teacher(noise=noise), True, scale)
 
 
-_UNKNOWN_WINDOW = (
-    "The samples are unchecked: SL fails on such a model in a window of α, and the theory can "
-    "place that only for patterns and weights of unit size, and a channel that can teach. For "
-    "exact moves, use refine=20 (--refine 20)."
-)
-_UNSCANNED = (
-    "The samples are unchecked: the theory could not tell whether SL fails on this model at this "
-    "α. For exact moves, use refine=20 (--refine 20)."
-)
-
-
 class Prediction(NamedTuple):
-    """The predicted overlap and SL threshold, NaN where there is none, and what to warn of.
+    """What the theory says of a run. A number that it does not give is NaN.
 
-    Where SL is safe, the threshold is left to whoever wants it, and `safe` has its arguments.
-    `sl_fails` says that SL has the last word, and that its samples do not follow the measure.
-    `recovered` says that the teacher alone is the measure, and that message passing reaches it.
+    Attributes:
+        threshold: the SL threshold. Where SL is safe it is None, and left to whoever wants it.
+        safe: the ensemble, if SL is safe on it at this load.
+        zero_dominates: whether the point w = 0, which the samples leave out, has the greater mass.
+        sl_fails: whether no exact moves follow SL, and its samples do not follow the measure.
+        recovered: whether the teacher alone is the measure, and message passing reaches it.
     """
 
     overlap: float = math.nan
     threshold: float | None = math.nan
     warnings: tuple[str, ...] = ()
-    safe: tuple[Model, Teacher | None, Any] | None = None
+    safe: Ensemble | None = None
     zero_dominates: bool = False
     mean_squared_error: float = math.nan
     generalization_error: float = math.nan
@@ -210,32 +220,43 @@ class Prediction(NamedTuple):
 
 
 @computed_once
-def _sl_threshold(ensemble: tuple[Model, Teacher | None, Any]) -> float:
-    model, teacher, spectrum = ensemble
+def _sl_threshold(problem: tuple[Model, Teacher | None, Covariance]) -> float:
+    model, teacher, spectrum = problem
     return float(theory.threshold(model, "sl", teacher, covariance=spectrum).alpha)
 
 
-def sl_threshold(model: Model, teacher: Teacher | None, covariance: Any) -> float:
-    """NaN if there is none. The search takes seconds, and serves every load and instance."""
-    return _sl_threshold((model, teacher, None if covariance is None else eigenvalues(covariance)))
+def sl_threshold(ensemble: Ensemble) -> float:
+    """Return the SL threshold of an ensemble, or NaN if it has none.
+
+    The search takes seconds, so its result is kept, and serves every load and instance.
+    """
+    spectrum = None if ensemble.covariance is None else eigenvalues(ensemble.covariance)
+    return _sl_threshold((ensemble.model, ensemble.teacher, spectrum))
 
 
 def _has_tilted_theory(model: Model) -> bool:
-    """It takes minutes for a prior that needs a quadrature."""
+    """Return whether the tilted theory is quick. With a prior's quadrature it takes minutes."""
     return not model.prior.needs_quadrature
 
 
 def foresee(
     model: Model, n: int, alpha: float, teacher: Teacher | None, by_sl: bool
 ) -> threading.Thread:
-    """Start on what `predict` will ask for a random instance. It gets that through the cache."""
+    """Start a thread that solves what `predict` will ask about a random instance.
+
+    `predict` then finds the answer in the cache.
+    """
 
     def quietly() -> None:
-        if sys.platform == "linux":  # there a thread has its own priority, and the samples go first
+        if (
+            sys.platform == "linux"
+        ):  # There a thread has its own priority, and the samples go first.
             with contextlib.suppress(OSError):
                 os.nice(10)
-        with contextlib.suppress(Exception):  # `predict` meets the same fault, and reports it
-            outlook(model, round(alpha * n) / n, teacher, by_sl and _has_tilted_theory(model), None)
+        with contextlib.suppress(Exception):  # `predict` will meet the same fault, and report it.
+            brief_saddle(
+                model, round(alpha * n) / n, teacher, by_sl and _has_tilted_theory(model), None
+            )
 
     thread = threading.Thread(target=quietly, daemon=True)
     thread.start()
@@ -243,6 +264,7 @@ def foresee(
 
 
 def _never_safe(n: int) -> str:
+    """Return the warning for a model whose SL threshold is 0."""
     return (
         "The SL threshold of this model is 0: at large N, SL fails on it at every α. For "
         "discrete weights use a factor that vanishes smoothly at the margin, such as "
@@ -251,7 +273,8 @@ def _never_safe(n: int) -> str:
     )
 
 
-def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> Iterator[str]:
+def _warnings(point: BriefSaddle, alpha: float, threshold: float, exact: bool) -> Iterator[str]:
+    """Yield the theory's gravest objection to a run, if it has any."""
     outcome = "Samples that are ok are valid, but they do not follow the measure."
     if exact:
         outcome = (
@@ -259,9 +282,10 @@ def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> It
             "seem to mix."
         )
     if point.in_window:
+        value = f", {threshold:.4g}," if threshold > 0 else ""
         yield (
             f"α = {alpha:.4g} lies in the window in which SL fails on this model, from the SL "
-            f"threshold{f', {threshold:.4g},' * (threshold > 0)} to the spinodal. {outcome}"
+            f"threshold{value} to the spinodal. {outcome}"
         )
     elif point.in_window is None and alpha > threshold > 0:
         where = f"α = {alpha:.4g} is beyond the SL threshold of this model, {threshold:.4g}"
@@ -276,9 +300,10 @@ def _warnings(point: Outlook, alpha: float, threshold: float, exact: bool) -> It
 
 
 def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) -> Prediction:
+    """Return the prediction for an ensemble, with the SL threshold if it is `for_sl`."""
     model, teacher, covariance = ensemble.model, ensemble.teacher, ensemble.covariance
-    at_stake, for_sl = for_sl and not exact, for_sl and _has_tilted_theory(model)
-    point = outlook(model, alpha, teacher, for_sl, covariance)
+    sl_decides, for_sl = for_sl and not exact, for_sl and _has_tilted_theory(model)
+    point = brief_saddle(model, alpha, teacher, for_sl, covariance)
     found = Prediction(
         float(point.overlap), zero_dominates=bool(point.zero_dominates) and not exact
     )
@@ -289,40 +314,44 @@ def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) ->
     if point.recovered:
         return found._replace(recovered=True)
     if point.safe:
-        return found._replace(threshold=None, safe=(model, teacher, covariance))
-    threshold = sl_threshold(model, teacher, covariance) if for_sl else math.nan
-    warnings = [*_warnings(point, alpha, threshold, not at_stake)]
-    found = found._replace(sl_fails=at_stake and bool(warnings))
+        return found._replace(threshold=None, safe=ensemble)
+    threshold = sl_threshold(ensemble) if for_sl else math.nan
+    warnings = [*_warnings(point, alpha, threshold, not sl_decides)]
+    found = found._replace(sl_fails=sl_decides and bool(warnings))
     if not point.converged and (model.channel is not None or not ensemble.guessed):
         warnings.append(f"The theory has no prediction at α = {alpha:.4g}: {point.reason}.")
     return found._replace(threshold=threshold, warnings=tuple(warnings))
 
 
 def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: bool) -> Prediction:
-    """The prediction for independent patterns, if it is `wanted` and they look like the theory's.
+    """Return what the theory says of a run on independent patterns.
 
-    The SL threshold bounds a run `by_sl`, and is also given beside one whose moves are `exact`.
-    Where SL has the last word, it is warned of whatever the units, the labels and `wanted`.
+    The numbers are given if they are `wanted` and the instance looks like one of the theory's. The
+    SL threshold bounds a run that is `by_sl`, and is also given beside one whose moves are `exact`.
+    If no exact moves follow SL, α is checked against that threshold whatever the units, the labels
+    and `wanted`.
     """
-    at_stake = by_sl and not exact
-    warnings = (_never_safe(instance.n),) if at_stake and never_safe(model) else ()
+    sl_decides = by_sl and not exact
+    warnings = (_never_safe(instance.n),) if sl_decides and never_safe(model) else ()
     hopeless = bool(warnings)
-    at_stake = at_stake and not (hopeless or is_convex(model, instance))
+    sl_decides = sl_decides and not (hopeless or is_convex(model, instance))
     may_recover = hopeless and instance.teacher is not None and instance.teacher.binary
     unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
     unlike = unlike or bool(why_uncovered(model.prior, instance.covariance))
     own_rows = model.factor.per_row and model.channel is None
-    if unlike or own_rows or not (wanted or at_stake or may_recover):
+    if unlike or own_rows or not (wanted or sl_decides or may_recover):
         return Prediction(warnings=warnings, sl_fails=hopeless)
     ensemble = ensemble_of(model, instance)
     if model.channel is not None and ensemble.teacher is None:
-        return Prediction(warnings=(*warnings, *[_UNKNOWN_WINDOW] * at_stake), sl_fails=hopeless)
-    if ensemble.guessed and not at_stake:
+        return Prediction(
+            warnings=(_UNKNOWN_WINDOW,) if sl_decides else warnings, sl_fails=hopeless
+        )
+    if ensemble.guessed and not sl_decides:
         return Prediction(warnings=warnings, sl_fails=hopeless)
     found = _from_theory(ensemble, instance.alpha, by_sl or exact, exact)
     if found.recovered and not ensemble.guessed:
         return found if wanted else Prediction()
-    if at_stake and model.channel is not None and not (found.safe or found.warnings):
+    if sl_decides and model.channel is not None and not (found.safe or found.warnings):
         warnings = (_UNSCANNED,)
     shown = found if wanted and not ensemble.guessed else Prediction()
     return shown._replace(

@@ -1,6 +1,6 @@
-"""The reasons not to trust the samples of SL, in words. `name` is that of the drift.
+"""The warnings about the samples of SL, and the test of whether they are known to be biased.
 
-Whether the samples that SL calls converged can be taken to follow the measure.
+In this module, `name` is that of the drift, as a message writes it.
 """
 
 from collections.abc import Iterator
@@ -24,13 +24,13 @@ ALLOW_ERRORS = (
     "To allow errors, use CrossEntropy(beta=1, gamma=1) (--factor cross-entropy --beta 1 "
     "--gamma 1, and no --kappa) or ErrorCount(beta=2) (--factor error-count --beta 2)."
 )
-# The samples' overlap and the drift's own estimate at t = 0 are two routes to one number. They
-# may differ by this share of ‖w‖²/N, beyond three standard errors, before one must be biased.
+# The samples' overlap and the drift's own estimate at t = 0 measure the same number. If they differ
+# by more than three standard errors plus this fraction of ‖w‖²/N, one of them is biased.
 _OVERLAP_GAP = 0.03
 
 
 def exact_moves_advice(model: Model, instance: Instance) -> str | None:
-    """How to ask for exact moves, if there are any."""
+    """Return a sentence on how to ask for exact moves, or None if the model has none."""
     found = geometries(model, instance)
     if "whitened" in found:
         return (
@@ -41,6 +41,7 @@ def exact_moves_advice(model: Model, instance: Instance) -> str | None:
 
 
 def _failure(run: ReportView, name: str, misapplied: bool) -> str:
+    """Return the most likely reason why some chains are not ok."""
     broken = int((~np.isfinite(run.weights).all(axis=1)).sum())
     if run.separable and (advice := exact_moves_advice(run.model, run.instance)):
         return f"{run.failed}, although there are solutions: {name} misses them. {advice}"
@@ -62,6 +63,10 @@ def _failure(run: ReportView, name: str, misapplied: bool) -> str:
 
 
 def _convergence(run: ReportView, name: str, fine: bool) -> Iterator[str]:
+    """Yield a warning for each way in which the drift did not converge.
+
+    `fine` says that the schedule had enough steps.
+    """
     trajectory = run.trajectory
     if not trajectory.converged[0]:
         yield (
@@ -102,6 +107,7 @@ def has_odd_overlap(run: ReportView) -> bool:
 
 
 def _bias(run: ReportView, name: str) -> Iterator[str]:
+    """Yield a warning for each sign in the samples themselves that they are biased."""
     if run.log.figures.get("unbalanced"):
         advice = None if "moves" in run.log.figures else exact_moves_advice(run.model, run.instance)
         yield (
@@ -122,7 +128,7 @@ def _bias(run: ReportView, name: str) -> Iterator[str]:
 
 
 def _overlap_through_covariance(run: ReportView) -> float | None:
-    """The mean of wΣw′ over pairs of samples, over that of wΣw."""
+    """Return the mean of wΣw′ over pairs of samples, divided by the mean of wΣw."""
     weights, covariance = run.aligned.astype(float), run.instance.covariance
     if covariance is None or len(weights) < 2:
         return None
@@ -133,36 +139,36 @@ def _overlap_through_covariance(run: ReportView) -> float | None:
 
 
 def _unchecked(run: ReportView, name: str) -> Iterator[str]:
+    """Yield a warning if the problem lies outside the range where SL is known to be accurate."""
     n, advice = run.instance.n, exact_moves_advice(run.model, run.instance)
     if not run.log.independent:
-        doubt = "the patterns are not independent"
+        why = "the patterns are not independent"
     elif run.instance.offsets is not None:
-        doubt = "the patterns have offsets"
+        why = "the patterns have offsets"
     elif run.model.prior.weight_count:
-        doubt = "the weights have scales of their own"
+        why = "the weights have scales of their own"
     elif n < (TINY_N if advice and run.model.prior.on_sphere else SMALL_N):
-        doubt = f"N = {n} is small, and message passing is exact only at large N"
+        why = f"N = {n} is small, and message passing is exact only at large N"
     elif (
         run.instance.covariance is not None
         and (size := effective_size(run.instance.covariance, n)) < SMALL_N
     ):
-        doubt = f"the covariance is worth only {size:.0f} equal modes"
+        why = f"the covariance is worth only {size:.0f} equal modes"
     elif (on := weights_on(run.model.prior, n)) < TINY_N:
-        doubt = f"only about {on:.0f} weights are on"
+        why = f"only about {on:.0f} weights are on"
     elif is_near_capacity(run.model, run.trajectory, _overlap_through_covariance(run)):
-        doubt = "the patterns leave little room"
+        why = "the patterns leave little room"
     else:
         return
-    yield (
-        f"The samples are unchecked: {doubt}, so SL with {name} may be biased. "
-        + (advice or "jaxsl has no exact moves to correct it for this prior.")
-        * ("moves" not in run.log.figures)
-    ).rstrip()
+    warning = f"The samples are unchecked: {why}, so SL with {name} may be biased."
+    if "moves" not in run.log.figures:
+        warning += f" {advice or 'jaxsl has no exact moves to correct it for this prior.'}"
+    yield warning
 
 
 def of_localization(stage: Localization, run: ReportView) -> Iterator[str]:
-    """Every warning that applies, the gravest first."""
-    name, share = stage.drift.upper(), fineness(stage.schedule, stage.drift, run.model.prior)
+    """Yield every warning about a stage of SL, the gravest first."""
+    name, fraction = stage.drift.upper(), fineness(stage.schedule, stage.drift, run.model.prior)
     misapplied = is_misapplied(stage, run)
     if misapplied and not run.corrected:
         yield (
@@ -172,19 +178,19 @@ def of_localization(stage: Localization, run: ReportView) -> Iterator[str]:
     if not run.ok.all() and run.separable is not False:
         yield _failure(run, name, misapplied)
     if run.ok.any() and not run.corrected:
-        if share < TOO_COARSE:
+        if fraction < TOO_COARSE:
             yield (
-                f"SL took only {share:.0%} of its usual steps, so the samples are biased. Raise "
+                f"SL took only {fraction:.0%} of its usual steps, so the samples are biased. Raise "
                 "the effort."
             )
-        yield from _convergence(run, name, share >= TOO_COARSE)
+        yield from _convergence(run, name, fraction >= TOO_COARSE)
         yield from _bias(run, name)
         if not misapplied:
             yield from _unchecked(run, name)
 
 
 def is_refuted(run: ReportView, prediction: Prediction | None = None) -> bool:
-    """Return whether SL has the last word in this run, and is known to be biased there.
+    """Return whether no exact moves have corrected SL in this run, and SL is known to be biased.
 
     That is so for AMP on correlated patterns, where the samples contradict the drift's own overlap,
     and where the theory says that SL fails. The theory is asked unless its `prediction` is given.

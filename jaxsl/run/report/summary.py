@@ -1,15 +1,9 @@
-"""What a run did, and why.
-
-How well samples fit their targets, and their teacher.
-
-A run in a few lines, with a warning for each reason not to trust it.
-"""
+"""`Summary`, which says in a few lines what a run found, and why it may not be trusted."""
 
 import dataclasses
 import math
 import textwrap
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -18,14 +12,15 @@ from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.models.covariance import through
 from jaxsl.models.declared import defines
 from jaxsl.models.factor import is_hard
-from jaxsl.models.instance import Instance, Teacher, offsets_of
-from jaxsl.models.model import Model, is_mirrored
+from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.model import is_mirrored
 from jaxsl.models.probed import expected_targets
 from jaxsl.run.record import OnFirstUse, ReportView
-from jaxsl.run.report.expectation import Prediction, ensemble_of, predict, sl_threshold
+from jaxsl.run.report.expectation import Ensemble, Prediction, ensemble_of, predict, sl_threshold
 from jaxsl.run.report.localization import is_refuted
 from jaxsl.run.report.warnings import gather_warnings, mixing_row
 
+# These are the words for each stage.
 _STAGES = {
     "amp": "SL with AMP",
     "vamp": "SL with VAMP",
@@ -38,18 +33,22 @@ _STAGES = {
     "independent": "independent draws",
 }
 
-
-def stage_words(names: tuple[str, ...]) -> str:
-    """Each stage that ran, in order."""
-    return ", then ".join(_STAGES.get(name, name) for name in names)
-
-
 # Residuals are taken over at most so many fields.
 _MOST_FIELDS = 2_000_000
 
+_ZERO = "the single point w = 0 is left out. It would outweigh these samples"
 
-def residuals(run: ReportView) -> tuple[float, str]:
-    """Their root mean square, and the end of a sentence about it. NaN and "" for labels."""
+
+def stage_words(names: tuple[str, ...]) -> str:
+    """Return the stages that ran, in order and in words."""
+    return ", then ".join(_STAGES.get(name, name) for name in names)
+
+
+def _residuals(run: ReportView) -> tuple[float, str]:
+    """Return the root mean square residual of the targets, and the end of a sentence about it.
+
+    For labels these are NaN and an empty string.
+    """
     channel, instance = run.model.channel, run.instance
     if channel is None or is_hard(run.model.factor) or not run.ok.any():
         return math.nan, ""
@@ -64,24 +63,24 @@ def residuals(run: ReportView) -> tuple[float, str]:
     mean, variance = expected_targets(channel, z)
     size, expected = (float(np.sqrt(np.mean(x))) for x in ((y - mean) ** 2, variance))
     words = f"with residuals of {size:.4g} in root mean square"
-    return size, words + f", where the channel expects {expected:.4g}" * math.isfinite(expected)
+    if math.isfinite(expected):
+        words += f", where the channel expects {expected:.4g}"
+    return size, words
 
 
-def teacher_errors(run: ReportView) -> tuple[float, float]:
-    """The mean square error of one sample's field, and ‖w − w₀‖²/N of the posterior mean. The last
-    is from pairs of samples, so that their finite number adds nothing."""
+def _teacher_errors(run: ReportView) -> tuple[float, float]:
+    """Return the mean square error of one sample's field, and ‖⟨w⟩ − w₀‖²/N against the teacher.
+
+    The second comes from pairs of different samples, so that their finite number adds no bias.
+    """
     if run.model.channel is None or run.instance.teacher_weights is None or not run.ok.any():
         return math.nan, math.nan
     truth, weights = np.asarray(run.instance.teacher_weights, float), run.aligned.astype(float)
     if is_mirrored(run.model, run.instance.offsets) and weights.sum(axis=0) @ truth < 0:
         truth = -truth
     misses = weights - truth
-    return float(np.mean(misses * through(run.instance.covariance, misses))), mean_overlap(misses)[
-        0
-    ]
-
-
-_ZERO = "the single point w = 0 is left out. It would outweigh these samples"
+    field_error = float(np.mean(misses * through(run.instance.covariance, misses)))
+    return field_error, mean_overlap(misses)[0]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -89,30 +88,36 @@ class Summary:
     """What a run found, and whether to trust it. Print it, or read its fields.
 
     Attributes:
-        stages: each that ran, in order: "amp" or "vamp" for SL with that drift, "anneal", or the
-            geometry of exact moves.
-        ok: how many chains are.
-        solved: how many are `ok` with no errors.
-        repaired: chains that SL left broken, and a few last flips or a restart of HMC mended.
-        converged: whether every `ok` chain has, and so can be taken to follow the measure.
-        overlap: the mean of w·w′/N over pairs of `ok` samples. NaN if there are too few. If w
+        stages: the stages that ran, in order. Each is "amp" or "vamp" for SL with that drift,
+            "anneal", or the geometry of exact moves.
+        ok: the number of chains that are `ok`.
+        solved: the number that are `ok` and have no errors.
+        repaired: the number of chains that SL left with broken constraints, and that a few last
+            flips or a restart of HMC repaired.
+        converged: whether every `ok` chain has converged, and so can be taken to follow the
+            measure.
+        overlap: the mean of w·w′/N over pairs of `ok` samples, or NaN if there are too few. If w
             and −w are equally likely, the samples are first turned to one side.
-        overlap_error: its standard error, from the chains.
-        predicted_overlap: from the replica theory; NaN where it does not apply.
-        sl_threshold: likewise. Where SL is safe at this α, it is solved when it is first read.
-        generalization_error: of one `ok` sample on a fresh label, if the instance has a teacher,
-            independent patterns and no offsets. With targets, it is the mean square error of the
-            field on a fresh pattern.
-        mean_squared_error: with a teacher's targets, ‖⟨w⟩ − w₀‖²/N of the posterior mean.
-        predicted_mean_squared_error: from the replica theory; NaN where it does not apply.
-        predicted_generalization_error: likewise.
+        overlap_error: the standard error of the overlap, from the chains.
+        predicted_overlap: the overlap from the replica theory, or NaN where that does not apply.
+        sl_threshold: the load beyond which the theory says that SL fails, or NaN likewise. Where SL
+            is safe at this α, it is solved for when it is first read.
+        generalization_error: the error of one `ok` sample on a fresh label, if the instance has a
+            teacher, independent patterns and no offsets. With targets, it is the mean square error
+            of the field on a fresh pattern.
+        mean_squared_error: with a teacher's targets, the error ‖⟨w⟩ − w₀‖²/N of the posterior mean.
+        predicted_mean_squared_error: that error from the theory, or NaN where it does not apply.
+        predicted_generalization_error: the generalization error from the theory, or NaN likewise.
         residual: with targets, the root mean square of what one `ok` sample misses them by.
-        mean_errors: patterns on the wrong side of the margin, per `ok` sample.
-        iterations: of the drift, on the whole batch.
-        hmc_moves: that a chain made. If there are any: `ess` and `rhat`, the rank-normalised
-            effective sample size and R-hat in the worst direction; and the `acceptance`.
-        seconds: wall time, with compilation if there was any.
-        notes: how the input was read.
+        mean_errors: the mean number of patterns on the wrong side of the margin in an `ok` sample.
+        iterations: the number of iterations of the drift, each on a whole batch.
+        hmc_moves: the number of exact moves that a chain made.
+        ess: the rank-normalised effective sample size of those moves, in the worst direction.
+        rhat: their rank-normalised R-hat, also in the worst direction.
+        acceptance: the fraction of them that was accepted.
+        seconds: the wall time, with compilation if there was any.
+        notes: sentences on how the input was read.
+        warnings: a sentence for each reason not to trust the run.
     """
 
     model: str
@@ -144,14 +149,17 @@ class Summary:
     mean_squared_error: float = math.nan
     predicted_mean_squared_error: float = math.nan
     predicted_generalization_error: float = math.nan
-    _fit: str = ""  # the residual in words, if there are targets
-    _rows: tuple[tuple[str, str], ...] = ()  # of exact moves
-    _soft: bool = False  # the factor allows errors
-    # The model and the teacher, if α is well clear of their SL threshold.
-    _safe: tuple[Model, Teacher | None, Any] | None = dataclasses.field(default=None, compare=False)
+    # With targets, this is the residual in words.
+    _fit: str = ""
+    # These are the lines about exact moves, each with its title.
+    _rows: tuple[tuple[str, str], ...] = ()
+    # This says whether the factor allows errors.
+    _soft: bool = False
+    # If α is well clear of the SL threshold, this is the ensemble whose threshold is left unsolved.
+    _safe: Ensemble | None = dataclasses.field(default=None, compare=False)
 
-    def as_dict(self) -> dict[str, Any]:
-        """The fields as JSON values, with None for NaN."""
+    def as_dict(self) -> dict[str, object]:
+        """Return the fields as JSON values, with None for NaN."""
         names = [field.name for field in dataclasses.fields(self) if field.name[0] != "_"]
         values = {name: getattr(self, name) for name in names}
         return {
@@ -160,6 +168,7 @@ class Summary:
         }
 
     def _headline(self) -> tuple[str, str]:
+        """Return the title and the text of the line that says how many chains succeeded."""
         if self._fit:
             return "sampled", f"{self.ok} of {self.chains} chains are ok, {self._fit}"
         if self._soft and self.ok:
@@ -181,11 +190,9 @@ class Summary:
         overlap = "needs two ok chains" if math.isnan(self.overlap) else f"{self.overlap:.4f}"
         if not math.isnan(self.overlap_error):
             overlap += f" ± {self.overlap_error:.4f}"
-        errors = (
-            []
-            if math.isnan(error := self.generalization_error)
-            else [f"{error:.4f} on fresh labels"]
-        )
+        errors = []
+        if not math.isnan(error := self.generalization_error):
+            errors = [f"{error:.4f} on fresh labels"]
         if not math.isnan(square := self.mean_squared_error):
             errors = [f"{square:.4g} in mean square, from the posterior mean to the teacher"]
         predicted = []
@@ -219,47 +226,50 @@ class Summary:
 
 
 Summary.sl_threshold = OnFirstUse(  # type: ignore[assignment]
-    "sl_threshold", lambda summary: sl_threshold(*summary._safe)
+    "sl_threshold", lambda summary: sl_threshold(summary._safe)
 )
 
 
 def notes_on(instance: Instance) -> tuple[str, ...]:
-    """How it was read."""
+    """Return sentences on how an instance was read from its table."""
     layout = instance.layout
     if layout is None:
         return ()
     if instance.targets is not None:
-        labels = "targets" + (
-            "" if layout.label_column is None else f" from {layout.label_column!r}"
-        )
+        labels = "targets"
+        if layout.label_column is not None:
+            labels += f" from {layout.label_column!r}"
     elif layout.classes is not None:
         negative, positive = layout.classes
         labels = f"labels: {negative} is -1, {positive} is +1"
-        labels += "" if layout.label_column is None else f", from {layout.label_column!r}"
+        if layout.label_column is not None:
+            labels += f", from {layout.label_column!r}"
     else:
         labels = "every pattern is labelled +1"
     return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
 
 
 def _generalization_error(run: ReportView) -> float:
+    """Return the error of one sample on a fresh pattern, or NaN if that is not known.
+
+    For labels it is the angle between the sample's field and the teacher's noisy field, over π.
+    """
     teacher, truth = run.instance.teacher, run.instance.teacher_weights
     usual = run.log.independent and run.instance.offsets is None
     if truth is None or not (usual and run.ok.any()):
         return math.nan
     if run.model.channel is not None:
-        return teacher_errors(run)[0]
+        return _teacher_errors(run)[0]
     truth = np.asarray(truth, np.float64)
     weights = run.weights[run.ok].astype(np.float64)
     covariance = run.instance.covariance
-    images, power = (
-        through(covariance, weights),
-        truth @ through(covariance, truth) / (truth @ truth),
-    )
+    images = through(covariance, weights)
+    power = truth @ through(covariance, truth) / (truth @ truth)
     lengths = np.sqrt(np.vecdot(weights, images)) * np.linalg.norm(truth)
     overlaps = images @ truth / np.maximum(lengths, 1e-300)
     noise = 0.0 if teacher is None else float(teacher.noise)
     if noise and ensemble_of(run.model, run.instance).scale != 1:
-        return math.nan  # the noise may or may not have been scaled with the patterns
+        return math.nan  # The noise may or may not have been scaled with the patterns.
     return float(
         np.mean(np.arccos(np.clip(overlaps / math.sqrt(power + noise**2), -1, 1))) / math.pi
     )
@@ -268,14 +278,14 @@ def _generalization_error(run: ReportView) -> float:
 def summarize(
     run: ReportView, theory: bool | None, predictor: Callable[..., Prediction] = predict
 ) -> Summary:
-    """The summary of a result. With `theory=None` it lacks even the theory's warnings."""
+    """Return the summary of a run. With `theory=None` it lacks even the theory's warnings."""
     ok = run.ok
     overlap, error = mean_overlap(run.aligned)
     stages, prediction = [*run.stages.values()], Prediction()
     if run.log.independent and theory is not None:
         by_sl = stages[0].family == "localization"
         prediction = predictor(run.model, run.instance, by_sl, run.exact, theory)
-    residual, fit = residuals(run)
+    residual, fit = _residuals(run)
     settled = run.converged[ok] if ok.any() else run.converged
     return Summary(
         model=repr(run.model),
@@ -304,7 +314,7 @@ def summarize(
         notes=(*notes_on(run.instance), *([_ZERO] if prediction.zero_dominates else [])),
         warnings=(*gather_warnings(run), *prediction.warnings),
         residual=residual,
-        mean_squared_error=teacher_errors(run)[1],
+        mean_squared_error=_teacher_errors(run)[1],
         predicted_mean_squared_error=prediction.mean_squared_error,
         predicted_generalization_error=prediction.generalization_error,
         _fit=fit,

@@ -1,6 +1,6 @@
-"""What is wrong with the data itself, where a run fails on it.
+"""The reasons not to trust a run, gathered from its data and from each of its stages.
 
-The reasons not to trust a run, gathered from its data and from each of its stages.
+The warnings about SL are in `localization.py`. Advice names both an argument and its flag.
 """
 
 import dataclasses
@@ -20,25 +20,44 @@ from jaxsl.run.record import ReportView
 from jaxsl.run.report.localization import ALLOW_ERRORS, of_localization
 from jaxsl.stage import Stage
 
-# Two rows are parallel if the ratios of their entries agree to this share.
+# Two rows are parallel if the ratios of their entries agree to this relative tolerance.
 _PARALLEL = 1e-14
+# A warning lists at most this many rows.
 _SHOWN = 5
+
+_USE_FIT = (
+    "For classes that overlap, use jaxsl.fit (jaxsl fit FILE), which is logistic regression. "
+)
+_STANDARDIZE = (
+    "Load the table with center=True, standardize=True and bias=True "
+    "(--center --standardize --bias)."
+)
+_RECENTRE = "Choose coordinates in which the polytope is wide beside its distance from 0."
+_NARROW = "Narrow the prior, with a smaller scale: --scale 1"
+
+# If a smaller fraction of the chains is ok, the report asks whether there is any volume at all.
+_FEW_OK = 0.1
 
 
 def _listed(items: list[str]) -> str:
+    """Return the first few items with commas between, and the number of the others."""
     more = f" and {len(items) - _SHOWN} more" if len(items) > _SHOWN else ""
     return ", ".join(items[:_SHOWN]) + more
 
 
 def _opposite(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether one row is a negative multiple of the other, entry by entry."""
+    """Return whether one row is a negative multiple of the other, entry by entry."""
     largest = np.argmax(np.abs(first))
     ratio = second[largest] / first[largest]
     return ratio < 0 and np.allclose(ratio * first, second, rtol=_PARALLEL, atol=0)
 
 
 def _contradictions(patterns: np.ndarray, labels: np.ndarray) -> list[tuple[int, int]]:
-    """Parallel rows have images on one line through 0, and contradictory ones on its two sides."""
+    """Return the pairs of rows that, times their labels, point in opposite directions.
+
+    The rows are projected on a random plane. Parallel rows then lie on one line through 0, and
+    contradictory ones on its two sides, so sorting by angle makes them neighbours.
+    """
     sizes = np.max([np.abs(patterns[rows], dtype=float).max(0) for rows in row_blocks(patterns)], 0)
     probes = np.random.default_rng(0).standard_normal((len(sizes), 2))
     probes /= np.where(sizes > 0, sizes, 1)[:, None]
@@ -52,9 +71,9 @@ def _contradictions(patterns: np.ndarray, labels: np.ndarray) -> list[tuple[int,
 
 
 def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
-    """Name the rows that are all zero, and the pairs that ask for opposite things.
+    """Yield warnings that name the all-zero rows, and the pairs that ask for opposite things.
 
-    Under a soft factor both are normal.
+    Under a soft factor both are normal, and there is no warning.
     """
     if not is_hard(factor):
         return
@@ -73,18 +92,7 @@ def faulty_rows(instance: Instance, factor: Factor) -> Iterator[str]:
         yield f"Contradictory patterns (rows from 0): {shown}. No weights classify both of a pair."
 
 
-_USE_FIT = (
-    "For classes that overlap, use jaxsl.fit (jaxsl fit FILE), which is logistic regression. "
-)
-_STANDARDIZE = (
-    "Load the table with center=True, standardize=True and bias=True "
-    "(--center --standardize --bias)."
-)
-_RECENTRE = "Choose coordinates in which the polytope is wide beside its distance from 0."
-_NARROW = "Narrow the prior, with a smaller scale: --scale 1"
-
-
-def _mend(run: ReportView) -> str:
+def _advice_if_too_thin(run: ReportView) -> str:
     """Return the advice for a measure that is too thin for float32."""
     layout = run.instance.layout
     if layout and layout.scale is not None and (layout.center is not None or not layout.bias):
@@ -93,9 +101,10 @@ def _mend(run: ReportView) -> str:
 
 
 def _too_thin(run: ReportView) -> str:
+    """Return the warning for a measure that float32 can hardly resolve."""
     return (
         "The measure is nearly as thin as the rounding of float32 weights, so the samples may be "
-        f"biased. {_mend(run)}"
+        f"biased. {_advice_if_too_thin(run)}"
     )
 
 
@@ -104,7 +113,7 @@ def _title(stage: ExactMoves) -> str:
 
 
 def mixing_row(stage: ExactMoves, run: ReportView) -> tuple[str, str]:
-    """The row of the summary, with its title."""
+    """Return the title and the text of the summary's line about exact moves."""
     ess, rhat, acceptance = (run.figure(name) for name in ("ess", "rhat", "acceptance"))
     parts = [f"{stage.geometry} geometry"]
     parts += [] if math.isnan(ess) else [f"ESS {ess:.0f}"]
@@ -114,12 +123,14 @@ def mixing_row(stage: ExactMoves, run: ReportView) -> tuple[str, str]:
 
 
 def _unmixed(stage: ExactMoves, run: ReportView) -> str:
+    """Return the sentences that say that exact moves did not mix."""
     rhat = run.figure("rhat")
     sign = f"R-hat is {rhat:.3g}" if math.isfinite(rhat) else "no chain moved"
     return f"{_title(stage)} did not mix in {run.moves} moves: {sign}. The samples may be biased."
 
 
 def _longer(stage: ExactMoves, run: ReportView) -> str:
+    """Return the advice to raise the budget."""
     budget = 8 * max(stage.budget, run.moves)
     return f"Give it longer, with budget={budget} (--budget {budget})."
 
@@ -134,7 +145,7 @@ def _of_whitened(stage: ExactMoves, run: ReportView) -> Iterator[str]:
     if run.separable:
         yield (
             f"{run.failed}, although there are solutions: they are too thin for weights in "
-            f"float32. {_mend(run)} {ALLOW_ERRORS}"
+            f"float32. {_advice_if_too_thin(run)} {ALLOW_ERRORS}"
         )
     elif run.separable is None and not run.ok.all():
         yield (
@@ -221,11 +232,9 @@ _WARNINGS: dict[str, Callable[..., Iterator[str]]] = {
     "gibbs": _of_single_weights,
 }
 
-# With a smaller share of the chains ok, it is asked whether there is any volume.
-_FEW_OK = 0.1
-
 
 def _why_none(run: ReportView) -> str:
+    """Return why an instance that is proved to have no solution has none."""
     if is_polytope(run.model, run.instance):
         return (
             "the polytope of the constraints is empty, or has no volume, as a weighted sum of them "
@@ -240,6 +249,7 @@ def _why_none(run: ReportView) -> str:
 
 
 def _of_any_stage(_: Stage, run: ReportView) -> Iterator[str]:
+    """Yield the warnings about a stage that has none of its own."""
     if not run.ok.all():
         yield f"{run.failed}."
     if not (run.corrected or run.converged[run.ok].all()):
@@ -247,13 +257,16 @@ def _of_any_stage(_: Stage, run: ReportView) -> Iterator[str]:
 
 
 def _may_be_on_walls(run: ReportView) -> bool:
-    """Between opposite walls there is no volume, and yet rounding can put a few chains there."""
+    """Return whether so few chains are ok that there may be no volume.
+
+    Between opposite walls there is none, and yet rounding can put a few chains there.
+    """
     prior = run.model.prior
     return bool(run.ok.mean() < _FEW_OK) and not (prior.discrete or has_atoms(prior))
 
 
 def gather_warnings(run: ReportView) -> Iterator[str]:
-    """Every warning that applies, the gravest first."""
+    """Yield every warning that applies to a run, the gravest first."""
     yield from faulty_rows(run.instance, run.model.factor)
     if not run.ok.any():
         run = dataclasses.replace(run, separable=separable(run.model, run.instance))
@@ -263,6 +276,6 @@ def gather_warnings(run: ReportView) -> Iterator[str]:
         yield f"{run.failed}: {_why_none(run)}. {_advice_for_a_table(run)}{ALLOW_ERRORS}"
     for stage in reversed([*run.stages.values()]):
         yield from _WARNINGS.get(stage.family, _of_any_stage)(stage, run)
-        if not stage.needs_start:  # so it owes nothing to those before it
+        if not stage.needs_start:  # It then owes nothing to the stages before it.
             return
         run = dataclasses.replace(run, corrected=run.exact)

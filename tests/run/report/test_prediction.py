@@ -9,7 +9,7 @@ from jax.random import key
 import jaxsl
 from jaxsl.models.parameters import computed_once
 from jaxsl.run.report import expectation as prediction
-from jaxsl.run.report.expectation import outlook
+from jaxsl.run.report.expectation import brief_saddle
 from tests.cases import binary, digits, small_instance, small_run, sphere, warned
 
 
@@ -33,7 +33,7 @@ def test_the_threshold_is_solved_once_and_only_when_it_is_read(monkeypatch):
     assert summary.sl_threshold == summary.as_dict()["sl_threshold"] == pytest.approx(7.874, 1e-4)
     assert result.summary().sl_threshold == summary.sl_threshold
     assert len(asked) == 1
-    assert prediction.sl_threshold(sphere(-2.5), None, None) > 100
+    assert prediction.sl_threshold(prediction.Ensemble(sphere(-2.5), None, False, 1.0)) > 100
 
 
 @pytest.mark.slow
@@ -45,7 +45,7 @@ def test_the_threshold_is_solved_once_and_only_when_it_is_read(monkeypatch):
 def test_sl_is_called_safe_only_well_below_its_threshold(model):
     threshold = float(jaxsl.theory.threshold(model, "sl").alpha)
     shares = 0.2, 0.99, 1.001, 1.1, 2
-    safe = [outlook(model, share * threshold, None, True).safe for share in shares]
+    safe = [brief_saddle(model, share * threshold, None, True).safe for share in shares]
     assert safe == [True, False, False, False, False]
 
 
