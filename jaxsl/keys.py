@@ -15,11 +15,15 @@ from jaxtyping import Array, Integer, PRNGKeyArray
 
 from jaxsl.backend.compiling import compiled
 
-# These numbers are folded into a chain's key.
-FILLER_CHAINS = 2**31  # for the further chains that fill up a batch too small for R-hat
-MCMC_START = 2**31 + 1  # for the position at which an MCMC chain starts
-MIRROR_SIGN = 2**31 + 2  # for the choice between w and −w after SL
-BALANCE_TEST = 2**31 + 3  # for the proposals with which the samples of SL are tested
+# The next four numbers are folded into a chain's key. This one gives the keys of the further chains
+# that fill up a batch which is too small for R-hat.
+FILLER_CHAINS = 2**31
+# This one gives the position at which an MCMC chain starts.
+MCMC_START = 2**31 + 1
+# This one chooses between w and −w after SL.
+MIRROR_SIGN = 2**31 + 2
+# This one gives the proposals with which the samples of SL are tested for balance.
+BALANCE_TEST = 2**31 + 3
 # This number is folded into the key of one move, for its Metropolis test.
 METROPOLIS = 2**31
 # This number is folded into the run's key, to give the point w = 0 its fraction of the samples.

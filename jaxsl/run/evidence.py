@@ -63,8 +63,7 @@ _EP_TOLERANCE = 0.005
 # With fewer particles, a population cannot tell its own variance.
 _LEAST_PARTICLES = 64
 
-# At the effort 1, populations are run until the error is within this fraction of 0.1 + 0.001·|log
-# Z|.
+# At the effort 1, SMC aims for an error of this fraction of 0.1 + 0.001·|log Z|.
 _AIM = 0.7
 # The number of particles in a population is this work over N(M + N), within these limits.
 _WORK, _SIZES = 3e7, (128, 1024)

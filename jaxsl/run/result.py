@@ -64,7 +64,7 @@ class Result(RunRecord):
 
     @property
     def solved(self) -> np.ndarray:
-        """For each chain, whether it is `ok` and has no errors."""
+        """Whether each chain is `ok` and has no errors."""
         return self.ok & (self.errors == 0)
 
     @property

@@ -1,1 +1,1 @@
-"""Every sentence that a user reads about a run."""
+"""The report on a run: its summary, its warnings, and what the theory expects of it."""
