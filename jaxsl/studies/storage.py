@@ -8,13 +8,13 @@ import dataclasses
 import hashlib
 import json
 import time
-import typing
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from jaxsl.io.archive import PathLike, opened_archive
 from jaxsl.io.records import code_of, draws_of, parts_of, to_record, values_of
@@ -24,9 +24,6 @@ from jaxsl.run.checkpoint import Identity, differences, factor_values, save_prog
 from jaxsl.stage import Settings
 from jaxsl.studies.execution import Measure, Row, Worker
 from jaxsl.studies.grid import Point
-
-if typing.TYPE_CHECKING:
-    import pandas as pd
 
 # A description holds what a figure needs to solve the theory, as JSON values.
 Description = dict[str, dict[str, object]]
@@ -168,16 +165,14 @@ def description(points: Sequence[Point]) -> Description:
     }
 
 
-def frame_of(rows: Iterable[Row], described: Description) -> "pd.DataFrame":
+def frame_of(rows: Iterable[Row], described: Description) -> pd.DataFrame:
     """Return a frame of these rows, with the description among its `attrs`."""
-    import pandas as pd
-
     frame = pd.DataFrame(list(rows))
     frame.attrs["jaxsl"] = json.dumps(described)  # It is text, since pandas copies it often.
     return frame
 
 
-def load_study(path: PathLike) -> "pd.DataFrame":
+def load_study(path: PathLike) -> pd.DataFrame:
     """Return a frame of every row in the `out` of a study, whether or not that has finished."""
     stored = _read(path)
     return frame_of(

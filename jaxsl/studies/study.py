@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import pandas as pd
 from jaxtyping import PRNGKeyArray
 
 from jaxsl.backend.hardware import working_on
@@ -36,9 +36,6 @@ from jaxsl.studies.execution import (
 from jaxsl.studies.grid import Models, Numbers, Point, Teachers, grid
 from jaxsl.studies.storage import StudyFile, description, frame_of, identity
 from jaxsl.theory.weights_side import why_uncovered
-
-if typing.TYPE_CHECKING:
-    import pandas as pd
 
 
 def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
@@ -129,7 +126,7 @@ def study(
     method: str = "auto",
     batch: int | None = None,
     **options: Any,
-) -> "pd.DataFrame":
+) -> pd.DataFrame:
     """Sample random instances at every size and load, and set each beside the theory.
 
     It returns a pandas frame with a row for each instance. A row depends only on the key and its
