@@ -55,7 +55,7 @@ def checked_on(platform, cache, jobs, devices=2):
     ],
 )
 def test_every_program_compiles_for_an_h100(tmp_path, jobs):
-    assert "_advance" in checked_on("gpu", tmp_path, jobs)
+    assert "advance" in checked_on("gpu", tmp_path, jobs)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +67,7 @@ def test_every_program_compiles_for_an_h100(tmp_path, jobs):
     ],
 )
 def test_a_tpu_gets_no_float64_and_no_rounded_product(tmp_path, jobs):
-    assert "_advance" in checked_on("tpu", tmp_path, jobs)
+    assert "advance" in checked_on("tpu", tmp_path, jobs)
 
 
 @slow

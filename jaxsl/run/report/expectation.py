@@ -65,15 +65,15 @@ class BriefSaddle(Solved):
         in_window: with a channel, whether t(q) is known to fall somewhere at this very load.
     """
 
-    overlap: Array
-    replicon: Array
+    overlap: Array | np.ndarray
+    replicon: Array | np.ndarray
     safe: bool
     outweighed: bool
     zero_dominates: bool
     recovered: bool
     in_window: bool | None = None
-    mean_squared_error: Array | None = None
-    generalization_error: Array | None = None
+    mean_squared_error: Array | np.ndarray | None = None
+    generalization_error: Array | np.ndarray | None = None
 
 
 @functools.partial(compiled, once=True)
