@@ -36,8 +36,9 @@ def compare(name):
 
     def watched(self, loop, state, steps, *constants):
         state = original(self, loop, state, steps, *constants)
-        (target,) = (x for x in constants if hasattr(x, "patterns"))
-        held["patterns"] = target.patterns.matrix.addressable_shards[0].data.shape[0]
+        for part in constants:
+            if hasattr(part, "patterns"):
+                held["patterns"] = part.patterns.matrix.addressable_shards[0].data.shape[0]
         held["chains"] = jax.tree.leaves(state)[0].addressable_shards[0].data.shape[0]
         return state
 
