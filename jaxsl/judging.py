@@ -19,11 +19,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import device_has_float64, has_float64
 from jaxsl.backend.loops import iterate
-from jaxsl.models.by_row import at_row, padded
-from jaxsl.models.factor import Factor, allows, edges
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
+from jaxsl.models.likelihood import Factor, allows, edges
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
+from jaxsl.models.wrappers import at_row, padded
 from jaxsl.patterns.linear_map import Patterns
 from jaxsl.stage import Arrays, Source
 

@@ -27,11 +27,11 @@ from jaxsl.backend.compiling import is_traced
 from jaxsl.catalog import GEOMETRIES, check_choice
 from jaxsl.devices import Placement
 from jaxsl.inference.fixed_point import DRIFTS, Variances
-from jaxsl.models.by_row import over_rows
-from jaxsl.models.factor import only_signs
 from jaxsl.models.instance import Instance
+from jaxsl.models.likelihood import only_signs
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast, count, positive
+from jaxsl.models.wrappers import over_rows
 from jaxsl.patterns.linear_map import Modes, Patterns, modes_of
 
 Value = TypeVar("Value")

@@ -54,7 +54,7 @@ def _succeeded(result: "jaxsl.Result", summary: "Summary") -> bool:
 
     To find those at all is a result, since SL does so past the load where its samples are fair.
     """
-    from jaxsl.models.factor import is_hard
+    from jaxsl.models.likelihood import is_hard
 
     model, by_sl = result.model, summary.hmc_moves == 0 and summary.method != "anneal"
     searches = by_sl and model.prior.discrete and model.channel is None and is_hard(model.factor)
@@ -168,7 +168,7 @@ def evidence(
     as_json: AsJson = False,
 ) -> None:
     """Estimate log Z of one instance, with its error: count solutions, or compare models."""
-    from jaxsl.models.inferred import is_likelihood
+    from jaxsl.models.traits import is_likelihood
     from jaxsl.run.report.summary import notes_on
 
     (instance_key, run_key), built = keys_of(seed), model.build()

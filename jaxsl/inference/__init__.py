@@ -1,1 +1,1 @@
-"""Message passing: the means, variances and free entropies of AMP, VAMP and EP."""
+"""Deterministic approximations to a measure: AMP, VAMP, EP, and the Gaussian at a mode."""

@@ -1,15 +1,10 @@
 """Approximate message passing: algorithm 1 of Demyanenko et al., arXiv 2502.16292.
 
-AMP with its matrix products in bfloat16, for hardware on which those are faster.
-
-A stability has to be known to much better than √v, and v ends near 1e-5, so X m cannot simply be
-rounded to 8 bits. Only the move of m since an anchor is. That move is a few times √v, because the
-anchor is renewed in float32 whenever v has fallen tenfold. Xᵀg needs no anchor: its relative error
-moves m by the same share of √v. So g is only ever held in bfloat16, and the Onsager term takes out
-just what the product put in.
+`Amp` is the algorithm. `SiteAmp` keeps a variance for each weight, as the paper does, and
+`Bfloat16Amp` takes the matrix products in half precision.
 """
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -26,34 +21,36 @@ from jaxsl.inference.drift import (
     denoise,
     site_moments,
 )
-from jaxsl.models.inferred import is_rotation_invariant, mean_square
 from jaxsl.models.model import Model
+from jaxsl.models.prior import mean_square
+from jaxsl.models.traits import prior_traits
 from jaxsl.numerics.derivatives import constant, iterated
 from jaxsl.patterns.linear_map import Patterns, RightFactor, product
 
 
 class Messages(NamedTuple):
-    """What AMP remembers. With damping, each is a running average."""
+    """What AMP carries from one iteration to the next. With damping, each is a running average."""
 
     force: Float[Array, " m"]  # g times the patterns' `signs`, as the product Xᵀg takes it
     variance: Array  # the v that V is made from
     mean: Float[Array, " n"]  # the m that enters B
     gain: Array | None  # Σ_μ (‖X_μ‖² ∂_ω g)²/N, kept for discrete weights and for modes
-    anchor: Any = None  # see `Bfloat16Amp`
+    anchor: tuple[Array, Array] | None = None  # see `Bfloat16Amp`
 
 
 class Amp(Drift):
-    """AMP with one variance for all weights: two matrix products an iteration.
+    """AMP with one variance for all weights, which takes two matrix products an iteration.
 
         V = ‖X_μ‖² v                ω = X m − b − V g
         g = ∂_ω log Z(ω, V)         A = −Σ_μ ‖X_μ‖² ∂_ω g / N
         B = Xᵀg + A m               m, v = the prior's moments at (A + t, B + y)
 
-    It assumes patterns with independent entries. Damping follows Rangan et al., arXiv 1402.3210:
-    ω is built from the undamped mean.
+    It assumes patterns with independent entries. Damping follows Rangan et al., arXiv 1402.3210: ω
+    is built from the undamped mean.
 
-    With `shares`, column i has that times the mean variance. Each weight then has its own v, V has
-    their mean by share, and A is multiplied by the share.
+    If `shares` is given, column i of the patterns has shares[i] times the mean variance. Each
+    weight then has its own v, V uses their mean weighted by the shares, and A is multiplied by the
+    share.
     """
 
     patterns: Patterns
@@ -79,13 +76,13 @@ class Amp(Drift):
         return self.patterns.norms, scale
 
     def cavity_precision(self, curvature: Float[Array, " m"]) -> Array:
-        precision = product(
-            curvature, -self.patterns.norms * self.patterns.signs**2
-        )  # signs² = 1/N
+        """Return A, from ∂g/∂ω of each pattern."""
+        # The squares of the signs are 1/N.
+        precision = product(curvature, -self.patterns.norms * self.patterns.signs**2)
         return precision if self.shares is None else precision * self.shares
 
     def stabilities(self, belief: Belief) -> Float[Array, " m"]:
-        """X m."""
+        """Return X m, the stabilities of the mean before any offset."""
         return self.patterns.forward(belief.mean)
 
     def force(self, belief: Belief) -> Float[Array, " m"]:
@@ -93,14 +90,14 @@ class Amp(Drift):
         signs, n = self.patterns.signs, self.patterns.shape[1]
         return belief.messages.force.astype(signs.dtype) * (n * signs)
 
-    def pull(self, signed_force: Float[Array, " m"]) -> Float[Array, " n"]:
+    def backward(self, signed_force: Float[Array, " m"]) -> Float[Array, " n"]:
         """Return Xᵀg, from g times the patterns' `signs`."""
         if self.matrix is None:
             return product(signed_force, self.patterns.matrix)
         return self.matrix.after(signed_force)
 
     def cavity_mean(self, belief: Belief, variance: Float[Array, " m"]) -> Float[Array, " m"]:
-        """ω. Its second term, Onsager's, takes out each pattern's own pull on the mean."""
+        """Return ω. Its second term is Onsager's, which removes each pattern's own effect on m."""
         return self.patterns.shifted(self.stabilities(belief)) - variance * self.force(belief)
 
     def start(self, model: Model) -> Belief:
@@ -127,7 +124,7 @@ class Amp(Drift):
         new = old._replace(force=force, gain=None if old.gain is None else self._gain(curvature))
         if damping is not None:
             new = new._replace(variance=weight_variance, mean=mean)
-        field = self.pull(force) + precision * mean
+        field = self.backward(force) + precision * mean
         belief = belief._replace(precision=precision, field=field, messages=new)
         return denoise(model.prior, belief, tilt)
 
@@ -140,7 +137,7 @@ class Amp(Drift):
         return product(curvature**2, self.patterns.norms**2) / self.patterns.shape[1]
 
     def by_mode(self, model: Model) -> bool:
-        return self.shares is not None and is_rotation_invariant(model.prior)
+        return self.shares is not None and prior_traits(model.prior).rotation_invariant
 
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
         gain = belief.messages.gain
@@ -176,8 +173,11 @@ class SiteAmp(Amp):
 
 
 def _rounded(matrix: Array) -> tuple[Array, Array]:
-    """The matrix and its transpose. XLA is fast on a right factor in only one of the two
-    layouts, and on a GPU would pad it to multiples of 8 at every product."""
+    """Return a matrix and its transpose in bfloat16.
+
+    XLA is fast on a right factor in only one of the two layouts. On a GPU it would also pad the
+    matrix to multiples of 8 at every product, so that is done here once.
+    """
     padding = [(0, 0 if platform() == "cpu" else -size % 8) for size in matrix.shape]
     rounded = jnp.pad(matrix.astype(jnp.bfloat16), padding)
     return rounded, rounded.T
@@ -195,14 +195,23 @@ def _renewed(given: tuple[Array, Array], old: tuple[Array, Array]) -> tuple[Arra
 
 
 class _InFloat32(Amp):
-    """Plain AMP without a transposed copy of the patterns, which one chain would not repay."""
+    """Plain AMP without the transposed copy of the patterns, which one chain would not repay."""
 
     def __init__(self, patterns: Patterns, shares: Array | None = None) -> None:
         self.patterns, self.matrix, self.shares = patterns, None, shares
 
 
 class Bfloat16Amp(Amp):
-    """AMP whose messages also hold an anchor, which is an earlier mean with its exact X m."""
+    """AMP with its matrix products in bfloat16, for hardware on which those are faster.
+
+    A stability has to be known to much better than √v, and v ends near 1e-5, so X m cannot simply
+    be rounded to 8 bits. The messages therefore hold an anchor, which is an earlier mean with its
+    exact X m, and only the move of m since then is rounded. That move is a few times √v, because
+    the anchor is renewed in float32 whenever v has fallen tenfold.
+
+    Xᵀg needs no anchor: its relative error moves m by the same fraction of √v. So g is only ever
+    held in bfloat16, and the Onsager term takes out just what the product put in.
+    """
 
     rounded_matrix: Array
     transposed: Array
@@ -238,7 +247,7 @@ class Bfloat16Amp(Amp):
         return move.astype(jnp.bfloat16)
 
     def _product(self, a: Array, b: Array, transpose: Array) -> Array:
-        """a @ b, from bfloat16 factors summed in float32. b may be padded."""
+        """Return a @ b, from bfloat16 factors that are summed in float32. b may be padded."""
         padded = jnp.pad(self.rounded(a), (0, len(b) - a.size))
         right, axis = (transpose, 1) if self.from_transpose else (b, 0)
         axes = ((0,), (axis,)), ((), ())
@@ -251,6 +260,6 @@ class Bfloat16Amp(Amp):
         move = self._product(belief.mean - anchor, self.transposed, self.rounded_matrix)
         return self.patterns.signs * (image + move[: image.size])
 
-    def pull(self, signed_force: Float[Array, " m"]) -> Float[Array, " n"]:
-        pull = self._product(signed_force, self.rounded_matrix, self.transposed)
-        return pull[: self.patterns.shape[1]]
+    def backward(self, signed_force: Float[Array, " m"]) -> Float[Array, " n"]:
+        field = self._product(signed_force, self.rounded_matrix, self.transposed)
+        return field[: self.patterns.shape[1]]

@@ -1,4 +1,8 @@
-"""What the localization loop needs from a message-passing algorithm."""
+"""The interface between SL and message passing, and the prior's half of every iteration.
+
+SL needs the mean of a tilted measure, which is the drift of its stochastic equation. A `Drift`
+estimates that mean by iterating on a `Belief`.
+"""
 
 import abc
 from typing import Any, ClassVar, NamedTuple
@@ -8,10 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxsl.models.inferred import atoms_of
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import parameter
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, atoms_of
 
 # Variances are held above this. Its root is the rounding error of a float32 stability.
 LEAST_VARIANCE = 1e-12
@@ -30,7 +33,7 @@ _NUDGE = 0.1
 
 
 class Tilt(NamedTuple):
-    """The weight exp(y·w − t‖w‖²/2)."""
+    """The tilt exp(y·w − t‖w‖²/2) by which SL weights the measure, with its field y and time t."""
 
     field: Float[Array, " n"]
     time: Float[Array, ""]
@@ -47,8 +50,10 @@ class Belief(NamedTuple):
     messages: Any  # whatever else the algorithm carries between iterations
     change: Float[Array, ""]  # the last iteration's mean square move of `mean`, over the variance
     held: Bool[Array, ""]  # the last iteration had to hold a precision inside its range
-    unit: Float[Array, ""]  # of variance: a discrete prior's grain, or else the prior's ⟨w²⟩
-    room: Float[Array, ""]  # that unit, or less if the factor itself pins the weights down
+    unit: Float[
+        Array, ""
+    ]  # the unit of variance: a discrete prior's grain, or else the prior's ⟨w²⟩
+    variance_scale: Float[Array, ""]  # that unit, or less if the likelihood is narrower
 
 
 class Drift(eqx.Module):
@@ -58,12 +63,12 @@ class Drift(eqx.Module):
 
     @staticmethod
     def memory(m: int, n: int) -> int:
-        """The bytes that it needs beyond the patterns."""
+        """Return the bytes that the algorithm needs beyond the patterns themselves."""
         return 0
 
     @abc.abstractmethod
     def start(self, model: Model) -> Belief:
-        """The belief of one chain that has seen no pattern."""
+        """Return the belief of one chain before it has seen any pattern."""
 
     @abc.abstractmethod
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array | None) -> Belief:
@@ -75,7 +80,7 @@ class Drift(eqx.Module):
 
     @abc.abstractmethod
     def pattern_terms(self, model: Model, belief: Belief) -> tuple[Array, Array]:
-        """At a fixed point, the patterns' part of log Z: a term for each, and one for all."""
+        """Return the patterns' part of log Z at a fixed point: a term for each, and one for all."""
 
     def in_float32(self) -> "Drift":
         """Return the same iteration with no product rounded. It finds the fixed point at t = 0."""
@@ -94,11 +99,14 @@ class Drift(eqx.Module):
         return move
 
     def by_mode(self, model: Model) -> bool:
-        """Whether each variance is that of a mode of the patterns, and so says how stiff it is."""
+        """Return whether each variance belongs to an eigenvector of the patterns' covariance.
+
+        A small variance then marks a stiff direction.
+        """
         return False
 
     def feedback(self, model: Model, belief: Belief, tilt: Tilt) -> Array | None:
-        """ρ, if it is known: the share of a move, in mean square, that an iteration passes on."""
+        """Return ρ, the fraction of a move's mean square that an iteration passes on, if known."""
         return None
 
 
@@ -136,19 +144,22 @@ def with_moments(prior: Prior, belief: Belief, tilt: Tilt) -> Belief:
     return belief._replace(mean=mean, variance=variance, change=change)
 
 
-def blank_belief(model: Model, norms: Array, n: int, variance: Array, messages: Any) -> Belief:
-    """Zero mean, with no field from the patterns, whose rows have these squared lengths."""
+def blank_belief(model: Model, norms: Array, n: int, variance: Array, messages: object) -> Belief:
+    """Return a belief with zero mean and no field. `norms` are the rows' squared lengths."""
     prior, finest, zeros = model.prior, model.factor.finest, jnp.zeros(n, variance.dtype)
     change, held = jnp.full((), jnp.inf, variance.dtype), jnp.array(False)
     unit = atoms_of(prior, variance.dtype).grain if prior.discrete else jnp.mean(variance)
-    room = unit if finest is None else jnp.minimum(unit, finest**2 / jnp.max(norms))
-    room = jax.lax.stop_gradient(room)
+    scale = unit if finest is None else jnp.minimum(unit, finest**2 / jnp.max(norms))
+    scale = jax.lax.stop_gradient(scale)
     precision = 0 * variance
-    return Belief(zeros, variance, precision, zeros, precision, messages, change, held, unit, room)
+    return Belief(zeros, variance, precision, zeros, precision, messages, change, held, unit, scale)
 
 
 def first_belief(model: Model, drift: Drift) -> Belief:
-    """Between two mirror states a mean of 0 stays 0, so there it starts a little to one side."""
+    """Return the belief that an iteration starts from.
+
+    If w and −w are equally likely, a mean of 0 would stay 0. It then starts a little to one side.
+    """
     belief = drift.start(model)
     if not model.factor.mirror_symmetric:
         return belief
@@ -157,17 +168,17 @@ def first_belief(model: Model, drift: Drift) -> Belief:
 
 
 def collapsed(belief: Belief, time: Array) -> Bool[Array, ""]:
-    """Whether the patterns have left one chain no room."""
-    return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 / belief.room + time)
+    """Return whether the patterns have squeezed one chain's measure onto a point."""
+    return jnp.mean(belief.precision) > COLLAPSE_RATIO * (1 / belief.variance_scale + time)
 
 
 def condensed(square: Array) -> Bool[Array, "..."]:
-    """Whether this mean of ⟨w²⟩ shows that no multiplier brings the weights out to the sphere."""
+    """Return whether this mean of ⟨w²⟩ shows that no multiplier reaches the sphere."""
     return square < 0.99
 
 
 def diverged(belief: Belief) -> Bool[Array, "..."]:
-    """Whether one chain, or each of a batch, has produced NaN."""
+    """Return whether one chain, or each chain of a batch, has produced NaN."""
     return jnp.isnan(belief.change)
 
 

@@ -1,12 +1,11 @@
-"""Expectation propagation, with a site for each pattern and the full covariance.
+"""Expectation propagation (EP), with a site for each pattern and the full covariance.
 
 The sites are fitted all at once, so that each stability has the mean and the variance that its own
 factor would give it among the sites of the others (Minka, arXiv 1301.2294). The widths of real data
-can span ten orders of magnitude, so it runs in float64 where it can.
+can span ten orders of magnitude, so EP runs in float64 where it can. Under a smooth factor it
+starts from the Gaussian at the mode, and falls back on that if it does not converge.
 
-Under a smooth factor it starts from the Gaussian at the mode, and falls back on that.
-
-What EP says of an instance: the marginals of the weights, and log Z.
+`propagate` finds the fixed point, and `estimates` reads the marginals and log Z off it.
 """
 
 import functools
@@ -31,15 +30,15 @@ from jaxsl.inference.sites import (
     site_rows,
     with_derivatives,
 )
-from jaxsl.models.factor import inner_point, is_hard, total_log_weight
+from jaxsl.models.likelihood import inner_point, is_hard, total_log_weight
 from jaxsl.models.prior import LOG_SPHERE_AREA
 from jaxsl.numerics.derivatives import constant, settled
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 from jaxsl.patterns.linear_map import product
 
-# A move of the mean along one axis counts for this share of one of a stability.
+# A move of the mean along one axis counts for this fraction of a stability's move.
 _JOINT_SHARE = 0.1
-# The share of each update that is taken. It is cut while successive updates oppose each other.
+# The fraction of each update that is taken. It is cut while successive updates oppose each other.
 _LONGEST_STEP, _SHORTEST_STEP = 0.6, 0.05
 # A stability this narrow beside the terms of its sum is lost in float32. It happens where the
 # constraints leave no room.
@@ -47,11 +46,11 @@ _COLLAPSED = 1e-8
 
 
 class Approximation(NamedTuple):
-    """Where EP stopped.
+    """The Gaussian and the sites at which EP stopped.
 
     Attributes:
-        step: the share of an update that it took in the end.
-        collapsed: the variance of a stability fell to nothing.
+        step: the fraction of an update that EP took in the end.
+        collapsed: whether the variance of a stability fell to nothing.
     """
 
     normal: Normal
@@ -63,20 +62,24 @@ class Approximation(NamedTuple):
 
 
 def _counted(problem: EpProblem) -> Bool[Array, " k"]:
+    """Return which sites exist: those of the counted rows, and those of the weights if any."""
     return jnp.pad(
         problem.counted, (0, 0 if problem.isotropic else problem.n), constant_values=True
     )
 
 
 def marginals(problem: EpProblem, normal: Normal) -> tuple[Array, Array]:
-    """The mean and the variance along each site's row. The variance is 1 where there is no site."""
+    """Return the mean and the variance along each site's row, with variance 1 for no site."""
     rows = site_rows(problem)
     variance = jnp.sum(product(rows, normal.root) ** 2, axis=1)
     return product(rows, normal.mean), jnp.where(_counted(problem), variance, 1)
 
 
 def _factor_sites(problem: EpProblem, sites: Sites, mean: Array, variance: Array) -> Sites:
-    """For stabilities with these marginals. Where ψ is not log-concave, τ stops at 0."""
+    """Return the sites that match the factor, for stabilities with these marginals.
+
+    Where ψ is not log-concave, a site's precision τ stops at 0.
+    """
     # No stability on the sphere can vary by more than N‖x‖².
     most = problem.square * jnp.where(problem.counted, jnp.sum(problem.rows**2, axis=1), 1)
     most *= problem.n if problem.model.prior.on_sphere else 1 / LEAST_STIFFNESS
@@ -88,7 +91,7 @@ def _factor_sites(problem: EpProblem, sites: Sites, mean: Array, variance: Array
 
 
 def _update(problem: EpProblem, sites: Sites, mean: Array, variance: Array) -> Sites:
-    """What each site would have to change by, to fit these marginals."""
+    """Return the change of each site that would match these marginals."""
     m, given = len(problem.rows), (sites, mean, variance)
     fitted = _factor_sites(problem, *jax.tree.map(lambda x: x[:m], given))
     if not problem.isotropic:
@@ -115,7 +118,7 @@ def propagate(
     most_iterations: ArrayLike,
     near: Float[ArrayLike, " r"] | None = None,
 ) -> Approximation:
-    """Iterate until no stability would move by more than `tolerance` of its deviation.
+    """Run EP until no stability would move by more than `tolerance` standard deviations.
 
     Under a smooth factor it starts from the mode that is `near` this point, or else near 0.
     """
@@ -164,13 +167,13 @@ def _iteration(parameters: tuple[EpProblem, Normal, Array], sites: Sites) -> Sit
 
 
 def differentiable(problem: EpProblem, found: Approximation) -> Approximation:
-    """A fixed point, with its implicit derivatives in the model and the rows."""
+    """Return EP's fixed point with its implicit derivatives in the model and the rows."""
     sites = settled(_iteration, (problem, found.normal, found.step), found.sites)
     return found._replace(normal=with_derivatives(found.normal, problem, sites), sites=sites)
 
 
 class Estimates(NamedTuple):
-    """Those of each weight, and log Z of the whole instance."""
+    """EP's mean and variance of each weight, and its log Z of the whole instance."""
 
     mean: Float[Array, " n"]
     variance: Float[Array, " n"]
@@ -178,7 +181,7 @@ class Estimates(NamedTuple):
 
 
 def _log_gaussian(mean: Array, variance: Array) -> Array:
-    """log ∫ exp(Bx − Ax²/2) dx, where that has this mean and variance."""
+    """Return log ∫ exp(Bx − Ax²/2) dx, for the A and B that give this mean and variance."""
     return LOG_SQRT_2PI + (mean**2 / variance + jnp.log(variance)) / 2
 
 
@@ -188,7 +191,10 @@ def _weight_marginals(problem: EpProblem, found: Approximation) -> tuple[Array, 
 
 
 def weight_cavities(problem: EpProblem, found: Approximation) -> tuple[Array, Array]:
-    """A and B of each weight. They keep the sphere's multiplier, and lose the prior's stand-in."""
+    """Return the cavity precision A and field B of each weight.
+
+    They include the sphere's multiplier, and leave out the Gaussian that stands in for the prior.
+    """
     (mean, variance), on_sphere = _weight_marginals(problem, found), problem.model.prior.on_sphere
     own = (0.0, 0.0) if problem.isotropic else [x[len(problem.rows) :] for x in found.sites]
     kept = 1 / variance - own[0] - (0 if on_sphere else found.normal.stiffness)
@@ -196,7 +202,7 @@ def weight_cavities(problem: EpProblem, found: Approximation) -> tuple[Array, Ar
 
 
 def row_cavities(problem: EpProblem, found: Approximation) -> tuple[Array, Array]:
-    """The mean and the variance along each row, without its own site."""
+    """Return the mean and the variance along each row, with the row's own site removed."""
     given = *marginals(problem, found.normal), *found.sites
     s, spread, precision, field = (x[: len(problem.rows)] for x in given)
     cavity = spread / jnp.maximum(1 - precision * spread, 1e-12)
@@ -205,7 +211,11 @@ def row_cavities(problem: EpProblem, found: Approximation) -> tuple[Array, Array
 
 @compiled
 def estimates(problem: EpProblem, found: Approximation) -> Estimates:
-    """log Z is that of the Gaussian, and for each site what its true factor would add instead."""
+    """Return the marginals of the weights, and log Z, at a fixed point of EP.
+
+    log Z is that of the Gaussian, corrected for each site by what its true factor would add
+    instead.
+    """
     normal, prior, factor = found.normal, problem.model.prior, problem.model.factor
     n, m, field = problem.n, len(problem.rows), found.sites.field
     s, spread = marginals(problem, normal)

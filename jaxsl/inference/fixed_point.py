@@ -1,13 +1,10 @@
-"""The drift for each combination of options.
-
-Message passing on its own: the marginals and the Bethe free entropy of one instance.
-"""
+"""`amp`: message passing alone, for the marginals and the Bethe free entropy of an instance."""
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -39,14 +36,13 @@ from jaxsl.inference.modes import FoundModes, needs_search, search
 from jaxsl.inference.sites import EpProblem, ep_problem
 from jaxsl.inference.tabulation import with_fast_response
 from jaxsl.inference.vamp import Vamp
-from jaxsl.models.by_row import over_rows
-from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
-from jaxsl.models.factor import total_log_weight
-from jaxsl.models.inferred import has_density
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, count, non_negative, positive
+from jaxsl.models.likelihood import total_log_weight
+from jaxsl.models.model import Model, checked_problem, refuse_what_needs_ep
+from jaxsl.models.parameters import cast, count, input_check, non_negative, positive
 from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.models.traits import prior_traits
+from jaxsl.models.wrappers import over_rows
 from jaxsl.numerics.derivatives import constant, derivative_only_if, settled
 from jaxsl.patterns.independence import looks_independent
 from jaxsl.patterns.linear_map import Patterns, patterns_of
@@ -54,7 +50,7 @@ from jaxsl.status import MISAPPLIED, Status, first_of, or_nan, succeeded, words
 
 Variances = Literal["scalar", "site"]
 DRIFTS = ("amp", "vamp")
-DRIFT_KINDS: dict[tuple[str, str, str], type[Drift]] = {
+DRIFT_KINDS: dict[tuple[str, str, str], type[Amp | Vamp]] = {
     ("amp", "scalar", "float32"): Amp,
     ("amp", "scalar", "bfloat16"): Bfloat16Amp,
     ("amp", "site", "float32"): SiteAmp,
@@ -62,8 +58,8 @@ DRIFT_KINDS: dict[tuple[str, str, str], type[Drift]] = {
 }
 
 
-def drift_kind(name: str, variances: str, precision: str = "float32") -> Any:
-    """The class, which is built from `Patterns`. A combination that has none is refused."""
+def drift_kind(name: str, variances: str, precision: str = "float32") -> type[Amp | Vamp]:
+    """Return the class of drift for these options, or refuse a combination that has none."""
     check_choice("variances", variances, ("scalar", "site"))
     check_choice("precision", precision, ("float32", "bfloat16"))
     if (name, variances, precision) in DRIFT_KINDS:
@@ -77,10 +73,11 @@ class FixedPoint(eqx.Module):
     """Where message passing stopped. After a collapse or a divergence, the values are NaN.
 
     Attributes:
-        mean: (N,), of each weight.
-        variance: likewise.
-        free_entropy: Bethe's, per weight. NaN unless converged.
-        iterations: how many were done.
+        mean: the mean of each weight, of shape (N,).
+        variance: the variance of each weight, of shape (N,).
+        free_entropy: the Bethe free entropy per weight. It is NaN unless the iteration converged.
+        converged: whether it reached a fixed point that can be trusted.
+        iterations: how many iterations were done.
     """
 
     mean: Float[Array, " n"]
@@ -90,20 +87,22 @@ class FixedPoint(eqx.Module):
     iterations: Int[Array, ""]
     _status: Int[Array, ""] = eqx.field(repr=False)
     _belief: Belief | None = eqx.field(repr=False)
-    _m: int | None = eqx.field(static=True, repr=False, default=None)  # which padding hides
+    _m: int | None = eqx.field(static=True, repr=False, default=None)  # M, before padding
 
     @property
     def reason(self) -> str | list[str]:
-        """Why it stopped, in words; a list for a batch."""
+        """Why the iteration stopped, in words. For a batch it is a list."""
         return words(np.asarray(self._status))
 
 
 def bethe_free_entropy(
     model: Model, patterns: Patterns, drift: Drift, belief: Belief, tilt: Tilt
 ) -> Float[Array, ""]:
-    """Per weight, at a fixed point. With λ the sphere's multiplier, N times it is for AMP
+    """Return the Bethe free entropy per weight, at a fixed point.
 
-    Σ_μ [log Z + V g²/2] + Σ_i [log ζ(A + t + λ, B + y) − B m + (A + λ)(m² + v)/2],
+    For AMP, with λ the sphere's multiplier, N times it is
+
+        Σ_μ [log Z + V g²/2] + Σ_i [log ζ(A + t + λ, B + y) − B m + (A + λ)(m² + v)/2],
 
     less the log of the sphere's area if the prior is on it.
     """
@@ -136,7 +135,7 @@ def _solve(
     tolerance: Array,
     max_iterations: Array,
 ) -> tuple[FixedPoint, Array]:
-    """Also returns whether it has values that correlated patterns make wrong."""
+    """Return the fixed point of AMP or VAMP, and whether correlated patterns make it wrong."""
     fast, drift = with_fast_response(model, patterns.norms), kind(patterns)
     belief = first_belief(fast, drift) if start is None else denoise(model.prior, start, tilt)
 
@@ -172,12 +171,24 @@ def _solve(
     return found, usable & misapplied
 
 
+@input_check
+def _check_field(field: ArrayLike) -> None:
+    if not np.isfinite(field).all():
+        raise ValueError("The tilt's field y holds NaN or infinity.")
+
+
+@input_check
+def _warn_if(misapplied: Array) -> None:
+    """Warn of correlated patterns. Under `jit` only `converged` and `reason` can say so."""
+    if misapplied:
+        warnings.warn(f"Do not trust this: {MISAPPLIED}", stacklevel=4)
+
+
 def _tilt(tilt: tuple[ArrayLike, ArrayLike] | None, n: int) -> Tilt:
     field, time = (np.zeros(n), 0.0) if tilt is None else tilt
     if np.shape(field) != (n,):
         raise ValueError(f"tilt must be (y, t) with y of shape ({n},), not {np.shape(field)}.")
-    if not is_traced(field) and not np.isfinite(field).all():
-        raise ValueError("The tilt's field y holds NaN or infinity.")
+    _check_field(field)
     time = non_negative("the tilt's time", time)
     return Tilt(jnp.asarray(field, jnp.float32), jnp.asarray(time, jnp.float32))
 
@@ -202,7 +213,7 @@ def _solve_by_ep(
 
 def _by_ep(model: Model, instance: Instance, tolerance: ArrayLike, most: int) -> FixedPoint:
     require_float64('amp with method="ep"', model, instance)
-    if not has_density(model.prior):
+    if not prior_traits(model.prior).has_density:
         raise ValueError(
             f'The method "ep" needs a density, which {model.prior!r} lacks. Use "vamp".'
         )
@@ -242,10 +253,8 @@ def amp(
     """
     model = checked_problem(model, instance)
     check_choice("method", method, (*DRIFTS, "ep"))
-    tolerance, max_iterations = (
-        positive("tolerance", tolerance),
-        count("max_iterations", max_iterations),
-    )
+    tolerance = positive("tolerance", tolerance)
+    max_iterations = count("max_iterations", max_iterations)
     if method == "ep":
         if (tilt, start, damping) != (None,) * 3:
             raise ValueError('The method "ep" takes no tilt, start or damping.')
@@ -266,11 +275,7 @@ def amp(
             raise ValueError(
                 "start must come from an instance of this shape, and the same method and variances."
             )
-    numbers = (
-        *(jnp.asarray(x, jnp.float32) for x in (damping, tolerance)),
-        jnp.int32(max_iterations),
-    )
+    numbers = jnp.float32(damping), jnp.float32(tolerance), jnp.int32(max_iterations)
     found, wrong = _solve(rounded, patterns, kind, _tilt(tilt, instance.n), belief, *numbers)
-    if not is_traced(wrong) and wrong:
-        warnings.warn(f"Do not trust this: {MISAPPLIED}", stacklevel=2)
+    _warn_if(wrong)
     return dataclasses.replace(found, _m=instance.m)

@@ -1,11 +1,9 @@
-"""A mode of a smooth measure, and the sites that match its log density there to second order.
+"""The modes of a smooth measure: Newton's method for one, and a search for all of them.
 
-A search for all the modes of a smooth measure that need not be log-concave.
-
-Newton's method climbs from many starts. As in robust regression, each start is a fit to a random
-subset of the rows, which has a fair chance of holding no outlier (Rousseeuw and Van Driessen, Data
-Min. Knowl. Discov. 12, 29). The modes are weighed by Laplace's approximation. Those weights only
-guide the exact moves, which correct them.
+The search is for measures that need not be log-concave. It climbs from many starts. As in robust
+regression, each start is a fit to a random subset of the rows, which has a fair chance of holding
+no outlier (Rousseeuw and Van Driessen, Data Min. Knowl. Discov. 12, 29). The modes are weighed by
+Laplace's approximation. Those weights only guide the exact moves, which correct them.
 """
 
 import dataclasses
@@ -27,18 +25,30 @@ from jaxsl.inference.sites import (
     normal_of,
     site_rows,
 )
-from jaxsl.models.factor import is_hard
-from jaxsl.models.inferred import has_concave_density, is_log_concave
+from jaxsl.models.likelihood import is_hard
 from jaxsl.models.model import Model
+from jaxsl.models.traits import factor_traits, prior_traits
 from jaxsl.numerics.derivatives import constant, slope_and_curvature
 from jaxsl.patterns.linear_map import product
 
 # Newton's method stops once a step would gain less than this, in the log.
 _GAIN, MOST_STEPS, _MOST_HALVINGS = 0.02, 60, 40
+# The number of starts is this work over that of one of Newton's steps, within these limits.
+_WORK, _STARTS = 3e8, (6, 384)
+# Starts are drawn with the prior's moments under a Gaussian of this precision, over ⟨w²⟩.
+_WEAK = 0.01
+# The steps of the fit to a subset.
+_SUBSET_STEPS = 3
+# At most so many modes are kept, of those that are within so many nats of the heaviest.
+_MOST_MODES, _LIGHTEST = 16, 15.0
+# Two points are in one mode if they are within this many of its standard deviations.
+_SAME = 3.0
+# The search counts as complete if the modes that it may have missed have less of the mass.
+_MISSED = 0.03
 
 
 class Mode(NamedTuple):
-    """Where Newton's method stopped, with the sites and the Gaussian of its last step."""
+    """The point where Newton's method stopped, with the sites and the Gaussian of its last step."""
 
     point: Float[Array, " r"]
     sites: Sites
@@ -121,27 +131,16 @@ def at_the_mode(
     return iterate(newton, lambda search, _: search.done, first, most_steps).state
 
 
-# The number of starts is this work over that of one of Newton's steps, within these limits.
-_WORK, _STARTS = 3e8, (6, 384)
-# Starts are drawn with the prior's moments under a Gaussian of this precision, over ⟨w²⟩.
-_WEAK = 0.01
-# The steps of the fit to a subset.
-_SUBSET_STEPS = 3
-# At most so many modes are kept, of those that are within so many nats of the heaviest.
-_MOST_MODES, _LIGHTEST = 16, 15.0
-# Two points are in one mode if they are within this many of its standard deviations.
-_SAME = 3.0
-# The search counts as complete if the modes that it may have missed have less of the mass.
-_MISSED = 0.03
-
-
 class FoundModes(NamedTuple):
-    """The modes that were found, the heaviest first. Copies of it with no share fill the rest.
+    """The modes that were found, the heaviest first.
+
+    The arrays have a fixed size, and copies of the heaviest mode with no mass fill the rest.
 
     Attributes:
-        normals: the Gaussian of each, along a first axis.
-        complete: no further mode seems to matter.
-        lighter: the search also met modes that are too light to keep.
+        normals: the Gaussian of each mode, along a first axis.
+        log_shares: the log of each mode's fraction of the mass.
+        complete: whether no further mode seems to matter.
+        lighter: whether the search also met modes that are too light to keep.
     """
 
     normals: Normal
@@ -166,7 +165,9 @@ def needs_search(model: Model) -> bool:
     prior, factor = model.prior, model.factor
     if factor.piecewise_constant or is_hard(factor):
         return False
-    return not (is_log_concave(factor) and (prior.on_sphere or has_concave_density(prior)))
+    return not (
+        factor_traits(factor).log_concave and (prior.on_sphere or prior_traits(prior).log_concave)
+    )
 
 
 def _remoteness(problem: EpProblem) -> Float[Array, " m"]:
@@ -257,7 +258,7 @@ class _Gathering(NamedTuple):
 
 @compiled
 def search(problem: EpProblem, mirrored: bool = False) -> FoundModes:
-    """Return the modes of a table that `needs_search`. `mirrored` says that −w is as good as w."""
+    """Return the modes of a problem that `needs_search`. If `mirrored`, −w is as likely as w."""
     problem = constant(problem)
     blank, (points, masses) = blank_start(problem), _climbs(problem)
     if mirrored:

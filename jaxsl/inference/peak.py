@@ -7,7 +7,7 @@ is compiled, so a first call is quick, and tables with any number of columns sha
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,29 +18,29 @@ from jaxtyping import Array
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import float64_on_host
 from jaxsl.backend.padding import pad_rows, padded_rows
-from jaxsl.models.by_row import over_rows
-from jaxsl.models.factor import Factor, is_hard
-from jaxsl.models.inferred import is_log_concave
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
+from jaxsl.models.likelihood import Factor, is_hard
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
+from jaxsl.models.traits import factor_traits
+from jaxsl.models.wrappers import over_rows
 from jaxsl.numerics.derivatives import slope, slope_and_curvature
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 
-# Cholesky's factor keeps enough digits while each pivot is this share of its diagonal entry.
+# Cholesky's factor keeps enough digits while each pivot is this fraction of its diagonal entry.
 _LEAST_PIVOT = 1e-8
 # Newton's method stops once a step would gain less than this, in the log.
 _GAIN, _MOST_STEPS, _MOST_HALVINGS = 1e-3, 100, 60
-# Of the rule for a row's predictive probability.
+# The Gauss–Hermite rule for a row's predictive probability has this many nodes.
 _NODES = 7
 
 
 def has_one_peak(model: Model, instance: Instance) -> bool:
     """Return whether the prior is one Gaussian, and the likelihood is soft and log-concave."""
     prior, factor = model.prior, model.factor
-    if prior.gaussian_scale is None or prior.weight_count or is_hard(factor):
+    if prior.gaussian_scale is None or is_hard(factor):
         return False
-    return bool(np.isfinite(offsets_of(instance)).all()) and is_log_concave(factor)
+    return bool(np.isfinite(offsets_of(instance)).all()) and factor_traits(factor).log_concave
 
 
 def has_closed_form(model: Model, instance: Instance) -> bool:
@@ -48,7 +48,7 @@ def has_closed_form(model: Model, instance: Instance) -> bool:
     return model.factor.gaussian_noise is not None and has_one_peak(model, instance)
 
 
-def _triangle(blocks: Any) -> np.ndarray:
+def _triangle(blocks: Callable[[], Iterable[np.ndarray]]) -> np.ndarray:
     """Return the upper triangle R with RᵀR = AᵀA. `blocks()` yields the rows of A in pieces."""
     gram = sum(block.T @ block for block in blocks())
     quick, failed = scipy.linalg.lapack.dpotrf(gram)
@@ -69,22 +69,22 @@ def _derivatives(factor: Factor, s: np.ndarray) -> tuple[Array, ...]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Regression:
-    """Rows with the stabilities s = signs·(patterns @ w) − offsets.
+    """The rows of a regression, whose stabilities are s = signs·(patterns @ w) − offsets.
 
     Attributes:
         signs: the labels over √N.
-        targets: needed only under Gaussian noise.
-        counts: likewise, how many times each row counts.
+        targets: the rows' targets. They are needed only under Gaussian noise.
+        counts: how many times each row counts. This too is needed only under Gaussian noise.
     """
 
     patterns: np.ndarray
     signs: np.ndarray
     offsets: np.ndarray
     targets: Any = None
-    counts: Any = 1.0
+    counts: np.ndarray | float = 1.0
 
     @classmethod
-    def of(cls, instance: Instance, counts: Any = None) -> "Regression":
+    def of(cls, instance: Instance, counts: np.ndarray | None = None) -> "Regression":
         """Return the rows of an instance, which are not copied if they are in float64."""
         signs = np.asarray(instance.labels, float) / instance.n**0.5
         rows = np.asarray(instance.patterns, float), signs, offsets_of(instance), instance.targets
@@ -103,14 +103,17 @@ class Regression:
             found = _derivatives(factor, pad_rows(s, padded_rows(len(s)), "edge"))
         return [np.asarray(x)[: len(s)] for x in found]
 
-    def weighed(self, precisions: Any) -> Iterator[np.ndarray]:
+    def weighed(self, precisions: np.ndarray | float) -> Iterator[np.ndarray]:
         """Yield blocks of the rows of ∂s/∂w, each row times the root of its precision."""
         factors = self.signs * np.sqrt(precisions)
         return (self.patterns[rows] * factors[rows, None] for rows in row_blocks(self.patterns))
 
     @functools.cached_property
     def compressed(self) -> np.ndarray:
-        """N + 1 rows, with the targets as a last column, that have the same sums of squares."""
+        """A triangle of N + 1 rows with the same sums of squares as all the rows.
+
+        The targets are its last column.
+        """
         means = np.sqrt(self.counts) * (self.targets + self.offsets)
 
         def blocks() -> Iterator[np.ndarray]:
@@ -135,7 +138,7 @@ class Peak:
     """The Gaussian with the mode and the curvature of a regression's posterior.
 
     Attributes:
-        deviations: of each weight under the prior.
+        deviations: the standard deviation of each weight under the prior.
         triangle: the upper triangle R, such that RᵀR is the precision.
         log_height: the log of the likelihood times exp(−‖w/deviations‖²/2), at the mode.
     """
@@ -162,7 +165,7 @@ class Peak:
 
     @functools.cached_property
     def at_the_rows(self) -> list[np.ndarray]:
-        """Each stability at the mode, its variance, and log ψ there with three derivatives."""
+        """Each row's stability at the mode, its variance, and log ψ with three derivatives."""
         s = self.regression.stabilities(self.mode)
         return [
             s,
@@ -176,8 +179,8 @@ class Peak:
         if self.factor.gaussian_noise is not None:
             return self.mode
         _, variances, *_, third = self.at_the_rows
-        pull = (self.regression.signs * third * variances / 2) @ self.regression.patterns
-        return np.asarray(self.mode + self.root @ (pull @ self.root))
+        skew = (self.regression.signs * third * variances / 2) @ self.regression.patterns
+        return np.asarray(self.mode + self.root @ (skew @ self.root))
 
     def cavities(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the mean and the variance of each stability, given all the other rows."""
@@ -202,6 +205,7 @@ class Peak:
 
 
 def _of_gaussian_noise(regression: Regression, factor: Factor, deviations: np.ndarray) -> Peak:
+    """Return the exact posterior under Gaussian noise, from one triangular factor."""
     noise, n = float(factor.gaussian_noise), len(deviations)  # type: ignore[arg-type]
     both = _triangle(
         lambda: (regression.compressed / noise, np.eye(n, n + 1) / deviations[:, None])
@@ -213,7 +217,7 @@ def _of_gaussian_noise(regression: Regression, factor: Factor, deviations: np.nd
 
 
 def find_peak(
-    regression: Regression, factor: Factor, deviations: np.ndarray, start: Any = None
+    regression: Regression, factor: Factor, deviations: np.ndarray, start: np.ndarray | None = None
 ) -> Peak:
     """Climb to the peak by Newton's method with a line search, from `start` or else from 0."""
     if factor.gaussian_noise is not None:

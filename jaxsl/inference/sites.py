@@ -1,9 +1,8 @@
-"""A problem as EP takes it: in the widest floats at hand, and in as few coordinates as it needs.
+"""The problem that EP solves, and the Gaussian that a set of sites makes of it.
 
-The Gaussian of a set of sites.
-
-Each factor ψ(s) is replaced by a site exp(νs − τs²/2), and the prior by exp(−λ‖w‖²/2), with a site
-for each weight too unless it is isotropic. On the sphere, λ makes the mean of ‖w‖² equal to N.
+Each factor ψ(s) is replaced by a site exp(νs − τs²/2). The prior is replaced by exp(−λ‖w‖²/2), with
+a site for each weight too unless it is isotropic. On the sphere, λ makes the mean of ‖w‖² equal to
+N. The problem is held in the widest floats at hand, and in as few coordinates as it needs.
 """
 
 from typing import NamedTuple
@@ -16,16 +15,22 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsl.backend.compiling import compiled, is_traced
 from jaxsl.backend.padding import pad_rows, padded_rows
-from jaxsl.models.by_row import over_rows
-from jaxsl.models.factor import only_walls, total_log_weight
-from jaxsl.models.inferred import is_bounded, limits, mean_square
 from jaxsl.models.instance import FARTHEST, Instance
+from jaxsl.models.likelihood import only_walls, total_log_weight
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import cast, finite_or_none
-from jaxsl.models.prior import Prior
+from jaxsl.models.parameters import cast, finite_or_none, stored
+from jaxsl.models.prior import Prior, mean_square
+from jaxsl.models.traits import prior_traits
+from jaxsl.models.wrappers import over_rows
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import bisect
 from jaxsl.patterns.linear_map import arrays_of, product
+
+# Cholesky's factor keeps enough digits in float64 while each pivot is this fraction of its diagonal
+# entry. Otherwise, and in float32, the root of the precision matrix is factored by QR instead.
+_LEAST_PIVOT = 1e-8
+# Off the sphere, λ is this over ⟨w²⟩ where the weights have sites, which may all be flat.
+LEAST_STIFFNESS = 0.05
 
 
 class Complement(eqx.Module):
@@ -40,32 +45,37 @@ class Complement(eqx.Module):
     right: Float[Array, "r c"]
 
     def embed(self, z: Float[Array, " c"]) -> Float[Array, " n"]:
+        """Return the weights that these coordinates of the complement stand for."""
         return (-product(product(z, self.right.T), self.left.T)).at[self.free].add(z)
 
     def project(self, w: Float[Array, " n"]) -> Float[Array, " c"]:
+        """Return the coordinates of the part of w that lies in the complement."""
         return w[self.free] - product(product(w, self.left), self.right)
 
 
 def is_isotropic(prior: Prior) -> bool:
-    """Whether a Gaussian that is alike in all directions can stand in for it."""
-    return (prior.on_sphere or prior.gaussian_scale is not None) and not is_bounded(prior)
+    """Return whether a Gaussian that is alike in all directions can stand in for a prior."""
+    return (prior.on_sphere or prior.gaussian_scale is not None) and not prior_traits(prior).bounded
 
 
 def width(prior: Prior, m: int, n: int) -> int:
-    """The number r of coordinates that are kept: all, unless the rows span at most half."""
+    """Return the number r of coordinates to keep: all N, unless the rows span at most half."""
     return min(padded_rows(m, n), n) if 2 * m <= n and is_isotropic(prior) else n
 
 
 class EpProblem(eqx.Module):
-    """A stability is rows·spanᵀ·w − offsets. The rows are padded as `Patterns` are.
+    """A model and its rows, in coordinates where a stability is rows·spanᵀ·w − offsets.
+
+    The rows are padded as `Patterns` are.
 
     Attributes:
-        present: the rows that are not all zero, or infinitely offset. The others are set to zero.
+        present: which rows are neither all zero nor infinitely offset. The others are set to zero.
         constant: the log weight of those others, which no w changes.
-        counted: which of those have a site. A second copy of a wall has none.
-        span: an orthonormal basis that holds the rows; None for the weights' own coordinates.
-        limits: the bounds of a weight, with None for an open end.
+        counted: which of the present rows have a site. A second copy of a wall has none.
+        span: an orthonormal basis that holds the rows, or None for the weights' own coordinates.
+        limits: the bounds of a weight, with None for an unbounded side.
         square: ⟨w²⟩ under the prior alone.
+        isotropic: whether the weights need no sites of their own.
     """
 
     model: Model
@@ -90,21 +100,21 @@ class EpProblem(eqx.Module):
         return self.n - self.rows.shape[1]
 
     def to_weights(self, vectors: Array) -> Array:
-        """Vectors, one a row, from the table's coordinates to the weights'."""
+        """Return vectors, one a row, in the weights' coordinates."""
         return vectors if self.span is None else product(vectors, self.span.T)
 
     def from_weights(self, weights: Array) -> Array:
-        """And back, leaving out the complement."""
+        """Return weights in the problem's coordinates, without their part in the complement."""
         return weights if self.span is None else product(weights, self.span)
 
     def variances(self, root: Float[Array, "r r"], free_variance: Array) -> Float[Array, " n"]:
-        """Of the weights, given a root of the covariance in the table's coordinates."""
+        """Return the weights' variances, given a root of the covariance in these coordinates."""
         outside = 0 if self.span is None else jnp.maximum(1 - jnp.sum(self.span**2, axis=1), 0)
         return jnp.sum(self.to_weights(root.T) ** 2, axis=0) + outside * free_variance
 
 
 def _first_copies(rows: Float[Array, "m n"], offsets: Array) -> Bool[Array, " m"]:
-    """Which rows do not repeat an earlier one with its offset, by a random projection."""
+    """Return which rows do not repeat an earlier row and offset, by a random projection."""
     direction = np.random.default_rng(0).standard_normal((1, rows.shape[1]))
     images = jnp.sum(rows * direction.astype(rows.dtype), axis=1)
     order = jnp.lexsort((offsets, images))
@@ -113,6 +123,7 @@ def _first_copies(rows: Float[Array, "m n"], offsets: Array) -> Bool[Array, " m"
 
 
 def _span(rows: Float[Array, "r n"]) -> tuple[Float[Array, "n r"], Complement]:
+    """Return an orthonormal basis of the rows' span, and one of its complement."""
     r, n = rows.shape
     # With the largest columns first, each coordinate keeps its own relative accuracy.
     order = jnp.argsort(-jnp.abs(rows).max(axis=0)).astype(jnp.int32)
@@ -130,7 +141,7 @@ def _span(rows: Float[Array, "r n"]) -> tuple[Float[Array, "n r"], Complement]:
 def ep_problem_of_arrays(
     model: Model, arrays: list[Array | None], ends: list[ArrayLike | None], r: int, isotropic: bool
 ) -> EpProblem:
-    """From padded patterns, labels and offsets, with r coordinates."""
+    """Return the problem of padded patterns, labels and offsets, in r coordinates."""
     dtype = jnp.result_type(float)
     patterns, labels, offsets = jax.tree.map(lambda x: jnp.asarray(x, dtype), arrays)
     model, (m, n) = cast(model, dtype), patterns.shape
@@ -159,13 +170,16 @@ def ep_problem_of_arrays(
 
 
 def finite_limits(prior: Prior) -> list[ArrayLike | None]:
-    """Those of a weight, with None for an open end."""
-    ends = [finite_or_none(end) for end in limits(prior)]
-    return [end if end is None or is_traced(end) else np.array(end) for end in ends]
+    """Return the bounds of a weight as arrays, with None for an unbounded side."""
+    ends = map(finite_or_none, prior_traits(prior).limits)
+    return [None if end is None else stored(end) for end in ends]
 
 
 def ep_problem(model: Model, instance: Instance, rows: int, reduced: bool = True) -> EpProblem:
-    """In float64 if x64 is on. Only a table that is not `reduced` has derivatives in its rows."""
+    """Return the problem of an instance that is padded to this many rows, in float64 if x64 is on.
+
+    Only a problem that is not `reduced` to the rows' span has derivatives in its rows.
+    """
     arrays = [
         pad_rows(x if is_traced(x) else np.asarray(x, float), rows) if x is not None else None
         for x in arrays_of(instance)
@@ -176,27 +190,20 @@ def ep_problem(model: Model, instance: Instance, rows: int, reduced: bool = True
     )
 
 
-# Cholesky's factor keeps enough digits in float64 while each pivot is this share of its diagonal
-# entry. Otherwise, and in float32, the root of the precision matrix is factored by QR instead.
-_LEAST_PIVOT = 1e-8
-# Off the sphere, λ is this over ⟨w²⟩ where the weights have sites, which may all be flat.
-LEAST_STIFFNESS = 0.05
-
-
 class Sites(NamedTuple):
-    """τ and ν of each row, and then of each weight that has a site."""
+    """The precision τ and the field ν of each row's site, and then of any weight's site."""
 
     precision: Float[Array, " k"]
     field: Float[Array, " k"]
 
 
 class Normal(NamedTuple):
-    """A Gaussian, in the coordinates of a table.
+    """A Gaussian, in the coordinates of an `EpProblem`.
 
     Attributes:
         root: root·rootᵀ is the covariance. Once EP has ended, its columns are the principal axes.
-        free_variance: along each direction that the coordinates leave out.
-        stiffness: λ.
+        free_variance: the variance along each direction that the coordinates leave out.
+        stiffness: the precision λ that stands in for the prior.
     """
 
     mean: Float[Array, " r"]
@@ -205,20 +212,20 @@ class Normal(NamedTuple):
     stiffness: Float[Array, ""]
 
     def norm_variance(self, free: int) -> Float[Array, ""]:
-        """Half the variance of ‖w‖², which is also minus the slope of its mean in λ."""
+        """Return half the variance of ‖w‖², which is also minus the slope of its mean in λ."""
         along, gram = product(self.mean, self.root), product(self.root.T, self.root)
         return jnp.sum(gram**2) + 2 * jnp.sum(along**2) + free * self.free_variance**2
 
 
 def site_rows(problem: EpProblem) -> Float[Array, "k r"]:
-    """The directions that the sites act on."""
+    """Return the directions that the sites act on."""
     if problem.isotropic:
         return problem.rows
     return jnp.vstack([problem.rows, jnp.eye(problem.n, dtype=problem.rows.dtype)])
 
 
 def fixed_stiffness(problem: EpProblem) -> Float[Array, ""]:
-    """λ off the sphere, and 0 on it."""
+    """Return λ for a prior off the sphere. On the sphere it is solved for, and this is 0."""
     prior = problem.model.prior
     if prior.on_sphere:
         return 0 * problem.square
@@ -299,7 +306,7 @@ def on_principal_axes(normal: Normal) -> Normal:
 
 
 def with_derivatives(normal: Normal, problem: EpProblem, sites: Sites) -> Normal:
-    """The same Gaussian, with its first derivatives in the table and the sites.
+    """Return the same Gaussian, with its first derivatives in the problem and the sites.
 
     They are taken in its own whitened basis, which is well conditioned whatever the units, and
     needs no derivative of an eigenvector.
@@ -327,7 +334,7 @@ def with_derivatives(normal: Normal, problem: EpProblem, sites: Sites) -> Normal
 
 
 def prior_sites(problem: EpProblem, sites: Sites, mean: Array, variance: Array) -> Sites:
-    """Likewise, for weights."""
+    """Return the sites that match the prior, for weights with these marginals."""
     prior, stiffness = problem.model.prior, fixed_stiffness(problem)
     least = (1 / problem.n if prior.on_sphere else 1e-6) / problem.square
     precision = jnp.maximum(1 / variance - sites.precision - stiffness, least)
@@ -338,7 +345,7 @@ def prior_sites(problem: EpProblem, sites: Sites, mean: Array, variance: Array) 
 
 
 def _first_sites(problem: EpProblem) -> Sites:
-    """Those of the prior alone."""
+    """Return the sites of the prior alone."""
     m, dtype = len(problem.rows), problem.rows.dtype
     if problem.isotropic:
         return Sites(*jnp.zeros((2, m), dtype))

@@ -1,6 +1,5 @@
-"""A diluted prior's moments read from a table, so that no iteration pays for a quadrature.
-
-A factor's response read from a table, so that no iteration pays for a quadrature.
+"""Tables of a prior's moments and of a factor's response, so that no iteration pays for a
+quadrature.
 """
 
 from typing import ClassVar
@@ -10,21 +9,25 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.channel import Channel, Response
-from jaxsl.models.declared import defines
-from jaxsl.models.factor import Factor, Support, edges
-from jaxsl.models.inferred import mean_square
+from jaxsl.models.component import defines
+from jaxsl.models.likelihood import Channel, Factor, Response, edges
 from jaxsl.models.model import Model
-from jaxsl.models.observed import Observed
-from jaxsl.models.parameters import Parameter, cast
-from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior
+from jaxsl.models.parameters import cast
+from jaxsl.models.prior import LOG_PRECISION_RANGE, Prior, mean_square
+from jaxsl.models.traits import factor_traits
+from jaxsl.models.wrappers import Observed, Wrapper
 from jaxsl.numerics.grid import GradedGrid, bilinear
 
-# Rows are in log A and columns in the field, graded about the field B* at which the mean switches
-# on. Bilinear interpolation then gives the mean and the variance to about 0.1%.
+# A prior's table has rows in log A, and columns that are graded about the field B* at which the
+# mean switches on. Bilinear interpolation then gives the moments to about 0.1%.
 _ROWS, _COLUMNS = 384, 192
 _BELOW = 64  # the columns under B*
 _REACH = 1e5  # above B*, in widths of the layer. Further out the prior no longer matters.
+# A factor's table has this many values of √V and of ω, which gives g to about 0.2%.
+_DEVIATIONS, _MEANS = 96, 640
+# The table's range, in units of the rows' lengths. Smaller deviations are read as the least one,
+# and means beyond the reach are extrapolated.
+_LEAST_DEVIATION, _GREATEST_DEVIATION, _MEAN_REACH = 3e-5, 3.0, 10.0
 
 
 class TabulatedPrior(Prior):
@@ -76,28 +79,20 @@ class TabulatedPrior(Prior):
 
 
 def _extents(position: Array, width: Array) -> tuple[Array, Array]:
-    """How far the graded coordinate goes in `_BELOW` columns, under B* and over it."""
+    """Return how far the graded coordinate goes in `_BELOW` columns, under B* and over it."""
     above = jnp.arcsinh(_REACH * (1 + position / width)) * _BELOW / (_COLUMNS - 1 - _BELOW)
     return jnp.arcsinh(position / width), above
 
 
 @compiled
 def tabulate_prior(prior: Prior) -> TabulatedPrior:
-    """Build the table."""
+    """Return the table of an even prior on the sphere."""
     return TabulatedPrior(prior)
 
 
-# Bilinear interpolation on this many values of √V and of ω gives g to about 0.2%.
-_DEVIATIONS, _MEANS = 96, 640
-# The table's range, in units of the rows' lengths. Smaller deviations are read as the least one,
-# and means beyond the reach are extrapolated.
-_LEAST_DEVIATION, _GREATEST_DEVIATION, _MEAN_REACH = 3e-5, 3.0, 10.0
+class Tabulated(Wrapper):
+    """A factor whose √V·g and V·∂g/∂ω are tabulated, over log V and a graded grid in ω."""
 
-
-class Tabulated(Factor):
-    """`factor`, with √V·g and V·∂g/∂ω tabulated over log V and a grid in ω graded at its edges."""
-
-    factor: Factor
     grid: GradedGrid
     log_variances: Float[Array, " deviations"]
     forces: Float[Array, "deviations means"]
@@ -107,7 +102,7 @@ class Tabulated(Factor):
         longest = jnp.sqrt(jnp.max(norms))
         least = _LEAST_DEVIATION * jnp.minimum(jnp.sqrt(jnp.mean(norms)), 1)
         layers = [(jnp.asarray(edge, norms.dtype), least) for edge in edges(factor)]
-        self.factor = factor
+        self.factor, self.traits = factor, factor_traits(factor)
         self.grid = GradedGrid(layers, longest / 2, _MEAN_REACH * longest, _MEANS)
         ends = 2 * jnp.log(least), 2 * jnp.log(_GREATEST_DEVIATION * longest)
         self.log_variances = jnp.linspace(*ends, _DEVIATIONS, dtype=norms.dtype)
@@ -118,17 +113,6 @@ class Tabulated(Factor):
             return jnp.sqrt(variance) * force, variance * curvature
 
         self.forces, self.curvatures = jax.lax.map(row, jnp.exp(self.log_variances))
-
-    def log_weight(self, s: Array) -> Array:
-        return self.factor.log_weight(s)
-
-    @property
-    def support(self) -> Support:
-        return self.factor.support
-
-    @property
-    def breaks(self) -> tuple[Parameter, ...]:
-        return self.factor.breaks
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
         first, last = self.log_variances[0], self.log_variances[-1]
@@ -151,6 +135,10 @@ class _TabulatedChannel(Observed):
 
     table: Response
 
+    def __init__(self, observed: Observed, table: Response) -> None:
+        super().__init__(observed.channel, observed.targets, observed.traits)
+        self.table = table
+
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
         return self.table(omega, variance, self.targets)
 
@@ -163,21 +151,19 @@ def _table_of(channel: Channel) -> Response:
 
 
 def with_channel_table(model: Model) -> Model:
-    """Return the model with its channel's table, if that has one. It takes many chains to repay."""
-    channel = model.channel
-    if channel is None or not defines(type(channel), "tabulated_response"):
-        return model
-    return Model(model.prior, _TabulatedChannel(**vars(model.factor), table=_table_of(channel)))
+    """Return the model with its channel's own table, if any. Only many chains repay that."""
+    factor = model.factor
+    if isinstance(factor, Observed) and defines(type(factor.channel), "tabulated_response"):
+        return Model(model.prior, _TabulatedChannel(factor, _table_of(factor.channel)))
+    return model
 
 
 def with_fast_response(model: Model, norms: Float[Array, " m"]) -> Model:
-    """The model, with a table for each part that would otherwise need a quadrature."""
+    """Return the model with a table for each part that would otherwise need a quadrature."""
     prior, factor = model.prior, model.factor
-    fits_a_table = (
-        prior.on_sphere and prior.mirror_symmetric and defines(type(prior), "log_partition")
-    )
+    even = prior.on_sphere and prior.mirror_symmetric
+    if even and prior.needs_quadrature and defines(type(prior), "log_partition"):
+        prior = tabulate_prior(prior)
     if not factor.closed_form:
         factor = _tabulate(model, norms)
-    return Model(
-        tabulate_prior(prior) if prior.needs_quadrature and fits_a_table else prior, factor
-    )
+    return Model(prior, factor)

@@ -12,26 +12,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxsl.inference.drift import Belief, Drift, Tilt, blank_belief, damp, denoise
-from jaxsl.models.inferred import mean_square
 from jaxsl.models.model import Model
+from jaxsl.models.prior import mean_square
 from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.patterns.linear_map import Patterns, RightFactor, product
 
-# A site may cancel all but this share of the precision that it is added to.
+# A site may cancel all but this fraction of the precision that it is added to.
 _LEAST_SHARE = 1e-3
 # A new site of the factor may widen the Gaussian to this many times the variance of the belief.
 _MOST_EXCESS, _NEWTON_STEPS = 1.5, 6
 
 
 class Site(NamedTuple):
-    """The factor's Gaussian stand-in exp(b·z − τ‖z‖²/2), for stabilities z of unit rows."""
+    """The Gaussian exp(b·z − τ‖z‖²/2) that stands in for the factor, where z = Xw for unit rows."""
 
     precision: Float[Array, ""]  # τ
     field: Float[Array, " m"]  # b
-    pull: Float[Array, " r"]  # Xᵀb, in the eigenbasis
+    backward: Float[Array, " r"]  # Xᵀb, in the eigenbasis
 
 
 def _decompose(patterns: Patterns) -> tuple[Array, ...]:
+    """Return the fields of `Vamp`, from the eigenvectors of XᵀX for rows of unit length."""
     lengths = jnp.sqrt(patterns.norms)
     rows = (patterns.signs / lengths)[:, None] * patterns.matrix
     span = None
@@ -53,7 +54,7 @@ class Vamp(Drift):
 
     rotated: Float[Array, "m r"]
     basis: Float[Array, "n r"]
-    factors: tuple[RightFactor, RightFactor]  # of those two
+    factors: tuple[RightFactor, RightFactor]  # the same two, for products
     eigenvalues: Float[Array, " r"]
     lengths: Float[Array, " m"]
     present: Float[Array, " m"]  # 0 for an all-zero row
@@ -82,7 +83,7 @@ class Vamp(Drift):
         return blank_belief(model, self.lengths**2, self.basis.shape[0], variance, site)
 
     def _precision_for(self, site: Site, variance: Array) -> Array:
-        """The prior's precision at which the Gaussian's mean variance is this one.
+        """Return the prior's precision at which the Gaussian has this mean variance.
 
         One over that variance is concave in the precision, so Newton's method climbs to it from
         below without passing it.
@@ -99,10 +100,9 @@ class Vamp(Drift):
         return excess - least
 
     def _cavities(self, site: Site, precision: Array, field: Array) -> tuple[Array, ...]:
-        """The mean and the variance of each unit row's stability without its own site; and then
-        the same with it."""
+        """Return the mean and the variance of each stability without its own site, then with it."""
         modes = 1 / (precision + site.precision * self.eigenvalues)
-        mean = product(modes * (field + site.pull), self.rotated.T)
+        mean = product(modes * (field + site.backward), self.rotated.T)
         spread = jnp.sum(self.eigenvalues * modes) / jnp.sum(self.present)
         variance = spread / jnp.maximum(1 - site.precision * spread, _LEAST_SHARE)
         return mean - variance * (site.field - site.precision * mean), variance, mean, spread
@@ -127,7 +127,7 @@ class Vamp(Drift):
     def _factor_site(
         self, model: Model, site: Site, precision: Array, field: Float[Array, " r"]
     ) -> tuple[Site, Array]:
-        """The factor's new site, given the prior's, and whether it had to be held in range."""
+        """Return the factor's new site, given the prior's, and whether it was held in range."""
         count = jnp.sum(self.present)
         omega, variance, *_ = self._cavities(site, precision, field)
         force, curvature = model.factor.response(self._shifted(omega), self.lengths**2 * variance)
@@ -138,9 +138,9 @@ class Vamp(Drift):
         # A factor that is not log-concave may take precision away, but not all of it.
         least = -(1 - _LEAST_SHARE) * jnp.maximum(precision, 0) / jnp.max(self.eigenvalues)
         tau = jnp.maximum(stiffness * gain, least)
-        pulled = tau * omega + (1 + variance * tau) * self.lengths * force
+        new_field = tau * omega + (1 + variance * tau) * self.lengths * force
         held = (kept < _LEAST_SHARE) | (stiffness * gain < least)
-        return Site(tau, pulled, self.factors[0].after(pulled)), held
+        return Site(tau, new_field, self.factors[0].after(new_field)), held
 
     def step(self, model: Model, belief: Belief, tilt: Tilt, damping: Array | None) -> Belief:
         n, r = self.basis.shape
@@ -158,10 +158,10 @@ class Vamp(Drift):
         precision = jnp.maximum(matched, self._precision_for(site, _MOST_EXCESS * belief.variance))
         added = site.precision * self.eigenvalues
         modes = 1 / (precision + added)
-        mean = modes * (rotated_field + site.pull)
+        mean = modes * (rotated_field + site.backward)
         spread = jnp.sum(modes) + ((n - r) / precision if r < n else 0)
         cavity_precision = jnp.sum(added * modes) / spread
-        cavity_field = site.pull + (cavity_precision - added) * mean
+        cavity_field = site.backward + (cavity_precision - added) * mean
         if r < n:
             cavity_field -= cavity_precision / precision * rotated_field
         cavity_field = product(cavity_field, self.basis.T)

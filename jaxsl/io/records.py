@@ -26,17 +26,15 @@ from jax.typing import ArrayLike
 from jaxsl.backend.hardware import float64_on_host
 from jaxsl.catalog import CHANNELS, FACTORS, PRIORS
 from jaxsl.io.archive import PathLike, opened_archive, write_archive
-from jaxsl.models.by_row import at_row
-from jaxsl.models.channel import Channel
-from jaxsl.models.declared import bounds, defines, has_atoms, listed_atoms
-from jaxsl.models.designed import ShapedBarrier
-from jaxsl.models.factor import Factor, intervals, nearest_allowed
-from jaxsl.models.factors import Potential
+from jaxsl.models.component import defines
+from jaxsl.models.factors import Potential, ShapedBarrier
 from jaxsl.models.instance import Instance, Teacher, offsets_of
 from jaxsl.models.layout import Layout
+from jaxsl.models.likelihood import Channel, Factor, intervals, nearest_allowed
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, bounds, has_atoms, listed_atoms
+from jaxsl.models.wrappers import at_row
 
 Arrays = dict[str, np.ndarray]
 _Values = ArrayLike | Sequence[ArrayLike]

@@ -11,12 +11,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jaxsl.backend.compiling import compiled, is_traced
 from jaxsl.execution import Samples, draw
 from jaxsl.mcmc.kernel import signed_columns, sweep
-from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.likelihood import soft_energy
+from jaxsl.models.model import Model, checked_problem, refuse_what_needs_ep
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior
-from jaxsl.models.soft_walls import soft_energy
 from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Driver, Options, Outcome, Source, Stage, Target, Trajectory

@@ -24,8 +24,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxsl.backend.compiling import compiled, is_traced
 from jaxsl.inference.sites import EpProblem
-from jaxsl.models.factor import Factor, is_stepwise, panels
 from jaxsl.models.instance import FARTHEST
+from jaxsl.models.likelihood import Factor, is_stepwise, panels
 from jaxsl.models.parameters import Parameter, cast
 from jaxsl.patterns.linear_map import product
 

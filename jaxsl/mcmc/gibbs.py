@@ -22,9 +22,8 @@ from jaxsl.inference.sites import Sites
 from jaxsl.mcmc.kernel import Chains, Info, Tuning, folded
 from jaxsl.mcmc.single import SingleTarget, single_target
 from jaxsl.mcmc.slab import gaussian_sites
-from jaxsl.models.declared import listed_atoms
 from jaxsl.models.parameters import cast
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, listed_atoms
 from jaxsl.stage import Source
 
 # The weights are updated in panels of this many. One matrix product gives a whole panel's fields.

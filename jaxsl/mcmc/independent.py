@@ -21,11 +21,11 @@ from jaxsl.backend.hardware import float64_on_host
 from jaxsl.inference.peak import Peak, Regression, find_peak, has_one_peak
 from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.mcmc.whitening import COARSE
-from jaxsl.models.by_row import at_row, over_rows
-from jaxsl.models.factor import Factor
 from jaxsl.models.instance import Instance
+from jaxsl.models.likelihood import Factor
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
+from jaxsl.models.wrappers import at_row, over_rows
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 from jaxsl.stage import Arrays, Driver, Outcome, Source, Trajectory
 

@@ -26,11 +26,9 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.mcmc.kernel import Chains, ChainTarget, Info, Tuning, signed_columns, sweep
-from jaxsl.models.declared import Atoms, bounds
-from jaxsl.models.factor import intervals, is_hard, nearest_allowed
-from jaxsl.models.inferred import atoms_of, mean_square
+from jaxsl.models.likelihood import intervals, is_hard, nearest_allowed
 from jaxsl.models.model import Model
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Atoms, Prior, atoms_of, bounds, mean_square
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_pdf
 from jaxsl.patterns.linear_map import Patterns, product
 

@@ -44,10 +44,10 @@ from jaxsl.mcmc.kernel import (
     steps_of,
 )
 from jaxsl.mcmc.single import SingleTarget, single_target
-from jaxsl.models.inferred import usual_square
 from jaxsl.models.instance import offsets_of
 from jaxsl.models.model import Model
 from jaxsl.models.priors import Gaussian
+from jaxsl.models.traits import usual_square
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Source
 

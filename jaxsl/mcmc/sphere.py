@@ -42,7 +42,7 @@ from jaxsl.mcmc.kernel import (
     normals,
     steps_of,
 )
-from jaxsl.models.factor import Factor, allows, is_stepwise, log_weight_in_hull
+from jaxsl.models.likelihood import Factor, allows, is_stepwise, log_weight_in_hull
 from jaxsl.patterns.linear_map import Patterns, product
 
 # The Gram matrix cuts the cost of a bounce from O(MN) to O(M). It is stored if it has at most this

@@ -27,14 +27,13 @@ from jaxsl.mcmc.single import CYCLE, SingleTarget, single_target
 from jaxsl.mcmc.slab import block_size, slab_target
 from jaxsl.mcmc.sphere import Gram, SphereTarget
 from jaxsl.mcmc.whitening import COARSE, FEW_WEIGHTS, Setup, refitted, set_up
-from jaxsl.models.checks import checked_problem
-from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import is_hard
-from jaxsl.models.inferred import has_density, is_bounded, is_log_concave
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.likelihood import is_hard
+from jaxsl.models.mass import log_mass_of_zero
+from jaxsl.models.model import Model, checked_problem
 from jaxsl.models.parameters import count
-from jaxsl.models.zero import log_mass_of_zero
+from jaxsl.models.prior import has_atoms
+from jaxsl.models.traits import factor_traits, prior_traits
 from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.stage import Arrays, Driver, Figures, Options, Outcome, Source, Stage
 
@@ -63,7 +62,7 @@ def _suits_slab(model: Model, instance: Instance) -> bool:
         return False
     # With few weights, jumps of single weights reach modes that a stand-in would miss.
     one_peak = model.channel is not None and not factor.mirror_symmetric
-    return is_log_concave(factor) or (one_peak and instance.n > FEW_WEIGHTS)
+    return factor_traits(factor).log_concave or (one_peak and instance.n > FEW_WEIGHTS)
 
 
 def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
@@ -75,9 +74,9 @@ def geometries(model: Model, instance: Instance) -> tuple[str, ...]:
         found = ("slab", "single") if _suits_slab(model, instance) else ("single",)
         known = prior.discrete or prior.slab_precision is not None
         return (*found, "gibbs") if known and model.factor.gaussian_noise is not None else found
-    if not has_density(prior) or (prior.on_sphere and instance.n < 2):
+    if not prior_traits(prior).has_density or (prior.on_sphere and instance.n < 2):
         return ()
-    plain = prior.on_sphere and instance.offsets is None and not is_bounded(prior)
+    plain = prior.on_sphere and instance.offsets is None and not prior_traits(prior).bounded
     return ("whitened", "sphere") if plain and not model.factor.per_row else ("whitened",)
 
 

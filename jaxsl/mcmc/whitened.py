@@ -43,7 +43,7 @@ from jaxsl.mcmc.kernel import (
 )
 from jaxsl.mcmc.preconditioner import Preconditioner
 from jaxsl.mcmc.whitening import WhitenedTarget
-from jaxsl.models.inferred import mean_square
+from jaxsl.models.prior import mean_square
 
 # This keeps denominators away from 0.
 _TINY = 1e-30

@@ -39,12 +39,12 @@ from jaxsl.mcmc.preconditioner import (
     mixture_of,
     preconditioner_of,
 )
-from jaxsl.models.factor import allows, hull, is_hard, is_stepwise, log_weight_in_hull
-from jaxsl.models.inferred import limits
+from jaxsl.models.checks import has_peaks
 from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.likelihood import allows, hull, is_hard, is_stepwise, log_weight_in_hull
 from jaxsl.models.model import Model, is_convex, is_mirrored
 from jaxsl.models.parameters import cast
-from jaxsl.models.unlisted import has_peaks
+from jaxsl.models.traits import prior_traits
 from jaxsl.numerics.derivatives import softplus
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Driver, Source, Target, Trajectory
@@ -283,7 +283,7 @@ def _shape(model: Model, instance: Instance) -> Shape:
     multimodal = not is_convex(model, instance)
     scattered = multimodal and instance.n <= FEW_WEIGHTS
     peaked = not (model.prior.on_sphere or is_traced(model.prior)) and has_peaks(model.prior)
-    ends, support = limits(model.prior), hull(model.factor)
+    ends, support = prior_traits(model.prior).limits, hull(model.factor)
     # A factor with data for each row may have different walls in each row.
     if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
         return Shape(not model.prior.on_sphere, multimodal, scattered, peaked)

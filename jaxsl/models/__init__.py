@@ -1,1 +1,1 @@
-"""Priors, factors, and the instances that they are applied to."""
+"""Priors, likelihoods and their traits, and the instances that they are applied to."""

@@ -1,60 +1,59 @@
-"""The built-in channels whose target is one number."""
+"""The built-in channels whose target is a real number."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
+import scipy.special
 from jax.lax import stop_gradient
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.backend.loops import summed
-from jaxsl.models.channel import Channel, Outcomes, refuse_rows
-from jaxsl.models.parameters import Parameter, parameter, positive
-from jaxsl.models.student_table import StudentTable
+from jaxsl.models.likelihood import Channel, Outcomes, Response
+from jaxsl.models.parameters import Parameter, Values, parameter, positive
 from jaxsl.numerics.averages import Layer
+from jaxsl.numerics.grid import asinh, bilinear
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
 
 # Φ is 1 to rounding from here on.
 _SURE = 8.0
 
 
-def _noise(value: ArrayLike) -> Parameter:
-    expected = "positive and finite (without noise a target has no density)"
-    return parameter("noise", value, expected, lambda x: 0 < x < math.inf)
+# The rows of `StudentTable` are even in log(1 + s/0.05), up to s = 10¹¹. Its columns are even in
+# asinh(|x|/√(1 + s)), up to 10⁶ standard deviations. Beyond either, the last one serves. Within
+# four standard deviations the error is under 1% at ν = 1, and 0.5% from ν = 4 on. Further out, the
+# turn to the tail can be a cell off.
+_ROWS, _ROW_STEP, _SMALL_VARIANCE = 256, 0.112, 0.05
+_COLUMNS, _COLUMN_STEP = 768, 0.019
+# At x = 0 the ratio g/x is taken from this many deviations away.
+_NEAR_ZERO = 1e-3
 
 
-def _log_normal(x: Array, variance: Array) -> Array:
+def log_normal(x: Array, variance: Array) -> Array:
+    """Return the log density of N(0, variance) at x."""
     return log_pdf(x * jax.lax.rsqrt(variance)) - jnp.log(variance) / 2
 
 
-def _even_nodes(lower: Array, upper: Array, count: int) -> tuple[Array, Array]:
-    """The trapezoid rule along a new last axis, with its step. It has no derivatives."""
-    lower, step = stop_gradient((lower, (upper - lower) / (count - 1)))
-    places = jnp.arange(count, dtype=step.dtype).reshape((1,) * step.ndim + (count,))
-    return lower[..., None] + step[..., None] * places, step
-
-
 def stirling_remainder(x: Array) -> Array:
-    """log Γ(x + 1) − (x log x − x + ½ log 2πx), which needs no large terms."""
+    """Return log Γ(x + 1) − (x log x − x + ½ log 2πx), without forming the large terms."""
     small, large = jnp.minimum(x, 20), jnp.maximum(x, 20)
     direct = jax.lax.lgamma(small + 1) - (small + 0.5) * jnp.log(small) + small - LOG_SQRT_2PI
     return jnp.where(x < 20, direct, (1 / 12 - (1 / 360 - large**-2 / 1260) / large**2) / large)
 
 
-def refuse_other_than_counts(channel: Channel, y: np.ndarray) -> None:
-    """Name the first target that is negative or not whole, if there is one."""
-    refuse_rows(y, (y < 0) | (y != np.round(y)), f"{channel!r} needs counts: 0, 1, 2, …")
-
-
 class _Noisy(Channel):
-    """A real target, with additive noise of this size."""
+    """A channel with a real target, and additive noise of the size `noise`."""
 
     noise: Parameter
 
-    def width(self, y: Any) -> Parameter:
+    def __init__(self, noise: ArrayLike) -> None:
+        expected = "positive and finite (without noise a target has no density)"
+        self.noise = parameter("noise", noise, expected, lambda x: 0 < x < math.inf)
+
+    def width(self, y: Values) -> Parameter:
         return self.noise
 
     @property
@@ -69,20 +68,17 @@ class Linear(_Noisy):
     log_concave: ClassVar[bool] = True
     self_described: ClassVar[bool] = True
 
-    def __init__(self, noise: ArrayLike) -> None:
-        self.noise = _noise(noise)
-
     def log_weight(self, z: Array, y: Array) -> Array:
         return log_pdf((y - z) * (1 / self.noise)) - jnp.log(self.noise)
 
     def draw(self, key: PRNGKeyArray, z: Array) -> Array:
         return z + self.noise * jax.random.normal(key, z.shape, z.dtype)
 
-    def breaks(self, y: Any) -> tuple[Parameter, ...]:
+    def breaks(self, y: Values) -> tuple[Parameter, ...]:
         return ()
 
     def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
-        return _log_normal(y - omega, variance + self.noise**2)
+        return log_normal(y - omega, variance + self.noise**2)
 
     def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
         precision = 1 / (variance + self.noise**2)
@@ -106,20 +102,20 @@ class Magnitude(_Noisy):
     mirror_symmetric: ClassVar[bool] = True
     self_described: ClassVar[bool] = True
 
-    def __init__(self, noise: ArrayLike) -> None:
-        self.noise = _noise(noise)
-
     def log_weight(self, z: Array, y: Array) -> Array:
         return log_pdf((y - jnp.abs(z)) * (1 / self.noise)) - jnp.log(self.noise)
 
     def draw(self, key: PRNGKeyArray, z: Array) -> Array:
         return jnp.abs(z) + self.noise * jax.random.normal(key, z.shape, z.dtype)
 
-    def breaks(self, y: Any) -> tuple[Parameter, ...]:
+    def breaks(self, y: Values) -> tuple[Parameter, ...]:
         return (0.0,)
 
     def _signs(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array, Array, Array]:
-        """V + σ²; for z = ±y, the x whose Φ says that z has that sign; and ∂x/∂ω."""
+        """Return V + σ², the arguments x of Φ for z = +y and for z = −y, and ∂x/∂ω.
+
+        Φ(x) is the probability that the field has that sign.
+        """
         total, ratio = variance + self.noise**2, self.noise * jax.lax.rsqrt(variance)
         rate, level = ratio * jax.lax.rsqrt(total), y * (jax.lax.rsqrt(total) / ratio)
         return total, level + rate * omega, level - rate * omega, rate
@@ -127,8 +123,8 @@ class Magnitude(_Noisy):
     def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
         total, plus, minus, _ = self._signs(omega, variance, y)
         return jnp.logaddexp(
-            _log_normal(y - omega, total) + log_cdf(plus),
-            _log_normal(y + omega, total) + log_cdf(minus),
+            log_normal(y - omega, total) + log_cdf(plus),
+            log_normal(y + omega, total) + log_cdf(minus),
         )
 
     def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
@@ -158,6 +154,49 @@ class Magnitude(_Noisy):
         return scipy.special.ndtr((y - np.abs(z)) / self.noise)
 
 
+class StudentTable(eqx.Module):
+    """The response of Student's t read from a table, so that SL pays for no quadrature.
+
+    Called with (ω, V, y), it returns g and ∂g/∂ω. In units of the noise, those depend only on the
+    residual x = y − ω and the variance s = V. Both g/x and ∂g/∂ω are about (ν + 1)/(ν(1 + s) + x²),
+    for ν degrees of freedom. The table holds their ratios to that, which tend to 1 for a far
+    outlier, and are smooth in the table's coordinates.
+    """
+
+    noise: Array
+    df: Array
+    forces: Float[Array, "rows columns"]
+    curvatures: Float[Array, "rows columns"]
+
+    def __init__(self, response: Response, noise: Array, df: Array) -> None:
+        self.noise, self.df = noise, df
+        steps = jnp.arange(_COLUMNS, dtype=noise.dtype)
+        deviations = jnp.maximum(jnp.sinh(_COLUMN_STEP * steps), _NEAR_ZERO)
+
+        def row(s: Array) -> tuple[Array, Array]:
+            x = deviations * jnp.sqrt(1 + s)
+            force, curvature = response(jnp.zeros_like(x), s * noise**2, x * noise)
+            usual = self._usual(x, s)
+            return force * noise / (x * usual), curvature * noise**2 / usual
+
+        variances = _SMALL_VARIANCE * jnp.expm1(_ROW_STEP * jnp.arange(_ROWS, dtype=noise.dtype))
+        self.forces, self.curvatures = jax.lax.map(row, variances)
+
+    def _usual(self, x: Array, s: Array) -> Array:
+        return (self.df + 1) / (self.df * (1 + s) + x * x)
+
+    def __call__(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
+        unit = 1 / self.noise
+        x, s = (y - omega) * unit, variance * unit**2
+        row = jnp.minimum(jnp.log1p(s * (1 / _SMALL_VARIANCE)) * (1 / _ROW_STEP), _ROWS - 1)
+        column = asinh(jnp.abs(x) * jax.lax.rsqrt(1 + s)) * (1 / _COLUMN_STEP)
+        column, usual = jnp.minimum(column, _COLUMNS - 1), self._usual(x, s) * unit
+        return (
+            bilinear(self.forces, row, column) * usual * x,
+            bilinear(self.curvatures, row, column) * usual * unit,
+        )
+
+
 class StudentT(_Noisy):
     """y = z + noise·t, with t from Student's law of `df` degrees of freedom: robust regression."""
 
@@ -167,7 +206,8 @@ class StudentT(_Noisy):
     self_described: ClassVar[bool] = True
 
     def __init__(self, noise: ArrayLike, df: ArrayLike) -> None:
-        self.noise, self.df = _noise(noise), positive("df", df)
+        super().__init__(noise)
+        self.df = positive("df", df)
 
     def log_weight(self, z: Array, y: Array) -> Array:
         half, square = jnp.asarray(self.df) / 2, ((y - z) * (1 / self.noise)) ** 2
@@ -178,13 +218,14 @@ class StudentT(_Noisy):
     def draw(self, key: PRNGKeyArray, z: Array) -> Array:
         return z + self.noise * jax.random.t(key, self.df, z.shape, z.dtype)
 
-    def breaks(self, y: Any) -> tuple[Parameter, ...]:
+    def breaks(self, y: Values) -> tuple[Parameter, ...]:
         return (y,)
 
     def _mixture(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array, Array]:
-        """The noise is Gaussian with a precision λ from a Gamma law, which is summed over log λ.
+        """Return Student's law as a mixture of Gaussians, on a trapezoid rule in log λ.
 
-        For each node this gives σ²/(V + σ²/λ) and its mass, and then the log of their unit.
+        The noise is Gaussian with a precision λ that follows a Gamma law. The results are σ²/(V +
+        σ²/λ) at each node, each node's mass, and the log of the masses' unit.
         """
         half, wide = jnp.asarray(self.df) / 2, jnp.result_type(omega) == jnp.float64
         square, spread = jnp.broadcast_arrays(
@@ -197,7 +238,10 @@ class StudentT(_Noisy):
         as_outlier = jnp.minimum(jnp.log((2 * half + 1) / (2 * half + square)), 0)
         far = square > (1 + spread) * (4 * half + 2) * (1 + root + depth - as_outlier)
         highest = jnp.log1p(root + depth) + jnp.where(far, as_outlier + 1, 0)
-        u, step = _even_nodes(as_outlier - root - 0.8 * depth, highest, 96 if wide else 32)
+        lowest, nodes = as_outlier - root - 0.8 * depth, 96 if wide else 32
+        lowest, step = stop_gradient((lowest, (highest - lowest) / (nodes - 1)))
+        places = jnp.arange(nodes, dtype=step.dtype).reshape((1,) * step.ndim + (nodes,))
+        u = lowest[..., None] + step[..., None] * places
         rate = jnp.exp(u)
         precisions = rate / (1 + spread[..., None] * rate)
         terms = -half * (rate - 1 - u) - square[..., None] * precisions / 2
@@ -230,113 +274,3 @@ class StudentT(_Noisy):
 
     def cdf(self, z: np.ndarray, y: np.ndarray) -> np.ndarray:
         return scipy.special.stdtr(self.df, (y - z) / self.noise)
-
-
-class _PoissonRule(NamedTuple):
-    """Even nodes in d, the distance of z from the peak of N(z; ω, V)·ψ(y | z).
-
-    At the peak z − ω is `shift`, eᶻ is `rate`, and the log of that product has this `slope`, which
-    is nearly 0. `stiffness` is 1/2V.
-    """
-
-    shift: Array
-    rate: Array
-    slope: Array
-    stiffness: Array
-    first: Array
-    step: Array
-    nodes: int
-
-    def at(self, index: Array) -> tuple[Array, Array, Array]:
-        """Return a node's mass, over that of the peak, with its d and its eᵈ − 1."""
-        d = self.first + self.step * index
-        growth = jnp.expm1(d)
-        return jnp.exp(d * (self.slope - self.stiffness * d) - self.rate * (growth - d)), d, growth
-
-
-class Poisson(Channel):
-    """y is a count with the mean eᶻ: Poisson regression."""
-
-    log_concave: ClassVar[bool] = True
-    needs_quadrature: ClassVar[bool] = True
-    self_described: ClassVar[bool] = True
-
-    def log_weight(self, z: Array, y: Array) -> Array:
-        """It is taken about its peak at z = log y, so that large counts keep their digits."""
-        count = jnp.maximum(y, 1)
-        top = -stirling_remainder(count) - jnp.log(count) / 2 - LOG_SQRT_2PI
-        shift = z - jnp.log(count)
-        return y * shift - count * jnp.expm1(shift) + jnp.where(y > 0, top, -1)
-
-    def draw(self, key: PRNGKeyArray, z: Array) -> Array:
-        return jax.random.poisson(key, jnp.exp(z), z.shape, jnp.int32).astype(z.dtype)
-
-    def breaks(self, y: Any) -> tuple[Parameter, ...]:
-        return ()
-
-    def _peak(self, omega: Array, variance: Array, y: Array) -> Array:
-        """z − ω at the peak of N(z; ω, V)·ψ. There u = log V + z solves u + eᵘ = level."""
-        level = stop_gradient(jnp.log(variance) + omega + variance * y)
-        u = jnp.where(level > 1, jnp.log(jnp.maximum(level, 1)), level)
-        for _ in range(3):
-            u -= (u + jnp.exp(u) - level) / (1 + jnp.exp(u))
-        shift = stop_gradient(u - jnp.log(variance) - omega)
-        for _ in range(2):  # these give it its digits at a small V, and its derivatives
-            rate = jnp.exp(omega + shift)
-            shift += (variance * (y - rate) - shift) / (1 + variance * rate)
-        return shift
-
-    def _rule(self, omega: Array, variance: Array, y: Array) -> _PoissonRule:
-        """Return the trapezoid rule, whose nodes follow the peak and its width."""
-        omega, variance = jnp.broadcast_arrays(omega, variance)
-        depth, nodes = (28, 56) if omega.dtype == jnp.float64 else (11, 16)
-        shift = self._peak(omega, variance, y)
-        rate = jnp.exp(omega + shift)
-        deviation = jnp.sqrt(variance / (1 + variance * rate))
-        reach, slow = math.sqrt(2 * depth) * deviation, depth / jnp.maximum(rate, 1e-30)
-        left = jnp.minimum(jnp.sqrt(2 * depth * variance), reach + slow)
-        right = jnp.minimum(reach, jnp.log1p(slow + reach))
-        first, step = stop_gradient((-left / deviation, (left + right) / ((nodes - 1) * deviation)))
-        slope, stiffness = y - rate - shift / variance, 0.5 / variance
-        return _PoissonRule(
-            shift, rate, slope, stiffness, first * deviation, step * deviation, nodes
-        )
-
-    def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
-        rule = self._rule(omega, variance, y)
-        mass = jax.vmap(rule.at, out_axes=-1)(jnp.arange(rule.nodes, dtype=rule.rate.dtype))[0]
-        peak = self.log_weight(omega + rule.shift, y) + _log_normal(rule.shift, variance)
-        return peak + jnp.log(mass.sum(axis=-1) * rule.step)
-
-    def response(self, omega: Array, variance: Array, y: Array) -> tuple[Array, Array]:
-        """Return g = y − ⟨eᶻ⟩ = (⟨z⟩ − ω)/V, and ∂g/∂ω = −Cov(z, eᶻ)/V.
-
-        Each form of g cancels where the other does not, so they are mixed by their precisions.
-        """
-        rule = self._rule(omega, variance, y)
-
-        def terms(index: Array) -> tuple[Array, ...]:
-            mass, d, growth = rule.at(index)
-            return mass, mass * d, mass * growth, mass * d * growth
-
-        total, *sums = summed(terms, jnp.arange(rule.nodes, dtype=rule.rate.dtype))
-        (d, growth, both), rate = (x * (1 / total) for x in sums), rule.rate
-        force = (y - rate + rate * (rule.shift + d - growth)) / (1 + variance * rate)
-        return force, -rate * (both - d * growth) / variance
-
-    def width(self, y: Any) -> Parameter:
-        return y.clip(1) ** -0.5
-
-    @property
-    def outcomes(self) -> Outcomes:
-        return Outcomes("counts")
-
-    def check_targets(self, y: np.ndarray) -> None:
-        super().check_targets(y)
-        refuse_other_than_counts(self, y)
-
-    def moments(self, z: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.exp(z), np.exp(z)
-
-    def cdf(self, z: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return np.where(y < 0, 0, scipy.special.pdtr(np.floor(np.maximum(y, 0)), np.exp(z)))

@@ -1,26 +1,44 @@
-"""Checks of a model that need its numbers, and so are made before a run and outside any trace."""
+"""Checks of a user's factor or prior, which are made on the host before a run.
+
+They refuse a class whose integrals do not exist, or whose `breaks` leave out a jump or a peak that
+the quadrature would miss.
+"""
 
 import contextlib
+import functools
 from itertools import pairwise
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jaxtyping import Array
 
-from jaxsl.backend.compiling import compiled, concrete, is_traced
-from jaxsl.models.by_row import at_row, row_data
-from jaxsl.models.channel import Channel
-from jaxsl.models.declared import defines, has_atoms, prior_panels, vouches_for
-from jaxsl.models.factor import Factor, allows, edges, intervals
-from jaxsl.models.inferred import TILTS, atoms_of, has_density, has_variance, tail_power
-from jaxsl.models.instance import Instance
-from jaxsl.models.integrals import integrate, prior_unit
-from jaxsl.models.model import Model, check_model, with_targets
-from jaxsl.models.parameters import cast, computed_once
-from jaxsl.models.prior import Prior
-from jaxsl.models.unlisted import refuse_unlisted_jumps, refuse_unlisted_peaks
+from jaxsl.backend.compiling import compiled
+from jaxsl.models.component import defines, log_weights, vouches_for
+from jaxsl.models.likelihood import (
+    Factor,
+    allows,
+    edges,
+    hull,
+    intervals,
+    kinks_of_distance,
+    nearest_allowed,
+)
+from jaxsl.models.parameters import cast, computed_once, input_check
+from jaxsl.models.prior import (
+    Prior,
+    atoms_of,
+    bounds,
+    has_atoms,
+    integrate_prior,
+    listed_atoms,
+    prior_panels,
+    prior_unit,
+)
+from jaxsl.models.traits import TILTS, prior_traits
+from jaxsl.models.wrappers import at_row, row_data
+from jaxsl.numerics.scanning import grid_around, jumps, peaks
 from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.
@@ -30,6 +48,12 @@ _FAR = np.array([-400.0, -200.0, 200.0, 400.0])
 _CLOSE = np.array([1e-3, 1e-5])
 # The error of log ζ that a prior's quadrature is allowed.
 _QUADRATURE_ERROR = 1e-4
+# A jump matters if ψ beside it is within this many nats of its top near the usual stabilities.
+_DEPTH, _USUAL_STABILITY = 20.0, 12.0
+# So many of a prior's peaks are tried, among those that are within this many nats of the highest.
+_MOST_PEAKS, _PEAK_DEPTH = 8, 60.0
+# The quadrature's log ζ has to be this close to that of a sum over a fine grid.
+_TOLERANCE = 3e-3
 
 
 @compiled
@@ -37,13 +61,14 @@ def _log_weight(factor: Factor, s: np.ndarray) -> Array:
     return cast(factor, jnp.float32).log_weight(jnp.asarray(s))
 
 
+@input_check
 def check_factor(factor: Factor) -> None:
     """Refuse a factor that gives NaN, whose integral diverges, or that has an unlisted jump.
 
-    One with data is tried on the rows that hold its extremes. One whose numbers are hidden by `jit`
-    or `vmap`, in its fields or in a function that it holds, cannot be tried.
+    A factor with data is tried on the rows that hold the extremes. One that holds a function which
+    closes over traced numbers cannot be tried.
     """
-    if not (factor.vouched or is_traced(factor := concrete(factor))):
+    if not factor.vouched:
         with contextlib.suppress(jax.errors.TracerArrayConversionError):
             _check_rows_of(factor)
 
@@ -91,23 +116,53 @@ def _check_one_row(factor: Factor) -> None:
         if nearer - near > 0.98 * np.log(_CLOSE[0] / _CLOSE[1]):
             raise ValueError(f"The integral of {factor!r} diverges at the edge s = {end:g}.")
     if not (factor.closed_form or vouches_for(type(factor), "log_weight")):
-        refuse_unlisted_jumps(factor)
+        _refuse_unlisted_jumps(factor)
+
+
+def _shown(points: np.ndarray) -> str:
+    return ", ".join(dict.fromkeys(f"{round(x, 11) + 0:.9g}" for x in np.sort(points)))
+
+
+def _refuse_unlisted_jumps(factor: Factor) -> None:
+    """Raise ValueError if the factor of one row jumps at a point that is not among its breaks.
+
+    Message passing reads the slope of log ψ between the breaks, so it would ignore such a jump.
+    """
+
+    def function(s: np.ndarray) -> np.ndarray:
+        return log_weights(factor, nearest_allowed(factor, s, np))
+
+    listed = np.array([float(edge) for edge in (*edges(factor), *kinks_of_distance(factor))])
+    data = np.concatenate([[0.0], *(np.ravel(x)[:2] for x in row_data(factor))])
+    centres = data[np.isfinite(data)]
+    lower, upper = map(float, hull(factor))
+    usual = np.add.outer(centres, np.linspace(-_USUAL_STABILITY, _USUAL_STABILITY, 241))
+    top = np.nanmax(function(np.clip(usual.ravel(), lower, upper)))
+    found = jumps(function, grid_around(centres, lower, upper), top - _DEPTH)
+    found = found[~np.isclose(found[:, None], listed[None], rtol=1e-6, atol=1e-9).any(axis=1)]
+    if found.size:
+        row = f" for the row with the data {_shown(data[1:])}" if factor.per_row else ""
+        raise ValueError(
+            f"{factor!r} jumps at {_shown(found[:8])}{row}. List every jump in its `breaks`, or "
+            "the quadrature would miss it."
+        )
 
 
 @compiled
 def _integrals(prior: Prior) -> tuple[Array, Array]:
-    """log ζ by the usual rule and by a finer one."""
+    """Return log ζ under a few tilts, by the usual quadrature and by a finer one."""
     unit = prior_unit(prior, jnp.float64)
     precisions, fields = TILTS[0] / unit**2, TILTS[1] / unit
     if not prior.on_sphere:
         precisions, fields = jnp.append(precisions, 0), jnp.append(fields, 0)
-    usual, finer = (integrate(prior, precisions, fields, k * NODES) for k in (1, 3))
+    usual, finer = (integrate_prior(prior, precisions, fields, k * NODES) for k in (1, 3))
     return usual, finer
 
 
 def _check_tails(prior: Prior) -> None:
-    """Heavy tails are left to the methods, but the mass has to be finite."""
-    if not (has_variance(prior) or (has_density(prior) and tail_power(prior) > 1.1)):
+    """Refuse a prior with no finite mass. Heavy tails alone are left to the methods."""
+    traits = prior_traits(prior)
+    if not (traits.has_variance or (traits.has_density and traits.tail_power > 1.1)):
         raise ValueError(
             f"{prior!r} has no finite variance, and is not a density with a finite mass either. "
             "Bound its `support`, make its tails lighter, or put it on the sphere with "
@@ -115,12 +170,11 @@ def _check_tails(prior: Prior) -> None:
         )
 
 
+@input_check
 @computed_once
 def check_prior(prior: Prior) -> None:
     """Refuse a prior whose atoms or density cannot be integrated."""
-    if is_traced(prior):
-        return
-    if defines(type(prior), "log_partition"):  # it has to fit what is left to the defaults
+    if defines(type(prior), "log_partition"):  # the defaults of the other members must fit it
         if prior.discrete and not defines(type(prior), "discrete"):
             values = compiled(atoms_of)(cast(prior, jnp.float64), jnp.float64).values
             if np.isnan(np.asarray(values)).any():
@@ -148,7 +202,7 @@ def check_prior(prior: Prior) -> None:
         )
     _check_tails(prior)
     if not prior.on_sphere:
-        refuse_unlisted_peaks(prior)
+        _refuse_unlisted_peaks(prior)
     if np.abs(usual - finer).max() > _QUADRATURE_ERROR:
         raise ValueError(
             f"{prior!r} cannot be integrated accurately. List its kinks, jumps and narrow peaks in "
@@ -156,68 +210,64 @@ def check_prior(prior: Prior) -> None:
         )
 
 
-def needs_ep(model: Model) -> str | None:
-    """What in a model only EP and whitened moves can take, if anything."""
-    return None if has_variance(model.prior) else f"{model.prior!r} has no finite variance"
+def _log_partitions_on_a_grid(prior: Prior, ends: np.ndarray, tilts: np.ndarray) -> np.ndarray:
+    """Return log ζ(A, B) for each column (A, B) of `tilts`, by the midpoint rule."""
+    points = (ends[1:] + ends[:-1]) / 2
+    log_masses = np.nan_to_num(log_weights(prior, points), nan=-np.inf) + np.log(np.diff(ends))
+    if has_atoms(prior):
+        values, own = listed_atoms(cast(prior, jnp.float64), jnp.float64)
+        points, log_masses = np.append(points, values), np.append(log_masses, own)
+    exponents = (log_masses + points * (field - a * points / 2) for a, field in tilts.T)
+    return np.array([scipy.special.logsumexp(x) for x in exponents])
 
 
-def refuse_what_needs_ep(model: Model, method: str) -> None:
-    """For a method that starts from the prior's variance."""
-    if reason := needs_ep(model):
-        raise ValueError(
-            f"{method} cannot take this model: {reason}. For a prior with a density, jaxsl.sample "
-            'with its defaults, jaxsl.hmc, jaxsl.evidence and jaxsl.amp with method="ep" can.'
-        )
+def _listed_points(prior: Prior) -> list[float]:
+    return [0.0, *(float(x) for x in prior_panels(prior) if x is not None)]
 
 
-def _check_rows(factor: Factor, m: int) -> None:
-    for name, data in zip(factor.per_row, row_data(factor), strict=True):
-        if not eqx.is_array(data) or data.shape[:1] != (m,):
-            raise ValueError(
-                f"The factor's {name} must be an array with a row for each of the {m} patterns, "
-                f"not a {type(data).__name__} of shape {np.shape(data)}."
-            )
+def _peaks_of(prior: Prior) -> np.ndarray:
+    """Return the places of the highest peaks of a prior's density, in increasing order."""
+    function, (lower, upper) = functools.partial(log_weights, prior), map(float, bounds(prior))
+    tops = peaks(function, grid_around(_listed_points(prior), lower, upper))[:_MOST_PEAKS]
+    heights = function(tops)
+    return np.sort(tops[heights > heights[0] - _PEAK_DEPTH])
 
 
-def _check_targets(channel: Channel | None, factor: Factor, instance: Instance) -> None:
-    targets = instance.targets
-    if channel is None and targets is not None:
-        raise ValueError(
-            f"The instance has targets, but the factor {factor!r} takes labels of two classes. For "
-            "targets use a channel, such as Linear(noise) (--channel linear --noise 1)."
-        )
-    if channel is None:
+@computed_once
+def has_peaks(prior: Prior) -> bool:
+    """Return whether a prior's density has more than one peak."""
+    return not prior.log_concave and len(_peaks_of(prior)) > 1
+
+
+def _refuse_unlisted_peaks(prior: Prior) -> None:
+    """Raise ValueError if a density has several peaks, and the quadrature misses mass at any.
+
+    The quadrature searches for the mass between each pair of breaks, and may stop at the first peak
+    that it meets. So it is tried under Gaussian tilts that span each gap between two peaks.
+    """
+    function, (lower, upper) = functools.partial(log_weights, prior), map(float, bounds(prior))
+    listed, tops = _listed_points(prior), _peaks_of(prior)
+    if len(tops) < 2:
         return
-    if targets is None:
+    ends = grid_around([*listed, *tops], lower, upper)
+    gaussians = [
+        (first + (last - first) * place, (last - first) * width)
+        for first, last in pairwise(tops)
+        for place in (0, 0.5, 1)
+        for width in (0.1, 0.5, 10)
+    ]
+    tilts = np.transpose([(deviation**-2, mean / deviation**2) for mean, deviation in gaussians])
+    found = np.asarray(compiled(integrate_prior)(cast(prior, jnp.float64), *tilts))
+    if not np.abs(found - _log_partitions_on_a_grid(prior, ends, tilts)).max() < _TOLERANCE:
+        gaps = [np.linspace(first, last, 257)[1:-1] for first, last in pairwise(tops)]
+        troughs = [gap[np.argmin(function(gap))] for gap in gaps]
+        advised = [float(f"{x:.6g}") for x in (*np.round(tops, 6), *troughs) if lower < x < upper]
+        advice = (
+            "Say where it lies, by listing the peaks and the troughs between them: "
+            f"breaks = ({_shown(np.array(advised))},). Or define `log_partition`."
+        )
+        if len(listed) > len(advised):
+            advice = "They lie too far apart beside their widths. Define `log_partition`."
         raise ValueError(
-            f"The instance has labels, but the channel {channel!r} takes targets. Give "
-            "Instance(patterns, targets=y), load_instance(..., targets=True), or a Teacher with a "
-            "channel."
+            f"{prior!r} has several peaks, and the quadrature misses some of their mass. {advice}"
         )
-    if targets.shape[1:] != channel.target_shape:
-        wanted = (instance.m, *channel.target_shape)
-        raise ValueError(f"{channel!r} takes targets of shape {wanted}, not {targets.shape}.")
-    if not is_traced(targets := concrete(targets)):
-        channel.check_targets(np.asarray(targets))
-
-
-def checked_problem(model: Model, instance: Instance) -> Model:
-    """The model `with_targets`. It refuses arguments of the wrong kind, or in the wrong order."""
-    check_model(model)
-    if not isinstance(instance, Instance):
-        raise TypeError(
-            f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
-        )
-    check_prior(model.prior)
-    _check_targets(model.channel, model.factor, instance)
-    model = with_targets(model, instance)
-    _check_rows(model.factor, instance.m)
-    if model.prior.weight_count not in (None, instance.n):
-        raise ValueError(
-            f"The prior has {model.prior.weight_count} scales, one for each weight, but the "
-            f"patterns have {instance.n} columns."
-        )
-    if model.prior.threshold_jump is not None:
-        raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
-    check_factor(model.factor)
-    return model

@@ -1,31 +1,29 @@
-"""The covariance Σ of random patterns."""
+"""The covariance Σ of random patterns, which is held as a vector if it is diagonal."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
+from jax.typing import ArrayLike
 
 from jaxsl.backend.compiling import is_traced
+from jaxsl.models.parameters import Parameter, array_module, stored
 
 Covariance = ArrayLike | Sequence[float] | None
-# Of the largest entry or eigenvalue: the asymmetry that is allowed, and the least eigenvalue.
+# The asymmetry that is allowed, and the least eigenvalue, relative to the largest entry or value.
 _ASYMMETRY, _LEAST = 1e-5, 1e-12
 
 
-def checked_covariance(covariance: Any) -> Any:
-    """As a vector of variances, unless it is a matrix that is not diagonal. None stays None."""
+def checked_covariance(covariance: Covariance) -> Parameter:
+    """Return a covariance as a vector of variances, unless it is a matrix that is not diagonal.
+
+    None stays None.
+    """
     if covariance is None:
         return None
-    if is_traced(covariance):
-        found: Any = jnp.asarray(covariance)
-    else:
-        try:
-            found = np.array(covariance, np.float64)
-        except (TypeError, ValueError):
-            raise ValueError(f"covariance must hold numbers, not {covariance!r:.60}.") from None
+    try:
+        found = stored(covariance)
+    except (TypeError, ValueError):
+        raise ValueError(f"covariance must hold numbers, not {covariance!r:.60}.") from None
     if found.ndim not in (1, 2) or not found.size or found.shape[0] != found.shape[-1]:
         raise ValueError(
             f"covariance must be a square matrix or a vector of variances, not {found.shape}."
@@ -47,25 +45,25 @@ def checked_covariance(covariance: Any) -> Any:
     return found
 
 
-def eigenvalues(covariance: Any) -> Any:
-    """Of a checked covariance."""
+def eigenvalues(covariance: Parameter) -> Parameter:
+    """Return the eigenvalues of a checked covariance."""
     if covariance.ndim == 1:
         return covariance
-    return (jnp if isinstance(covariance, jax.Array) else np).linalg.eigvalsh(covariance)
+    return array_module(covariance).linalg.eigvalsh(covariance)
 
 
-def has_stiff_modes(covariance: Any) -> bool:
-    """Return whether an eigenvalue is over three times their mean. A traced one may be."""
+def has_stiff_modes(covariance: Parameter) -> bool:
+    """Return whether an eigenvalue is over three times the mean. A traced one may be."""
     if is_traced(covariance):
         return True
     values = eigenvalues(np.asarray(covariance))
     return bool(values.max() > 3 * values.mean())
 
 
-def for_size(covariance: Any, n: int) -> Any:
-    """A checked covariance, with a variance or a row for each of n coordinates.
+def for_size(covariance: Parameter, n: int) -> Parameter:
+    """Return a checked covariance with a variance, or a row, for each of n coordinates.
 
-    The variances of a shorter vector take turns in blocks, whose sizes differ by at most 1.
+    The variances of a shorter vector fill consecutive blocks, whose sizes differ by at most 1.
     """
     if covariance is None:
         return None
@@ -76,22 +74,18 @@ def for_size(covariance: Any, n: int) -> Any:
     return covariance if size == n else covariance[np.arange(n) * size // n]
 
 
-def through(covariance: Any, weights: np.ndarray) -> np.ndarray:
-    """Σw, for each row w. None is the identity."""
+def through(covariance: Parameter, weights: np.ndarray) -> np.ndarray:
+    """Return Σw for each row w of `weights`. A covariance of None is the identity."""
     if covariance is None:
         return weights
-    return (
-        weights @ np.asarray(covariance)
-        if covariance.ndim == 2
-        else weights * np.asarray(covariance)
-    )
+    covariance = np.asarray(covariance)
+    return weights @ covariance if covariance.ndim == 2 else weights * covariance
 
 
-def effective_size(covariance: Any, n: int) -> float:
-    """(Σλ)²/Σλ², the number of equal modes that it is worth."""
+def effective_size(covariance: Parameter, n: int) -> float:
+    """Return the participation ratio (Σλ)²/Σλ² of the eigenvalues: the effective dimension."""
     if covariance is None:
         return n
     entries = np.asarray(covariance, float)
-    return float(
-        (np.trace(entries) if entries.ndim == 2 else entries.sum()) ** 2 / np.sum(entries**2)
-    )
+    trace = np.trace(entries) if entries.ndim == 2 else entries.sum()
+    return float(trace**2 / np.sum(entries**2))

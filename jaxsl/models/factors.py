@@ -1,16 +1,26 @@
-"""The built-in factors. Θ(0) = 1: a stability exactly on a margin is allowed."""
+"""The built-in factors. Θ(0) = 1, so a stability exactly on a margin is allowed."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
 
-from jaxsl.models.factor import Factor, Support
-from jaxsl.models.parameters import Parameter, describe, non_negative, parameter, positive
+from jaxsl.models.likelihood import Factor, Support
+from jaxsl.models.parameters import (
+    Parameter,
+    Values,
+    count,
+    non_negative,
+    parameter,
+    positive,
+    stored,
+)
 from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.tails import log_cdf, log_interval, truncated
 
@@ -48,8 +58,6 @@ class Margin(Factor):
     def response_by_rows(self, omega: Array, rows: Array, scale: Array) -> tuple[Array, Array]:
         return _wall_response(omega - self.kappa, jax.lax.rsqrt(rows) * jax.lax.rsqrt(scale))
 
-    __repr__ = describe
-
 
 class Window(Factor):
     """ψ(s) = Θ(κ − |s|): the symmetric perceptron."""
@@ -72,8 +80,6 @@ class Window(Factor):
         deviation = jnp.sqrt(variance)
         return log_interval((-self.kappa - omega) / deviation, (self.kappa - omega) / deviation)
 
-    __repr__ = describe
-
 
 class Outside(Factor):
     """ψ(s) = Θ(|s| − κ): the u-function perceptron of Aubin et al., arXiv 1901.00314."""
@@ -95,8 +101,6 @@ class Outside(Factor):
     def log_partition(self, omega: Array, variance: Array) -> Array:
         scale = jax.lax.rsqrt(variance)
         return jnp.logaddexp(*(log_cdf((side * omega - self.kappa) * scale) for side in (-1, 1)))
-
-    __repr__ = describe
 
 
 class ErrorCount(Factor):
@@ -122,19 +126,20 @@ class ErrorCount(Factor):
         x = (omega - self.kappa) / jnp.sqrt(variance)
         return jnp.logaddexp(log_cdf(x), log_cdf(-x) - self.beta)
 
-    def is_error(self, s: Any) -> Any:
+    def is_error(self, s: Values) -> Values:
         return ~(s >= self.kappa)
 
     def convolution_layers(self, variance: Array) -> list[tuple[Array, Array]]:
-        """The sharp bend is not at κ, but x deviations below it, where Φ(−x) = exp(−β)."""
+        """Return the layer at κ, and a sharper one further down.
+
+        That one is x standard deviations below κ, where Φ(−x) = exp(−β).
+        """
         square = jnp.maximum(2 * self.beta - jnp.log1p(4 * jnp.pi * self.beta), 0)
         x, deviation = jax.lax.stop_gradient((jnp.sqrt(square), jnp.sqrt(variance)))
         return [
             *super().convolution_layers(variance),
             (self.kappa - x * deviation, deviation / (1 + x)),
         ]
-
-    __repr__ = describe
 
 
 class CrossEntropy(Factor):
@@ -165,8 +170,6 @@ class CrossEntropy(Factor):
     def breaks(self) -> tuple[Parameter, ...]:
         return () if self.hard else (0.0,)  # the bend has width 1/γ, which may be small
 
-    __repr__ = describe
-
 
 class Logistic(Factor):
     """ψ(s) = 1/(1 + exp(−scale·s)): the likelihood of logistic regression."""
@@ -184,8 +187,6 @@ class Logistic(Factor):
     @property
     def breaks(self) -> tuple[Parameter, ...]:
         return (0.0,)  # the bend has width 1/scale, which may be small
-
-    __repr__ = describe
 
 
 class Probit(Factor):
@@ -211,8 +212,6 @@ class Probit(Factor):
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
         return _wall_response(omega, 1 / jnp.sqrt(variance + self.noise**2))
 
-    __repr__ = describe
-
 
 class LogBarrier(Factor):
     """ψ(s) = Θ(s − κ)(s − κ)^β, which keeps samples off the edges of the constraints.
@@ -236,11 +235,9 @@ class LogBarrier(Factor):
     def support(self) -> tuple[Parameter, Parameter]:
         return self.kappa, math.inf
 
-    __repr__ = describe
-
 
 class _Function(eqx.Module):
-    """A plain function in a static field, so that a model's leaves are all arrays."""
+    """A wrapper that keeps a plain function in a static field, so that all leaves are arrays."""
 
     fn: Callable[[Array], Array] = eqx.field(static=True)
 
@@ -283,4 +280,87 @@ class Potential(Factor):
     def support(self) -> tuple[Parameter, Parameter]:
         return -math.inf if self.kappa is None else self.kappa, math.inf
 
-    __repr__ = describe
+
+class ShapedBarrier(eqx.Module):
+    """The potential −log ψ, with log ψ = β log d + b·d + Σ_k c_k d/(d + a_k) and d = s − κ.
+
+    Attributes:
+        coefficients: log(β − least_power), b, and the c_k. They are the only trainable numbers.
+        scales: the a_k.
+    """
+
+    coefficients: Parameter
+    scales: tuple[float, ...] = eqx.field(static=True)
+    least_power: float = eqx.field(static=True)
+    kappa: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        coefficients: ArrayLike | Sequence[float],
+        scales: Sequence[float],
+        least_power: float,
+        kappa: float,
+    ) -> None:
+        self.coefficients = stored(coefficients)
+        self.scales = tuple(map(float, scales))
+        self.least_power, self.kappa = float(least_power), float(kappa)
+
+    def __call__(self, s: Array) -> Array:
+        log_excess, slope, *heights = jnp.asarray(self.coefficients, s.dtype)
+        d = s - self.kappa
+        bumps = sum(c * d / (d + a) for c, a in zip(heights, self.scales, strict=True))
+        return -((self.least_power + jnp.exp(log_excess)) * jnp.log(d) + slope * d + bumps)
+
+
+# The scales a_k of the family that `theory.design_potential` searches, and the best coefficients.
+SCALES = (0.04, 0.1, 0.25, 0.6, 1.5, 4.0)
+# Fitted: `jaxsl design`, and `jaxsl design --n N`.
+_HIGHEST_THRESHOLD = (
+    -1.7227927923316926,
+    2.595797841094167,
+    -4.4248407216148316,
+    14.626323035184486,
+    -32.61067066529013,
+    43.64998422264763,
+    -12.30579341222561,
+    -42.881915143770776,
+)
+_FOR_SIZE = {
+    1001: (
+        -16.43440407383178,
+        -2.5053005264099477,
+        -6.021401485285313,
+        15.196474850936566,
+        -10.221761967672993,
+        5.992816893934478,
+        8.531924758169202,
+        -5.67860529003201,
+    ),
+    4001: (
+        -7.602388443053951,
+        3.894379373740973,
+        -11.618649066989141,
+        46.330095536961444,
+        -75.79973079762196,
+        77.40699405392586,
+        -17.642239220223356,
+        -62.255992467141496,
+    ),
+}
+
+
+def designed_potential(n: int | None = None) -> Potential:
+    """Return the best potential that has been found for binary weights at κ = 0.
+
+    Args:
+        n: the number of weights. Give it if you want to find solutions: you get the potential that
+            was designed for N = 1001 or N = 4001, whichever is nearer in ratio. Without it you get
+            the one with the highest SL threshold as N → ∞, which solves far fewer chains at such
+            sizes.
+    """
+    if n is None:
+        coefficients = _HIGHEST_THRESHOLD
+    else:
+        n = count("n", n)
+        coefficients = _FOR_SIZE[min(_FOR_SIZE, key=lambda size: abs(np.log(size / n)))]
+    return Potential(ShapedBarrier(coefficients, SCALES, 1.0, 0.0), kappa=0.0)

@@ -1,18 +1,17 @@
-"""Patterns with their labels, and the teacher that may have made the labels."""
+"""An instance: patterns with their labels or targets, and the teacher that may have made them."""
 
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jax.typing import ArrayLike
 
-from jaxsl.backend.compiling import is_traced
-from jaxsl.models.channel import Channel, refuse_rows
-from jaxsl.models.covariance import checked_covariance, for_size
-from jaxsl.models.declared import defines
+from jaxsl.models.component import defines, describe
+from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.layout import Layout
-from jaxsl.models.parameters import Parameter, describe, non_negative, parameter
+from jaxsl.models.likelihood import Channel, refuse_rows
+from jaxsl.models.parameters import Parameter, Values, input_check, non_negative, parameter, stored
 
 # Rows are checked in blocks of this many entries, so that no copy of the patterns is made.
 _BLOCK_ENTRIES = 1 << 20
@@ -53,14 +52,15 @@ class Teacher(eqx.Module):
     __repr__ = describe
 
 
-def row_blocks(patterns: Any) -> list[slice]:
-    """Slices that cover the rows in pieces of a few megabytes."""
+def row_blocks(patterns: Values) -> list[slice]:
+    """Return slices that cover the rows of a matrix in blocks of a few megabytes."""
     m, n = patterns.shape
     rows = max(1, _BLOCK_ENTRIES // n)
     return [slice(start, start + rows) for start in range(0, m, rows)]
 
 
-def _real_array(name: str, values: Any) -> Any:
+def _real_array(name: str, values: Any) -> Values:
+    """Return what a user gave as an array of real numbers, without copying it if it is one."""
     if not isinstance(values, jax.Array):
         if np.ma.is_masked(values):
             raise ValueError(f"The {name} have masked entries. Fill them, or drop their rows.")
@@ -75,7 +75,9 @@ def _real_array(name: str, values: Any) -> Any:
     return values
 
 
-def _check_entries(patterns: np.ndarray) -> None:
+@input_check
+def _check_entries(patterns: Values) -> None:
+    patterns = np.asarray(patterns)
     for rows in row_blocks(patterns):
         block = patterns[rows]
         if not -_LARGEST_ENTRY < float(block.min()) <= float(block.max()) < _LARGEST_ENTRY:
@@ -87,7 +89,9 @@ def _check_entries(patterns: np.ndarray) -> None:
             )
 
 
-def _check_labels(labels: np.ndarray) -> None:
+@input_check
+def _check_labels(labels: Values, *, has_targets: bool) -> None:
+    labels = np.asarray(labels)
     if not np.isin(labels, (-1, 1)).all():
         found = np.unique(labels)
         shown = ", ".join(f"{value:g}" for value in found[:6]) + (", ..." if found.size > 6 else "")
@@ -96,42 +100,51 @@ def _check_labels(labels: np.ndarray) -> None:
             "Convert them with numpy.where(labels == positive_class, 1, -1). For regression, "
             "give them as targets=."
         )
+    if has_targets and (labels != 1).any():
+        raise ValueError("Give labels or targets, not both.")
 
 
-def _checked_offsets(offsets: Any, m: int) -> Any:
-    offsets = _real_array("offsets", offsets)
+@input_check
+def _check_offsets(offsets: Values) -> None:
+    sizes = np.abs(np.asarray(offsets, float))
+    for row in np.flatnonzero(~((sizes < _LARGEST_ENTRY) | np.isinf(sizes))):
+        raise ValueError(
+            f"offsets[{row}] is {offsets[row]}. Each must be a number smaller than "
+            f"{_LARGEST_ENTRY:g}, or infinite."
+        )
+
+
+def _checked_offsets(given: object, m: int) -> Values:
+    offsets = _real_array("offsets", given)
     if offsets.shape != (m,):
         raise ValueError(
             f"The offsets must have shape ({m},), one for each pattern, not {offsets.shape}."
         )
-    if not is_traced(offsets):
-        sizes = np.abs(np.asarray(offsets, float))
-        for row in np.flatnonzero(~((sizes < _LARGEST_ENTRY) | np.isinf(sizes))):
-            raise ValueError(
-                f"offsets[{row}] is {offsets[row]}. Each must be a number smaller than "
-                f"{_LARGEST_ENTRY:g}, or infinite."
-            )
+    _check_offsets(offsets)
     return offsets
 
 
-def _checked_targets(targets: Any, m: int) -> Any:
-    targets = _real_array("targets", targets)
-    targets = targets[:, 0] if targets.shape == (m, 1) else targets
+@input_check
+def _check_targets(targets: Values) -> None:
+    targets = np.asarray(targets)
+    usable = (np.abs(targets) < _LARGEST_ENTRY) | np.isinf(targets)
+    refuse_rows(targets, ~usable, f"a target must be a number, smaller than {_LARGEST_ENTRY:g}")
+
+
+def _checked_targets(given: object, m: int) -> Values:
+    targets = _real_array("targets", given)
+    targets = stored(targets[:, 0] if targets.shape == (m, 1) else targets)
     if targets.shape[:1] != (m,) or targets.ndim > 2:
         raise ValueError(
             f"The targets must have shape ({m},), one for each pattern, or ({m}, 2) for lows and "
             f"highs, not {targets.shape}."
         )
-    if is_traced(targets):
-        return targets.astype(jax.numpy.result_type(targets, float))
-    targets = np.array(targets, np.float64)
-    usable = (np.abs(targets) < _LARGEST_ENTRY) | np.isinf(targets)
-    refuse_rows(targets, ~usable, f"a target must be a number, smaller than {_LARGEST_ENTRY:g}")
+    _check_targets(targets)
     return targets
 
 
 def offsets_of(instance: "Instance") -> np.ndarray:
-    """In float64, with zeros if it has none."""
+    """Return an instance's offsets in float64, or zeros if it has none."""
     return np.zeros(instance.m) if instance.offsets is None else np.asarray(instance.offsets, float)
 
 
@@ -158,19 +171,19 @@ class Instance(eqx.Module):
     layout: Layout | None = eqx.field(static=True)
     offsets: Any
     targets: Any
-    covariance: Any
+    covariance: Parameter
 
     def __init__(
         self,
-        patterns: Any,
-        labels: Any = None,
+        patterns: object,
+        labels: object = None,
         *,
-        targets: Any = None,
-        offsets: Any = None,
-        teacher_weights: Any = None,
+        targets: object = None,
+        offsets: object = None,
+        teacher_weights: Values | None = None,
         teacher: Teacher | None = None,
         layout: Layout | None = None,
-        covariance: Any = None,
+        covariance: Covariance = None,
     ) -> None:
         patterns = _real_array("patterns", patterns)
         if patterns.ndim != 2:
@@ -190,12 +203,8 @@ class Instance(eqx.Module):
             raise ValueError(
                 f"The teacher's weights must have shape ({n},), not {np.shape(teacher_weights)}."
             )
-        if not is_traced(patterns):
-            _check_entries(np.asarray(patterns))
-        if not is_traced(labels):
-            _check_labels(np.asarray(labels))
-            if targets is not None and (np.asarray(labels) != 1).any():
-                raise ValueError("Give labels or targets, not both.")
+        _check_entries(patterns)
+        _check_labels(labels, has_targets=targets is not None)
         self.targets = None if targets is None else _checked_targets(targets, m)
         self.patterns = patterns
         self.labels = labels.astype(np.float32)

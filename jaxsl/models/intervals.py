@@ -1,20 +1,27 @@
-"""The built-in channels whose target is an interval for the noisy field."""
+"""The built-in channels whose target is an interval that holds the noisy field."""
 
 import abc
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
-from jaxtyping import Array, ArrayLike, PRNGKeyArray
+import scipy.special
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray
 
-from jaxsl.backend.compiling import is_traced
-from jaxsl.models.channel import Channel, Outcomes, refuse_rows
 from jaxsl.models.instance import FARTHEST
-from jaxsl.models.parameters import Parameter, non_negative, numbers
+from jaxsl.models.likelihood import Channel, Interval, Outcomes, refuse_rows
+from jaxsl.models.parameters import (
+    Parameter,
+    Values,
+    array_module,
+    known_value,
+    non_negative,
+    numbers,
+)
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.tails import log_interval, log_pdf
 
@@ -25,7 +32,7 @@ _SHORT = 0.1
 
 
 def _log_between(low: Array, high: Array, mean: Array, deviation: Array) -> Array:
-    """log P(low ≤ mean + deviation·ξ ≤ high), and the log density where low = high."""
+    """Return log P(low ≤ mean + deviation·ξ ≤ high), or the log density where low = high."""
     open_below, open_above, scale = low <= -FARTHEST / 2, high >= FARTHEST / 2, 1 / deviation
     low, high = jnp.where(open_below, 0, low), jnp.where(open_above, 0, high)
     a, b = (low - mean) * scale, (high - mean) * scale
@@ -41,7 +48,7 @@ def _log_between(low: Array, high: Array, mean: Array, deviation: Array) -> Arra
 
 
 class _Interval(Channel):
-    """ψ = P(low ≤ z + noise·ξ ≤ high). With no noise, that is a pair of walls."""
+    """The channel ψ = P(low ≤ z + noise·ξ ≤ high). With no noise it is a pair of walls."""
 
     noise: Parameter
     _walled: bool = eqx.field(static=True)
@@ -50,23 +57,26 @@ class _Interval(Channel):
 
     def _set_noise(self, noise: ArrayLike) -> None:
         self.noise = non_negative("noise", noise)
-        self._walled = not is_traced(self.noise) and bool(self.noise == 0)
+        self._walled = known_value(self.noise) == 0
 
     @abc.abstractmethod
-    def ends(self, y: Any) -> tuple[Any, Any]:
-        """Low and high, within ±`FARTHEST`. They are NumPy's if all else is."""
+    def ends(self, y: Values) -> Interval:
+        """Return the low and the high of each target, clipped to ±`FARTHEST`.
+
+        They are NumPy arrays if the targets and the channel's numbers are.
+        """
 
     @property
     def only_walls(self) -> bool:
         return self._walled
 
-    def support(self, y: Any) -> tuple[Parameter, Parameter]:
+    def support(self, y: Values) -> tuple[Parameter, Parameter]:
         return self.ends(y) if self._walled else (-math.inf, math.inf)
 
     def log_weight(self, z: Array, y: Array) -> Array:
         return jnp.zeros_like(z) if self._walled else _log_between(*self.ends(y), z, self.noise)
 
-    def breaks(self, y: Any) -> tuple[Parameter, ...]:
+    def breaks(self, y: Values) -> tuple[Parameter, ...]:
         return ()
 
     def log_partition(self, omega: Array, variance: Array, y: Array) -> Array:
@@ -75,12 +85,9 @@ class _Interval(Channel):
     def layers(self, variance: Array, y: Array) -> list[Layer]:
         return [(end, jnp.sqrt(variance + self.noise**2)) for end in self.ends(y)]
 
-    def width(self, y: Any) -> Parameter:
+    def width(self, y: Values) -> Parameter:
         low, high = self.ends(y)
         return self.noise + (high - low) / 4
-
-    def _noisy(self, key: PRNGKeyArray, z: Array) -> Array:
-        return z + self.noise * jax.random.normal(key, z.shape, z.dtype)
 
     def _share_below(self, z: np.ndarray, level: np.ndarray) -> np.ndarray:
         return 1.0 * (z <= level) if self._walled else scipy.special.ndtr((level - z) / self.noise)
@@ -100,7 +107,7 @@ class Between(_Interval):
     def __init__(self, noise: ArrayLike = 0.0) -> None:
         self._set_noise(noise)
 
-    def ends(self, y: Any) -> tuple[Any, Any]:
+    def ends(self, y: Values) -> Interval:
         return y[..., 0].clip(-FARTHEST, FARTHEST), y[..., 1].clip(-FARTHEST, FARTHEST)
 
     def check_targets(self, y: np.ndarray) -> None:
@@ -123,22 +130,24 @@ class Ordinal(_Interval):
     cuts: Parameter
     self_described: ClassVar[bool] = True
 
-    def __init__(self, cuts: Any, noise: ArrayLike = 1.0) -> None:
+    def __init__(self, cuts: object, noise: ArrayLike = 1.0) -> None:
         self.cuts = numbers(
-            "cuts", cuts, "finite and increasing", lambda x: np.isfinite(x).all() & (np.diff(x) > 0)
+            "cuts",
+            cuts,
+            "finite and increasing",
+            lambda x: np.isfinite(x).all() & np.all(np.diff(x) > 0),
         )
-        if not is_traced(self.cuts) and not np.isfinite(self.cuts).all():
-            raise ValueError(f"cuts must be finite and increasing, not {cuts}.")
         self._set_noise(noise)
 
-    def ends(self, y: Any) -> tuple[Any, Any]:
-        xp: Any = jnp if isinstance(y, jax.Array) or isinstance(self.cuts, jax.Array) else np
+    def ends(self, y: Values) -> Interval:
+        xp = array_module(y, self.cuts)
         edges = xp.pad(self.cuts, 1, constant_values=(-FARTHEST, FARTHEST))
         index = xp.asarray(y).astype(np.int32)
         return edges[index], edges[index + 1]
 
     def draw(self, key: PRNGKeyArray, z: Array) -> Array:
-        return jnp.searchsorted(self.cuts, self._noisy(key, z)).astype(z.dtype)
+        noisy = z + self.noise * jax.random.normal(key, z.shape, z.dtype)
+        return jnp.searchsorted(self.cuts, noisy).astype(z.dtype)
 
     @property
     def outcomes(self) -> Outcomes:

@@ -1,7 +1,6 @@
-"""How data was read and prepared into an instance."""
+"""The record of how a table was read and prepared, so that new rows can be treated alike."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 
@@ -75,16 +74,22 @@ class Layout:
     def fitted(
         self, patterns: np.ndarray, center: bool, standardize: bool, normalize: bool, bias: bool
     ) -> "Layout":
-        """With these steps of preparation, and the means and deviations of these patterns."""
-        steps: dict[str, Any] = {"normalize": bool(normalize), "bias": bool(bias)}
+        """Return the layout with these steps of preparation, fitted to these patterns' columns."""
+        means = deviations = None
         if center or standardize:  # so that a sum is rounded alike, whatever the source
             patterns = np.ascontiguousarray(patterns)
         if center:
-            steps["center"] = tuple(patterns.mean(axis=0, dtype=float).tolist())
+            means = tuple(patterns.mean(axis=0, dtype=float).tolist())
         if standardize:  # a constant's deviation is not 0, but rounding
             varying = varies(patterns.min(axis=0), patterns.max(axis=0))
-            steps["scale"] = tuple(np.where(varying, patterns.std(axis=0, dtype=float), 1).tolist())
-        return dataclasses.replace(self, **steps)
+            deviations = tuple(np.where(varying, patterns.std(axis=0, dtype=float), 1).tolist())
+        return dataclasses.replace(
+            self,
+            center=means or self.center,
+            scale=deviations or self.scale,
+            normalize=bool(normalize),
+            bias=bool(bias),
+        )
 
     @property
     def preparation(self) -> tuple[str, ...]:
@@ -97,8 +102,8 @@ class Layout:
         }
         return tuple(name for name, done in steps.items() if done)
 
-    def prepare(self, patterns: Any) -> Any:
-        """Raw rows as the instance holds them. With nothing to do, they are not copied."""
+    def prepare(self, patterns: np.ndarray) -> np.ndarray:
+        """Return raw rows as the instance holds them. If nothing is done, they are not copied."""
         if not self.preparation:
             return patterns
         m, n = np.shape(patterns)

@@ -1,17 +1,17 @@
-"""A model: a prior on one weight, and a factor on one stability."""
+"""A model, which is a prior times a likelihood, and the check that it suits an instance."""
 
 import equinox as eqx
 import numpy as np
 
 from jaxsl.backend.compiling import is_traced
-from jaxsl.models.channel import Channel
-from jaxsl.models.declared import defines, has_member
-from jaxsl.models.factor import Factor, hull, only_walls
-from jaxsl.models.inferred import has_concave_density, has_density, is_log_concave, limits
+from jaxsl.models.checks import check_factor, check_prior
+from jaxsl.models.component import defines, has_member
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.observed import Observed
+from jaxsl.models.likelihood import Channel, Factor, hull, only_walls
+from jaxsl.models.parameters import input_check
 from jaxsl.models.prior import Prior
-from jaxsl.models.probed import traits_of
+from jaxsl.models.traits import factor_traits, prior_traits
+from jaxsl.models.wrappers import Observed, row_data
 
 
 class Model(eqx.Module):
@@ -34,7 +34,7 @@ class Model(eqx.Module):
 
     @property
     def channel(self) -> Channel | None:
-        """Its channel, with or without the targets."""
+        """The model's channel, or None if its likelihood is a factor."""
         factor: object = self.factor.channel if isinstance(self.factor, Observed) else self.factor
         return factor if isinstance(factor, Channel) else None
 
@@ -43,26 +43,24 @@ class Model(eqx.Module):
 
 
 def with_targets(model: Model, instance: Instance) -> Model:
-    """The model whose factor holds the instance's targets, if it has a channel."""
+    """Return the model that a sampler takes: a channel is bound to the instance's targets."""
     if (channel := model.channel) is None:
         return model
-    targets = instance.targets
-    return Model(model.prior, Observed(channel, targets, traits_of(channel, targets)))
+    return Model(model.prior, Observed(channel, instance.targets))
 
 
 def without_targets(model: Model) -> Model:
-    """And back."""
+    """Return the model with its channel, but without the instance's targets."""
     return model if model.channel is None else Model(model.prior, model.channel)
 
 
 def is_mirrored(model: Model, offsets: object) -> bool:
-    """Whether w and −w are equally likely, and the targets may favour one such pair."""
+    """Return whether w and −w are equally likely, and the targets may favour one such pair."""
     return model.factor.mirror_symmetric and model.prior.mirror_symmetric and offsets is None
 
 
 def check_model(model: object) -> None:
-    """Refuse an argument that is not a model, as when two are in the wrong order, and a prior
-    whose measure is open."""
+    """Refuse an argument that is not a model, and a prior that leaves its measure undefined."""
     if not isinstance(model, Model):
         raise TypeError(f"model must be a jaxsl.Model(prior, factor), not {type(model).__name__}.")
     kind = type(model.prior)
@@ -74,16 +72,91 @@ def check_model(model: object) -> None:
 
 
 def is_convex(model: Model, instance: Instance) -> bool:
-    """Whether it is known to be log-concave, or on the sphere uniform over a convex set. It has
-    one mode then, and replica symmetry holds."""
-    prior, factor = model.prior, model.factor
-    if not has_density(prior):
+    """Return whether the measure is known to have one mode, so that replica symmetry holds.
+
+    That is so if it is log-concave, or if it is uniform over a convex part of the sphere.
+    """
+    prior, factor, traits = model.prior, model.factor, prior_traits(model.prior)
+    if not traits.has_density:
         return False
     if not prior.on_sphere:
-        return is_log_concave(factor) and has_concave_density(prior)
+        return factor_traits(factor).log_concave and traits.log_concave
     if factor.per_row or is_traced(model, instance.offsets):
         return False
     (lower, upper), offsets = map(float, hull(factor)), offsets_of(instance)
     cap = upper == np.inf and (lower + offsets[np.isfinite(offsets)] >= 0).all()
-    cone = all(end == 0 or np.isinf(end) for end in limits(prior))
+    cone = all(end == 0 or np.isinf(end) for end in traits.limits)
     return bool(prior.uniform_on_support and cone and only_walls(factor) and cap)
+
+
+def needs_ep(model: Model) -> str | None:
+    """Return why only EP and the whitened moves can take a model, or None if all methods can."""
+    return (
+        None
+        if prior_traits(model.prior).has_variance
+        else f"{model.prior!r} has no finite variance"
+    )
+
+
+def refuse_what_needs_ep(model: Model, method: str) -> None:
+    """Refuse a prior with no variance, for a method that starts from that variance."""
+    if reason := needs_ep(model):
+        raise ValueError(
+            f"{method} cannot take this model: {reason}. For a prior with a density, jaxsl.sample "
+            'with its defaults, jaxsl.hmc, jaxsl.evidence and jaxsl.amp with method="ep" can.'
+        )
+
+
+def _check_rows(factor: Factor, m: int) -> None:
+    for name, data in zip(factor.per_row, row_data(factor), strict=True):
+        if not eqx.is_array(data) or data.shape[:1] != (m,):
+            raise ValueError(
+                f"The factor's {name} must be an array with a row for each of the {m} patterns, "
+                f"not a {type(data).__name__} of shape {np.shape(data)}."
+            )
+
+
+def _check_targets(model: Model, instance: Instance) -> None:
+    channel, factor, targets = model.channel, model.factor, instance.targets
+    if channel is None and targets is not None:
+        raise ValueError(
+            f"The instance has targets, but the factor {factor!r} takes labels of two classes. For "
+            "targets use a channel, such as Linear(noise) (--channel linear --noise 1)."
+        )
+    if channel is None:
+        return
+    if targets is None:
+        raise ValueError(
+            f"The instance has labels, but the channel {channel!r} takes targets. Give "
+            "Instance(patterns, targets=y), load_instance(..., targets=True), or a Teacher with a "
+            "channel."
+        )
+    if targets.shape[1:] != channel.target_shape:
+        wanted = (instance.m, *channel.target_shape)
+        raise ValueError(f"{channel!r} takes targets of shape {wanted}, not {targets.shape}.")
+    input_check(lambda known: channel.check_targets(np.asarray(known)))(targets)
+
+
+def checked_problem(model: Model, instance: Instance) -> Model:
+    """Check that a model and an instance fit together, and return `with_targets` of them.
+
+    It also refuses arguments of the wrong kind, or in the wrong order.
+    """
+    check_model(model)
+    if not isinstance(instance, Instance):
+        raise TypeError(
+            f"instance must be a jaxsl.Instance(patterns, labels), not {type(instance).__name__}."
+        )
+    check_prior(model.prior)
+    _check_targets(model, instance)
+    model = with_targets(model, instance)
+    _check_rows(model.factor, instance.m)
+    if model.prior.weight_count not in (None, instance.n):
+        raise ValueError(
+            f"The prior has {model.prior.weight_count} scales, one for each weight, but the "
+            f"patterns have {instance.n} columns."
+        )
+    if model.prior.threshold_jump is not None:
+        raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
+    check_factor(model.factor)
+    return model

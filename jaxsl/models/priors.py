@@ -1,23 +1,29 @@
-"""The built-in priors that have closed forms."""
+"""The built-in priors."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
-from jaxsl.backend.compiling import is_traced
-from jaxsl.models.parameters import Parameter, describe, numbers, parameter, positive
+from jaxsl.models.parameters import Parameter, known_value, numbers, parameter, positive
 from jaxsl.models.prior import Prior, gaussian_precision
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import softplus
+from jaxsl.numerics.roots import bisect
 from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
+from jaxsl.numerics.tilting import half_line_rule
+
+# `Diluted` has this many nodes in each of the four panels of its integral. They give about 1e-9.
+_NODES = 40
 
 
 class Spherical(Prior):
-    """Uniform on the sphere ‖w‖² = N."""
+    """The uniform prior on the sphere ‖w‖² = N."""
 
     on_sphere: ClassVar[bool] = True
     uniform_on_support: ClassVar[bool] = True
@@ -44,7 +50,10 @@ class Spherical(Prior):
 
 
 class NonNegative(Prior):
-    """Uniform on the part of the sphere where every w ≥ 0. Z is a fraction of the whole sphere."""
+    """The uniform prior on the part of the sphere where every w ≥ 0.
+
+    Z is a fraction of the whole sphere.
+    """
 
     on_sphere: ClassVar[bool] = True
     uniform_on_support: ClassVar[bool] = True
@@ -66,12 +75,16 @@ class NonNegative(Prior):
         return deviation * tail.excess, deviation**2 * tail.variance
 
     def total_precision(self, precision: Array, field: Float[Array, " n"]) -> Array:
-        """By parts, A⟨w²⟩ = 1 + B⟨w⟩. So A = mean(B₊²)/A + c, where c barely depends on A."""
+        """Return A + λ on the sphere, by a short iteration.
+
+        Integration by parts gives A⟨w²⟩ = 1 + B⟨w⟩. So A = mean(B₊²)/A + c, where c barely depends
+        on A.
+        """
         if jnp.ndim(precision) > 0:
             return super().total_precision(precision, field)
         squares = jnp.mean(jnp.maximum(field, 0) ** 2)
 
-        def root(c: Any) -> Array:
+        def root(c: Array | float) -> Array:
             return c / 2 + jnp.sqrt(c**2 / 4 + squares)
 
         total = root(0.75)
@@ -124,11 +137,9 @@ class Gaussian(Prior):
     def layers(self, precision: Array) -> tuple[Layer, ...]:
         return ()
 
-    __repr__ = describe
-
 
 class Sparse(Prior):
-    """Each weight is exactly 0, or with probability `density` is N(0, scale²/density).
+    """A spike and a slab: each weight is 0, or with probability `density` N(0, scale²/density).
 
     `scale` is 1 by default.
     """
@@ -153,7 +164,7 @@ class Sparse(Prior):
     def _log_spike(self) -> Array:
         return jnp.log(jnp.maximum(1 - self.density, 1e-30))
 
-    def _log_slab(self, precision: Array, field: Any) -> Array:
+    def _log_slab(self, precision: Array, field: ArrayLike) -> Array:
         own = self.slab_precision
         gaussian = field * (field / (precision + own)) - jnp.log1p(precision / own)
         return jnp.log(self.density) + gaussian / 2
@@ -178,38 +189,39 @@ class Sparse(Prior):
         return on * mean, on * variance + mean**2 * decay / (1 + decay) ** 2
 
     def layers(self, precision: Array) -> tuple[Layer, ...]:
-        """The slab takes over from the spike."""
+        """Return the two fields at which the slab takes over from the spike, with their widths."""
         unit = jnp.sqrt(precision + self.slab_precision)
         x = jnp.sqrt(2 * jnp.maximum(self._log_spike - self._log_slab(precision, 0), 1e-4))
         return (-x * unit, unit / (1 + x)), (x * unit, unit / (1 + x))
 
-    __repr__ = describe
-
 
 class Discrete(Prior):
-    """Each weight is one of `values`. Without `probabilities` each has the weight 1, so that Z
-    counts solutions."""
+    """Each weight is one of `values`, with the given `probabilities`.
+
+    Without probabilities each value has the weight 1, so that Z counts solutions.
+    """
 
     values: Parameter
     probabilities: Parameter | None
     discrete: ClassVar[bool] = True
 
-    def __init__(self, values: Any, probabilities: Any = None) -> None:
+    def __init__(self, values: object, probabilities: object = None) -> None:
         self.values = numbers("values", values, "finite", np.isfinite)
-        if not is_traced(values) and not 1 < len(np.unique(values)) == len(values):
-            raise ValueError(f"values must be two or more different numbers, not {values}.")
+        numbers(
+            "values", values, "two or more different numbers", lambda x: 1 < len(set(x)) == len(x)
+        )
+        self.probabilities = None
         if probabilities is not None:
-            probabilities = numbers(
+            self.probabilities = chances = numbers(
                 "probabilities",
                 probabilities,
                 "positive, and add up to 1",
                 lambda p: (p > 0) & (abs(p.sum() - 1) < 1e-5),
             )
-            if probabilities.shape != self.values.shape:
+            if chances.shape != self.values.shape:
                 raise ValueError(
-                    f"There are {len(values)} values, but {len(probabilities)} probabilities."
+                    f"There are {len(self.values)} values, but {len(chances)} probabilities."
                 )
-        self.probabilities = probabilities
 
     @property
     def atoms(self) -> Parameter:
@@ -218,8 +230,6 @@ class Discrete(Prior):
     def atom_log_weights(self, atoms: Array) -> Array:
         own = 0 if self.probabilities is None else jnp.log(self.probabilities).astype(atoms.dtype)
         return own + super().atom_log_weights(atoms)
-
-    __repr__ = describe
 
 
 class Binary(Prior):
@@ -248,3 +258,109 @@ class Binary(Prior):
 
     def contains(self, weights: Any) -> Any:
         return (abs(weights) == 1).all(axis=-1)
+
+
+class Diluted(Prior):
+    """The weight exp(−h Σ|wᵢ|^p) on the sphere, for 0 < p ≤ 2.
+
+    It is the prior of Lage-Castellanos, Pagnani and Quintero Angulo, arXiv 1209.5941. No weight is
+    exactly 0 at finite h. The theory also takes h = `math.inf`, with p = 1 or with p = 0, which
+    counts the non-zero weights.
+    """
+
+    h: Parameter
+    p: Parameter
+    _limit: int | None = eqx.field(static=True)  # p, if h is infinite
+    _nodes: int = eqx.field(static=True)
+    on_sphere: ClassVar[bool] = True
+    mirror_symmetric: ClassVar[bool] = True
+    needs_quadrature: ClassVar[bool] = True
+    # Its iteration tends to oscillate. Fitted: `python -m benchmarks.constants amp-damping`.
+    amp_damping: ClassVar[float] = 0.5
+    self_described: ClassVar[bool] = True
+
+    def __init__(self, h: ArrayLike, p: ArrayLike = 1.0) -> None:
+        self.h = parameter("h", h, "zero or positive", lambda x: x >= 0)
+        self.p = parameter("p", p, "in (0, 2]", lambda x: 0 <= x <= 2)
+        self._limit, self._nodes = None, _NODES
+        if known_value(self.h) == math.inf:
+            if known_value(self.p) not in (0, 1):
+                raise ValueError(f"h = inf needs p = 1 or p = 0, not p = {p}.")
+            self._limit = int(self.p)
+        elif known_value(self.p) == 0:
+            raise ValueError(
+                "p = 0 has no effect at finite h, because exact zeros have no volume. Use p = 0.1, "
+                "or h = inf in the theory."
+            )
+
+    @property
+    def threshold_jump(self) -> float | None:
+        return None if self._limit is None else 1.0 - self._limit
+
+    def with_resolution(self, resolution: float) -> Self:
+        refined = eqx.tree_at(lambda prior: prior.h, self, self.h)
+        object.__setattr__(refined, "_nodes", round(resolution * _NODES))
+        return refined
+
+    def _terms(self, precision: Array, field: Array) -> tuple[Array, Array, Array]:
+        """Return the nodes w, the log of each one's mass, and a constant left out of those logs.
+
+        The precision and the field are scalars.
+        """
+        h, p = (jnp.asarray(x, field.dtype) for x in (self.h, self.p))
+        # At p = 2 the weight is constant on the sphere, and is kept out of A, which stays positive.
+        flat = jnp.where(p == 2, h, 0)
+        signs = jnp.array([1.0, -1.0], field.dtype)
+        log_size, log_weights = jax.vmap(
+            lambda b: half_line_rule(precision, b, h - flat, p, self._nodes)
+        )(signs * field)
+        w = signs[:, None] * jnp.exp(log_size)
+        # Far from 0 the exponent is large, and only differences from the peak keep their digits.
+        centre = jax.lax.stop_gradient(
+            jnp.where(field > 0, w[0, -self._nodes // 2], w[1, -self._nodes // 2])
+        )
+        gaussian = (w - centre) * (field - precision * (w + centre) / 2)
+        exponent = log_weights + gaussian - h * jnp.exp(p * log_size) + flat * w**2
+        return w.ravel(), exponent.ravel(), centre * (field - precision * centre / 2) - flat
+
+    def log_weight(self, w: Array) -> Array:
+        return -self.h * jnp.maximum(jnp.abs(w), 1e-30) ** self.p
+
+    def log_partition(self, precision: Array, field: Array) -> Array:
+        def at(precision: Array, field: Array) -> Array:
+            _, exponent, constant = self._terms(precision, field)
+            return constant + jax.nn.logsumexp(exponent)
+
+        return jnp.vectorize(at)(*jnp.broadcast_arrays(precision, field))
+
+    def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
+        def at(precision: Array, field: Array) -> tuple[Array, Array]:
+            w, exponent, _ = self._terms(precision, field)
+            masses = jax.nn.softmax(exponent)
+            mean = jnp.sum(masses * w)
+            return mean, jnp.sum(masses * (w - mean) ** 2)
+
+        return jnp.vectorize(at)(*jnp.broadcast_arrays(precision, field))
+
+    def layers(self, precision: Array) -> tuple[tuple[Array, Array], ...]:
+        """Return the fields ±B* at which the mean switches on, with their widths.
+
+        There a weight of some size w* outweighs the cusp at 0.
+        """
+        a, h, p = jax.lax.stop_gradient(
+            (precision, *(jnp.asarray(x, precision.dtype) for x in (self.h, self.p)))
+        )
+        h = jnp.where(p == 2, 0, h) + 1e-20
+        # For p < 1, Laplace's method on the peak against the whole mass of the cusp.
+        cusp = jnp.log(2) + jax.lax.lgamma(1 + 1 / p) - jnp.log(h) / p - jnp.log(2 * jnp.pi / a) / 2
+        concave = h * jnp.maximum(1 - p, 0)
+
+        def too_light(u: Array) -> Array:
+            return a * jnp.exp(2 * u) / 2 - concave * jnp.exp(p * u) < jnp.minimum(cusp, 0)
+
+        least = jnp.maximum(jnp.log(p * concave / a) / (2 - jnp.minimum(p, 1)), -30)
+        jump = jnp.exp(bisect(too_light, least, jnp.full_like(a, 30), 30))
+        spread = jnp.minimum(a**-0.5, (h * jnp.maximum(p - 1, 0)) ** (-1 / p))
+        position = a * jump + h * p * jnp.where(p > 1, spread, jump) ** (p - 1)
+        width = 1 / (spread + jump)
+        return (-position, width), (position, width)

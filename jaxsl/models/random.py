@@ -1,10 +1,7 @@
-"""The ensemble of random instances.
-
-`random_instance`: drawing patterns where there is room for them.
-"""
+"""Random instances: patterns with independent entries, and random labels or a teacher's."""
 
 import functools
-from typing import Any, Literal
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -19,13 +16,14 @@ from jaxsl.backend.padding import padded_rows
 from jaxsl.keys import as_key
 from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.instance import Instance, Teacher
-from jaxsl.models.parameters import cast, count, positive
+from jaxsl.models.parameters import Values, array_module, cast, count, positive
 
 # Rows are drawn this many at a time: the generator's temporaries are several times its output.
 _ROWS_AT_ONCE = 256
 
 
 def _draw(key: PRNGKeyArray, size: int, binary: bool) -> Float[Array, " size"]:
+    """Return independent entries that are ±1 if `binary`, and otherwise standard normal."""
     if binary:
         return 1 - 2 * (jax.random.bits(key, (size,), jnp.uint32) >> 31).astype(jnp.float32)
     return jax.random.normal(key, (size,), jnp.float32)
@@ -41,9 +39,12 @@ def _teacher_weights(key: PRNGKeyArray, n: int, teacher: Teacher) -> Float[Array
 
 @functools.partial(compiled, hot=True)
 def _draw_rows(
-    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None, root: Any
+    key: PRNGKeyArray, m: int, n: int, binary: bool, teacher: Teacher | None, root: Values | None
 ) -> tuple[Array, Array, Array | None]:
-    """The patterns, their labels or targets, and the teacher's weights. No row depends on m."""
+    """Return m patterns, their labels or targets, and the teacher's weights.
+
+    Each row has its own key, so none depends on m. `root` is a square root of the covariance.
+    """
     patterns_key, labels_key, teacher_key = jax.random.split(key, 3)
 
     def write_block(block: Array, patterns: Array) -> Array:
@@ -81,7 +82,7 @@ def _sliced(arrays: list[Array], m: int) -> list[Array]:
 
 
 def _first_rows(arrays: list[Array], m: int) -> list[Array]:
-    """On a CPU, NumPy cuts them, which compiles nothing for each m."""
+    """Return the first m rows of each array. On a CPU NumPy cuts them, and nothing is compiled."""
     if len(arrays[0]) == m:
         return arrays
     if is_traced(arrays) or platform() != "cpu":
@@ -89,10 +90,10 @@ def _first_rows(arrays: list[Array], m: int) -> list[Array]:
     return jax.device_put([np.asarray(x)[:m] for x in arrays])
 
 
-def _root(covariance: Any) -> Any:
+def _root(covariance: Values | None) -> Values | None:
     if covariance is None:
         return None
-    xp: Any = np if isinstance(covariance, np.ndarray) else jnp
+    xp = array_module(covariance)
     return (xp.sqrt if covariance.ndim == 1 else xp.linalg.cholesky)(covariance).astype(np.float32)
 
 
@@ -102,9 +103,12 @@ def draw_instance(
     rows: int,
     binary: bool,
     teacher: Teacher | None,
-    covariance: Any,
+    covariance: Values | None,
 ) -> Instance:
-    """It draws this many rows and drops the last, so that the costly program serves many loads."""
+    """Draw an instance of this shape, by drawing `rows` rows and dropping the last ones.
+
+    One compiled program then serves many loads.
+    """
     *drawn, weights = _draw_rows(key, rows, shape[1], binary, teacher, _root(covariance))
     patterns, labels = _first_rows(drawn, shape[0])
     has_targets = teacher is not None and teacher.channel is not None
@@ -118,6 +122,7 @@ def draw_instance(
 
 
 def check_kinds(entries: str, teacher: Teacher | None) -> None:
+    """Refuse a kind of entries or a teacher that `random_instance` does not know."""
     if entries not in ("gaussian", "binary"):
         raise ValueError(f'entries must be "gaussian" or "binary", not {entries!r}.')
     if teacher is not None and not isinstance(teacher, Teacher):

@@ -1,14 +1,13 @@
-"""Single rows and columns that set patterns apart from independent ones. A spectrum misses them.
+"""Tests of whether patterns look as if their entries were independent, which AMP assumes.
 
-Each row is sketched by the signs of its products with random directions, for half a pair of the
-sampler's products. Rows at an angle θ differ in a share θ/π of those bits, so twins tend to agree
-on a random band of them, and then fall into the same bucket of a table.
+The first test is of the spectrum. For rows of unit norm with independent entries, XᵀX follows the
+Marchenko–Pastur law: mean α, variance α, and no eigenvalue beyond (1 + √α)². Random probes estimate
+the variance and the largest eigenvalue, for about the cost of one iteration of the sampler.
 
-Whether patterns look as if their entries were independent, which AMP assumes.
-
-For rows of unit norm with independent entries, G = XᵀX has the Marchenko–Pastur spectrum: mean α,
-variance α, and no eigenvalue beyond (1 + √α)². Random probes estimate the variance and the
-largest eigenvalue, for about the cost of one iteration of the sampler.
+The second looks for single odd rows and columns, which a spectrum misses. Each row is sketched by
+the signs of its products with random directions, for half a pair of the sampler's products. Rows at
+an angle θ differ in a fraction θ/π of those bits, so near copies tend to agree on a random band of
+them, and then fall into the same bucket of a hash table.
 """
 
 import math
@@ -24,13 +23,19 @@ from jaxsl.models.instance import Instance
 from jaxsl.numerics.hashing import scrambled
 from jaxsl.patterns.linear_map import Patterns, product
 
-_BITS, _BANDS, _CANDIDATES = 128, 32, 4  # of each band
+# A row's sketch has this many bits. So many bands of them are tried, and each offers so many pairs.
+_BITS, _BANDS, _CANDIDATES = 128, 32, 4
 # A band is summed in float32, which holds this many bits.
 _WIDEST_BAND = 24
 # Rows count as twins from this correlation on, or from what chance could give, if that is more.
 _CORRELATION = 0.6
 # The cube root of a column's mean square may be this far from 1, beyond chance.
 _COLUMN_SLACK = 0.15
+_PROBES, _POWER_STEPS = 16, 8
+# How far the variance may be from α, and the top eigenvalue's distance from α may exceed that of
+# the edge, as fractions. Inside these, AMP's overlap stays within about 0.005 of VAMP's.
+# Fitted: `python -m benchmarks.constants independence`.
+_VARIANCE_SLACK, _EDGE_SLACK = 0.03, 0.15
 
 
 class Twins(NamedTuple):
@@ -49,6 +54,7 @@ class OddColumn(NamedTuple):
 
 
 def _sketch(patterns: Patterns) -> Bool[Array, "m bits"]:
+    """Return the sign of each row's product with a fixed set of random directions."""
     n = patterns.shape[1]
     words = scrambled(jnp.arange(_BITS * n, dtype=jnp.uint32)).reshape(_BITS, n)
     directions = (words >> 24).astype(jnp.float32) - 127.5
@@ -56,7 +62,7 @@ def _sketch(patterns: Patterns) -> Bool[Array, "m bits"]:
 
 
 def _likely_twins(bits: Bool[Array, "m bits"], present: Array) -> Int[Array, "2 pairs"]:
-    """Pairs of rows whose bits agree or disagree most, among those that share a bucket."""
+    """Return the pairs of rows whose bits agree or disagree most, among those in one bucket."""
     m, rng = len(bits), np.random.default_rng(0)
     width = min(m.bit_length() + 2, _WIDEST_BAND)
     values = np.zeros((_BANDS, _BITS), np.float32)
@@ -79,8 +85,11 @@ def _likely_twins(bits: Bool[Array, "m bits"], present: Array) -> Int[Array, "2 
 
 
 def extremes(patterns: Patterns) -> tuple[Int[Array, "3"], Float[Array, "2"]]:
-    """The two rows that are most alike and the oddest column; their correlation, and its mean
-    square once the rows are normalized."""
+    """Return the two rows that are most alike, and the column whose size is oddest.
+
+    The first result holds the three indices. The second holds the rows' correlation, and the
+    column's mean square once the rows are normalized.
+    """
     pairs = _likely_twins(_sketch(patterns), patterns.present)
     first, second = patterns.matrix[pairs] * jax.lax.rsqrt(patterns.norms[pairs])[..., None]
     cosines = jnp.where(pairs[0] == pairs[1], 0, jnp.mean(first * second, axis=1))
@@ -106,7 +115,7 @@ def has_twin_columns(instance: Instance) -> bool:
 
 
 def outlier(instance: Instance, places: Array, sizes: Array) -> Twins | OddColumn | None:
-    """A twin row or an odd column among the `extremes`, if there is one."""
+    """Return the twin rows or the odd column among the `extremes`, if there is one."""
     m, n = instance.m, instance.n
     (first, second, column), (cosine, square) = places.tolist(), sizes.tolist()
     if abs(cosine) > _twin_correlation(m, n):
@@ -116,15 +125,8 @@ def outlier(instance: Instance, places: Array, sizes: Array) -> Twins | OddColum
     return None
 
 
-_PROBES, _POWER_STEPS = 16, 8
-# How far the variance may be from α, and the top eigenvalue's distance from α may exceed that of
-# the edge, as shares. Inside these, AMP's overlap stays within about 0.005 of VAMP's.
-# Fitted: `python -m benchmarks.constants independence`.
-_VARIANCE_SLACK, _EDGE_SLACK = 0.03, 0.15
-
-
 class Spectrum(NamedTuple):
-    """Two statistics of XᵀX, each over its value for independent entries."""
+    """The variance and the top eigenvalue of XᵀX, each over its value for independent entries."""
 
     variance: float
     edge: float
@@ -132,11 +134,11 @@ class Spectrum(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """The spectrum of the patterns and, if that is as usual, any row or column that is not."""
+    """The patterns' spectrum and, if that is as expected, any row or column that is not."""
 
     spectrum: Spectrum
     outlier: Twins | OddColumn | None
-    whitened: bool = False  # by their known covariance, before they were tested
+    whitened: bool = False  # whether they were whitened by their known covariance for the test
 
     @property
     def independent(self) -> bool:
@@ -145,7 +147,7 @@ class Survey(NamedTuple):
 
 @compiled
 def probe(patterns: Patterns) -> tuple[Array, Array, Array]:
-    """The fields of a `Spectrum`."""
+    """Return the fields of a `Spectrum` as arrays."""
     n = patterns.shape[1]
     alpha = jnp.maximum(jnp.sum(patterns.present.astype(jnp.float32)), 1) / n
 
@@ -167,7 +169,7 @@ def probe(patterns: Patterns) -> tuple[Array, Array, Array]:
 
 
 def looks_independent(patterns: Patterns) -> Array:
-    """The verdict of `spectrum`, as a pure function."""
+    """Return whether the patterns pass the test of the spectrum, as a pure function."""
     return probe(jax.lax.stop_gradient(patterns))[2]
 
 

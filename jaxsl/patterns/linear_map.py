@@ -1,8 +1,6 @@
-"""The signed patterns as a linear map from weights to stabilities.
+"""The patterns on the device, as a linear map from weights to stabilities.
 
-From an instance to `Patterns` on the device: rounded to float32, padded, and fingerprinted.
-
-Patterns with a known covariance, in its eigenbasis, where their entries are independent.
+An instance is rounded to float32, padded with rows of zeros, and fingerprinted on its way there.
 """
 
 from collections.abc import Sequence
@@ -17,19 +15,23 @@ from jaxtyping import Array, Bool, Float
 from jaxsl.backend.compiling import being_compiled, compiled, is_traced
 from jaxsl.backend.hardware import brought_here, device_has_float64, on_one_cpu, platform
 from jaxsl.backend.padding import MOST_COPIED, pad_rows, padded_rows
-from jaxsl.models.inferred import is_rotation_invariant
 from jaxsl.models.instance import FARTHEST, Instance, row_blocks
+from jaxsl.models.parameters import Values, array_module, stored
 from jaxsl.models.prior import Prior
+from jaxsl.models.traits import prior_traits
+from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.hashing import checksum
 
 # A GPU's default float32 product keeps 10 bits, far too few once the variance is 1e-5.
 _FULL_FLOAT32 = "highest"
 # A matrix is stored a second time, transposed, if it has at most this many entries.
 _TRANSPOSED_ENTRIES = 50_000_000
+# The host pads this many entries of its own memory in far less time than a program compiles.
+_FEW_ENTRIES = 2**17
 
 
 def product(a: Array, b: Array) -> Array:
-    """a @ b at full float32 precision on every device."""
+    """Return a @ b at full float32 precision, on every device."""
     return jnp.matmul(a, b, precision=_FULL_FLOAT32)
 
 
@@ -45,28 +47,25 @@ class RightFactor(eqx.Module):
 
     @staticmethod
     def memory(entries: int) -> int:
-        """The most bytes that it adds."""
+        """Return the bytes that the transposed copy of a matrix with so many entries takes."""
         return 4 * entries if entries <= _TRANSPOSED_ENTRIES and on_one_cpu() else 0
 
     def after(self, a: Array) -> Array:
-        """a @ matrix."""
+        """Return a @ matrix."""
         axes = ((a.ndim - 1,), (int(self.transposed),)), ((), ())
         return jax.lax.dot_general(a, self.stored, axes, precision=_FULL_FLOAT32)
 
 
-def in_float32(array: Any) -> Array:
-    """On the default device."""
-    return jnp.asarray(array, jnp.float32)
-
-
 class Patterns(eqx.Module):
-    """X = diag(labels)·patterns/√N, applied without making a signed copy of the matrix.
+    """The map X = diag(labels)·patterns/√N, applied without a signed copy of the matrix.
 
-    Rows of zeros follow the instance's own, so that instances of about one size share programs.
+    Rows of zeros follow the instance's own, so that instances of about one size share programs. Sum
+    over rows only where they are `present`.
 
     Attributes:
-        norms: ‖X_μ‖², about 1 for random patterns. A row of zeros, which `signs` removes from
-            every product, has the mean of the others, and so changes no scale.
+        signs: the labels over √N, and 0 for a row that is not present.
+        norms: ‖X_μ‖², which is about 1 for random patterns. A row of zeros has the mean of the
+            others here, so that it changes no scale.
         given: which rows are the instance's own.
     """
 
@@ -78,33 +77,33 @@ class Patterns(eqx.Module):
 
     @property
     def present(self) -> Bool[Array, " m"]:
-        """Which rows are not all zero, or infinitely offset. The samplers ignore the others."""
+        """Which rows are neither all zero nor infinitely offset. Samplers ignore the others."""
         return self.signs != 0
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The rows, with the padding, and N."""
+        """The number of rows, with the padding, and N."""
         return self.signs.shape[0], self.matrix.shape[1]
 
     def forward(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
-        """X w."""
+        """Return X w."""
         return self.signs * product(weights, self.matrix.T)
 
     def shifted(self, images: Float[Array, " m"]) -> Float[Array, " m"]:
-        """The stabilities that go with X w."""
+        """Return the stabilities X w − b, given X w."""
         return images if self.offsets is None else images - self.offsets
 
     def stabilities(self, weights: Float[Array, " n"]) -> Float[Array, " m"]:
-        """X w − b."""
+        """Return the stabilities X w − b."""
         return self.shifted(self.forward(weights))
 
     def backward(self, forces: Float[Array, " m"]) -> Float[Array, " n"]:
-        """Xᵀ g."""
+        """Return Xᵀg."""
         return product(self.signs * forces, self.matrix)
 
 
 def signed(matrix: Float[Array, "m n"], labels: Array, offsets: Array | None) -> Patterns:
-    """Of arrays in float32, whose padding has the label 0."""
+    """Return the `Patterns` of float32 arrays, in which the rows of padding have the label 0."""
     n = matrix.shape[1]
     norms = jnp.einsum("mn,mn->m", matrix, matrix, precision=_FULL_FLOAT32) / n
     present = norms > 0
@@ -118,14 +117,12 @@ def signed(matrix: Float[Array, "m n"], labels: Array, offsets: Array | None) ->
     return Patterns(matrix, signs, jnp.where(present, norms, filler), labels != 0, offsets)
 
 
-# A checksum for each of the patterns, the labels and the offsets.
+# A fingerprint is a checksum for each of the patterns, the labels and the offsets.
 Fingerprint = tuple[int, ...]
-# The host pads this many entries of its own memory in far less time than a program compiles.
-_FEW_ENTRIES = 2**17
 
 
 def arrays_of(instance: Instance) -> list[Any]:
-    """Those that have a row a pattern."""
+    """Return the patterns, the labels and the offsets of an instance."""
     return [instance.patterns, instance.labels, instance.offsets]
 
 
@@ -133,8 +130,8 @@ def _has_jax_type(array: np.ndarray) -> bool:
     return array.dtype.isnative and array.dtype.itemsize <= 8
 
 
-def _host_checksum(array: Any) -> int:
-    """JAX's arrays cannot change, and count as 0."""
+def _host_checksum(array: Values | None) -> int:
+    """Return the checksum of a NumPy array. A JAX array cannot change, and counts as 0."""
     if not isinstance(array, np.ndarray):
         return 0
     table, kind = array.reshape(len(array), -1), None if _has_jax_type(array) else np.float64
@@ -143,7 +140,7 @@ def _host_checksum(array: Any) -> int:
 
 
 def fingerprint(instance: Instance) -> Fingerprint:
-    """Of an instance's NumPy arrays, which their owner can change in place."""
+    """Return checksums of an instance's NumPy arrays, which their owner can change in place."""
     return tuple(map(_host_checksum, arrays_of(instance)))
 
 
@@ -160,15 +157,18 @@ def _prepared(
 def prepared(
     arrays: Sequence[Any], rows: int, summed: tuple[int, ...] = ()
 ) -> tuple[Patterns, dict[int, Any]]:
-    """Patterns of this many rows, and the checksums of the arrays that are to be `summed`."""
+    """Return `Patterns` with this many rows, and the checksums of the arrays at `summed`."""
     matrix = arrays[0]
     ready = isinstance(matrix, jax.Array) and (len(matrix), matrix.dtype) == (rows, jnp.float32)
     (copy, *others), sums = _prepared(arrays, rows, summed, with_matrix=not ready)
     return Patterns(matrix if ready else copy, *others), sums
 
 
-def _is_for_the_host(array: Any) -> bool:
-    """The host also rounds what the device cannot hold, or may lack the room for."""
+def _is_for_the_host(array: Values | None) -> bool:
+    """Return whether the host should round and pad an array.
+
+    It does so for small arrays, and for those that the device cannot hold or may lack the room for.
+    """
     if not isinstance(array, np.ndarray):
         return array is not None and array.size <= _FEW_ENTRIES and platform() == "cpu"
     if array.dtype.itemsize == 8 and not device_has_float64():
@@ -177,7 +177,10 @@ def _is_for_the_host(array: Any) -> bool:
 
 
 def to_device(instance: Instance, rows: int | None = None) -> tuple[Patterns, Fingerprint]:
-    """On the default device, with this many rows; by default its `padded_rows`."""
+    """Return an instance's patterns on the default device, and its fingerprint.
+
+    They are padded to this many `rows`, by default `padded_rows`.
+    """
     rows, arrays = rows or padded_rows(instance.m, instance.n), brought_here(arrays_of(instance))
     sums = [0] * len(arrays)
     for k, array in enumerate(arrays):
@@ -191,7 +194,7 @@ def to_device(instance: Instance, rows: int | None = None) -> tuple[Patterns, Fi
 
 
 def patterns_of(instance: Instance) -> Patterns:
-    """Those of an instance that may be traced."""
+    """Return the `Patterns` of an instance, which may be traced."""
     arrays = arrays_of(instance)
     if not (is_traced(arrays) or being_compiled()):
         return to_device(instance)[0]
@@ -200,42 +203,45 @@ def patterns_of(instance: Instance) -> Patterns:
 
 
 class Modes(eqx.Module):
-    """In float32.
+    """The eigenbasis of a known covariance, in which the patterns' entries are independent.
 
     Attributes:
-        shares: (N,), each eigenvalue over their mean.
-        axes: (N, N), with an eigenvector in each column. None if the covariance is diagonal.
+        shares: each eigenvalue over the mean of all, of shape (N,), in float32.
+        axes: an eigenvector in each column, of shape (N, N). It is None for a diagonal covariance.
     """
 
     shares: Any
     axes: Any
 
     def rotated(self, patterns: Patterns) -> Patterns:
-        """The patterns in the eigenbasis."""
+        """Return the patterns in the eigenbasis."""
         if self.axes is None:
             return patterns
         return eqx.tree_at(lambda x: x.matrix, patterns, product(patterns.matrix, self.axes))
 
     def overlap(self, means: np.ndarray, variances: np.ndarray) -> float:
-        """⟨wΣw′⟩/⟨wΣw⟩, from the moments of each mode."""
+        """Return ⟨wΣw′⟩/⟨wΣw⟩, from the mean and the variance along each eigenvector."""
         shares = np.asarray(self.shares)
         return float(np.sum(shares * means**2) / np.sum(shares * (means**2 + variances)))
 
     @compiled
     def whitened(self, patterns: Patterns) -> Patterns:
-        """With one variance in every mode."""
+        """Return the patterns in the eigenbasis, rescaled to one variance in every direction."""
         matrix = self.rotated(patterns).matrix * jax.lax.rsqrt(self.shares)[None]
         found = signed(matrix, jnp.sign(patterns.signs), patterns.offsets)
         return eqx.tree_at(lambda x: x.given, found, patterns.given)
 
 
 def modes_of(prior: Prior, instance: Instance) -> Modes | None:
-    """None if no covariance is known, or if turning to its eigenbasis would change the prior."""
+    """Return the eigenbasis of an instance's covariance.
+
+    The result is None if no covariance is known, or if the rotation would change the prior.
+    """
     covariance = instance.covariance
-    if covariance is None or (covariance.ndim == 2 and not is_rotation_invariant(prior)):
+    if covariance is None or (covariance.ndim == 2 and not prior_traits(prior).rotation_invariant):
         return None
-    xp: Any = jnp if is_traced(covariance) else np
-    covariance = jax.lax.stop_gradient(covariance) if xp is jnp else np.asarray(covariance)
+    covariance = constant(stored(covariance))
+    xp = array_module(covariance)
     values, axes = xp.linalg.eigh(covariance) if covariance.ndim == 2 else (covariance, None)
     # Rounding can leave a small eigenvalue at or below 0.
     values = xp.maximum(values, xp.finfo(values.dtype).eps * values.max())

@@ -18,11 +18,10 @@ from scipy.interpolate import CubicHermiteSpline
 
 from jaxsl import theory
 from jaxsl.models.covariance import Covariance
-from jaxsl.models.diluted import Diluted
 from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
-from jaxsl.models.priors import Sparse
+from jaxsl.models.priors import Diluted, Sparse
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
 from jaxsl.theory.broken.search import Breaking
 from jaxsl.theory.dilution import DilutionBoundary

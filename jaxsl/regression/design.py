@@ -16,10 +16,9 @@ import numpy as np
 from jaxsl.io.reading.load import read_table
 from jaxsl.io.reading.roles import added_to_the_field
 from jaxsl.io.reading.table import Reading
-from jaxsl.models.channel import Channel
-from jaxsl.models.factor import Factor
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
 from jaxsl.models.layout import Layout, varies
+from jaxsl.models.likelihood import Channel, Factor
 
 # The standard deviation of the intercept's prior, in units of the field's usual size.
 WIDE = 10.0

@@ -31,28 +31,18 @@ from jaxsl.inference.ep import estimates, propagate, row_cavities, weight_caviti
 from jaxsl.inference.modes import needs_search, search
 from jaxsl.inference.peak import Peak, Regression, find_peak
 from jaxsl.inference.sites import EpProblem, ep_problem_of_arrays, finite_limits, is_isotropic
-from jaxsl.models.by_row import at_row, over_rows
-from jaxsl.models.channel import Channel
-from jaxsl.models.factor import Factor
-from jaxsl.models.inferred import is_likelihood
 from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.likelihood import Channel, Factor
 from jaxsl.models.model import Model
-from jaxsl.models.observed import Observed, Traits
-from jaxsl.models.parameters import cast
+from jaxsl.models.parameters import Values, cast
 from jaxsl.models.prior import Prior
-from jaxsl.models.probed import traits_of
-from jaxsl.models.weighted import Weighted
+from jaxsl.models.traits import FactorTraits, channel_traits, is_likelihood
+from jaxsl.models.wrappers import at_row, over_rows, with_data
 from jaxsl.regression.design import DesignMatrix
 
 _EP_TOLERANCE, _EP_ITERATIONS = 1e-3, 200
 
 Likelihood = Factor | Channel
-_Vector = Array | np.ndarray
-
-
-def _weighted(likelihood: Likelihood, counts: _Vector, targets: _Vector | None) -> Factor:
-    """Return the likelihood with each row's term raised to the power of the row's count."""
-    return Weighted(likelihood, counts, 0 * counts if targets is None else targets)
 
 
 def bound(
@@ -67,7 +57,7 @@ def bound(
     bare = Instance(
         instance.patterns, instance.labels, offsets=instance.offsets, layout=instance.layout
     )
-    return _weighted(likelihood, counts, instance.targets), bare
+    return with_data(likelihood, instance.targets, counts), bare
 
 
 def _gaussian_noise(likelihood: Likelihood) -> ArrayLike | None:
@@ -82,19 +72,15 @@ class _Responses(eqx.Module):
         counts: how many times each row counts, or None if each counts once.
     """
 
-    labels: Float[_Vector, " m"]
-    offsets: Float[_Vector, " m"]
-    targets: _Vector | None
-    counts: _Vector | None
-    traits: Traits = eqx.field(static=True)
+    labels: Float[Values, " m"]
+    offsets: Float[Values, " m"]
+    targets: Values | None
+    counts: Values | None
+    traits: FactorTraits | None = eqx.field(static=True)
 
     def factor(self, likelihood: Likelihood) -> Factor:
         """Return the likelihood bound to the targets and the counts of these rows."""
-        if self.counts is not None:
-            return _weighted(likelihood, self.counts, self.targets)
-        if isinstance(likelihood, Factor):
-            return likelihood
-        return Observed(likelihood, self.targets, self.traits)
+        return with_data(likelihood, self.targets, self.counts, self.traits)
 
     def unweighted(self) -> "_Responses":
         """Return the same rows, each counted once."""
@@ -117,15 +103,15 @@ class Evaluation(NamedTuple):
     log_z: ArrayLike
     scale_gradient: ArrayLike
     likelihood_gradient: PyTree
-    mean: _Vector
-    variance: _Vector
+    mean: Values
+    variance: Values
     converged: ArrayLike
-    cavity: tuple[_Vector, ...] = ()
+    cavity: tuple[Values, ...] = ()
 
 
 @compiled
 def _log_predictive(
-    likelihood: Likelihood, rows: _Responses, mean: _Vector, variance: _Vector
+    likelihood: Likelihood, rows: _Responses, mean: Values, variance: Values
 ) -> Float[Array, " m"]:
     """Return the log probability of each label or target, if its stability is N(mean, variance)."""
     likelihood, rows = cast(likelihood, jnp.float64), rows.unweighted()
@@ -174,7 +160,7 @@ class ApproximateEvidence(abc.ABC):
             pad_rows(offsets_of(instance), size),
             None if targets is None else pad_rows(targets, size, "edge"),
             None if counts is None else pad_rows(counts, size, "edge"),
-            traits_of(likelihood, targets) if isinstance(likelihood, Channel) else Traits(),
+            channel_traits(likelihood, targets) if isinstance(likelihood, Channel) else None,
         )
 
     def find_heaviest_mode(self, likelihood: Likelihood, scale: float) -> bool:

@@ -23,20 +23,17 @@ from jaxsl.judging import exact_stabilities
 from jaxsl.keys import as_key
 from jaxsl.mcmc.independent import Independent, Posterior
 from jaxsl.mcmc.stages import REFINE, geometries
-from jaxsl.models.channel import Channel
 from jaxsl.models.channels import Linear
-from jaxsl.models.checks import checked_problem
-from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import is_hard
 from jaxsl.models.factors import Logistic, Margin
-from jaxsl.models.inferred import has_density, is_bounded, is_likelihood, limits, usual_square
 from jaxsl.models.instance import Instance
 from jaxsl.models.intervals import Between, Ordinal
+from jaxsl.models.likelihood import Channel, is_hard
 from jaxsl.models.mass import log_prior_mass
-from jaxsl.models.model import Model, with_targets
+from jaxsl.models.model import Model, checked_problem, with_targets
 from jaxsl.models.parameters import count, positive
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, has_atoms
 from jaxsl.models.priors import Gaussian, Spherical
+from jaxsl.models.traits import is_likelihood, prior_traits, usual_square
 from jaxsl.patterns.separation import separable
 from jaxsl.regression import report
 from jaxsl.regression.design import WIDE, Data, DesignMatrix, read_data
@@ -199,7 +196,10 @@ def _holds_an_intercept(prior: Prior) -> bool:
     """Return whether EP can take the prior, and its weights can be anything from 0 upwards."""
     if prior.slab_precision is not None:
         return True
-    return has_density(prior) and limits(prior)[0] <= 0 < limits(prior)[1]
+    return (
+        prior_traits(prior).has_density
+        and prior_traits(prior).limits[0] <= 0 < prior_traits(prior).limits[1]
+    )
 
 
 def _choose_by_ep(
@@ -219,7 +219,7 @@ def _choose_by_ep(
         return choose(design, ByEp(design, prior, likelihood, scale), likelihood, scale, names)
 
     usable = _holds_an_intercept(prior)
-    if usable and not (design.constant and (has_atoms(prior) or is_bounded(prior))):
+    if usable and not (design.constant and (has_atoms(prior) or prior_traits(prior).bounded)):
         return design, by_ep(design, prior), True
     first = by_ep(design, Gaussian(math.sqrt(usual_square(prior))))
     middle = first.intercept[0] if math.isfinite(first.intercept[0]) else design.origin

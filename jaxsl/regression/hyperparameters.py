@@ -19,7 +19,7 @@ from typing import NamedTuple
 import equinox as eqx
 import numpy as np
 
-from jaxsl.models.inferred import usual_square
+from jaxsl.models.traits import usual_square
 from jaxsl.numerics.optimization import Top, ascend
 from jaxsl.regression.design import DesignMatrix
 from jaxsl.regression.evidence import ApproximateEvidence, Evaluation, Likelihood

@@ -15,10 +15,10 @@ import numpy as np
 import scipy
 
 from jaxsl.io.reading.table import Problem
-from jaxsl.models.channel import Channel
-from jaxsl.models.declared import defines
+from jaxsl.models.component import defines
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
+from jaxsl.models.likelihood import Channel
 from jaxsl.models.model import Model
 from jaxsl.run.report.summary import Summary
 

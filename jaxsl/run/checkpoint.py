@@ -19,11 +19,11 @@ from jaxtyping import PRNGKeyArray
 from jaxsl._version import __version__
 from jaxsl.io.archive import PathLike, check_writable, opened_archive, write_archive
 from jaxsl.io.records import parts_of, to_record, values_of
-from jaxsl.models.by_row import at_row
-from jaxsl.models.factor import Factor, hull
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
+from jaxsl.models.likelihood import Factor, hull
 from jaxsl.models.model import Model, without_targets
 from jaxsl.models.parameters import cast
+from jaxsl.models.wrappers import at_row
 from jaxsl.run.plan import Job, Plan, completed, settings_record
 from jaxsl.run.planning import gather_facts, make_plan
 from jaxsl.stage import Arrays, Options

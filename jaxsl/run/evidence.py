@@ -32,14 +32,12 @@ from jaxsl.mcmc.independent import Posterior
 from jaxsl.mcmc.single import single_target
 from jaxsl.mcmc.slab import slab_target
 from jaxsl.mcmc.whitening import COARSE, Setup, at_the_prior, set_up
-from jaxsl.models.checks import checked_problem
-from jaxsl.models.factor import allows, hull, is_hard, log_height, only_walls
-from jaxsl.models.inferred import usual_square
 from jaxsl.models.instance import FARTHEST, Instance, offsets_of
-from jaxsl.models.mass import log_prior_mass
-from jaxsl.models.model import Model, is_convex
+from jaxsl.models.likelihood import allows, hull, is_hard, log_height, only_walls
+from jaxsl.models.mass import log_mass_of_zero, log_prior_mass, log_weight_at_zero
+from jaxsl.models.model import Model, checked_problem, is_convex
 from jaxsl.models.parameters import count
-from jaxsl.models.zero import log_mass_of_zero, log_weight_at_zero
+from jaxsl.models.traits import usual_square
 from jaxsl.normal.probability import LEAST_POINTS, log_probability
 from jaxsl.normal.problem import MOST_DIMENSIONS
 from jaxsl.patterns.separation import only_zero, separable

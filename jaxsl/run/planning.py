@@ -22,9 +22,9 @@ from jaxsl.inference.peak import has_closed_form
 from jaxsl.mcmc.collision import is_curved
 from jaxsl.mcmc.sphere import GRAM_ENTRIES
 from jaxsl.mcmc.stages import geometries
-from jaxsl.models.checks import needs_ep
 from jaxsl.models.covariance import effective_size
-from jaxsl.models.factor import is_hard, only_walls
+from jaxsl.models.likelihood import is_hard, only_walls
+from jaxsl.models.model import needs_ep
 from jaxsl.models.parameters import count
 from jaxsl.patterns.independence import (
     Spectrum,

@@ -25,12 +25,11 @@ from jaxtyping import Array, Float
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import float64_on_host
 from jaxsl.backend.padding import padded_rows
-from jaxsl.models.channel import Channel
-from jaxsl.models.declared import defines
-from jaxsl.models.factor import Factor, allows, is_hard, nearest_allowed
+from jaxsl.models.component import defines
 from jaxsl.models.instance import Instance, row_blocks
+from jaxsl.models.likelihood import Channel, Factor, allows, is_hard, nearest_allowed
 from jaxsl.models.parameters import cast, tail_share
-from jaxsl.models.probed import outcomes_of, simulated
+from jaxsl.models.traits import outcomes_of, simulated
 
 # A block of patterns holds at most this many fields or simulated targets, which bounds the memory.
 _BLOCK_ENTRIES = 2**20

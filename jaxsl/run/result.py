@@ -16,10 +16,10 @@ from jaxsl.io.archive import PathLike, write_archive
 from jaxsl.io.reading.load import read_like
 from jaxsl.io.reading.roles import added_to_the_field
 from jaxsl.judging import exact_stabilities
-from jaxsl.models.declared import has_atoms
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model, without_targets
+from jaxsl.models.prior import has_atoms
 from jaxsl.patterns.linear_map import fingerprint
 from jaxsl.run.coefficients import in_own_units, summarized
 from jaxsl.run.plan import Plan, settings_record

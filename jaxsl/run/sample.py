@@ -16,9 +16,8 @@ from jaxsl.inference.fixed_point import Variances
 from jaxsl.io.archive import PathLike, reserved
 from jaxsl.keys import as_key
 from jaxsl.mcmc.stages import REFINE
-from jaxsl.models.checks import checked_problem
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model, with_targets
+from jaxsl.models.model import Model, checked_problem, with_targets
 from jaxsl.models.parameters import count
 from jaxsl.run.checkpoint import open_checkpoint
 from jaxsl.run.engine import progress_bar, run_job

@@ -11,12 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxsl.inference.drift import Belief, Tilt, site_moments
-from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import allows, is_hard
-from jaxsl.models.inferred import atoms_of
+from jaxsl.models.likelihood import allows, is_hard, soft_energy
 from jaxsl.models.model import Model
-from jaxsl.models.prior import Prior
-from jaxsl.models.soft_walls import soft_energy
+from jaxsl.models.prior import Prior, atoms_of, has_atoms
 from jaxsl.patterns.linear_map import Patterns, product
 from jaxsl.sl.algorithm import SlState
 

@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, PyTree
 from jaxsl.backend.compiling import concrete, is_traced
 from jaxsl.catalog import check_choice
 from jaxsl.inference.drift import check_damping
-from jaxsl.models.inferred import usual_square
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.prior import Prior
+from jaxsl.models.traits import usual_square
 from jaxsl.stage import Settings
 
 Given = TypeVar("Given")

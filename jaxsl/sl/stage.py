@@ -17,12 +17,11 @@ from jaxsl.inference.drift import Drift
 from jaxsl.inference.fixed_point import DRIFTS, Variances, drift_kind
 from jaxsl.inference.tabulation import with_channel_table, with_fast_response
 from jaxsl.keys import MIRROR_SIGN
-from jaxsl.models.checks import checked_problem, refuse_what_needs_ep
 from jaxsl.models.covariance import has_stiff_modes
-from jaxsl.models.declared import has_atoms
-from jaxsl.models.inferred import is_rotation_invariant
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model, is_mirrored
+from jaxsl.models.model import Model, checked_problem, is_mirrored, refuse_what_needs_ep
+from jaxsl.models.prior import has_atoms
+from jaxsl.models.traits import prior_traits
 from jaxsl.numerics.derivatives import applied, constant, without_derivative
 from jaxsl.patterns.linear_map import Modes, Patterns
 from jaxsl.sl import algorithm
@@ -93,7 +92,7 @@ class Localization(Stage):
             )
         schedule = for_targets(options.schedule, options.drift, model)
         if instance.covariance is not None and (
-            has_stiff_modes(instance.covariance) or not is_rotation_invariant(model.prior)
+            has_stiff_modes(instance.covariance) or not prior_traits(model.prior).rotation_invariant
         ):
             schedule = with_defaults(schedule, STIFF_MODES, model.prior)
         schedule = make_schedule(schedule, options.drift, model.prior, options.effort)

@@ -35,15 +35,13 @@ from jaxsl.backend.hardware import float64_on_host
 from jaxsl.inference.modes import needs_search
 from jaxsl.keys import BALANCE_TEST
 from jaxsl.mcmc.single import Proposals
-from jaxsl.models.channel import Channel
-from jaxsl.models.declared import bounds, has_atoms
-from jaxsl.models.factor import allows, is_hard, nearest_allowed, only_walls
-from jaxsl.models.inferred import has_density, is_bounded, mean_square, share_at_zero, usual_square
 from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.likelihood import Channel, allows, is_hard, nearest_allowed, only_walls
+from jaxsl.models.mass import share_at_zero
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
-from jaxsl.models.prior import Prior
-from jaxsl.models.probed import simulated
+from jaxsl.models.prior import Prior, bounds, has_atoms, mean_square
+from jaxsl.models.traits import prior_traits, simulated, usual_square
 from jaxsl.numerics.derivatives import slope_and_curvature
 from jaxsl.patterns.linear_map import Patterns
 from jaxsl.stage import Trajectory
@@ -94,7 +92,11 @@ def is_near_capacity(model: Model, trajectory: Trajectory, overlap: float | None
     if (prior := model.prior).discrete or not len(trajectory.times):
         return False
     if model.channel is not None and not is_hard(model.factor):  # Noise always leaves some room.
-        slow = trajectory.iterations[0] > _SLOW and has_density(prior) and model.factor.log_concave
+        slow = (
+            trajectory.iterations[0] > _SLOW
+            and prior_traits(prior).has_density
+            and model.factor.log_concave
+        )
         return bool(slow or not trajectory.converged[0])
     if overlap is None:
         overlap = float(trajectory.overlap[0] / usual_square(prior))
@@ -163,12 +165,12 @@ class Balance(eqx.Module):
         `rounded` is the same model in float32, for padded patterns.
         """
         prior, factor = model.prior, model.factor
-        if only_walls(factor) or not (has_density(prior) or has_atoms(prior)):
+        if only_walls(factor) or not (prior_traits(prior).has_density or has_atoms(prior)):
             return None
         if prior.on_sphere and has_atoms(prior):
             return None
         rough = is_hard(factor) or factor.piecewise_constant or prior.discrete
-        return cls(rounded, not (rough or is_bounded(prior)))
+        return cls(rounded, not (rough or prior_traits(prior).bounded))
 
 
 def _log_factors(model: Model, patterns: Patterns, s: Float[Array, " m"]) -> Float[Array, " m"]:

@@ -25,9 +25,9 @@ from jaxsl.mcmc.kernel import (
     kernel_named,
 )
 from jaxsl.mcmc.whitening import Tempering, WhitenedTarget
-from jaxsl.models.factor import is_stepwise, log_height
+from jaxsl.models.component import log_weights
+from jaxsl.models.likelihood import is_stepwise, log_height
 from jaxsl.models.model import is_mirrored
-from jaxsl.models.parameters import log_weights
 from jaxsl.numerics.tails import LOG_SQRT_2PI
 from jaxsl.smc.population import (
     STEP_VARIANCE,

@@ -21,7 +21,7 @@ from jaxsl.mcmc import slab
 from jaxsl.mcmc.kernel import DURATION, first_step_size, folded, jittered
 from jaxsl.mcmc.single import HARD, SingleTarget, energy, is_valid, jump, swept
 from jaxsl.mcmc.slab import SlabTarget
-from jaxsl.models.inferred import mean_square
+from jaxsl.models.prior import mean_square
 from jaxsl.patterns.linear_map import product
 from jaxsl.smc.population import (
     ExtinctError,

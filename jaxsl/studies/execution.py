@@ -29,9 +29,8 @@ from jaxsl.backend.compiling import compiled, flattened
 from jaxsl.backend.hardware import default_device, platform, working_on
 from jaxsl.devices import Placement
 from jaxsl.keys import chain_keys
-from jaxsl.models.checks import checked_problem
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model
+from jaxsl.models.model import Model, checked_problem
 from jaxsl.run.engine import run_job
 from jaxsl.run.plan import Job, Plan, Request
 from jaxsl.run.planning import gather_facts, make_plan

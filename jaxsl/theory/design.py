@@ -23,8 +23,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.designed import SCALES, ShapedBarrier
-from jaxsl.models.factors import Potential
+from jaxsl.models.factors import SCALES, Potential, ShapedBarrier
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, parameter
 from jaxsl.models.prior import Prior

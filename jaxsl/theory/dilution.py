@@ -24,13 +24,12 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.diluted import Diluted
-from jaxsl.models.factor import Factor, is_hard
 from jaxsl.models.factors import Margin
 from jaxsl.models.instance import Teacher
+from jaxsl.models.likelihood import Factor, is_hard
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import positive
-from jaxsl.models.priors import Spherical
+from jaxsl.models.parameters import Values, positive
+from jaxsl.models.priors import Diluted, Spherical
 from jaxsl.numerics.continuation import Place, follow
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import EXACT, Vector, bisect, implicit, newton
@@ -41,7 +40,6 @@ from jaxsl.theory.problem import (
     Problem,
     Solved,
     State,
-    Values,
     as_float64,
     elementwise,
     in_float64,

@@ -17,13 +17,13 @@ from jaxsl.backend.compiling import Value, compiled
 from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.models.parameters import Values
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import implicit, rising_root
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.problem import (
     Problem,
     Solved,
-    Values,
     as_float64,
     elementwise,
     in_float64,

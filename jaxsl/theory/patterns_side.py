@@ -22,10 +22,11 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.channel import Channel, Outcomes
-from jaxsl.models.declared import vouches_for
-from jaxsl.models.factor import (
+from jaxsl.models.component import vouches_for
+from jaxsl.models.likelihood import (
+    Channel,
     Factor,
+    Outcomes,
     edges,
     integrate,
     is_hard,
@@ -33,8 +34,8 @@ from jaxsl.models.factor import (
     nearest_allowed,
 )
 from jaxsl.models.model import Model
-from jaxsl.models.observed import Observed, Traits
-from jaxsl.models.probed import outcomes_of, traits_of
+from jaxsl.models.traits import FactorTraits, channel_traits, outcomes_of
+from jaxsl.models.wrappers import Observed
 from jaxsl.numerics import quadrature
 from jaxsl.numerics.averages import (
     PANEL_NODES,
@@ -102,7 +103,7 @@ class TargetLaw(eqx.Module):
 
     channel: Channel
     outcomes: Outcomes = eqx.field(static=True)
-    traits: Traits = eqx.field(static=True)
+    traits: FactorTraits = eqx.field(static=True)
 
     def given(self, y: Array | np.ndarray) -> Observed:
         """Return the teacher's likelihood of the target y, as a factor."""
@@ -374,7 +375,7 @@ class TeacherTargets(TeacherLabels):
     """
 
     law: TargetLaw
-    traits: Traits = eqx.field(static=True)
+    traits: FactorTraits = eqx.field(static=True)
     targets: Rule
 
     def given(self, y: Array | np.ndarray) -> Observed:
@@ -396,7 +397,7 @@ class TeacherTargets(TeacherLabels):
 
     @property
     def mirrored(self) -> bool:
-        return self.traits.even or self.law.traits.even
+        return self.traits.mirror_symmetric or self.law.traits.mirror_symmetric
 
     def scaled(self, factor: float) -> Self:
         size = factor * self.resolution
@@ -418,7 +419,7 @@ class TeacherTargets(TeacherLabels):
         q, slope, left = self._regression(overlaps)
         deviation, sides = (
             jnp.sqrt(q),
-            (1,) if self.traits.even and self.law.traits.even else (-1, 1),
+            (1,) if self.traits.mirror_symmetric and self.law.traits.mirror_symmetric else (-1, 1),
         )
         cosine = slope * deviation
         gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
@@ -474,6 +475,6 @@ def patterns_side(model: Model, weights: WeightsSide) -> PatternsSide:
     except ValueError as error:
         why = str(error).partition(", but ")[2]
         raise ValueError(f"{channel!r} cannot learn from {teacher.channel!r}: {why}") from None
-    law = TargetLaw(teacher.channel, outcomes, traits_of(teacher.channel, examples))
+    law = TargetLaw(teacher.channel, outcomes, channel_traits(teacher.channel, examples))
     empty = Rule(jnp.zeros(0), jnp.zeros(0))
-    return TeacherTargets(*common, teacher.noise, law, traits_of(channel, examples), empty)
+    return TeacherTargets(*common, teacher.noise, law, channel_traits(channel, examples), empty)

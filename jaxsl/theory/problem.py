@@ -29,15 +29,15 @@ from jaxsl.backend.compiling import (
     require_float64,
 )
 from jaxsl.backend.hardware import brought_here, float64_on_host
-from jaxsl.models.checks import check_factor, check_prior, refuse_what_needs_ep
+from jaxsl.models.checks import check_factor, check_prior
+from jaxsl.models.component import defines
 from jaxsl.models.covariance import Covariance, checked_covariance, eigenvalues
-from jaxsl.models.declared import defines
-from jaxsl.models.factor import Factor, panels
-from jaxsl.models.inferred import atoms_of, is_log_concave
 from jaxsl.models.instance import Teacher
-from jaxsl.models.model import Model, check_model
-from jaxsl.models.parameters import cast, parameter
-from jaxsl.models.prior import Prior
+from jaxsl.models.likelihood import Factor, panels
+from jaxsl.models.model import Model, check_model, refuse_what_needs_ep
+from jaxsl.models.parameters import Values, cast, parameter
+from jaxsl.models.prior import Prior, atoms_of
+from jaxsl.models.traits import factor_traits
 from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.roots import Linearizer, Vector, by_autodiff, by_differences
 from jaxsl.status import Code, succeeded, words
@@ -65,8 +65,6 @@ LEAST_VARIANCE = 1e-8
 # The work grows as the square or the cube of the resolution, and at 4 the error is float64's.
 _GREATEST_RESOLUTION = 8
 _NO_SHIFT = np.zeros(2)
-# A public result holds NumPy arrays after an eager call, and JAX arrays under a transformation.
-Values = Array | np.ndarray
 # The fields of a result are gathered by name, so that a failure can turn them all into NaN.
 Fields = dict[str, PyTree]
 
@@ -326,7 +324,7 @@ def _has_one_branch(model: Model, spectrum: Rule | None) -> bool:
         return model.channel.log_concave and not prior.on_sphere
     lower, *_, upper = panels(factor)
     one_sided = spectrum is None and (lower is None) != (upper is None)
-    return (one_sided or not prior.on_sphere) and is_log_concave(factor)
+    return (one_sided or not prior.on_sphere) and factor_traits(factor).log_concave
 
 
 def refuse_channel(problem: Problem, what: str) -> None:

@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.models.covariance import Covariance
-from jaxsl.models.factor import allows, inner_point
 from jaxsl.models.instance import Teacher
+from jaxsl.models.likelihood import allows, inner_point
 from jaxsl.models.model import Model
 from jaxsl.numerics.averages import node_count, tilted_average
 from jaxsl.numerics.derivatives import constant

@@ -29,11 +29,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.hardware import float64_on_host
-from jaxsl.models.by_row import at_row
-from jaxsl.models.factor import edge_powers
-from jaxsl.models.inferred import atoms_of
+from jaxsl.models.likelihood import edge_powers
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import cast
+from jaxsl.models.prior import atoms_of
+from jaxsl.models.wrappers import at_row
 from jaxsl.numerics.averages import REACH, Layer, Rule, node_count, tilted_average
 from jaxsl.numerics.derivatives import constant, slope, slope_and_curvature, value_and_slopes
 from jaxsl.numerics.grid import GradedGrid

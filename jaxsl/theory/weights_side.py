@@ -24,11 +24,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.declared import defines
-from jaxsl.models.inferred import is_rotation_invariant, mean_square
+from jaxsl.models.component import defines
 from jaxsl.models.instance import Teacher
-from jaxsl.models.integrals import integrate, over_nodes
-from jaxsl.models.prior import LOG_SPHERE_AREA, Prior
+from jaxsl.models.prior import LOG_SPHERE_AREA, Prior, integrate_prior, mean_square, over_nodes
+from jaxsl.models.traits import prior_traits
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import (
     PANEL_NODES,
@@ -138,7 +137,7 @@ def why_uncovered(prior: Prior, covariance: Array | np.ndarray | None) -> str | 
     """Return why the theory cannot take this checked covariance, or None if it can."""
     if covariance is None:
         return None
-    if covariance.ndim == 2 and not is_rotation_invariant(prior):
+    if covariance.ndim == 2 and not prior_traits(prior).rotation_invariant:
         return (
             f"The theory of {prior!r} holds only for a diagonal covariance, since a rotation "
             "changes this prior. Give a vector of variances, or use Spherical or Gaussian."
@@ -151,7 +150,7 @@ def why_uncovered(prior: Prior, covariance: Array | np.ndarray | None) -> str | 
 def modes_of(spectrum: Rule, prior: Prior, resolution: float) -> Rule:
     """Return the rule for a mean over the modes: the spectrum, or a Gauss rule if it is long."""
     size = round(_MODE_NODES * resolution)
-    if is_rotation_invariant(prior) or len(spectrum.nodes) <= 2 * size:
+    if prior_traits(prior).rotation_invariant or len(spectrum.nodes) <= 2 * size:
         return spectrum
     return gauss_rule_in_log(spectrum, size)
 
@@ -292,7 +291,9 @@ class WeightsSide(eqx.Module):
         """Return the prior's log ζ(A, B)."""
         if defines(type(self.prior), "log_partition"):
             return self.prior.log_partition(precision, field)
-        return integrate(self.prior, precision, field, node_count(tilting.NODES, self.resolution))
+        return integrate_prior(
+            self.prior, precision, field, node_count(tilting.NODES, self.resolution)
+        )
 
     def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
         """Return η and ∂η/∂B, which are the mean and the variance of a weight."""

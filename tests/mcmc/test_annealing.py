@@ -8,8 +8,8 @@ from jax.random import key
 from scipy import special, stats
 
 import jaxsl
+from jaxsl.models.likelihood import soft_energy
 from jaxsl.models.parameters import cast
-from jaxsl.models.soft_walls import soft_energy
 from tests.cases import small_instance, sphere
 from tests.oracles.exact import signed
 

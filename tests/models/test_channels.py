@@ -8,9 +8,9 @@ from scipy import special, stats
 
 import jaxsl
 from jaxsl import Between, Instance, Linear, Model, Ordinal, Poisson
-from jaxsl.models.observed import Observed
 from jaxsl.models.parameters import cast
-from jaxsl.models.probed import traits_of
+from jaxsl.models.traits import channel_traits
+from jaxsl.models.wrappers import Observed
 from tests.channel_cases import CASES, Laplace
 
 X = np.random.default_rng(0).standard_normal((3, 2))
@@ -39,7 +39,7 @@ def forms(channel, dtype, y, omega, variance):
         own = Observed(cast(channel, dtype), y, traits)
         return own.log_partition(omega, variance), *own.response(omega, variance)
 
-    traits = traits_of(channel, np.r_[y, np.ones_like(y)])
+    traits = channel_traits(channel, np.r_[y, np.ones_like(y)])
 
     with jax.enable_x64(dtype == "float64"):
         return np.array(each(*(jnp.asarray(x, dtype) for x in (y, omega, variance))), float)
@@ -214,7 +214,8 @@ def test_kinks_that_are_not_listed_leave_the_response_near_the_truth():
 )
 def test_symmetry_and_bends_are_read_off_the_weight(log_weight, expected):
     own = type("Own", (jaxsl.Channel,), {"log_weight": lambda _, z, y: log_weight(z, y)})
-    assert traits_of(own(), np.arange(1.0, 9)) == expected
+    traits = channel_traits(own(), np.arange(1.0, 9))
+    assert (traits.mirror_symmetric, traits.bends_at_zero, traits.bends_at_target) == expected
 
 
 def test_a_teachers_rows_do_not_depend_on_the_load():

@@ -8,7 +8,7 @@ import pytest
 from scipy import integrate as scipy_integrate
 
 import jaxsl
-from jaxsl.models.factor import integrate
+from jaxsl.models.likelihood import integrate
 from jaxsl.models.parameters import cast
 
 # Each factor beside ψ as the manual defines it.

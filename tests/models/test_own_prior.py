@@ -123,8 +123,9 @@ def test_a_subclass_with_another_weight_loses_the_closed_form():
     """∫₀^∞ N(s; 0, 1) exp(−s) ds = √e Φ(−1)."""
     found = cast(Sloping(0), jnp.float32).log_partition(jnp.float32(0), jnp.float32(1))
     assert found == pytest.approx(0.5 + stats.norm.logcdf(-1), rel=1e-4)
-    assert not Sloping.piecewise_constant
-    assert jaxsl.Margin.piecewise_constant
+    assert not Sloping(0).piecewise_constant
+    assert jaxsl.Margin(0).piecewise_constant
+    assert "log_partition" not in vars(Sloping)
 
 
 class Wide(jaxsl.Prior):

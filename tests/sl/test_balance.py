@@ -11,7 +11,7 @@ import jaxsl
 from jaxsl import Gaussian, Linear, Logistic, Model, Spherical, Teacher
 from jaxsl.devices import place
 from jaxsl.inference.fixed_point import DRIFT_KINDS
-from jaxsl.models.checks import checked_problem
+from jaxsl.models.model import checked_problem
 from jaxsl.sl.validity import Balance, imbalance
 from jaxsl.stage import source_of
 from tests import hard_problems, tables

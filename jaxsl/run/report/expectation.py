@@ -19,14 +19,15 @@ from jaxtyping import Array
 
 from jaxsl import theory
 from jaxsl.backend.compiling import compiled, remembered
-from jaxsl.models.checks import needs_ep
+from jaxsl.models.component import defines
 from jaxsl.models.covariance import Covariance, eigenvalues
-from jaxsl.models.declared import defines, has_atoms
-from jaxsl.models.factor import Factor, Support, intervals, only_signs
-from jaxsl.models.inferred import share_at_zero, usual_square
 from jaxsl.models.instance import Instance, Teacher, row_blocks
-from jaxsl.models.model import Model, is_convex, without_targets
+from jaxsl.models.likelihood import Factor, Support, intervals, only_signs
+from jaxsl.models.mass import share_at_zero
+from jaxsl.models.model import Model, is_convex, needs_ep, without_targets
 from jaxsl.models.parameters import Parameter, computed_once, finite_or_none
+from jaxsl.models.prior import has_atoms
+from jaxsl.models.traits import usual_square
 from jaxsl.status import Status
 from jaxsl.theory.problem import Problem, Solved, as_float64, in_float64, make_problem
 from jaxsl.theory.symmetric.saddle import SaddlePoint, find_saddles, measure

@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxsl.judging import exact_stabilities, mean_overlap
 from jaxsl.mcmc.stages import ExactMoves
+from jaxsl.models.component import defines
 from jaxsl.models.covariance import through
-from jaxsl.models.declared import defines
-from jaxsl.models.factor import is_hard
 from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.likelihood import is_hard
 from jaxsl.models.model import is_mirrored
-from jaxsl.models.probed import expected_targets
+from jaxsl.models.traits import expected_targets
 from jaxsl.run.record import OnFirstUse, ReportView
 from jaxsl.run.report.expectation import Ensemble, Prediction, ensemble_of, predict, sl_threshold
 from jaxsl.run.report.localization import is_refuted

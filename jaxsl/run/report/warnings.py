@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.mcmc.whitening import COARSE
-from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import Factor, allows, hull, is_hard
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
-from jaxsl.models.zero import log_mass_of_zero
+from jaxsl.models.likelihood import Factor, allows, hull, is_hard
+from jaxsl.models.mass import log_mass_of_zero
+from jaxsl.models.prior import has_atoms
 from jaxsl.patterns.separation import is_polytope, separable
 from jaxsl.run.record import ReportView
 from jaxsl.run.report.localization import ALLOW_ERRORS, of_localization

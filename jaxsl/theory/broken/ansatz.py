@@ -18,10 +18,10 @@ from jax.scipy.stats import norm
 from jaxtyping import Array, Float
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.factor import Factor, panels
-from jaxsl.models.inferred import hull_of
+from jaxsl.models.likelihood import Factor, panels
 from jaxsl.models.model import Model
 from jaxsl.models.prior import Prior
+from jaxsl.models.traits import hull_of
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.optimization import Derivatives

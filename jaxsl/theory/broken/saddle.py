@@ -17,11 +17,10 @@ import scipy
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.factor import Factor, Support, holes
-from jaxsl.models.inferred import atoms_of
+from jaxsl.models.likelihood import Factor, Support, holes
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, atoms_of
 from jaxsl.numerics.roots import Vector, implicit
 from jaxsl.status import Status, first_of, or_nan, succeeded
 from jaxsl.theory.broken.ansatz import Profile, Steps

@@ -16,13 +16,13 @@ from jaxsl.backend.compiling import compiled
 from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.models.parameters import Values
 from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.derivatives import constant, slope_and_curvature
 from jaxsl.numerics.roots import Vector, implicit, rising_root
 from jaxsl.theory.problem import (
     Problem,
     Solved,
-    Values,
     as_float64,
     elementwise,
     in_float64,

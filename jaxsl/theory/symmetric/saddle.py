@@ -14,12 +14,14 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.declared import defines, is_described
+from jaxsl.models.component import defines
+from jaxsl.models.parameters import Values
+from jaxsl.models.prior import is_described
 from jaxsl.numerics.continuation import Curves, cut_at_folds
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import Vector, by_autodiff, eigenvalues_of_two, implicit
 from jaxsl.status import Status, first_of, or_nan, succeeded
-from jaxsl.theory.problem import Fields, Problem, Solved, State, Values, elementwise
+from jaxsl.theory.problem import Fields, Problem, Solved, State, elementwise
 from jaxsl.theory.symmetric.curves import trace_curves
 from jaxsl.theory.symmetric.selection import (
     MOST_BRANCHES,

@@ -13,10 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from jaxsl.models.declared import has_atoms
-from jaxsl.models.factor import allows, holes, inner_point, integrate, is_hard, only_walls, panels
-from jaxsl.models.inferred import atoms_of, hull_of
-from jaxsl.models.prior import LOG_SPHERE_AREA
+from jaxsl.models.likelihood import (
+    allows,
+    holes,
+    inner_point,
+    integrate,
+    is_hard,
+    only_walls,
+    panels,
+)
+from jaxsl.models.prior import LOG_SPHERE_AREA, atoms_of, has_atoms
+from jaxsl.models.traits import hull_of
 from jaxsl.numerics.averages import node_count
 from jaxsl.numerics.continuation import MARGIN, Curves, Pieces, crossing, joined
 from jaxsl.numerics.derivatives import slope

@@ -17,12 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxsl.models.parameters import Values
 from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.optimization import highest_peak
 from jaxsl.numerics.roots import Vector
 from jaxsl.status import Status, first_of, succeeded
-from jaxsl.theory.problem import Problem, State, Values
+from jaxsl.theory.problem import Problem, State
 from jaxsl.theory.thresholds.along_branch import BranchKind, Probe, on_branch
 from jaxsl.theory.thresholds.capacity import Frozen
 from jaxsl.theory.thresholds.kind import Located, Threshold, either

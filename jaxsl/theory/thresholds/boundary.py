@@ -20,12 +20,12 @@ from jaxsl.backend.compiling import Value, compiled
 from jaxsl.models.covariance import Covariance, checked_covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
-from jaxsl.models.parameters import count, parameter
+from jaxsl.models.parameters import Values, count, parameter
 from jaxsl.numerics.continuation import Place, Walk, follow
 from jaxsl.numerics.roots import Vector, by_autodiff
 from jaxsl.status import Status, gave_up, succeeded, words
 from jaxsl.theory.broken.search import Breaking
-from jaxsl.theory.problem import Problem, Values, in_float64, make_problem, refuse_tracing
+from jaxsl.theory.problem import Problem, in_float64, make_problem, refuse_tracing
 from jaxsl.theory.thresholds.kind import BrokenKind, Located, ThresholdKind, kind_named
 from jaxsl.theory.weights_side import LINEAR_RANGE, unstretch
 

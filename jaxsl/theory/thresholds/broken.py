@@ -14,6 +14,7 @@ import scipy
 from jaxtyping import Array
 
 from jaxsl.backend.compiling import compiled
+from jaxsl.models.parameters import Values
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import Vector, implicit
 from jaxsl.status import Status, gave_up, or_nan, succeeded
@@ -21,7 +22,7 @@ from jaxsl.theory.broken.ansatz import Jammed, Profile, Steps, at_capacity, grad
 from jaxsl.theory.broken.free_entropy import gammas, is_resolved
 from jaxsl.theory.broken.saddle import search
 from jaxsl.theory.broken.search import GAIN, Solution, add_steps, resumed
-from jaxsl.theory.problem import Fields, Problem, Values
+from jaxsl.theory.problem import Fields, Problem
 from jaxsl.theory.symmetric.saddle import solve_problem
 from jaxsl.theory.thresholds.along_branch import Dat
 from jaxsl.theory.thresholds.capacity import Capacity

@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.factor import holes, intervals, is_hard, panels
-from jaxsl.models.inferred import Hull, atoms_of, hull_of
+from jaxsl.models.likelihood import holes, intervals, is_hard, panels
 from jaxsl.models.model import Model
+from jaxsl.models.prior import atoms_of
+from jaxsl.models.traits import Hull, hull_of
 from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.roots import EXACT, Vector, bisect, newton
 from jaxsl.numerics.tails import log_cdf, truncated

@@ -21,6 +21,7 @@ from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
 from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
+from jaxsl.models.parameters import Values
 from jaxsl.numerics.continuation import Place
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.roots import Vector, implicit
@@ -30,7 +31,6 @@ from jaxsl.theory.broken.search import Breaking, Solution, checked_rsb
 from jaxsl.theory.problem import (
     Problem,
     Solved,
-    Values,
     in_float64,
     make_problem,
     numbers_of,
