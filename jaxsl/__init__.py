@@ -5,9 +5,12 @@ import os
 
 import lazy_loader
 
+__version__ = "0.3.0"
+
 # The public names are those of `__init__.pyi`. Each is imported on first use, so that
 # `jaxsl --help` does not wait for JAX.
 _public, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__.append("__version__")
 
 
 def __getattr__(name: str) -> object:

@@ -1,7 +1,6 @@
 from . import normal as normal
 from . import plots as plots
 from . import theory as theory
-from ._version import __version__ as __version__
 from .backend.cache import use_cache as use_cache
 from .inference.fixed_point import amp as amp
 from .io.reading.load import load_instance as load_instance
@@ -52,3 +51,5 @@ from .sl.schedule import UniformSchedule as UniformSchedule
 from .sl.stage import localize as localize
 from .studies.storage import load_study as load_study
 from .studies.study import study as study
+
+__version__: str

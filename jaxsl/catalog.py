@@ -75,7 +75,7 @@ class Part:
         return pkgutil.resolve_name(f"jaxsl:{self.name}")
 
 
-_SCALE = "Of Gaussian or sparse weights, or of the logistic factor; 1 by default."
+_SCALE = "The scale of the prior's weights, or of the logistic factor; 1 by default."
 PRIORS = {
     "spherical": Part("Spherical"),
     "binary": Part("Binary"),
@@ -86,17 +86,17 @@ PRIORS = {
     ),
     "non-negative": Part("NonNegative"),
     "gaussian": Part("Gaussian", scale=_SCALE),
-    "sparse": Part("Sparse", density="The share of weights that are not 0.", scale=_SCALE),
+    "sparse": Part("Sparse", density="The fraction of weights that are not 0.", scale=_SCALE),
     "discrete": Part(
         "Discrete",
         values="The values of a weight, as in --values=-1,0,1.",
-        probabilities="Theirs; by default each has the weight 1.",
+        probabilities="The probabilities of --values; by default each has the weight 1.",
         lists=("values", "probabilities"),
     ),
 }
 
-_KAPPA, _BETA = "The margin κ; 0 by default.", "β of a soft factor or a barrier."
-_NOISE = "That of a channel, or of the probit factor."
+_KAPPA, _BETA = "The margin κ; 0 by default.", "The β of a soft factor or a barrier."
+_NOISE = "The noise of a channel, or of the probit factor."
 FACTORS = {
     "margin": Part("Margin", kappa=_KAPPA),
     "window": Part("Window", kappa=_KAPPA),
@@ -105,7 +105,7 @@ FACTORS = {
     "cross-entropy": Part(
         "CrossEntropy",
         beta=_BETA,
-        gamma="γ of the cross-entropy.",
+        gamma="The γ of the cross-entropy.",
         hard="Add Θ(s) to the cross-entropy.",
         switches=("hard",),
     ),
@@ -123,7 +123,7 @@ CHANNELS = {
     ),
     "ordinal": Part(
         "Ordinal",
-        cuts="Between the classes 0, 1, …, as in --cuts=-1,0,1.",
+        cuts="The cuts between the classes 0, 1, …, as in --cuts=-1,0,1.",
         noise=_NOISE,
         lists=("cuts",),
     ),

@@ -19,8 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, PyTree
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.backend.hardware import default_device, platform, working_on
-from jaxsl.backend.memory import room_for_patterns
+from jaxsl.backend.hardware import default_device, platform, room_for_patterns, working_on
 from jaxsl.backend.padding import MOST_COPIED, padded_rows
 from jaxsl.models.instance import Instance
 from jaxsl.models.parameters import count

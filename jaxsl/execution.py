@@ -1,6 +1,6 @@
 """`execute`, which takes one batch of chains through the stages of a run.
 
-`sample`, `refine` and `study` call it for each of their batches, from `run/engine.py`. The pure
+`sample`, `refine` and `study` call it for each of their batches, from `run/batches.py`. The pure
 functions `localize`, `hmc` and `anneal` call it once, through `execute_purely`.
 """
 
@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from jaxsl.backend.compiling import compiled, runs_eagerly
-from jaxsl.backend.hardware import default_device
-from jaxsl.backend.memory import require_memory
+from jaxsl.backend.hardware import default_device, require_memory
 from jaxsl.devices import Placement
 from jaxsl.judging import judge
 from jaxsl.keys import as_key, chain_keys

@@ -70,6 +70,17 @@ def concrete(tree: Value) -> Value:
     return jax.tree.map(known, tree)
 
 
+def refuse_tracing(tree: PyTree, message: str) -> None:
+    """Raise a TypeError under a transformation, for a function that loops on the host."""
+    if not runs_eagerly(tree):
+        raise TypeError(message)
+
+
+def on_host(array: Array | np.ndarray) -> Array | np.ndarray:
+    """Return an array in NumPy, unless a trace hides its numbers."""
+    return array if is_traced(array) else np.asarray(array)
+
+
 def require_float64(name: str, *trees: PyTree) -> None:
     """Raise RuntimeError if a caller's `jit` or `grad` has fixed the precision at float32.
 
@@ -148,7 +159,7 @@ class Programs:
             self._held.popitem(last=False)
 
 
-_whole = Programs()
+_programs = Programs()
 
 
 @functools.cache
@@ -207,7 +218,7 @@ def compiled(
             arrays, settings = brought_here(arrays), (hot, donated, once, platform(), store.folder)
         types = tuple(map(type, template.leaves))  # 1, 1.0 and True are equal, but must not share
         key = function, template, types, tuple([x.shape for x in arrays]), settings
-        program = _whole.get(key, lambda: program_for(template, args, eager))
+        program = _programs.get(key, lambda: program_for(template, args, eager))
         result, arrays = program(*arrays)
         return result.filled(arrays)
 

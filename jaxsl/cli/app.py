@@ -16,8 +16,7 @@ from typing import Annotated, Any
 import typer
 
 import jaxsl
-from jaxsl._version import __version__
-from jaxsl.backend.memory import device_memory
+from jaxsl import __version__
 from jaxsl.cli.fit import fit, predict
 from jaxsl.cli.options import with_flag_groups
 from jaxsl.cli.output import BAD_INPUT
@@ -39,6 +38,8 @@ def _as_subcommand(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(**flags: Any) -> None:
+        from jaxsl.backend.hardware import device_memory
+
         # Of several processes only the first writes, and a job's first is known once they join.
         out = None if flags.get("distributed") or flags.get("process_id") else flags.get("out")
         try:
@@ -64,8 +65,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 for command in (*_ON_INSTANCES, *_OF_THEORY, checkup):
     app.command()(_as_subcommand(command))
 plot = typer.Typer(no_args_is_help=True, help="Draw a figure into an image file.")
-for command in PLOTS:
-    plot.command()(_as_subcommand(command))
+for figure in PLOTS:
+    plot.command()(_as_subcommand(figure))
 app.add_typer(plot, name="plot")
 
 

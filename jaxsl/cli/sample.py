@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 import jaxsl
-from jaxsl._version import __version__
+from jaxsl import __version__
 from jaxsl.catalog import GEOMETRIES, METHODS
 from jaxsl.cli.instance import DataFile, FileFlags, Offsets, RandomFlags, instance_of, keys_of
 from jaxsl.cli.options import (
@@ -21,7 +21,6 @@ from jaxsl.cli.options import (
     TeacherFlags,
     choices,
     option,
-    with_flag_groups,
 )
 from jaxsl.cli.output import finish, refuse_overwriting
 
@@ -61,7 +60,6 @@ def _succeeded(result: "jaxsl.Result", summary: "Summary") -> bool:
     return summary.ok > 0 and (summary.converged or searches)
 
 
-@with_flag_groups
 def sample(
     *,
     file: DataFile = None,
@@ -154,7 +152,6 @@ def sample(
     finish("\n".join(rest), fields, as_json, _succeeded(result, summary), unsaved)
 
 
-@with_flag_groups
 def evidence(
     *,
     file: DataFile = None,

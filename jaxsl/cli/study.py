@@ -17,7 +17,6 @@ from jaxsl.cli.options import (
     TeacherFlags,
     numbers_in,
     option,
-    with_flag_groups,
 )
 from jaxsl.cli.output import finish
 from jaxsl.cli.plot import figure_file
@@ -55,7 +54,6 @@ def _text(frame: "pd.DataFrame", axes: list[str]) -> str:
     return "\n".join(lines)
 
 
-@with_flag_groups
 def study(
     *,
     model: ModelFlags,

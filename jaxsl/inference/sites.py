@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.backend.compiling import compiled, on_host
 from jaxsl.backend.padding import pad_rows, padded_rows
 from jaxsl.models.instance import FARTHEST, Instance
 from jaxsl.models.likelihood import only_walls, total_log_weight
@@ -181,7 +181,7 @@ def ep_problem(model: Model, instance: Instance, rows: int, reduced: bool = True
     Only a problem that is not `reduced` to the rows' span has derivatives in its rows.
     """
     arrays = [
-        pad_rows(x if is_traced(x) else np.asarray(x, float), rows) if x is not None else None
+        None if x is None else pad_rows(on_host(x).astype(float, copy=False), rows)
         for x in arrays_of(instance)
     ]
     r = width(model.prior, instance.m, instance.n) if reduced else instance.n

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxsl._version import __version__
+from jaxsl import __version__
 from jaxsl.io.files import load_numpy
 
 PathLike = str | os.PathLike[str]

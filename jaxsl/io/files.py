@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from jaxsl.backend.memory import require_memory
+from jaxsl.backend.hardware import require_memory
 
 MOST_UNPACKED_BYTES, MOST_COLUMNS, MOST_ROWS = 2_000_000_000, 1_000_000, 20_000_000
 # An NPY file, a ZIP archive and an empty ZIP archive begin with these bytes.

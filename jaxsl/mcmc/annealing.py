@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxsl.backend.compiling import compiled, is_traced
+from jaxsl.backend.compiling import compiled
 from jaxsl.execution import Samples, draw
 from jaxsl.mcmc.kernel import signed_columns, sweep
 from jaxsl.models.instance import Instance
@@ -16,6 +16,7 @@ from jaxsl.models.likelihood import soft_energy
 from jaxsl.models.model import Model, checked_problem, refuse_what_needs_ep
 from jaxsl.models.parameters import cast
 from jaxsl.models.prior import Prior
+from jaxsl.models.traits import read_off
 from jaxsl.numerics.derivatives import without_derivative
 from jaxsl.patterns.linear_map import product
 from jaxsl.stage import Driver, Options, Outcome, Source, Stage, Target, Trajectory
@@ -143,6 +144,12 @@ def _finish(target: _Target, state: _State) -> Outcome:
     return Outcome(weights, jnp.full(chains, mixed), trajectory)
 
 
+def _has_spins(prior: Prior) -> bool:
+    """Return whether the only values of a discrete prior are +1 and −1."""
+    with jax.ensure_compile_time_eval():
+        return not jnp.isnan(_log_odds(cast(prior, jnp.float32)))
+
+
 class Annealing(Stage):
     """Annealing as a stage of a run. The `effort` multiplies its sweeps."""
 
@@ -153,11 +160,7 @@ class Annealing(Stage):
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
         refuse_what_needs_ep(model, "Annealing")
         # A traced prior cannot be asked. If its weights are not ±1, the samples are NaN.
-        spins = model.prior.discrete
-        if spins and not is_traced(model.prior):
-            with jax.ensure_compile_time_eval():
-                spins = not jnp.isnan(_log_odds(cast(model.prior, jnp.float32)))
-        if not spins:
+        if not (model.prior.discrete and read_off(_has_spins, True, model.prior)):
             raise ValueError(
                 'The method "anneal" flips binary weights between +1 and −1, so it cannot sample '
                 f"{model.prior!r}."

@@ -24,6 +24,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from jaxsl.backend.loops import counted
 from jaxsl.catalog import KERNELS
+from jaxsl.keys import METROPOLIS
 from jaxsl.models.model import is_mirrored
 from jaxsl.patterns.linear_map import Patterns, product
 from jaxsl.stage import Target
@@ -155,7 +156,7 @@ def metropolis(keys: PRNGKeyArray, rise: Float[Array, " chains"]) -> Bool[Array,
     A chain passes with the probability min(1, exp(−ΔE)), and never if ΔE is NaN.
     """
     exponential = jax.vmap(lambda key: jax.random.exponential(key, (), jnp.float32))
-    return rise < exponential(folded(keys, 2**31))
+    return rise < exponential(folded(keys, METROPOLIS))
 
 
 def moved(

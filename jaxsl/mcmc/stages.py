@@ -28,7 +28,7 @@ from jaxsl.mcmc.slab import block_size, slab_target
 from jaxsl.mcmc.sphere import Gram, SphereTarget
 from jaxsl.mcmc.whitening import COARSE, FEW_WEIGHTS, Setup, refitted, set_up
 from jaxsl.models.instance import Instance
-from jaxsl.models.likelihood import is_hard
+from jaxsl.models.likelihood import holes, is_hard
 from jaxsl.models.mass import log_mass_of_zero
 from jaxsl.models.model import Model, checked_problem
 from jaxsl.models.parameters import count
@@ -213,7 +213,7 @@ class Whitened(ExactMoves):
         loop = self._loop(self.rules, 0, (self.refine - WINDOW, self.rules.window_tuning))
         budget = driver.call(_unless_too_thin, loop.budget, setup.target.coarseness)
         loop = dataclasses.replace(loop, patience=setup.patience, budget=budget)
-        refit = functools.partial(refitted, setup.table, driver)
+        refit = functools.partial(refitted, setup.problem, driver)
         target, outcome = run_chains(loop, setup.target, driver, refit)
         outcome = driver.call(
             _with_coarseness, outcome, target.coarseness, driver.chains, self.draws
@@ -272,6 +272,10 @@ class OnSphere(ExactMoves):
         rules = Rules(
             self.rhat, window, least_accepted=1, restart_fraction=0.5 if restarts else 2.0
         )
+        if holes(target.model.factor):
+            # The solutions then lie in separate pieces, and SL need not weigh those rightly. So the
+            # chains must show that they cross between them, as if they had no start from SL.
+            rules = rules._replace(rhat=Whitened.rules.rhat, rhat_draws=np.inf, least_accepted=2)
         judged = window >= LEAST_DRAWS and not self.bare
         loop = self._loop(rules, 0, (moves - window, 0))
         loop = dataclasses.replace(loop, window=window, draws=0, judged=judged)
@@ -367,7 +371,7 @@ class Gibbs(_InFloat64):
         return gibbs_target(source), self._after_a_warm_up()
 
 
-class Draws(NamedTuple):
+class ChainDraws(NamedTuple):
     """The states of HMC chains after each kept move, and the fraction of moves each accepted."""
 
     draws: Float[Array, "chains draws n"]
@@ -394,12 +398,12 @@ class CheckedDraws(NamedTuple):
 
 
 @compiled
-def _draws(outcome: Outcome) -> Draws | CheckedDraws:
+def _draws(outcome: Outcome) -> ChainDraws | CheckedDraws:
     """Return the draws of an outcome, with their diagnostics if it has any."""
     records = outcome.records or {}
     draws = jnp.where(records["valid"][:, None, None], records["draws"], jnp.nan)
     if outcome.converged is None:
-        return Draws(draws, records["acceptance"])
+        return ChainDraws(draws, records["acceptance"])
     ess = jnp.sum(records["ess"], where=records["valid"])
     return CheckedDraws(draws, records["acceptance"], outcome.converged, ess, records["rhat"][0])
 
@@ -415,7 +419,7 @@ def hmc(
     chains: int = 128,
     geometry: str | None = None,
     budget: int | None = None,
-) -> Draws | CheckedDraws:
+) -> ChainDraws | CheckedDraws:
     """Sample by exact HMC, as a pure function of `key`, `model`, `instance` and `start`.
 
     With no start it is the whole exact sampler of `sample`, for any patterns, offsets and bounds.
@@ -425,8 +429,8 @@ def hmc(
     Args:
         start: weights of shape (chains, N), which then set the number of chains. On the plain
             sphere the chains make just `warmup` and `draws` moves from them, and the result is
-            `Draws`. A chain that does not start at a solution gives NaN. Every other problem is
-            sampled as with no start.
+            `ChainDraws`. A chain that does not start at a solution gives NaN. Every other problem
+            is sampled as with no start.
         warmup: the least number of moves before the draws.
         geometry: the kind of HMC, as for `sample`.
         budget: the number of moves up to which chains that have not mixed go on, as for `sample`.

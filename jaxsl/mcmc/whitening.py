@@ -260,13 +260,13 @@ class Setup(NamedTuple):
     """EP's result and the whitened target, which all batches start from.
 
     Attributes:
-        table: the problem as EP takes it.
+        problem: the problem as EP takes it.
         modes: the modes that were found, or None if no search was needed.
         trajectory: EP's estimate of the overlap and its convergence, as one point at t = 0.
         patience: the most moves that the chains get to find a solution.
     """
 
-    table: EpProblem
+    problem: EpProblem
     modes: FoundModes | None
     approximation: Approximation
     target: WhitenedTarget
@@ -282,7 +282,7 @@ def _shape(model: Model, instance: Instance) -> Shape:
     """
     multimodal = not is_convex(model, instance)
     scattered = multimodal and instance.n <= FEW_WEIGHTS
-    peaked = not (model.prior.on_sphere or is_traced(model.prior)) and has_peaks(model.prior)
+    peaked = not model.prior.on_sphere and has_peaks(model.prior)
     ends, support = prior_traits(model.prior).limits, hull(model.factor)
     # A factor with data for each row may have different walls in each row.
     if model.factor.per_row or is_traced(ends, support, model.factor.breaks, instance.offsets):
@@ -393,8 +393,8 @@ def at_the_prior(setup: Setup, width: float = 1.0) -> WhitenedTarget:
     That Gaussian is `width` times as wide as the prior.
     """
     with float64():
-        covariance = compiled(covariances.from_prior)(setup.table, np.array(width))
-        whitened = _whitened(setup.target.shape, setup.table, covariance)
+        covariance = compiled(covariances.from_prior)(setup.problem, np.array(width))
+        whitened = _whitened(setup.target.shape, setup.problem, covariance)
     return _completed(setup.target, *brought_here(whitened), 2**62)
 
 

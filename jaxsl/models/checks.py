@@ -36,9 +36,9 @@ from jaxsl.models.prior import (
     prior_panels,
     prior_unit,
 )
-from jaxsl.models.traits import TILTS, prior_traits
+from jaxsl.models.traits import TILTS, prior_traits, read_off
 from jaxsl.models.wrappers import at_row, row_data
-from jaxsl.numerics.scanning import grid_around, jumps, peaks
+from jaxsl.numerics.scanning import jumps, peaks, points_around
 from jaxsl.numerics.tilting import NODES
 
 # log ψ is probed densely where stabilities lie, and then far out.
@@ -138,7 +138,7 @@ def _refuse_unlisted_jumps(factor: Factor) -> None:
     lower, upper = map(float, hull(factor))
     usual = np.add.outer(centres, np.linspace(-_USUAL_STABILITY, _USUAL_STABILITY, 241))
     top = np.nanmax(function(np.clip(usual.ravel(), lower, upper)))
-    found = jumps(function, grid_around(centres, lower, upper), top - _DEPTH)
+    found = jumps(function, points_around(centres, lower, upper), top - _DEPTH)
     found = found[~np.isclose(found[:, None], listed[None], rtol=1e-6, atol=1e-9).any(axis=1)]
     if found.size:
         row = f" for the row with the data {_shown(data[1:])}" if factor.per_row else ""
@@ -228,15 +228,19 @@ def _listed_points(prior: Prior) -> list[float]:
 def _peaks_of(prior: Prior) -> np.ndarray:
     """Return the places of the highest peaks of a prior's density, in increasing order."""
     function, (lower, upper) = functools.partial(log_weights, prior), map(float, bounds(prior))
-    tops = peaks(function, grid_around(_listed_points(prior), lower, upper))[:_MOST_PEAKS]
+    tops = peaks(function, points_around(_listed_points(prior), lower, upper))[:_MOST_PEAKS]
     heights = function(tops)
     return np.sort(tops[heights > heights[0] - _PEAK_DEPTH])
 
 
 @computed_once
+def _number_of_peaks(prior: Prior) -> int:
+    return len(_peaks_of(prior))
+
+
 def has_peaks(prior: Prior) -> bool:
     """Return whether a prior's density has more than one peak."""
-    return not prior.log_concave and len(_peaks_of(prior)) > 1
+    return not prior.log_concave and read_off(_number_of_peaks, 1, prior) > 1
 
 
 def _refuse_unlisted_peaks(prior: Prior) -> None:
@@ -249,7 +253,7 @@ def _refuse_unlisted_peaks(prior: Prior) -> None:
     listed, tops = _listed_points(prior), _peaks_of(prior)
     if len(tops) < 2:
         return
-    ends = grid_around([*listed, *tops], lower, upper)
+    ends = points_around([*listed, *tops], lower, upper)
     gaussians = [
         (first + (last - first) * place, (last - first) * width)
         for first, last in pairwise(tops)

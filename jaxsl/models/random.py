@@ -10,8 +10,15 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxsl.backend.compiling import compiled, is_traced
-from jaxsl.backend.hardware import default_device, host_device, platform, working_on
-from jaxsl.backend.memory import device_memory, require_memory, room_for_patterns
+from jaxsl.backend.hardware import (
+    default_device,
+    device_memory,
+    host_device,
+    platform,
+    require_memory,
+    room_for_patterns,
+    working_on,
+)
 from jaxsl.backend.padding import padded_rows
 from jaxsl.keys import as_key
 from jaxsl.models.covariance import Covariance, checked_covariance, for_size

@@ -112,7 +112,7 @@ class FactorTraits(NamedTuple):
     bends_at_target: bool = False
 
 
-def _read(probe: Callable[..., Value], otherwise: Value, *parts: object) -> Value:
+def read_off(probe: Callable[..., Value], otherwise: Value, *parts: object) -> Value:
     """Return what a probe reads off parts of a model, or `otherwise` if they are traced."""
     return otherwise if is_traced(parts) else probe(*parts)
 
@@ -143,14 +143,14 @@ def _probed_traits(prior: Prior) -> PriorTraits:
 
 def prior_traits(prior: Prior) -> PriorTraits:
     """Return the traits of a prior."""
-    return _read(_probed_traits, _declared_traits(prior), prior)
+    return read_off(_probed_traits, _declared_traits(prior), prior)
 
 
 def factor_traits(factor: Factor) -> FactorTraits:
     """Return the traits of a factor."""
     concave = (factor.log_concave or only_walls(factor)) and not holes(factor)
     if not (concave or factor.piecewise_constant or factor.per_row or holes(factor)):
-        concave = _read(_is_concave_factor, False, factor)
+        concave = read_off(_is_concave_factor, False, factor)
     return FactorTraits(
         factor.piecewise_constant,
         concave,
@@ -178,7 +178,7 @@ def channel_traits(channel: Channel, targets: Values) -> FactorTraits:
     )
     if vouched or defines(kind, "support") or channel.target_shape:
         return traits
-    even, at_zero, at_target = _read(_shape_of, (False, True, False), channel, targets)
+    even, at_zero, at_target = read_off(_shape_of, (False, True, False), channel, targets)
     unlisted = not (closed_form or defines(kind, "breaks"))
     return traits._replace(
         mirror_symmetric=channel.mirror_symmetric or even,
@@ -340,7 +340,7 @@ def _outcomes_of_draws(channel: Channel) -> Outcomes:
 
 def outcomes_of(channel: Channel) -> Outcomes:
     """Return the kind of number that a channel's targets can be. The channel must have `draw`."""
-    outcomes = channel.outcomes or _read(_outcomes_of_draws, None, concrete(channel))
+    outcomes = channel.outcomes or read_off(_outcomes_of_draws, None, concrete(channel))
     if outcomes is None:
         raise TypeError(f"Under jit or vmap, {type(channel).__name__} has to declare its outcomes.")
     return outcomes

@@ -20,9 +20,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.backend.hardware import default_device
+from jaxsl.backend.hardware import default_device, require_memory
 from jaxsl.backend.loops import repeat
-from jaxsl.backend.memory import require_memory
 from jaxsl.keys import as_key
 from jaxsl.mcmc.stages import CheckedDraws, hmc
 from jaxsl.models.factors import Margin
@@ -48,7 +47,7 @@ from jaxsl.normal.problem import (
     standard_walls,
 )
 from jaxsl.numerics.derivatives import without_derivative
-from jaxsl.numerics.hashing import as_share
+from jaxsl.numerics.hashing import as_fraction
 from jaxsl.numerics.tails import far, log_mass, moments, quantile
 from jaxsl.patterns.linear_map import product
 
@@ -128,7 +127,7 @@ def _round_size(draws: int) -> int:
 
 def _propose(key: PRNGKeyArray, box: Box, tilt: Array, size: int) -> tuple[Array, Array]:
     """Make `size` proposals. Return their log weights, and their variables as (r, size)."""
-    shares = as_share(jax.random.bits(key, (len(tilt), size), jnp.uint32), tilt.dtype)
+    shares = as_fraction(jax.random.bits(key, (len(tilt), size), jnp.uint32), tilt.dtype)
     shares, centre = shares[box.variable], jnp.tile(tilt[box.variable, None], size)
     ones = jnp.ones_like(shares[:-1])
     path, last = sweep(box, Guide(shares[:-1], centre[:-1], ones, 0 * ones))

@@ -257,7 +257,7 @@ class _Points(NamedTuple):
         """Return these coordinates of each point, in the form that `tails.quantile` takes."""
         first, second = jnp.moveaxis(self.seeds[dimensions], 1, 0)[..., None]
         words = sobol.scramble(self.net[dimensions][:, None], first, second)
-        return sobol.as_share(words.reshape(len(dimensions), self.size), like.dtype)
+        return sobol.as_fraction(words.reshape(len(dimensions), self.size), like.dtype)
 
 
 def _crowded(shares: Array) -> tuple[Array, Array]:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from jaxsl.backend.compiling import compiled, concrete
+from jaxsl.backend.compiling import compiled, concrete, on_host
 from jaxsl.keys import as_key
 from jaxsl.models.parameters import count
 from jaxsl.normal.genz import REPLICATES, distances, mass_inside, mass_outside
@@ -29,7 +29,6 @@ from jaxsl.normal.problem import (
     deviations,
     epsilon,
     in_chunks,
-    on_host,
     ordered_box,
     refuse,
     standard_walls,

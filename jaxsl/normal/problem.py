@@ -28,7 +28,7 @@ from jax.lax import stop_gradient
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from jaxsl.backend.compiling import concrete, is_traced
+from jaxsl.backend.compiling import concrete, on_host
 from jaxsl.backend.hardware import platform
 from jaxsl.numerics.tails import far, moments
 from jaxsl.patterns.linear_map import product
@@ -80,11 +80,6 @@ _MESSAGES = {
     Fault.ASYMMETRIC: "cov is not symmetric. For a Cholesky factor L, give L @ L.T",
     Fault.INDEFINITE: "cov is not positive semidefinite",
 }
-
-
-def on_host(array: Numbers) -> Numbers:
-    """Return the array in NumPy, unless a trace hides its numbers."""
-    return array if is_traced(array) else np.asarray(array)
 
 
 def refuse(faults: Array, batch: tuple[int, ...], least: Fault) -> None:

@@ -76,7 +76,7 @@ def scramble(words: Array, first: Array, second: Array) -> Array:
     return _reversed(words ^ (words * np.uint32(0x53A22864)))
 
 
-def as_share(words: Array, dtype: DTypeLike) -> Array:
+def as_fraction(words: Array, dtype: DTypeLike) -> Array:
     """Return uint32 words as uniform numbers x on (0, 1), with x − 1 in place of any above ½.
 
     Both ends of the interval then keep their digits, and the result is never 0. `tails.quantile`

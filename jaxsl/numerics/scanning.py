@@ -26,7 +26,7 @@ _LEAST_HEIGHT = 1e-3
 _POINTS, _SCANS = 33, 6
 
 
-def grid_around(centres: Iterable[float], lower: float, upper: float) -> np.ndarray:
+def points_around(centres: Iterable[float], lower: float, upper: float) -> np.ndarray:
     """Return increasing points between the bounds, which are dense near each centre."""
     offsets = np.concatenate([-_DISTANCES, [0.0], _DISTANCES])
     points = np.concatenate([centre + offsets for centre in centres])

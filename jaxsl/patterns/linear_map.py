@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxsl.backend.compiling import being_compiled, compiled, is_traced
+from jaxsl.backend.compiling import compiled, runs_eagerly
 from jaxsl.backend.hardware import brought_here, device_has_float64, on_one_cpu, platform
 from jaxsl.backend.padding import MOST_COPIED, pad_rows, padded_rows
 from jaxsl.models.instance import FARTHEST, Instance, row_blocks
@@ -196,7 +196,7 @@ def to_device(instance: Instance, rows: int | None = None) -> tuple[Patterns, Fi
 def patterns_of(instance: Instance) -> Patterns:
     """Return the `Patterns` of an instance, which may be traced."""
     arrays = arrays_of(instance)
-    if not (is_traced(arrays) or being_compiled()):
+    if runs_eagerly(arrays):
         return to_device(instance)[0]
     rounded = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), arrays)
     return prepared(rounded, padded_rows(instance.m, instance.n))[0]

@@ -21,7 +21,7 @@ from jaxsl.models.layout import Layout, varies
 from jaxsl.models.likelihood import Channel, Factor
 
 # The standard deviation of the intercept's prior, in units of the field's usual size.
-WIDE = 10.0
+INTERCEPT_SD = 10.0
 # Under a heavy-tailed likelihood, the targets' standard deviation is taken after clipping them at
 # this many median absolute deviations from their median.
 _CLIPPED_AT = 10.0
@@ -228,7 +228,7 @@ class DesignMatrix:
         deviation = deviation if intercept else np.hypot(deviation, centre)
         deviation = np.where(deviation > 0, deviation, np.inf)
         if intercept:
-            return cls(data, centre, deviation, unit, origin, WIDE * unit, additive)
+            return cls(data, centre, deviation, unit, origin, INTERCEPT_SD * unit, additive)
         return cls(data, None, deviation, math.hypot(origin, unit), 0.0, None, additive)
 
     @property

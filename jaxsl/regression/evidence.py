@@ -3,10 +3,10 @@
 The hyperparameters are the scale of the prior and the parameters of the likelihood. There are two
 approximations with one interface:
 
-- `ByEp` uses expectation propagation, which takes any model. At EP's fixed point log Z is
+- `EpEvidence` uses expectation propagation, which takes any model. At EP's fixed point log Z is
   stationary in the sites. So its gradient is that of each factor's own log Z under its cavity,
   which is held fixed (Seeger, Expectation propagation for exponential families, 2005).
-- `AtThePeak` uses Laplace's approximation, the Gaussian at the posterior's mode, which is far
+- `LaplaceEvidence` uses Laplace's approximation, the Gaussian at the posterior's mode, which is far
   quicker. It is exact under Gaussian noise, and nearly so with many rows for each column.
 
 Both also give leave-one-out predictions, from the cavity distribution of each row.
@@ -45,7 +45,7 @@ _EP_TOLERANCE, _EP_ITERATIONS = 1e-3, 200
 Likelihood = Factor | Channel
 
 
-def bound(
+def with_row_counts(
     likelihood: Likelihood, instance: Instance, counts: np.ndarray | None
 ) -> tuple[Likelihood, Instance]:
     """Return the likelihood and the instance with which `sample` counts each row `counts` times.
@@ -248,7 +248,7 @@ def _evaluate_by_ep(
     return Evaluation(log_z, scale_gradient, gradient, mean, variance, found.converged, cavity)
 
 
-class ByEp(ApproximateEvidence):
+class EpEvidence(ApproximateEvidence):
     """The evidence by expectation propagation, computed in float64 on the default device."""
 
     tolerance = 0.05
@@ -293,7 +293,7 @@ def _expected_gradient(
     return eqx.filter_grad(expected_log_likelihood)(cast(likelihood, jnp.float64))
 
 
-class AtThePeak(ApproximateEvidence):
+class LaplaceEvidence(ApproximateEvidence):
     """The evidence by Laplace's approximation, computed on the host. The prior is Gaussian."""
 
     tolerance = 0.01

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 from threadpoolctl import ThreadpoolController
 
-from jaxsl.backend.memory import device_memory
+from jaxsl.backend.hardware import device_memory
 from jaxsl.inference.peak import Regression, has_closed_form, has_one_peak
 from jaxsl.io.reading.roles import MOST_CLASSES
 from jaxsl.judging import exact_stabilities
@@ -36,11 +36,11 @@ from jaxsl.models.priors import Gaussian, Spherical
 from jaxsl.models.traits import is_likelihood, prior_traits, usual_square
 from jaxsl.patterns.separation import separable
 from jaxsl.regression import report
-from jaxsl.regression.design import WIDE, Data, DesignMatrix, read_data
-from jaxsl.regression.evidence import AtThePeak, ByEp, Likelihood, bound
+from jaxsl.regression.design import INTERCEPT_SD, Data, DesignMatrix, read_data
+from jaxsl.regression.evidence import EpEvidence, LaplaceEvidence, Likelihood, with_row_counts
 from jaxsl.regression.fitted import Fit
-from jaxsl.regression.hyperparameters import Choice, choose
-from jaxsl.run.coefficients import in_own_units, sources_of
+from jaxsl.regression.hyperparameters import Hyperparameters, choose
+from jaxsl.run.coefficients import in_own_units, slope_names
 from jaxsl.run.plan import Plan
 from jaxsl.run.result import Result, result_of
 from jaxsl.run.sample import sample
@@ -143,7 +143,7 @@ class FitRun(NamedTuple):
     """
 
     design: DesignMatrix
-    choice: Choice
+    choice: Hyperparameters
     instance: Instance
     result: Result
     own: bool = True
@@ -171,7 +171,7 @@ def _drawn_directly(
     stage = Independent("independent", 0, draws, 0)
     plan = Plan("auto", {stage.geometry: stage}, chains, chains, report.DIRECT, False)
     plan.check_host_memory(len(design.data.patterns), design.n)
-    scorer = AtThePeak(design, model.prior, model.factor, scale)
+    scorer = LaplaceEvidence(design, model.prior, model.factor, scale)
     choice = choose(design, scorer, model.factor, scale, names)
     if scale is not None and scorer.basis is None:
         instance, posterior = scorer.instance, Posterior(scorer.peak_at(choice.likelihood, scale))
@@ -208,15 +208,17 @@ def _choose_by_ep(
     likelihood: Likelihood,
     scale: float | None,
     names: Sequence[str],
-) -> tuple[DesignMatrix, Choice, bool]:
+) -> tuple[DesignMatrix, Hyperparameters, bool]:
     """Choose what is left open by EP's evidence.
 
     It returns the design with its intercept, the choice, and whether that was made under this very
     prior. Where EP cannot take the prior, a Gaussian of the same size stands in for it.
     """
 
-    def by_ep(design: DesignMatrix, prior: Prior) -> Choice:
-        return choose(design, ByEp(design, prior, likelihood, scale), likelihood, scale, names)
+    def by_ep(design: DesignMatrix, prior: Prior) -> Hyperparameters:
+        return choose(
+            design, EpEvidence(design, prior, likelihood, scale), likelihood, scale, names
+        )
 
     usable = _holds_an_intercept(prior)
     if usable and not (design.constant and (has_atoms(prior) or prior_traits(prior).bounded)):
@@ -226,7 +228,7 @@ def _choose_by_ep(
     if not usable:
         return dataclasses.replace(design, origin=middle, constant=None), first, False
     # The intercept's weight is kept far from the atom or the wall that the prior has at 0.
-    design = dataclasses.replace(design, origin=middle - WIDE * design.unit / 2)
+    design = dataclasses.replace(design, origin=middle - INTERCEPT_SD * design.unit / 2)
     return design, by_ep(design, prior), True
 
 
@@ -266,12 +268,14 @@ def _choose_and_sample(
     with device_memory():
         design, choice, own = _choose_by_ep(design, model.prior, model.factor, scale, names)
     instance = design.instance(choice.scale)
-    factor, sampled_on = bound(choice.likelihood, instance, design.data.counts)
+    factor, sampled_on = with_row_counts(choice.likelihood, instance, design.data.counts)
     result = _sampled(key, Model(model.prior, factor), sampled_on, options)
     return FitRun(design, choice, instance, result, own)
 
 
-def _scores(design: DesignMatrix, prior: Prior, choice: Choice) -> tuple[float, float, float]:
+def _scores(
+    design: DesignMatrix, prior: Prior, choice: Hyperparameters
+) -> tuple[float, float, float]:
     """Return the log evidence, and the log loss and the error of leaving one row out."""
     targets, counts = design.data.outcomes.targets, design.data.counts
     log_evidence, error = choice.log_z - log_prior_mass(prior, design.n), math.nan
@@ -288,7 +292,9 @@ def _scores(design: DesignMatrix, prior: Prior, choice: Choice) -> tuple[float, 
     return log_evidence, -float(np.average(choice.left_out, weights=counts)), float(error)
 
 
-def _shifts(design: DesignMatrix, instance: Instance, prior: Prior, choice: Choice) -> np.ndarray:
+def _shifts(
+    design: DesignMatrix, instance: Instance, prior: Prior, choice: Hyperparameters
+) -> np.ndarray:
     """Return how the coefficients follow each independent error in what was chosen.
 
     Under a prior with atoms or walls the slopes are not shifted, since they would leave its
@@ -316,7 +322,7 @@ def _as_fit(
     """
     design, choice, instance, result, own, _ = run
     scores = _scores(design, prior, choice) if own and choice.converged else (math.nan,) * 3
-    sources, counts = sources_of(instance.layout, design.columns), design.data.counts
+    sources, counts = slope_names(instance.layout, design.columns), design.data.counts
     constant = [x[0] for x, size in zip(sources, design.deviation, strict=True) if math.isinf(size)]
     fixed_intercept = not own and design.centre is not None
     misfits = [*report.repeated_columns(instance.patterns, sources)]

@@ -39,7 +39,7 @@ _EMPTY_CLASS_GAP, _EMPTY_CLASS_CUT = 1e-9, 1e3
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class Hyperparameters:
     """The hyperparameters that maximize the evidence, and the approximate posterior there.
 
     Attributes:
@@ -179,7 +179,7 @@ def choose(
     likelihood: Likelihood,
     scale: float | None,
     names: Sequence[str],
-) -> Choice:
+) -> Hyperparameters:
     """Maximize the evidence over the likelihood's parameters `names`, and over a scale of None."""
     free = [_free_parameter(name, likelihood, design) for name in names]
     unit_scale = design.unit / math.sqrt(max(design.columns, 1) * usual_square(evidence.prior))
@@ -207,7 +207,7 @@ def choose(
     constant = design.constant or 0.0
     # The log of a noise with ν degrees of freedom has the curvature 2ν.
     curvatures = np.diag(top.curvature)[flat_in_log[top.moved]]
-    return Choice(
+    return Hyperparameters(
         scale,
         likelihood,
         top.converged and bool(found.converged),

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 import scipy
 
-from jaxsl.io.reading.table import Problem
+from jaxsl.io.reading.table import Objection
 from jaxsl.models.component import defines
 from jaxsl.models.instance import Instance
 from jaxsl.models.layout import Layout
@@ -104,7 +104,7 @@ def repeated_columns(patterns: np.ndarray, sources: Sequence[tuple[str, str]]) -
         involved = names[others[np.abs(loadings) > 0.01]]
         sentences.append(f"{names[k]} repeats {', '.join(involved[:6])}")
     if sentences:
-        flags = " ".join(Problem("", "drop", x).typed for x in dict.fromkeys(columns[repeats]))
+        flags = " ".join(Objection("", "drop", x).typed for x in dict.fromkeys(columns[repeats]))
         yield (
             f"Some columns follow from others: {'; '.join(sentences[:10])}. The rows cannot tell "
             f"their effects apart, so each can look like no effect. Leave them out, with {flags}"

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl._version import __version__
+from jaxsl import __version__
 from jaxsl.io.archive import PathLike, check_writable, opened_archive, write_archive
 from jaxsl.io.records import parts_of, to_record, values_of
 from jaxsl.models.instance import Instance, offsets_of, row_blocks

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def sources_of(layout: Layout | None, features: int) -> list[tuple[str, str]]:
+def slope_names(layout: Layout | None, features: int) -> list[tuple[str, str]]:
     """Return a pair for each slope: its own name, and the name of the column it comes from.
 
     The two differ only for a category, which has a slope `column=level` for each level but its
@@ -42,7 +42,7 @@ def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np
     if layout.normalize:
         raise ValueError("The rows were normalized, so no coefficient has the table's units.")
     features, values = instance.n - layout.bias, weights.astype(float) / instance.n**0.5
-    names = [name for name, _ in sources_of(layout, features)]
+    names = [name for name, _ in slope_names(layout, features)]
     slopes = values[..., :features] / np.array(layout.scale or 1.0)
     if not layout.bias and layout.center is None:
         return names, slopes
@@ -52,7 +52,9 @@ def in_own_units(instance: Instance, weights: np.ndarray) -> tuple[list[str], np
     return [*names, name], np.concatenate([slopes, intercept[..., None]], axis=-1)
 
 
-def summarized(names: list[str], values: np.ndarray, level: float, sparse: bool) -> "pd.DataFrame":
+def coefficient_table(
+    names: list[str], values: np.ndarray, level: float, sparse: bool
+) -> "pd.DataFrame":
     """Return the mean, standard deviation and central interval of each coefficient, one to a row.
 
     `values` has the shape (samples, coefficients), and the interval holds the probability `level`.

@@ -17,9 +17,8 @@ import numpy as np
 import scipy
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.backend.compiling import is_traced
-from jaxsl.backend.hardware import float64, working_on
-from jaxsl.backend.memory import device_memory
+from jaxsl.backend.compiling import refuse_tracing
+from jaxsl.backend.hardware import device_memory, float64, working_on
 from jaxsl.backend.padding import padded_rows
 from jaxsl.catalog import FOR_ATOMS
 from jaxsl.devices import Devices, place
@@ -395,11 +394,11 @@ def _with_atoms(smc: Smc, kernel: str, independent: bool) -> Evidence:
 def _with_density(smc: Smc, kernel: str) -> Evidence:
     """Return the evidence under a prior with a density, with the estimate of EP."""
     setup, estimate = set_up(smc.source, _EP_TOLERANCE), math.nan
-    settled, constant = bool(setup.approximation.converged), float(setup.table.constant)
+    settled, constant = bool(setup.approximation.converged), float(setup.problem.constant)
     if settled:
         with float64():
-            estimate = float(estimates(setup.table, setup.approximation).log_z)
-    volume = _volume(smc.key, setup.table, smc.source.instance, smc.effort)
+            estimate = float(estimates(setup.problem, setup.approximation).log_z)
+    volume = _volume(smc.key, setup.problem, smc.source.instance, smc.effort)
     if volume and volume.error <= smc.aim(volume.log_z):
         return Evidence(volume.log_z + constant, volume.error, True, _OF_VOLUME, estimate)
     if not settled and _has_no_solution(smc.source):
@@ -438,11 +437,11 @@ def evidence(
         pattern_shards: the blocks of rows to cut the patterns into, as for `sample`.
     """
     model = checked_problem(model, instance)
-    if is_traced(key, model, instance):
-        raise TypeError(
-            "jaxsl.evidence adapts its steps to its samples, so it cannot run under jit, vmap or "
-            "grad. The free entropy of jaxsl.amp can."
-        )
+    refuse_tracing(
+        (key, model, instance),
+        "jaxsl.evidence adapts its steps to its samples, so it cannot run under jit, vmap or "
+        "grad. The free entropy of jaxsl.amp can.",
+    )
     options = Options(effort, geometry=geometry)
     placement = place(instance, devices, pattern_shards)
     if geometry is None and has_closed_form(model, instance):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.backend.memory import require_memory, room_on
+from jaxsl.backend.hardware import require_memory, room_on
 from jaxsl.backend.padding import padded_rows
 from jaxsl.catalog import FOR_ATOMS, GEOMETRIES, METHODS, check_choice, look_up
 from jaxsl.devices import Placement
@@ -170,6 +170,9 @@ def settings_from(record: Settings) -> dict[str, Any]:
 
 def completed(record: Settings) -> Settings:
     """Return stored settings with those added that format 1 lacks, at the values they had then."""
+    if record.get("method") == "hmc" and record.get("geometry") in FOR_ATOMS:
+        # Release f90a270 stored "hmc" for these moves, although `sample` refuses that combination.
+        record = {**record, "method": "auto"}
     if record.get("refine") or record.get("draws"):
         record = {"geometry": "sphere", "budget": 0, **record}
     return {"precision": "float32", **record} if "schedule" in record else record

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from jaxsl._version import __version__
+from jaxsl import __version__
 from jaxsl.io import records
 from jaxsl.io.archive import PathLike, write_archive
 from jaxsl.io.reading.load import read_like
@@ -21,7 +21,7 @@ from jaxsl.models.layout import Layout
 from jaxsl.models.model import Model, without_targets
 from jaxsl.models.prior import has_atoms
 from jaxsl.patterns.linear_map import fingerprint
-from jaxsl.run.coefficients import in_own_units, summarized
+from jaxsl.run.coefficients import coefficient_table, in_own_units
 from jaxsl.run.plan import Plan, settings_record
 from jaxsl.run.prediction import Forecast, Vote, forecast, vote, with_class_names
 from jaxsl.run.record import Log, OnFirstUse, RunRecord
@@ -204,7 +204,9 @@ class Result(RunRecord):
         a row `column=level` for each level but its first.
         """
         names, values = self._coefficients
-        return summarized(names, values.reshape(-1, len(names)), level, has_atoms(self.model.prior))
+        return coefficient_table(
+            names, values.reshape(-1, len(names)), level, has_atoms(self.model.prior)
+        )
 
     def to_arviz(self) -> Any:
         """Return the `ok` chains as ArviZ data, with the `weights` and the named `coefficients`.

@@ -8,9 +8,8 @@ from typing import Literal
 
 from jaxtyping import PRNGKeyArray, PyTree
 
-from jaxsl.backend.compiling import is_traced
-from jaxsl.backend.hardware import working_on
-from jaxsl.backend.memory import device_memory
+from jaxsl.backend.compiling import refuse_tracing
+from jaxsl.backend.hardware import device_memory, working_on
 from jaxsl.devices import Devices, place
 from jaxsl.inference.fixed_point import Variances
 from jaxsl.io.archive import PathLike, reserved
@@ -19,8 +18,8 @@ from jaxsl.mcmc.stages import REFINE
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, checked_problem, with_targets
 from jaxsl.models.parameters import count
+from jaxsl.run.batches import progress_bar, run_job
 from jaxsl.run.checkpoint import open_checkpoint
-from jaxsl.run.engine import progress_bar, run_job
 from jaxsl.run.plan import Job, Plan, Request
 from jaxsl.run.planning import gather_facts, make_plan, refined_plan
 from jaxsl.run.result import Result
@@ -93,11 +92,11 @@ def sample(
     """
     # Check the input.
     began, model = time.perf_counter(), checked_problem(model, instance)
-    if is_traced(key, model, instance):
-        raise TypeError(
-            "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
-            "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure."
-        )
+    refuse_tracing(
+        (key, model, instance),
+        "jaxsl.sample reads its input to choose a method, so it cannot run under jit, vmap or "
+        "grad. Use jaxsl.localize, jaxsl.hmc or jaxsl.anneal, which are pure.",
+    )
     key, placement = as_key(key), place(instance, devices, pattern_shards)
     options = Options(
         effort, refine, draws, drift, schedule, variances, precision, geometry, budget

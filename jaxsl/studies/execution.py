@@ -31,7 +31,7 @@ from jaxsl.devices import Placement
 from jaxsl.keys import chain_keys
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, checked_problem
-from jaxsl.run.engine import run_job
+from jaxsl.run.batches import run_job
 from jaxsl.run.plan import Job, Plan, Request
 from jaxsl.run.planning import gather_facts, make_plan
 from jaxsl.run.report.expectation import Prediction, ensemble_of, predict

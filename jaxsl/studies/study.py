@@ -11,13 +11,12 @@ import jax
 import pandas as pd
 from jaxtyping import PRNGKeyArray
 
-from jaxsl.backend.hardware import working_on
-from jaxsl.backend.memory import device_memory, require_memory
+from jaxsl.backend.hardware import device_memory, require_memory, working_on
 from jaxsl.devices import Devices, chosen_devices
 from jaxsl.io.archive import PathLike, reserved
 from jaxsl.keys import as_key
 from jaxsl.models.covariance import Covariance
-from jaxsl.run.engine import progress_bar
+from jaxsl.run.batches import progress_bar
 from jaxsl.run.plan import Request
 from jaxsl.stage import Options
 from jaxsl.studies.execution import (

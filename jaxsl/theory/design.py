@@ -22,14 +22,14 @@ import scipy
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, PyTree
 
-from jaxsl.backend.compiling import compiled
+from jaxsl.backend.compiling import compiled, refuse_tracing
 from jaxsl.models.factors import SCALES, Potential, ShapedBarrier
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import count, parameter
 from jaxsl.models.prior import Prior
 from jaxsl.numerics.roots import Halving, Linearized, Root, Vector, drive
 from jaxsl.status import Status, succeeded, words
-from jaxsl.theory.problem import Problem, State, in_float64, make_problem, refuse_tracing
+from jaxsl.theory.problem import Problem, State, in_float64, make_problem
 from jaxsl.theory.thresholds.along_curve import SEARCHED_VARIANCE, Sl, greatest_depth
 from jaxsl.theory.thresholds.kind import Threshold
 from jaxsl.theory.tilted import StationaryCurve

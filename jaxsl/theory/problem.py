@@ -22,11 +22,12 @@ from jaxtyping import Array, ArrayLike, PyTree
 from jaxsl.backend.compiling import (
     Arguments,
     Value,
-    being_compiled,
     compiled,
     concrete,
     is_traced,
+    refuse_tracing,
     require_float64,
+    runs_eagerly,
 )
 from jaxsl.backend.hardware import brought_here, float64_on_host
 from jaxsl.models.checks import check_factor, check_prior
@@ -74,18 +75,13 @@ def _to_numpy(tree: Value) -> Value:
     return jax.tree.map(lambda x: x[()] if isinstance(x, np.ndarray) else x, jax.device_get(tree))
 
 
-def _is_eager(tree: PyTree) -> bool:
-    """Return whether a call with these arguments runs outside `jit`, `grad` and `vmap`."""
-    return not (is_traced(tree) or being_compiled())
-
-
 def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
     """Run a function with x64 on, and return NumPy arrays, which keep their precision after it."""
 
     @functools.wraps(function)
     def wrapped(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
         require_float64(f"theory.{function.__name__}", args, kwargs)
-        if not _is_eager((args, kwargs)):
+        if not runs_eagerly((args, kwargs)):
             with jax.enable_x64(True):
                 return _to_numpy(function(*args, **kwargs))
         # An accelerator gains nothing on such small systems, and a TPU cannot solve them.
@@ -94,12 +90,6 @@ def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Valu
             return _to_numpy(function(*args, **kwargs))
 
     return wrapped
-
-
-def refuse_tracing(tree: PyTree, message: str) -> None:
-    """Raise a TypeError under a transformation, for a function that loops on the host."""
-    if not _is_eager(tree):
-        raise TypeError(message)
 
 
 def numbers_of(tree: Value, what: str) -> Value:

@@ -39,7 +39,7 @@ def test_a_key_changes_with_all_that_could_change_the_answer(monkeypatch):
 def test_stored_programs_give_the_same_samples_even_when_damaged(tmp_path, monkeypatch):
     def run():
         monkeypatch.setattr(cache.store, "folder", tmp_path)
-        monkeypatch.setattr(compiling, "_whole", compiling.Programs())  # as in a new process
+        monkeypatch.setattr(compiling, "_programs", compiling.Programs())  # as in a new process
         result = jaxsl.sample(jax.random.key(1), sphere(), small_instance(), 16, refine=0)
         np.testing.assert_allclose(result.weights, expected, atol=1e-4)
 

@@ -15,7 +15,9 @@ from tests.cases import small_run
 def as_an_accelerator(monkeypatch):
     def switch():
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, default, **_: default(*x))
-        monkeypatch.setattr(compiling, "_whole", compiling.Programs())  # without the CPU's programs
+        monkeypatch.setattr(
+            compiling, "_programs", compiling.Programs()
+        )  # without the CPU's programs
 
     return switch
 

@@ -13,7 +13,7 @@ from jaxsl.backend.hardware import memory_maps
 
 @pytest.fixture
 def double(monkeypatch):
-    monkeypatch.setattr(compiling, "_whole", compiling.Programs())
+    monkeypatch.setattr(compiling, "_programs", compiling.Programs())
     twice = compiling.compiled(lambda x: 2 * x)
     return lambda n: np.testing.assert_array_equal(twice(np.ones(n, "f4")), 2)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxsl
-from jaxsl.backend import memory
+from jaxsl.backend import hardware
 from jaxsl.io import files as limits
 from jaxsl.io.archive import replacing, reserved
 from tests.cases import small_instance, sphere
@@ -59,7 +59,7 @@ def test_the_limit_of_an_enclosing_control_group_is_seen(tmp_path, line, file):
     for name, text in {"proc/self/cgroup": line, f"sys/fs/cgroup/{file}": "12345\n"}.items():
         (tmp_path / name).parent.mkdir(parents=True)
         (tmp_path / name).write_text(text)
-    assert memory.total_memory(tmp_path) == 12345
+    assert hardware.total_memory(tmp_path) == 12345
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v")

@@ -128,6 +128,9 @@ def test_a_stored_run_opens_whole(release, name, tmp_path):
         summary = json.loads(json.dumps(result.summary(theory=False).as_dict()))
         if release == "1b63ec8":
             summary["warnings"] = [x for x in summary["warnings"] if "are unchecked" not in x]
+        if (release, name) == ("f90a270", "slab"):  # CHANGELOG.md lists this change
+            assert summary["method"] == "auto"
+            summary["method"] = "hmc"
         vote = programs.vote(result)
         for field, value in stored(release, "votes")[name].items():
             np.testing.assert_allclose(vote[field], value, rtol=1e-6)

@@ -10,7 +10,8 @@ from jax.random import key
 
 import jaxsl
 from jaxsl.devices import place
-from jaxsl.run import engine, planning
+from jaxsl.run import batches as engine
+from jaxsl.run import planning
 from jaxsl.run.plan import Request
 from jaxsl.run.planning import Facts
 from jaxsl.sl import stage as sampler
@@ -64,18 +65,44 @@ def test_the_samplers(model, table, options, samplers):
     assert planned(model, table(), **options) == samplers
 
 
+# The terms of the manual's table "What runs", as expressions in the planner's facts.
+TERMS = {
+    "the prior has atoms": "atoms",
+    "gibbs sweeps apply": "gibbs",
+    "the slab's moves apply": "slab",
+    "the prior has no density": "not density",
+    "the posterior has a closed form": "closed_form",
+    "the problem is irregular": "irregular",
+    "n is small": "small",
+    "few weights are nonzero": "few_on",
+    "sl is known to fail": "sl_fails",
+    "sl's samples were rejected": "rejected",
+    "the load is near the capacity": "near_capacity",
+    "the sphere is plain": "plain_sphere",
+    "bounces are costly": "costly_walls",
+}
+
+
+def expression(words):
+    """Translate a cell of that table into Python."""
+    words = {"never": "False", "always": "True", "None of these holds": "True"}.get(words, words)
+    code = re.sub(r"\*(.*?)\*", lambda term: TERMS[term[1].lower()], words.removeprefix("if "))
+    return "(" + code.replace(", unless ", ") and not (").replace(",", "") + ")"
+
+
 def test_the_table_of_the_manual_is_the_function():
     page = (Path(__file__).parents[2] / "docs/sampler.md").read_text(encoding="utf-8")
-    rows = re.findall(
-        r"^\| (`.*|anything else) \| `\"(\w+)\"` \| (.*) \|$",
-        page.split("## What runs")[1].split("\n## ")[0],
-        re.M,
-    )
-    assert len(rows) == 8
+    section = page.split("## What runs")[1].split("\n## ")[0]
+    rows = []
+    for applies, geometry, needed in re.findall(
+        r'^\| (.*) \| `"(\w+)"` \| (.*) \|$', section, re.M
+    ):
+        code = rows[-1][2] if needed == "in the same cases" else expression(needed)
+        rows.append((expression(applies), geometry, code))
+    assert len(rows) == 9
 
-    def holds(words, facts):
-        words = {"never": "False", "always": "True", "anything else": "True"}.get(words, words)
-        return bool(eval(words.replace("`", ""), facts._asdict()))
+    def holds(code, facts):
+        return bool(eval(code, facts._asdict()))
 
     for values in itertools.product((False, True), repeat=len(Facts._fields)):
         facts = Facts(*values)

@@ -4,7 +4,8 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import engine, planning
+from jaxsl.run import batches as engine
+from jaxsl.run import planning
 from jaxsl.run import planning as bfloat16
 from tests.cases import binary, small_instance, sphere
 

@@ -16,7 +16,7 @@ from jaxsl.backend import compiling
 from jaxsl.cli.app import app
 from jaxsl.devices import place
 from jaxsl.judging import exact_stabilities, judge, verdicts
-from jaxsl.run import engine
+from jaxsl.run import batches as engine
 from jaxsl.stage import source_of
 from tests.cases import small_instance, small_run, sphere
 
@@ -57,9 +57,9 @@ def test_a_warm_call_is_a_few_programs_and_builds_no_key(tmp_path, monkeypatch):
 
     monkeypatch.setattr(compiling, "store", store.Files(tmp_path))
     run()
-    calls, get = [], compiling._whole.get
+    calls, get = [], compiling._programs.get
     monkeypatch.setattr(store, "key_of", None)
-    monkeypatch.setattr(compiling._whole, "get", lambda *x: calls.append(x[0][0]) or get(*x))
+    monkeypatch.setattr(compiling._programs, "get", lambda *x: calls.append(x[0][0]) or get(*x))
     assert run().ok.any()
     assert len(set(calls)) <= 12
 
@@ -81,7 +81,7 @@ def test_the_host_is_not_asked_for_the_memory_of_an_accelerator(monkeypatch):
     placement = SimpleNamespace(home=card, devices=[card], pattern_shards=1)
     plan = dataclasses.replace(small_run()._plan, chains=8192, batch=8192)
     instance = SimpleNamespace(m=20_000, n=4000)
-    monkeypatch.setattr("jaxsl.backend.memory.total_memory", lambda: 8e9)
+    monkeypatch.setattr("jaxsl.backend.hardware.total_memory", lambda: 8e9)
     plan.check_memory(instance, placement)
     with pytest.raises(MemoryError, match="this process can have"):
         dataclasses.replace(plan, chains=10**6).check_memory(instance, placement)

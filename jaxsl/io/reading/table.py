@@ -201,9 +201,6 @@ class Objection(NamedTuple):
         return f"--{self.flag}{'=' if value.startswith('-') else ' '}{shlex.quote(value)}"
 
 
-Problem = Objection
-
-
 def refuse(objections: list[Objection], with_flags: bool) -> None:
     """Raise one ValueError that lists all the objections, if there are any.
 

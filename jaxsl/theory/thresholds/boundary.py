@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from jaxsl.backend.compiling import Value, compiled
+from jaxsl.backend.compiling import Value, compiled, refuse_tracing
 from jaxsl.models.covariance import Covariance, checked_covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
@@ -25,7 +25,7 @@ from jaxsl.numerics.continuation import Place, Walk, follow
 from jaxsl.numerics.roots import Vector, by_autodiff
 from jaxsl.status import Status, gave_up, succeeded, words
 from jaxsl.theory.broken.search import Breaking
-from jaxsl.theory.problem import Problem, in_float64, make_problem, refuse_tracing
+from jaxsl.theory.problem import Problem, in_float64, make_problem
 from jaxsl.theory.thresholds.kind import BrokenKind, Located, ThresholdKind, kind_named
 from jaxsl.theory.weights_side import LINEAR_RANGE, unstretch
 
