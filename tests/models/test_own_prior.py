@@ -163,3 +163,23 @@ def test_a_prior_whose_measure_is_open_is_refused(members, message):
         jaxsl.sample(jax.random.key(0), model, jaxsl.Instance(np.eye(3)))
     with pytest.raises(ValueError, match=message):
         jaxsl.theory.solve(model, 0.5)
+
+
+class OwnSlab(jaxsl.Prior):
+    atoms, support, slab_precision = (0.0,), (-math.inf, math.inf), np.float64(0.25)
+
+    def log_weight(self, w):
+        return -(w**2) / 8 - 2.0
+
+
+@pytest.mark.slow
+def test_a_declared_slab_is_integrated_out():
+    density = 1 / (1 + math.exp(2) / math.sqrt(8 * math.pi))
+    instance = jaxsl.random_instance(key(0), 6, 2.0, jaxsl.Teacher(0.5, noise=0.5))
+    own, built_in = (
+        jaxsl.sample(key(0), jaxsl.Model(prior, jaxsl.Logistic()), instance, 2048)
+        for prior in (OwnSlab(), jaxsl.Sparse(density, 2 * density**0.5))
+    )
+    assert own.settings["geometry"] == "slab"
+    on = [np.mean(result.weights != 0, axis=0) for result in (own, built_in)]
+    np.testing.assert_allclose(*on, atol=4 * (0.5 / 2048) ** 0.5)
