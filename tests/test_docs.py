@@ -69,6 +69,6 @@ def test_links_lead_somewhere(name):
 
 def test_the_manual_lists_every_package():
     layout = PAGES["development.md"].read_text(encoding="utf-8")
-    listed = set(re.findall(r"^\| `jaxsl/([\w/]+)`", layout, re.MULTILINE))
-    folders = (path.parent.relative_to(ROOT / "jaxsl") for path in ROOT.glob("jaxsl/*/**/*.py"))
-    assert listed == {folder.as_posix() for folder in folders}
+    rows = re.findall(r"^\| (`.*?`) \|", layout.split("## Layout")[1].split("\n## ")[0], re.M)
+    found = {path.relative_to(ROOT / "jaxsl").parts[0] for path in ROOT.glob("jaxsl/**/*.py")}
+    assert set(re.findall(r"`(.*?)`", " ".join(rows))) == found - {"__init__.py", "__main__.py"}

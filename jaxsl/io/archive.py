@@ -17,7 +17,6 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxsl import __version__
-from jaxsl.io.files import load_numpy
 
 PathLike = str | os.PathLike[str]
 
@@ -140,6 +139,8 @@ def opened_archive(
     If the `with` block finds a field missing or wrong, its error becomes a ValueError that names
     the file.
     """
+    from jaxsl.io.files import load_numpy  # It imports JAX, which `jaxsl --help` must not.
+
     try:
         with Path(path).expanduser().open("rb") as file:
             arrays = load_numpy(file)
