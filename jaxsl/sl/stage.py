@@ -8,6 +8,7 @@ from typing import ClassVar, Literal, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxsl.backend.compiling import compiled
@@ -42,6 +43,8 @@ from jaxsl.stage import Arrays, Driver, Figures, Options, Outcome, Source, Stage
 _COUNTED = "collapsed", "held", "repaired", "moving", "unbalanced"
 # With less than this fraction of the default steps a run has not converged, whatever its drift did.
 TOO_COARSE = 0.45
+# Products in bfloat16 hold up while no step multiplies 1 + t by more than this.
+_BFLOAT16_GROWTH = 12.0
 # A chain has not converged if it leaves a field more than this fraction of the noise's variance.
 _UNRESOLVED = 0.05
 # Products in bfloat16 move the mean for ever by a few times 10⁻⁵ of its variance, in mean square.
@@ -102,10 +105,12 @@ class Localization(Stage):
         """Return whether the drift would still converge with its products in bfloat16.
 
         With a channel it would not, since the variance can fall far faster than `Bfloat16Amp`
-        renews its anchor.
+        renews its anchor. Nor would it if one long step cuts the variance far more than tenfold.
         """
         is_plain = self.drift == "amp" and self.variances == "scalar" and model.channel is None
-        return is_plain and self.schedule.least_tolerance() >= _BFLOAT16_TOLERANCE
+        steps = self.schedule.stages()
+        gentle = bool(np.max((1 + steps.stop) / (1 + steps.start)) < _BFLOAT16_GROWTH)
+        return is_plain and gentle and self.schedule.least_tolerance() >= _BFLOAT16_TOLERANCE
 
     def memory(self, m: int, n: int, chains: int) -> int:
         return self._drift_kind().memory(m, n)

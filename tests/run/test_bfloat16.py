@@ -46,6 +46,7 @@ class Planned(Exception):
     [
         (sphere(), {}, "bfloat16"),
         (sphere(), {"effort": 16}, "bfloat16"),
+        (sphere(), {"effort": 0.25}, "float32"),
         (sphere(), {"schedule": "uniform"}, "bfloat16"),
         (binary(), {}, "bfloat16"),
         (sphere(), {"schedule": jaxsl.TunedSchedule(tolerance=1e-4)}, "float32"),

@@ -160,6 +160,15 @@ def test_a_factor_with_a_hole(prior):
     assert np.nanmax(np.abs(found)) < 4.5, found
 
 
+@pytest.mark.slow
+def test_chains_that_barely_cross_a_hole_have_not_converged_and_the_advice_works():
+    model, instance = Model(jaxsl.Spherical(), jaxsl.Outside(0.3)), normal(0, 40, 100)
+    result = jaxsl.sample(key(0), model, instance, 32, budget=200)
+    assert not result.converged.any()
+    assert "refine=0" in " ".join(result.summary(theory=False).warnings)
+    assert jaxsl.sample(key(0), model, instance, 32, method="amp", refine=0).solved.all()
+
+
 def test_valid_samples_outside_a_hole_count_as_solved():
     model, instance = Model(jaxsl.Spherical(), jaxsl.Outside(0.3)), normal(0, 150, 300)
     result = jaxsl.sample(key(0), model, instance, 32)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.mcmc.whitening import COARSE
 from jaxsl.models.instance import Instance, offsets_of, row_blocks
-from jaxsl.models.likelihood import Factor, allows, hull, is_hard
+from jaxsl.models.likelihood import Factor, allows, holes, hull, is_hard
 from jaxsl.models.mass import log_mass_of_zero
 from jaxsl.models.prior import has_atoms
 from jaxsl.patterns.separation import is_polytope, separable
@@ -37,6 +37,10 @@ _NARROW = "Narrow the prior, with a smaller scale: --scale 1"
 
 # If a smaller fraction of the chains is ok, the report asks whether there is any volume at all.
 _FEW_OK = 0.1
+_HOLES = (
+    "Exact moves seldom cross the holes of a factor's support. On independent patterns, SL alone "
+    'does not need to: use method="amp" with refine=0 (--method amp --refine 0).'
+)
 
 
 def _listed(items: list[str]) -> str:
@@ -136,7 +140,7 @@ def _longer(stage: ExactMoves, run: ReportView) -> str:
 
 
 def _of_sphere(stage: ExactMoves, run: ReportView) -> Iterator[str]:
-    advice = 'Use geometry="whitened" (--geometry whitened).'
+    advice = _HOLES if holes(run.model.factor) else 'Use geometry="whitened" (--geometry whitened).'
     if not math.isnan(run.figure("rhat")) and not run.converged[run.ok].all():
         yield f"{_unmixed(stage, run)} {advice}"
 
@@ -147,6 +151,8 @@ def _of_whitened(stage: ExactMoves, run: ReportView) -> Iterator[str]:
             f"{run.failed}, although there are solutions: they are too thin for weights in "
             f"float32. {_advice_if_too_thin(run)} {ALLOW_ERRORS}"
         )
+    elif holes(run.model.factor) and not run.ok.all():
+        yield f"{run.failed}: {_title(stage)} found no solution, but there may be many. {_HOLES}"
     elif run.separable is None and not run.ok.all():
         yield (
             f"{run.failed}: {_title(stage)} found no weights that meet every constraint. They are "
