@@ -128,6 +128,15 @@ class Status(IntEnum):
         "another before it is met"
     )
     TOO_MANY_BRANCHES = 36, "did not converge: the model has more branches than there is room for"
+    NO_MINIMIZER = 37, (
+        "no minimizer exists: the constraints cannot all be met at this α, or the data are "
+        "separable and no penalty holds the weights back"
+    )
+    NO_MODE_FOUND = 38, (
+        "no minimizer was found. The constraints may have no solution, or the data may be separable "
+        "with no penalty. If the likelihood or the prior has a kink, list it in `breaks`. Under jit "
+        "or grad, an ill-conditioned table also needs jax_enable_x64"
+    )
 
     STILL_MOVING = 40, (
         "AMP was still moving at max_iterations. Raise it or the damping; if that fails, the model "

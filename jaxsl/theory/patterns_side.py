@@ -48,7 +48,7 @@ from jaxsl.numerics.averages import (
     windowed_rule,
 )
 from jaxsl.numerics.derivatives import constant, value_and_slopes
-from jaxsl.numerics.quadrature import NODES
+from jaxsl.numerics.quadrature import NODES, window
 from jaxsl.numerics.tails import log_cdf, log_pdf
 from jaxsl.theory.weights_side import Conjugates, Overlaps, Site, WeightsSide
 
@@ -78,6 +78,8 @@ _LEAST_OVERLAP = 1e-14
 _ROUNDING, _LEAST_RESIDUAL = 1e-15, 1e-20
 # A target with little noise confines ω to a narrow window, which takes this many zooms to find.
 _WINDOW_ZOOMS = 4
+# This places the nodes of an integral over ω, given a factor, two ends, and the teacher's layers.
+Panels = Callable[[Factor, Array, Array, list[Layer]], Rule]
 
 
 def log_z(factor: Factor, omega: Array, variance: Array, resolution: float) -> Array:
@@ -273,12 +275,24 @@ class PatternsSide(eqx.Module):
         """Return u/ω, or None if the labels do not depend on ω."""
         return None
 
-    def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
-        """Return the law of the cavity mean ω of one stability, and the rule's weights times g₀."""
+    def cavity(self, overlaps: Overlaps, panels: Panels | None = None) -> tuple[Rule, Array]:
+        """Return the law of the cavity mean ω of one stability, and the rule's weights times g₀.
+
+        The nodes follow the boundary layers of log Z, unless `panels` places them.
+        """
         q, variance, _ = overlaps
-        layers = self.layers(variance)
-        rule = gaussian_rule(0.0, q, layers, jnp.sqrt(variance), self.nodes(layers))
+        if panels is None:
+            layers = self.layers(variance)
+            rule = gaussian_rule(0.0, q, layers, jnp.sqrt(variance), self.nodes(layers))
+        else:
+            rule = self._normal_on(panels, q, [])
         return rule, jnp.zeros_like(rule.weights)
+
+    def _normal_on(self, panels: Panels, variance: Array, layers: list[Layer]) -> Rule:
+        """Return a rule for the mean over N(0, variance), on nodes that `panels` places."""
+        deviation = jnp.sqrt(variance)
+        omega, weights = panels(self.factor, -REACH * deviation, REACH * deviation, layers)
+        return Rule(omega, weights * jnp.exp(log_pdf(omega / deviation)) / deviation)
 
     def site(self, overlaps: Overlaps) -> Site:
         """Return the law of ω, and log Z as a function of it."""
@@ -342,7 +356,7 @@ class TeacherLabels(PatternsSide):
         _, slope, left = self._regression(overlaps)
         return slope * jax.lax.rsqrt(left)
 
-    def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
+    def cavity(self, overlaps: Overlaps, panels: Panels | None = None) -> tuple[Rule, Array]:
         (q, _, left), gain = self._regression(overlaps), self.label_gain(overlaps)
         width = jax.lax.rsqrt(1 / overlaps.square + gain**2)
         layers = [*self.layers(overlaps.variance), (jnp.zeros(()), width)]
@@ -351,7 +365,10 @@ class TeacherLabels(PatternsSide):
         if len(layers) == 2 and list(map(type, bends)) == [float] and bends[0] == 0:
             layers = [(layers[1][0], jnp.minimum(layers[0][1], width))]
         scale = jnp.minimum(jnp.sqrt(overlaps.variance), width)
-        omega, weights = gaussian_rule(0.0, q, layers, scale, self.nodes(layers))
+        if panels is None:
+            omega, weights = gaussian_rule(0.0, q, layers, scale, self.nodes(layers))
+        else:
+            omega, weights = self._normal_on(panels, q, [(jnp.zeros(()), width)])
         taught = 2 * weights * jnp.exp(log_pdf(gain * omega)) * jax.lax.rsqrt(left)
         return Rule(omega, 2 * weights * jnp.exp(log_cdf(gain * omega))), taught
 
@@ -414,12 +431,12 @@ class TeacherTargets(TeacherLabels):
     def log_z(self, omega: Array, variance: Array) -> Array:
         return self.over_targets(lambda one, row: one.log_z(row, variance), omega)
 
-    def cavity(self, overlaps: Overlaps) -> tuple[Rule, Array]:
+    def cavity(self, overlaps: Overlaps, panels: Panels | None = None) -> tuple[Rule, Array]:
         """Return the joint law of y and ω. Each row's weights add up to its target's mass."""
         q, slope, left = self._regression(overlaps)
-        deviation, sides = (
+        deviation, even = (
             jnp.sqrt(q),
-            (1,) if self.traits.mirror_symmetric and self.law.traits.mirror_symmetric else (-1, 1),
+            self.traits.mirror_symmetric and self.law.traits.mirror_symmetric,
         )
         cosine = slope * deviation
         gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
@@ -430,12 +447,23 @@ class TeacherTargets(TeacherLabels):
             def log_source(mean: Array) -> Array:
                 return log_z(source, mean, left, self.resolution)
 
-            layers = [(x / deviation, w / deviation) for x, w in one.layers(overlaps.variance)]
+            def log_density(x: Array) -> Array:
+                return log_pdf(x) + log_source(cosine * x)
+
+            own = [] if panels else one.layers(overlaps.variance)
+            layers = [(x / deviation, w / deviation) for x, w in own]
             layers += [(x / gain, w / jnp.abs(gain)) for x, w in source.convolution_layers(left)]
             layers = [(jnp.clip(x, -2 * REACH, 2 * REACH), w) for x, w in layers]
-            cut = jnp.zeros(()) if self.mirrored else None
-            rule = layers, one.nodes(layers), cut, sides, _WINDOW_ZOOMS
-            x, weights = windowed_rule(lambda x: log_pdf(x) + log_source(cosine * x), *rule)
+            if panels is None:
+                cut, sides = jnp.zeros(()) if self.mirrored else None, (1,) if even else (-1, 1)
+                rule = layers, one.nodes(layers), cut, sides, _WINDOW_ZOOMS
+                x, weights = windowed_rule(log_density, *rule)
+            else:
+                ends = window(log_density, jnp.ones(()), zooms=_WINDOW_ZOOMS, rolled=True)
+                omega, weights = panels(
+                    one.factor, *jax.tree.map(lambda x: deviation * x, (*ends, layers))
+                )
+                x = omega / deviation
             logs, score = jax.jvp(log_source, (cosine * x,), (jnp.ones_like(x),))
             logs += log_pdf(x)
             weights *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
