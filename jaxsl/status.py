@@ -74,6 +74,7 @@ class Status(IntEnum):
         "separates other branches"
     )
     ZERO_ALONE = 16, "converged: this is the single point w = 0, which `solve` leaves out"
+    ITERATED = 17, "converged: each iteration was computed, but the overlaps may still be moving"
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"
     NO_ROOM = 21, (
@@ -136,6 +137,9 @@ class Status(IntEnum):
         "no minimizer was found. The constraints may have no solution, or the data may be separable "
         "with no penalty. If the likelihood or the prior has a kink, list it in `breaks`. Under jit "
         "or grad, an ill-conditioned table also needs jax_enable_x64"
+    )
+    ITERATION_DIVERGED = 39, (
+        "no result: the undamped iteration diverges, or the norm collapses, as AMP's would"
     )
 
     STILL_MOVING = 40, (

@@ -1,10 +1,9 @@
 """`amp`: message passing alone, for the marginals and the Bethe free entropy of an instance."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -15,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxsl.backend.compiling import compiled, is_traced, require_float64
 from jaxsl.backend.hardware import float64, has_float64
-from jaxsl.backend.loops import iterate
+from jaxsl.backend.loops import iterate, select
 from jaxsl.backend.padding import padded_rows
 from jaxsl.catalog import check_choice
 from jaxsl.inference.amp import Amp, Bfloat16Amp, SiteAmp
@@ -69,6 +68,26 @@ def drift_kind(name: str, variances: str, precision: str = "float32") -> type[Am
     raise ValueError('VAMP has scalar variances only. Use variances="site" with method="amp".')
 
 
+class History(NamedTuple):
+    """The overlaps of the mean m after each iteration, as `theory.state_evolution` predicts them.
+
+    Each has `max_iterations` entries, and the last value is repeated once the iteration has
+    stopped. They have no derivatives.
+
+    Attributes:
+        overlap: ‖m‖²/N.
+        teacher_overlap: m·w₀/N, or None if the instance has no teacher's weights.
+    """
+
+    overlap: Array
+    teacher_overlap: Array | None
+
+    def noting(self, iteration: Array, mean: Array, truth: Array | None) -> "History":
+        """Return the history with the overlaps of this mean, from this iteration on."""
+        new = History(jnp.mean(mean**2), None if truth is None else jnp.mean(mean * truth))
+        return select(jnp.arange(len(self.overlap), dtype=jnp.int32) >= iteration, new, self)
+
+
 class FixedPoint(eqx.Module):
     """Where message passing stopped. After a collapse or a divergence, the values are NaN.
 
@@ -78,6 +97,7 @@ class FixedPoint(eqx.Module):
         free_entropy: the Bethe free entropy per weight. It is NaN unless the iteration converged.
         converged: whether it reached a fixed point that can be trusted.
         iterations: how many iterations were done.
+        history: the `overlap` and the `teacher_overlap` after each, if they were asked for.
     """
 
     mean: Float[Array, " n"]
@@ -88,6 +108,7 @@ class FixedPoint(eqx.Module):
     _status: Int[Array, ""] = eqx.field(repr=False)
     _belief: Belief | None = eqx.field(repr=False)
     _m: int | None = eqx.field(static=True, repr=False, default=None)  # M, before padding
+    history: History | None = eqx.field(repr=False, default=None)
 
     @property
     def reason(self) -> str | list[str]:
@@ -118,6 +139,10 @@ def bethe_free_entropy(
     return (jnp.sum(factors, where=patterns.present) + shared) / mean.size + jnp.mean(sites) - area
 
 
+# The loop carries the belief, the history if one is kept, and the number of iterations so far.
+_State = tuple[Belief, History | None, Array]
+
+
 def _iteration(parameters: tuple[Model, Drift, Tilt, Array], belief: Belief) -> Belief:
     model, drift, tilt, damping = parameters
     new = drift.step(model, belief, tilt, damping)
@@ -134,19 +159,27 @@ def _solve(
     damping: Array,
     tolerance: Array,
     max_iterations: Array,
+    history: History | None,
+    truth: Array | None,
 ) -> tuple[FixedPoint, Array]:
     """Return the fixed point of AMP or VAMP, and whether correlated patterns make it wrong."""
     fast, drift = with_fast_response(model, patterns.norms), kind(patterns)
     belief = first_belief(fast, drift) if start is None else denoise(model.prior, start, tilt)
 
-    def finished(belief: Belief, iterations: Array) -> Array:
+    def step(state: _State) -> _State:
+        belief, history, count = state
+        belief = _iteration(constant(parameters), belief)
+        return belief, history and history.noting(count, belief.mean, constant(truth)), count + 1
+
+    def finished(state: _State, iterations: Array) -> Array:
+        belief = state[0]
         # Damping shortens each move, by as much as it slows the approach.
         still = belief.change < tolerance * (1 - damping) ** 2
         return (iterations > 1) & (still | collapsed(belief, tilt.time) | diverged(belief))
 
     parameters = fast, drift, tilt, damping
-    step = functools.partial(_iteration, constant(parameters))
-    belief, iterations, done = iterate(step, finished, constant(belief), max_iterations)
+    first = constant(belief), history, jnp.int32(0)
+    (belief, history, _), iterations, done = iterate(step, finished, first, max_iterations)
     belief = settled(_iteration, parameters, belief)
     misapplied = drift.needs_independence and ~looks_independent(patterns)
     short = model.prior.on_sphere & condensed(jnp.mean(belief.mean**2 + belief.variance))
@@ -168,7 +201,7 @@ def _solve(
         status, bethe_free_entropy(Model(fast.prior, model.factor), patterns, drift, belief, tilt)
     )
     found = FixedPoint(mean, variance, free_entropy, converged, iterations, status, belief)
-    return found, usable & misapplied
+    return dataclasses.replace(found, history=history), usable & misapplied
 
 
 @input_check
@@ -236,6 +269,7 @@ def amp(
     max_iterations: int = 1000,
     variances: Variances = "scalar",
     method: Literal["amp", "vamp", "ep"] = "amp",
+    history: bool = False,
 ) -> FixedPoint:
     """Run message passing to a fixed point. It is pure, and has implicit derivatives.
 
@@ -250,14 +284,16 @@ def amp(
             "ep" keeps the full covariance, and is by far the most accurate on real tables. It is
             for a prior with a density, and takes no tilt, start or damping. It runs in float64, so
             under `jit` or `grad` it needs x64 on, as the theory does. The others are in float32.
+        history: keep the overlaps after each iteration in `.history`. With `damping=0`, those of
+            "amp" follow `theory.state_evolution`.
     """
     model = checked_problem(model, instance)
     check_choice("method", method, (*DRIFTS, "ep"))
     tolerance = positive("tolerance", tolerance)
     max_iterations = count("max_iterations", max_iterations)
     if method == "ep":
-        if (tilt, start, damping) != (None,) * 3:
-            raise ValueError('The method "ep" takes no tilt, start or damping.')
+        if history or (tilt, start, damping) != (None,) * 3:
+            raise ValueError('The method "ep" takes no tilt, start or damping, and has no history.')
         return _by_ep(model, instance, tolerance, max_iterations)
     refuse_what_needs_ep(model, method.upper())
     damping = model.prior.amp_damping if damping is None else damping
@@ -276,6 +312,11 @@ def amp(
                 "start must come from an instance of this shape, and the same method and variances."
             )
     numbers = jnp.float32(damping), jnp.float32(tolerance), jnp.int32(max_iterations)
-    found, wrong = _solve(rounded, patterns, kind, _tilt(tilt, instance.n), belief, *numbers)
+    kept: tuple[History | None, Array | None] = None, None
+    if history:
+        blank, truth = jnp.zeros(max_iterations, jnp.float32), instance.teacher_weights
+        truth = None if truth is None else jnp.asarray(truth, jnp.float32)
+        kept = History(blank, None if truth is None else blank), truth
+    found, wrong = _solve(rounded, patterns, kind, _tilt(tilt, instance.n), belief, *numbers, *kept)
     _warn_if(wrong)
     return dataclasses.replace(found, _m=instance.m)

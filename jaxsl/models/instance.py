@@ -10,8 +10,18 @@ from jax.typing import ArrayLike
 from jaxsl.models.component import defines, describe
 from jaxsl.models.covariance import Covariance, checked_covariance, for_size
 from jaxsl.models.layout import Layout
-from jaxsl.models.likelihood import Channel, refuse_rows
-from jaxsl.models.parameters import Parameter, Values, input_check, non_negative, parameter, stored
+from jaxsl.models.likelihood import Channel, Factor, refuse_rows
+from jaxsl.models.parameters import (
+    Parameter,
+    Values,
+    input_check,
+    known_value,
+    non_negative,
+    parameter,
+    stored,
+)
+from jaxsl.models.prior import Prior
+from jaxsl.models.teaching import check_teaching_factor, check_teaching_prior
 
 # Rows are checked in blocks of this many entries, so that no copy of the patterns is made.
 _BLOCK_ENTRIES = 1 << 20
@@ -22,16 +32,26 @@ FARTHEST = 1e18
 
 
 class Teacher(eqx.Module):
-    """The rule y = sign(x·w₀/√N + noise·z), with z standard normal.
+    """The source of an instance's labels or targets: by default y = sign(z), with z = x·w₀/√N.
 
-    A share `density` of the weights w₀ is non-zero: Gaussian, or ±1 if `binary`. They are scaled
-    to unit mean square. With a `channel` it gives targets: what that draws, in place of the sign.
+    Attributes:
+        density: the fraction of the weights w₀ that are not 0. They are scaled to unit mean square.
+        noise: the standard deviation of a Gaussian noise that is added to the field z.
+        binary: whether the weights that are not 0 all have one size. Otherwise they are Gaussian.
+        channel: it draws a target from z, in place of a label.
+        prior: the weights are independent draws from it, in its own units, in place of `density`
+            and `binary`. If it is on the sphere, they are then scaled to ‖w₀‖² = N.
+        factor: the label is +1 with the probability ψ(z)/(ψ(z) + ψ(−z)). A pattern for which ψ
+            allows neither label is drawn again, which plants w₀ as a solution of `Window`,
+            `Outside` or a positive `Margin`.
     """
 
     density: Parameter
     noise: Parameter
     binary: bool = eqx.field(static=True)
     channel: Channel | None = None
+    prior: Prior | None = None
+    factor: Factor | None = None
 
     def __init__(
         self,
@@ -39,15 +59,25 @@ class Teacher(eqx.Module):
         noise: ArrayLike = 0.0,
         binary: bool = False,
         channel: Channel | None = None,
+        prior: Prior | None = None,
+        factor: Factor | None = None,
     ) -> None:
         if not isinstance(channel, Channel | None):
             raise TypeError(f"channel must be a Channel, such as Linear(0.1), not {channel!r}.")
         if channel is not None and not defines(type(channel), "draw"):
             raise ValueError(f"{channel!r} cannot teach: it has no draw(key, z).")
-        self.channel = channel
+        self.channel, self.prior, self.factor = channel, prior, factor
         self.density = parameter("density", density, "in (0, 1]", lambda x: 0 < x <= 1)
         self.noise = non_negative("noise", noise)
         self.binary = bool(binary)
+        if prior is not None:
+            if binary or known_value(self.density) != 1:
+                raise ValueError("A teacher takes a prior, or else density and binary, not both.")
+            check_teaching_prior(prior)
+        if factor is not None:
+            if channel is not None:
+                raise ValueError("A teacher takes a factor for labels, or a channel, not both.")
+            check_teaching_factor(factor)
 
     __repr__ = describe
 

@@ -12,6 +12,7 @@ from jaxsl.plots.theory import (
     overlap_function,
     phase_diagram,
     phases,
+    state_evolution,
     time_diagram,
 )
 
@@ -27,6 +28,7 @@ __all__ = [
     "phase_diagram",
     "phases",
     "stabilities",
+    "state_evolution",
     "study",
     "success",
     "targets",

@@ -5,6 +5,7 @@ stochastic localization. The last four functions draw figures 2 to 5 of Lage-Cas
 arXiv 1209.5941, with AMP beside them.
 """
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -17,9 +18,10 @@ from matplotlib.patches import Patch
 from scipy.interpolate import CubicHermiteSpline
 
 from jaxsl import theory
+from jaxsl.inference.fixed_point import Variances, amp
 from jaxsl.models.covariance import Covariance
 from jaxsl.models.factors import Margin
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Instance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.priors import Diluted, Sparse
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic
@@ -93,6 +95,35 @@ def branches(
     panels[0].legend()
     panels[1].set(xlabel=r"load $\alpha$", ylabel="overlap $q$")
     return panels
+
+
+def state_evolution(
+    model: Model, instances: Sequence[Instance], iterations: int = 20, ax: Axes | None = None
+) -> Axes:
+    """Draw q and m after each iteration: `theory.state_evolution` as lines, and AMP as dots.
+
+    AMP runs without damping on each of the instances, which come from `random_instance` with one
+    load, teacher and covariance. Where the theory stops short, the title says why.
+    """
+    first, steps = instances[0], np.arange(1, iterations + 1)
+    if np.ndim(covariance := first.covariance) == 2:
+        raise ValueError("AMP follows state evolution only if the covariance is diagonal.")
+    found = theory.state_evolution(
+        model, first.alpha, first.teacher, iterations, covariance=covariance
+    )
+    variances: Variances = "scalar" if covariance is None else "site"
+    run = functools.partial(amp, damping=0, max_iterations=iterations, variances=variances)
+    histories = [run(model, instance, history=True).history for instance in instances]
+    ax = axes(ax, "iteration", "overlap")
+    for k, (name, symbol) in enumerate({"overlap": "$q$", "teacher_overlap": "$m$"}.items()):
+        if getattr(found, name) is not None:
+            ax.plot(steps, getattr(found, name), label=f"{symbol}, state evolution", **line(k))
+            measured = np.transpose([getattr(history, name) for history in histories])
+            dots = ax.plot(steps, measured, ".", color=COLOURS[k], alpha=0.5)
+            dots[0].set_label(f"{symbol}, AMP")
+    ax.set_title("" if found.converged else found.reason, fontsize="small", wrap=True)
+    ax.legend()
+    return ax
 
 
 def overlap_function(points: Mapping[str, SaddlePoint], ax: Axes | None = None) -> Axes:

@@ -1,6 +1,7 @@
 from .design import design_potential as design_potential
 from .dilution import critical_dilution as critical_dilution
 from .dilution import dilution_boundary as dilution_boundary
+from .evolution import state_evolution as state_evolution
 from .landscape import sl_free_entropy as sl_free_entropy
 from .landscape import sl_landscape as sl_landscape
 from .landscape import sl_overlap as sl_overlap

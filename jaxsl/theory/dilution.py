@@ -74,15 +74,12 @@ def _jump(problem: Problem) -> float:
 
 def _moments(problem: Problem, tau: Array, variance: Array, signal: Array) -> tuple[Array, Array]:
     """Return Ψ, and the fraction ρ of non-zero weights."""
-    parts = problem.weights.field_mixture(variance, signal)
-    potential = fraction = jnp.zeros(())
-    for weight, mean, spread in parts:  # b is symmetric, so b > τ counts twice.
-        x = (mean - tau) / jnp.sqrt(spread)
-        mass, tail = 2 * weight * jnp.exp(log_cdf(x)), truncated(x)
-        above = spread * (tail.variance + tail.excess**2) / 2
-        above += _jump(problem) * tau * jnp.sqrt(spread) * tail.excess
-        potential, fraction = potential + mass * above, fraction + mass
-    return potential, fraction
+    weight, mean, spread = problem.weights.field_mixture(variance, signal).T[:, None]
+    x = (jnp.vstack([mean, -mean]) - tau) / jnp.sqrt(spread)  # The rows are b > τ and b < −τ.
+    mass, tail = weight * jnp.exp(log_cdf(x)), truncated(x)
+    above = spread * (tail.variance + tail.excess**2) / 2
+    above += _jump(problem) * tau * jnp.sqrt(spread) * tail.excess
+    return jnp.sum(mass * above), jnp.sum(mass)
 
 
 def _conjugates(problem: Problem, alpha: Array, x: Array) -> tuple[Array, Array]:
@@ -228,8 +225,8 @@ class _Critical(ThresholdKind):
         """Return the result at a root that `locate` found, with its derivatives."""
         root = self.implicit_root(problem, found)
         overlaps = self._at(problem, root)[2].order.overlaps
-        m = None if problem.teacher is None else overlaps.teacher_overlap
-        error = problem.patterns.generalization_error(overlaps)
+        fields = overlap_fields(problem, overlaps, overlaps)
+        m, error = fields["teacher_overlap"], fields["generalization_error"]
         values = unstretch(root[-1]), overlaps.overlap, m, error
         return CriticalDilution(found.status, *or_nan(found.status, values))
 

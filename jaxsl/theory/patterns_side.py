@@ -3,9 +3,10 @@
     G_E = E[2Φ(u) log Z(ω, V)],      ω = √q x,      u = mω/(q√D),      D = ⟨λ⟩ + σ² − m²/q
 
 Here Z(ω, V) is the factor's average over N(ω, V), x is standard normal, and σ is the teacher's
-noise. Random labels have m = 0. With a channel, the weight 2Φ(u) becomes the teacher's Z₀(y, mω/q,
-D), log Z is that of the target y, and the average also sums over y. This is eq. 6 of
-Lage-Castellanos et al., arXiv 1209.5941, with the factor left general.
+noise. Random labels have m = 0. This is eq. 6 of Lage-Castellanos et al., arXiv 1209.5941, with the
+factor left general. If the teacher's labels come from a factor, the weight 2Φ(u) becomes the
+average of their probability over N(mω/q, D), normalized to a mean of 1. With a channel, it becomes
+the teacher's Z₀(y, mω/q, D), log Z is that of the target y, and the average also sums over y.
 
 The free entropy is stationary where q̂ = α E g², A = −α E ∂g/∂ω and m̂ = α E g g₀. Here g = ∂ log
 Z/∂ω, and g₀ is the same derivative of the teacher's weight, in its mean field mω/q.
@@ -27,13 +28,18 @@ from jaxsl.models.likelihood import (
     Channel,
     Factor,
     Outcomes,
+    allows,
     edges,
+    inner_point,
     integrate,
     is_hard,
     kinks_of_distance,
     nearest_allowed,
 )
 from jaxsl.models.model import Model
+from jaxsl.models.parameters import Parameter, input_check
+from jaxsl.models.prior import PROBES
+from jaxsl.models.teaching import LabelLaw
 from jaxsl.models.traits import FactorTraits, channel_traits, outcomes_of
 from jaxsl.models.wrappers import Observed
 from jaxsl.numerics import quadrature
@@ -78,6 +84,8 @@ _LEAST_OVERLAP = 1e-14
 _ROUNDING, _LEAST_RESIDUAL = 1e-15, 1e-20
 # A target with little noise confines ω to a narrow window, which takes this many zooms to find.
 _WINDOW_ZOOMS = 4
+# A teacher's factor has to allow this fraction of the patterns, or the average would miss them.
+_LEAST_ALLOWED = 1e-6
 # This places the nodes of an integral over ω, given a factor, two ends, and the teacher's layers.
 Panels = Callable[[Factor, Array, Array, list[Layer]], Rule]
 
@@ -212,6 +220,37 @@ class PatternsResponse(NamedTuple):
     gamma: Array
 
 
+class LabelWeight(NamedTuple):
+    """The weight that the labels give to the cavity mean ω, such as 2Φ(u). Its average is 1.
+
+    Attributes:
+        gain: u/ω, whose inverse is the width over which the weight changes.
+        edges: the values of ω at which it changes.
+        log: the log of the weight, as a function of ω.
+    """
+
+    gain: Array
+    edges: list[Array]
+    log: Callable[[Array], Array]
+
+    def layers(self, square: Array) -> list[Layer]:
+        """Return the weight's boundary layers, for a cavity mean with this mean square."""
+        return [(edge, jax.lax.rsqrt(1 / square + self.gain**2)) for edge in self.edges]
+
+
+def _only_zero(points: tuple[Parameter, ...]) -> bool:
+    """Return whether these points are just the constant 0, whatever the parameters are."""
+    return list(map(type, points)) == [float] and points[0] == 0
+
+
+def _is_even(factor: Factor) -> Array:
+    """Return whether ψ(−s) = ψ(s) at many points."""
+    s = jnp.asarray(np.outer([1, -1], np.logspace(-9, 9, 361)))
+    inside = allows(factor, s)
+    logs = jnp.where(inside, factor.log_weight(jnp.where(inside, s, inner_point(factor))), -jnp.inf)
+    return jnp.allclose(logs[0], logs[1], 1e-9, 1e-12, equal_nan=True)
+
+
 class PatternsSide(eqx.Module):
     """The patterns' side for random labels. Each subclass is another source of labels.
 
@@ -245,8 +284,13 @@ class PatternsSide(eqx.Module):
         return is_hard(self.factor)
 
     @property
-    def mirrored(self) -> bool:
-        """Return whether the sign of m is known not to matter."""
+    def student_is_even(self) -> Array | bool:
+        """Return whether the patterns know the teacher, and yet the student sees only ±w."""
+        return False
+
+    @property
+    def mirrored(self) -> Array | bool:
+        """Return whether the student's or the teacher's likelihood is the same for w and −w."""
         return False
 
     def over_targets(self, function: Callable[..., Value], *rows: PyTree) -> Value:
@@ -271,9 +315,9 @@ class PatternsSide(eqx.Module):
             return node_count(_TARGET_PANEL_NODES if layers else PANEL_NODES, self.resolution)
         return node_count(PANEL_NODES if layers else 2 * PANEL_NODES, self.resolution)
 
-    def label_gain(self, overlaps: Overlaps) -> Array | None:
-        """Return u/ω, or None if the labels do not depend on ω."""
-        return None
+    def label(self, overlaps: Overlaps) -> LabelWeight:
+        """Return the weight that the labels give to ω."""
+        return self.hard_label(jnp.zeros(()))
 
     def cavity(self, overlaps: Overlaps, panels: Panels | None = None) -> tuple[Rule, Array]:
         """Return the law of the cavity mean ω of one stability, and the rule's weights times g₀.
@@ -309,9 +353,9 @@ class PatternsSide(eqx.Module):
         """Return the error of one sample on a fresh pattern, or None without a teacher."""
         return None
 
-    def hard_gain(self, angle: Array) -> Array:
-        """Return u/ω at q = Q = 1, where the cosine with the teacher is tanh(angle)."""
-        return jnp.zeros(())
+    def hard_label(self, angle: Array) -> LabelWeight:
+        """Return `label` at q = Q = 1, where the cosine with the teacher is tanh(angle)."""
+        return LabelWeight(jnp.zeros(()), [], jnp.zeros_like)
 
     def hard_limit(self, angle: Array, norm: Array | float = 1.0) -> tuple[Array, Array]:
         """Return E[2Φ(u) d²] and E[2Φ(u) Θ(d > 0)] at q = Q = norm².
@@ -321,26 +365,35 @@ class PatternsSide(eqx.Module):
         """
         # Further out than this, an edge has all of the mass on one side.
         kinks = [jnp.clip(x / norm, -2 * REACH, 2 * REACH) for x in kinks_of_distance(self.factor)]
-        layers, gain = [(x, jnp.ones(())) for x in kinks or [jnp.zeros(())]], self.hard_gain(angle)
-        layers.append((jnp.zeros(()), 1 / (1 + jnp.abs(gain))))
+        layers, label = (
+            [(x, jnp.ones(())) for x in kinks or [jnp.zeros(())]],
+            self.hard_label(angle),
+        )
         reach = jnp.asarray(REACH + sum(jnp.abs(position) for position, _ in layers))
+        layers += [(x, 1 / (1 + jnp.abs(label.gain))) for x in label.edges or [jnp.zeros(())]]
         nodes = node_count(PANEL_NODES, self.resolution)
         omega, weights = graded_rule(-reach, reach, layers, nodes)
         omega += layers[0][0] - jax.lax.stop_gradient(layers[0][0])  # the panels move with the edge
         distance = (norm * omega - nearest_allowed(self.factor, norm * omega)) / norm
-        weights *= 2 * jnp.exp(log_pdf(omega) + log_cdf(gain * omega))
+        weights *= jnp.exp(log_pdf(omega) + label.log(omega))
         return jnp.sum(weights * distance**2), jnp.sum(jnp.where(distance != 0, weights, 0))
 
 
 class TeacherLabels(PatternsSide):
-    """The patterns' side where a label is the sign of a teacher's field, with Gaussian noise."""
+    """The patterns' side where a label is the sign of a teacher's field, with Gaussian noise.
+
+    Attributes:
+        noise: the standard deviation of that noise.
+        scale: the root mean square of the teacher's weights, which is the unit of its field here.
+    """
 
     noise: Array
+    scale: Array
 
     @property
     def teacher_variance(self) -> Array:
         """Return the variance of the teacher's field, with its noise."""
-        return self.power + self.noise**2
+        return self.power + (self.noise / self.scale) ** 2
 
     def _regression(self, overlaps: Overlaps) -> tuple[Array, Array, Array]:
         """Return q, and the slope m/q and the residual variance D of the teacher's field on ω."""
@@ -352,32 +405,120 @@ class TeacherLabels(PatternsSide):
             jnp.where(left > _ROUNDING * self.power, left, _LEAST_RESIDUAL * self.power),
         )
 
-    def label_gain(self, overlaps: Overlaps) -> Array:
-        _, slope, left = self._regression(overlaps)
-        return slope * jax.lax.rsqrt(left)
+    def _label(self, slope: Array, left: Array) -> LabelWeight:
+        """Return the labels' weight, where the teacher's field is N(slope·ω, left)."""
+        gain = slope * jax.lax.rsqrt(left)
+        return LabelWeight(gain, [jnp.zeros(())], lambda omega: np.log(2) + log_cdf(gain * omega))
+
+    def label(self, overlaps: Overlaps) -> LabelWeight:
+        return self._label(*self._regression(overlaps)[1:])
+
+    def hard_label(self, angle: Array) -> LabelWeight:
+        left = self.power / jnp.cosh(angle) ** 2 + (self.noise / self.scale) ** 2
+        return self._label(jnp.tanh(angle) * self.power**0.5, left)
+
+    @property
+    def _turns_at_zero(self) -> bool:
+        """Return whether the labels' weight is known to have its one layer at ω = 0."""
+        return True
+
+    def _weighted(self, rule: Rule, slope: Array, left: Array) -> tuple[Rule, Array]:
+        """Return `cavity`, given a rule for the Gaussian law of ω."""
+        (omega, weights), gain = rule, slope * jax.lax.rsqrt(left)
+        taught = 2 * weights * jnp.exp(log_pdf(gain * omega)) * jax.lax.rsqrt(left)
+        return Rule(omega, 2 * weights * jnp.exp(log_cdf(gain * omega))), taught
 
     def cavity(self, overlaps: Overlaps, panels: Panels | None = None) -> tuple[Rule, Array]:
-        (q, _, left), gain = self._regression(overlaps), self.label_gain(overlaps)
-        width = jax.lax.rsqrt(1 / overlaps.square + gain**2)
-        layers = [*self.layers(overlaps.variance), (jnp.zeros(()), width)]
-        bends = edges(self.factor)
+        (q, slope, left), own = self._regression(overlaps), self.layers(overlaps.variance)
+        turns = self._label(slope, left).layers(overlaps.square)
+        layers, width, bends = [*own, *turns], turns[0][1], edges(self.factor)
         # A factor whose one edge is at 0 shares the label's layer, which halves the nodes.
-        if len(layers) == 2 and list(map(type, bends)) == [float] and bends[0] == 0:
+        if len(own) == 1 and _only_zero(bends) and self._turns_at_zero:
             layers = [(layers[1][0], jnp.minimum(layers[0][1], width))]
         scale = jnp.minimum(jnp.sqrt(overlaps.variance), width)
         if panels is None:
-            omega, weights = gaussian_rule(0.0, q, layers, scale, self.nodes(layers))
+            rule = gaussian_rule(0.0, q, layers, scale, self.nodes(layers))
         else:
-            omega, weights = self._normal_on(panels, q, [(jnp.zeros(()), width)])
-        taught = 2 * weights * jnp.exp(log_pdf(gain * omega)) * jax.lax.rsqrt(left)
-        return Rule(omega, 2 * weights * jnp.exp(log_cdf(gain * omega))), taught
+            rule = self._normal_on(panels, q, turns)
+        return self._weighted(rule, slope, left)
 
     def generalization_error(self, overlaps: Overlaps) -> Array:
         cosine = overlaps.teacher_overlap / jnp.sqrt(overlaps.square * self.teacher_variance)
         return jnp.arccos(jnp.minimum(cosine, 1)) / jnp.pi
 
-    def hard_gain(self, angle: Array) -> Array:
-        return jnp.tanh(angle) / jnp.sqrt(1 / jnp.cosh(angle) ** 2 + self.noise**2 / self.power)
+
+class FactorLabels(TeacherLabels):
+    """The patterns' side where a teacher's factor gives the probability `law` of a label.
+
+    Patterns that have no possible label are left out, so the average is normalized by the rest.
+    """
+
+    law: LabelLaw
+
+    @property
+    def quadratures(self) -> int:
+        return 1
+
+    @property
+    def student_is_even(self) -> Array:
+        return _is_even(self.factor)
+
+    @property
+    def mirrored(self) -> Array:
+        return self.student_is_even | _is_even(self.law.factor)
+
+    @property
+    def _turns_at_zero(self) -> bool:
+        return _only_zero(self.law.breaks)
+
+    def _log_chance(self, mean: Array, variance: Array) -> Array:
+        """Return the log probability of the label +1, where the field is N(mean, variance)."""
+        return log_z(self.law, self.scale * mean, self.scale**2 * variance, self.resolution)
+
+    @compiled
+    def log_allowed(self) -> Array:
+        """Return the log of the fraction of all patterns that have a possible label."""
+        if not is_hard(self.law.factor):
+            return jnp.zeros(())
+        return np.log(2) + self._log_chance(jnp.zeros(()), self.teacher_variance)
+
+    def _log_weight(self, mean: Array, left: Array) -> Array:
+        """Return the log of the labels' weight. It is NaN if too few patterns are allowed."""
+        total = self.log_allowed()
+        total = jnp.where(total > np.log(_LEAST_ALLOWED), total, jnp.nan)
+        return np.log(2) + self._log_chance(mean, left) - total
+
+    def _label(self, slope: Array, left: Array) -> LabelWeight:
+        steep = self.scale * jnp.where(slope == 0, 1e-100, slope)
+        places, gain = [x / steep for x in self.law.breaks], slope * jax.lax.rsqrt(left)
+        return LabelWeight(gain, places, lambda omega: self._log_weight(slope * omega, left))
+
+    def _weighted(self, rule: Rule, slope: Array, left: Array) -> tuple[Rule, Array]:
+        means = slope * rule.nodes
+        logs, score = jax.jvp(
+            lambda x: self._log_weight(x, left), (means,), (jnp.ones_like(means),)
+        )
+        weights = rule.weights * jnp.exp(logs)
+        return Rule(rule.nodes, weights), weights * score
+
+    def generalization_error(self, overlaps: Overlaps) -> Array:
+        """Return the probability that a fresh pattern's stability is negative."""
+        one, zero = jnp.ones(()), jnp.zeros(())
+        label = self.label(Overlaps(one, zero, overlaps.teacher_overlap / overlaps.square**0.5))
+        nodes = node_count(PANEL_NODES, self.resolution)
+        omega, weights = graded_rule(-REACH * one, zero, [(zero, one), *label.layers(one)], nodes)
+        return weights @ jnp.exp(log_pdf(omega) + label.log(omega))
+
+
+@input_check
+def check_allowed(side: FactorLabels) -> None:
+    """Refuse a teacher whose factor rules out so many patterns that the average misses the rest."""
+    with jax.core.eval_context():
+        if not float(side.log_allowed()) > np.log(_LEAST_ALLOWED):
+            raise ValueError(
+                f"The teacher's factor {side.law.factor!r} rules out nearly every pattern. Widen "
+                "it, or change the scale of the teacher's weights."
+            )
 
 
 class TeacherTargets(TeacherLabels):
@@ -413,17 +554,28 @@ class TeacherTargets(TeacherLabels):
         return is_hard(self.given(self.targets.nodes[0]))
 
     @property
+    def field_variance(self) -> Array:
+        """Return the variance of the teacher's field, in the units that its channel takes."""
+        return self.scale**2 * self.power + self.noise**2
+
+    @property
+    def student_is_even(self) -> bool:
+        return self.traits.mirror_symmetric
+
+    @property
     def mirrored(self) -> bool:
         return self.traits.mirror_symmetric or self.law.traits.mirror_symmetric
 
     def scaled(self, factor: float) -> Self:
         size = factor * self.resolution
-        targets = self.law.rule(self.teacher_variance, self.factor, size)  # type: ignore[arg-type]
+        targets = self.law.rule(self.field_variance, self.factor, size)  # type: ignore[arg-type]
         return dataclasses.replace(self, targets=targets, resolution=size)
 
     def over_targets(self, function: Callable[..., Value], *rows: PyTree) -> Value:
         def at(y: Array, *row: PyTree) -> Value:
-            side = PatternsSide(self.given(y), self.power, self.unit, self.resolution)
+            side = PatternsSide(
+                self.given(y), self.power * self.scale**2, self.unit, self.resolution
+            )
             return function(side, *row)
 
         return jax.vmap(at)(self.targets.nodes, *rows)
@@ -438,8 +590,8 @@ class TeacherTargets(TeacherLabels):
             jnp.sqrt(q),
             self.traits.mirror_symmetric and self.law.traits.mirror_symmetric,
         )
-        cosine = slope * deviation
-        gain = jnp.where(jnp.abs(cosine) < 1e-12, 1e-12, cosine)
+        cosine, left = self.scale * slope * deviation, self.scale**2 * left
+        gain = jnp.where(jnp.abs(cosine) < 1e-12 * self.scale, 1e-12 * self.scale, cosine)
 
         def row(one: PatternsSide, y: Array) -> tuple[Array, Array, Array]:
             source = self.law.given(y)
@@ -467,16 +619,18 @@ class TeacherTargets(TeacherLabels):
             logs, score = jax.jvp(log_source, (cosine * x,), (jnp.ones_like(x),))
             logs += log_pdf(x)
             weights *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
-            return deviation * x, weights / weights.sum(), score
+            return deviation * x, weights / weights.sum(), self.scale * score
 
         omega, weights, score = self.over_targets(row, self.targets.nodes)
-        logs = self.law.log_marginals(self.teacher_variance, self.targets.nodes, self.resolution)
+        logs = self.law.log_marginals(self.field_variance, self.targets.nodes, self.resolution)
         masses = self.targets.weights * jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
         weights *= (masses / masses.sum())[:, None]
         return Rule(omega, weights), weights * score
 
     def generalization_error(self, overlaps: Overlaps) -> Array:
-        return overlaps.square - 2 * overlaps.teacher_overlap + self.power
+        return (
+            overlaps.square - 2 * self.scale * overlaps.teacher_overlap + self.scale**2 * self.power
+        )
 
 
 def patterns_side(model: Model, weights: WeightsSide) -> PatternsSide:
@@ -487,8 +641,16 @@ def patterns_side(model: Model, weights: WeightsSide) -> PatternsSide:
     """
     common = model.factor, weights.power, weights.unit, 1.0
     channel, teacher = model.channel, weights.teacher
+    scale = weights.teacher_scale
     if channel is None:
-        return PatternsSide(*common) if teacher is None else TeacherLabels(*common, teacher.noise)
+        if teacher is None:
+            return PatternsSide(*common)
+        taught = *common, teacher.noise, scale
+        return (
+            FactorLabels(*taught, LabelLaw(teacher.factor))
+            if teacher.factor
+            else TeacherLabels(*taught)
+        )
     if teacher is None or teacher.channel is None:
         raise ValueError(
             f"The theory of {channel!r} needs a teacher that gives targets, such as "
@@ -505,4 +667,5 @@ def patterns_side(model: Model, weights: WeightsSide) -> PatternsSide:
         raise ValueError(f"{channel!r} cannot learn from {teacher.channel!r}: {why}") from None
     law = TargetLaw(teacher.channel, outcomes, channel_traits(teacher.channel, examples))
     empty = Rule(jnp.zeros(0), jnp.zeros(0))
-    return TeacherTargets(*common, teacher.noise, law, channel_traits(channel, examples), empty)
+    traits = channel_traits(channel, examples)
+    return TeacherTargets(*common, teacher.noise, scale, law, traits, empty)

@@ -34,7 +34,7 @@ from jaxsl.models.checks import check_factor, check_prior
 from jaxsl.models.component import defines
 from jaxsl.models.covariance import Covariance, checked_covariance, eigenvalues
 from jaxsl.models.instance import Teacher
-from jaxsl.models.likelihood import Factor, panels
+from jaxsl.models.likelihood import Factor, is_hard, panels
 from jaxsl.models.model import Model, check_model, refuse_what_needs_ep
 from jaxsl.models.parameters import Values, cast, parameter
 from jaxsl.models.prior import Prior, atoms_of
@@ -43,10 +43,12 @@ from jaxsl.numerics.averages import Rule
 from jaxsl.numerics.roots import Linearizer, Vector, by_autodiff, by_differences
 from jaxsl.status import Code, succeeded, words
 from jaxsl.theory.patterns_side import (
+    FactorLabels,
     PatternsResponse,
     PatternsSide,
     TargetLaw,
     TeacherTargets,
+    check_allowed,
     patterns_side,
 )
 from jaxsl.theory.weights_side import (
@@ -164,6 +166,11 @@ class Solved(eqx.Module):
         return f"{type(self).__name__}(\n{rows})"
 
 
+def is_planted(teacher: Teacher | None) -> bool:
+    """Return whether a teacher's factor has walls, so that it may rule some patterns out."""
+    return teacher is not None and teacher.factor is not None and is_hard(teacher.factor)
+
+
 class State(NamedTuple):
     """The result of applying the two sides in turn to a vector of unknowns.
 
@@ -237,9 +244,9 @@ class Problem(eqx.Module):
         """Return the way to take the equations' Jacobians: by differences, or else by autodiff.
 
         Differences compile faster. But targets with little noise pin m̂/A to within the noise,
-        which a difference would step over.
+        which a difference would step over, and a planted symmetric model is singular at q = 0.
         """
-        taught = isinstance(self.patterns, TeacherTargets)
+        taught = isinstance(self.patterns, TeacherTargets) or is_planted(self.teacher)
         return by_autodiff if taught else functools.partial(by_differences, order=order)
 
     def has_collapsed(self, overlaps: Overlaps) -> Array:
@@ -249,7 +256,10 @@ class Problem(eqx.Module):
 
     def is_physical(self, x: Vector, slack: float) -> Array:
         """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""
-        return x[: 2 if self.patterns.mirrored else 1].min() > -slack
+        if self.patterns.mirrored is False:
+            return x[0] > -slack
+        mirrored = self.patterns.mirrored & self.weights.mirrored
+        return jnp.where(mirrored, x[:2].min(), x[0]) > -slack
 
     def state(self, alpha: Array, x: Vector, shift: Values = _NO_SHIFT) -> State:
         """Apply the weights' side to the unknowns that x starts with, and then the patterns' side.
@@ -282,12 +292,12 @@ def _assembled(
     return Problem(weights, patterns_side(model, weights).scaled(resolution))
 
 
-def _spectrum(covariance: Covariance, prior: Prior) -> Rule | None:
+def _spectrum(covariance: Covariance, prior: Prior, teacher: Teacher | None) -> Rule | None:
     """Return the eigenvalues of a covariance, with the fraction of the modes that each holds."""
-    if (checked := checked_covariance(covariance)) is None:
-        return None
-    if why := why_uncovered(prior, checked):
+    if why := why_uncovered(prior, checked := checked_covariance(covariance), teacher):
         raise ValueError(why)
+    if checked is None:
+        return None
     values = eigenvalues(checked)
     # Each mode costs a quadrature, so eigenvalues that are known to be equal are merged.
     merged = _inspect(functools.partial(np.unique, return_counts=True), values)
@@ -301,7 +311,7 @@ def _has_layers(prior: Prior) -> bool:
     return bool(prior.layers(jnp.ones(())))
 
 
-def _has_one_branch(model: Model, spectrum: Rule | None) -> bool:
+def _has_one_branch(model: Model, isotropic: bool) -> bool:
     """Return whether log ζ is quadratic and log ψ concave, with nothing else to break convexity.
 
     On the sphere two things can break it. The norm can move to the modes of small variance all at
@@ -313,7 +323,7 @@ def _has_one_branch(model: Model, spectrum: Rule | None) -> bool:
     if model.channel is not None:
         return model.channel.log_concave and not prior.on_sphere
     lower, *_, upper = panels(factor)
-    one_sided = spectrum is None and (lower is None) != (upper is None)
+    one_sided = isotropic and (lower is None) != (upper is None)
     return (one_sided or not prior.on_sphere) and factor_traits(factor).log_concave
 
 
@@ -357,10 +367,14 @@ def make_problem(
             _inspect(check_factor, model.factor)
     if model.prior.threshold_jump is not None and not limit:
         raise ValueError("h = inf is only available in theory.solve. Give a finite h.")
-    wide, spectrum = cast(model, jnp.float64), _spectrum(covariance, model.prior)
+    wide, spectrum = cast(model, jnp.float64), _spectrum(covariance, model.prior, teacher)
     problem = _assembled(wide, cast(teacher, jnp.float64), spectrum, resolution)
     if isinstance(side := problem.patterns, TeacherTargets):
         for factor in side.examples():
             _inspect(check_factor, factor)
-        _inspect(TargetLaw.check_draws, side.law, side.teacher_variance, side.targets)
-    return dataclasses.replace(problem, one_branch=_has_one_branch(wide, spectrum))
+        _inspect(TargetLaw.check_draws, side.law, side.field_variance, side.targets)
+    if isinstance(side, FactorLabels):
+        check_allowed(side)
+    # Planted patterns single out a direction, as a covariance does.
+    one_branch = _has_one_branch(wide, spectrum is None and not is_planted(teacher))
+    return dataclasses.replace(problem, one_branch=one_branch)

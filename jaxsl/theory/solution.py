@@ -20,7 +20,7 @@ from jaxsl.numerics.averages import node_count, tilted_average
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.grid import grid_around, log_average
 from jaxsl.numerics.roots import Vector
-from jaxsl.numerics.tails import log_cdf, log_pdf
+from jaxsl.numerics.tails import log_pdf
 from jaxsl.status import Status, gave_up
 from jaxsl.theory.broken.free_entropy import Levels, stability_side
 from jaxsl.theory.broken.saddle import broken_saddle, check_covered, powered, stacked
@@ -58,13 +58,11 @@ def _density(problem: Problem, order: Overlaps, s: Array) -> Array:
     """
     factor, q, variance = problem.factor, order.overlap / order.square, order.variance
     norm, patterns = jnp.sqrt(order.square), problem.patterns
-    layers, gain = patterns.layers(variance), patterns.label_gain(order)
-    if gain is not None:
-        layers.append((jnp.zeros(()), 1 / jnp.sqrt(norm**-2 + gain**2)))
+    label = patterns.label(order)
+    layers = [*patterns.layers(variance), *label.layers(order.square)]
 
     def log_f(omega: Array) -> Array:
-        label = 0 if gain is None else jnp.log(2) + log_cdf(gain * omega)
-        return label - patterns.log_z(omega, variance)
+        return label.log(omega) - patterns.log_z(omega, variance)
 
     far = _FARTHEST * jax.lax.stop_gradient(jnp.maximum(norm, 1))
     present = allows(factor, s) & (jnp.abs(s) < far)
@@ -89,16 +87,17 @@ def broken_densities(problem: Problem, levels: Levels, s: Array) -> Array:
     P′(y) = exp(m f′(y)) E[P exp(−m f)](y + √Δ z), where f and f′ are the functions f_l before and
     after it. The stability is one more level, with m = 1, f′ = log ψ and Δ = V.
     """
-    side, gain = stability_side(problem, levels), problem.patterns.label_gain(levels.overlaps)
+    side, label = stability_side(problem, levels), problem.patterns.label(levels.overlaps)
     first, reach = levels.steps[0] + 1e-9 * levels.square, side.grid.points[-1]
-    # The law of the outermost field has a kink at 0, from its label or from its small variance.
-    bends = [*side.bends, (0 * first, jax.lax.rsqrt(1 / first + (0 if gain is None else gain**2)))]
-    points = side.grid.points.size + node_count(120, problem.resolution)
+    # The law of the outermost field has kinks from its label, or one at 0 from its small variance.
+    kinks = label.layers(first) or [(0 * first, jnp.sqrt(first))]
+    bends = [*side.bends, *((jnp.clip(x, -reach, reach), width) for x, width in kinks)]
+    points = side.grid.points.size + node_count(120 * len(kinks), problem.resolution)
     grid = grid_around(bends, 2 * jnp.sqrt(levels.square), reach, points)
     side, x = side._replace(grid=grid), grid.points
     outer, rows = side.inward(problem.patterns.log_z(x, levels.variance))
     law = -(x**2) / (2 * first) - jnp.log(2 * jnp.pi * first) / 2
-    law += 0 if gain is None else jnp.log(2) + log_cdf(gain * x)
+    law += label.log(x)
 
     def level(law: Array, step: tuple[Array, ...]) -> tuple[Array, None]:
         variance, m, before, after = step
@@ -154,6 +153,7 @@ def _zero(problem: Problem, alpha: Array) -> SaddlePoint:
         gamma_2=zero,
         teacher_overlap=zero if taught else None,
         generalization_error=zero + 0.5 if taught else None,
+        bayes_error=zero + 0.5 if taught else None,
     )
 
 

@@ -9,6 +9,9 @@ standard normal. The stationary points have q = E η², V = E ∂η/∂B and m =
 With a covariance, Q, q and m are measured through it. A mode with the eigenvalue λ then has the
 precision λA + μ, and the field √(λq̂) z + λm̂w₀. Independent entries are a single mode with λ = 1.
 
+Inside the theory the teacher's weights are divided by their root mean square, `teacher_scale`. So
+m and m̂ have the same size for every teacher, and only the results carry the teacher's units.
+
 This module also defines the order parameters that the two sides exchange.
 """
 
@@ -21,12 +24,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, Float
 
-from jaxsl.backend.compiling import compiled
+from jaxsl.backend.compiling import compiled, concrete
 from jaxsl.models.component import defines
 from jaxsl.models.instance import Teacher
 from jaxsl.models.prior import LOG_SPHERE_AREA, Prior, integrate_prior, mean_square, over_nodes
+from jaxsl.models.teaching import is_centred, is_centred_gaussian, weight_law
 from jaxsl.models.traits import prior_traits
 from jaxsl.numerics import tilting
 from jaxsl.numerics.averages import (
@@ -38,6 +42,7 @@ from jaxsl.numerics.averages import (
     gaussian_rule,
     node_count,
 )
+from jaxsl.numerics.grid import GradedGrid, grid_around
 from jaxsl.numerics.roots import Vector
 
 # A site is the law of the field on one weight or one stability, with the log partition function of
@@ -46,6 +51,12 @@ Site = tuple[Rule, Callable[[Array], Array]]
 # A prior with boundary layers needs a quadrature in each mode. So a spectrum with more than twice
 # this many modes is replaced by a Gauss rule with this many.
 _MODE_NODES = 12
+# A teacher's density that is not Gaussian becomes this many atoms in each of its panels.
+_TEACHER_NODES = 32
+# Those atoms reach 1000 times its scale, and miss 1e-5 of the variance if it falls as this power.
+_LEAST_TAIL_POWER = 4.9
+# With so many atoms, functions of the field are tabulated at this many points.
+_TABLE_POINTS = 256
 Value = TypeVar("Value")
 # JAX takes a NumPy scalar for an array, and creating one compiles nothing.
 _ONE: Any = np.float64(1)
@@ -133,10 +144,23 @@ class FullOrder(NamedTuple):
     conjugates: Conjugates
 
 
-def why_uncovered(prior: Prior, covariance: Array | np.ndarray | None) -> str | None:
-    """Return why the theory cannot take this checked covariance, or None if it can."""
+def why_uncovered(
+    prior: Prior, covariance: Array | np.ndarray | None, teacher: Teacher | None = None
+) -> str | None:
+    """Return why the theory cannot take this checked covariance or teacher, or None if it can."""
+    source = None if teacher is None else teacher.prior
+    if source is not None and prior_traits(concrete(source)).tail_power < _LEAST_TAIL_POWER:
+        return (
+            f"The theory cannot take a teacher with the prior {source!r}, whose tails hold too "
+            "much of its variance. They have to fall as |w|⁻⁵ or faster."
+        )
     if covariance is None:
         return None
+    if covariance.ndim == 2 and source is not None and not is_centred(source):
+        return (
+            f"With a teacher's prior {source!r} the theory holds only for a diagonal covariance, "
+            "since the mean of its weights singles out a direction. Give a vector of variances."
+        )
     if covariance.ndim == 2 and not prior_traits(prior).rotation_invariant:
         return (
             f"The theory of {prior!r} holds only for a diagonal covariance, since a rotation "
@@ -193,6 +217,8 @@ class WeightsSide(eqx.Module):
         modes: the rule for a mean over those eigenvalues.
         unit: the usual size of Q, which only scales the coordinates.
         resolution: a factor on the number of quadrature nodes.
+        teacher_scale: the root mean square of the teacher's weights.
+        teacher_law: the rows of `field_mixture(0, 1)`, if the teacher has a prior.
         norm_unknowns: the unknowns that set the norm. The last of them is scanned for branches.
         free_norm: whether Q, as the patterns see it, is an unknown.
     """
@@ -203,6 +229,8 @@ class WeightsSide(eqx.Module):
     modes: Rule
     unit: Array
     resolution: float = eqx.field(static=True)
+    teacher_scale: Array = _ONE
+    teacher_law: Array | None = None
     norm_unknowns: ClassVar[tuple[str, ...]] = ()
     free_norm: ClassVar[bool] = False
 
@@ -222,7 +250,22 @@ class WeightsSide(eqx.Module):
         size = factor * self.resolution
         modes = self.modes if self.spectrum is None else modes_of(self.spectrum, self.prior, size)
         prior = self.prior.with_resolution(size)
-        return dataclasses.replace(self, prior=prior, modes=modes, resolution=size)
+        side = dataclasses.replace(self, prior=prior, modes=modes, resolution=size)
+        if self.teacher is None or self.teacher.prior is None:
+            return side
+        law = weight_law(self.teacher.prior, jnp.float64, node_count(_TEACHER_NODES, size))
+        scale = jnp.sqrt(law.square)
+        table = jnp.stack([law.fractions, law.means / scale, law.variances / law.square], axis=1)
+        scale = _ONE if self.teacher.prior.on_sphere else scale
+        return dataclasses.replace(side, teacher_scale=scale, teacher_law=table)
+
+    @property
+    def mirrored(self) -> Array | bool:
+        """Return whether the law of the student's weights, or else the teacher's, is even."""
+        if self.teacher_law is None or self.prior.mirror_symmetric:
+            return True
+        fractions, means, _ = self.teacher_law.T
+        return jnp.abs(fractions @ means) + jnp.abs(fractions @ means**3) < 1e-9
 
     # The coordinates of the unknowns, and their equations.
 
@@ -282,7 +325,8 @@ class WeightsSide(eqx.Module):
         """Return the order parameters as users see them."""
         (q, _, m), given = order
         precision = given.precision + (given.multiplier if self.spectrum is None else 0)
-        taught = () if self.teacher is None else (m, given.teacher_conjugate)
+        scale = self.teacher_scale
+        taught = () if self.teacher is None else (m * scale, given.teacher_conjugate / scale)
         return Order(q, given.conjugate, precision if self.norm_unknowns else None, *taught)
 
     # The averages over the field on one weight.
@@ -314,18 +358,23 @@ class WeightsSide(eqx.Module):
 
     def field_mixture(
         self, variance: ArrayLike, signal: ArrayLike, fold: bool = False
-    ) -> list[tuple[Any, Any, Any]]:
+    ) -> Float[Array, "components 3"]:
         """Return the fraction, mean and variance of each Gaussian in signal·w₀ + √variance·z.
 
-        With `fold`, one Gaussian stands for a pair that mirror each other.
+        The mean square of w₀ is 1. With `fold`, one Gaussian may stand for a mirrored pair.
         """
+        if self.teacher_law is not None:
+            fractions, means, spreads = self.teacher_law.T
+            return jnp.stack([fractions, signal * means, variance + signal**2 * spreads], axis=1)
         if (teacher := self.teacher) is None:
-            return [(1.0, 0.0, variance)]
+            return jnp.array([(1.0, 0.0, variance)], float)
         signal, off = signal / jnp.sqrt(teacher.density), (1 - teacher.density, 0.0, variance)
         if not teacher.binary:
-            return [off, (teacher.density, 0.0, variance + signal**2)]
-        means = [signal] if fold else [signal, -signal]
-        return [off, *((teacher.density / len(means), mean, variance) for mean in means)]
+            return jnp.array([off, (teacher.density, 0.0, variance + signal**2)], float)
+        sides = [signal] if fold else [signal, -signal]
+        return jnp.array(
+            [off, *((teacher.density / len(sides), x, variance) for x in sides)], float
+        )
 
     def fields(self, mode: Conjugates) -> tuple[Rule, Array, Array]:
         """Return the law of B in one mode, with two coefficients a and b at each of its nodes.
@@ -346,10 +395,32 @@ class WeightsSide(eqx.Module):
             x, w = gaussian_rule(mean, variance, layers, clear.min(), nodes, reach, even)
             return x, fraction * w, jnp.full_like(x, own), jnp.full_like(x, signal * spread)
 
+        source = None if self.teacher is None else self.teacher.prior
         even = mirrored and (self.teacher is None or not self.teacher.binary)
-        table = jnp.array(self.field_mixture(0.0, 1.0, mirrored), float)  # the law of w₀
+        even = even and (source is None or is_centred_gaussian(source))
+        table = self.field_mixture(0.0, 1.0, mirrored)  # the law of w₀
         x, w, a, b = (y.ravel() for y in jax.vmap(component)(*table.T))
         return Rule(x, w), a, b
+
+    @property
+    def has_many_fields(self) -> bool:
+        """Return whether the teacher's law is a quadrature, so that `fields` has many nodes."""
+        return self.teacher_law is not None and len(self.teacher_law) >= 2 * node_count(_TEACHER_NODES, self.resolution)
+
+    def _grid(self, mode: Conjugates, rule: Rule) -> GradedGrid:
+        """Return a grid on which functions of the field can be interpolated at the rule's nodes."""
+        layers, scale, _ = self.layers(mode.precision)
+        bulk = scale + jnp.sqrt(jnp.abs(rule.average(rule.nodes**2)))
+        reach = bulk + jnp.abs(rule.nodes).max()
+        return grid_around(layers, bulk, reach, node_count(_TABLE_POINTS, self.resolution))
+
+    def few_fields(self, mode: Conjugates) -> Rule:
+        """Return the law of B for a costly average. Many nodes hand their weights on to a grid."""
+        rule = self.fields(mode)[0]
+        if not self.has_many_fields:
+            return rule
+        grid = self._grid(mode, rule)
+        return Rule(grid.points, jax.grad(lambda f: rule.average(grid.at(f, rule.nodes)))(grid.points))
 
     def of_modes(self, given: Conjugates) -> Conjugates:
         """Return the conjugates of each mode, along a leading axis, with μ inside the precision."""
@@ -365,7 +436,7 @@ class WeightsSide(eqx.Module):
     def site(self, given: Conjugates) -> Site:
         """Return the law of the field on √λ·w over all modes, and its log partition function."""
         precisions, roots = self.of_modes(given).precision, jnp.sqrt(self.modes.nodes)[:, None]
-        nodes, weights = self.each_mode(lambda mode: self.fields(mode)[0], given)
+        nodes, weights = self.each_mode(self.few_fields, given)
 
         def log_partition(x: Array) -> Array:
             return jax.vmap(self.log_zeta)(precisions, roots * x.reshape(nodes.shape)).ravel()
@@ -378,8 +449,10 @@ class WeightsSide(eqx.Module):
 
         def averages(mode: Conjugates) -> Array:
             rule, a, b = self.fields(mode)
-            mean, variance = self.moments(mode.precision, rule.nodes)
-            logs = self.log_zeta(mode.precision, rule.nodes)
+            grid = self._grid(mode, rule) if self.has_many_fields and self.prior.needs_quadrature else None
+            x = rule.nodes if grid is None else grid.points
+            values = *self.moments(mode.precision, x), self.log_zeta(mode.precision, x)
+            mean, variance, logs = values if grid is None else (grid.at(f, rule.nodes) for f in values)
             terms = mean**2, variance, a * mean + b * variance, logs, variance**2
             return jnp.stack(terms) @ rule.weights
 

@@ -140,7 +140,11 @@ def weight_entropy(problem: Problem, levels: Levels, last: Function) -> Float[Ar
     fields = problem.weights.fields(outermost)[0]
     if not layers:
         return fields.average(_gaussian_smoothed(last, levels, fields.nodes))
-    signal = levels.teacher_conjugate**2 / (problem.teacher.density if problem.teacher else 1)
+    fractions, means, variances = problem.weights.field_mixture(0.0, 1.0).T
+    # The grid is spaced for the teacher's weights that carry its norm, and reaches all the others.
+    squares = means**2 + variances
+    size = jnp.maximum(fractions @ squares**2, 2 * squares.max() / _REACH**2)
+    signal = levels.teacher_conjugate**2 * size
     # The levels' tilts move a field outwards, by Σ m_l (q̂_l − q̂_{l−1}) times its weight.
     spread = jnp.sqrt(steps.sum() + signal) + jnp.sqrt(levels.square) * (levels.sizes @ steps[1:])
     recursion = _recursion(problem, levels, layers, spread, steps)

@@ -106,7 +106,8 @@ def check_covered(problem: Problem) -> None:
 def _symmetric_solution(problem: Problem, point: SaddlePoint) -> Solution:
     """Return a symmetric saddle point in the coordinates of `Steps` with k = 0."""
     order = jax.tree.map(float, point.order)
-    square, m = float(point.self_overlap), order.teacher_overlap or 0.0
+    square, scale = float(point.self_overlap), float(problem.weights.teacher_scale)
+    m = (order.teacher_overlap or 0.0) / scale
     q, variance = max(order.overlap, _LEAST_OVERLAP * square), square - order.overlap
     own, others = max(q - m**2, 1e-6 * q), []
     if problem.prior.on_sphere:
@@ -115,7 +116,7 @@ def _symmetric_solution(problem: Problem, point: SaddlePoint) -> Solution:
         others += [np.arcsinh(order.precision * variance), np.log(square)]
     if problem.teacher is not None:
         others += [np.arcsinh(m / own**0.5)]
-        others += [np.arcsinh(order.teacher_conjugate * variance / square**0.5)]
+        others += [np.arcsinh(order.teacher_conjugate * scale * variance / square**0.5)]
     ratio = order.conjugate * variance**2 / own if q == order.overlap else 1.0
     profile = Profile(np.array([1 - q / square]), np.empty(0), np.log([ratio]), np.array(others))
     return Solution(profile, float(point.free_entropy))
@@ -149,13 +150,14 @@ def _measured(ansatz: Steps, root: Array) -> tuple[Fields, Array]:
     x, problem = ansatz.stationary(root), ansatz.problem
     levels = ansatz.levels(x)
     first, second = gammas(problem, ansatz.alpha, levels)
+    m = problem.weights.teacher_scale * levels.teacher_overlap
     values = levels.fields() | {
         "self_overlap": levels.square,
         "free_entropy": ansatz.value(x),
         "replicon": 1 - first * second,
         "gamma_1": first,
         "gamma_2": second,
-        "teacher_overlap": None if problem.teacher is None else levels.teacher_overlap,
+        "teacher_overlap": None if problem.teacher is None else m,
         "generalization_error": problem.patterns.generalization_error(levels.overlaps),
         "_levels": levels,
     }
@@ -222,7 +224,8 @@ def stacked(points: list[SaddlePoint], shape: tuple[int, ...], least: int) -> Sa
     """
     k = max(least, *(point.sizes.size for point in points if point.sizes is not None))
 
-    dropped: Fields = dict.fromkeys(("entropy", "longitudinal", "order", "_order", "_levels"))
+    symmetric_only = "entropy", "longitudinal", "order", "bayes_error", "_order", "_levels"
+    dropped: Fields = dict.fromkeys(symmetric_only)
 
     def padded(point: SaddlePoint) -> SaddlePoint:
         assert point.overlaps is not None and point.sizes is not None

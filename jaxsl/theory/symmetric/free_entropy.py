@@ -58,7 +58,8 @@ def split_order(problem: Problem, order: Order) -> tuple[Array, Array, Conjugate
     q, conjugate, taught = field("overlap"), field("conjugate"), problem.teacher is not None
     precision = field("precision", bool(problem.weights.norm_unknowns))
     m, teacher_conjugate = field("teacher_overlap", taught), field("teacher_conjugate", taught)
-    return q, m, Conjugates(conjugate, precision, teacher_conjugate)
+    scale = problem.weights.teacher_scale
+    return q, m / scale, Conjugates(conjugate, precision, teacher_conjugate * scale)
 
 
 def _with_least_precision(weights: WeightsSide, given: Conjugates, log_least: Array) -> Conjugates:
@@ -73,14 +74,17 @@ def _off_the_sphere(parameters: tuple[WeightsSide, Conjugates], log_least: Array
     return -jnp.log(response.square)[None]
 
 
-def _with_multiplier(weights: WeightsSide, given: Conjugates) -> Conjugates:
-    """Return the conjugates with the sphere's multiplier, which a covariance keeps out of A."""
-    if len(weights.norm_unknowns) < 2:
-        return given
+def on_the_sphere(weights: WeightsSide, given: Conjugates) -> Conjugates:
+    """Return the conjugates with the multiplier that makes ‖w‖² = N, or comes nearest to it."""
     fixed, reach = constant((weights, given)), jnp.array(_MULTIPLIER_REACH)
     root = rising_root(lambda x: _off_the_sphere(fixed, x[None])[0], -reach, reach, 0 * reach)
     log_least = implicit(_off_the_sphere, (weights, given), root.value[None])
     return _with_least_precision(weights, given, log_least)
+
+
+def _with_multiplier(weights: WeightsSide, given: Conjugates) -> Conjugates:
+    """Return the conjugates with the sphere's multiplier, which a covariance keeps out of A."""
+    return given if len(weights.norm_unknowns) < 2 else on_the_sphere(weights, given)
 
 
 @compiled

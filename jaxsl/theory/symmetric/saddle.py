@@ -42,6 +42,8 @@ _QUADRATURE_TOLERANCES = (1e-5, 3e-4, 3e-4)
 # With a free norm, A is 0 at α = 0, and a user's log ζ may divide by it. So smaller loads are
 # raised to this one.
 _LEAST_ALPHA = 1e-9
+# This fraction of V is a little above the rounding error of q.
+_TRACE = 1e-14
 
 
 class Rival(NamedTuple):
@@ -77,10 +79,13 @@ class SaddlePoint(Solved):
         longitudinal: the eigenvalues of the map (q, m) → (q, m), in increasing order. The branch is
             lost where one reaches +1. Below −1, plain iteration oscillates.
         teacher_overlap: m, the overlap of a sample with the teacher.
-        generalization_error: the error of one sample on a fresh label, arccos(m/√(Q + Q·noise²))/π.
-            With a channel, it is the mean square error of the sample's field on a fresh pattern, Q
-            − 2m + 1.
-        mean_squared_error: with a channel, the error ‖⟨w⟩ − w₀‖²/N = q − 2m + 1 of the posterior
+        generalization_error: the error of one sample on a fresh label. If that is the sign of the
+            teacher's field, it is arccos(m/√(Q·(ρ + noise²)))/π, where ρ = ‖w₀‖²/N. With a channel,
+            it is the mean square error of the sample's field on a fresh pattern, Q − 2m + ρ.
+        bayes_error: the same error for the posterior mean, with q in place of Q. For labels it is
+            the error of the samples' majority vote. It is the least that any method can reach if
+            the model is the teacher's own. With `rsb` it is None.
+        mean_squared_error: with a channel, the error ‖⟨w⟩ − w₀‖²/N = q − 2m + ρ of the posterior
             mean.
         order: all the order parameters, as `free_entropy` takes them.
         nonzero_fraction: the fraction of non-zero weights at h = ∞, and otherwise None. In that
@@ -114,6 +119,7 @@ class SaddlePoint(Solved):
     rival: Rival | None = None
     _zero: Values = eqx.field(default=None, repr=False)  # It is φ of w = 0, set with `rival`.
     mean_squared_error: Values | None = None
+    bayes_error: Values | None = None
 
     @property
     def is_exact(self) -> np.ndarray:
@@ -247,7 +253,10 @@ def saddle_equations(parameters: tuple[Problem, Array], x: Vector) -> Vector:
 
 def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> Fields:
     """Return the fields of a `SaddlePoint` that follow from its overlaps."""
-    error = plain.overlap - 2 * plain.teacher_overlap + 1
+    scale = problem.weights.teacher_scale
+    m = scale * plain.teacher_overlap
+    # The posterior mean has no variance. A trace of it is kept, or at q = 0 the error would be 0/0.
+    mean = overlaps._replace(variance=_TRACE * overlaps.variance)
     # Under a symmetry, rounding may leave q just below 0.
     q = plain.overlap + jax.lax.stop_gradient(jnp.maximum(-plain.overlap, 0))
     return {
@@ -255,9 +264,12 @@ def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> Fie
         "self_overlap": plain.square,
         "overlaps": q[None],
         "sizes": jnp.zeros(0),
-        "teacher_overlap": None if problem.teacher is None else plain.teacher_overlap,
+        "teacher_overlap": None if problem.teacher is None else m,
         "generalization_error": problem.patterns.generalization_error(overlaps),
-        "mean_squared_error": None if problem.model.channel is None else error,
+        "bayes_error": problem.patterns.generalization_error(mean),
+        "mean_squared_error": None
+        if problem.model.channel is None
+        else plain.overlap - 2 * m + scale**2,
     }
 
 

@@ -2,7 +2,7 @@
 
 `saddles` solves for a point on each piece of the curves that crosses the load. It marks the one
 that dominates the measure, and the one that message passing reaches. Two single configurations may
-also carry mass: a copy of a binary teacher, and w = 0. For discrete weights, a negative `entropy`
+also carry mass: a copy of a discrete teacher, and w = 0. For discrete weights, a negative `entropy`
 shows that a saddle point is not the measure.
 """
 
@@ -15,12 +15,11 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from jaxsl.models.likelihood import (
     allows,
-    holes,
     inner_point,
     integrate,
+    intervals,
     is_hard,
     only_walls,
-    panels,
 )
 from jaxsl.models.prior import LOG_SPHERE_AREA, atoms_of, has_atoms
 from jaxsl.models.traits import hull_of
@@ -38,6 +37,11 @@ from jaxsl.theory.weights_side import Conjugates, Overlaps, stretch
 _COPY_VARIANCE = 1e-20
 # If a wall cuts through the fields of such a copy, its G_E is far below this.
 _FORBIDDEN = -1e8
+# Minus the teacher is chosen only if its φ is higher by this much, which no quadrature's error is.
+_MIRROR_TIE = 1e-5
+# A student with a free norm is tried at these norms, and a Gaussian weight of its teacher is taken
+# to reach this many standard deviations. So only an unbounded sphere holds such a teacher.
+_NORMS, _GAUSSIAN_TAIL = np.logspace(-18, 18, 721), 1e6
 # The arrays hold this many saddle points at one load, and one more place for the teacher alone.
 MOST_BRANCHES = 12
 # Free entropies this close are equal.
@@ -74,47 +78,63 @@ def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
 
 
 def _copies(problem: Problem) -> tuple[Array, Array]:
-    """Return the norm and the log prior of the copy of a binary teacher that each atom makes."""
-    assert problem.teacher is not None
-    (values, log_masses), density = atoms_of(problem.prior, jnp.float64), problem.teacher.density
+    """Return the norm and the log prior of the copy of a discrete teacher that each atom makes.
 
-    def log_mass(w: Array) -> Array:
-        return jnp.max(jnp.where(jnp.abs(values - w) < 1e-9, log_masses, -jnp.inf))
-
-    spike = (1 - density) * jnp.where(density < 1, log_mass(jnp.zeros(())), 0)
-    signs, norms = (log_masses + jax.vmap(log_mass)(-values)) / 2, values * jnp.sqrt(density)
-    held = (values > 0) & jnp.isfinite(signs + spike)
-    held &= jnp.abs(norms - 1) < 1e-9 if problem.prior.on_sphere else True
-    logs = density * jnp.where(held, signs, 0) + spike - problem.prior.on_sphere * LOG_SPHERE_AREA
+    In that copy the teacher's largest weight becomes the atom, so the norm may be negative.
+    """
+    values, log_masses = atoms_of(problem.prior, jnp.float64)
+    fractions, own, _ = problem.weights.field_mixture(0.0, 1.0).T
+    norms = values / own[jnp.argmax(jnp.abs(own))]
+    same = (
+        jnp.abs(jnp.outer(norms, own)[..., None] - values[None, None])
+        < 1e-9 * jnp.abs(values).max()
+    )
+    logs = jnp.max(jnp.where(same, log_masses[None, None], -jnp.inf), axis=-1)
+    logs = jnp.where(fractions[None] > 0, logs, 0)
+    held = (values != 0) & jnp.isfinite(logs).all(axis=1)
+    held &= jnp.abs(norms**2 - 1) < 2e-9 if problem.prior.on_sphere else True
+    logs = jnp.where(held[:, None], logs, 0) @ fractions - problem.prior.on_sphere * LOG_SPHERE_AREA
     return jnp.where(held, norms, 1), jnp.where(held, logs, -jnp.inf)
 
 
-def _allows_the_teacher(problem: Problem) -> Array:
-    """Return whether the factor allows every stability that a multiple of the teacher has."""
+def _within(norms: Array, inner: Array, outer: Array) -> Array:
+    """Return for each norm whether it scales every `inner` interval into some `outer` one."""
+    ends = jnp.sort(norms[:, None, None] * inner[None])[:, :, None]
+    wider = outer + 1e-9 * jnp.array([[-1.0, 1.0]]) * jnp.abs(outer)  # to allow for rounding
+    inside = (ends[..., 0] >= wider[None, None, :, 0]) & (ends[..., 1] <= wider[None, None, :, 1])
+    return inside.any(axis=2).all(axis=1)
+
+
+def _allows_the_teacher(problem: Problem, norms: Array) -> Array:
+    """Return whether the factor allows every stability of the teacher, at each of these norms."""
     assert problem.teacher is not None
-    lower, *_, upper = panels(problem.factor)
-    least = jnp.where(problem.teacher.noise == 0, 0, -jnp.inf)
-    below = [*([] if lower is None else [lower]), *(stop for _, stop in holes(problem.factor))]
-    return jnp.all(jnp.array(below, float) <= least) & (upper is None)
+    source, scale = problem.teacher.factor, problem.weights.teacher_scale
+    own = jnp.array([(0, jnp.inf)] if source is None else intervals(source), float) / scale
+    own = jnp.where(problem.teacher.noise == 0, own, jnp.array([[-jnp.inf, jnp.inf]]))
+    return _within(norms, own, jnp.array(intervals(problem.factor), float))
 
 
 def teacher_is_a_solution(problem: Problem) -> Array:
     """Return whether the prior and the factor both allow some multiple of the teacher's weights."""
-    teacher, prior = problem.teacher, problem.prior
-    if teacher is None or (prior.discrete and not teacher.binary):
+    prior = problem.prior
+    if problem.teacher is None or (prior.discrete and not has_copies(problem)):
         return jnp.array(False)
     if prior.discrete:
-        return jnp.any(_copies(problem)[1] > -jnp.inf) & _allows_the_teacher(problem)
-    hull = hull_of(prior)
-    size = teacher.density**-0.5 if teacher.binary else jnp.inf
-    room = jnp.minimum(-hull.lower, hull.upper)
-    in_prior = hull.filled & ((room >= size) if prior.on_sphere else (room > 0))
-    return in_prior & _allows_the_teacher(problem)
+        norms, log_priors = _copies(problem)
+        return jnp.any((log_priors > -jnp.inf) & _allows_the_teacher(problem, norms))
+    _, means, variances = problem.weights.field_mixture(0.0, 1.0).T
+    tails, hull = _GAUSSIAN_TAIL * jnp.sqrt(variances), hull_of(prior)
+    norms = jnp.ones(1) if prior.on_sphere else jnp.append(_NORMS, problem.weights.teacher_scale)
+    norms, own = jnp.append(norms, -norms), jnp.stack([means - tails, means + tails], axis=1)
+    in_prior = hull.filled & _within(norms, own, jnp.array([[hull.lower, hull.upper]]))
+    return jnp.any(in_prior & _allows_the_teacher(problem, norms))
 
 
 def has_copies(problem: Problem) -> bool:
     """Return whether the prior is of a kind that can give a multiple of the teacher some mass."""
-    return problem.teacher is not None and problem.teacher.binary and problem.prior.discrete
+    if (teacher := problem.teacher) is None:
+        return False
+    return problem.prior.discrete and (teacher.prior.discrete if teacher.prior else teacher.binary)
 
 
 def copy_of_teacher(problem: Problem, norm: Array) -> Overlaps:
@@ -141,10 +161,10 @@ def teacher_alone(problem: Problem, alpha: Array) -> tuple[Array, Overlaps]:
     energies = jax.lax.map(energy, norms)
     allowed = energies > _FORBIDDEN
     if problem.model.channel is None and is_hard(problem.factor):
-        allowed &= _allows_the_teacher(problem)
+        allowed &= _allows_the_teacher(problem, norms)
     values = jnp.where(allowed, log_priors + alpha * energies, -jnp.inf)
-    norm = norms[jnp.argmax(values)]
-    return jnp.max(values), Overlaps(norm**2, 0 * norm, norm)
+    best = jnp.argmax(jnp.where(norms > 0, values, values - _MIRROR_TIE))
+    return values[best], Overlaps(norms[best] ** 2, 0 * one, norms[best])
 
 
 def zero_alone(problem: Problem, alpha: Array) -> Float[Array, ""]:

@@ -25,7 +25,7 @@ from jaxsl.theory.broken.search import GAIN, Solution, add_steps, resumed
 from jaxsl.theory.problem import Fields, Problem
 from jaxsl.theory.symmetric.saddle import solve_problem
 from jaxsl.theory.thresholds.along_branch import Dat
-from jaxsl.theory.thresholds.capacity import Capacity
+from jaxsl.theory.thresholds.capacity import Capacity, IntervalCapacity
 from jaxsl.theory.thresholds.kind import BrokenKind, Located, Threshold
 
 # A range of α in which one step is stable is missed if it is narrower than this fraction of α.
@@ -97,9 +97,9 @@ class BrokenCapacity(BrokenKind):
             exact = int(found.status) == Status.CONVERGED
             if problem.prior.discrete and exact:
                 code = jnp.asarray(Status.FROZEN, jnp.int32)
-            elif problem.prior.on_sphere and not problem.prior.discrete:
-                m = jnp.asarray(kind.locate(constant(problem)).root[0])
-                contacts = plain.alpha * problem.patterns.hard_limit(m)[1]
+            elif problem.prior.on_sphere and isinstance(kind, IntervalCapacity):
+                root = kind.implicit_root(problem, kind.locate(constant(problem)))
+                contacts = kind.contacts(problem, root)
                 plain = dataclasses.replace(plain, contacts=contacts)
             error = (0.0 if exact else np.nan) * plain.alpha if full else None
             return dataclasses.replace(or_nan(code, plain), _status=code, error=error)

@@ -85,13 +85,13 @@ def _gain_of_mode(
     The precision is a. The derivatives of this average give those of `_HardWeights`.
     """
     total = (noise + signal**2) / 2
-    for fraction, mean, variance in problem.weights.field_mixture(noise, signal):
-        for side, end in ((-1, hull.lower), (1, hull.upper)):
-            closed = jnp.isfinite(end)
-            x = side * (mean - precision * jnp.where(closed, end, 0)) / jnp.sqrt(variance)
-            tail = truncated(x)
-            beyond = variance * jnp.exp(log_cdf(x)) * (tail.variance + tail.excess**2) / 2
-            total -= fraction * jnp.where(closed, beyond, 0)
+    fraction, mean, variance = problem.weights.field_mixture(noise, signal).T
+    for side, end in ((-1, hull.lower), (1, hull.upper)):
+        closed = jnp.isfinite(end)
+        x = side * (mean - precision * jnp.where(closed, end, 0)) / jnp.sqrt(variance)
+        tail = truncated(x)
+        beyond = variance * jnp.exp(log_cdf(x)) * (tail.variance + tail.excess**2) / 2
+        total -= jnp.where(closed, fraction @ beyond, 0)
     return total / precision
 
 
@@ -213,10 +213,15 @@ class IntervalCapacity(ThresholdKind):
             (bool(holes(problem.factor)), Status.UPPER_BOUND),
         )
         hard = self._weights(problem, hull, root.value)
-        contacts = unstretch(root.value[-1]) * _hard_limit(problem, hard.square, hard.overlap)[1]
+        contacts = self.contacts(problem, root.value)
         # In the middle of a hole g jumps, and γ₁ squares its slope.
         replicon = jnp.where(bool(holes(problem.factor)), -jnp.inf, 1 - contacts * hard.gamma)
         return Located(root.value, status, replicon)
+
+    def contacts(self, problem: Problem, root: Vector) -> Array:
+        """Return the number of patterns per weight whose stability lies on a wall."""
+        hard = self._weights(problem, hull_of(problem.prior), root)
+        return unstretch(root[-1]) * _hard_limit(problem, hard.square, hard.overlap)[1]
 
     def equations(self, problem: Problem, root: Vector, found: Located) -> Place:
         return Place(self.residual(problem, root), root[-1] < stretch(GREATEST_ALPHA))
