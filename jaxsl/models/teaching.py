@@ -40,12 +40,14 @@ class WeightLaw(NamedTuple):
 
     An atom is a component of variance 0. A density that is not Gaussian becomes one such component
     at each node of a quadrature, and `cells` has the length of the line that each stands for.
+    `precision` is the multiplier that holds the weights on the sphere, or 0.
     """
 
     fractions: Float[Array, " k"]
     means: Float[Array, " k"]
     variances: Float[Array, " k"]
     cells: Float[Array, " k"]
+    precision: Float[Array, ""]
 
     @property
     def square(self) -> Float[Array, ""]:
@@ -77,13 +79,14 @@ def weight_law(prior: Prior, dtype: DTypeLike, nodes: int) -> WeightLaw:
     if is_centred_gaussian(prior):
         square = prior.moments(precision, zero)[1]
         if prior.slab_precision is None:
-            return WeightLaw(zero + 1, zero, square, zero)
+            return WeightLaw(zero + 1, zero, square, zero, precision)
         slab, zeros = square * prior.slab_precision, jnp.zeros(2, dtype)
-        return WeightLaw(jnp.append(1 - slab, slab), zeros, jnp.append(zero, square / slab), zeros)
+        variances = jnp.append(zero, square / slab)
+        return WeightLaw(jnp.append(1 - slab, slab), zeros, variances, zeros, precision)
     if prior.discrete:
         atoms = atoms_of(prior, dtype)
         fractions, zeros = jax.nn.softmax(atoms.exponents(precision, zero[0])), 0 * atoms.values
-        return WeightLaw(fractions, atoms.values, zeros, zeros)
+        return WeightLaw(fractions, atoms.values, zeros, zeros, precision)
     unit, listed = (
         prior_unit(prior, dtype),
         listed_atoms(prior, dtype) if has_atoms(prior) else None,
@@ -92,7 +95,7 @@ def weight_law(prior: Prior, dtype: DTypeLike, nodes: int) -> WeightLaw:
     terms = tilted_terms(prior.log_weight, ends, listed, unit, precision, zero[0], nodes)
     rows = terms.points[: nodes * (len(ends) - 1)].reshape(-1, nodes)
     cells = jnp.append(jnp.asarray(jnp.gradient(rows, axis=1)), 0 * terms.points[rows.size :])
-    return WeightLaw(jax.nn.softmax(terms.exponents), terms.points, 0 * cells, cells)
+    return WeightLaw(jax.nn.softmax(terms.exponents), terms.points, 0 * cells, cells, precision)
 
 
 class LabelLaw(Factor):

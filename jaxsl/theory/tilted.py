@@ -191,7 +191,7 @@ class StationaryCurve(eqx.Module):
 
         def of_mode(mode: Conjugates) -> SiteAverage:
             log_zeta = functools.partial(weights.log_zeta, mode.precision)
-            return SiteAverage.of(weights.few_fields(mode), log_zeta)
+            return SiteAverage.of(weights.fields(mode)[0], log_zeta)
 
         self.prior = weights.each_mode(of_mode, order.conjugates)
 

@@ -27,9 +27,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsl.backend.compiling import compiled, concrete
+from jaxsl.backend.loops import select
 from jaxsl.models.component import defines
 from jaxsl.models.instance import Teacher
-from jaxsl.models.prior import LOG_SPHERE_AREA, Prior, integrate_prior, mean_square, over_nodes
+from jaxsl.models.prior import LOG_SPHERE_AREA, Prior, has_atoms, prior_panels, integrate_prior, mean_square, over_nodes
 from jaxsl.models.teaching import is_centred, is_centred_gaussian, weight_law
 from jaxsl.models.traits import prior_traits
 from jaxsl.numerics import tilting
@@ -40,9 +41,9 @@ from jaxsl.numerics.averages import (
     Rule,
     gauss_rule_in_log,
     gaussian_rule,
+    graded_rule,
     node_count,
 )
-from jaxsl.numerics.grid import GradedGrid, grid_around
 from jaxsl.numerics.roots import Vector
 
 # A site is the law of the field on one weight or one stability, with the log partition function of
@@ -52,11 +53,11 @@ Site = tuple[Rule, Callable[[Array], Array]]
 # this many modes is replaced by a Gauss rule with this many.
 _MODE_NODES = 12
 # A teacher's density that is not Gaussian becomes this many atoms in each of its panels.
-_TEACHER_NODES = 32
+_TEACHER_NODES = 64
 # Those atoms reach 1000 times its scale, and miss 1e-5 of the variance if it falls as this power.
 _LEAST_TAIL_POWER = 4.9
-# With so many atoms, functions of the field are tabulated at this many points.
-_TABLE_POINTS = 256
+# Where m̂ is under this fraction of the field's scale, only its mean and its variance matter.
+_WEAK_SIGNAL = 1e-5
 Value = TypeVar("Value")
 # JAX takes a NumPy scalar for an array, and creating one compiles nothing.
 _ONE: Any = np.float64(1)
@@ -219,6 +220,7 @@ class WeightsSide(eqx.Module):
         resolution: a factor on the number of quadrature nodes.
         teacher_scale: the root mean square of the teacher's weights.
         teacher_law: the rows of `field_mixture(0, 1)`, if the teacher has a prior.
+        teacher_precision: the multiplier that holds that prior on the sphere, or 0.
         norm_unknowns: the unknowns that set the norm. The last of them is scanned for branches.
         free_norm: whether Q, as the patterns see it, is an unknown.
     """
@@ -231,6 +233,7 @@ class WeightsSide(eqx.Module):
     resolution: float = eqx.field(static=True)
     teacher_scale: Array = _ONE
     teacher_law: Array | None = None
+    teacher_precision: Array | float = 0.0
     norm_unknowns: ClassVar[tuple[str, ...]] = ()
     free_norm: ClassVar[bool] = False
 
@@ -257,7 +260,7 @@ class WeightsSide(eqx.Module):
         scale = jnp.sqrt(law.square)
         table = jnp.stack([law.fractions, law.means / scale, law.variances / law.square], axis=1)
         scale = _ONE if self.teacher.prior.on_sphere else scale
-        return dataclasses.replace(side, teacher_scale=scale, teacher_law=table)
+        return dataclasses.replace(side, teacher_scale=scale, teacher_law=table, teacher_precision=law.precision)
 
     @property
     def mirrored(self) -> Array | bool:
@@ -381,6 +384,9 @@ class WeightsSide(eqx.Module):
 
         They integrate out the teacher's weight, by Stein's lemma: E w₀η = E[aη + b ∂η/∂B].
         """
+        source = None if self.teacher is None else self.teacher.prior
+        if source is not None and not (source.discrete or is_centred_gaussian(source)):
+            return self._fields_of_density(source, mode)
         layers, scale, nodes = self.layers(mode.precision)
         mirrored, signal = self.prior.mirror_symmetric, mode.teacher_conjugate
 
@@ -395,32 +401,40 @@ class WeightsSide(eqx.Module):
             x, w = gaussian_rule(mean, variance, layers, clear.min(), nodes, reach, even)
             return x, fraction * w, jnp.full_like(x, own), jnp.full_like(x, signal * spread)
 
-        source = None if self.teacher is None else self.teacher.prior
         even = mirrored and (self.teacher is None or not self.teacher.binary)
-        even = even and (source is None or is_centred_gaussian(source))
+        even = even and not (source and source.discrete)
         table = self.field_mixture(0.0, 1.0, mirrored)  # the law of w₀
         x, w, a, b = (y.ravel() for y in jax.vmap(component)(*table.T))
         return Rule(x, w), a, b
 
-    @property
-    def has_many_fields(self) -> bool:
-        """Return whether the teacher's law is a quadrature, so that `fields` has many nodes."""
-        return self.teacher_law is not None and len(self.teacher_law) >= 2 * node_count(_TEACHER_NODES, self.resolution)
+    def _fields_of_density(self, source: Prior, mode: Conjugates) -> tuple[Rule, Array, Array]:
+        """Return `fields` for a teacher with a density, without a quadrature over its weight.
 
-    def _grid(self, mode: Conjugates, rule: Rule) -> GradedGrid:
-        """Return a grid on which functions of the field can be interpolated at the rule's nodes."""
+        With s = m̂/`teacher_scale`, the density of B is N(B; 0, q̂)·ζ₀(s²/q̂, sB/q̂), where ζ₀ is the
+        teacher's. Its moments there are those of w₀ given B. That form is singular at q̂ = m̂ = 0,
+        so under a weak signal a Gaussian with the same mean and variance stands in for w₀.
+        """
+        (fractions, points, _), unit = self.field_mixture(0.0, 1.0).T, self.teacher_scale
         layers, scale, _ = self.layers(mode.precision)
-        bulk = scale + jnp.sqrt(jnp.abs(rule.average(rule.nodes**2)))
-        reach = bulk + jnp.abs(rule.nodes).max()
-        return grid_around(layers, bulk, reach, node_count(_TABLE_POINTS, self.resolution))
-
-    def few_fields(self, mode: Conjugates) -> Rule:
-        """Return the law of B for a costly average. Many nodes hand their weights on to a grid."""
-        rule = self.fields(mode)[0]
-        if not self.has_many_fields:
-            return rule
-        grid = self._grid(mode, rule)
-        return Rule(grid.points, jax.grad(lambda f: rule.average(grid.at(f, rule.nodes)))(grid.points))
+        centre, nodes = fractions @ points, node_count(PANEL_NODES, self.resolution)
+        signal, noise, spread = mode.teacher_conjugate, mode.conjugate, 1 - centre**2
+        weak = signal**2 < _WEAK_SIGNAL**2 * (scale**2 + jnp.abs(noise))
+        strong = jnp.where(weak, scale, signal)
+        variance = jnp.maximum(jnp.where(weak, scale**2, noise), LEAST_PRECISION * strong**2)
+        kinks = [*prior_panels(source), *(source.atoms if has_atoms(source) else ())]  # type: ignore[attr-defined]
+        layers += [(strong * x / unit, variance**0.5) for x in kinks if x is not None]
+        layers += [(strong * centre, jnp.sqrt(variance + strong**2 * spread) / 2)]
+        ends, margin = strong * points, REACH * variance**0.5
+        x, w = graded_rule(ends.min() - margin, ends.max() + margin, layers, nodes)
+        ratio, teacher = strong / unit / variance, dataclasses.replace(self, prior=source)
+        tilt = self.teacher_precision + ratio**2 * variance, ratio * x
+        logs = teacher.log_zeta(*tilt) - x**2 / (2 * variance)
+        w *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
+        rule, (own, left) = Rule(x, w / w.sum()), teacher.moments(*tilt)
+        # Near the teacher, the patterns need 1 − m²/q, so the rule's own mean square is made 1.
+        exact = rule, own / jnp.sqrt(rule.average(own**2 + left)), 0 * x
+        rule = gaussian_rule(signal * centre, noise + signal**2 * spread, layers, scale, nodes)
+        return select(weak, (rule, centre + 0 * x, signal * spread + 0 * x), exact)
 
     def of_modes(self, given: Conjugates) -> Conjugates:
         """Return the conjugates of each mode, along a leading axis, with μ inside the precision."""
@@ -436,7 +450,7 @@ class WeightsSide(eqx.Module):
     def site(self, given: Conjugates) -> Site:
         """Return the law of the field on √λ·w over all modes, and its log partition function."""
         precisions, roots = self.of_modes(given).precision, jnp.sqrt(self.modes.nodes)[:, None]
-        nodes, weights = self.each_mode(self.few_fields, given)
+        nodes, weights = self.each_mode(lambda mode: self.fields(mode)[0], given)
 
         def log_partition(x: Array) -> Array:
             return jax.vmap(self.log_zeta)(precisions, roots * x.reshape(nodes.shape)).ravel()
@@ -449,10 +463,8 @@ class WeightsSide(eqx.Module):
 
         def averages(mode: Conjugates) -> Array:
             rule, a, b = self.fields(mode)
-            grid = self._grid(mode, rule) if self.has_many_fields and self.prior.needs_quadrature else None
-            x = rule.nodes if grid is None else grid.points
-            values = *self.moments(mode.precision, x), self.log_zeta(mode.precision, x)
-            mean, variance, logs = values if grid is None else (grid.at(f, rule.nodes) for f in values)
+            mean, variance = self.moments(mode.precision, rule.nodes)
+            logs = self.log_zeta(mode.precision, rule.nodes)
             terms = mean**2, variance, a * mean + b * variance, logs, variance**2
             return jnp.stack(terms) @ rule.weights
 

@@ -29,7 +29,6 @@ GREATEST_ALPHA = 1e15
 _COLUMNS = 2 * np.sinh(np.linspace(0, np.arcsinh(20), 16))
 # The scan only has to get signs right, and the walks only give guesses. So they take these
 # fractions of the patterns' quadrature nodes. The walks do so only if log Z is itself a quadrature.
-# Both take fewer of the weights' nodes too, if the teacher's law is one.
 _SCAN_RESOLUTION, _WALK_RESOLUTION = 0.35, 0.6
 # The unknowns that are not scanned are iterated until they move by less than 0.1, which is a small
 # part of a cell, and at most six times.
@@ -55,10 +54,8 @@ _TRIAL, _BEHIND, _AHEAD = range(3)
 
 def _seeds(problem: Problem) -> tuple[Array, Array]:
     """Return a guess at a saddle point on each edge of the scan's grid, or NaN, and its normal."""
-    weights = problem.weights
-    weights = weights.scaled(_SCAN_RESOLUTION) if weights.has_many_fields else weights
-    problem = Problem(weights, problem.patterns.scaled(_SCAN_RESOLUTION))
-    size = len(weights.unknowns)
+    problem = Problem(problem.weights, problem.patterns.scaled(_SCAN_RESOLUTION))
+    weights, size = problem.weights, len(problem.weights.unknowns)
     rows, columns, axes = weights.scan(), _COLUMNS, np.eye(size + 1)
     if problem.patterns.quadratures > 1:  # The whole grid would take a minute.
         rows, columns = rows[::3], columns[::2]
@@ -130,8 +127,6 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
 
     if problem.patterns.quadratures:
         problem = dataclasses.replace(problem, patterns=problem.patterns.scaled(_WALK_RESOLUTION))
-    if problem.weights.has_many_fields:
-        problem = dataclasses.replace(problem, weights=problem.weights.scaled(_WALK_RESOLUTION))
 
     def walk(state: tuple[Curves, Array, Array]) -> tuple[Curves, Array, Array]:
         """Take the first waiting seed through its next stage.
