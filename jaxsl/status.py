@@ -74,7 +74,7 @@ class Status(IntEnum):
         "separates other branches"
     )
     ZERO_ALONE = 16, "converged: this is the single point w = 0, which `solve` leaves out"
-    ITERATED = 17, "converged: each iteration was computed, but the overlaps may still be moving"
+    ITERATED = 18, "converged: each iteration was computed, but the overlaps may still be moving"
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"
     NO_ROOM = 21, (

@@ -50,15 +50,18 @@ class _Flag(NamedTuple):
     default: bool | None
 
 
-def argument_flags(parts: Mapping[str, Part]) -> dict[str, _Flag]:
+def argument_flags(
+    parts: Mapping[str, Part], panel: str = "Model", prefix: str = ""
+) -> dict[str, _Flag]:
     """Return a flag for each argument of these priors, factors or channels, under its name."""
     flags: dict[str, _Flag] = {}
     for part in parts.values():
         for name, text in part.arguments.items():
             is_switch = name in part.switches
             kind = bool if is_switch else (str | None) if name in part.lists else (float | None)
-            annotation = Annotated[kind, option("Model", text, f"--{name.replace('_', '-')}")]  # type: ignore[valid-type]
-            flags.setdefault(name, _Flag(name, annotation, False if is_switch else None))
+            field = prefix + name
+            annotation = Annotated[kind, option(panel, text, f"--{field.replace('_', '-')}")]  # type: ignore[valid-type]
+            flags.setdefault(name, _Flag(field, annotation, False if is_switch else None))
     return flags
 
 
@@ -174,6 +177,16 @@ class ModelFlags:
         return lambda value: dataclasses.replace(self, **{name: value}).build()  # type: ignore[arg-type]
 
 
+# A teacher's prior and factor take the flags of a model's, each with "teacher-" before it. Its
+# density and its noise have flags already.
+_OF_TEACHER = argument_flags(
+    PRIORS | FACTORS | {"": Part("", (), (), **_OWN)}, "Teacher", "teacher_"
+)
+del _OF_TEACHER["density"], _OF_TEACHER["noise"]
+TeacherFactorName: TypeAlias = choices("TeacherFactorName", FACTORS)  # type: ignore[valid-type]
+
+
+@with_fields(_OF_TEACHER)
 @dataclasses.dataclass(frozen=True)
 class TeacherFlags:
     """The flags that describe a teacher. Each of them asks for a teacher, as a channel does."""
@@ -185,11 +198,34 @@ class TeacherFlags:
         float | None, option("Teacher", "The fraction of the teacher's weights that are not 0.")
     ] = None
     teacher_noise: Annotated[
-        float | None, option("Teacher", "The noise of the teacher's labels, or of its channel.")
+        float | None,
+        option("Teacher", "The noise of the teacher's labels, probit factor or channel."),
     ] = None
     teacher_binary: Annotated[
         bool, option("Teacher", "Make the teacher's non-zero weights ±1.", "--teacher-binary")
     ] = False
+    teacher_prior: Annotated[
+        PriorName | None, option("Teacher", "Draw the teacher's weights from this prior.")
+    ] = None
+    teacher_factor: Annotated[
+        TeacherFactorName | None, option("Teacher", "Draw the labels with this factor's odds.")
+    ] = None
+
+    def _parts(self, given: dict[str, object]) -> dict[str, object]:
+        """Return the teacher's prior and factor, and take out of `given` the numbers they use."""
+        prior, factor = self.teacher_prior or "spherical", self.teacher_factor or "margin"
+        numbers = {name: getattr(self, flag.name) for name, flag in _OF_TEACHER.items()}
+        taken = PRIORS[prior].arguments | FACTORS[factor].arguments
+        numbers |= {name: given.pop(name) for name in given.keys() & taken.keys()}
+        try:
+            model = ModelFlags(PriorName(prior), FactorName(factor), **numbers).build()
+        except ValueError as error:
+            raise ValueError(str(error).replace("--", "--teacher-")) from None
+        has_factor = self.teacher_factor or numbers["kappa"] is not None
+        return {
+            "prior": model.prior if self.teacher_prior else None,
+            "factor": model.factor if has_factor else None,
+        }
 
     def build(self, model: "jaxsl.Model | None" = None) -> "jaxsl.Teacher | None":
         """Return the teacher, or None for random labels. It has the model's channel, if any."""
@@ -197,10 +233,11 @@ class TeacherFlags:
         if self == TeacherFlags() and channel is None:
             return None
         given = {name: getattr(self, f"teacher_{name}") for name in ("density", "noise", "binary")}
-        if channel is not None and hasattr(channel, "noise") and given["noise"] is not None:
+        parts = self._parts(given)
+        if channel is not None and hasattr(channel, "noise") and given.get("noise") is not None:
             own = {name: value for name, value in vars(channel).items() if name[0] != "_"}
             channel = type(channel)(**own | {"noise": given.pop("noise")})
-        return built_from(jaxsl.Teacher, "a teacher", given | {"channel": channel})
+        return built_from(jaxsl.Teacher, "a teacher", given | parts | {"channel": channel})
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import jaxsl
+from jaxsl.cli.instance import RandomFlags, key_of
 from jaxsl.cli.options import Level, ModelFlags, TeacherFlags, option
 from jaxsl.cli.theory import Alpha, Kind, Power, RangeFlags, Rsb, rsb_of, trace_boundary
 from jaxsl.io.archive import replacing, reserved
@@ -76,6 +77,23 @@ def free_entropy(
     with figure_file(out) as ax:
         built, times = model.build(), time or [0.0, 0.03, 0.1, 0.3]
         jaxsl.plots.free_entropy(built, alpha, times, ax, teacher=labels.build(built))
+
+
+def state_evolution(
+    *,
+    model: ModelFlags,
+    random: RandomFlags,
+    labels: TeacherFlags,
+    iterations: Annotated[int, option("Range", "The number of iterations.")] = 20,
+    instances: Annotated[int, typer.Option(min=1, help="The number of instances.")] = 4,
+    seed: Annotated[int, typer.Option(help="Seeds the first instance.")] = 0,
+    out: Out,
+) -> None:
+    """Draw the overlaps after each iteration of AMP on random instances, with state evolution."""
+    with figure_file(out) as ax:
+        built = model.build()
+        drawn = [random.draw(key_of(seed + k), labels.build(built)) for k in range(instances)]
+        jaxsl.plots.state_evolution(built, drawn, iterations, ax)
 
 
 def time_diagram(
@@ -209,6 +227,7 @@ PLOTS = (
     coefficients,
     free_entropy,
     time_diagram,
+    state_evolution,
     phase_diagram,
     phases,
     overlap_function,

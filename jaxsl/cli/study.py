@@ -27,7 +27,7 @@ if typing.TYPE_CHECKING:
     import pandas as pd
 
 # The printed table has the means of these columns.
-_MEANS = "solved_share", "overlap", "generalization_error"
+_MEANS = "solved_share", "overlap", "generalization_error", "bayes_error"
 
 
 def _sizes(texts: list[str]) -> list[float]:

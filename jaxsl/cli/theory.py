@@ -145,6 +145,7 @@ def trace_boundary(
     def teacher_at(value: float) -> "jaxsl.Teacher | None":
         """Return a teacher that follows the model in whatever its own flags leave open."""
         follows = span.parameter.value == "density" and labels.teacher_density is None
+        follows = follows and labels.teacher_prior in (None, PriorName.sparse)
         own = dataclasses.replace(labels, teacher_density=value) if follows else labels
         return own.build(model_of(value))
 

@@ -107,8 +107,23 @@ def with_tuples(value: object) -> Any:
     return tuple(map(with_tuples, value)) if isinstance(value, list) else value
 
 
-def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
-    """Rebuild the instance that `pack_instance` described."""
+def given_or_rebuilt(name: str, given: object, record: object) -> Any:
+    """Return the model or the teacher of a record. One with a user's code has to be `given`."""
+    if given is None:
+        try:
+            return from_record(record)
+        except NeedsCodeError as error:
+            call = "model" if name == "model" else "model, teacher"
+            raise ValueError(f"{error}. Pass the {name}: load_result(path, {call}).") from None
+    if to_record(given) != record:
+        raise ValueError(f"it was made with another {name} than {given!r}: {record}")
+    return given
+
+
+def unpack_instance(
+    record: dict[str, Any], arrays: Arrays, teacher: Teacher | None = None
+) -> Instance:
+    """Rebuild the instance that `pack_instance` described, with `teacher` if that holds code."""
     layout = record["layout"]
     if layout is not None:
         layout = Layout(**{name: with_tuples(value) for name, value in layout.items()})
@@ -118,7 +133,7 @@ def unpack_instance(record: dict[str, Any], arrays: Arrays) -> Instance:
         targets=arrays.get("targets"),
         offsets=arrays.get("offsets"),
         teacher_weights=arrays.get("teacher_weights"),
-        teacher=from_record(record["teacher"]),
+        teacher=given_or_rebuilt("teacher", teacher, record["teacher"]),
         layout=layout,
         covariance=arrays.get("covariance"),
     )

@@ -79,6 +79,11 @@ class Teacher(eqx.Module):
                 raise ValueError("A teacher takes a factor for labels, or a channel, not both.")
             check_teaching_factor(factor)
 
+    @property
+    def discrete(self) -> bool:
+        """Whether a weight takes finitely many values."""
+        return self.binary if self.prior is None else self.prior.discrete
+
     __repr__ = describe
 
 

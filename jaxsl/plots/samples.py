@@ -29,7 +29,7 @@ def _has_theory(result: Result) -> bool:
         return False
     if result.model.channel is None and result.model.factor.per_row:
         return False
-    if why_uncovered(result.model.prior, result.instance.covariance):
+    if why_uncovered(result.model.prior, result.instance.covariance, result.instance.teacher):
         return False
     ensemble = ensemble_of(result.model, result.instance)
     return ensemble.scale == 1 and not ensemble.guessed

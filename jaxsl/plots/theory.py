@@ -332,7 +332,7 @@ def generalization(
 ) -> Axes:
     """Draw the generalization error at h = 0, h_c and ∞. For p < 1, the last is that of p = 0.
 
-    A further curve shows `Sparse` with the teacher's density, which is the teacher's own posterior.
+    A further curve shows `Sparse` with the teacher's density, or else the teacher's `prior`.
     """
     ax = axes(ax, r"load $\alpha$", r"generalization error $\varepsilon$")
     loads = np.asarray(alphas, float)
@@ -343,7 +343,10 @@ def generalization(
     if p <= 1:
         limit = Model(Diluted(math.inf, int(p)), Margin(0))
         curves[rf"$h = \infty$, $p = {int(p)}$"] = theory.solve(limit, loads, teacher)
-    curves["sparse prior"] = theory.solve(Model(Sparse(teacher.density), Margin(0)), loads, teacher)
+    own = "the teacher's prior" if teacher.prior else "sparse prior"
+    curves[own] = theory.solve(
+        Model(teacher.prior or Sparse(teacher.density), Margin(0)), loads, teacher
+    )
     for k, (name, found) in enumerate(curves.items()):
         ax.plot(loads, found.generalization_error, label=name, **line(k))  # type: ignore[attr-defined]
     ax.legend()

@@ -10,6 +10,7 @@ import scipy
 
 from jaxsl.io import records
 from jaxsl.io.archive import PathLike, opened_archive
+from jaxsl.models.instance import Teacher
 from jaxsl.models.model import Model
 from jaxsl.patterns.linear_map import fingerprint
 from jaxsl.regression.report import fit_text, fit_warnings
@@ -122,25 +123,27 @@ class Fit(Result):
         return fit_text(self)
 
 
-def load_result(path: PathLike, model: Model | None = None) -> Result:
+def load_result(
+    path: PathLike, model: Model | None = None, teacher: Teacher | None = None
+) -> Result:
     """Read a file written by `Result.save` or `--out`. Nothing is unpickled.
 
-    A file holds no code, so a run with a prior, factor or potential of your own needs `model`.
+    A file holds no code, so a run with a prior, factor or potential of your own needs `model`,
+    and one whose teacher has such a part needs `teacher`.
     """
     with opened_archive(path, "run") as (header, arrays):
-        return _unpacked(header, arrays, model)
+        return _unpacked(header, arrays, model, teacher)
 
 
-def _unpacked(header: dict[str, Any], arrays: dict[str, np.ndarray], model: Model | None) -> Result:
+def _unpacked(
+    header: dict[str, Any],
+    arrays: dict[str, np.ndarray],
+    model: Model | None,
+    teacher: Teacher | None,
+) -> Result:
     """Return the result or the fit that an archive holds."""
-    if model is None:
-        try:
-            model = records.from_record(header["model"])
-        except records.NeedsCodeError as error:
-            raise ValueError(f"{error}. Pass the model: load_result(path, model).") from None
-    elif records.to_record(model) != header["model"]:
-        raise ValueError(f"it was made with another model than {model!r}: {header['model']}")
-    instance = records.unpack_instance(header["instance"], arrays)
+    model = records.given_or_rebuilt("model", model, header["model"])
+    instance = records.unpack_instance(header["instance"], arrays, teacher)
     settings = completed(header["settings"])
     shapes = [(settings["chains"], instance.n), *[(settings["chains"],)] * 3]
     if [arrays[name].shape for name in PER_CHAIN] != shapes or (

@@ -55,6 +55,7 @@ _FIELDS = {"method": "", "ok": 0, "solved": 0, "converged": False} | dict.fromke
     (
         *("overlap", "overlap_error", "predicted_overlap"),
         *("generalization_error", "predicted_generalization_error"),
+        *("bayes_error", "predicted_bayes_error"),
         *("mean_squared_error", "predicted_mean_squared_error", "mean_errors"),
     ),
     math.nan,

@@ -44,7 +44,7 @@ def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
         12 * largest.m * largest.n, f"An instance with N = {largest.n} and M = {largest.m}"
     )
     for point in points if worker.theory else ():
-        if why := why_uncovered(point.model.prior, point.covariance):
+        if why := why_uncovered(point.model.prior, point.covariance, point.teacher):
             raise ValueError(f"{why} To sample with no prediction, give theory=False.")
     first_of_each_model = {json.dumps(x.values): x for x in reversed(points)}.values()
     for point in dict.fromkeys([*first_of_each_model, largest]):

@@ -38,7 +38,6 @@ from jaxsl.models.likelihood import (
 )
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Parameter, input_check
-from jaxsl.models.prior import PROBES
 from jaxsl.models.teaching import LabelLaw
 from jaxsl.models.traits import FactorTraits, channel_traits, outcomes_of
 from jaxsl.models.wrappers import Observed
@@ -489,7 +488,7 @@ class FactorLabels(TeacherLabels):
         return np.log(2) + self._log_chance(mean, left) - total
 
     def _label(self, slope: Array, left: Array) -> LabelWeight:
-        steep = self.scale * jnp.where(slope == 0, 1e-100, slope)
+        steep = self.scale * jnp.where(jnp.abs(slope) < 1e-50, 1e-50, slope)
         places, gain = [x / steep for x in self.law.breaks], slope * jax.lax.rsqrt(left)
         return LabelWeight(gain, places, lambda omega: self._log_weight(slope * omega, left))
 

@@ -16,6 +16,8 @@ from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.likelihood import allows, inner_point
 from jaxsl.models.model import Model
+from jaxsl.models.parameters import Values, cast
+from jaxsl.models.teaching import LabelLaw
 from jaxsl.numerics.averages import node_count, tilted_average
 from jaxsl.numerics.derivatives import constant
 from jaxsl.numerics.grid import grid_around, log_average
@@ -26,6 +28,7 @@ from jaxsl.theory.broken.free_entropy import Levels, stability_side
 from jaxsl.theory.broken.saddle import broken_saddle, check_covered, powered, stacked
 from jaxsl.theory.broken.search import Breaking, checked_rsb
 from jaxsl.theory.dilution import solve_limit
+from jaxsl.theory.patterns_side import FactorLabels
 from jaxsl.theory.problem import (
     Problem,
     as_float64,
@@ -137,6 +140,25 @@ def along_loads(
     table = np.full((3, len(pieces), len(loads)), np.nan)
     table[:, row, at] = found.overlaps.overlap[at, place], found.free_entropy[at, place], kinds
     return BranchTable(table[0], table[1], np.nan_to_num(table[2], nan=-1).astype(int))
+
+
+@compiled
+def _label_errors(side: FactorLabels, cosines: Array) -> Array:
+    one = jnp.ones(())
+    return jax.vmap(lambda m: side.generalization_error(Overlaps(one, 0 * one, m)))(cosines)
+
+
+@in_float64
+def label_errors(teacher: Teacher, deviation: float, cosines: np.ndarray) -> Values:
+    """Return the error on a fresh label of each student whose field has one of these cosines.
+
+    The cosine is with the teacher's field before its noise, which has this standard deviation.
+    """
+    if teacher.factor is None:
+        return np.arccos(np.clip(cosines / np.hypot(1, teacher.noise / deviation), -1, 1)) / np.pi
+    factor, noise, scale = cast((teacher.factor, teacher.noise, np.array(deviation)), jnp.float64)
+    side = FactorLabels(factor, jnp.ones(()), jnp.ones(()), 1.0, noise, scale, LabelLaw(factor))
+    return _label_errors(side, jnp.asarray(cosines))
 
 
 def _zero(problem: Problem, alpha: Array) -> SaddlePoint:

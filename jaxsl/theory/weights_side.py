@@ -30,7 +30,15 @@ from jaxsl.backend.compiling import compiled, concrete
 from jaxsl.backend.loops import select
 from jaxsl.models.component import defines
 from jaxsl.models.instance import Teacher
-from jaxsl.models.prior import LOG_SPHERE_AREA, Prior, has_atoms, prior_panels, integrate_prior, mean_square, over_nodes
+from jaxsl.models.prior import (
+    LOG_SPHERE_AREA,
+    Prior,
+    has_atoms,
+    integrate_prior,
+    mean_square,
+    over_nodes,
+    prior_panels,
+)
 from jaxsl.models.teaching import is_centred, is_centred_gaussian, weight_law
 from jaxsl.models.traits import prior_traits
 from jaxsl.numerics import tilting
@@ -260,7 +268,9 @@ class WeightsSide(eqx.Module):
         scale = jnp.sqrt(law.square)
         table = jnp.stack([law.fractions, law.means / scale, law.variances / law.square], axis=1)
         scale = _ONE if self.teacher.prior.on_sphere else scale
-        return dataclasses.replace(side, teacher_scale=scale, teacher_law=table, teacher_precision=law.precision)
+        return dataclasses.replace(
+            side, teacher_scale=scale, teacher_law=table, teacher_precision=law.precision
+        )
 
     @property
     def mirrored(self) -> Array | bool:
@@ -401,8 +411,7 @@ class WeightsSide(eqx.Module):
             x, w = gaussian_rule(mean, variance, layers, clear.min(), nodes, reach, even)
             return x, fraction * w, jnp.full_like(x, own), jnp.full_like(x, signal * spread)
 
-        even = mirrored and (self.teacher is None or not self.teacher.binary)
-        even = even and not (source and source.discrete)
+        even = mirrored and (self.teacher is None or not self.teacher.discrete)
         table = self.field_mixture(0.0, 1.0, mirrored)  # the law of w₀
         x, w, a, b = (y.ravel() for y in jax.vmap(component)(*table.T))
         return Rule(x, w), a, b
@@ -432,9 +441,15 @@ class WeightsSide(eqx.Module):
         w *= jnp.exp(logs - jax.lax.stop_gradient(logs.max()))
         rule, (own, left) = Rule(x, w / w.sum()), teacher.moments(*tilt)
         # Near the teacher, the patterns need 1 − m²/q, so the rule's own mean square is made 1.
-        exact = rule, own / jnp.sqrt(rule.average(own**2 + left)), 0 * x
+        size = jnp.sqrt(rule.average(own**2 + left))
+        exact = rule._replace(nodes=x * unit / size), own / size, 0 * x
         rule = gaussian_rule(signal * centre, noise + signal**2 * spread, layers, scale, nodes)
         return select(weak, (rule, centre + 0 * x, signal * spread + 0 * x), exact)
+
+    def coarse(self, factor: float) -> Self:
+        """Return the side with fewer nodes if the teacher's log ζ is a quadrature, for a guess."""
+        source = None if self.teacher is None else self.teacher.prior
+        return self.scaled(factor) if source and source.needs_quadrature else self
 
     def of_modes(self, given: Conjugates) -> Conjugates:
         """Return the conjugates of each mode, along a leading axis, with μ inside the precision."""

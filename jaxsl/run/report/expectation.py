@@ -75,6 +75,7 @@ class BriefSaddle(Solved):
     in_window: bool | None = None
     mean_squared_error: Array | np.ndarray | None = None
     generalization_error: Array | np.ndarray | None = None
+    bayes_error: Array | np.ndarray | None = None
 
 
 @functools.partial(compiled, once=True)
@@ -100,7 +101,7 @@ def brief_saddle(
         steepest = float(_steepest(problem, load, point))
     safe = for_sl and steepest < (1 if taught else _NEAR) and not outweighed
     flags = safe, outweighed, bool(point._zero > point.free_entropy), recovered
-    errors = point.mean_squared_error, point.generalization_error
+    errors = point.mean_squared_error, point.generalization_error, point.bayes_error
     in_window = steepest >= 1 if taught else None
     return BriefSaddle(point._status, point.overlap, point.replicon, *flags, in_window, *errors)
 
@@ -218,6 +219,7 @@ class Prediction(NamedTuple):
     generalization_error: float = math.nan
     sl_fails: bool = False
     recovered: bool = False
+    bayes_error: float = math.nan
 
 
 @computed_once
@@ -308,10 +310,9 @@ def _from_theory(ensemble: Ensemble, alpha: float, for_sl: bool, exact: bool) ->
     found = Prediction(
         float(point.overlap), zero_dominates=bool(point.zero_dominates) and not exact
     )
-    if point.mean_squared_error is not None:
-        found = found._replace(mean_squared_error=float(point.mean_squared_error))
-    if point.generalization_error is not None:
-        found = found._replace(generalization_error=float(point.generalization_error))
+    for name in ("mean_squared_error", "generalization_error", "bayes_error"):
+        if (error := getattr(point, name)) is not None:
+            found = found._replace(**{name: float(error)})  # type: ignore[arg-type]
     if point.recovered:
         return found._replace(recovered=True)
     if point.safe:
@@ -336,9 +337,9 @@ def predict(model: Model, instance: Instance, by_sl: bool, exact: bool, wanted: 
     warnings = (_never_safe(instance.n),) if sl_decides and never_safe(model) else ()
     hopeless = bool(warnings)
     sl_decides = sl_decides and not (hopeless or is_convex(model, instance))
-    may_recover = hopeless and instance.teacher is not None and instance.teacher.binary
+    may_recover = hopeless and instance.teacher is not None and instance.teacher.discrete
     unlike = instance.offsets is not None or model.prior.weight_count or needs_ep(model)
-    unlike = unlike or bool(why_uncovered(model.prior, instance.covariance))
+    unlike = unlike or bool(why_uncovered(model.prior, instance.covariance, instance.teacher))
     own_rows = model.factor.per_row and model.channel is None
     if unlike or own_rows or not (wanted or sl_decides or may_recover):
         return Prediction(warnings=warnings, sl_fails=hopeless)

@@ -11,7 +11,7 @@ from jaxsl.judging import exact_stabilities, mean_overlap
 from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.models.component import defines
 from jaxsl.models.covariance import through
-from jaxsl.models.instance import Instance, offsets_of
+from jaxsl.models.instance import Instance, Teacher, offsets_of
 from jaxsl.models.likelihood import is_hard
 from jaxsl.models.model import is_mirrored
 from jaxsl.models.traits import expected_targets
@@ -19,6 +19,7 @@ from jaxsl.run.record import OnFirstUse, ReportView
 from jaxsl.run.report.expectation import Ensemble, Prediction, ensemble_of, predict, sl_threshold
 from jaxsl.run.report.localization import is_refuted
 from jaxsl.run.report.warnings import gather_warnings, mixing_row
+from jaxsl.theory.solution import label_errors
 
 # These are the words for each stage.
 _STAGES = {
@@ -68,19 +69,26 @@ def _residuals(run: ReportView) -> tuple[float, str]:
     return size, words
 
 
-def _teacher_errors(run: ReportView) -> tuple[float, float]:
-    """Return the mean square error of one sample's field, and ‖⟨w⟩ − w₀‖²/N against the teacher.
+def _between_pairs(weights: np.ndarray, images: np.ndarray) -> float:
+    """Return the mean of w·Σw′/N over pairs of different rows, given each row's image Σw."""
+    pairs = len(weights) * (len(weights) - 1) * weights.shape[1]
+    total = weights.sum(axis=0) @ images.sum(axis=0) - np.sum(weights * images)
+    return float(total / pairs) if pairs else math.nan
 
-    The second comes from pairs of different samples, so that their finite number adds no bias.
+
+def _teacher_errors(run: ReportView) -> tuple[float, float, float]:
+    """Return the mean square error of one sample's field, that of ⟨w⟩'s, and ‖⟨w⟩ − w₀‖²/N.
+
+    The last two come from pairs of different samples, so that their finite number adds no bias.
     """
     if run.model.channel is None or run.instance.teacher_weights is None or not run.ok.any():
-        return math.nan, math.nan
+        return math.nan, math.nan, math.nan
     truth, weights = np.asarray(run.instance.teacher_weights, float), run.aligned.astype(float)
     if is_mirrored(run.model, run.instance.offsets) and weights.sum(axis=0) @ truth < 0:
         truth = -truth
     misses = weights - truth
-    field_error = float(np.mean(misses * through(run.instance.covariance, misses)))
-    return field_error, mean_overlap(misses)[0]
+    images = through(run.instance.covariance, misses)
+    return float(np.mean(misses * images)), _between_pairs(misses, images), mean_overlap(misses)[0]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -105,6 +113,9 @@ class Summary:
         generalization_error: the error of one `ok` sample on a fresh label, if the instance has a
             teacher, independent patterns and no offsets. With targets, it is the mean square error
             of the field on a fresh pattern.
+        bayes_error: the same error for the posterior mean, which for labels is the error of the
+            samples' majority vote. It is estimated from pairs of samples, for unlimited voters.
+        predicted_bayes_error: that error from the theory, or NaN where it does not apply.
         mean_squared_error: with a teacher's targets, the error ‖⟨w⟩ − w₀‖²/N of the posterior mean.
         predicted_mean_squared_error: that error from the theory, or NaN where it does not apply.
         predicted_generalization_error: the generalization error from the theory, or NaN likewise.
@@ -149,6 +160,8 @@ class Summary:
     mean_squared_error: float = math.nan
     predicted_mean_squared_error: float = math.nan
     predicted_generalization_error: float = math.nan
+    bayes_error: float = math.nan
+    predicted_bayes_error: float = math.nan
     # With targets, this is the residual in words.
     _fit: str = ""
     # These are the lines about exact moves, each with its title.
@@ -193,6 +206,8 @@ class Summary:
         errors = []
         if not math.isnan(error := self.generalization_error):
             errors = [f"{error:.4f} on fresh labels"]
+        if errors and not math.isnan(self.bayes_error):
+            errors[0] += f", and {self.bayes_error:.4f} by majority vote"
         if not math.isnan(square := self.mean_squared_error):
             errors = [f"{square:.4g} in mean square, from the posterior mean to the teacher"]
         predicted = []
@@ -200,6 +215,8 @@ class Summary:
             predicted += [f"overlap {self.predicted_overlap:.4f}"]
         if not math.isnan(self.predicted_mean_squared_error):
             predicted += [f"mean squared error {self.predicted_mean_squared_error:.4g}"]
+        elif not math.isnan(self.predicted_bayes_error):
+            predicted += [f"error {self.predicted_bayes_error:.4f} by majority vote"]
         if self._safe:
             predicted += ["SL is safe at this α"]
         elif not math.isnan(self.sl_threshold):
@@ -249,30 +266,31 @@ def notes_on(instance: Instance) -> tuple[str, ...]:
     return labels, *layout.notes, *filter(None, [", ".join(layout.preparation)])
 
 
-def _generalization_error(run: ReportView) -> float:
-    """Return the error of one sample on a fresh pattern, or NaN if that is not known.
+def _generalization_errors(run: ReportView) -> tuple[float, float]:
+    """Return the errors of one sample and of the posterior mean on a fresh pattern, or else NaN.
 
-    For labels it is the angle between the sample's field and the teacher's noisy field, over π.
+    For labels they follow from the angle between the student's field and the teacher's.
     """
-    teacher, truth = run.instance.teacher, run.instance.teacher_weights
+    teacher, truth = run.instance.teacher or Teacher(), run.instance.teacher_weights
     usual = run.log.independent and run.instance.offsets is None
     if truth is None or not (usual and run.ok.any()):
-        return math.nan
+        return math.nan, math.nan
     if run.model.channel is not None:
-        return _teacher_errors(run)[0]
-    truth = np.asarray(truth, np.float64)
-    weights = run.weights[run.ok].astype(np.float64)
-    covariance = run.instance.covariance
-    images = through(covariance, weights)
-    power = truth @ through(covariance, truth) / (truth @ truth)
-    lengths = np.sqrt(np.vecdot(weights, images)) * np.linalg.norm(truth)
-    overlaps = images @ truth / np.maximum(lengths, 1e-300)
-    noise = 0.0 if teacher is None else float(teacher.noise)
-    if noise and ensemble_of(run.model, run.instance).scale != 1:
-        return math.nan  # The noise may or may not have been scaled with the patterns.
-    return float(
-        np.mean(np.arccos(np.clip(overlaps / math.sqrt(power + noise**2), -1, 1))) / math.pi
-    )
+        return _teacher_errors(run)[:2]
+    if (teacher.noise or teacher.factor) and ensemble_of(run.model, run.instance).scale != 1:
+        return math.nan, math.nan  # The teacher may or may not have been scaled with the patterns.
+    truth, weights = np.asarray(truth, np.float64), run.weights[run.ok].astype(np.float64)
+    if teacher.prior is None:
+        truth = truth / np.sqrt(np.mean(truth**2))
+    images = through(run.instance.covariance, weights)
+    deviation = math.sqrt(np.mean(truth * through(run.instance.covariance, truth)))
+    overlaps, shared = images @ truth / len(truth), _between_pairs(weights, images)
+    # The posterior mean has q ≥ m²/ρ. Too few samples may not, and then say nothing about it.
+    shared = shared if shared >= (1 - 1e-6) * (overlaps.mean() / deviation) ** 2 else math.nan
+    lengths = deviation * np.sqrt(np.append(np.mean(weights * images, axis=1), shared))
+    cosines = np.append(overlaps, overlaps.mean()) / np.maximum(lengths, 1e-300)
+    errors = label_errors(teacher, deviation, cosines)
+    return float(errors[:-1].mean()), float(errors[-1] + 0 * shared)
 
 
 def summarize(
@@ -286,6 +304,7 @@ def summarize(
         by_sl = stages[0].family == "localization"
         prediction = predictor(run.model, run.instance, by_sl, run.exact, theory)
     residual, fit = _residuals(run)
+    one_sample, bayes = _generalization_errors(run)
     settled = run.converged[ok] if ok.any() else run.converged
     return Summary(
         model=repr(run.model),
@@ -303,7 +322,7 @@ def summarize(
         overlap_error=error,
         predicted_overlap=prediction.overlap,
         sl_threshold=prediction.threshold,  # type: ignore[arg-type]
-        generalization_error=_generalization_error(run),
+        generalization_error=one_sample,
         mean_errors=float(run.errors[ok].mean()) if ok.any() else math.nan,
         iterations=int(run.trajectory.iterations[run.trajectory.times > 0].sum()),
         hmc_moves=run.moves,
@@ -314,9 +333,11 @@ def summarize(
         notes=(*notes_on(run.instance), *([_ZERO] if prediction.zero_dominates else [])),
         warnings=(*gather_warnings(run), *prediction.warnings),
         residual=residual,
-        mean_squared_error=_teacher_errors(run)[1],
+        mean_squared_error=_teacher_errors(run)[2],
         predicted_mean_squared_error=prediction.mean_squared_error,
         predicted_generalization_error=prediction.generalization_error,
+        bayes_error=bayes,
+        predicted_bayes_error=prediction.bayes_error,
         _fit=fit,
         _soft=not is_hard(run.model.factor),
         _safe=prediction.safe,

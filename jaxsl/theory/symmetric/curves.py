@@ -54,7 +54,9 @@ _TRIAL, _BEHIND, _AHEAD = range(3)
 
 def _seeds(problem: Problem) -> tuple[Array, Array]:
     """Return a guess at a saddle point on each edge of the scan's grid, or NaN, and its normal."""
-    problem = Problem(problem.weights, problem.patterns.scaled(_SCAN_RESOLUTION))
+    problem = Problem(
+        problem.weights.coarse(_SCAN_RESOLUTION), problem.patterns.scaled(_SCAN_RESOLUTION)
+    )
     weights, size = problem.weights, len(problem.weights.unknowns)
     rows, columns, axes = weights.scan(), _COLUMNS, np.eye(size + 1)
     if problem.patterns.quadratures > 1:  # The whole grid would take a minute.
@@ -125,6 +127,7 @@ def trace_curves(problem: Problem, alpha: ArrayLike) -> Curves:
         order = jnp.argsort(others[0][:, 0] + 0 * others[0].sum(axis=1))[:_MOST_SEEDS]
         seeds, normals = (jnp.vstack([a, b[order]]) for a, b in zip((seeds, normals), others))  # noqa: B905
 
+    problem = dataclasses.replace(problem, weights=problem.weights.coarse(_WALK_RESOLUTION))
     if problem.patterns.quadratures:
         problem = dataclasses.replace(problem, patterns=problem.patterns.scaled(_WALK_RESOLUTION))
 

@@ -132,9 +132,7 @@ def teacher_is_a_solution(problem: Problem) -> Array:
 
 def has_copies(problem: Problem) -> bool:
     """Return whether the prior is of a kind that can give a multiple of the teacher some mass."""
-    if (teacher := problem.teacher) is None:
-        return False
-    return problem.prior.discrete and (teacher.prior.discrete if teacher.prior else teacher.binary)
+    return problem.teacher is not None and problem.teacher.discrete and problem.prior.discrete
 
 
 def copy_of_teacher(problem: Problem, norm: Array) -> Overlaps:
