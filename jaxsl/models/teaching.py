@@ -33,6 +33,9 @@ from jaxsl.numerics.tilting import NODES, tilted_terms
 _LOG_ZERO = -1e30
 # On the sphere, the mean square of a weight's law has to be this close to 1.
 _NORM_TOLERANCE = 1e-3
+# Weights beyond this many times the mean |w| may hold the second fraction of the mean square. That
+# admits a tail |w|⁻⁵, of whose mean square the quadrature then misses 1e-5.
+_FAR, _MOST_FAR = 300.0, 3e-4
 
 
 class WeightLaw(NamedTuple):
@@ -40,7 +43,8 @@ class WeightLaw(NamedTuple):
 
     An atom is a component of variance 0. A density that is not Gaussian becomes one such component
     at each node of a quadrature, and `cells` has the length of the line that each stands for.
-    `precision` is the multiplier that holds the weights on the sphere, or 0.
+    `precision` is the multiplier that holds the weights on the sphere, or 0. `far` is the part
+    of the mean square that lies so far out that the quadrature may have missed more.
     """
 
     fractions: Float[Array, " k"]
@@ -48,11 +52,17 @@ class WeightLaw(NamedTuple):
     variances: Float[Array, " k"]
     cells: Float[Array, " k"]
     precision: Float[Array, ""]
+    far: Array | float = 0.0
 
     @property
     def square(self) -> Float[Array, ""]:
         """The mean square of a weight."""
         return self.fractions @ (self.means**2 + self.variances)
+
+    def is_accurate(self, on_sphere: bool) -> Array:
+        """Return whether the quadrature holds the tails, and any sphere's norm is reached."""
+        short = on_sphere & ~(jnp.abs(self.square - 1) < _NORM_TOLERANCE)
+        return ~short & (self.far < _MOST_FAR * self.square)
 
 
 def is_centred_gaussian(prior: Prior) -> bool:
@@ -92,10 +102,17 @@ def weight_law(prior: Prior, dtype: DTypeLike, nodes: int) -> WeightLaw:
         listed_atoms(prior, dtype) if has_atoms(prior) else None,
     )
     ends = _split_panels(prior, unit)
-    terms = tilted_terms(prior.log_weight, ends, listed, unit, precision, zero[0], nodes)
-    rows = terms.points[: nodes * (len(ends) - 1)].reshape(-1, nodes)
-    cells = jnp.append(jnp.asarray(jnp.gradient(rows, axis=1)), 0 * terms.points[rows.size :])
-    return WeightLaw(jax.nn.softmax(terms.exponents), terms.points, 0 * cells, cells, precision)
+    size = nodes * (len(ends) - 1)
+    # The rule reaches 1000 units, so a second pass takes the density's mean |w| for its unit.
+    for _ in range(2):
+        points, logs, _ = tilted_terms(
+            prior.log_weight, ends, listed, unit, precision, zero[0], nodes
+        )
+        unit = jax.lax.stop_gradient(jax.nn.softmax(logs[:size]) @ jnp.abs(points[:size]))
+    cells = jnp.asarray(jnp.gradient(points[:size].reshape(-1, nodes), axis=1))
+    cells, fractions = jnp.append(cells, 0 * points[size:]), jax.nn.softmax(logs)
+    far = jnp.sum(fractions * points**2, where=(cells > 0) & (jnp.abs(points) > _FAR * unit))
+    return WeightLaw(fractions, points, 0 * cells, cells, precision, far)
 
 
 class LabelLaw(Factor):

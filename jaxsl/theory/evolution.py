@@ -138,4 +138,5 @@ def state_evolution(
     problem = make_problem(model, teacher, resolution, covariance)
     if informed and teacher is None:
         raise ValueError("An informed start needs a teacher to start next to.")
-    return _evolve(problem, as_float64("alpha", alpha), count("iterations", iterations), informed)
+    load = as_float64("alpha", alpha)
+    return _evolve(problem, load, count("iterations", iterations), bool(informed))

@@ -156,7 +156,10 @@ def label_errors(teacher: Teacher, deviation: float, cosines: np.ndarray) -> Val
     """
     if teacher.factor is None:
         return np.arccos(np.clip(cosines / np.hypot(1, teacher.noise / deviation), -1, 1)) / np.pi
-    factor, noise, scale = cast((teacher.factor, teacher.noise, np.array(deviation)), jnp.float64)
+    (factor, noise), scale = (
+        cast((teacher.factor, teacher.noise), jnp.float64),
+        jnp.array(deviation),
+    )
     side = FactorLabels(factor, jnp.ones(()), jnp.ones(()), 1.0, noise, scale, LabelLaw(factor))
     return _label_errors(side, jnp.asarray(cosines))
 

@@ -256,18 +256,24 @@ class WeightsSide(eqx.Module):
         """Return ⟨λ⟩, the mean square of an entry of the patterns."""
         return _ONE if self.spectrum is None else self.modes.average(self.modes.nodes)
 
+    @property
+    def teacher_prior(self) -> Prior | None:
+        """Return the teacher's prior, if there is a teacher and it has one."""
+        return None if self.teacher is None else self.teacher.prior
+
     def scaled(self, factor: float) -> Self:
         """Return the same side with `factor` times the quadrature nodes."""
         size = factor * self.resolution
         modes = self.modes if self.spectrum is None else modes_of(self.spectrum, self.prior, size)
         prior = self.prior.with_resolution(size)
         side = dataclasses.replace(self, prior=prior, modes=modes, resolution=size)
-        if self.teacher is None or self.teacher.prior is None:
+        if (source := self.teacher_prior) is None:
             return side
-        law = weight_law(self.teacher.prior, jnp.float64, node_count(_TEACHER_NODES, size))
-        scale = jnp.sqrt(law.square)
+        law = weight_law(source, jnp.float64, node_count(_TEACHER_NODES, size))
+        # Where the numbers are known, a law that is not accurate has been refused by name.
+        scale = jnp.sqrt(law.square) * jnp.where(law.is_accurate(source.on_sphere), 1, jnp.nan)
         table = jnp.stack([law.fractions, law.means / scale, law.variances / law.square], axis=1)
-        scale = _ONE if self.teacher.prior.on_sphere else scale
+        scale = _ONE if source.on_sphere else scale
         return dataclasses.replace(
             side, teacher_scale=scale, teacher_law=table, teacher_precision=law.precision
         )
@@ -394,7 +400,7 @@ class WeightsSide(eqx.Module):
 
         They integrate out the teacher's weight, by Stein's lemma: E w₀η = E[aη + b ∂η/∂B].
         """
-        source = None if self.teacher is None else self.teacher.prior
+        source = self.teacher_prior
         if source is not None and not (source.discrete or is_centred_gaussian(source)):
             return self._fields_of_density(source, mode)
         layers, scale, nodes = self.layers(mode.precision)
@@ -448,7 +454,7 @@ class WeightsSide(eqx.Module):
 
     def coarse(self, factor: float) -> Self:
         """Return the side with fewer nodes if the teacher's log ζ is a quadrature, for a guess."""
-        source = None if self.teacher is None else self.teacher.prior
+        source = self.teacher_prior
         return self.scaled(factor) if source and source.needs_quadrature else self
 
     def of_modes(self, given: Conjugates) -> Conjugates:

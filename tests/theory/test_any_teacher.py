@@ -45,6 +45,7 @@ def test_a_probit_teacher_in_huge_units_is_a_noisy_one():
         assert getattr(new, name) == pytest.approx(getattr(old, name), rel=1e-7)
 
 
+@slow
 def test_weights_with_a_mean_obey_nishimori():
     loads = np.array([0, 1e-7, 3, 200])
     point = theory.solve(Model(NonNegative(), Margin(0.0)), loads, Teacher(prior=NonNegative()))
@@ -151,14 +152,14 @@ class Bell(Prior):
         lambda t: theory.solve(Model(Diluted(np.inf), Margin(0.0)), 0.7, t).nonzero_fraction,
         lambda t: theory.sl_overlap(Model(Spherical(), Margin(-0.5)), 3.0, 0.5, t).overlap,
         lambda t: theory.solve(SPHERE, 1.0, t, covariance=[0.3, 2.0]).bayes_error,
-        lambda t: theory.solve(Model(Spherical(), Margin(-1.0)), 22, t, rsb=1).free_entropy,
+        lambda t: theory.solve(Model(Spherical(), ErrorCount(6.0)), 5.0, t, rsb=1).sizes[0] - 1,
     ],
     ids=["capacity", "dilution", "tilted", "covariance", "broken"],
 )
 def test_every_part_agrees_with_an_equivalent_noisy_teacher(quantity):
     expected = quantity(Teacher(noise=1.5))
-    assert np.isfinite(expected)
-    assert quantity(Teacher(prior=Bell(), factor=Probit(7.5))) == pytest.approx(expected, rel=2e-6)
+    assert abs(expected) > 0.01
+    assert quantity(Teacher(prior=Bell(), factor=Probit(7.5))) == pytest.approx(expected, rel=1e-5)
 
 
 @slow

@@ -20,7 +20,7 @@ def assert_amp_follows(model, alpha, teacher, n, instances, iterations=8):
     for seed in range(instances):
         instance = jaxsl.random_instance(jax.random.key(seed), n, alpha, teacher)
         run = jaxsl.amp(model, instance, damping=0, max_iterations=iterations, history=True)
-        assert run.history.overlap[-1] == pytest.approx(np.mean(run.mean**2), rel=1e-4)
+        np.testing.assert_allclose(run.history.overlap[-1], np.mean(run.mean**2), rtol=1e-4)
         histories.append(run.history)
     for name in NAMES if teacher else NAMES[:1]:
         measured, expected = np.array([getattr(x, name) for x in histories]), getattr(found, name)

@@ -256,7 +256,7 @@ def overlap_fields(problem: Problem, overlaps: Overlaps, plain: Overlaps) -> Fie
     scale = problem.weights.teacher_scale
     m = scale * plain.teacher_overlap
     # The posterior mean has no variance. A trace of it is kept, or at q = 0 the error would be 0/0.
-    mean = overlaps._replace(variance=_TRACE * overlaps.variance)
+    mean = Overlaps(jnp.abs(overlaps.overlap), _TRACE * overlaps.variance, overlaps.teacher_overlap)
     # Under a symmetry, rounding may leave q just below 0.
     q = plain.overlap + jax.lax.stop_gradient(jnp.maximum(-plain.overlap, 0))
     return {
