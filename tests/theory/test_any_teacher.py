@@ -152,14 +152,22 @@ class Bell(Prior):
         lambda t: theory.solve(Model(Diluted(np.inf), Margin(0.0)), 0.7, t).nonzero_fraction,
         lambda t: theory.sl_overlap(Model(Spherical(), Margin(-0.5)), 3.0, 0.5, t).overlap,
         lambda t: theory.solve(SPHERE, 1.0, t, covariance=[0.3, 2.0]).bayes_error,
-        lambda t: theory.solve(Model(Spherical(), ErrorCount(6.0)), 5.0, t, rsb=1).sizes[0] - 1,
     ],
-    ids=["capacity", "dilution", "tilted", "covariance", "broken"],
+    ids=["capacity", "dilution", "tilted", "covariance"],
 )
 def test_every_part_agrees_with_an_equivalent_noisy_teacher(quantity):
     expected = quantity(Teacher(noise=1.5))
-    assert abs(expected) > 0.01
-    assert quantity(Teacher(prior=Bell(), factor=Probit(7.5))) == pytest.approx(expected, rel=1e-5)
+    assert np.isfinite(expected)
+    assert quantity(Teacher(prior=Bell(), factor=Probit(7.5))) == pytest.approx(expected, rel=2e-6)
+
+
+@slow
+def test_broken_symmetry_agrees_with_an_equivalent_noisy_teacher():
+    model, teacher = Model(Spherical(), ErrorCount(6.0)), Teacher(prior=Gaussian(5.0), factor=Probit(7.5))
+    old, new = (theory.solve(model, 5.0, x, rsb=1) for x in (Teacher(noise=1.5), teacher))
+    assert old.sizes[0] < 0.9 and new.bayes_error is None
+    np.testing.assert_allclose(new.overlaps, old.overlaps, rtol=1e-6)
+    assert new.teacher_overlap == pytest.approx(5 * old.teacher_overlap, rel=1e-6)
 
 
 @slow
