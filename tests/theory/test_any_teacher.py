@@ -163,7 +163,10 @@ def test_every_part_agrees_with_an_equivalent_noisy_teacher(quantity):
 
 @slow
 def test_broken_symmetry_agrees_with_an_equivalent_noisy_teacher():
-    model, teacher = Model(Spherical(), ErrorCount(6.0)), Teacher(prior=Gaussian(5.0), factor=Probit(7.5))
+    model, teacher = (
+        Model(Spherical(), ErrorCount(6.0)),
+        Teacher(prior=Gaussian(5.0), factor=Probit(7.5)),
+    )
     old, new = (theory.solve(model, 5.0, x, rsb=1) for x in (Teacher(noise=1.5), teacher))
     assert old.sizes[0] < 0.9 and new.bayes_error is None
     np.testing.assert_allclose(new.overlaps, old.overlaps, rtol=1e-6)
