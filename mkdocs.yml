@@ -13,6 +13,7 @@ nav:
       - models.md
       - sampler.md
       - theory.md
+      - learning-curves.md
       - breaking.md
       - binary.md
       - dilution.md

@@ -3,6 +3,7 @@ from . import plots as plots
 from . import theory as theory
 from .backend.cache import use_cache as use_cache
 from .inference.fixed_point import amp as amp
+from .inference.minimum import mode as mode
 from .io.reading.load import load_instance as load_instance
 from .io.records import load_potential as load_potential
 from .io.records import save_potential as save_potential
@@ -15,6 +16,7 @@ from .models.counts import NegativeBinomial as NegativeBinomial
 from .models.counts import Poisson as Poisson
 from .models.factors import CrossEntropy as CrossEntropy
 from .models.factors import ErrorCount as ErrorCount
+from .models.factors import Hinge as Hinge
 from .models.factors import LogBarrier as LogBarrier
 from .models.factors import Logistic as Logistic
 from .models.factors import Margin as Margin
@@ -35,6 +37,7 @@ from .models.priors import Binary as Binary
 from .models.priors import Diluted as Diluted
 from .models.priors import Discrete as Discrete
 from .models.priors import Gaussian as Gaussian
+from .models.priors import Laplace as Laplace
 from .models.priors import NonNegative as NonNegative
 from .models.priors import Sparse as Sparse
 from .models.priors import Spherical as Spherical

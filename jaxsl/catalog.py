@@ -87,6 +87,7 @@ PRIORS = {
     "non-negative": Part("NonNegative"),
     "gaussian": Part("Gaussian", scale=_SCALE),
     "sparse": Part("Sparse", density="The fraction of weights that are not 0.", scale=_SCALE),
+    "laplace": Part("Laplace", scale=_SCALE),
     "discrete": Part(
         "Discrete",
         values="The values of a weight, as in --values=-1,0,1.",
@@ -110,6 +111,7 @@ FACTORS = {
         switches=("hard",),
     ),
     "log-barrier": Part("LogBarrier", beta=_BETA, kappa=_KAPPA),
+    "hinge": Part("Hinge", beta=_BETA, kappa=_KAPPA),
     "logistic": Part("Logistic", scale=_SCALE),
     "probit": Part("Probit", noise=_NOISE),
 }

@@ -74,6 +74,7 @@ class Status(IntEnum):
         "separates other branches"
     )
     ZERO_ALONE = 16, "converged: this is the single point w = 0, which `solve` leaves out"
+    ZERO_MODE = 17, "converged: the mode is w = 0, which already satisfies every pattern"
     ITERATED = 18, "converged: each iteration was computed, but the overlaps may still be moving"
 
     FAILED = 20, "did not converge: Newton's method found no saddle point"
@@ -130,13 +131,13 @@ class Status(IntEnum):
     )
     TOO_MANY_BRANCHES = 36, "did not converge: the model has more branches than there is room for"
     NO_MINIMIZER = 37, (
-        "no minimizer exists: the constraints cannot all be met at this α, or the data are "
-        "separable and no penalty holds the weights back"
+        "no minimizer exists, or no single one: the constraints cannot all be met at this α, or "
+        "the data can be fitted perfectly and no penalty holds the weights back"
     )
     NO_MODE_FOUND = 38, (
-        "no minimizer was found. The constraints may have no solution, or the data may be separable "
-        "with no penalty. If the likelihood or the prior has a kink, list it in `breaks`. Under jit "
-        "or grad, an ill-conditioned table also needs jax_enable_x64"
+        "no minimizer was found. The constraints may have no solution, or the data may be "
+        "separable with no penalty. If the likelihood or the prior has a kink, list it in "
+        "`breaks`. Under jit or grad, an ill-conditioned table also needs jax_enable_x64"
     )
     ITERATION_DIVERGED = 39, (
         "no result: the undamped iteration diverges, or the norm collapses, as AMP's would"

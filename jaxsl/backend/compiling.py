@@ -81,16 +81,21 @@ def on_host(array: Array | np.ndarray) -> Array | np.ndarray:
     return array if is_traced(array) else np.asarray(array)
 
 
-def require_float64(name: str, *trees: PyTree) -> None:
-    """Raise RuntimeError if a caller's `jit` or `grad` has fixed the precision at float32.
+def can_use_float64(*trees: PyTree) -> bool:
+    """Return False if a caller's `jit` or `grad` has fixed the precision at float32.
 
-    A `vmap` alone does not fix it. `name` is the function that needs float64.
+    A `vmap` alone does not fix it.
     """
 
     def unmapped(leaf: PyTree) -> PyTree:
         return unmapped(leaf.val) if hasattr(leaf, "batch_dim") else leaf
 
-    if not (has_float64() or runs_eagerly(*map(unmapped, jax.tree.leaves(trees)))):
+    return has_float64() or runs_eagerly(*map(unmapped, jax.tree.leaves(trees)))
+
+
+def require_float64(name: str, *trees: PyTree) -> None:
+    """Raise RuntimeError if the function called `name` cannot use float64 with these arguments."""
+    if not can_use_float64(*trees):
         raise RuntimeError(
             f"{name} needs float64, which it cannot turn on under jit or grad. "
             'Call jax.config.update("jax_enable_x64", True) at the start of the program.'

@@ -22,7 +22,7 @@ from jaxsl.models.parameters import (
     stored,
 )
 from jaxsl.numerics.derivatives import softplus
-from jaxsl.numerics.tails import log_cdf, log_interval, truncated
+from jaxsl.numerics.tails import log_cdf, log_interval, log_mills, log_pdf, truncated
 
 
 def _wall_response(distance: Array, scale: Array) -> tuple[Array, Array]:
@@ -211,6 +211,53 @@ class Probit(Factor):
 
     def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
         return _wall_response(omega, 1 / jnp.sqrt(variance + self.noise**2))
+
+
+class Hinge(Factor):
+    """ψ(s) = exp(−β max(0, κ − s)): the loss of a support vector machine."""
+
+    beta: Parameter
+    kappa: Parameter
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
+
+    def __init__(self, beta: ArrayLike = 1.0, kappa: ArrayLike = 1.0) -> None:
+        self.beta = non_negative("beta", beta)
+        self.kappa = parameter("kappa", kappa)
+
+    def log_weight(self, s: Array) -> Array:
+        return self.beta * jnp.where(s < self.kappa, s - self.kappa, 0)
+
+    @property
+    def breaks(self) -> tuple[Parameter, ...]:
+        return (self.kappa,)
+
+    def _sides(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        """Return how far the Gaussians above and below κ reach into their own sides, over √V."""
+        deviation = jnp.sqrt(variance)
+        above = (omega - self.kappa) / deviation
+        return above, -above - self.beta * deviation
+
+    def log_partition(self, omega: Array, variance: Array) -> Array:
+        above, below = self._sides(omega, variance)
+        # These are two forms of one term, and each is free of cancellation on its own side.
+        deep = self.beta * (omega - self.kappa + self.beta * variance / 2) + log_cdf(below)
+        shallow = log_pdf(above) + log_mills(jnp.where(below > 0, 0, below))
+        return jnp.logaddexp(log_cdf(above), jnp.where(below > 0, deep, shallow))
+
+    def response(self, omega: Array, variance: Array) -> tuple[Array, Array]:
+        above, below = self._sides(omega, variance)
+        odds = log_mills(below) - log_mills(above)
+        force = self.beta * jax.nn.sigmoid(odds)
+        rate = (truncated(above).excess + truncated(below).excess) * jax.lax.rsqrt(variance)
+        return force, -force * jax.nn.sigmoid(-odds) * rate
+
+    def convolution_layers(self, variance: Array) -> list[tuple[Array, Array]]:
+        """Return κ − βV, where the force starts to fall from β, and κ, where it reaches 0."""
+        return [
+            (self.kappa - shift, jnp.sqrt(variance))
+            for shift in (self.beta * variance, 0 * variance)
+        ]
 
 
 class LogBarrier(Factor):

@@ -3,15 +3,17 @@
 import equinox as eqx
 import numpy as np
 
-from jaxsl.backend.compiling import is_traced
+from jaxsl.backend.compiling import concrete, is_traced
 from jaxsl.models.checks import check_factor, check_prior
 from jaxsl.models.component import defines, has_member
 from jaxsl.models.instance import Instance, offsets_of
-from jaxsl.models.likelihood import Channel, Factor, hull, only_walls
+from jaxsl.models.likelihood import Channel, Factor, hull, only_walls, panels
 from jaxsl.models.parameters import input_check
-from jaxsl.models.prior import Prior
+from jaxsl.models.prior import Prior, prior_panels
+from jaxsl.models.priors import Laplace
 from jaxsl.models.traits import factor_traits, prior_traits
-from jaxsl.models.wrappers import Observed, row_data
+from jaxsl.models.wrappers import Observed, RowByRow, is_concave_in_rows, row_data
+from jaxsl.numerics.proximal import Concave
 
 
 class Model(eqx.Module):
@@ -160,3 +162,44 @@ def checked_problem(model: Model, instance: Instance) -> Model:
         raise ValueError("h = inf is a limit of the theory. To sample, give a finite h.")
     check_factor(model.factor)
     return model
+
+
+def with_proper_prior(model: Model) -> Model:
+    """Return a model to check in place of this one, whose prior may be flat, for finding a mode.
+
+    A mode can exist with no penalty at all, although the measure then has no finite mass.
+    """
+    check_model(model)
+    return model if prior_traits(model.prior).has_variance else Model(Laplace(), model.factor)
+
+
+def check_convex(prior: Prior, factor: Factor) -> None:
+    """Refuse a model whose mode is not that of a convex problem, and name the part at fault."""
+    prior, factor = concrete((prior, factor))
+    if prior.on_sphere or not prior_traits(prior).has_density:
+        kind = "lies on the sphere" if prior.on_sphere else "has atoms, or gives no log_weight"
+        raise ValueError(
+            f"The mode needs a log-concave density as its prior, but {prior!r} {kind}. Use "
+            "Gaussian for a ridge penalty, or Laplace for sparse weights."
+        )
+    for part, concave in (
+        (prior, prior_traits(prior).log_concave),
+        (factor, is_concave_in_rows(factor)),
+    ):
+        if not concave:
+            raise ValueError(
+                f"The mode needs a convex problem, but {part!r} is not log-concave. If it is, and "
+                "jit or vmap hides its numbers, give its class `log_concave = True`."
+            )
+
+
+def concave_prior(prior: Prior) -> Concave:
+    """Return the log density of a log-concave prior, with its bounds and its kinks."""
+    return Concave(prior.log_weight, prior_panels(prior))
+
+
+def concave_likelihood(factor: Factor) -> Concave:
+    """Return log ψ of a log-concave likelihood, with its walls and its kinks."""
+    return Concave(
+        factor.log_weight, panels(factor.factor if isinstance(factor, RowByRow) else factor)
+    )

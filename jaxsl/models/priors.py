@@ -15,11 +15,13 @@ from jaxsl.models.prior import Prior, gaussian_precision
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import softplus
 from jaxsl.numerics.roots import bisect
-from jaxsl.numerics.tails import LOG_SQRT_2PI, log_cdf, log_pdf, truncated
+from jaxsl.numerics.tails import LOG_SQRT_2PI, log_mills, log_pdf, truncated
 from jaxsl.numerics.tilting import half_line_rule
 
 # `Diluted` has this many nodes in each of the four panels of its integral. They give about 1e-9.
 _NODES = 40
+# The closed forms of `Laplace` divide by A, so they add this much to it, in units of 1/scale².
+_SLIGHT = 1e-14
 
 
 class Spherical(Prior):
@@ -64,10 +66,7 @@ class NonNegative(Prior):
         return jnp.zeros_like(w)
 
     def log_partition(self, precision: Array, field: Array) -> Array:
-        x = field / jnp.sqrt(precision)
-        below, above = jnp.where(x < 0, x, 0), jnp.where(x < 0, 0, x)
-        ratio = jnp.where(x < 0, -jnp.log(truncated(below).mean), log_cdf(above) - log_pdf(above))
-        return ratio - 0.5 * jnp.log(precision)
+        return log_mills(field / jnp.sqrt(precision)) - 0.5 * jnp.log(precision)
 
     def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
         deviation = jax.lax.rsqrt(precision)
@@ -136,6 +135,54 @@ class Gaussian(Prior):
 
     def layers(self, precision: Array) -> tuple[Layer, ...]:
         return ()
+
+
+class Laplace(Prior):
+    """Independent weights with the density exp(−|w|/scale)/(2·scale), whose mode is the LASSO."""
+
+    scale: Parameter
+    breaks: ClassVar[tuple[float, ...]] = (0.0,)
+    on_sphere: ClassVar[bool] = False
+    mirror_symmetric: ClassVar[bool] = True
+    log_concave: ClassVar[bool] = True
+    self_described: ClassVar[bool] = True
+
+    def __init__(self, scale: ArrayLike = 1.0) -> None:
+        self.scale = positive("scale", scale)
+
+    def log_weight(self, w: Array) -> Array:
+        return -jnp.abs(w) / self.scale - jnp.log(2 * self.scale)
+
+    def _halves(self, precision: Array, field: Array) -> tuple[Array, Array, Array]:
+        """Return 1/√A, and the standardized means of the Gaussians on w > 0 and on w < 0."""
+        deviation = jax.lax.rsqrt(precision + _SLIGHT / self.scale**2)
+        return (
+            deviation,
+            (field - 1 / self.scale) * deviation,
+            (-field - 1 / self.scale) * deviation,
+        )
+
+    def log_partition(self, precision: Array, field: Array) -> Array:
+        deviation, plus, minus = self._halves(precision, field)
+        return jnp.logaddexp(log_mills(plus), log_mills(minus)) + jnp.log(
+            deviation / (2 * self.scale)
+        )
+
+    def moments(self, precision: Array, field: Array) -> tuple[Array, Array]:
+        deviation, plus, minus = self._halves(precision, field)
+        odds, right, left = log_mills(plus) - log_mills(minus), truncated(plus), truncated(minus)
+        up, down = jax.nn.sigmoid(odds), jax.nn.sigmoid(-odds)
+        variance = (
+            up * right.variance
+            + down * left.variance
+            + up * down * (right.excess + left.excess) ** 2
+        )
+        return deviation * (up * right.excess - down * left.excess), deviation**2 * variance
+
+    def layers(self, precision: Array) -> tuple[Layer, ...]:
+        """Return the fields ±1/scale, beyond which the field overcomes the penalty."""
+        width = 1 / self._halves(precision, 0 * precision)[0]
+        return (-1 / self.scale, width), (1 / self.scale, width)
 
 
 class Sparse(Prior):

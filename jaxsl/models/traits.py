@@ -269,8 +269,17 @@ def _is_concave(part: Prior | Factor, lower: float, upper: float, size: float) -
 
 @computed_once
 def _is_concave_factor(factor: Factor) -> bool:
+    """Probe a factor near the usual stabilities, and far out, where a target's units may lie."""
     lower, upper = map(float, hull(factor))
-    return _is_concave(factor, lower, upper, 4.0)
+    return all(
+        _is_concave(factor, lower, upper, size)
+        for size in (4.0, 4e3, 4e6)[: 3 if factor.per_row else 1]
+    )
+
+
+def is_concave_at_any_scale(factor: Factor) -> bool:
+    """Return whether probing shows that the factor of one row is log-concave."""
+    return read_off(_is_concave_factor, False, factor)
 
 
 @computed_once

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
@@ -22,13 +23,14 @@ from jaxsl.models.likelihood import (
     Factor,
     Support,
     allows,
+    holes,
     integrate,
     is_hard,
     only_walls,
     panels,
 )
 from jaxsl.models.parameters import Parameter, Values
-from jaxsl.models.traits import FactorTraits, channel_traits, factor_traits
+from jaxsl.models.traits import FactorTraits, channel_traits, factor_traits, is_concave_at_any_scale
 from jaxsl.numerics.averages import Layer
 from jaxsl.numerics.derivatives import slope
 from jaxsl.numerics.quadrature import log_convolution
@@ -257,3 +259,11 @@ def padded(factor: Factor, rows: int) -> Factor:
 def over_rows(factor: Factor, rows: int) -> Factor:
     """Return the factor for whole vectors of stabilities, which are padded to this many rows."""
     return RowByRow(padded(factor, rows)) if factor.per_row else factor
+
+
+def is_concave_in_rows(factor: Factor) -> bool:
+    """Return whether a likelihood is log-concave. One with data is probed on a few of its rows."""
+    if factor_traits(factor).log_concave or factor.vouched or not factor.per_row:
+        return factor_traits(factor).log_concave
+    rows = np.linspace(0, len(row_data(factor)[0]) - 1, 8).astype(int)
+    return not holes(factor) and all(is_concave_at_any_scale(at_row(factor, row)) for row in rows)

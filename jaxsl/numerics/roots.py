@@ -35,6 +35,9 @@ Slope = Callable[[Array, list[Array], list[Array | None]], Array]
 EXACT = 1e-7
 # By default no step changes a coordinate by more. Coordinates are logarithms, or of order one.
 _LONGEST_STEP = 2.0
+# A relaxation starts with steps over this time, which are nearly Newton's, and shortens them at
+# need.
+_FIRST_TIME = 1e3
 # Each order of finite difference has the step at which rounding is as large as the error of
 # truncation, and the weights of the changes over one step and two.
 _DIFFERENCES = {1: (1e-6, (1.0,)), 2: (1e-5, (2.0, -0.5))}
@@ -138,7 +141,50 @@ class Bracket(eqx.Module):
 
 
 # A safeguard remembers the search so far, and turns Newton's step into the step to take.
-Safeguard = Halving | Bracket
+class Relaxation(eqx.Module):
+    """Implicit Euler steps of dx/dt = residual, whose length grows until they are Newton's.
+
+    This is pseudo-transient continuation (Kelley and Keyes, SIAM J. Numer. Anal. 35, 508). It finds
+    a stable root from afar, also across regions where the Jacobian is singular.
+    """
+
+    base: Vector  # the last point that was accepted
+    there: Linearized
+    move: Vector  # the step from there that is now being tried
+    time: Float[Array, ""]
+
+    @property
+    def size(self) -> Array:
+        return jnp.nan_to_num(_size(self._move(jnp.inf)), nan=jnp.inf)
+
+    def _move(self, time: ArrayLike) -> Vector:
+        matrix = jnp.eye(self.base.size) / time - self.there.jacobian
+        return jnp.linalg.solve(matrix, self.there.residual)
+
+    def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        here, (residual, jacobian, _) = here._replace(extra=None), self.there
+        error = _size(here.residual - residual - jacobian @ self.move) / _size(residual)
+        first, finite = (
+            jnp.isnan(residual).any(),
+            jnp.isfinite(here.jacobian + here.residual[None]).all(),
+        )
+        accepted = finite & (first | (error < 1))
+        base, there = select(accepted, (x, here), (self.base, self.there))
+        # The time grows while the linear model holds, until the steps are as long as they may be.
+        # After a refusal, the next step is a quarter as long as the one that was tried.
+        growth = jnp.where((error < 0.3) & (_size(self.move) < 0.99 * _LONGEST_STEP), 4, 1)
+        shorter = jnp.minimum(self.time, _size(self.move) / _size(residual)) / 4
+        time = jnp.where(first, self.time, jnp.where(accepted, growth * self.time, shorter))
+        guard = type(self)(base, there, self.move, time)
+        # Over a long time, an implicit step runs backwards along a direction that is unstable.
+        backwards = jnp.linalg.det(jnp.eye(x.size) / time - there.jacobian) < 0
+        time = jnp.where(backwards, 0.5 / jnp.abs(there.jacobian).sum(axis=1).max(), time)
+        move = guard._move(jnp.where(accepted & (guard.size < 0.5), jnp.inf, time))
+        move *= jnp.minimum(1, _LONGEST_STEP / _size(move))
+        return base + move, type(self)(base, there, move, time)
+
+
+Safeguard = Halving | Bracket | Relaxation
 
 
 class Root(NamedTuple):
@@ -207,6 +253,13 @@ def newton(
     """Return a root of a square system in float64. `implicit` gives its derivatives."""
     at = functools.partial(linearize, equations)
     return drive(at, guess, Halving.at(guess), tolerance, max_steps)
+
+
+def relax(equations: Equations, guess: Vector, tolerance: ArrayLike, max_steps: ArrayLike) -> Root:
+    """Return a root at which dx/dt = residual comes to rest, from a guess that may be far off."""
+    unknown = Linearized(guess * jnp.nan, jnp.eye(guess.size))
+    guard = Relaxation(guess, unknown, 0 * guess, jnp.full((), _FIRST_TIME))
+    return drive(functools.partial(by_autodiff, equations), guess, guard, tolerance, max_steps)
 
 
 def rising_root(

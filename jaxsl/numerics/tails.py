@@ -144,6 +144,12 @@ def _mirrored(lower: Array, upper: Array) -> tuple[Array, Array, Array]:
     return flipped, jnp.where(flipped, -upper, lower), jnp.where(flipped, -lower, upper)
 
 
+def log_mills(x: Array) -> Array:
+    """Return log(Φ(x)/N(x)), without the large terms that cancel far below 0."""
+    below, above = jnp.where(x < 0, x, 0), jnp.where(x < 0, 0, x)
+    return jnp.where(x < 0, -jnp.log(truncated(below).mean), log_cdf(above) - log_pdf(above))
+
+
 def log_interval(lower: ArrayLike, upper: ArrayLike) -> Array:
     """Return log(Φ(upper) − Φ(lower)), for an interval in either tail.
 

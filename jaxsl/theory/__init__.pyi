@@ -13,3 +13,4 @@ from .symmetric.free_entropy import gardner_hessian as gardner_hessian
 from .thresholds.boundary import phase_boundary as phase_boundary
 from .thresholds.kind import threshold as threshold
 from .weights_side import Order as Order
+from .zero_temperature import mode as mode

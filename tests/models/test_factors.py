@@ -19,6 +19,7 @@ FACTORS = [
     (jaxsl.ErrorCount(3, 0.3), lambda s: math.exp(-3 * (s < 0.3))),
     (jaxsl.CrossEntropy(10, 2), lambda s: (1 + math.exp(-4 * s)) ** -5),
     (jaxsl.CrossEntropy(10, 2, hard=True), lambda s: (s >= 0) * (1 + math.exp(-4 * s)) ** -5),
+    (jaxsl.Hinge(2, 0.3), lambda s: math.exp(-2 * max(0.3 - s, 0))),
     (jaxsl.LogBarrier(1.5, 0.3), lambda s: max(s - 0.3, 0) ** 1.5),
     (jaxsl.Potential(lambda s: s**4 / 4 - s), lambda s: math.exp(s - s**4 / 4)),
     (jaxsl.Potential(jnp.sqrt, kappa=0), lambda s: math.exp(-math.sqrt(s)) if s >= 0 else 0),
@@ -59,7 +60,9 @@ def test_convolution_and_response_match_scipy(x64, factor, psi, dtype, tolerance
         np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("factor", [jaxsl.Margin(-2), jaxsl.Window(1), jaxsl.ErrorCount(3, 1)])
+@pytest.mark.parametrize(
+    "factor", [jaxsl.Margin(-2), jaxsl.Window(1), jaxsl.ErrorCount(3, 1), jaxsl.Hinge(300)]
+)
 def test_quadrature_matches_closed_forms_far_in_the_tails(x64, factor):
     omega, variance = jnp.array([-50.0, -2.001, -1.0, 0.9999, 1.2, 50.0]), jnp.array(1e-6)
     np.testing.assert_allclose(

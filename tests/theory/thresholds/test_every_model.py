@@ -9,6 +9,7 @@ from jaxsl import theory
 PRIORS = [
     jaxsl.Spherical(),
     jaxsl.NonNegative(),
+    jaxsl.Laplace(0.7),
     jaxsl.Gaussian(),
     jaxsl.Sparse(0.3),
     jaxsl.Binary(),
@@ -21,6 +22,7 @@ FACTORS = [
     jaxsl.Outside(0.5),
     jaxsl.ErrorCount(2.0),
     jaxsl.Probit(0.5),
+    jaxsl.Hinge(2.0),
     jaxsl.Logistic(2.0),
     jaxsl.LogBarrier(2.0),
     jaxsl.CrossEntropy(2.0, 1.0),
