@@ -96,7 +96,10 @@ PRIORS = {
     ),
 }
 
-_KAPPA, _BETA = "The margin κ; 0 by default.", "The β of a soft factor or a barrier."
+_KAPPA, _BETA = (
+    "The margin κ; 0 by default, and 1 for the hinge.",
+    "The β of a soft factor or a barrier.",
+)
 _NOISE = "The noise of a channel, or of the probit factor."
 FACTORS = {
     "margin": Part("Margin", kappa=_KAPPA),

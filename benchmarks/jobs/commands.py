@@ -29,6 +29,10 @@ _LINES = {
     "evidence": (f"{_TABLE} --prior gaussian --factor logistic",) * 2,
     "study": ("--n 200 --alpha 0.5,1 --instances 2", "--n 200,400 --alpha 0.5,1,1.5 --instances 8"),
     "solve": ("--alpha 1.1", "--kappa -1 --alpha 9.5 --rsb 1"),
+    "mode": (
+        "--prior gaussian --factor logistic --alpha 2 --teacher",
+        "--prior laplace --channel linear --noise 0.2 --alpha 0.5",
+    ),
     "branches": ("--alpha 1.1", "--prior binary --alpha 1.4 --teacher-binary"),
     "threshold": ("--kappa -2.5", "--prior binary --factor log-barrier --beta 2"),
     "boundary": ("--start -3 --stop -2.2 --points 8", "--start -3 --stop -0.05"),

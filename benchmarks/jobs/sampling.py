@@ -12,6 +12,7 @@ from scipy import stats
 
 import jaxsl
 from benchmarks.jobs.case import Case, Job, pairs, products, seconds_of, table
+from benchmarks.mode import ESTIMATORS
 from benchmarks.timing import timed
 from jaxsl import Gaussian, Instance, Margin, Model, Spherical, Teacher
 from jaxsl.mcmc.diagnostics import mixing
@@ -144,6 +145,14 @@ def anneal(large: bool) -> Case:
     return Case(f"N = {n}, α = 0.4", call, "log ψ at each flip", floor)
 
 
+def mode(large: bool) -> Case:
+    size, instance = _random(large)
+    model, _, _, peer = ESTIMATORS["logistic regression"]
+    table = np.asarray(instance.patterns, float) / instance.n**0.5
+    theirs = seconds_of(lambda: peer(1e-8, instance.m).fit(table, np.asarray(instance.labels)))
+    return Case(size, functools.partial(jaxsl.mode, model, instance), "scikit-learn", theirs)
+
+
 def _message_passing(method: str) -> Job:
     def job(large: bool) -> Case:
         size, instance = _random(large)
@@ -212,6 +221,7 @@ JOBS: dict[str, Job] = {
     "sample, HMC on a table": _on_a_table(jaxsl.sample),
     "sample, Sparse on a table": sparse,
     "sample, single weights": single_weights,
+    "mode": mode,
     "localize": _by_sl(SPHERE, function=jaxsl.localize),
     "refine": refine,
     "hmc": _on_a_table(jaxsl.hmc),

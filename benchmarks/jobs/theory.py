@@ -8,6 +8,7 @@ import numpy as np
 
 import jaxsl
 from benchmarks.jobs.case import Case, Job, seconds_of
+from benchmarks.mode import LOGISTIC, NOISY, scipy_curve
 from benchmarks.theory import load, scipy_boundary, scipy_overlap, scipy_sl, sphere
 from benchmarks.timing import timed
 from jaxsl import theory
@@ -30,6 +31,12 @@ def branches(large: bool) -> Case:
     given = jaxsl.Model(prior, jaxsl.Margin(0)), 1.4, jaxsl.Teacher(binary=True)
     size, floor = "ternary" if large else "binary", seconds_of(lambda: theory.solve(*given))
     return Case(size, lambda: theory.branches(*given), "`solve`", floor)
+
+
+def mode(large: bool) -> Case:
+    loads = np.linspace(0.1, 10, 100 if large else 1)
+    call = functools.partial(theory.mode, LOGISTIC, loads, NOISY)
+    return Case(f"{loads.size} × α", call, "SciPy, by hand", seconds_of(lambda: scipy_curve(loads)))
 
 
 def threshold(large: bool) -> Case:
@@ -99,6 +106,7 @@ def design_potential(large: bool) -> Case:
 JOBS: dict[str, Job] = {
     "theory.solve": solve,
     "theory.branches": branches,
+    "theory.mode": mode,
     "theory.threshold": threshold,
     "theory.phase_boundary": phase_boundary,
     "theory.free_entropy": free_entropy,

@@ -23,7 +23,7 @@ from jaxsl.cli.output import BAD_INPUT
 from jaxsl.cli.plot import PLOTS
 from jaxsl.cli.sample import checkup, evidence, sample
 from jaxsl.cli.study import study
-from jaxsl.cli.theory import boundary, branches, critical_dilution, design, solve, threshold
+from jaxsl.cli.theory import boundary, branches, critical_dilution, design, mode, solve, threshold
 from jaxsl.io.archive import reserved
 
 
@@ -60,7 +60,7 @@ def _as_subcommand(command: Callable[..., None]) -> Callable[..., None]:
 
 
 _ON_INSTANCES = fit, sample, study, predict, evidence
-_OF_THEORY = solve, branches, threshold, boundary, critical_dilution, design
+_OF_THEORY = solve, mode, branches, threshold, boundary, critical_dilution, design
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (*_ON_INSTANCES, *_OF_THEORY, checkup):
     app.command()(_as_subcommand(command))

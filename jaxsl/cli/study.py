@@ -3,11 +3,12 @@
 import contextlib
 import typing
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeAlias
 
 import typer
 
 import jaxsl
+from jaxsl.catalog import METHODS
 from jaxsl.cli.instance import Entries, key_of
 from jaxsl.cli.options import (
     AsJson,
@@ -15,19 +16,20 @@ from jaxsl.cli.options import (
     DeviceFlags,
     ModelFlags,
     TeacherFlags,
+    choices,
     numbers_in,
     option,
 )
 from jaxsl.cli.output import finish
 from jaxsl.cli.plot import figure_file
-from jaxsl.cli.sample import Method
 from jaxsl.cli.theory import Varied
 
 if typing.TYPE_CHECKING:
     import pandas as pd
 
 # The printed table has the means of these columns.
-_MEANS = "solved_share", "overlap", "generalization_error", "bayes_error"
+_MEANS = "solved_share", "overlap", "generalization_error", "training_loss"
+StudyMethod: TypeAlias = choices("StudyMethod", ["auto", *METHODS, "mode"])  # type: ignore[valid-type], "bayes_error"
 
 
 def _sizes(texts: list[str]) -> list[float]:
@@ -69,7 +71,9 @@ def study(
     variance: Covariance = None,
     chains: Annotated[int, option("Run", "Independent samples of each instance.")] = 32,
     seed: Annotated[int, option("Run", "Seeds the whole study.")] = 0,
-    method: Annotated[Method, option("Run", "As for jaxsl sample.")] = Method.auto,
+    method: Annotated[
+        StudyMethod, option("Run", "A method of jaxsl sample, or mode to train instead.")
+    ] = StudyMethod.auto,
     effort: Annotated[float, option("Run", "Multiplies the steps: slower, less biased.")] = 1.0,
     refine: Annotated[int | None, option("Run", "The least exact moves; 0 for none.")] = None,
     where: DeviceFlags,
@@ -87,7 +91,7 @@ def study(
 ) -> None:
     """Sample random instances over sizes and loads, beside the theory."""
     from jaxsl.io.archive import replacing, reserved
-    from jaxsl.studies.execution import COLUMNS
+    from jaxsl.studies.execution import COLUMNS, MODE_FIELDS
 
     if (parameter is None) != (at is None):
         raise ValueError("--parameter and --at go together.")
@@ -98,8 +102,10 @@ def study(
     files = [x.expanduser().resolve() for x in (out, csv, plot) if x]
     if len(set(files)) < len(files):
         raise ValueError("Two of --out, --csv and --plot are the same file.")
-    if column not in COLUMNS:
-        raise ValueError(f"--column must be one of {', '.join(COLUMNS)}, not {column!r}.")
+    columns = MODE_FIELDS if method.value == "mode" else COLUMNS
+    column = columns[0] if method.value == "mode" and column == "overlap" else column
+    if column not in columns:
+        raise ValueError(f"--column must be one of {', '.join(columns)}, not {column!r}.")
     sweep = {} if parameter is None else {parameter.value: numbers_in("at", " ".join(at or ()))}
 
     def model_of(**given: float) -> "jaxsl.Model":

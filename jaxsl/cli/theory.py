@@ -97,6 +97,22 @@ def solve(
     _report({"model": repr(built), "alpha": alpha} | _fields(found), as_json)
 
 
+def mode(
+    *,
+    model: ModelFlags,
+    alpha: Alpha,
+    labels: TeacherFlags,
+    variance: Covariance = None,
+    resolution: Resolution = 1.0,
+    as_json: AsJson = False,
+) -> None:
+    """Predict the errors of a trained convex model, which is the measure's mode, at one load."""
+    built = model.build()
+    given = built, alpha, labels.build(built)
+    found = jaxsl.theory.mode(*given, covariance=variance, resolution=resolution)
+    _report({"model": repr(built), "alpha": alpha} | _fields(found), as_json)
+
+
 def branches(
     *,
     model: ModelFlags,

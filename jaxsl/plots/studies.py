@@ -59,6 +59,11 @@ def _theory_arguments(
         return None
 
 
+def _is_of_modes(rows: "DataFrame") -> bool:
+    """Return whether the rows are of modes, whose theory is exact and has no thresholds."""
+    return "predicted_training_loss" in rows
+
+
 def _draw_theory(
     ax: Axes,
     rows: "DataFrame",
@@ -77,9 +82,12 @@ def _draw_theory(
     estimate = np.zeros(len(places), bool)
     if x == "alpha" and problem and len(places) > 1:
         places = np.linspace(places[0], places[-1], _CURVE_POINTS)
-        points = theory.solve(alpha=places, **problem)
-        values, estimate = getattr(points, y), points.converged & ~points.is_exact
-    elif len(places):
+        if _is_of_modes(rows):
+            values, estimate = getattr(theory.mode(alpha=places, **problem), y), places < 0
+        else:
+            points = theory.solve(alpha=places, **problem)
+            values, estimate = getattr(points, y), points.converged & ~points.is_exact
+    elif len(places) and "estimate" in rows:
         estimate = rows.groupby(x)["estimate"].any()[known.index].to_numpy()
     if x == "1/n" and len(places):  # Extend the line to N → ∞.
         places, values, estimate = np.r_[0, places], *(np.r_[z[0], z] for z in (values, estimate))
@@ -196,10 +204,15 @@ def study(
     for k, (own, problem, colour) in enumerate(curves.values()):
         colour, named = colour if len(curves) > 1 or label else "black", not (k or label)
         if f"predicted_{y}" in rows:
-            if x != "alpha" or own.alpha.nunique() == 1 or not problem:
+            if not _is_of_modes(own) and (x != "alpha" or own.alpha.nunique() == 1 or not problem):
                 own = own.assign(estimate=_estimates(frame, own, swept))
             _draw_theory(ax, own, x, y, problem, colour, "theory" if named else None)
-        if x == "alpha" and problem and own.predicted_overlap.notna().any():
+        if (
+            x == "alpha"
+            and problem
+            and not _is_of_modes(own)
+            and own.predicted_overlap.notna().any()
+        ):
             _mark_thresholds(ax, problem, thresholds, colour)
     ax.legend()
     return ax

@@ -28,9 +28,12 @@ from threadpoolctl import threadpool_limits
 from jaxsl.backend.compiling import compiled, flattened
 from jaxsl.backend.hardware import default_device, platform, working_on
 from jaxsl.devices import Placement
+from jaxsl.inference.minimum import mode
 from jaxsl.keys import chain_keys
+from jaxsl.models.covariance import through
 from jaxsl.models.instance import Instance
-from jaxsl.models.model import Model, checked_problem
+from jaxsl.models.model import Model, check_convex, checked_problem, with_proper_prior
+from jaxsl.numerics.optimization import Minimum
 from jaxsl.run.batches import run_job
 from jaxsl.run.plan import Job, Plan, Request
 from jaxsl.run.planning import gather_facts, make_plan
@@ -39,6 +42,9 @@ from jaxsl.run.report.summary import stage_words, summarize
 from jaxsl.run.result import Result
 from jaxsl.stage import COPIES, Driver, Outcome, Stage, Tick, source_of
 from jaxsl.studies.grid import Point
+from jaxsl.theory.solution import label_errors
+from jaxsl.theory.zero_temperature import Minimizer
+from jaxsl.theory.zero_temperature import mode as predict_mode
 
 # A group has at most so many instances, and holds at most so many array entries.
 _CPU, _ACCELERATOR = (4, 2**21), (64, 2**28)
@@ -49,7 +55,8 @@ _FACTORING = threading.Lock()
 Row = dict[str, Any]
 # A group is some of the instances of one point.
 Group = tuple[Point, Sequence[int]]
-Measure = Callable[[Result], Mapping[str, object]]
+# A measure takes a `Result`, or in a study of the mode a `Minimum`.
+Measure = Callable[..., Mapping[str, object]]
 # These fields of a summary become columns. A row that failed has the values given here.
 _FIELDS = {"method": "", "ok": 0, "solved": 0, "converged": False} | dict.fromkeys(
     (
@@ -71,6 +78,11 @@ COLUMNS = (
     "stages",
     "warnings",
     "error",
+)
+# A study of the mode has these columns instead, each with its prediction beside it.
+MODE_FIELDS = (
+    *("generalization_error", "mean_squared_error", "teacher_overlap", "self_overlap"),
+    *("training_loss", "nonzero_fraction"),
 )
 # A run may raise these errors without any fault in the study.
 _FAILURES = ArithmeticError, MemoryError, RuntimeError, ValueError
@@ -166,7 +178,7 @@ class GroupResults(NamedTuple):
     """The rows of a group and the results of its runs, by the names of the rows."""
 
     rows: dict[str, Row]
-    results: dict[str, Result]
+    results: Mapping[str, Result | Minimum]
 
 
 @contextlib.contextmanager
@@ -184,7 +196,7 @@ def _predicted(model: Model, instance: Instance, *how: bool) -> Prediction:
         return predict(model, instance, *how)
 
 
-def _own_columns(measure: Measure, result: Result, taken: Row) -> Row:
+def _own_columns(measure: Measure, result: Result | Minimum, taken: Row) -> Row:
     """Return the columns of the user's `measure`, checked. The names in `taken` are refused."""
     with alone_on_a_cpu():
         found = measure(result)
@@ -233,6 +245,10 @@ class Worker:
             "warnings": " ".join(summary.warnings),
         }
 
+    def check(self, point: Point) -> None:
+        """Raise the error that every row of this point would have, if there is one."""
+        plan_instance(point, point.seed(self.key, 0), self.request)
+
     def _blank(self, point: Point, instance: int) -> Row:
         """Return the row of an instance before its run."""
         place = {"n": point.n, "alpha": point.alpha, **point.values, "instance": instance}
@@ -267,6 +283,68 @@ class Worker:
             for name, result in sampled.results.items():
                 sampled.rows[name] |= _own_columns(self.measure, result, sampled.rows[name])
         return sampled.rows
+
+
+@dataclasses.dataclass(frozen=True)
+class ModeWorker(Worker):
+    """The maker of a study's rows from the mode of each instance, in place of its samples."""
+
+    _theories: dict[Point, Minimizer] = dataclasses.field(default_factory=dict)
+
+    def _predicted(self, point: Point) -> Minimizer:
+        if point not in self._theories:
+            given = point.model, point.m / point.n, point.teacher
+            self._theories[point] = predict_mode(*given, covariance=point.covariance)
+        return self._theories[point]
+
+    def check(self, point: Point) -> None:
+        if asked := self.request.options.asked_for():
+            raise ValueError(f'The method "mode" draws no samples, so it takes no {asked[0]}.')
+        instance = point.draw(point.seed(self.key, 0))[0]
+        check_convex(
+            point.model.prior, checked_problem(with_proper_prior(point.model), instance).factor
+        )
+        if self.theory:
+            self._predicted(point)
+
+    def sampled(self, group: Group, tick: Tick) -> GroupResults:
+        point, rows, results = group[0], {}, {}
+        for k in group[1]:
+            row = {"n": point.n, "alpha": point.alpha, **point.values, "instance": k}
+            row |= {"seed": point.seed(self.key, k), "method": "mode", "converged": False}
+            row = rows[point.name(k)] = row | {"warnings": "", "error": ""}
+            with _noted_in(row), alone_on_a_cpu():
+                instance = point.draw(row["seed"])[0]
+                found = results[point.name(k)] = jax.device_get(mode(point.model, instance))
+                row |= {"converged": bool(found.converged), **_of_mode(point, instance, found)}
+                row["warnings"] = "" if found.converged else found.reason
+                predicted = self._predicted(point) if self.theory else None
+                for name in MODE_FIELDS:
+                    value = getattr(predicted, name, None)
+                    row[f"predicted_{name}"] = math.nan if value is None else float(value)
+            tick(1.0)
+        return GroupResults(rows, results)
+
+
+def _of_mode(point: Point, instance: Instance, found: Minimum) -> dict[str, float]:
+    """Return the measured values of `MODE_FIELDS`. Those that do not apply are NaN."""
+    w = np.asarray(found.weights, float)
+    values = {"self_overlap": np.mean(w**2), "training_loss": found.training_loss}
+    values["nonzero_fraction"] = np.mean(np.sign(w) ** 2)
+    if (teacher := point.teacher) is not None:
+        truth = np.asarray(instance.teacher_weights, float)
+        both = np.stack([w, truth])
+        (square, overlap), (_, power) = both @ through(point.covariance, both).T / point.n
+        values |= {
+            "teacher_overlap": np.mean(w * truth),
+            "generalization_error": square - 2 * overlap + power,
+        }
+        if teacher.channel is None:
+            cosine = np.array([overlap / max(math.sqrt(square * power), 1e-300)])
+            values["generalization_error"] = label_errors(teacher, math.sqrt(power), cosine)[0]
+        else:
+            values["mean_squared_error"] = np.mean((w - truth) ** 2)
+    return {name: float(values.get(name, math.nan)) for name in MODE_FIELDS}
 
 
 def from_every_host(value: PyTree) -> list[PyTree]:

@@ -22,7 +22,7 @@ from jaxsl.models.covariance import Covariance, eigenvalues
 from jaxsl.models.model import Model
 from jaxsl.run.checkpoint import Identity, differences, factor_values, save_progress
 from jaxsl.stage import Settings
-from jaxsl.studies.execution import Measure, Row, Worker
+from jaxsl.studies.execution import Measure, ModeWorker, Row, Worker
 from jaxsl.studies.grid import Point
 
 # A description holds what a figure needs to solve the theory, as JSON values.
@@ -66,7 +66,12 @@ def identity(worker: Worker, points: Sequence[Point], given: Settings) -> Identi
     found = {
         "key (seed)": np.asarray(jax.random.key_data(worker.key)).tolist(),
         "chains": request.chains,
-        "settings": [request.method, request.batch, repr(request.options), worker.theory],
+        "settings": [
+            "mode" if isinstance(worker, ModeWorker) else request.method,
+            request.batch,
+            repr(request.options),
+            worker.theory,
+        ],
         "measure": getattr(worker.measure, "__name__", type(worker.measure).__name__),
         "sweep": [*points[0].values],
         "entries": points[0].entries,

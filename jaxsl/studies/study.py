@@ -21,8 +21,10 @@ from jaxsl.run.plan import Request
 from jaxsl.stage import Options
 from jaxsl.studies.execution import (
     COLUMNS,
+    MODE_FIELDS,
     Group,
     Measure,
+    ModeWorker,
     Worker,
     from_every_host,
     group_size,
@@ -30,7 +32,6 @@ from jaxsl.studies.execution import (
     of_every_host,
     on_devices,
     own_share,
-    plan_instance,
 )
 from jaxsl.studies.grid import Models, Numbers, Point, Teachers, grid
 from jaxsl.studies.storage import StudyFile, description, frame_of, identity
@@ -48,7 +49,7 @@ def _refuse_at_once(worker: Worker, points: Sequence[Point]) -> None:
             raise ValueError(f"{why} To sample with no prediction, give theory=False.")
     first_of_each_model = {json.dumps(x.values): x for x in reversed(points)}.values()
     for point in dict.fromkeys([*first_of_each_model, largest]):
-        plan_instance(point, point.seed(worker.key, 0), worker.request)
+        worker.check(point)
 
 
 def _resume_on_all_hosts(file: StudyFile, names: list[str]) -> None:
@@ -143,6 +144,8 @@ def study(
             one with further points.
         devices: the number of devices to use, or a list of them. By default it takes all, on every
             host.
+        method: the method of `sample`, or "mode" to find each instance's mode in place of samples.
+            `measure` then takes the result of `mode`.
         options: the arguments of `sample` that choose the sampler, such as `effort` and `refine`.
     """
     if unknown := options.keys() - {field.name for field in dataclasses.fields(Options)}:
@@ -150,13 +153,14 @@ def study(
         raise TypeError(
             f"study has no argument {name!r}. To vary it, give sweep={{{name!r}: [...]}}."
         )
-    if taken := set(sweep or ()).intersection(COLUMNS):
+    if taken := set(sweep or ()).intersection(COLUMNS + MODE_FIELDS):
         raise ValueError(f"{min(taken)!r} is already a column, and cannot be swept.")
     if measure is not None and not callable(measure):
         raise TypeError(f"measure must be a function of a Result, not {measure!r}.")
     points = grid(model, n, alpha, sweep or {}, instances, teacher, covariance, entries)
+    kind, method = (ModeWorker, "auto") if method == "mode" else (Worker, method)
     request = Request(method, chains, batch, Options(**options))
-    worker = Worker(as_key(key), request, bool(theory), measure, instances)
+    worker = kind(as_key(key), request, bool(theory), measure, instances)
     given = {"model": model, "teacher": teacher, "covariance": covariance}
     chosen, leads = chosen_devices(devices), jax.process_index() == 0
     path = out if leads else None

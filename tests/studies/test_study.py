@@ -221,3 +221,23 @@ def test_the_figure_marks_what_cannot_be_trusted():
     alpha, overlap = lines["theory"].get_data()
     assert alpha[np.isfinite(overlap)].max() == pytest.approx(7.87, abs=0.16)  # the dAT point
     assert np.isfinite(lines["theory where it is only an estimate"].get_ydata()[-1])
+
+
+def test_a_study_of_the_mode_has_its_prediction_beside_it(tmp_path):
+    model, teacher = jaxsl.Model(jaxsl.Gaussian(2.0), jaxsl.Hinge()), jaxsl.Teacher(noise=0.3)
+    given = jax.random.key(0), model, 200, [1.5, 1.55]
+    options = {"instances": 10, "teacher": teacher, "out": tmp_path / "modes.npz"}
+    frame = jaxsl.study(*given, method="mode", measure=lambda x: {"first": x.weights[0]}, **options)
+    assert frame.converged.all()
+    for name in ("generalization_error", "teacher_overlap", "self_overlap", "training_loss"):
+        gaps = frame[name] - frame[f"predicted_{name}"]
+        assert abs(gaps.mean()) < 4 * gaps.sem()
+    instance_key = jax.random.split(jax.random.key(frame.seed[0]))[0]
+    alone = jaxsl.mode(model, jaxsl.random_instance(instance_key, 200, 1.5, teacher))
+    assert frame["first"][0] == pytest.approx(float(alone.weights[0]), rel=1e-6)
+    drawn = jaxsl.plots.study(jaxsl.load_study(options["out"]), "generalization_error").lines[-1]
+    assert drawn.get_ydata()[0] == pytest.approx(frame.predicted_generalization_error[0])
+    with pytest.raises(ValueError, match="another study"):
+        jaxsl.study(*given, **options)
+    with pytest.raises(ValueError, match="takes no effort"):
+        jaxsl.study(*given, method="mode", effort=2)

@@ -101,6 +101,24 @@ def test_gradients_see_the_kinks_move(x64):
     np.testing.assert_allclose(jax.jacfwd(values)(point).T, differences, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.parametrize(
+    "factor", [Hinge(kappa=0.0), pytest.param(Margin(-1.0), marks=pytest.mark.slow)], ids=repr
+)
+def test_without_a_positive_margin_the_mode_is_zero(factor):
+    found = theory.mode(Model(Gaussian(), factor), 3.0, Teacher(noise=0.3))
+    assert (found.self_overlap, found.generalization_error, found.training_loss) == (0, 0.5, 0)
+    assert "w = 0" in found.reason
+
+
+@pytest.mark.slow
+def test_a_noiseless_teacher_is_never_said_to_leave_no_room():
+    """The error of the largest margin tends to 0.5005/α (Opper et al., J. Phys. A 23, L581)."""
+    loads = np.array([30.0, 200.0, 3000.0])
+    found = theory.mode(Model(Gaussian(), Margin(1.0)), loads, Teacher())
+    assert found.generalization_error[1] * loads[1] == pytest.approx(0.5005, rel=0.01)
+    assert not any("no minimizer" in reason for reason in found.reason)
+
+
 @pytest.mark.slow
 def test_reverse_and_second_derivatives_of_a_users_factor(x64):
     def error(kappa):
