@@ -28,8 +28,9 @@ if typing.TYPE_CHECKING:
     import pandas as pd
 
 # The printed table has the means of these columns.
-_MEANS = "solved_share", "overlap", "generalization_error", "training_loss"
-StudyMethod: TypeAlias = choices("StudyMethod", ["auto", *METHODS, "mode"])  # type: ignore[valid-type], "bayes_error"
+_MEANS = "solved_share", "overlap", "generalization_error", "bayes_error", "training_loss"
+_METHODS = "auto", *METHODS, "mode"
+StudyMethod: TypeAlias = choices("StudyMethod", _METHODS)  # type: ignore[valid-type]
 
 
 def _sizes(texts: list[str]) -> list[float]:

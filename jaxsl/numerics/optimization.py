@@ -32,7 +32,7 @@ _LONGEST_ASCENT_STEP, _MOST_ASCENT_STEPS = 1.5, 40
 _PEAKS, _ROUNDS, _NARROWING = 5, 2, 8.0
 
 
-class Minimum(NamedTuple):
+class Descent(NamedTuple):
     """The point at which a descent stopped, the value there, and whether it converged."""
 
     point: np.ndarray
@@ -127,7 +127,7 @@ def descend(
     held: int = 0,
     tolerance: float = 1e-13,
     give_up: Callable[[np.ndarray], bool] = lambda _: False,
-) -> Minimum:
+) -> Descent:
     """Minimize f over its outer coordinates, while it stays stationary in the inner ones.
 
     Newton's steps are kept in a trust region, and go downhill along negative curvature too. So they
@@ -147,7 +147,7 @@ def descend(
     """
     inner, here, radius = len(logs), settle(f, start, logs), 1.0
     if here is None:
-        return Minimum(start, np.inf, False)
+        return Descent(start, np.inf, False)
     left = np.inf
     for _ in range(120):
         _, slope, hessian = f(here.point, len(start) - held)
@@ -185,7 +185,7 @@ def descend(
             radius = min(radius, np.abs(whole).max()) / 3
         else:
             break
-    return Minimum(here.point, here.value, bool(left < max(1e-9, tolerance)))
+    return Descent(here.point, here.value, bool(left < max(1e-9, tolerance)))
 
 
 class Top(NamedTuple):

@@ -84,6 +84,7 @@ class Concave(NamedTuple):
         for _ in range(2):  # Newton's steps at the root give it its derivatives.
             gap, rate = gap_and_rate(s)
             s -= jnp.where(held, 0, gap) / rate
+            s += constant(jnp.clip(s, lower, upper) - s)  # Rounding must not cross a kink.
         force, curvature = slope_and_curvature(self.function, s)
         rate, point = a - b * curvature, jnp.where(held, kink, jnp.where(missed, jnp.nan, s))
         # Of the two forms of the force, each loses its digits where the other keeps them.
@@ -113,7 +114,7 @@ def _root(
     Newton's step is replaced by a bisection if it leaves the bracket or fails to halve. The
     bisection is in asinh s, since a barrier or an exponential makes the first bracket vast.
     """
-    eps = float(jnp.finfo(start.dtype).eps)
+    eps, ends = float(jnp.finfo(start.dtype).eps), (upper, lower)
 
     def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
         s, lower, upper, last, done, _ = state
@@ -122,7 +123,8 @@ def _root(
         lower = jnp.where(gap < 0, s, jnp.maximum(lower, farthest))
         upper = jnp.where(gap < 0, jnp.minimum(upper, farthest), s)
         new, size = s - gap / rate, jnp.abs(s) + jnp.abs(field) / rate
-        found = jnp.abs(new - s) <= eps**0.5 * size + 16 * eps**2
+        # The root may also lie in the sliver between an end of the bracket and its kink.
+        found = (jnp.abs(new - s) <= eps**0.5 * size) | (s == jnp.where(gap < 0, *ends))
         trusted = (lower <= new) & (new <= upper) & (jnp.abs(new - s) < last / 2)
         middle = jnp.sinh((jnp.arcsinh(lower) + jnp.arcsinh(upper)) / 2)
         new = jnp.where(done | found, s, jnp.where(trusted, new, middle))

@@ -155,33 +155,36 @@ class Relaxation(eqx.Module):
 
     @property
     def size(self) -> Array:
-        return jnp.nan_to_num(_size(self._move(jnp.inf)), nan=jnp.inf)
-
-    def _move(self, time: ArrayLike) -> Vector:
-        matrix = jnp.eye(self.base.size) / time - self.there.jacobian
-        return jnp.linalg.solve(matrix, self.there.residual)
+        """The length of Newton's own step from the base."""
+        return jnp.nan_to_num(_size(_euler(self.there, jnp.inf)), nan=jnp.inf)
 
     def step(self, x: Array, here: Linearized) -> tuple[Array, Self]:
+        """Accept x if the equations were nearly linear on the way, and return the next point."""
         here, (residual, jacobian, _) = here._replace(extra=None), self.there
-        error = _size(here.residual - residual - jacobian @ self.move) / _size(residual)
-        first, finite = (
+        # The error is measured as a step, so that it does not depend on the equations' scales.
+        surprise = Linearized(here.residual - residual - jacobian @ self.move, jacobian)
+        error, first = (
+            _size(_euler(surprise, self.time)) / _size(self.move),
             jnp.isnan(residual).any(),
-            jnp.isfinite(here.jacobian + here.residual[None]).all(),
         )
-        accepted = finite & (first | (error < 1))
+        accepted = jnp.isfinite(here.jacobian + here.residual[None]).all() & (first | (error < 1))
         base, there = select(accepted, (x, here), (self.base, self.there))
         # The time grows while the linear model holds, until the steps are as long as they may be.
-        # After a refusal, the next step is a quarter as long as the one that was tried.
         growth = jnp.where((error < 0.3) & (_size(self.move) < 0.99 * _LONGEST_STEP), 4, 1)
         shorter = jnp.minimum(self.time, _size(self.move) / _size(residual)) / 4
         time = jnp.where(first, self.time, jnp.where(accepted, growth * self.time, shorter))
-        guard = type(self)(base, there, self.move, time)
         # Over a long time, an implicit step runs backwards along a direction that is unstable.
         backwards = jnp.linalg.det(jnp.eye(x.size) / time - there.jacobian) < 0
         time = jnp.where(backwards, 0.5 / jnp.abs(there.jacobian).sum(axis=1).max(), time)
-        move = guard._move(jnp.where(accepted & (guard.size < 0.5), jnp.inf, time))
+        time = jnp.where(accepted & (_size(_euler(there, jnp.inf)) < 0.5), 1e20, time)
+        move = _euler(there, time)
         move *= jnp.minimum(1, _LONGEST_STEP / _size(move))
         return base + move, type(self)(base, there, move, time)
+
+
+def _euler(at: Linearized, time: ArrayLike) -> Vector:
+    """Return the implicit Euler step over this time. Over an infinite time it is Newton's step."""
+    return jnp.linalg.solve(jnp.eye(at.residual.size) / time - at.jacobian, at.residual)
 
 
 Safeguard = Halving | Bracket | Relaxation

@@ -28,12 +28,11 @@ from threadpoolctl import threadpool_limits
 from jaxsl.backend.compiling import compiled, flattened
 from jaxsl.backend.hardware import default_device, platform, working_on
 from jaxsl.devices import Placement
-from jaxsl.inference.minimum import mode
+from jaxsl.inference.minimum import Minimum, mode
 from jaxsl.keys import chain_keys
 from jaxsl.models.covariance import through
 from jaxsl.models.instance import Instance
 from jaxsl.models.model import Model, check_convex, checked_problem, with_proper_prior
-from jaxsl.numerics.optimization import Minimum
 from jaxsl.run.batches import run_job
 from jaxsl.run.plan import Job, Plan, Request
 from jaxsl.run.planning import gather_facts, make_plan
@@ -310,7 +309,7 @@ class ModeWorker(Worker):
     def sampled(self, group: Group, tick: Tick) -> GroupResults:
         point, rows, results = group[0], {}, {}
         for k in group[1]:
-            row = {"n": point.n, "alpha": point.alpha, **point.values, "instance": k}
+            row: Row = {"n": point.n, "alpha": point.alpha, **point.values, "instance": k}
             row |= {"seed": point.seed(self.key, k), "method": "mode", "converged": False}
             row = rows[point.name(k)] = row | {"warnings": "", "error": ""}
             with _noted_in(row), alone_on_a_cpu():

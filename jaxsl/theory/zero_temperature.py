@@ -24,6 +24,7 @@ from jaxtyping import Array, Float
 
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.loops import iterate, select
+from jaxsl.models.component import vouches_for
 from jaxsl.models.covariance import Covariance
 from jaxsl.models.instance import Teacher
 from jaxsl.models.likelihood import Factor, is_hard, nearest_allowed
@@ -235,6 +236,8 @@ def _search(problem: Problem, loads: Float[Array, " loads"]) -> tuple[Array, Arr
     The loads are taken in increasing order, and each starts from the last solution before it.
     """
     unit, order, trivial = problem.weights.unit, jnp.argsort(loads), _is_trivial(problem)
+    # A search on a user's own class most likely fails at a kink that the class does not list.
+    built_in = all(vouches_for(type(x), "log_weight") for x in (problem.prior, problem.factor))
     cold = _coordinates(problem.weights, 1 / unit, 1 / unit, jnp.zeros(()))
 
     def stride(alpha: Array, known: _Reached) -> _Reached:
@@ -260,8 +263,8 @@ def _search(problem: Problem, loads: Float[Array, " loads"]) -> tuple[Array, Arr
             (converged & accurate & ~no_room, Status.CONVERGED),
             (jnp.any(known.x[2:] > _ALIGNED), Status.UNRESOLVED),
             (no_room, Status.NO_MINIMIZER),
-            (converged | jnp.isnan(last.residual).any(), Status.QUADRATURE),
-            otherwise=Status.FAILED,
+            (converged, Status.QUADRATURE),
+            otherwise=Status.FAILED if built_in else Status.QUADRATURE,
         )
         found = _Reached(load, x, status, load, jnp.clip((x - known.x) / distance, -8, 8))
         return select(succeeded(status), found, known._replace(load=load, status=status))

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxsl.models.parameters import count
-from jaxsl.numerics.optimization import Minimum, descend, last_curvature
+from jaxsl.numerics.optimization import Descent, descend, last_curvature
 from jaxsl.status import Status
 from jaxsl.theory.broken.ansatz import Profile, Steps
 
@@ -164,7 +164,7 @@ def is_maximum_in_q(ansatz: Steps, symmetric: Profile) -> bool:
 
 def _descend(
     ansatz: Steps, start: np.ndarray, maximum_in_q: bool, held: int = 0, rough: bool = False
-) -> Minimum:
+) -> Descent:
     """Descend from these coordinates, at first with the last `held` of them fixed.
 
     A `rough` descent only has to rank its start among others.
