@@ -1,6 +1,6 @@
 """`execute`, which takes one batch of chains through the stages of a run.
 
-`sample`, `refine` and `study` call it for each of their batches, from `run/batches.py`. The pure
+`sample`, `refine` and `study` call it for each of their batches, from `run/sample.py`. The pure
 functions `localize`, `hmc` and `anneal` call it once, through `execute_purely`.
 """
 

@@ -39,6 +39,13 @@ def mode(large: bool) -> Case:
     return Case(f"{loads.size} × α", call, "SciPy, by hand", seconds_of(lambda: scipy_curve(loads)))
 
 
+def state_evolution(large: bool) -> Case:
+    given, count = (jaxsl.Model(jaxsl.Binary(), jaxsl.Margin(0)), 1.4), 500 if large else 20
+    call = functools.partial(theory.state_evolution, *given, jaxsl.Teacher(binary=True), count)
+    floor = seconds_of(lambda: theory.solve(*given, jaxsl.Teacher(binary=True)))
+    return Case(f"{count} iterations", call, "`solve`", floor)
+
+
 def threshold(large: bool) -> Case:
     if large:
         model = jaxsl.Model(jaxsl.Binary(), jaxsl.LogBarrier(2))
@@ -107,6 +114,7 @@ JOBS: dict[str, Job] = {
     "theory.solve": solve,
     "theory.branches": branches,
     "theory.mode": mode,
+    "theory.state_evolution": state_evolution,
     "theory.threshold": threshold,
     "theory.phase_boundary": phase_boundary,
     "theory.free_entropy": free_entropy,

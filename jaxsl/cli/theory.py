@@ -227,7 +227,7 @@ def design(
 ) -> None:
     """Design a potential with a high SL threshold. This takes minutes."""
     from jaxsl.io.records import to_record
-    from jaxsl.run.batches import progress_bar
+    from jaxsl.run.sample import progress_bar
 
     with progress_bar("Designing", None) as report:
         found = jaxsl.theory.design_potential(

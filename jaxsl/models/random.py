@@ -23,8 +23,7 @@ from jaxsl.backend.hardware import (
 from jaxsl.backend.loops import iterate
 from jaxsl.backend.padding import padded_rows
 from jaxsl.keys import as_key
-from jaxsl.models.covariance import Covariance, checked_covariance, for_size
-from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.instance import Covariance, Instance, Teacher, checked_covariance, for_size
 from jaxsl.models.likelihood import Factor, allows, is_hard
 from jaxsl.models.parameters import Values, array_module, cast, count, input_check, positive
 from jaxsl.models.prior import Prior, bounds

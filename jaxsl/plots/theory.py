@@ -19,9 +19,8 @@ from scipy.interpolate import CubicHermiteSpline
 
 from jaxsl import theory
 from jaxsl.inference.fixed_point import Variances, amp
-from jaxsl.models.covariance import Covariance
 from jaxsl.models.factors import Margin
-from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.instance import Covariance, Instance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.priors import Diluted, Sparse
 from jaxsl.plots.style import COLOURS, axes, line, logarithmic

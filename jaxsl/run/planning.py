@@ -22,7 +22,7 @@ from jaxsl.inference.peak import has_closed_form
 from jaxsl.mcmc.collision import is_curved
 from jaxsl.mcmc.sphere import GRAM_ENTRIES
 from jaxsl.mcmc.stages import geometries
-from jaxsl.models.covariance import effective_size
+from jaxsl.models.instance import effective_size
 from jaxsl.models.likelihood import is_hard, only_walls
 from jaxsl.models.model import needs_ep
 from jaxsl.models.parameters import count

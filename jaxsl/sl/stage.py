@@ -18,8 +18,7 @@ from jaxsl.inference.drift import Drift
 from jaxsl.inference.fixed_point import DRIFTS, Variances, drift_kind
 from jaxsl.inference.tabulation import with_channel_table, with_fast_response
 from jaxsl.keys import MIRROR_SIGN
-from jaxsl.models.covariance import has_stiff_modes
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, has_stiff_modes
 from jaxsl.models.model import Model, checked_problem, is_mirrored, refuse_what_needs_ep
 from jaxsl.models.prior import has_atoms
 from jaxsl.models.traits import prior_traits

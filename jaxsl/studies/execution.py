@@ -30,15 +30,14 @@ from jaxsl.backend.hardware import default_device, platform, working_on
 from jaxsl.devices import Placement
 from jaxsl.inference.minimum import Minimum, mode
 from jaxsl.keys import chain_keys
-from jaxsl.models.covariance import through
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, through
 from jaxsl.models.model import Model, check_convex, checked_problem, with_proper_prior
-from jaxsl.run.batches import run_job
 from jaxsl.run.plan import Job, Plan, Request
 from jaxsl.run.planning import gather_facts, make_plan
 from jaxsl.run.report.expectation import Prediction, ensemble_of, predict
 from jaxsl.run.report.summary import stage_words, summarize
 from jaxsl.run.result import Result
+from jaxsl.run.sample import run_job
 from jaxsl.stage import COPIES, Driver, Outcome, Stage, Tick, source_of
 from jaxsl.studies.grid import Point
 from jaxsl.theory.solution import label_errors

@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from jaxsl.backend.padding import swept_rows
-from jaxsl.models.covariance import Covariance, checked_covariance, for_size
-from jaxsl.models.instance import Instance, Teacher
+from jaxsl.models.instance import Covariance, Instance, Teacher, checked_covariance, for_size
 from jaxsl.models.model import Model, check_model
 from jaxsl.models.parameters import count, positive
 from jaxsl.models.random import check_kinds, draw_instance

@@ -18,7 +18,7 @@ import pandas as pd
 
 from jaxsl.io.archive import PathLike, opened_archive
 from jaxsl.io.records import code_of, draws_of, parts_of, to_record, values_of
-from jaxsl.models.covariance import Covariance, eigenvalues
+from jaxsl.models.instance import Covariance, eigenvalues
 from jaxsl.models.model import Model
 from jaxsl.run.checkpoint import Identity, differences, factor_values, save_progress
 from jaxsl.stage import Settings

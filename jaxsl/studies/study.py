@@ -15,9 +15,9 @@ from jaxsl.backend.hardware import device_memory, require_memory, working_on
 from jaxsl.devices import Devices, chosen_devices
 from jaxsl.io.archive import PathLike, reserved
 from jaxsl.keys import as_key
-from jaxsl.models.covariance import Covariance
-from jaxsl.run.batches import progress_bar
+from jaxsl.models.instance import Covariance
 from jaxsl.run.plan import Request
+from jaxsl.run.sample import progress_bar
 from jaxsl.stage import Options
 from jaxsl.studies.execution import (
     COLUMNS,

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.covariance import Covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Values, count
 from jaxsl.models.prior import is_described

@@ -14,8 +14,7 @@ import scipy
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import Value, compiled
-from jaxsl.models.covariance import Covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Values
 from jaxsl.numerics.derivatives import constant

@@ -32,8 +32,7 @@ from jaxsl.backend.compiling import (
 from jaxsl.backend.hardware import brought_here, float64_on_host
 from jaxsl.models.checks import check_factor, check_prior
 from jaxsl.models.component import defines
-from jaxsl.models.covariance import Covariance, checked_covariance, eigenvalues
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher, checked_covariance, eigenvalues
 from jaxsl.models.likelihood import Factor, is_hard, panels
 from jaxsl.models.model import Model, check_model, refuse_what_needs_ep
 from jaxsl.models.parameters import Values, cast, parameter

@@ -12,8 +12,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.covariance import Covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher
 from jaxsl.models.likelihood import allows, inner_point
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Values, cast

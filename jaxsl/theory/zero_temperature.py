@@ -25,8 +25,7 @@ from jaxtyping import Array, Float
 from jaxsl.backend.compiling import compiled
 from jaxsl.backend.loops import iterate, select
 from jaxsl.models.component import vouches_for
-from jaxsl.models.covariance import Covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher
 from jaxsl.models.likelihood import Factor, is_hard, nearest_allowed
 from jaxsl.models.model import (
     Model,

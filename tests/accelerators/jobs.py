@@ -161,6 +161,7 @@ JOBS = {
         job.__name__: job
         for job in (other_keys, theory, traced_theory, traced_threshold, gradient_of_sl)
     },
+    "mode": lambda: jaxsl.mode(Model(jaxsl.Laplace(), jaxsl.Hinge()), table()),
     "poisson": lambda: with_targets(jaxsl.Poisson()),
     "student": lambda: with_targets(jaxsl.StudentT(0.5, 4)),
     "vamp": lambda: sampled(SPHERE, random(), method="vamp", refine=0),

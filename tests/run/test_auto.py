@@ -10,8 +10,8 @@ from jax.random import key
 
 import jaxsl
 from jaxsl.devices import place
-from jaxsl.run import batches as engine
 from jaxsl.run import planning
+from jaxsl.run import sample as engine
 from jaxsl.run.plan import Request
 from jaxsl.run.planning import Facts
 from jaxsl.sl import stage as sampler

@@ -3,7 +3,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import batches as engine
+from jaxsl.run import sample as engine
 from tests.cases import small_instance, small_run, sphere
 
 

@@ -4,9 +4,9 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import batches as engine
 from jaxsl.run import planning
 from jaxsl.run import planning as bfloat16
+from jaxsl.run import sample as engine
 from tests.cases import binary, small_instance, sphere
 
 

@@ -16,7 +16,7 @@ from jaxsl.backend import compiling
 from jaxsl.cli.app import app
 from jaxsl.devices import place
 from jaxsl.judging import exact_stabilities, judge, verdicts
-from jaxsl.run import batches as engine
+from jaxsl.run import sample as engine
 from jaxsl.stage import source_of
 from tests.cases import small_instance, small_run, sphere
 

@@ -6,7 +6,7 @@ import pytest
 from jax.random import key
 
 import jaxsl
-from jaxsl.run import batches as engine
+from jaxsl.run import sample as engine
 from tests.cases import binary, small_instance, small_run, sphere
 
 

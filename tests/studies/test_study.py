@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import jaxsl
 from jaxsl.cli.app import app
-from jaxsl.run import batches as engine
+from jaxsl.run import sample as engine
 from jaxsl.studies import execution
 from jaxsl.studies.grid import Point
 from tests.cases import binary, sphere

@@ -20,8 +20,7 @@ from jaxtyping import Array
 from jaxsl import theory
 from jaxsl.backend.compiling import compiled, remembered
 from jaxsl.models.component import defines
-from jaxsl.models.covariance import Covariance, eigenvalues
-from jaxsl.models.instance import Instance, Teacher, row_blocks
+from jaxsl.models.instance import Covariance, Instance, Teacher, eigenvalues, row_blocks
 from jaxsl.models.likelihood import Factor, Support, intervals, only_signs
 from jaxsl.models.mass import share_at_zero
 from jaxsl.models.model import Model, is_convex, needs_ep, without_targets

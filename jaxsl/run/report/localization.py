@@ -10,8 +10,7 @@ import numpy as np
 from jaxsl.inference.fixed_point import drift_kind
 from jaxsl.judging import mean_overlap
 from jaxsl.mcmc.stages import geometries
-from jaxsl.models.covariance import effective_size, through
-from jaxsl.models.instance import Instance
+from jaxsl.models.instance import Instance, effective_size, through
 from jaxsl.models.model import Model
 from jaxsl.run.record import ReportView
 from jaxsl.run.report.expectation import Prediction, predict

@@ -10,8 +10,7 @@ import numpy as np
 from jaxsl.judging import exact_stabilities, mean_overlap
 from jaxsl.mcmc.stages import ExactMoves
 from jaxsl.models.component import defines
-from jaxsl.models.covariance import through
-from jaxsl.models.instance import Instance, Teacher, offsets_of
+from jaxsl.models.instance import Instance, Teacher, offsets_of, through
 from jaxsl.models.likelihood import is_hard
 from jaxsl.models.model import is_mirrored
 from jaxsl.models.traits import expected_targets

@@ -13,8 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxsl.backend.compiling import compiled
-from jaxsl.models.covariance import Covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Values
 from jaxsl.numerics.averages import Rule

@@ -17,8 +17,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import Value, compiled, refuse_tracing
-from jaxsl.models.covariance import Covariance, checked_covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher, checked_covariance
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Values, count, parameter
 from jaxsl.numerics.continuation import Place, Walk, follow

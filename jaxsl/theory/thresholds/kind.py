@@ -18,8 +18,7 @@ from jaxtyping import Array, ArrayLike
 
 from jaxsl.backend.compiling import compiled, is_traced, remembered
 from jaxsl.catalog import BROKEN_THRESHOLDS, THRESHOLDS, check_choice, look_up
-from jaxsl.models.covariance import Covariance
-from jaxsl.models.instance import Teacher
+from jaxsl.models.instance import Covariance, Teacher
 from jaxsl.models.model import Model
 from jaxsl.models.parameters import Values
 from jaxsl.numerics.continuation import Place
