@@ -93,6 +93,12 @@ JOBS: dict[str, Job] = dict(
             lambda k: [{"dat": theory.phase_boundary(sphere, "dat", -3, -0.1, points=k)}],
         ),
         _plot("phases", "in κ", (1, 2), lambda k: [sphere, -1 - k, -1], rsb=1, points=4),
+        _plot(
+            "state_evolution",
+            "weights",
+            (200, 2000),
+            lambda n: [SPHERE, [jaxsl.random_instance(key(0), n, 2.0, jaxsl.Teacher())]],
+        ),
         _plot("overlap_function", "steps", (1, 2), _broken),
         _plot("critical_dilution", "points", (6, 30), lambda k: [{"random": _h_c(k)}]),
         _plot(
