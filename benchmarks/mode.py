@@ -3,14 +3,17 @@
 python -m benchmarks.mode
 """
 
+import math
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
+from scipy import integrate, optimize
 from sklearn import linear_model, svm
 from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import threadpool_limits
 
 import jaxsl
 from benchmarks.timing import alternate, machine, spread
@@ -56,18 +59,53 @@ def scipy_curve(loads: np.ndarray) -> np.ndarray:
     return np.array(found)
 
 
+def by_quad(alpha: float, start: np.ndarray, scale: float = 3.0, noise: float = 0.3) -> np.ndarray:
+    """m, Q and V from `quad`, `brentq` and `fsolve`, with no vectorized code."""
+
+    def equations(x: np.ndarray) -> np.ndarray:
+        m, square, variance = x
+        left = math.sqrt(1 + noise**2 - m**2 / square)
+
+        def terms(z: float, k: int) -> float:
+            omega = math.sqrt(square) * z
+            s = optimize.brentq(
+                lambda s: s - omega - variance / (1 + math.exp(s)), omega, omega + variance
+            )
+            g, u = 1 / (1 + math.exp(s)), m * omega / (square * left)
+            label, slope = (
+                math.erfc(-u / 2**0.5),
+                (2 / math.pi) ** 0.5 * math.exp(-u * u / 2) / left,
+            )
+            values = slope * g, label * g * g, label * g * (1 - g) / (1 + variance * g * (1 - g))
+            return alpha * values[k] * math.exp(-z * z / 2) / (2 * math.pi) ** 0.5
+
+        signal, force, precision = (integrate.quad(terms, -9, 9, (k,))[0] for k in range(3))
+        new = 1 / (scale**-2 + precision)
+        return np.array([signal * new, (signal**2 + force) * new**2, new]) - x
+
+    return optimize.fsolve(equations, start)
+
+
+def quad_curve(loads: np.ndarray) -> np.ndarray:
+    found = [np.array([0.17, 0.55, 8.0])]
+    for alpha in loads:
+        found.append(by_quad(alpha, found[-1]))
+    return np.array(found)[1:, 0]
+
+
 def learning_curve() -> None:
     loads = np.linspace(0.1, 10, 100)
     calls = {
         "jaxsl": lambda: jaxsl.theory.mode(LOGISTIC, loads, NOISY).teacher_overlap,
-        "SciPy": lambda: scipy_curve(loads),
+        "SciPy with quad and brentq": lambda: quad_curve(loads),
+        "SciPy, vectorized on Gauss–Hermite nodes": lambda: scipy_curve(loads),
     }
-    ours, peer = alternate(calls, 5).values()
-    gap = np.abs(calls["jaxsl"]() / calls["SciPy"]() - 1).max()
-    print(
-        f"100 loads: first call {ours[0]:.2f} s, then {spread(ours[1:])} s; SciPy "
-        f"{spread(peer[1:])} s; ratio {spread(ours[1:] / peer[1:])}; they differ by {gap:.1g}"
-    )
+    seconds = alternate(calls, 3)
+    ours = seconds.pop("jaxsl")
+    print(f"100 loads: first call {ours[0]:.2f} s, then {spread(ours[1:])} s")
+    for name, peer in seconds.items():
+        gap = np.abs(calls["jaxsl"]() / calls[name]() - 1).max()
+        print(f"{name}: {spread(peer[1:])} s, ratio {spread(ours[1:] / peer[1:])}, {gap:.1g} off")
 
 
 def instances(name: str, count: int = 64, n: int = 500) -> None:
@@ -82,7 +120,8 @@ def instances(name: str, count: int = 64, n: int = 500) -> None:
 
     def peer(tol: float, some: int = count) -> np.ndarray:
         fits = (peer_at(tol, batch.m).fit(tables[k], outcomes[k]) for k in range(some))
-        return np.array([fit.coef_.ravel() for fit in fits])
+        with threadpool_limits(1):  # At this size, more threads make it slower.
+            return np.array([fit.coef_.ravel() for fit in fits])
 
     exact = ours()
     for tol in 10.0 ** -np.arange(3, 14):

@@ -12,7 +12,6 @@ from scipy import stats
 
 import jaxsl
 from benchmarks.jobs.case import Case, Job, pairs, products, seconds_of, table
-from benchmarks.mode import ESTIMATORS
 from benchmarks.timing import timed
 from jaxsl import Gaussian, Instance, Margin, Model, Spherical, Teacher
 from jaxsl.mcmc.diagnostics import mixing
@@ -146,6 +145,8 @@ def anneal(large: bool) -> Case:
 
 
 def mode(large: bool) -> Case:
+    from benchmarks.mode import ESTIMATORS  # An older jaxsl cannot import it.
+
     size, instance = _random(large)
     model, _, _, peer = ESTIMATORS["logistic regression"]
     table = np.asarray(instance.patterns, float) / instance.n**0.5

@@ -8,7 +8,6 @@ import numpy as np
 
 import jaxsl
 from benchmarks.jobs.case import Case, Job, seconds_of
-from benchmarks.mode import LOGISTIC, NOISY, scipy_curve
 from benchmarks.theory import load, scipy_boundary, scipy_overlap, scipy_sl, sphere
 from benchmarks.timing import timed
 from jaxsl import theory
@@ -34,6 +33,8 @@ def branches(large: bool) -> Case:
 
 
 def mode(large: bool) -> Case:
+    from benchmarks.mode import LOGISTIC, NOISY, scipy_curve  # An older jaxsl cannot import it.
+
     loads = np.linspace(0.1, 10, 100 if large else 1)
     call = functools.partial(theory.mode, LOGISTIC, loads, NOISY)
     return Case(f"{loads.size} × α", call, "SciPy, by hand", seconds_of(lambda: scipy_curve(loads)))
