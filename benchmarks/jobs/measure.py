@@ -39,6 +39,8 @@ def measure(name: str, large: bool, rounds: int, checkout: Path | None = None) -
     `checkout` is the folder of another version of jaxsl, to time in the place of this one.
     """
     root = Path(__file__).parents[2]
+    if checkout and (checkout / "benchmarks/jobs").is_dir():  # Its jobs know its internal paths.
+        root = checkout.absolute()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "jaxsl").symlink_to((checkout or root).absolute() / "jaxsl")
         env = {name: x for name, x in os.environ.items() if "_CACHE_" not in name}

@@ -105,16 +105,18 @@ class _Risk(eqx.Module):
         """Return the total force on each weight."""
         return product(forces[: -self.problem.n], self.problem.rows) + forces[-self.problem.n :]
 
-    def of_rows(self, variances: Array, omega: Array) -> Proximal:
+    def of_rows(self, now: _Iterate, images: Array) -> Proximal:
         """Return the proximal map of the patterns' terms. An absent row exerts no force."""
-        found = concave_likelihood(self.problem.model.factor).proximal(1.0, variances, omega)
+        s, forces, variances = (x[: len(self.problem.rows)] for x in (images, *now[1:]))
+        loss = concave_likelihood(self.problem.model.factor)
+        found = loss.proximal(1.0, variances, s - variances * forces, guess=s)
         return Proximal(*(jnp.where(self.problem.present, x, 0) for x in found))
 
     def proximal(self, now: _Iterate, images: Array) -> Proximal:
         """Return the proximal map of every term, at its argument less the Onsager term."""
         m, fields = len(self.problem.rows), images - now.variances * now.forces
         own = concave_prior(self.problem.model.prior).proximal(1.0, now.variances[m:], fields[m:])
-        return jax.tree.map(jnp.append, self.of_rows(now.variances[:m], fields[:m]), own)
+        return jax.tree.map(jnp.append, self.of_rows(now, images), own)
 
     def error(self, found: Proximal, images: Array, total: Array, variances: Array) -> Array:
         """Return how far proximal points are from a minimum, as a relative error.
@@ -158,7 +160,7 @@ def _by_amp(risk: _Risk, tolerance: float) -> Iterated[tuple[_Iterate, Array]]:
 
     def step(state: tuple[_Iterate, Array]) -> tuple[_Iterate, Array]:
         (w, forces, variances), images = state[0], risk.forward(state[0].weights)
-        rows = risk.of_rows(variances[:m], images[:m] - variances[:m] * forces[:m])
+        rows = risk.of_rows(state[0], images)
         found = jax.tree.map(jnp.append, rows, Proximal(w, forces[m:], 0 * w, 0 * w))
         total = risk.backward(found.force)
         precision = least / problem.square - risk.squares * jnp.sum(rows.force_slope) / count

@@ -50,10 +50,12 @@ class Concave(NamedTuple):
         """Return the field whose proximal point is s."""
         return a * s - b * slope(self.function, s)
 
-    def proximal(self, a: Array | float, b: Array | float, field: Array) -> Proximal:
+    def proximal(
+        self, a: Array | float, b: Array | float, field: Array, guess: Array | None = None
+    ) -> Proximal:
         """Return the proximal point of each field, with its derivatives up to the third.
 
-        It is NaN where the point lies on a kink that is not listed.
+        It is NaN where the point lies on a kink that is not listed. A good `guess` saves steps.
         """
         lower, upper = jnp.full_like(field, -jnp.inf), jnp.full_like(field, jnp.inf)
         held, kink = jnp.zeros(field.shape, bool), jnp.zeros_like(field)
@@ -79,7 +81,7 @@ class Concave(NamedTuple):
             force, curvature = slope_and_curvature(self.function, s)
             return a * s - b * force - field, a - b * curvature
 
-        start = jnp.clip(jnp.where(held, kink, field / a), lower, upper)
+        start = jnp.clip(jnp.where(held, kink, field / a if guess is None else guess), lower, upper)
         s, missed = _root(*constant((start, lower, upper, a, held, field)), gap_and_rate)
         for _ in range(2):  # Newton's steps at the root give it its derivatives.
             gap, rate = gap_and_rate(s)
