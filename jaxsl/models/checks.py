@@ -11,7 +11,7 @@ from itertools import pairwise
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jaxtyping import Array
 
 from jaxsl.backend.compiling import compiled

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
+import scipy
 from jax.lax import stop_gradient
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray

@@ -10,9 +10,7 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.optimize
-import scipy.signal
-import scipy.special
+import scipy
 from jaxtyping import Array
 
 from jaxsl.backend.compiling import compiled

@@ -137,6 +137,13 @@ def test_help_does_not_import_jax():
     assert "jaxlib" not in done.stderr
 
 
+def test_the_sampler_loads_the_parts_of_scipy_only_when_it_needs_them():
+    """A repeated command spends much of its time on imports."""
+    code = "import sys, jaxsl.run.sample; print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not {"scipy.optimize", "scipy.signal", "scipy.stats"} & set(done.stdout.split())
+
+
 @pytest.mark.parametrize(
     ("flags", "model"),
     [
