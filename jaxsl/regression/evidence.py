@@ -347,8 +347,11 @@ class LaplaceEvidence(ApproximateEvidence):
             return None
         if (noise := likelihood.gaussian_noise) is not None:
             squares = np.sum((self._regression.compressed @ np.append(peak.mode, -1)) ** 2)
-            excess = squares / noise**2 + effective - self._total_count
-            return types.SimpleNamespace(noise=excess / noise)
+            slope = (squares / noise**2 + effective - self._total_count) / noise
+            if noise is getattr(likelihood, "noise", None):  # The chain rule has nothing to add.
+                return types.SimpleNamespace(noise=slope)
+            with float64_on_host():
+                return jax.device_get(jax.grad(lambda own: slope * own.gaussian_noise)(likelihood))
         moments = self._regression.stabilities(peak.mean), np.sqrt(peak.at_the_rows[1])
         with float64_on_host():
             return jax.device_get(_expected_gradient(likelihood, self.rows, *self._padded(moments)))

@@ -1,5 +1,6 @@
 """By default `fit` gives the answers of a statistics package, and says when the model is wrong."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -321,3 +322,25 @@ def test_counts_on_a_year_and_its_square():
     assert not found.notes
     few = jaxsl.fit(key(0), x, jaxsl.Poisson(), labels=y, chains=16, draws=4)
     assert few.scale == found.scale > 100
+
+
+class WithVariance(jaxsl.Channel):
+    """Gaussian noise, as a user would write it who thinks of its variance."""
+
+    variance: np.ndarray
+    additive = log_concave = True
+
+    def log_weight(self, z, y):
+        return jax.scipy.stats.norm.logpdf(y, z, self.gaussian_noise)
+
+    @property
+    def gaussian_noise(self):
+        return self.variance**0.5
+
+
+def test_the_evidence_chooses_a_gaussian_noise_under_any_name():
+    x, noise = np.random.default_rng(1).normal(size=(2, 400))
+    y = 2 * x + 3 * noise
+    found = jaxsl.fit(key(0), x[:, None], WithVariance(np.array(1.0)), labels=y, choose="variance")
+    squares = np.linalg.lstsq(np.c_[x, np.ones(400)], y)[1][0]
+    assert found.model.factor.variance == pytest.approx(squares / 398, rel=0.02)
