@@ -209,22 +209,37 @@ def iterated(step: Step, parameters: PyTree, start: Tree, count: Array, end: Tre
 
 
 def _series(term: LinearMap, first: Tree) -> Tree:
-    """Return first + term(first) + term(term(first)) + ..., or NaN if that does not converge."""
+    """Return the x that solves x = first + term(x), or NaN if the iteration does not converge.
+
+    It sums first + term(first) + term(term(first)) + ..., and damps the terms more whenever they
+    alternate and barely shrink, or grow.
+    """
     largest = jnp.max(jnp.stack([jnp.abs(x).max(initial=0) for x in jax.tree.leaves(first)]))
     unit = jnp.where(largest > 0, largest, 1)  # or the squares could leave float32's range
 
+    def dot(a: Tree, b: Tree) -> Array:
+        sums = jax.tree.map(lambda x, y: jnp.sum((x / unit) * (y / unit)), a, b)
+        return jnp.sum(jnp.stack(jax.tree.leaves(sums)))
+
     def size(tree: Tree) -> Array:
-        return jnp.sum(jnp.stack([jnp.sum((x / unit) ** 2) for x in jax.tree.leaves(tree)]))
+        return dot(tree, tree)
 
-    def more(carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-        latest = term(carry[1])
-        return _added(carry[0], latest), latest
+    def more(carry: tuple[Tree, Tree, Array]) -> tuple[Tree, Tree, Array]:
+        total, last, share = carry
+        latest = jax.tree.map(
+            lambda x, y: ((1 - share) * x + share * y).astype(x.dtype), last, term(last)
+        )
+        total = jax.tree.map(lambda x, y: (x + share * y).astype(x.dtype), total, last)
+        overshoots = dot(latest, last) < -0.9 * size(last)
+        return total, latest, jnp.where(overshoots, share / 2, share)
 
-    def enough(carry: tuple[Tree, Tree], _: Array) -> Array:
-        total = size(carry[0])
+    def enough(carry: tuple[Tree, Tree, Array], _: Array) -> Array:
+        total = size(_added(carry[0], carry[1]))
         return ~(size(carry[1]) > _TOLERANCES[total.dtype.name] * total)
 
-    (total, _), _, finished = iterate(more, enough, (first, first), _MOST_ITERATIONS)
+    start = jax.tree.map(jnp.zeros_like, first), first, jnp.ones_like(size(first))
+    (total, last, _), _, finished = iterate(more, enough, start, _MOST_ITERATIONS)
+    total = _added(total, last)
     return jax.tree.map(lambda x: jnp.where(finished & (size(total) < jnp.inf), x, jnp.nan), total)
 
 

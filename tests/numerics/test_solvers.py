@@ -5,6 +5,7 @@ import pytest
 
 from jaxsl.numerics.averages import gaussian_rule
 from jaxsl.numerics.continuation import Place, follow
+from jaxsl.numerics.derivatives import settled
 from jaxsl.numerics.optimization import highest_peak
 from jaxsl.numerics.roots import implicit, newton
 from jaxsl.numerics.tails import log_cdf
@@ -66,3 +67,15 @@ def test_an_average_over_a_layer_and_its_derivative_in_the_variance(variance, wi
 
     found, expected = (jax.jit(jax.value_and_grad(f))(variance) for f in (average, exact))
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-12)
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+def test_a_fixed_point_has_a_derivative_even_if_its_step_overshoots(derivative):
+    """x = θ + rates·x. A rate below −1 only needs damping, and one above 1 is unstable."""
+
+    def point(theta, rates):
+        return settled(lambda given, x: given[0] + given[1] * x, (theta, rates), 1 / (1 - rates))
+
+    rates = jnp.array([0.9, -1.0, -7.0])
+    np.testing.assert_allclose(derivative(point)(1.0, rates), 1 / (1 - rates), rtol=1e-5)
+    assert np.isnan(derivative(point)(1.0, jnp.array([1.5]))).all()
