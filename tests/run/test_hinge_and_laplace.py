@@ -29,9 +29,7 @@ def on_the_sphere(size):
         pytest.param(
             jaxsl.Spherical(), on_the_sphere, 0, {"refine": 40, "geometry": "sphere"}, marks=slow
         ),
-        pytest.param(
-            jaxsl.Gaussian(), RNG.standard_normal, 0, {"geometry": "independent"}, marks=slow
-        ),
+        pytest.param(jaxsl.Gaussian(), RNG.standard_normal, 0, {}, marks=slow),
         pytest.param(
             jaxsl.Sparse(0.5),
             lambda size: RNG.normal(0, 2**0.5, size) * (RNG.random(size) < 0.5),
@@ -50,7 +48,7 @@ def on_the_sphere(size):
             for options in ({}, {"method": "anneal"})
         ),
     ],
-    ids=["laplace", "whitened", "sphere", "independent", "slab", "single", "anneal"],
+    ids=["laplace", "whitened", "sphere", "gaussian", "slab", "single", "anneal"],
 )
 def test_exact_moves_and_the_evidence_follow_the_measure(prior, draw, log_mass, options):
     points, chains = draw((10**6, 5)), 2048
@@ -72,6 +70,14 @@ def test_exact_moves_and_the_evidence_follow_the_measure(prior, draw, log_mass, 
         found = jaxsl.evidence(jax.random.key(0), model, SMALL)
         exact = special.logsumexp(logs, b=1 / len(logs)) + log_mass
         assert found.log_z == pytest.approx(exact, abs=4 * found.error + 0.01)
+
+
+@slow
+def test_independent_proposals_say_that_the_kinks_are_too_far_from_a_gaussian():
+    model = Model(jaxsl.Gaussian(), Hinge(0.7))
+    result = jaxsl.sample(jax.random.key(0), model, SMALL, 2048, geometry="independent")
+    assert not result.converged.any()
+    assert "too far from a Gaussian" in str(result.summary(theory=False))
 
 
 @pytest.mark.parametrize("method", ["amp", pytest.param("vamp", marks=slow)])

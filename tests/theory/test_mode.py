@@ -145,11 +145,11 @@ def test_solve_approaches_the_mode_as_the_temperature_falls():
     teacher = Teacher(0.3, noise=0.3)
     exact = theory.mode(Model(Laplace(1.0), Hinge()), 2.0, teacher)
     gaps = []
-    for beta in (10.0, 100.0, 1000.0):
+    for beta in (1e2, 1e3, 1e4):  # Between β = 10 and 100 the gap changes sign.
         warm = theory.solve(Model(Laplace(1 / beta), Hinge(beta)), 2.0, teacher)
         gaps.append(abs(warm.self_overlap / exact.self_overlap - 1))
     assert gaps[2] < gaps[1] / 3 < gaps[0] / 9
-    assert gaps[2] < 0.005
+    assert gaps[2] < 5e-4
 
 
 @pytest.mark.slow
