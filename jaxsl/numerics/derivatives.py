@@ -246,7 +246,8 @@ def _series(term: LinearMap, first: Tree) -> Tree:
 def settled(step: Step, parameters: PyTree, point: Tree) -> Tree:
     """Return a stable fixed point x of `step`, with its implicit derivative in the parameters θ.
 
-    That is dx = Σₖ Jᵏ (∂step/∂θ) dθ with J = ∂step/∂x, or NaN if the series does not converge.
+    That derivative solves dx = J dx + (∂step/∂θ) dθ, with J = ∂step/∂x. It is NaN if even a damped
+    iteration of this equation does not converge.
     """
 
     def jvp(primals: PyTree, tangents: PyTree) -> tuple[Tree, Tree]:
