@@ -49,7 +49,16 @@ from jaxsl.run.planning import evidence_plan
 from jaxsl.run.report.expectation import hidden_mass
 from jaxsl.sl.validity import TINY_N
 from jaxsl.smc import from_ep, from_prior
-from jaxsl.smc.population import Count, Doubt, ExtinctError, Route, Tally, exceeds, reconciled
+from jaxsl.smc.population import (
+    Count,
+    Doubt,
+    ExtinctError,
+    Route,
+    Tally,
+    exceeds,
+    reconciled,
+    unless_slight,
+)
 from jaxsl.stage import Arrays, Driver, Options, Source, source_of
 
 # A normal probability takes so many points for each unit of effort, up to this effort.
@@ -264,7 +273,7 @@ class Smc:
                 break
             if lighter and all(exceeds(first, check) for check in counts[1:]):
                 return first
-        return found
+        return unless_slight(found, counts, self.aim(first.log_z))
 
     def with_density(self, kernel: str, setup: Setup) -> Count:
         """Return log Z for a prior with a density, without the rows that are all zero.

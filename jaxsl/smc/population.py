@@ -51,6 +51,8 @@ _DISAGREE = 3.0
 _MARKOV = 5.0
 # An estimate that has been cross-checked keeps at least this fraction of the check's error.
 _HIDDEN = 0.3
+# A check that falls short by more than this many nats disputes an estimate, however rough its aim.
+_SLIGHT = 2.0
 
 
 class ExtinctError(Exception):
@@ -279,3 +281,18 @@ def reconciled(counts: Sequence[Count]) -> Count:
     rest = max(x.log_z for x in counts if x is not found)
     error = math.hypot(found.error, math.log1p(math.exp(min(rest - found.log_z, 0))) / 2)
     return found._replace(error=error, doubt=Doubt.DISPUTED)
+
+
+def unless_slight(found: Count, counts: Sequence[Count], aim: float) -> Count:
+    """Withdraw a dispute in which the best check falls short of the first count by under `aim`.
+
+    A check that lags as it passes from one mode to another ends a little low. It has confirmed
+    the first count to the precision that was asked for, so the gap only adds to the error.
+    """
+    first, *checks = counts
+    if found.doubt != Doubt.DISPUTED or first.doubt:
+        return found
+    gap = first.log_z - max(check.log_z for check in checks)
+    if not 0 < gap < min(aim, _SLIGHT):
+        return found
+    return found._replace(error=math.hypot(found.error, gap / 2), doubt=None)
