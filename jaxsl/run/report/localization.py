@@ -50,7 +50,8 @@ def _failure(run: ReportView, name: str, misapplied: bool) -> str:
         return f"{run.failed}, although there are solutions: {name} misses them. {advice}"
     if misapplied:
         return f"{run.failed}: {name} broke down on these patterns."
-    if run.log.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]:
+    collapsed = run.log.figures["collapsed"] == len(run.ok) and not run.trajectory.converged[0]
+    if collapsed and not run.ok.any():
         return (
             f"{run.failed}: the variance collapsed to zero, so {name} finds no room between the "
             f"constraints. α = {run.instance.alpha:.4g} is probably beyond capacity. Use fewer "

@@ -288,10 +288,8 @@ def _may_be_on_walls(run: ReportView) -> bool:
 def gather_warnings(run: ReportView) -> Iterator[str]:
     """Yield every warning that applies to a run, the gravest first."""
     yield from faulty_rows(run.instance, run.model.factor, run.model.network is None)
-    if not run.ok.any():
+    if not run.ok.any() or _may_be_on_walls(run):
         run = dataclasses.replace(run, separable=separable(run.model, run.instance))
-    elif _may_be_on_walls(run) and separable(run.model, run.instance) is False:
-        run = dataclasses.replace(run, separable=False)
     if run.separable is False:
         yield f"{run.failed}: {_why_none(run)}. {_advice_for_a_table(run)}{ALLOW_ERRORS}"
     for stage in reversed([*run.stages.values()]):
