@@ -11,8 +11,9 @@ slow = pytest.mark.slow
 
 
 def runs(model, alpha, teacher, count, n=1001, chains=32):
+    """Each instance has noise of its own, since a shared one would not average out."""
     instances = (jaxsl.random_instance(key(seed), n, alpha, teacher) for seed in range(count))
-    return [jaxsl.sample(key(1), model, instance, chains) for instance in instances]
+    return [jaxsl.sample(key(count + k), model, x, chains) for k, x in enumerate(instances)]
 
 
 @slow
@@ -30,7 +31,8 @@ def runs(model, alpha, teacher, count, n=1001, chains=32):
     ids=repr,
 )
 def test_the_overlap_follows_the_tilted_theory(model, alpha, teacher):
-    found = runs(model, alpha, teacher, 8)
+    # Sparse weights scatter by 0.03 from one instance to the next, which is more than the bound.
+    found = runs(model, alpha, teacher, 32 if isinstance(model.prior, jaxsl.Sparse) else 8)
     times = np.mean([result.trajectory.times for result in found], axis=0)[:-1:3]
     ours = np.mean([np.interp(times, *result.trajectory[:2]) for result in found], axis=0)
     gap = np.abs(ours - theory.sl_overlap(model, alpha, times, teacher).overlap).max()
