@@ -38,12 +38,12 @@ def run_blocks(found, tmp_path, monkeypatch):
 
 
 WITH_CODE = [name for name in PAGES if any(kind != "text" for kind, _ in blocks(name))]
-SLOW = "local-entropy.md", "normal.md", "studies.md"
+SLOW = "breaking", "dilution", "local-entropy", "normal", "sampler", "studies", "tables", "theory"
 
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(x, marks=pytest.mark.slow if x in SLOW else ()) for x in WITH_CODE],
+    [pytest.param(x, marks=pytest.mark.slow if PAGES[x].stem in SLOW else ()) for x in WITH_CODE],
 )
 def test_a_pages_code_runs_from_top_to_bottom(name, tmp_path, monkeypatch):
     run_blocks(blocks(name), tmp_path, monkeypatch)

@@ -118,6 +118,7 @@ def test_a_sampler_a_threshold_and_a_factor_take_one_file_and_two_lines_at_most(
     check_examples(blocks("development.md"), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_kernel_gets_adaptation_diagnostics_smc_jit_and_vmap(tmp_path):
     """Four Gaussian weights are held in increasing order, so they are its order statistics."""
     found = on_a_copy(blocks("development.md"), KERNEL, tmp_path)

@@ -4,11 +4,8 @@ import pytest
 from notebooks.run import NOTEBOOKS, execute, images
 
 
-@pytest.mark.parametrize(
-    "path",
-    [NOTEBOOKS[0], *(pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[1:])],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_at_reduced_size_and_draws_its_stored_figures(path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     stored, run = (

@@ -50,7 +50,7 @@ def checked_on(platform, cache, jobs, devices=2):
     "jobs",
     [
         pytest.param([*USUAL["localization"], "traced_theory"], id="localization"),
-        pytest.param(USUAL["exact moves"], id="exact moves"),
+        pytest.param(USUAL["exact moves"], id="exact moves", marks=slow),
         pytest.param([*OTHERS, *ONLY_ON["tpu"], "traced_threshold"], id="others", marks=slow),
     ],
 )
@@ -62,7 +62,7 @@ def test_every_program_compiles_for_an_h100(tmp_path, jobs):
     "jobs",
     [
         pytest.param([*USUAL["localization"], *ONLY_ON["tpu"]], id="localization"),
-        pytest.param(USUAL["exact moves"], id="exact moves"),
+        pytest.param(USUAL["exact moves"], id="exact moves", marks=slow),
         pytest.param(OTHERS, id="others", marks=slow),
     ],
 )

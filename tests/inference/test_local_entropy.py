@@ -48,12 +48,13 @@ def follows(rows, predicted, most=3.5):
     return np.all(np.abs(gaps) < most * rows.std(axis=0, ddof=1) / len(rows) ** 0.5)
 
 
+@slow
 @pytest.mark.parametrize(
     ("model", "alpha", "explorers", "wrong"),
     [
         (sphere(), 1.0, sphere(), sphere(0.2)),
-        pytest.param(BARRIER, 0.5, BARRIER, Model(Binary(), jaxsl.LogBarrier(3)), marks=slow),
-        pytest.param(BARRIER, 0.5, binary(), Model(Binary(), jaxsl.LogBarrier(3)), marks=slow),
+        (BARRIER, 0.5, BARRIER, Model(Binary(), jaxsl.LogBarrier(3))),
+        (BARRIER, 0.5, binary(), Model(Binary(), jaxsl.LogBarrier(3))),
     ],
 )
 def test_around_samples_it_follows_the_theory_at_n_2000(model, alpha, explorers, wrong):

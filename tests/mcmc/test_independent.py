@@ -35,6 +35,7 @@ def test_a_measure_that_float32_cannot_hold_has_not_converged():
     assert "float32" in result.summary(theory=False).warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["five rows", "separable", "rare category", "usual"])
 def test_small_and_skewed_tables_are_exact(kind):
     rng = np.random.default_rng(0)

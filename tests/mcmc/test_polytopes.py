@@ -92,9 +92,8 @@ BY_REJECTION = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [x if "sphere" in x else pytest.param(x, marks=slow) for x in BY_REJECTION]
-)
+@slow
+@pytest.mark.parametrize("name", BY_REJECTION)
 def test_offsets_against_rejection(name):
     model, prior, psi = BY_REJECTION[name]
     instance = jaxsl.Instance(rng(0).normal(size=(5, 6)), offsets=np.linspace(-0.8, 0.3, 5))

@@ -52,6 +52,7 @@ def test_a_scale_for_each_weight():
     assert found.log_evidence == pytest.approx(-4 * math.log(2), abs=4 * found.error)
 
 
+@slow
 @pytest.mark.parametrize("scale", [1e-4, 1e5])
 def test_a_prior_is_not_refused_for_its_units(scale):
     model = jaxsl.Model(own_priors.Laplace(scale), jaxsl.Margin(0))
@@ -70,6 +71,7 @@ class Measured(jaxsl.Factor):
         return -((s - self.seen) ** 2) / 2
 
 
+@slow
 def test_data_for_each_row_under_a_cauchy_prior():
     seen = np.array([0.0, 2.0, -6.0, 30.0])
     model = jaxsl.Model(own_priors.Cauchy(1.0), Measured(jnp.asarray(seen)))

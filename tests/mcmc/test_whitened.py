@@ -99,6 +99,7 @@ def test_the_test_of_fairness_fails_one_narrow_direction_and_another_measure():
         assert unfairness(result.instance, wrong, exact) > LIMIT
 
 
+@slow
 def test_the_chains_correct_a_bad_preconditioner(monkeypatch):
     def narrow(*arguments):
         found = from_ep(*arguments)

@@ -18,6 +18,7 @@ def fields(instance):
     return np.asarray(instance.patterns, float) @ instance.teacher_weights / instance.n**0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "law"),
     [

@@ -39,6 +39,7 @@ def misses(n, count, dtype=float):
     return abs(value - truth)[converged] / error[converged], (error / np.minimum(1, np.abs(truth)))
 
 
+@pytest.mark.slow
 def test_the_truth_is_within_the_errors(x64):
     found, errors = misses(3, 100)
     assert len(found) == 100 and np.sum(found > 4) <= 1 and found.max() < 8
@@ -154,7 +155,8 @@ def gradient_cases(n):
     ]
 
 
-@pytest.mark.parametrize("n", [3, *(pytest.param(n, marks=slow) for n in (8, 40))])
+@pytest.mark.slow
+@pytest.mark.parametrize("n", [3, 8, 40])
 def test_gradients(n, x64):
     cases = gradient_cases(n)
 
@@ -281,6 +283,7 @@ def test_a_batch_with_no_entries():
     assert log_probability(KEY, np.zeros((0, 3)), INF, cov=HALF).value.shape == (0,)
 
 
+@pytest.mark.slow
 def test_float32_keeps_the_distance_of_a_limit_from_a_large_mean():
     def value(mean, lower=1e8 - 1, upper=1e8 + 1):
         limits = np.full(3, lower), np.full(3, upper)

@@ -297,6 +297,7 @@ def test_the_report_names_reference_levels_and_shows_narrow_intervals():
     assert found.summary().ess <= 2048
 
 
+@slow
 def test_a_level_with_one_outcome_is_named():
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"x": rng.normal(size=300), "rare": np.arange(300) < 6})

@@ -62,6 +62,7 @@ def test_samples_and_log_z_agree_with_importance_sampling(shape):
     assert exact - 0.5 < found.estimate < exact + 0.02
 
 
+@pytest.mark.slow
 def test_rows_with_a_rare_feature_take_short_steps_and_stay_exact():
     x, y = np.array([[1, 0], [-1, 0], [2, 0], [50, 3e3], [-99, 2e3]]) / 99, [0, 1, 2, 0, 0]
     copies, model = [100, 100, 100, 1, 1], Model(Gaussian(), Softmax(3))

@@ -28,12 +28,14 @@ def stored(release, name):
 def files(kind, *fast):
     """Return the release and the name of each stored file of this kind, as test parameters.
 
-    If `fast` names any files, all but those of the usual releases are marked as slow.
+    If `fast` names any files, all but those of the usual releases are marked as slow. So is a
+    user's own model always, since its theory takes long to compile.
     """
     found = []
     for path in sorted(HERE.glob(f"*/{kind}-*")):
         release, name = path.parent.name, path.stem.partition("-")[2]
         usual = not fast or (release in USUAL and name in fast)
+        usual &= not name.startswith("own")
         found.append(pytest.param(release, name, marks=() if usual else pytest.mark.slow))
     return found
 

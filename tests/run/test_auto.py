@@ -138,6 +138,7 @@ def test_sl_alone_outside_its_regime_says_that_it_is_unchecked(monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_refining_a_table_afterwards_is_refining_it_at_once():
     rough = jaxsl.sample(key(0), sphere(), tables.wine(), 32, method="vamp")
     at_once = jaxsl.sample(key(0), sphere(), tables.wine(), 32, method="vamp", refine=20)

@@ -63,6 +63,7 @@ def test_a_tight_tolerance_keeps_float32(monkeypatch, fast_in_bfloat16, model, o
         jaxsl.sample(key(0), model, small_instance(), method="amp", refine=0, **options)
 
 
+@pytest.mark.slow
 def test_sparse_regression_converges_on_hardware_that_prefers_bfloat16(fast_in_bfloat16):
     channel = jaxsl.Linear(0.02)
     model = jaxsl.Model(jaxsl.Sparse(0.2), channel)

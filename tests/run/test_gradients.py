@@ -116,6 +116,7 @@ def test_a_derivative_without_meaning_is_refused(value, message):
         jax.grad(value)(1.0)
 
 
+@slow
 def test_the_three_methods_agree_on_random_patterns_and_amp_objects_to_real_ones():
     found = [jaxsl.amp(sphere(-0.3), INSTANCE, method=name) for name in ("amp", "vamp", "ep")]
     for other in found[1:]:

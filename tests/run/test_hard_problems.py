@@ -79,6 +79,7 @@ def test_the_heavier_of_two_modes_is_found_where_sl_would_run_alone():
     assert np.abs(result.weights - b).mean() < 0.2
 
 
+@slow
 def test_two_modes_get_their_shares():
     rng = np.random.default_rng(0)
     x, noise = rng.normal(size=(20, 2)), 0.1 * rng.normal(size=20)
@@ -116,6 +117,7 @@ def test_with_little_noise_the_samples_are_not_too_wide(channel, noise):
     assert warned(alone, "out of balance") or not alone.ok.any()
 
 
+@slow
 def test_a_weight_is_on_as_often_as_a_gibbs_sampler_says():
     rng, x = np.random.default_rng(3), np.random.default_rng(0).normal(size=(200, 200))
     w = (rng.random(200) < 0.02) * rng.normal(size=200) / 0.02**0.5
@@ -143,6 +145,7 @@ def test_binary_weights_fit_their_targets_as_a_gibbs_sampler_does():
     assert chi_square(result.weights).mean() == pytest.approx(right, abs=0.025)
 
 
+@slow
 def test_idle_columns_stay_off_beside_two_equal_ones():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(40, 10))
@@ -227,6 +230,7 @@ def test_an_unlisted_jump_of_a_channel_is_refused():
         jaxsl.sample(key(0), Model(Gaussian(), Trimmed()), Instance(np.eye(3), targets=np.ones(3)))
 
 
+@slow
 @pytest.mark.parametrize("far", [100.0, -1e3])
 def test_a_distant_peak_of_a_prior_is_refused_until_it_is_listed(far):
     numbers = np.sort([0.0, far]), np.ones(2)

@@ -80,7 +80,8 @@ def test_independent_proposals_say_that_the_kinks_are_too_far_from_a_gaussian():
     assert "too far from a Gaussian" in str(result.summary(theory=False))
 
 
-@pytest.mark.parametrize("method", ["amp", pytest.param("vamp", marks=slow)])
+@slow
+@pytest.mark.parametrize("method", ["amp", "vamp"])
 def test_sl_follows_the_theory(method):
     model, teacher = Model(Laplace(0.7), Hinge(2.0)), jaxsl.Teacher(0.3, noise=0.3)
     keys, found = jax.random.split(jax.random.key(0), 6), []

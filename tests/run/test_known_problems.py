@@ -52,7 +52,8 @@ def test_three_hundred_random_problems():
     assert np.nanmax(means) < 5  # the worst of some 8,000
 
 
-@pytest.mark.parametrize("seed", [3, pytest.param(11, marks=slow)])
+@slow
+@pytest.mark.parametrize("seed", [3, 11])
 def test_a_mode_that_ep_misses_is_counted(seed):
     instance, w = normal(seed, 30, 5), np.random.default_rng(0).standard_normal((2_000_000, 5))
     errors = np.concatenate([np.sum(x @ instance.patterns.T < 0, 1) for x in np.split(w, 20)])
@@ -106,6 +107,7 @@ def test_a_phase_of_small_norm_is_counted():
     assert found.log_z > 40 * math.log(0.8) - 3 * found.error
 
 
+@slow
 @pytest.mark.parametrize("limit", [5.0, 3.0, 8.0])
 def test_a_probability_near_one_keeps_the_digits_of_its_complement(limit):
     loadings, t = 0.99**0.5 * (-1.0) ** np.arange(20), np.linspace(-12, 12, 48001)
@@ -117,6 +119,7 @@ def test_a_probability_near_one_keeps_the_digits_of_its_complement(limit):
     assert abs(found.log_z - truth) < 4 * found.error < 0.05 * abs(truth)
 
 
+@slow
 def test_far_and_infinite_limits():
     def beyond(*limits):
         rows = len(limits) ** 0.5 * np.eye(len(limits))
@@ -151,9 +154,8 @@ def test_the_evidences_of_the_two_labels_add_up_to_one(prior):
     assert sum(math.exp(one.log_evidence) for one in found) == pytest.approx(1, abs=0.06)
 
 
-@pytest.mark.parametrize(
-    "prior", [pytest.param(name, marks=() if name == "binary" else slow) for name in PRIORS]
-)
+@slow
+@pytest.mark.parametrize("prior", PRIORS)
 def test_a_factor_with_a_hole(prior):
     found = np.array([scores(known_problem(prior, "outside", k), k) for k in range(3)])
     assert np.isfinite(found).mean(axis=0).min() > 0.5, found

@@ -99,7 +99,8 @@ def test_whitened_moves_and_the_evidence_agree_within_their_errors(model, shape,
     assert abs(first.log_z - second.log_z) < 4 * np.hypot(first.error, second.error)
 
 
-@pytest.mark.parametrize("method", ["amp", pytest.param("vamp", marks=pytest.mark.slow), "ep"])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["amp", "vamp", "ep"])
 def test_message_passing_is_the_same_in_any_units(method, monkeypatch):
     model = jaxsl.Model(jaxsl.Gaussian(), jaxsl.Logistic(1000))
     padded, plain = with_and_without(

@@ -40,6 +40,7 @@ def test_a_column_with_a_large_mean(seed):
     np.testing.assert_allclose(whitened.std(axis=1), 1, atol=0.25)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_raw_columns_on_the_sphere_end_at_the_right_pole(seed):
     rng = np.random.default_rng(seed)

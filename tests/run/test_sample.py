@@ -71,6 +71,7 @@ class Ramp(jaxsl.Factor):
         return 0.0, 2.0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("factor", "wrong"),
     [

@@ -124,15 +124,8 @@ def test_samples_follow_the_tilted_measure_and_not_the_plain_one(name, options):
     assert misfit(result.weights, exact((0 * y, 0))) > 8
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "binary",
-        "sparse regression",
-        "regression",
-        *(pytest.param(name, marks=slow) for name in SMALL if name != "binary"),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sparse regression", "regression", *SMALL])
 def test_evidence_counts_under_the_tilt(name):
     model, instance, (y, t), exact = case(name)
     found = jaxsl.evidence(KEY, model, instance, tilt=(y, t))

@@ -98,6 +98,7 @@ def test_defaults_match_exact_samples(kappa, alpha, seed):
     assert accurate(instance, result.weights, draws)
 
 
+@slow
 @pytest.mark.parametrize("options", [{"method": "vamp"}, {"variances": "site"}])
 def test_the_other_drifts_match_exact_samples(options):
     instance, _, draws = case(0.5, 0.5)

@@ -83,6 +83,7 @@ def test_twenty_runs_of_each_valid_model_raise_no_alarm(model, alpha):
         assert not is_unbalanced(model, instance, seed, chains), (n, seed)
 
 
+@slow
 def test_the_recipe_keeps_no_sample_that_the_summary_calls_biased(tmp_path):
     flat = jaxsl.sample(key(0), binary(), jaxsl.random_instance(key(0), 60, 0.2), 16, refine=0)
     correlated = jaxsl.sample(key(0), SOFT, tables.noisy(), 16, method="amp")

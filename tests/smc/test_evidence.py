@@ -160,7 +160,8 @@ def test_exact_cases(name):
     )
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "slabs")) for x in VOLUMES])
+@slow
+@pytest.mark.parametrize("name", VOLUMES)
 def test_gaussian_volumes_have_three_digits(name):
     model, instance, truth = VOLUMES[name]()
     found = jaxsl.evidence(key(0), model, instance)

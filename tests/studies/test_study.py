@@ -212,6 +212,7 @@ def test_two_processes_with_two_devices_each_give_the_rows_of_one(tmp_path, monk
     pd.testing.assert_frame_equal(one, two, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_figure_marks_what_cannot_be_trusted():
     frame = jaxsl.study(KEY, sphere(-1.0), 200, [1.0, 10.0], instances=1, refine=0)
     assert frame.converged.tolist() == [True, False]
@@ -223,6 +224,7 @@ def test_the_figure_marks_what_cannot_be_trusted():
     assert np.isfinite(lines["theory where it is only an estimate"].get_ydata()[-1])
 
 
+@pytest.mark.slow
 def test_a_study_of_the_mode_has_its_prediction_beside_it(tmp_path):
     model, teacher = jaxsl.Model(jaxsl.Gaussian(2.0), jaxsl.Hinge()), jaxsl.Teacher(noise=0.3)
     given = jax.random.key(0), model, 200, [1.5, 1.55]

@@ -37,6 +37,7 @@ def test_the_errors_of_a_matched_student_fall_as_is_known():
     assert 1e3 * point.bayes_error == pytest.approx(0.442, abs=1e-3)
 
 
+@slow
 def test_a_probit_teacher_in_huge_units_is_a_noisy_one():
     old = theory.solve(SPHERE, 1.5, Teacher(0.25, noise=0.3))
     new = theory.solve(SPHERE, 1.5, Teacher(prior=Sparse(0.25, 1e6), factor=Probit(3e5)))

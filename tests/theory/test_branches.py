@@ -48,6 +48,7 @@ def test_a_branch_that_was_asked_for_names_the_one_that_outweighs_it():
     assert f"φ = {point.rival.free_entropy:.6g}" in point.reason
 
 
+@slow
 def test_at_margin_zero_the_point_zero_is_left_out_and_named():
     light, heavy = theory.solve(Model(Sparse(0.2), Margin(0)), np.linspace(0.1, 0.5, 5)).reason[::4]
     assert light == "converged"
@@ -175,6 +176,7 @@ def recovery_of_a_matched_probit(noise):
     return optimize.brentq(lambda alpha: phi(alpha, 1.0) - phi(alpha, 30.0), 1.53, 1.55, xtol=1e-9)
 
 
+@slow
 def test_a_first_order_transition_between_two_smooth_branches():
     model, teacher = Model(jaxsl.Binary(), jaxsl.Probit(0.1)), jaxsl.Teacher(1, 0.1, binary=True)
     found = theory.branches(model, 1.542, teacher)
@@ -203,9 +205,8 @@ def dat_of_the_window(kappa):
     return (math.erf(kappa / 2**0.5) / (2 * kappa * stats.norm.pdf(kappa))) ** 2
 
 
-@pytest.mark.parametrize(
-    "prior", [pytest.param(jaxsl.Spherical(), marks=slow), jaxsl.Binary()], ids=repr
-)
+@slow
+@pytest.mark.parametrize("prior", [jaxsl.Spherical(), jaxsl.Binary()], ids=repr)
 def test_the_line_q_0_loses_its_stability_at_the_closed_form(x64, prior):
     def load(kappa):
         return theory.threshold(Model(prior, jaxsl.Window(kappa)), "dat").alpha
@@ -217,6 +218,7 @@ def test_the_line_q_0_loses_its_stability_at_the_closed_form(x64, prior):
     assert below < 1e-12 and above > 0.01
 
 
+@slow
 def test_past_the_spinodal_every_sample_is_the_teacher():
     given = Model(jaxsl.Binary(), Margin(0)), 1.6, jaxsl.Teacher(binary=True)
     point = theory.solve(*given)

@@ -23,6 +23,7 @@ def marked(record):
     return pytest.param(record, id=label, marks=() if record["teacher"] is None else slow)
 
 
+@slow
 @pytest.mark.parametrize("record", [marked(record) for record in RECORDS])
 def test_independent_values(record):
     teacher = record["teacher"] and jaxsl.Teacher(**record["teacher"])

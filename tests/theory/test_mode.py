@@ -64,6 +64,7 @@ def test_the_hard_margin_has_gardners_norm_and_no_minimizer_beyond_capacity():
     assert not found.training_error[exists].any()
 
 
+@pytest.mark.slow
 def test_separable_data_with_no_penalty_have_no_minimizer():
     """Random labels are separable up to α = 2 (Cover)."""
     found = theory.mode(Model(Flat(), Logistic()), [1.0, 1.9, 2.1, 4.0])
@@ -89,6 +90,7 @@ def test_the_lasso_is_soft_thresholding(alpha, scale):
     assert found.susceptibility == pytest.approx(threshold * scale * (fractions @ on), 1e-7, 1e-14)
 
 
+@pytest.mark.slow
 def test_gradients_see_the_kinks_move(x64):
     def values(x):
         model = Model(Laplace(x[0]), Hinge(x[1], x[2]))

@@ -64,7 +64,7 @@ def test_reference_saddle_points(model, field, alpha, value):
     ("network", "alpha", "t", "value"),
     [
         (THREE, 1.2, 1.0, 0.73488788),
-        (RELU, 1.2, 2.0, 0.82794433),
+        slow(RELU, 1.2, 2.0, 0.82794433),
         slow(Parity(3), 2.0, 0.5, 0.52220555),
     ],
 )
@@ -143,6 +143,7 @@ FEW_SIGNS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("network", "output", "factor", "psi", "teacher", "chance"), FEW_SIGNS)
 def test_a_few_signs_against_enumeration(x64, network, output, factor, psi, teacher, chance):
     teacher = teacher and Teacher(network=network, **teacher)

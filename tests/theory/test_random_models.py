@@ -68,7 +68,7 @@ KINDS = [
     *itertools.product(PRIORS[:3], ["margin"], ["gaussian"]),
     *itertools.product(PRIORS[1::2], ["margin"], ["binary"]),
 ]
-QUICK = [("binary", "outside", None), ("binary", "probit", "binary")]
+QUICK = [("binary", "probit", "binary")]
 
 
 @pytest.mark.parametrize(

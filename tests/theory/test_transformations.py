@@ -83,9 +83,8 @@ SECOND_DERIVATIVES = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=() if x == "grad of grad" else slow) for x in SECOND_DERIVATIVES]
-)
+@slow
+@pytest.mark.parametrize("name", SECOND_DERIVATIVES)
 def test_second_derivatives_at_an_array_of_loads(x64, name):
     loads = np.array([0.5, 1.0])
     low, middle, high = (theory.solve(sphere(), loads + h).overlap for h in (-1e-3, 0, 1e-3))

@@ -122,6 +122,7 @@ def test_no_prediction_for_data_outside_the_ensemble():
     assert known.predicted_overlap == pytest.approx(known.overlap, abs=0.02)
 
 
+@pytest.mark.slow
 def test_samples_that_equal_the_teacher_are_the_measure():
     instance = jaxsl.random_instance(key(0), 501, 1.7, jaxsl.Teacher(binary=True))
     result = jaxsl.sample(key(1), binary(), instance, 16)

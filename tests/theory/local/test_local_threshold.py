@@ -15,6 +15,7 @@ from tests.cli.test_sample import run
 slow = pytest.mark.slow
 
 
+@slow
 def test_around_the_largest_margin_it_is_that_of_baldassi_et_al():
     found = theory.threshold(binary(), "local", reference="largest margin")
     assert 0.725 < found.alpha < 0.735
