@@ -120,8 +120,8 @@ class ExactMoves(Stage):
     draws: int = eqx.field(static=True)
     budget: int = eqx.field(static=True)
     needs: ClassVar[str]
-    # The default budget of moves is the first number over MN, kept between the other two, and then
-    # multiplied by the effort.
+    # The default budget of moves is the first number over the work of a move, kept between the
+    # other two, and then multiplied by the effort.
     usual_budget: ClassVar[tuple[float, int, int]] = 2e9, 200, 5000
 
     @classmethod
@@ -155,13 +155,18 @@ class ExactMoves(Stage):
                 f"Use jaxsl.sample with {ask}."
             )
 
+    @staticmethod
+    def work_of_a_move(m: int, n: int) -> float:
+        """Return the cost of one chain's move, in the units in which a product costs MN."""
+        return m * n
+
     @classmethod
     def planned(cls, model: Model, instance: Instance, options: Options) -> Self:
         cls.check_problem(model, instance, options.geometry)
         refine = REFINE if options.refine is None else options.refine
         draws = DRAWS if options.draws is None else options.draws
         work, least, most = cls.usual_budget
-        usual = min(max(work / (instance.m * instance.n), least), most)
+        usual = min(max(work / cls.work_of_a_move(instance.m, instance.n), least), most)
         budget = round(options.effort * usual) if options.budget is None else options.budget
         draws = count("draws", draws, least=int(not refine))
         return cls(options.geometry or cls.family, refine, draws, budget)
@@ -385,6 +390,11 @@ class Slab(_InFloat64):
     needs: ClassVar[str] = "It takes Sparse weights, and a smooth factor with one peak."
     usual_budget: ClassVar[tuple[float, int, int]] = 1e8, 200, 3000
     needs_start: ClassVar[bool] = False
+
+    @staticmethod
+    def work_of_a_move(m: int, n: int) -> float:
+        """Count the factoring of each block too, which dominates if there are few rows."""
+        return n * (m + block_size(n) ** 2 / 16)
 
     def memory(self, m: int, n: int, chains: int) -> int:
         blocks = 64 * min(max(chains, _LEAST_CHAINS), 1024) * block_size(n) ** 2
