@@ -26,6 +26,7 @@ from jaxsl.models.instance import effective_size
 from jaxsl.models.likelihood import is_hard, only_walls
 from jaxsl.models.model import needs_ep
 from jaxsl.models.parameters import count
+from jaxsl.models.prior import has_atoms
 from jaxsl.patterns.independence import (
     Spectrum,
     Survey,
@@ -396,10 +397,12 @@ def corrected_plan(job: Job, arrays: Arrays) -> Plan | None:
     alone = request.moves is None and [*job.plan.stages][-1] in DRIFTS
     if not alone or only_walls(source.model.factor):
         return None
-    if arrays["converged"].all() and not leaves_many_rows_unexplained(
-        source.model, source.instance, arrays["weights"][0]
-    ):
-        return None
+    if arrays["converged"].all():
+        if has_atoms(source.model.prior):  # Its moves would not search for another mode.
+            return None
+        outliers = leaves_many_rows_unexplained(source.model, source.instance, arrays["weights"][0])
+        if outliers is False:
+            return None
     try:
         plan = make_plan(source, request, gather_facts(source, request, rejected=True))
     except MemoryError:  # The summary will say that the samples of SL are not to be trusted.

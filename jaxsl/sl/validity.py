@@ -36,6 +36,7 @@ from jaxsl.inference.modes import needs_search
 from jaxsl.inference.outputs import has_few_units, rule_error
 from jaxsl.keys import BALANCE_TEST
 from jaxsl.mcmc.single import Proposals
+from jaxsl.models.component import defines
 from jaxsl.models.instance import Instance, offsets_of
 from jaxsl.models.likelihood import Channel, allows, is_hard, nearest_allowed, only_walls
 from jaxsl.models.mass import share_at_zero
@@ -139,17 +140,22 @@ def _log_weights(channel: Channel, z: np.ndarray, targets: np.ndarray) -> Array:
     )
 
 
-def leaves_many_rows_unexplained(model: Model, instance: Instance, weights: np.ndarray) -> bool:
+def leaves_many_rows_unexplained(
+    model: Model, instance: Instance, weights: np.ndarray
+) -> bool | None:
     """Return whether one sample treats far more rows as outliers than its channel would give.
 
     This is asked only of a channel that may give the measure several modes. One that cannot tell z
-    from −z is left to the theory, which knows its branches.
+    from −z is left to the theory, which knows its branches. The answer is None if the channel has
+    no `draw`, without which nothing says how many outliers it would give.
     """
     channel = model.channel
     if channel is None or channel.log_concave or channel.target_shape:
         return False
     if model.factor.mirror_symmetric or not needs_search(model):
         return False
+    if not defines(type(channel), "draw"):
+        return None
     rows = np.arange(_ROWS) * instance.m // _ROWS
     z = np.asarray(instance.patterns)[rows] @ weights.astype(float) / instance.n**0.5
     z -= offsets_of(instance)[rows]

@@ -74,9 +74,60 @@ def test_the_heavier_of_two_modes_is_found_where_sl_would_run_alone():
     assert heights[1] > heights[0] + 50
     alone = jaxsl.sample(key(0), model, instance, 32, refine=0)
     assert np.abs(alone.weights - a).mean() < 0.2
+    assert not alone.converged.any()
+    assert warned(alone, "rows unexplained")
     result = jaxsl.sample(key(0), model, instance, 32)
     assert result.converged.all()
     assert np.abs(result.weights - b).mean() < 0.2
+
+
+class HeavyTails(jaxsl.Channel):
+    """`StudentT(0.3, 3)`, from a user who has no need of `draw`."""
+
+    def log_weight(self, z, y):
+        return -2 * jnp.log1p(((y - z) / 0.3) ** 2 / 3)
+
+
+@slow
+def test_a_channel_that_cannot_draw_is_searched_for_its_modes():
+    rng = np.random.default_rng(3)
+    x, (a, b) = rng.normal(size=(1600, 160)), rng.normal(size=(2, 160))
+    y = np.r_[x[:700] @ a, x[700:] @ b] / 160**0.5 + 0.3 * rng.normal(size=1600)
+    model, instance = Model(Gaussian(3.0), HeavyTails()), Instance(x, targets=y)
+    result = jaxsl.sample(key(0), model, instance, 8)
+    assert result.converged.all()
+    assert result.settings["geometry"] == "whitened"
+    assert np.abs(result.weights - b).mean() < np.abs(result.weights - a).mean() / 2
+    assert warned(jaxsl.sample(key(0), model, instance, 8, refine=0), "has no draw")
+
+
+@slow
+def test_a_mode_that_no_moves_would_search_for_is_not_passed_over():
+    """With a sparse prior, SL settles on the first of two regressions, which is the lighter."""
+    rng = np.random.default_rng(3)
+    x = rng.normal(size=(3400, 340))
+    a, b = rng.normal(size=(2, 340)) * (rng.random((2, 340)) < 0.5) * 2**0.5
+    noise, model = 0.1 * rng.normal(size=3400), Model(Sparse(0.5), StudentT(0.1, 3))
+    y = np.r_[x[:1680] @ a, x[1680:] @ b] / 340**0.5 + noise
+    result = jaxsl.sample(key(0), model, Instance(x, targets=y), 8)
+    assert np.abs(result.weights - a).mean() < 0.1
+    assert not result.converged.any()
+    assert warned(result, "rows unexplained")
+    clean = Instance(x, targets=x @ a / 340**0.5 + noise)
+    assert jaxsl.sample(key(0), model, clean, 8).converged.all()
+
+
+@slow
+def test_moves_between_atoms_do_not_vouch_for_the_mode_that_sl_found():
+    rng = np.random.default_rng(3)
+    x, (a, b) = rng.normal(size=(600, 60)), rng.choice([-1.0, 1.0], (2, 60))
+    y = np.r_[x[:290] @ a, x[290:] @ b] / 60**0.5 + 0.1 * rng.normal(size=600)
+    result = jaxsl.sample(
+        key(0), Model(jaxsl.Binary(), StudentT(0.1, 3)), Instance(x, targets=y), 8
+    )
+    assert result.settings["geometry"] == "single"
+    assert not result.converged.any()
+    assert warned(result, "rows unexplained")
 
 
 @slow

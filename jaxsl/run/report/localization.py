@@ -12,11 +12,20 @@ from jaxsl.judging import mean_overlap
 from jaxsl.mcmc.stages import geometries
 from jaxsl.models.instance import Instance, effective_size, through
 from jaxsl.models.model import Model
+from jaxsl.models.prior import has_atoms
 from jaxsl.run.record import ReportView
 from jaxsl.run.report.expectation import Prediction, predict
 from jaxsl.sl.schedule import fineness
 from jaxsl.sl.stage import TOO_COARSE, Localization
-from jaxsl.sl.validity import SMALL_N, TINY_N, is_near_capacity, is_rough, is_unforeseen, weights_on
+from jaxsl.sl.validity import (
+    SMALL_N,
+    TINY_N,
+    is_near_capacity,
+    is_rough,
+    is_unforeseen,
+    leaves_many_rows_unexplained,
+    weights_on,
+)
 from jaxsl.stage import Stage
 
 ALLOW_ERRORS = (
@@ -113,6 +122,29 @@ def has_odd_overlap(run: ReportView) -> bool:
     return bool(run.trajectory.converged[0] and abs(overlap - run.trajectory.overlap[0]) > allowed)
 
 
+def _may_miss_a_mode(run: ReportView) -> bool | None:
+    """Return whether SL has set many rows aside as outliers, and no search for modes has followed.
+
+    Exact moves search for modes unless the prior has atoms. None says that the channel cannot tell.
+    """
+    by_sl = next(iter(run.stages.values())).family == "localization"
+    if not (by_sl and run.ok.any()) or (run.exact and not has_atoms(run.model.prior)):
+        return False
+    return leaves_many_rows_unexplained(run.model, run.instance, run.weights[run.ok.argmax()])
+
+
+def missed_modes(run: ReportView) -> Iterator[str]:
+    """Yield a warning if SL may have settled in one of several modes."""
+    if _may_miss_a_mode(run):
+        advice = exact_moves_advice(run.model, run.instance)
+        if has_atoms(run.model.prior) or not advice:
+            advice = "With a prior that has a density, jaxsl searches for such modes."
+        yield (
+            "The samples leave far more rows unexplained than the channel would. Other weights may "
+            f"fit those rows, and that mode may be the heavier one. {advice}"
+        )
+
+
 def _bias(run: ReportView, name: str) -> Iterator[str]:
     """Yield a warning for each sign in the samples themselves that they are biased."""
     if run.log.figures.get("unbalanced"):
@@ -169,6 +201,8 @@ def _unchecked(run: ReportView, name: str) -> Iterator[str]:
         why = f"only about {on:.0f} weights are on"
     elif is_near_capacity(run.model, run.trajectory, _overlap_through_covariance(run)):
         why = "the patterns leave little room"
+    elif _may_miss_a_mode(run) is None:
+        why = "the channel has no draw, and does not declare log_concave = True"
     else:
         return
     warning = f"The samples are unchecked: {why}, so SL with {name} may be biased."
@@ -201,11 +235,14 @@ def of_localization(stage: Localization, run: ReportView) -> Iterator[str]:
 
 
 def is_refuted(run: ReportView, prediction: Prediction | None = None) -> bool:
-    """Return whether no exact moves have corrected SL in this run, and SL is known to be biased.
+    """Return whether SL cannot be trusted in this run, and no exact moves have corrected it.
 
-    That is so for AMP on correlated patterns, where the samples contradict the drift's own overlap,
-    and where the theory says that SL fails. The theory is asked unless its `prediction` is given.
+    That is so where it may have missed a mode, for AMP on correlated patterns, where the samples
+    contradict the drift's own overlap, and where the theory says that SL fails. The theory is asked
+    unless its `prediction` is given.
     """
+    if _may_miss_a_mode(run):
+        return True
     first = next(iter(run.stages.values()))
     if first.family != "localization" or run.exact or not run.ok.any():
         return False

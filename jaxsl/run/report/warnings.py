@@ -17,7 +17,7 @@ from jaxsl.models.mass import log_mass_of_zero
 from jaxsl.models.prior import has_atoms
 from jaxsl.patterns.separation import is_polytope, separable
 from jaxsl.run.record import ReportView
-from jaxsl.run.report.localization import ALLOW_ERRORS, of_localization
+from jaxsl.run.report.localization import ALLOW_ERRORS, missed_modes, of_localization
 from jaxsl.stage import Stage
 
 # Two rows are parallel if the ratios of their entries agree to this relative tolerance.
@@ -292,6 +292,7 @@ def gather_warnings(run: ReportView) -> Iterator[str]:
         run = dataclasses.replace(run, separable=separable(run.model, run.instance))
     if run.separable is False:
         yield f"{run.failed}: {_why_none(run)}. {_advice_for_a_table(run)}{ALLOW_ERRORS}"
+    yield from missed_modes(run)
     for stage in reversed([*run.stages.values()]):
         yield from _WARNINGS.get(stage.family, _of_any_stage)(stage, run)
         if not stage.needs_start:  # It then owes nothing to the stages before it.
