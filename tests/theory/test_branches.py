@@ -212,6 +212,8 @@ def test_the_line_q_0_loses_its_stability_at_the_closed_form(x64, prior):
         return theory.threshold(Model(prior, jaxsl.Window(kappa)), "dat").alpha
 
     assert load(1.0) == pytest.approx(dat_of_the_window(1.0), rel=1e-8)
+    for kappa in np.linspace(0.5, 2, 16):  # Rounding differs from one to the next.
+        assert load(kappa) == pytest.approx(dat_of_the_window(kappa), rel=1e-7)
     difference = (dat_of_the_window(1.00001) - dat_of_the_window(0.99999)) / 2e-5
     assert jax.grad(load)(1.0) == pytest.approx(difference, rel=1e-6)
     below, above = theory.solve(Model(prior, jaxsl.Window(1.0)), np.array([1.9, 2.1])).overlap

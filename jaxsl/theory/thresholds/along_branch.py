@@ -130,7 +130,8 @@ def _bracket_threshold(
         """Probe one more load, update the bracket, and decide whether the search has ended."""
         new = probe(next_load(old))
         # Where q leaves 0 continuously, the function may only touch 0, and rise on the new branch.
-        rises = old.high.value > _LEAST_RISE * (old.high.load - new.load)
+        # Over less than the width of a switch, rounding errors could pass for such a rise.
+        rises = old.high.value > _LEAST_RISE * jnp.maximum(old.high.load - new.load, _SWITCH_WIDTH)
         rises &= (old.high.piece != old.low.piece) & (old.high.piece >= 0)
         touches = rises & (new.summary[0] < _NEAR_SYMMETRY) & (new.value > -_ZERO_AT_A_FOLD)
         new = new._replace(value=jnp.where(touches, 1, new.value))
