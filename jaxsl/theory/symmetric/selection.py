@@ -308,9 +308,25 @@ def why_none(problem: Problem, curves: Curves, alpha: Array) -> tuple[Array, Vec
     is_end = is_end.at[0].min(~curves.from_origin | (stretch(alpha) < curves.points[0, -1]))
     distances = jnp.abs(curves.points[:, -1] - stretch(alpha))
     end = jnp.argmin(jnp.where(is_end, distances, jnp.inf))
-    why = why_ended(problem, curves.points[end], curves.tangents[end, -1])
-    status = first_of((_beyond_capacity(problem, alpha), Status.NO_ROOM), otherwise=why)
-    return status, curves.points[end]
+    x = curves.points[end]
+    why = why_ended(problem, x, curves.tangents[end, -1])
+    status = first_of(
+        (_beyond_capacity(problem, alpha), Status.NO_ROOM),
+        ((why == int(Status.FAILED)) & _has_shrunk(problem, x), Status.UNRESOLVED),
+        otherwise=why,
+    )
+    return status, x
+
+
+def _has_shrunk(problem: Problem, x: Vector) -> Array:
+    """Return whether a huge load has squeezed the weights so near 0 that rounding ends the walk.
+
+    A soft factor with random labels leaves Q ∝ 1/α. If its log Z is a quadrature, the curvature is
+    then lost near α = 10¹⁰.
+    """
+    weights = problem.weights
+    small = weights.respond(weights.conjugates(x)).overlaps.square < 1e-4 * weights.unit
+    return small & (x[-1] > stretch(1 / LEAST_VARIANCE)) & (not problem.patterns.has_walls)
 
 
 def why_ended(problem: Problem, x: Vector, rise: Array | float = 0.0) -> Array:
