@@ -44,6 +44,8 @@ TIE = 1e-9
 _NEWTON_STEPS = 40
 # Two solutions are one if their coordinates are this close.
 _SAME_POINT = 1e-5
+# The weights have shrunk to 0 if Q, in units of the prior's own, and 1/α are both below this.
+_SHRUNK = 1e-4
 
 
 def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
@@ -321,12 +323,12 @@ def why_none(problem: Problem, curves: Curves, alpha: Array) -> tuple[Array, Vec
 def _has_shrunk(problem: Problem, x: Vector) -> Array:
     """Return whether a huge load has squeezed the weights so near 0 that rounding ends the walk.
 
-    A soft factor with random labels leaves Q ∝ 1/α. If its log Z is a quadrature, the curvature is
-    then lost near α = 10¹⁰.
+    Under a soft factor with random labels, Q falls as 1/α or faster. If log Z is a quadrature, its
+    curvature is lost near Q = 10⁻¹⁰.
     """
     weights = problem.weights
-    small = weights.respond(weights.conjugates(x)).overlaps.square < 1e-4 * weights.unit
-    return small & (x[-1] > stretch(1 / LEAST_VARIANCE)) & (not problem.patterns.has_walls)
+    small = weights.respond(weights.conjugates(x)).overlaps.square < _SHRUNK * weights.unit
+    return small & (x[-1] > stretch(1 / _SHRUNK)) & (not problem.patterns.has_walls)
 
 
 def why_ended(problem: Problem, x: Vector, rise: Array | float = 0.0) -> Array:
