@@ -41,6 +41,8 @@ _LEAST_JUMP = 1e-2
 _NEAR_SYMMETRY, _LEAST_RISE = 1e-3, 1e-2
 # Below this 1 − q/Q, two quadrature rules differ by rounding alone, so they are not compared.
 _DEEPEST_CHECK = 1e-5
+# A branch that is lost below this 1 − q/Q has reached q = Q.
+_FROZEN = 100 * LEAST_VARIANCE
 # A coordinate of q̂ below this is the rounding error of a solution with q = 0.
 _SYMMETRIC = 1e-7
 # A replicon that is 0 by definition comes out within this.
@@ -294,6 +296,14 @@ class Spinodal(BranchKind):
         place, _ = on_branch(problem, alpha := unstretch(root[-1]), root, found.symmetric)
         growth = longitudinal(problem, alpha, root[:-1])[0][-1]
         return place._replace(residual=jnp.append(place.residual, 1 - growth))
+
+    def checked(self, problem: Problem, found: Located, low: Probe, high: Probe) -> Located:
+        """Return what the search found. A branch that ends at q = Q has not turned back."""
+        found = super().checked(problem, found, low, high)
+        ends = (found.status == int(Status.JUMPS)) & (low.state.free_fraction < _FROZEN)
+        ends &= not self.follows_the_measure(problem)
+        status = first_of((ends, Status.NOT_BEFORE_CAPACITY), otherwise=found.status)
+        return found._replace(status=status)
 
     def guess(self, found: Located) -> Located:
         """Return a start for Newton's method on `equations`, from a jump that was bracketed."""
