@@ -103,7 +103,7 @@ def test_a_channel_that_cannot_draw_is_searched_for_its_modes():
 
 @slow
 def test_a_mode_that_no_moves_would_search_for_is_not_passed_over():
-    """With a sparse prior, SL settles on the first of two regressions, which is the lighter."""
+    """With a sparse prior, SL settles on the regression that fits fewer of the rows."""
     rng = np.random.default_rng(3)
     x = rng.normal(size=(3400, 340))
     a, b = rng.normal(size=(2, 340)) * (rng.random((2, 340)) < 0.5) * 2**0.5
