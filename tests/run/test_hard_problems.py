@@ -128,6 +128,9 @@ def test_moves_between_atoms_do_not_vouch_for_the_mode_that_sl_found():
     assert result.settings["geometry"] == "single"
     assert not result.converged.any()
     assert warned(result, "rows unexplained")
+    blind = jaxsl.sample(key(0), Model(jaxsl.Binary(), HeavyTails()), Instance(x, targets=y), 8)
+    assert blind.settings["geometry"] == "single"
+    assert warned(blind, "has no draw")
 
 
 @slow

@@ -135,13 +135,21 @@ def _may_miss_a_mode(run: ReportView) -> bool | None:
 
 def missed_modes(run: ReportView) -> Iterator[str]:
     """Yield a warning if SL may have settled in one of several modes."""
-    if _may_miss_a_mode(run):
-        advice = exact_moves_advice(run.model, run.instance)
-        if has_atoms(run.model.prior) or not advice:
-            advice = "With a prior that has a density, jaxsl searches for such modes."
+    suspect = _may_miss_a_mode(run)
+    if suspect is False:
+        return
+    advice = exact_moves_advice(run.model, run.instance)
+    if has_atoms(run.model.prior) or not advice:
+        advice = "With a prior that has a density, jaxsl searches for such modes."
+    if suspect:
         yield (
             "The samples leave far more rows unexplained than the channel would. Other weights may "
             f"fit those rows, and that mode may be the heavier one. {advice}"
+        )
+    else:
+        yield (
+            "The samples are unchecked: the channel has no draw to count its outliers with, and "
+            f"does not declare log_concave = True, so SL may have missed a heavier mode. {advice}"
         )
 
 
@@ -201,8 +209,6 @@ def _unchecked(run: ReportView, name: str) -> Iterator[str]:
         why = f"only about {on:.0f} weights are on"
     elif is_near_capacity(run.model, run.trajectory, _overlap_through_covariance(run)):
         why = "the patterns leave little room"
-    elif _may_miss_a_mode(run) is None:
-        why = "the channel has no draw, and does not declare log_concave = True"
     else:
         return
     warning = f"The samples are unchecked: {why}, so SL with {name} may be biased."
