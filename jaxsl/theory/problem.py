@@ -66,6 +66,10 @@ from jaxsl.theory.weights_side import (
 _MOST_VALUES = 10**6
 # A walk gives up where 1 − q/Q falls under this: float64 can no longer tell the equations apart.
 LEAST_VARIANCE = 1e-8
+# Weights have shrunk if Q is below this, in units of the prior's own.
+_SHRUNK = 1e-4
+# At any load that a walk reaches, no stability lies this many standard deviations out.
+_FARTHEST_FIELD = 10.0
 # The work grows as the square or the cube of the resolution, and at 4 the error is float64's.
 _GREATEST_RESOLUTION = 8
 _NO_SHIFT = np.zeros(2)
@@ -253,9 +257,22 @@ class Problem(eqx.Module):
         return by_autodiff if taught else functools.partial(by_differences, order=order)
 
     def has_collapsed(self, overlaps: Overlaps) -> Array:
-        """Return whether discrete weights are so nearly all 0 that Q is lost in rounding error."""
-        grain = atoms_of(self.prior, jnp.float64).grain if self.prior.discrete else 0.0
-        return overlaps.square < LEAST_VARIANCE * grain * self.weights.power
+        """Return whether the weights are so nearly all 0 that Q is lost in rounding error.
+
+        Under a soft factor with random labels, Q falls as 1/α or faster. For continuous weights,
+        that matters only if log Z is a quadrature, which loses the curvature of a factor that is
+        almost constant over all the stabilities that occur.
+        """
+        square, patterns = overlaps.square, self.patterns
+        if self.prior.discrete:
+            grain = atoms_of(self.prior, jnp.float64).grain
+            return square < LEAST_VARIANCE * grain * self.weights.power
+        soft_labels = self.model.channel is None and not patterns.has_walls
+        if not (soft_labels and patterns.quadratures and patterns.network is None):
+            return jnp.array(False)
+        logs = self.factor.log_weight(jnp.sqrt(square) * _FARTHEST_FIELD * np.array([-1.0, 0, 1]))
+        flat = jnp.abs(jnp.diff(logs)).max() < _FARTHEST_FIELD * LEAST_VARIANCE**0.5
+        return flat & (square < _SHRUNK * self.weights.unit)
 
     def is_physical(self, x: Vector, slack: float) -> Array:
         """Return whether q̂ ≥ 0 up to `slack`, and m̂ too where its sign is only a mirror image."""

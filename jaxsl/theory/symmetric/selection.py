@@ -44,8 +44,6 @@ TIE = 1e-9
 _NEWTON_STEPS = 40
 # Two solutions are one if their coordinates are this close.
 _SAME_POINT = 1e-5
-# The weights have shrunk to 0 if Q, in units of the prior's own, and 1/α are both below this.
-_SHRUNK = 1e-4
 
 
 def entropy(problem: Problem, alpha: Array, state: State) -> Float[Array, ""]:
@@ -312,23 +310,7 @@ def why_none(problem: Problem, curves: Curves, alpha: Array) -> tuple[Array, Vec
     end = jnp.argmin(jnp.where(is_end, distances, jnp.inf))
     x = curves.points[end]
     why = why_ended(problem, x, curves.tangents[end, -1])
-    status = first_of(
-        (_beyond_capacity(problem, alpha), Status.NO_ROOM),
-        ((why == int(Status.FAILED)) & _has_shrunk(problem, x), Status.UNRESOLVED),
-        otherwise=why,
-    )
-    return status, x
-
-
-def _has_shrunk(problem: Problem, x: Vector) -> Array:
-    """Return whether a huge load has squeezed the weights so near 0 that rounding ends the walk.
-
-    Under a soft factor with random labels, Q falls as 1/α or faster. If log Z is a quadrature, its
-    curvature is lost near Q = 10⁻¹⁰.
-    """
-    weights = problem.weights
-    small = weights.respond(weights.conjugates(x)).overlaps.square < _SHRUNK * weights.unit
-    return small & (x[-1] > stretch(1 / _SHRUNK)) & (not problem.patterns.has_walls)
+    return first_of((_beyond_capacity(problem, alpha), Status.NO_ROOM), otherwise=why), x
 
 
 def why_ended(problem: Problem, x: Vector, rise: Array | float = 0.0) -> Array:

@@ -27,6 +27,17 @@ def test_no_patterns():
     assert theory.solve(sphere(), 0, jaxsl.Teacher()).generalization_error == pytest.approx(0.5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("width", "scale"), [(1.0, 2.0), (1e3, 2.0), (1.0, 2e3)])
+def test_a_load_that_squeezes_the_norm_into_rounding_is_refused(width, scale):
+    """Near w = 0 the log of the factor is a parabola, which gives q = 4/(α·scale²)."""
+    model = jaxsl.Model(jaxsl.Gaussian(width), jaxsl.Logistic(scale))
+    points = theory.solve(model, np.array([1e7, 1e10]))
+    assert points.overlap[0] == pytest.approx(4e-7 / scale**2, rel=1e-5)
+    assert points.converged.tolist() == [True, False]
+    assert "float64" in points.reason[1]
+
+
 def test_the_order_parameters_are_a_saddle_of_the_free_entropy(x64):
     teacher = jaxsl.Teacher(noise=0.3)
     point = theory.solve(sphere(), 1.5, teacher)
