@@ -88,6 +88,8 @@ def exact_marginals(name: str, instance: jaxsl.Instance) -> np.ndarray | None:
 
 def marginals(args: argparse.Namespace) -> None:
     """The root mean square error of SL's ⟨wᵢ⟩, with the noise of finitely many chains taken out."""
+    # At these sizes the defaults would add exact moves, which remove the error that is measured.
+    sl_alone = {"method": "amp", "refine": 0, "effort": args.effort}
     for n in args.n:
         squares, solved = [], []
         for seed in range(args.seed, args.seed + args.instances):
@@ -95,7 +97,7 @@ def marginals(args: argparse.Namespace) -> None:
             exact = exact_marginals("barrier", instance)
             if exact is not None:
                 result = jaxsl.sample(
-                    jax.random.key(1), model("barrier"), instance, args.chains, effort=args.effort
+                    jax.random.key(1), model("barrier"), instance, args.chains, **sl_alone
                 )
                 w = result.weights[result.ok]
                 squares.append(np.mean((w.mean(0) - exact) ** 2 - w.var(0) / len(w)))
